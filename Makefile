@@ -1,9 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PIP := -m pip install --quiet --disable-pip-version-check
+INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
+PYTEST_FLAGS ?= --numprocesses 2 --dist loadfile
+# Each row is PYTHON-TORCH, and has an environment of its own under $(MATRIX).
+ROWS ?= 3.10-2.9.1 3.11-2.13.0 3.13-newest
+MATRIX ?= .matrix
 
-.PHONY: demo test test-all lint docs
+.PHONY: demo test test-all test-matrix bench lint docs
 
 demo: $(VENV)/.demo
 	$(BIN)/gradsleuth run examples/digits.py
@@ -11,10 +16,38 @@ demo: $(VENV)/.demo
 # An editable install has no bytecode, and hundreds of child processes would each compile the source.
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q src tests
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest $(PYTEST_FLAGS)
 
 test-all:
 	THOROUGH=1 $(MAKE) test
+
+test-matrix:
+	@status=0; results=; \
+	for row in $(ROWS); do \
+		if $(MAKE) --no-print-directory test-row-$$row; then result=passed; else result=FAILED; status=1; fi; \
+		results="$$results$$row: $$result\n"; \
+	done; \
+	printf "\n$$results"; exit $$status
+
+test-row-%: install-row-%
+	$(MATRIX)/$*/bin/python -m compileall -q src tests
+	$(MATRIX)/$*/bin/python -m pytest $(PYTEST_FLAGS)
+
+# This has no stamp, so that "newest" stays so and the editable install is of this checkout.
+# A row keeps the pins of constraints.txt, with its own torch in place of that one.
+install-row-%: ROW_PYTHON = python$(word 1,$(subst -, ,$*))
+install-row-%: ROW_TORCH = $(subst ==newest,,torch==$(word 2,$(subst -, ,$*)))
+install-row-%:
+	@test -x $(MATRIX)/$*/bin/python || $(ROW_PYTHON) --version || \
+		{ echo "Row $* needs $(ROW_PYTHON) on PATH. Install it, or choose other rows with ROWS=..." >&2; exit 1; }
+	test -x $(MATRIX)/$*/bin/python || $(ROW_PYTHON) -m venv $(MATRIX)/$*
+	$(MATRIX)/$*/bin/python $(PIP) --upgrade $(ROW_TORCH)
+	{ grep -v '^torch==' constraints.txt; $(MATRIX)/$*/bin/python -m pip list --format freeze | grep '^torch=='; } \
+		> $(MATRIX)/$*/constraints.txt
+	$(MATRIX)/$*/bin/python $(PIP) --constraint $(MATRIX)/$*/constraints.txt --editable '.[dev]'
+
+bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/cost.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
