@@ -103,6 +103,6 @@ def test_misuse(options, cause):
         gradsleuth.watch(**options)
 
 
-def test_blocks_do_not_nest():
-    with gradsleuth.watch(quiet=True), pytest.raises(RuntimeError, match="nested"), gradsleuth.watch():
+def test_one_block_cannot_be_entered_twice():
+    with gradsleuth.watch(quiet=True) as run, pytest.raises(RuntimeError, match="twice"), run:
         pass

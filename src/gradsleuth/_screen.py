@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from typing import Any
 
 from gradsleuth.facts.findings import Finding
+from gradsleuth.record import stderr
 from gradsleuth.record.state import Record
 from gradsleuth.reports import notebook, text
 
@@ -34,10 +36,11 @@ class Screen:
                 self._output = sys.modules["IPython.display"].display(bundle, raw=True, display_id=True)
             else:
                 self._output.update(bundle, raw=True)
+        elif tqdm is None or not getattr(tqdm.tqdm, "_instances", True):
+            stderr.say(text.plain(lines))
         elif sys.stderr is not None:
             encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
             words = text.plain(lines).encode(encoding, "backslashreplace").decode(encoding)
-            if tqdm is None:
-                sys.stderr.write(words)
-            else:  # It draws its bars again below. Making its lock would fix multiprocessing's start method.
+            # It draws its bars again below. Making its lock would fix multiprocessing's start method.
+            with contextlib.suppress(OSError, ValueError):  # Full or closed.
                 tqdm.tqdm.write(words, file=sys.stderr, end="", nolock=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import threading
 from collections.abc import Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -18,7 +19,10 @@ from gradsleuth.record.writer import Writer
 from gradsleuth.reports import notebook, text
 
 if TYPE_CHECKING:
+    from gradsleuth._guest import Guest
     from gradsleuth.watcher.watcher import Watcher
+
+_entering = threading.RLock()  # Threads that each open a block must not patch PyTorch at the same time.
 
 
 class Watch:
@@ -32,27 +36,29 @@ class Watch:
         self._record = Record([self._writer.process], [], os.getcwd(), [*settings.rules], skipped_rules, 0)
         self._screen = None if quiet else Screen(self._record)
         self._watcher: Watcher | None = None
+        self._guest: Guest | None = None
+        """In place of the watcher, inside another block."""
 
     @property
     def findings(self) -> list[Finding]:
         """Errors, then warnings, then notes, with symptoms folded under their causes."""
-        return self._record.findings
+        return self._latest().findings
 
     @property
     def not_checked(self) -> list[NotChecked]:
         """Each has a `rule` and a `reason`."""
-        return self._record.not_checked
+        return self._latest().not_checked
 
     @property
     def internal_errors(self) -> list[InternalError]:
         """Each has the `part` that it switched off, and a `message`."""
-        return self._record.internal_errors
+        return self._latest().internal_errors
 
     def __str__(self) -> str:
-        return text.plain(text.report(self._record))
+        return text.plain(text.report(self._latest()))
 
     def _repr_html_(self) -> str:
-        return notebook.render(self._record)
+        return notebook.render(self._latest())
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
@@ -64,28 +70,54 @@ class Watch:
         from gradsleuth.watcher import process
         from gradsleuth.watcher.watcher import Watcher
 
-        if Watch._open is not None or self._watcher is not None:
-            raise RuntimeError("watch() blocks cannot be nested or entered twice; call watch() for each block")
-        Watch._open, self._watcher = self, Watcher(self._settings, self._writer)
-        self._writer.folder = process.suspend(self._watcher)
-        self._watcher.start()
+        if self._watcher is not None or self._guest is not None:
+            raise RuntimeError("a watch() block cannot be entered twice; call watch() for each block")
+        with _entering:
+            outer = Watch._open
+            if outer is not None and outer._watcher is not None:
+                from gradsleuth._guest import Guest
+
+                self._guest = Guest(outer._watcher, outer._settings.rules, self._settings, self._writer)
+                self._screen = None if outer._screen is not None else self._screen  # Nothing is shown twice.
+                self._guest.start()
+                return self
+            watcher = Watcher(self._settings, self._writer)
+            try:
+                Watch._open, self._watcher = self, watcher
+                self._writer.folder = process.suspend(watcher)
+                watcher.start()
+            except BaseException as error:  # Ctrl-C, after which Python would not call `__exit__`.
+                self._finish(Ending.STOPPED, error)
+                raise
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> bool:
-        from gradsleuth.watcher import process
-
-        Watch._open = None
         failure = Ending.CRASHED if isinstance(error, Exception) else Ending.STOPPED
-        try:
-            if self._watcher is not None:
-                self._watcher.finish(Ending.COMPLETED if error is None else failure, error)
-        finally:
-            process.resume()
+        with _entering:
+            self._finish(Ending.COMPLETED if error is None else failure, error)
         if self._screen is not None:
             self._screen.close()
-        return error is not None and self._watcher is not None and error is self._watcher.stop
+        ours = self._guest or self._watcher
+        return error is not None and ours is not None and error is ours.stop
+
+    def _finish(self, ending: Ending, error: BaseException | None) -> None:
+        from gradsleuth.watcher import process
+
+        if self._guest is not None:
+            self._guest.finish(ending, error)
+        elif self._watcher is not None and Watch._open is self:
+            Watch._open = None
+            try:
+                self._watcher.finish(ending, error)
+            finally:
+                process.resume()
+
+    def _latest(self) -> Record:
+        if self._guest is not None:
+            self._guest.refresh()
+        return self._record
 
     def _announce(self, finding: Finding) -> None:
         if self._screen is not None:

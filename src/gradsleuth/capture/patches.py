@@ -28,6 +28,7 @@ Enter = Callable[[list[Any], dict[str, Any]], Leave | None]
 DEAD_DEVICE = "device-side assert"
 FAILED: Any = object()
 _ABSENT: Any = object()
+_DEBUGGERS = ("bdb", "pdb")  # They quit and restart by raising an error wherever the program stands.
 _bypassing: list[int] = []
 
 
@@ -48,7 +49,7 @@ class Fuse:
         try:
             return function(*args)
         except Exception as error:
-            if _comes_from_a_signal(error):
+            if _comes_from_a_signal(error) or type(error).__module__ in _DEBUGGERS:
                 raise
             if isinstance(error, RuntimeError) and DEAD_DEVICE in str(error):
                 return None  # The program's fault. The device repeats it to whoever asks next.
@@ -60,7 +61,8 @@ class Fuse:
 def _comes_from_a_signal(error: Exception) -> bool:
     """A handler runs wherever the program happens to be, and what it raises is the user's to catch."""
     handlers = (signal.getsignal(number) for number in signal.valid_signals())
-    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
+    functions = (getattr(handler, "func", handler) for handler in handlers if callable(handler))
+    codes = {getattr(each if inspect.isroutine(each) else type(each).__call__, "__code__", None) for each in functions}
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import errno
 import os
 import shlex
+import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import click
@@ -18,6 +21,7 @@ from gradsleuth.reports import terminal
 from gradsleuth.rules import catalogue
 
 _HOOK_FOLDER = Path(__file__).absolute().parent.parent / "inject"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
 
 
 @click.command(cls=target.TargetCommand)
@@ -99,13 +103,12 @@ def watch(
     files.check()
     command = target.command(context)
     folder = _begin_record(out, command, settings)
+    if folder is None:
+        return _start(command, os.environ, lambda: False), fail_on is not None
     reader = Reader(folder)
     live = Live(reader, limited=bool(settings.steps or settings.stop_on or settings.profile))
     kills = aftermath.oom_kills()
-    try:
-        status = child.run(command, _environment(settings, folder), live.poll)
-    except OSError as error:
-        raise click.UsageError(f"cannot start {command[0]}: {error.strerror}") from error
+    status = _start(command, _environment(settings, folder), live.poll)
     try:
         later = aftermath.oom_kills()
         writer.end_run(
@@ -116,13 +119,39 @@ def watch(
     return status, _close(folder, reader, live, status, files, fail_on)
 
 
-def _begin_record(out: Path, command: list[str], settings: Settings) -> Path:
+def _start(command: list[str], environment: Mapping[str, str], poll: Callable[[], bool]) -> int:
     try:
-        folder = folders.create(out)
+        return child.run(command, environment, poll)
+    except OSError as error:
+        raise click.UsageError(f"cannot start {command[0]}: {error.strerror}") from error
+
+
+def _begin_record(out: Path, command: list[str], settings: Settings) -> Path | None:
+    """A path that cannot be a folder is a mistake. A full or read-only one is no reason not to train.
+
+    Returns None if no record can be kept anywhere, and the program is to run unwatched.
+    """
+
+    def begin(parent: Path) -> Path:
+        folder = folders.create(parent)
         skipped = (rule for rule in catalogue.manuals() if rule not in settings.rules)
         writer.begin_run(folder, command, settings.rules, skipped, settings.profile)
+        return folder
+
+    try:
+        return begin(out)
     except OSError as error:
-        raise click.UsageError(f"cannot keep the record in {out}: {error.strerror}; choose another --out") from error
+        trouble = f"cannot keep the record in {out}: {error.strerror}"
+        if error.errno not in _NO_ROOM:
+            raise click.UsageError(f"{trouble}; choose another --out") from error
+    try:
+        folder = begin(Path(tempfile.mkdtemp(prefix="gradsleuth-")))
+    except OSError as error:
+        if settings.steps or settings.stop_on or settings.profile:  # Unwatched, it would not stop where it was told to.
+            raise click.UsageError(f"{trouble}; choose another --out") from error
+        folder = None
+    outcome = "the program runs unwatched" if folder is None else f"it goes to {folder}"
+    terminal.show([[("gradsleuth: ", "strong"), (f"{trouble}; {outcome}", "warning")]], stderr=True)
     return folder
 
 

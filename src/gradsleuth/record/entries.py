@@ -37,11 +37,11 @@ def decode(kind: type[T], entry: Entry) -> T:
 
 def decode_nested(kind: type[T], entry: Entry) -> T:
     """Likewise, for a dataclass that holds others."""
-    hints = _hints(kind)
+    hints = hints_of(kind)
     return decode(kind, {name: _rebuild(hints[name], value) for name, value in entry.items() if name in hints})
 
 
-_hints: Any = functools.cache(typing.get_type_hints)
+hints_of: Any = functools.cache(typing.get_type_hints)
 
 
 def _rebuild(hint: Any, value: Any) -> Any:
@@ -50,7 +50,7 @@ def _rebuild(hint: Any, value: Any) -> Any:
     if typing.get_origin(hint) is tuple:
         return tuple(_rebuild(typing.get_args(hint)[0], item) for item in value)
     if value is not None and hasattr(hint, "_fields"):  # A named tuple is written as a list.
-        return hint(*map(_rebuild, _hints(hint).values(), value))
+        return hint(*map(_rebuild, hints_of(hint).values(), value))
     if isinstance(hint, enum.EnumMeta):
         return hint(value)
     return decode_nested(hint, value) if value is not None and hasattr(hint, "__dataclass_fields__") else value

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import json
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from gradsleuth.record import RecordError
+from gradsleuth.record import lines, shapes
 from gradsleuth.record.entries import FORMAT, PROCESS_FILES, RUN_FILE, Entry
 from gradsleuth.record.state import FIGURES, Process, Record
 
@@ -32,30 +32,34 @@ class Reader:
         return self._record
 
     def _follow(self, path: Path, apply: Callable[[Entry], None]) -> None:
-        offset, number = self._positions.get(path, (0, 0))
-        try:
-            with path.open("rb") as file:
-                file.seek(offset)
-                lines = file.readlines()
-        except OSError as error:
-            raise RecordError(f"cannot read {path}: {error.strerror}") from error
-        outdated = _outdated(lines)
-        for index, line in enumerate(lines):
+        def take(line: bytes, number: int) -> bool:
             try:
-                entry: Entry = json.loads(line) if line.strip() and index not in outdated else {"kind": "blank"}
-                if entry.get("format", FORMAT) > FORMAT:
-                    raise RecordError(f"{path} has format {entry['format']}; upgrade gradsleuth to read it")
+                entry = lines.parse(line, path, FORMAT)
+                shapes.check(entry)
                 apply(entry)
-            except (ValueError, KeyError, TypeError, AttributeError):
+            except lines.DAMAGE:
                 if not line.endswith(b"\n"):
-                    break  # Still being written, or cut by a kill.
-                self.damage.append(f"{path}:{number + 1}")
+                    return False  # Still being written, or cut by a kill.
+                lines.note_damage(self.damage, path, number)
+            return True
+
+        def take_latest() -> None:
+            for waiting in latest.values():
+                while waiting:
+                    take(*waiting.popleft())
+
+        # Most of a long record is whole entries that later ones replace. Two of each stay, in case one is damaged.
+        latest = {start: deque[tuple[bytes, int]](maxlen=2) for start in _REPLACED}
+        offset, number = self._positions.get(path, (0, 0))
+        for line in lines.read(path, offset):
+            start = line.partition(b",")[0]
+            if start in latest and line.endswith(b"}\n"):
+                latest[start].append((line, number + 1))
+            else:
+                if line.startswith(_REPLACED):  # It may be whole, but for its line end.
+                    take_latest()
+                if not take(line, number + 1):
+                    break
             offset, number = offset + len(line), number + line.endswith(b"\n")
+        take_latest()
         self._positions[path] = (offset, number)
-
-
-def _outdated(lines: list[bytes]) -> set[int]:
-    """Most of a long record is whole entries that later ones replace. Two of each stay, in case one is damaged."""
-    whole = [(index, line) for index, line in enumerate(lines) if line.endswith(b"}\n")]
-    kinds = ([index for index, line in whole if line.startswith(start)] for start in _REPLACED)
-    return {index for indices in kinds for index in indices[:-2]}

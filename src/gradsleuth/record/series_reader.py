@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
-import json
-import struct
-import zlib
+import contextlib
 from collections.abc import Iterable
 from pathlib import Path
 
 from gradsleuth.facts.series import Contour, Layers, Level, Rate, Series
+from gradsleuth.record import RecordError, lines
 from gradsleuth.record.entries import Entry
-from gradsleuth.record.trail_entries import TRAIL_FILES, TRAIL_FORMAT, unpack_column
+from gradsleuth.record.shapes import check_rank, whole
+from gradsleuth.record.trail_entries import MOST_READINGS, TRAIL_FILES, TRAIL_FORMAT, unpack_column
 
 _UNWANTED = (b'{"kind": "tape"', b'{"kind": "update"', b'{"kind": "weights"')
-_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, struct.error, zlib.error)
 
 
 def find_trails(folders: Iterable[Path]) -> list[tuple[int | None, Path]]:
     """Each with its rank, by rank and then by age. One that cannot be opened, or has a newer format, is left out."""
     found = []
     for path in (path for folder in folders for path in folder.glob(TRAIL_FILES)):
-        try:
-            with path.open("rb") as file:
-                header = json.loads(file.readline())
-            if header["format"] <= TRAIL_FORMAT:
-                found.append((None if header["rank"] is None else int(header["rank"]), float(header["time"]), path))
-        except (OSError, *_DAMAGE):
-            continue
+        with contextlib.suppress(RecordError, *lines.DAMAGE):
+            header = lines.parse(next(lines.read(path), b""), path, TRAIL_FORMAT)
+            found.append((check_rank(header["rank"]), float(header["time"]), path))
     return [(rank, path) for rank, _, path in sorted(found, key=lambda each: (each[0] or 0, *each[1:]))]
 
 
@@ -34,46 +29,42 @@ def read_series(path: Path, *, layers: bool = True) -> Series:
     """A line that is damaged, or was cut by a kill, is passed over."""
     series = Series()
     unwanted = _UNWANTED if layers else (*_UNWANTED, b'{"kind": "layers"')
-    try:
-        lines = path.read_bytes().splitlines()
-    except OSError:
-        return series
-    for line in lines:
-        try:
-            if not line.startswith(unwanted):
-                _apply(series, json.loads(line))
-        except _DAMAGE:
-            continue
+    with contextlib.suppress(RecordError):  # What came before it is still drawn.
+        for line in (line for line in lines.read(path) if not line.startswith(unwanted)):
+            with contextlib.suppress(*lines.DAMAGE):
+                _apply(series, lines.parse(line, path, TRAIL_FORMAT))
+            if sum(map(len, series.losses.values())) > MOST_READINGS:
+                break
     series.losses = {line: dict(sorted(losses.items())) for line, losses in series.losses.items()}
     return series
 
 
 def _apply(series: Series, entry: Entry) -> None:
-    kind, step = entry["kind"], int(entry.get("step", 0))
+    kind, step = entry["kind"], whole(entry.get("step", 0))
     if kind == "trail":
-        series.rank = None if entry["rank"] is None else int(entry["rank"])
+        series.rank = check_rank(entry["rank"])
     elif kind == "readings":
-        losses, stride = unpack_column(entry["loss"]), int(entry["stride"])
-        lines = unpack_column(entry["line"]) if "line" in entry else [None] * len(losses)
+        losses, stride = unpack_column(entry["loss"]), whole(entry["stride"])
+        callers = unpack_column(entry["line"]) if "line" in entry else [None] * len(losses)
         steps = range(step, step + len(losses) * stride, stride)
-        for at, loss, line in (*zip(steps, losses, lines, strict=True), *entry.get("spikes", ())):
+        for at, loss, line in (*zip(steps, losses, callers, strict=True), *entry.get("spikes", ())):
             if loss is not None:
-                series.losses.setdefault(int(line or 0), {})[int(at)] = float(loss)
+                series.losses.setdefault(whole(line or 0), {})[whole(at)] = float(loss)
         step = steps[-1]
     elif kind == "layers":
-        series.names |= {int(row): str(name) for row, name in entry.get("names", {}).items()}
+        series.names |= {whole(row): str(name) for row, name in entry.get("names", {}).items()}
         columns = (enumerate(unpack_column(entry[name])) for name in ("gradient", "update"))
         gradients, updates = ({row: each for row, each in column if each is not None} for column in columns)
-        series.layers.append(Layers(step, None if entry["line"] is None else int(entry["line"]), gradients, updates))
+        series.layers.append(Layers(step, None if entry["line"] is None else whole(entry["line"]), gradients, updates))
     elif kind == "rates":
         for name, at, lowest, highest in entry["rates"]:
-            series.rates.setdefault(str(name), []).append(Rate(int(at), float(lowest), float(highest)))
+            series.rates.setdefault(str(name), []).append(Rate(whole(at), float(lowest), float(highest)))
     elif kind == "level":
-        series.levels.append(Level(step, entry["device"] and str(entry["device"]), int(entry["bytes"])))
+        series.levels.append(Level(step, entry["device"] and str(entry["device"]), whole(entry["bytes"])))
     elif kind == "contour":
-        ticks, labels = [*map(int, entry["ticks"])], [*map(str, entry["labels"])]
-        kinds = {name: [*map(int, sizes)] for name, sizes in entry["kinds"].items()}
-        phases = [(str(name), int(tick)) for name, tick in entry["phases"]]
+        ticks, labels = [*map(whole, entry["ticks"])], [*map(str, entry["labels"])]
+        kinds = {name: [*map(whole, sizes)] for name, sizes in entry["kinds"].items()}
+        phases = [(str(name), whole(tick)) for name, tick in entry["phases"]]
         if kinds and ticks and {len(labels), *map(len, kinds.values())} == {len(ticks)}:
             series.contour = Contour(step, str(entry["device"]), ticks, labels, kinds, phases)
     series.steps = max(series.steps, step)

@@ -14,9 +14,12 @@ from gradsleuth.facts.findings import Place
 from gradsleuth.facts.tape import Phase
 from gradsleuth.facts.trail import Operand, Operation, Plain, Sketch
 from gradsleuth.record.entries import Entry
+from gradsleuth.record.shapes import is_plain, whole
 
 TRAIL_FORMAT = 1
 TRAIL_FILES = "trail-*.jsonl"
+LONGEST_COLUMN = 1 << 16  # Numbers. None is written with more than a few thousand.
+MOST_READINGS = 1 << 21  # In a trail. They are thinned as a run goes on, so none has a quarter as many.
 UNREAD = -0.0
 """Stands in a column for a number that was not read. A real zero is always written without a sign."""
 
@@ -28,7 +31,11 @@ def pack_column(numbers: Sequence[float]) -> str:
 
 
 def unpack_column(text: str) -> list[float | None]:
-    numbers = (number for (number,) in struct.iter_unpack("<f", zlib.decompress(base64.b64decode(text))))
+    unpacker = zlib.decompressobj()
+    packed = unpacker.decompress(base64.b64decode(text), 4 * LONGEST_COLUMN)
+    if not unpacker.eof:
+        raise ValueError("a column is cut, or longer than any that is written")
+    numbers = (number for (number,) in struct.iter_unpack("<f", packed))
     return [None if number == 0 and math.copysign(1, number) < 0 else number for number in numbers]
 
 
@@ -72,6 +79,8 @@ def unpack_operations(entry: Entry) -> list[Operation]:
     operations = []
     for name, phase, flags, where, arguments, inputs, outputs, *_ in entry["operations"]:
         file, line, source, module = entry["places"][where][:4]
+        if not all(map(is_plain, arguments)):
+            raise ValueError("an argument is no number or text")
         operation = Operation(
             str(name),
             Phase[phase.upper()],
@@ -89,7 +98,7 @@ def unpack_operations(entry: Entry) -> list[Operation]:
 
 def unpack_operand(shape: list[int], dtype: str, name: str, origin: int | None, sketch: str | None) -> Operand:
     origin = None if origin is None else int(origin)
-    return Operand(tuple(map(int, shape)), str(dtype), str(name), origin, unpack_sketch(sketch))
+    return Operand(tuple(map(whole, shape)), str(dtype), str(name), origin, unpack_sketch(sketch))
 
 
 def plain(value: Plain) -> Plain:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import json
-import struct
-import zlib
 from pathlib import Path
 from typing import Any
 
 from gradsleuth.facts.trail import Reading, Trail
-from gradsleuth.record import RecordError, trail_entries
+from gradsleuth.record import RecordError, lines, trail_entries
 from gradsleuth.record.entries import Entry
-from gradsleuth.record.trail_entries import TRAIL_FILES, TRAIL_FORMAT
+from gradsleuth.record.shapes import check_rank, is_plain, whole
+from gradsleuth.record.trail_entries import MOST_READINGS, TRAIL_FILES, TRAIL_FORMAT
 
 
 def read_trails(folder: Path) -> tuple[list[Trail], list[str]]:
@@ -23,37 +21,35 @@ def read_trails(folder: Path) -> tuple[list[Trail], list[str]]:
 
 
 def _read(path: Path, damage: list[str]) -> Trail:
-    try:
-        lines = path.read_bytes().splitlines(keepends=True)
-    except OSError as error:
-        raise RecordError(f"cannot read {path}: {error.strerror}") from error
     trail = Trail()
     parameters: list[Any] = []
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(lines.read(path), 1):
         try:
-            entry: Entry = json.loads(line) if line.strip() else {"kind": "blank"}
-            if entry.get("format", TRAIL_FORMAT) > TRAIL_FORMAT:
-                raise RecordError(f"{path} has format {entry['format']}; upgrade gradsleuth to read it")
+            entry = lines.parse(line, path, TRAIL_FORMAT)
             parameters = entry.get("parameters", parameters)
             _apply(trail, entry, parameters)
-        except (ValueError, LookupError, TypeError, AttributeError, struct.error, zlib.error):
+        except lines.DAMAGE:
             if line.endswith(b"\n"):  # Otherwise it is still being written, or was cut by a kill.
-                damage.append(f"{path}:{number}")
+                lines.note_damage(damage, path, number)
+        if len(trail.readings) > MOST_READINGS:
+            raise RecordError(f"{path} has over {MOST_READINGS:,} readings, which no trail has")
     return trail
 
 
 def _apply(trail: Trail, entry: Entry, parameters: list[Any]) -> None:
-    kind, step = entry["kind"], int(entry.get("step", 0))
+    kind, step = entry["kind"], whole(entry.get("step", 0))
     if kind == "trail":
-        trail.time, trail.rank = float(entry["time"]), None if entry["rank"] is None else int(entry["rank"])
+        trail.time, trail.rank = float(entry["time"]), check_rank(entry["rank"])
     elif kind == "conditions":
+        if not all(map(is_plain, (*entry["environment"].values(), *entry["settings"].values()))):
+            raise ValueError("a setting is no number or text")
         trail.environment |= entry["environment"]
         trail.settings |= {name: (step, value) for name, value in entry["settings"].items()}
         trail.generator = entry.get("generator", trail.generator)
     elif kind == "readings":
         columns = (trail_entries.unpack_column(entry[name]) for name in Reading._fields)
         readings = [Reading(*row) for row in zip(*columns, strict=True)]
-        steps = range(step, step + len(readings) * entry["stride"], entry["stride"])
+        steps = range(step, step + len(readings) * (stride := whole(entry["stride"])), stride)
         trail.readings.update(zip(steps, readings, strict=True))
         trail.steps = max(trail.steps, steps[-1])
     elif kind == "weights":

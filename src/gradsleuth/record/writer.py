@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -14,14 +13,17 @@ from gradsleuth._version import __version__
 from gradsleuth.facts.findings import Finding, InternalError, NotChecked, Summary
 from gradsleuth.facts.footprint import MemoryState, Profile
 from gradsleuth.facts.timing import Timeline, Timing
+from gradsleuth.record import stderr
 from gradsleuth.record.entries import FORMAT, RUN_FILE, Entry, encode
 from gradsleuth.record.state import FIGURES, Process
 
 
 def append(path: Path, entry: Entry) -> None:
     """No descriptor is kept open, since the program may close or reuse any that it does not know."""
+    data = json.dumps(entry).encode() + b"\n"
     with open(path, "ab", buffering=0) as file:
-        file.write(json.dumps(entry).encode() + b"\n")
+        while data:  # A disk that fills up takes a part without complaint, and raises when it is given the rest.
+            data = data[file.write(data) :]
 
 
 def begin_run(
@@ -57,10 +59,12 @@ class Writer:
         if self.folder is not None:
             # Process numbers repeat from one container or machine to the next.
             self._path = self.folder / f"process-{os.getpid()}-{os.urandom(3).hex()}.jsonl"
-            self._save(_header("process") | {"pid": os.getpid(), "rank": os.environ.get("RANK")})
+            rank = os.environ.get("RANK", "")
+            self._save(_header("process") | {"pid": os.getpid(), "rank": rank if rank.isdecimal() else None})
 
     def forked(self) -> None:
-        self.process, self._path, self._keys, self._lock = Process(), None, {}, threading.RLock()
+        vars(self.process).update(vars(Process()))  # In place, since a `watch()` block holds it too.
+        self._path, self._keys, self._lock = None, {}, threading.RLock()
 
     def rank(self, rank: int, world: int) -> None:
         self._write({"kind": "rank", "rank": rank, "world": world})
@@ -102,7 +106,7 @@ class Writer:
                 append(self._path, entry)
         except OSError as error:  # A full disk must not end the training.
             self.folder = None
-            print(f"gradsleuth: the record stops here: {error}", file=sys.stderr)
+            stderr.say(f"gradsleuth: the record stops here: {error}\n")
 
 
 def _header(kind: str) -> Entry:

@@ -27,8 +27,6 @@ def start(encoded_settings: str) -> None:
     resume()
     frames.hide_in_final_traceback()
     atexit.register(_finish)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_forked)
     # The children of `multiprocessing` leave without running `atexit`, and drop earlier finalisers.
     multiprocessing.util.register_after_fork(_settings, _finish_with_child)
     _finish_with_child(None)
@@ -70,15 +68,19 @@ def _finish_with_child(_: object) -> None:
 
 
 def _forked() -> None:
-    if _watcher is not None:
-        _watcher.forked()
+    if (watcher := current()) is not None:
+        watcher.forked()
 
 
 def _finish() -> None:
-    if _watcher is not None:
+    if (watcher := current()) is not None:
         error = getattr(sys, "last_value", None) or sys.exc_info()[1]
         if isinstance(error, SystemExit):
             # `mp.spawn` catches a rank's error, and exits from the handler.
             error = (error.__context__ or error) if error.code else None
         ending = Ending.STOPPED if isinstance(error, KeyboardInterrupt) else Ending.CRASHED
-        _watcher.finish(Ending.COMPLETED if error is None else ending, error)
+        watcher.finish(Ending.COMPLETED if error is None else ending, error)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forked)

@@ -1,0 +1,19 @@
+"""Generated programs: a correct one is silent and unchanged, and one fault put into it is found."""
+
+from generating import FAULTS, examples, programs
+from hypothesis import given
+from programs import watched
+from unharmed import assert_unharmed
+
+
+@examples(usual=6, thorough=30)
+@given(programs())
+def test_a_correct_program_is_silent_and_bit_identical(program):
+    assert_unharmed(program.code)
+
+
+@examples(usual=6, thorough=30)
+@given(programs(FAULTS))
+def test_one_fault_is_found(program):
+    run = watched(program.code)
+    assert {finding.rule for finding in run.findings} & FAULTS[program.fault], str(run)

@@ -1,0 +1,176 @@
+"""An error in any rule or at any point of capture changes nothing for the training, and is listed in the report.
+
+The points are whatever the fuses are given to run while one program trains, so a new one is covered unasked.
+"""
+
+import contextlib
+import functools
+import os
+import tempfile
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from programs import execute
+from test_watch import snapshot
+
+from gradsleuth.capture.patches import Fuse
+from gradsleuth.facts.loop import End, Ending
+from gradsleuth.facts.settings import Settings
+from gradsleuth.record import writer
+from gradsleuth.record.reader import Reader
+from gradsleuth.reports import text
+from gradsleuth.rules import catalogue
+from gradsleuth.watcher.watcher import Watcher
+
+SHARES = 8
+
+# Much of what capture looks at, in a few steps.
+PROGRAM = """
+import io, random
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+random.seed(0)
+model.insert(1, nn.Dropout(0.1))
+model[0].bias.register_hook(lambda gradient: gradient)
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
+scaler = torch.amp.GradScaler("cpu")
+loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(inputs[:32], labels[:32]), 16, shuffle=True)
+for epoch in range(2):
+    model.train()
+    for x, y in loader:
+        optimizer.zero_grad()
+        out = Double.apply(model(x))
+        scaler.scale(loss_fn(out, y) + 0.01 * out.square().sum().sqrt() + 0.01 * out.prod(1).mean()).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        norm = model[0].weight.grad.norm().tolist()
+        scaler.step(optimizer)
+        scaler.update()
+    scheduler.step()
+    model.eval()
+    with torch.inference_mode():
+        model(inputs[600:]).argmax(1).numpy()
+    saved = io.BytesIO()
+    torch.save([model.state_dict(), optimizer.state_dict()], saved)
+    weights, state = torch.load(io.BytesIO(saved.getvalue()))
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(state)
+"""
+
+
+def result():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        tensors = [*execute(PROGRAM)["model"].state_dict().values(), torch.get_rng_state()]
+    return [tensor.numpy().tobytes() for tensor in tensors]
+
+
+expected = functools.cache(result)
+
+
+def state_of_pytorch():
+    flags = torch.is_grad_enabled(), torch._C._is_torch_function_enabled(), torch.is_autocast_enabled("cpu")
+    return snapshot(), flags, str(torch._C._dispatch_tls_local_exclude_set())
+
+
+def recorded():
+    """The record of the program, which must end as it does unwatched, and leave PyTorch as it was."""
+    wanted, before, rules = expected(), state_of_pytorch(), tuple(catalogue.rules())
+    with tempfile.TemporaryDirectory() as folder:
+        writer.begin_run(Path(folder), [], rules, [])
+        watcher = Watcher(Settings(rules, folder), writer.Writer(Path(folder)))
+        try:
+            watcher.start()
+            actual = result()
+        finally:
+            watcher.finish(Ending.COMPLETED)
+            assert state_of_pytorch() == before
+        assert actual == wanted
+        return Reader(Path(folder)).read()
+
+
+def name_of(function, args):
+    while isinstance(function, functools.partial):
+        function, args = function.func, function.args
+    if getattr(function, "__name__", "") == "run" and isinstance(getattr(function, "__self__", None), Fuse):
+        return None  # It only hands over to another fuse.
+    return f"{function.__module__}.{function.__qualname__}".removeprefix("gradsleuth.")
+
+
+@contextlib.contextmanager
+def instead(replacement):
+    """`replacement(part, point, call)` runs inside every fuse."""
+    run = Fuse.run
+
+    def diverted(fuse, function, *args):
+        return run(fuse, replacement, fuse._part, name_of(function, args), functools.partial(function, *args))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Fuse, "run", diverted)
+        yield
+
+
+@functools.cache
+def points():
+    """Those of capture, each with its part."""
+    found = set()
+    expected()
+    with instead(lambda part, point, call: found.add((part, point)) or call()):
+        assert not recorded().internal_errors
+    return sorted((part, point) for part, point in found if point is not None and part not in catalogue.rules())
+
+
+def failing(target, error, *, afterwards):
+    """It fails once, in place of its work or else after it, so that what it returns is lost."""
+    raised = []
+
+    def replacement(part, point, call):
+        if (part, point) != target or raised:
+            return call()
+        raised.append(point)
+        if afterwards:
+            call()
+        raise error
+
+    return raised, instead(replacement)
+
+
+def test_the_points_are_found():
+    assert len(points()) > 50
+    assert {"capture", "tape", "analysis", "experiments", "kernel audit", "record", "trail"} <= dict(points()).keys()
+
+
+@pytest.mark.parametrize("share", range(SHARES))
+def test_an_error_at_a_point_of_capture(share):
+    chosen = points()[share::SHARES]
+    for number, target in enumerate(chosen if os.environ.get("THOROUGH") else chosen[share : share + 1]):
+        raised, injection = failing(target, ZeroDivisionError("injected"), afterwards=(number + share) % 2)
+        with injection:
+            record = recorded()
+        report = text.plain(text.report(record))
+        assert not raised or f"switched off {target[0]}: ZeroDivisionError: injected" in report, (target, report)
+        assert not [finding for finding in record.findings if finding.severity != "note"], (target, report)
+
+
+@pytest.mark.parametrize("method", ["start", "handlers", "unable"])
+def test_an_error_in_every_rule(monkeypatch, method):
+    def fail(*_):
+        raise ZeroDivisionError("injected")
+
+    monkeypatch.setattr("gradsleuth.watcher.watcher.MOST_ERRORS", len(catalogue.rules()))
+    for rule in catalogue.rules().values():
+        # Every rule is made to hear of the end, since this program has nothing for some of them.
+        kinds = {End, *(kind for name in dir(rule) for kind in getattr(getattr(rule, name), "hears", ()))}
+        handlers = functools.partial(zip, kinds, [fail] * len(kinds))
+        monkeypatch.setattr(rule, method, handlers if method == "handlers" else fail)
+    record = recorded()
+    assert {error.part for error in record.internal_errors} == set(catalogue.rules())
+    assert {each.rule for each in record.not_checked if "internal error" in each.reason} == set(catalogue.rules())
+    assert record.trainers[0].summary.updates == 4
