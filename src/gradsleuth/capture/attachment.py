@@ -41,7 +41,7 @@ class Attachment:
         never_compile(Fuse.run.__code__, nor_its_callees=True)
         optimizers = Optimizers(scene, self._guard)
         scalers = Scalers(scene, optimizers)
-        passes = BackwardPasses(scene, optimizers, scalers, self._guard, self.feed)
+        passes = BackwardPasses(scene, optimizers, scalers, self._guard, self.feed, self._retention)
         for part in (scene.registry, scene.models, scene.attention, optimizers, scalers, passes, self.feed):
             part.install(patches)
         self._retention.install(patches)

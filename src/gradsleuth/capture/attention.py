@@ -41,6 +41,8 @@ class Attention:
         self.measuring = self.following = False
         self.relaxed = False
         """Nothing is to be switched on before the next step."""
+        self.coasts_until: float = 0
+        """The pass up to whose end the loop's calls are only noted, to be heard later and together."""
         self.recorder: Recorder | None = None
         self.aside = False
         """The open tape is of an evaluation, and belongs to no step."""
@@ -105,14 +107,14 @@ class Attention:
         self.measure(False)
 
     def measure(self, wanted: bool) -> None:
-        self.measuring = wanted
+        self.measuring, self.coasts_until = wanted, 0
         self._models.forward_depth = 0
         self.reads.forget()
         self._apply()
 
     def follow(self, wanted: bool) -> None:
         if wanted != self.following:
-            self.following = wanted
+            self.following, self.coasts_until = wanted, 0
             self._apply()
 
     def open_tape(self) -> None:
@@ -143,6 +145,7 @@ class Attention:
     def _open_tape(self) -> None:
         if self._paused or not interceptor.can_start():
             return
+        self.coasts_until = 0
         exactness.install()
         interceptor.stop()  # One left over from a window that another thread closed.
         self.recorder = Recorder(self._registry, self._elders, self.inspectors)

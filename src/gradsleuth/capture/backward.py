@@ -19,6 +19,7 @@ from gradsleuth.capture.optimizers import Optimizers
 from gradsleuth.capture.patches import FAILED, Leave, Patches
 from gradsleuth.capture.program import Program
 from gradsleuth.capture.recorder import Recorder
+from gradsleuth.capture.retention import Retention
 from gradsleuth.capture.scaler import Scalers
 from gradsleuth.capture.scene import Scene, in_backward
 from gradsleuth.facts.loop import Backward
@@ -42,8 +43,11 @@ class _Measured:
 
 
 class BackwardPasses:
-    def __init__(self, scene: Scene, optimizers: Optimizers, scalers: Scalers, guard: Guard, feed: Feed) -> None:
+    def __init__(
+        self, scene: Scene, optimizers: Optimizers, scalers: Scalers, guard: Guard, feed: Feed, retention: Retention
+    ) -> None:
         self._scene, self._optimizers, self._scalers, self._guard, self._feed = scene, optimizers, scalers, guard, feed
+        self._retention = retention
         self._graph: Graph | None = None
         self._differentiated: set[int] | None = None
 
@@ -51,16 +55,29 @@ class BackwardPasses:
         patches.observe(torch.autograd, "_engine_run_backward", self._enter)
 
     def _enter(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
-        scene, roots = self._scene, args[0]
-        if not kwargs.get("accumulate_grad"):
-            return self._differentiate(roots)
+        scene, roots, accumulates = self._scene, args[0], kwargs.get("accumulate_grad")
+        if accumulates and not args[3] and scene.is_coasting():  # Not `create_graph`.
+            site, loss = user_site(), self._scalers.true_loss(roots, anywhere=False)
+            watch = self._guard.before(roots, site, loss, self._scalers.is_scaling)
+            return functools.partial(self._leave, args, site, loss, None, watch)
         if in_backward():
-            if self._graph is not None:
+            if accumulates and self._graph is not None:
                 with scene.measurement():
                     self._graph.add(roots)
-            return None
-        if not scene.is_ours():
-            return None
+            return None if accumulates else self._differentiate(roots)
+        if accumulates and scene.is_ours():
+            return self._begin_step(args)
+        return functools.partial(self._leave_other, args, None if accumulates else self._differentiate(roots))
+
+    def _leave_other(self, args: list[Any], leave: Leave | None, result: object) -> None:
+        if leave is not None:
+            leave(result)
+        if result is not FAILED:
+            self._retention.other_pass_ended(args)
+
+    def _begin_step(self, args: list[Any]) -> Leave:
+        scene, roots = self._scene, args[0]
+        scene.attention.coasts_until = 0
         if scene.stopwatch.running:
             scene.stopwatch.mark(Part.OURS)
         self._feed.calls.end_evaluation()
@@ -75,10 +92,9 @@ class BackwardPasses:
             measured.seeded_by_itself = roots[0].numel() == 1
         loss = self._scalers.true_loss(roots, anywhere=measured is not None or self._guard.is_due())
         watch = self._guard.before(roots, site, loss, self._scalers.is_scaling)
-        refused = any(isinstance(root, Tensor) and not root.requires_grad for root in roots)
         if scene.stopwatch.running:
             scene.stopwatch.mark(Part.BACKWARD)
-        return functools.partial(self._leave, site, loss, measured, watch, refused)
+        return functools.partial(self._leave, args, site, loss, measured, watch)
 
     def _new_graph(self, recorder: Recorder | None) -> Graph:
         scene = self._scene
@@ -130,11 +146,11 @@ class BackwardPasses:
 
     def _leave(
         self,
+        args: list[Any],
         site: Site | None,
         loss: float | None,
         measured: _Measured | None,
         watch: Watch | None,
-        refused: bool,
         result: object,
     ) -> None:
         scene = self._scene
@@ -148,12 +164,15 @@ class BackwardPasses:
             self._guard.after(watch, succeeded=result is not FAILED)
         if result is FAILED:
             scene.attention.reads.end_pass()
-            if measured is not None and refused:
+            if measured is not None and any(isinstance(root, Tensor) and not root.requires_grad for root in args[0]):
                 self._emit_tape(site, measured, refused=True)
             scene.emit(Gap())
             return
         scene.step += 1
         scene.emit(Backward(scene.step, site, loss, scene.models.modes(), scene.models.layout()))
+        if scene.step < scene.attention.coasts_until:
+            self._retention.note_step(site, args)
+            return
         if measured is not None:
             with scene.measurement():
                 scene.emit(self._measure_after(site, loss, measured))
@@ -164,6 +183,8 @@ class BackwardPasses:
         scene.attention.open_tape()
         if scene.step >= scene.stopwatch.due:
             scene.stopwatch.begin(scene.step, Part.OPTIMIZER if self._optimizers.in_step else Part.OTHER)
+        self._retention.step_ended(site, args)
+        scene.plan()
 
     def _measure_after(self, site: Site | None, loss: float | None, measured: _Measured) -> MeasuredBackward:
         scene, walked = self._scene, measured.graph

@@ -14,8 +14,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from gradsleuth.capture import formulas, values
 from gradsleuth.capture.frames import construction_site, definition, user_site
 from gradsleuth.capture.guard import Guard
+from gradsleuth.capture.hook import hook
 from gradsleuth.capture.identity import IdentityMap
-from gradsleuth.capture.patches import FAILED, Enter, Leave, Patches, argument, observed
+from gradsleuth.capture.patches import FAILED, Leave, Patches, argument
 from gradsleuth.capture.registry import Tracked
 from gradsleuth.capture.scene import Scene, in_backward
 from gradsleuth.facts.loop import Clear, OptimizerBuilt, StateLoaded, Update
@@ -24,6 +25,8 @@ from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.facts.timing import Part
 
 TorchOptimizer = torch.optim.Optimizer
+
+FULL_UPDATES = 4  # Of each optimizer, that never coast.
 
 _STEP_WRAPPER = TorchOptimizer.profile_hook_step(print).__code__
 
@@ -39,6 +42,8 @@ class Held:
     sequence: int = -1
     """Autograd's node counter at its latest update."""
     wraps_another: bool = False
+    simple: bool = True
+    """No step has ever begun inside one of its own, nor one of its own inside another."""
 
 
 @dataclass
@@ -61,17 +66,16 @@ class Optimizers:
         self._scene, self._guard = scene, guard
         self._held: IdentityMap[TorchOptimizer, Held] = IdentityMap(lambda held: _hold(held, []))
         self._stepping: list[_Stepping] = []
+        self._coasting: tuple[Held, Site | None, bool] | None = None
+        """The step under way that is only noted, and whether its optimizer's state was empty."""
 
     def install(self, patches: Patches) -> None:
-        def hook(enter: Enter) -> Any:
-            return observed(lambda *_: None, enter, patches.fuse)
-
         patches.observe(TorchOptimizer, "__init__", self._building)
         patches.observe(TorchOptimizer, "zero_grad", self._clearing)
         patches.observe(torch.nn.Module, "zero_grad", self._clearing)
         patches.observe(TorchOptimizer, "load_state_dict", self._loading)
-        patches.on_undo(register_optimizer_step_pre_hook(hook(self._step_begins)).remove)
-        patches.on_undo(register_optimizer_step_post_hook(hook(self._step_ends)).remove)
+        patches.on_undo(register_optimizer_step_pre_hook(hook(self._step_begins, patches.fuse)).remove)
+        patches.on_undo(register_optimizer_step_post_hook(hook(self._step_ends, patches.fuse)).remove)
 
     @property
     def in_step(self) -> bool:
@@ -130,6 +134,9 @@ class Optimizers:
 
     def _clearing(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
         scene = self._scene
+        if scene.is_coasting():
+            scene.emit(Clear(user_site()))
+            return None
         if in_backward() or not scene.is_ours():
             return None
         ours = scene.stopwatch.interlude(Part.OURS) if scene.stopwatch.running else None
@@ -152,21 +159,34 @@ class Optimizers:
 
         return leave
 
-    def _step_begins(self, args: list[Any], _: dict[str, Any]) -> None:
-        scene, (optimizer, step_args, step_kwargs) = self._scene, args
-        if not scene.is_ours():
-            return
-        held = self.held(optimizer)
+    def _step_begins(self, optimizer: TorchOptimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        scene, interrupted, self._coasting = self._scene, self._coasting, None
+        held = self._held.get(optimizer)
+        bare = len(args) == 1 and (not kwargs or kwargs == {"closure": None}) and "found_inf" not in vars(optimizer)
+        if held is not None and held.simple and bare and not (interrupted or self._stepping) and scene.is_coasting():
+            count = held.fact.updates + 1
+            # The first updates, and each whose number is a power of two, are of interest to the audit.
+            if count > FULL_UPDATES and count & (count - 1) and held.step != scene.step:
+                self._coasting = (held, user_site(), not _has_state(optimizer))
+                return
+        if scene.is_ours():
+            self._begin_fully(optimizer, argument(list(args), kwargs, 1, "closure"))
+            for each in scene.before_update:
+                each(optimizer)
+
+    def _begin_fully(self, optimizer: TorchOptimizer, closure: object) -> None:
+        scene, held = self._scene, self.held(optimizer)
         frames = _step_frames(everything=bool(self._stepping))
         if self._stepping:  # An outer step is under way, or one has ended in an exception.
             self._stepping = [stepping for stepping in self._stepping if stepping.frame in frames[1:]]
+        for outer in self._stepping:
+            outer.held.simple = held.simple = False
         if any(stepping.held is held for stepping in self._stepping) or self._is_skipped(optimizer):
             return  # A subclass calls `super().step()`, or a fused kernel has been told to do nothing.
         if scene.stopwatch.running:
             scene.stopwatch.mark(Part.OURS)
         for outer in self._stepping:
             outer.held.wraps_another |= not in_backward()
-        closure = argument(list(step_args), step_kwargs, 1, "closure")
         if held.step == scene.step and closure is None and not in_backward() and not self._stepping:
             scene.tick()  # No backward pass moves the clock in this loop.
             scene.attention.close_tape()
@@ -186,8 +206,8 @@ class Optimizers:
                 stepping.before = scene.look(held.group, weights=True)
                 stepping.weights = {tracked: tracked.weights.sample for tracked in held.group}
                 stepping.gradients = _gradient_samples(held.group)
-        for hook in scene.around_update:
-            hook(stepping.site, False)
+        for each in scene.around_update:
+            each(stepping.site, False)
         if scene.stopwatch.running:
             scene.stopwatch.mark(Part.OPTIMIZER)
 
@@ -195,8 +215,12 @@ class Optimizers:
         overflow = vars(optimizer).get("found_inf") if self._scene.in_scaler_step else None
         return bool(values.number(overflow, anywhere=self._scene.attention.measuring))
 
-    def _step_ends(self, args: list[Any], _: dict[str, Any]) -> None:
-        scene, optimizer = self._scene, args[0]
+    def _step_ends(self, optimizer: TorchOptimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        scene, coasting, self._coasting = self._scene, self._coasting, None
+        if coasting is not None:
+            self._tell_update(optimizer, *coasting)
+            self._finish(optimizer, coasting[0], coasting[1])
+            return
         if not self._stepping or self._stepping[-1].frame != _step_frames(everything=False)[0]:
             return
         stepping = self._stepping.pop()
@@ -210,34 +234,33 @@ class Optimizers:
             return
         if scene.stopwatch.running:
             scene.stopwatch.mark(Part.OURS)
-        held.fact.updates += 1
-        scene.updates += 1
-        with torch._C.DisableTorchFunction():
-            tensors = [p for group in optimizer.param_groups for p in group["params"] if p.is_leaf]
-            with_gradient = sum([values.gradient_of(p) is not None for p in tensors])
-            trainable = sum([p.requires_grad for p in tensors])
-        keeps_state = not stepping.state_was_empty or _has_state(optimizer)
-        rates = rates_of(optimizer, anywhere=scene.attention.measuring)
-        scene.emit(
-            Update(
-                held.fact,
-                stepping.site,
-                rates,
-                with_gradient,
-                trainable,
-                stepping.state_was_empty,
-                keeps_state,
-            )
-        )
+        self._tell_update(optimizer, held, stepping.site, stepping.state_was_empty)
         if scene.attention.measuring and (stepping.before is not None or stepping.step != scene.step):
             with scene.measurement():
                 scene.emit(self._measure(optimizer, stepping))
-        self._guard.updated(optimizer, held.fact, held.group, stepping.site)
-        held.step, held.sequence = scene.step, values.nodes_made()
-        for hook in scene.around_update:
-            hook(stepping.site, True)
+        self._finish(optimizer, held, stepping.site)
+        for each in scene.around_update:
+            each(stepping.site, True)
         if scene.stopwatch.running:
             self._resume_timing()
+
+    def _tell_update(self, optimizer: TorchOptimizer, held: Held, site: Site | None, was_empty: bool) -> None:
+        scene, with_gradient, trainable, gradient_of = self._scene, 0, 0, values.gradient_of
+        held.fact.updates += 1
+        scene.updates += 1
+        with torch._C.DisableTorchFunction():
+            for group in optimizer.param_groups:
+                for tensor in group["params"]:
+                    if tensor.is_leaf:
+                        with_gradient += gradient_of(tensor) is not None
+                        trainable += tensor.requires_grad
+        rates, keeps_state = rates_of(optimizer, anywhere=scene.attention.measuring), not was_empty
+        keeps_state = keeps_state or _has_state(optimizer)
+        scene.emit(Update(held.fact, site, rates, with_gradient, trainable, was_empty, keeps_state))
+
+    def _finish(self, optimizer: TorchOptimizer, held: Held, site: Site | None) -> None:
+        self._guard.updated(optimizer, held.fact, held.group, site)
+        held.step, held.sequence = self._scene.step, values.nodes_made()
 
     def _resume_timing(self) -> None:
         self._scene.stopwatch.mark(Part.BACKWARD if in_backward() else Part.OPTIMIZER if self._stepping else Part.OTHER)
@@ -294,9 +317,12 @@ class Optimizers:
 
 
 def rates_of(optimizer: TorchOptimizer, *, anywhere: bool) -> tuple[float, ...]:
-    rates = [group.get("lr") for group in optimizer.param_groups]
-    numbers = [rate if type(rate) is float else values.number(rate, anywhere=anywhere) for rate in rates]
-    return tuple([number for number in numbers if number is not None])
+    rates = []
+    for group in optimizer.param_groups:
+        rate = group.get("lr")
+        if type(rate) is float or (rate := values.number(rate, anywhere=anywhere)) is not None:
+            rates.append(rate)
+    return tuple(rates)
 
 
 def _state(optimizer: TorchOptimizer, tensor: Tensor) -> dict[str, Any]:

@@ -86,6 +86,7 @@ class Replicas:
             register_optimizer_step_pre_hook(observed(lambda *_: None, self._stepping, patches.fuse)).remove
         )
         self._scene.before_pass.append(self._pass_begins)
+        self._scene.appointments.append(lambda: 0)  # Ranks are compared as they go.
 
     def settle(self) -> None:
         """The training is over."""

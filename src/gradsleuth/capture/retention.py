@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import collections
 import functools
-import time
+import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from gradsleuth.capture import graph, values
+from gradsleuth.capture import clock, graph, values
 from gradsleuth.capture.calls import ModelCalls
 from gradsleuth.capture.census import MOST_NODES, Count
 from gradsleuth.capture.cycles import Knots
@@ -19,8 +18,8 @@ from gradsleuth.capture.frames import user_site
 from gradsleuth.capture.hooks import Hooks
 from gradsleuth.capture.idle_graphs import Idle
 from gradsleuth.capture.losses import Losses
-from gradsleuth.capture.patches import FAILED, Leave, Patches
-from gradsleuth.capture.scene import Scene, in_backward
+from gradsleuth.capture.patches import Patches
+from gradsleuth.capture.scene import Scene
 from gradsleuth.capture.timeline import Pass, Timeline
 from gradsleuth.facts.batches import Batch
 from gradsleuth.facts.holders import Census, Moment
@@ -46,7 +45,7 @@ class Retention:
         self._knots = Knots(scene, self.timeline)
         self._losses = Losses()
         self._hooks = Hooks(scene, lambda: self._model_calls)
-        self._started, self._spent = time.monotonic(), 0.0
+        self._age, self._spent = clock.Age(), 0.0
         self._due = FIRST_CENSUS
         self._site: Site | None = None
         self._passes = self._creating_passes = self._model_calls = 0
@@ -54,10 +53,8 @@ class Retention:
         self._streak_wanted: dict[tuple[Site, ...], int] = {}
 
     def install(self, patches: Patches) -> None:
-        """After `BackwardPasses`, so that a pass has been counted by the time that it is looked at here."""
         scene = self._scene
-        patches.observe(torch.autograd, "_engine_run_backward", self._pass_begins)
-        scene.before_pass.append(self._note_site)
+        scene.appointments.append(self._next_step)
         scene.attention.inspectors.append(functools.partial(self._fuse.run, self.timeline.inspect))
         self._calls.on_result = functools.partial(self._fuse.run, self._called)
         self._hooks.install(patches)
@@ -72,28 +69,41 @@ class Retention:
             self._knots.tell()
             self._scene.emit(self._census(Moment.END, (), retained=False))
 
-    def _note_site(self, site: Site | None, _: Sequence[Any]) -> None:
+    def note_step(self, site: Site | None, args: list[Any]) -> None:
+        """All that a coasting step needs. `args` are those of the engine's call."""
+        node = _root_node(args[0])
+        self.timeline.passes.append(Pass(site, node._sequence_nr() if node else -1, args[2]))
+        self.timeline.mark(self._scene.updates)
         self._site = site
+        self._passes += 1
 
-    def _pass_begins(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
-        if len(args) < 4 or in_backward():
-            return None
-        return functools.partial(self._fuse.run, self._passed, args, self._scene.step)
+    def step_ended(self, site: Site | None, args: list[Any]) -> None:
+        self._fuse.run(self._step_ended, site, args)
 
-    def _passed(self, args: list[Any], earlier: int, result: object) -> None:
-        scene, (roots, _, retained, created_graph) = self._scene, args[:4]
-        is_step = scene.step != earlier
-        if result is FAILED or not (is_step or scene.on_our_thread()):
-            return
-        node: Any = roots[0].grad_fn if roots and type(roots[0]) is Tensor else None
-        record = Pass(self._site if is_step else user_site(), node._sequence_nr() if node else -1, retained)
+    def other_pass_ended(self, args: list[Any]) -> None:
+        """One that is no step, as those of `torch.autograd.grad` are not."""
+        if self._scene.on_our_thread():
+            self._fuse.run(self._other_pass_ended, args)
+
+    def _next_step(self) -> float:
+        if not self._fuse.intact:
+            return math.inf
+        wanted = self._passes < WALKED_PASSES or 0 < self._creating_passes < WALKED_PASSES or self._idle.pending
+        if wanted or (self._knots.passes_wanted and self._can_afford()):
+            return 0
+        return self._due if self._due > self._scene.step else math.inf  # What is overdue waits for any full step.
+
+    def _other_pass_ended(self, args: list[Any]) -> None:
+        record = Pass(user_site(), node._sequence_nr() if (node := _root_node(args[0])) else -1, args[2])
         self.timeline.passes.append(record)
         self._passes += 1
-        if not is_step:
-            if self._passes <= WALKED_PASSES:
-                self._walk(record, roots, created_graph=False)
-            return
-        self.timeline.mark(scene.updates)
+        if self._passes <= WALKED_PASSES:
+            self._walk(record, args[0], created_graph=False)
+
+    def _step_ended(self, site: Site | None, args: list[Any]) -> None:
+        scene, (roots, _, retained, created_graph) = self._scene, args[:4]
+        self.note_step(site, args)
+        record, node = self.timeline.passes[-1], _root_node(roots)
         self._streaks.clear()
         self._creating_passes += created_graph
         due = scene.step >= self._due and self._can_afford()
@@ -153,5 +163,9 @@ class Retention:
         return Census(self._scene.step, moment, self._site, retained, holders, tuple(walk.files), walk.left > 0)
 
     def _can_afford(self, share: float = 1.0) -> bool:
-        allowance = share * FIXED_SECONDS + SHARE * (time.monotonic() - self._started)
+        allowance = share * FIXED_SECONDS + SHARE * self._age()
         return self._spent < allowance or (share == 1 and self._scene.step <= OWED_STEPS)
+
+
+def _root_node(roots: Sequence[Any]) -> Any:
+    return roots[0].grad_fn if roots and type(roots[0]) is Tensor else None

@@ -25,6 +25,9 @@ from gradsleuth.facts.subjects import Optimizer, Site
 from gradsleuth.facts.tape import CustomCall
 
 _internals: Any = torch._C
+_graph_task, _dispatch_modes = _internals._current_graph_task_id, _internals._len_torch_dispatch_stack
+_transforms_active = _internals._are_functorch_transforms_active
+_HAS_CUDA = torch.backends.cuda.is_built()
 
 
 class FollowingBudget(Protocol):
@@ -61,7 +64,7 @@ class Listener(Protocol):
 
 
 def in_backward() -> bool:
-    return bool(_internals._current_graph_task_id() != -1)
+    return bool(_graph_task() != -1)
 
 
 def running_node() -> int | None:
@@ -93,12 +96,34 @@ class Scene:
         """Each is called once the rules have heard of a pass, and before the next tape opens."""
         self.around_update: list[Callable[[Site | None, bool], None]] = []
         """Each is called with the line of an optimizer's step, and False before it or True after."""
+        self.before_update: list[Callable[[Any], None]] = []
+        """Each is called with every optimizer that begins a step, be it inside another's."""
+        self.appointments: list[Callable[[], float]] = [self.stopwatch.next_step]
+        """No hook above is called while steps coast. Each of these gives the next pass whose end it must see."""
         self.budget = budget
         self._thread: threading.Thread | None = None
+        self._ident = 0
+
+    def is_coasting(self) -> bool:
+        """Whether this call of the loop need only be noted. It implies `is_ours`, outside any backward pass."""
+        return (
+            self.step < self.attention.coasts_until
+            and threading.get_ident() == self._ident
+            and _graph_task() == -1
+            and not _dispatch_modes()
+            and not _transforms_active()
+            and not (_HAS_CUDA and not values.is_real_run())
+        )
+
+    def plan(self) -> None:
+        """A step has ended: coast up to the next one that any part has a use for."""
+        attention = self.attention
+        if not (attention.measuring or attention.following or attention.relaxed or attention.recorder is not None):
+            attention.coasts_until = min([appointment() for appointment in self.appointments])
 
     def is_ours(self) -> bool:
         """Whether this call is part of the one real training loop that we follow."""
-        if not values.is_real_run() or _internals._are_functorch_transforms_active():
+        if not values.is_real_run() or _transforms_active():
             return False
         thread = threading.current_thread()
         if thread is self._thread or in_backward():
@@ -106,7 +131,7 @@ class Scene:
         if self._thread is not None and self._thread.is_alive():
             self.listener.stand_down("several threads train at once")
             return False
-        self._thread = thread
+        self._thread, self._ident = thread, threading.get_ident()
         return True
 
     def on_our_thread(self) -> bool:

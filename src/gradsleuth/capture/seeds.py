@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +43,7 @@ class Seeds:
     def install(self, patches: Patches) -> None:
         # TorchScript knows `manual_seed` itself by identity, and Numba and Dynamo know the other two that way.
         patches.observe(torch.random, "_seed_custom_device", self._seeding("torch"))
+        self._scene.appointments.append(lambda: 0 if self._open else math.inf)
         others = self._scene.attention.until_compiled
         patches.on_undo(others.undo)
 

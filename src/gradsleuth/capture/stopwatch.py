@@ -73,6 +73,9 @@ class Stopwatch:
         self._unread: collections.deque[_Lap] = collections.deque(maxlen=OPENING_LAPS)
         self._laps = 0
 
+    def next_step(self) -> float:
+        return 0 if self.running else self.due
+
     def begin(self, step: int, part: Part) -> None:
         """After the backward pass of `step`."""
         if not self._attention.measuring and self._attention.recorder is None:

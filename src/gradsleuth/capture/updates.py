@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradsleuth.capture import conditions, values
-from gradsleuth.capture.patches import Enter, observed
 from gradsleuth.capture.scene import Scene
 from gradsleuth.capture.sketches import FEW_SUMS, SUMS, Sketcher
 from gradsleuth.facts.tape import Phase
@@ -20,11 +18,6 @@ MOST_PARAMETERS = 768  # Sketched at one time. An even spread of them stands for
 MOST_IN_DETAIL = 192  # With more parameters each gets fewer sums, so that one look stays under 50 kB.
 
 T = TypeVar("T")
-
-
-def before_each(scene: Scene, enter: Enter) -> Callable[[], None]:
-    """Returns what ends it."""
-    return register_optimizer_step_pre_hook(observed(lambda *_: None, enter, scene.fuse)).remove
 
 
 def weights(scene: Scene) -> tuple[list[Operand], list[Tensor]]:

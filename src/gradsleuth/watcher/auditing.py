@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Hashable
 from pathlib import Path
 
 from gradsleuth.audit.auditor import Auditor
 from gradsleuth.audit.compiled import RegionAudit
-from gradsleuth.capture import regions
+from gradsleuth.capture import clock, regions
 from gradsleuth.capture.attachment import Attachment
 from gradsleuth.capture.patches import Patches
 from gradsleuth.facts.batches import Batch
@@ -43,7 +42,7 @@ class Agenda:
     def __init__(self, attachment: Attachment, *, thorough: bool) -> None:
         self.coverage = Coverage()
         self._scene, self._thorough = attachment.scene, thorough
-        self._started = time.monotonic()
+        self._age = clock.Age()
         self._due: dict[Hashable, int] = {}
         """The clock from which each kind of call is to be checked again."""
         self._checked: set[Hashable] = set()
@@ -84,7 +83,7 @@ class Agenda:
         return max(self._scene.step, self._scene.updates) + 1
 
     def _can_afford(self, account: Phase | None, fixed: float) -> bool:
-        return self._spent[account] / 1e6 < fixed + SHARE * (time.monotonic() - self._started)
+        return self._spent[account] / 1e6 < fixed + SHARE * self._age()
 
 
 class Auditing:

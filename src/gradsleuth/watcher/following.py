@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter
 
+from gradsleuth.capture import clock
 from gradsleuth.facts.subjects import Site
 
 OPENING_SECONDS = 0.4  # For the first steps, which are followed without a break.
@@ -17,7 +17,7 @@ MOST_LINES = 64
 
 class Following:
     def __init__(self) -> None:
-        self._started = time.monotonic()
+        self._age = clock.Age()
         self._spent = 0.0
         self._opening = True
         self._evaluation = 0.0
@@ -49,4 +49,4 @@ class Following:
         return self._spent
 
     def _allowance(self, fixed: float) -> float:
-        return fixed + SHARE * (time.monotonic() - self._started)
+        return fixed + SHARE * self._age()

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-import time
 from collections import Counter
 
+from gradsleuth.capture import clock
 from gradsleuth.facts.loop import Backward, Clear, Clip, Fact, OptimizerBuilt, SchedulerStep, Update
 from gradsleuth.facts.settings import Settings
 from gradsleuth.facts.subjects import Optimizer, Site
@@ -36,6 +36,8 @@ SPIKE = 20.0  # Times the running mean of the loss.
 MOST_NOVELTIES = 2048  # Remembered. A program with more is not new each time.
 OPTIMIZERS_PER_LINE = 4  # After which one more from the same line is nothing new.
 
+_ORDERED = (Clear, Clip, SchedulerStep)
+
 
 class Governor:
     def __init__(self, settings: Settings) -> None:
@@ -48,7 +50,7 @@ class Governor:
         """How many more tapes of each line that calls backward are to be kept for replay."""
         self._deep, self._deep_at = settings.deep, frozenset(settings.deep_at)
         self._always = "all" in settings.audit
-        self._started = time.monotonic()
+        self._age = clock.Age()
         self._spent = self._taping = self._on_schedule = self._on_glances = 0.0
         self._step = self._updates = self._ticks = self._measured = self._tapes = 0
         self._steps_wanted, self._patience = STEPS, LONGEST_STRETCH
@@ -62,6 +64,7 @@ class Governor:
         self._seen: set[object] = set()
         self._optimizers: Counter[Site | None] = Counter()
         self._previous: object = None
+        self._latest_update: object = None
         self._losses: dict[Site | None, float] = {}
 
     def wants_measurement(self) -> bool:
@@ -125,7 +128,7 @@ class Governor:
         """Measure up to the next update, if that is cheap enough."""
         steps = self._step / max(self._updates, 1)
         cost = steps * (self._spent - self._taping) / max(self._measured, 1)
-        affordable = self._on_glances + cost <= SCHEDULE_SECONDS + GLANCE_SHARE * (time.monotonic() - self._started)
+        affordable = self._on_glances + cost <= SCHEDULE_SECONDS + GLANCE_SHARE * self._age()
         if affordable and not self._updates_wanted:
             self._on_glances += cost
             self.keep_looking(deep=False, steps=0)
@@ -134,24 +137,31 @@ class Governor:
     def tape_once(self) -> None:
         self._extra_tapes, self._tape_attempts = max(self._extra_tapes, 1), max(self._tape_attempts, 1)
 
-    def hear(self, fact: Fact) -> None:
-        if isinstance(fact, Backward):
+    def next_step(self) -> float:
+        """The first step at whose end, or after which, it may want more than the order of calls."""
+        if self._always or self._steps_wanted or self._updates_wanted:
+            return 0
+        return min((step - 1 for step in self._deep_at if step >= self._step), default=math.inf)
+
+    def hear(self, fact: Fact) -> bool:
+        """Returns whether it is content with ordinary steps. This runs on every call of the loop, so it is terse."""
+        if type(fact) is Backward:
             self._passed(fact)
-        elif isinstance(fact, Update):
+        elif type(fact) is Update:
             self._updated(fact)
-        elif isinstance(fact, OptimizerBuilt) and not self._updates:
-            self._updates_wanted[None] = 1
-            return
-        elif not isinstance(fact, Clear | Clip | SchedulerStep):
-            return
+        elif not isinstance(fact, _ORDERED):
+            if type(fact) is OptimizerBuilt and not self._updates:
+                self._updates_wanted[None] = 1
+            return True
         event = (type(fact), fact.site)
-        if self._is_new((self._previous, event)):
+        order, self._previous = (self._previous, event), event
+        if order not in self._seen and self._is_new(order):
             self.keep_looking(deep=False, steps=SHORT_STEPS if not self._is_new(event) else STEPS)
-        self._previous = event
+        return not (self._steps_wanted or self._updates_wanted)
 
     def _passed(self, fact: Backward) -> None:
-        self._step = fact.step
-        if self._is_new((fact.site, fact.modes, fact.layout)):
+        self._step, kind = fact.step, (fact.site, fact.modes, fact.layout)
+        if kind not in self._seen and self._is_new(kind):
             self._tapes_wanted[fact.site], self._tape_attempts = TAPES, MOST_TAPES
             self.keep_looking(deep=False, steps=STEPS)
         if fact.loss is not None:
@@ -164,7 +174,7 @@ class Governor:
         """What it would cost is judged from the looks so far."""
         tapes = LOOK_TAPES * self._taping / max(self._tapes, 1)
         cost = tapes + SHORT_STEPS * (self._spent - self._taping) / max(self._measured, 1)
-        if self._on_schedule + cost <= SCHEDULE_SECONDS + SHARE * (time.monotonic() - self._started):
+        if self._on_schedule + cost <= SCHEDULE_SECONDS + SHARE * self._age():
             self._on_schedule += cost
             self.keep_looking(deep=True)
 
@@ -188,6 +198,10 @@ class Governor:
                 wanted[optimizer] -= 1
                 if not wanted[optimizer]:
                     del wanted[optimizer]
+        kind = (optimizer.built_at, fact.trainable, fact.with_gradient)
+        if optimizer.updates > 1 and kind == self._latest_update:
+            return
+        self._latest_update = kind
         is_new = self._is_new((optimizer.built_at, fact.trainable, fact.with_gradient == fact.trainable))
         if optimizer.updates == 1:
             self._optimizers[optimizer.built_at] += 1
@@ -208,8 +222,8 @@ class Governor:
 
     def _is_owed(self) -> bool:
         """Accumulation and closures put many steps into each update, and most rules wait for updates."""
-        cheap = self._spent - self._taping < OWED_SHARE * (time.monotonic() - self._started)
+        cheap = self._spent - self._taping < OWED_SHARE * self._age()
         return self._ticks <= OWED_STEPS or (self._updates < OWED_UPDATES and cheap)
 
     def _can_afford(self, share: float = 1.0) -> bool:
-        return self._spent < share * self._allowance + SHARE * (time.monotonic() - self._started)
+        return self._spent < share * self._allowance + SHARE * self._age()

@@ -41,6 +41,7 @@ class Resources:
         scene.stopwatch.on_lap, scene.stopwatch.wants_timeline = self._timed, settings.trace
         if settings.profile:
             scene.stopwatch.due = math.inf
+            scene.appointments.append(lambda: 0)
 
     def start(self) -> None:
         if self._profiler is not None:

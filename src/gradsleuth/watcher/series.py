@@ -9,6 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from gradsleuth.analysis import contours
+from gradsleuth.analysis.run import Run
 from gradsleuth.capture import values
 from gradsleuth.capture.scene import Scene, in_backward
 from gradsleuth.facts.loop import End, Update
@@ -53,8 +54,8 @@ class _Rates:
 
 
 class Series:
-    def __init__(self, scene: Scene, file: Callable[[], TrailWriter]) -> None:
-        self._scene, self._file = scene, file
+    def __init__(self, scene: Scene, run: Run, file: Callable[[], TrailWriter]) -> None:
+        self._scene, self._run, self._file = scene, run, file
         self._rows: WeakKeyDictionary[Parameter, int] = WeakKeyDictionary()
         self._names: list[str] = []
         self._renamed: dict[int, str] = {}
@@ -112,7 +113,7 @@ class Series:
 
     def _clock(self) -> int:
         """An optimizer may step inside the pass that it belongs to, or in a loop that never calls backward."""
-        return self._scene.step + in_backward() or self._scene.updates
+        return self._run.step + in_backward() or self._run.updates
 
     def _measured_pass(self, fact: MeasuredBackward) -> None:
         layers = self._layers(fact.step)

@@ -20,6 +20,10 @@ class Stopping:
         self._standing: dict[str, tuple[int, str]] = {}
         """For each finding that is severe enough, the step since which it stands, and its rule."""
 
+    @property
+    def is_counting(self) -> bool:
+        return bool(self._standing)
+
     def note(self, findings: Iterable[Finding]) -> None:
         severe = (each for each in findings if self._worst is not None and each.severity.rank <= self._worst)
         self._standing = {each.key: self._standing.get(each.key, (self._begun, each.rule)) for each in severe}

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections.abc import Callable
 from typing import Any
 
 from gradsleuth.analysis import source
+from gradsleuth.analysis.run import Run
 from gradsleuth.capture import conditions, updates
 from gradsleuth.capture.identity import IdentityMap
 from gradsleuth.capture.operations import Operations
@@ -15,7 +17,7 @@ from gradsleuth.capture.patches import Leave
 from gradsleuth.capture.scene import Scene
 from gradsleuth.facts.batches import Batch
 from gradsleuth.facts.findings import Place
-from gradsleuth.facts.loop import Backward, End, Fact, OptimizerBuilt, Update
+from gradsleuth.facts.loop import Backward, End, Fact, Update
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator, Phase, Tape
 from gradsleuth.facts.trail import Plain
@@ -33,7 +35,7 @@ DIGEST_STEPS = 1 << 14  # Batches are followed for longer only by chance.
 
 
 class Trail:
-    def __init__(self, scene: Scene, writer: Writer, deep_at: tuple[int, ...]) -> None:
+    def __init__(self, scene: Scene, run: Run, writer: Writer, deep_at: tuple[int, ...]) -> None:
         self._scene, self._writer = scene, writer
         self._asked = frozenset(deep_at)
         self._fuse = scene.fuse.spare("trail")
@@ -43,7 +45,6 @@ class Trail:
         self._tape: Tape | None = None
         self._updates: IdentityMap[Any, int] = IdentityMap()
         self._stepping: updates.WholeStep | None = None
-        self._unhook: Callable[[], None] | None = None
         self._settings: dict[str, Plain] = {}
         self._generator: int | None = None
         self._rate: float | None = None
@@ -53,12 +54,13 @@ class Trail:
             Update: self._updated,
             Batch: self._called,
             Tape: self._taped,
-            OptimizerBuilt: self._hook,
             End: self._ended,
         }
-        self._plotters, self._plotting = Series(scene, self._open).hearers, scene.fuse.spare("plots")
+        self._plotters, self._plotting = Series(scene, run, self._open).hearers, scene.fuse.spare("plots")
         scene.attention.inspectors.append(self._inspect)
         scene.after_pass.append(self._after_pass)
+        scene.before_update.append(functools.partial(self._fuse.run, self._update_begins))
+        scene.appointments.append(self._next_step)
 
     def hear(self, fact: Fact) -> None:
         plotter = self._plotters.get(type(fact))
@@ -67,15 +69,15 @@ class Trail:
         hearer = self._hearers.get(type(fact))
         if hearer is not None and self._writer.folder is not None:
             self._fuse.run(hearer, fact)
-        if type(fact) is End and self._unhook is not None:
-            self._unhook()
+
+    def _next_step(self) -> float:
+        return self._next_weights + 1 if self._is_on() and self._fuse.intact else math.inf
 
     def _open(self) -> TrailWriter:
         """Only training opens a file, so a loader's worker has none."""
         if self._file is None or self._file.pid != os.getpid():
             assert self._writer.folder is not None
             self._file, self._next_weights = TrailWriter(self._writer.folder, conditions.rank()), 0
-            self._hook(None)
         return self._file
 
     def _clock(self) -> int:
@@ -146,19 +148,13 @@ class Trail:
         self._kept += len(found)
         self._open().tape(tape.step, [operation for _, operation in found], cut=operations.cut)
 
-    def _hook(self, _: object) -> None:
-        if self._unhook is None:
-            self._unhook = updates.before_each(
-                self._scene, lambda args, _: self._fuse.run(self._update_begins, args[0])
-            )
-
     def _update_begins(self, optimizer: Any) -> None:
         scene, count = self._scene, self._updates.get(optimizer)
         self._stepping = None
         if count is None and self._optimizers >= MOST_OPTIMIZERS:
             return
         asked = self._clock() in self._asked or self._clock() + 1 in self._asked
-        if ((count or 0) < OPENING_UPDATES or asked) and self._is_on() and scene.is_ours():
+        if ((count or 0) < OPENING_UPDATES or asked) and self._is_on():
             if count is None:
                 self._write_options(optimizer)
             self._updates.set(optimizer, (count or 0) + 1)

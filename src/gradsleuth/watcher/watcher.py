@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 import traceback
 from contextlib import AbstractContextManager
@@ -17,6 +18,7 @@ from gradsleuth.facts.settings import Settings
 from gradsleuth.facts.tape import Tape
 from gradsleuth.record.writer import Writer
 from gradsleuth.watcher.auditing import Auditing
+from gradsleuth.watcher.backlog import ROUTINE, Backlog
 from gradsleuth.watcher.governor import Governor
 from gradsleuth.watcher.panel import Panel
 from gradsleuth.watcher.ranks import Ranks
@@ -42,7 +44,7 @@ class Watcher:
         self._analysis = Fuse("analysis", self.fault)
         self._experiments = Fuse("experiments", self.fault)
         self._recording = Fuse("record", self.fault)
-        self._trail = Trail(self._attachment.scene, writer, settings.deep_at)
+        self._trail = Trail(self._attachment.scene, self._run, writer, settings.deep_at)
         self._resources = Resources(self._attachment.scene, self._governor, settings, writer)
         self._stopping = Stopping(settings)
         self._errors = 0
@@ -53,6 +55,9 @@ class Watcher:
         self._finished = self._dormant = False
         self._started = time.monotonic()
         self._status_due = 0.0
+        self._scene, self._attention = self._attachment.scene, self._attachment.scene.attention
+        self._backlog = Backlog(self._hear)
+        self._scene.appointments.append(self._next_step)
 
     def start(self) -> None:
         self._auditing.start()
@@ -63,6 +68,7 @@ class Watcher:
     def forked(self) -> None:
         """In a child, such as a data loader's worker, which speaks only if it goes on to train."""
         self._dormant = True
+        self._backlog.facts.clear()
         self.writer.forked()
         self._attachment.relax()
         self._resources.forked()
@@ -73,6 +79,7 @@ class Watcher:
 
     def take_health(self) -> dict[str, float]:
         """The figures measured since the last call. Asks for the next."""
+        self.catch_up()
         self._governor.glance()
         return self._run.health.take()
 
@@ -85,6 +92,7 @@ class Watcher:
         if self._finished or self._dormant:
             return
         self._finished = True
+        self.catch_up()
         ending = Ending.STOPPED if self.stop is not None else ending
         try:
             if (shortage := self._resources.finish(error if ending is Ending.CRASHED else None)) is not None:
@@ -101,7 +109,27 @@ class Watcher:
     def hear(self, fact: Fact) -> None:
         if self._stood_down:
             return
-        self._governor.hear(fact)
+        is_steady = self._governor.hear(fact)
+        self._backlog.facts.append(fact)
+        if not (is_steady and type(fact) in ROUTINE and self._scene.step < self._attention.coasts_until):
+            self._attention.coasts_until = 0
+            self._backlog.drain()
+
+    def catch_up(self) -> None:
+        """Stop coasting, and bring the findings up to date."""
+        self._attention.coasts_until = 0
+        if self._backlog.facts and not self._stood_down and self._scene.on_our_thread():
+            self._scene.fuse.run(self._backlog.drain)
+
+    def _next_step(self) -> float:
+        """The step before the first that must be seen from its beginning."""
+        step = self._scene.step
+        if self._stopping.is_counting:
+            return 0
+        limit = math.inf if self._settings.steps is None else self._settings.steps
+        return min(self._backlog.deadline(step), self._governor.next_step(), limit)
+
+    def _hear(self, fact: Fact) -> None:
         self._auditing.hear(fact)
         for each in self._analysis.run(self._run.hear, fact) or ():
             self._panel.hear(each)
@@ -122,6 +150,7 @@ class Watcher:
             self._recording.run(self._write_status, "running")
 
     def step_begins(self) -> None:
+        self.catch_up()
         reached = self._stopping.is_at_limit(self._run.step)
         if (self._settings.profile and self._resources.is_profiled(reached)) or reached:
             self.stop = SystemExit(0)  # No subclass: a thread ends quietly only on this very type.

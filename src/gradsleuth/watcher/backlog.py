@@ -1,0 +1,49 @@
+"""Hold back the facts of steady steps, and have them heard together.
+
+Between two of PyTorch's operators our code has left the processor's caches, and runs several times slower than in a row.
+"""
+
+from __future__ import annotations
+
+import collections
+import time
+from collections.abc import Callable
+
+from gradsleuth.facts.loop import Backward, Clear, Clip, Fact, ScalerStep, SchedulerStep, Update
+
+ROUTINE = frozenset({Backward, Clear, Clip, ScalerStep, SchedulerStep, Update})
+MOST_STEPS = 128
+MOST_SECONDS = 0.5  # Judged by the pace of the steps before.
+SHARE = 1 / 8  # Of the steps so far, so that a short run is heard promptly.
+
+
+class Backlog:
+    def __init__(self, hear: Callable[[Fact], None]) -> None:
+        self.facts: collections.deque[Fact] = collections.deque()
+        self._hear = hear
+        self._step, self._time = 0, time.monotonic()
+
+    def deadline(self, step: int) -> float:
+        """The step by which what is held back from now on must be heard."""
+        now = time.monotonic()
+        pace = (step - self._step) / max(now - self._time, 1e-9)
+        self._step, self._time = step, now
+        return step + int(min(MOST_STEPS, MOST_SECONDS * pace, SHARE * step))
+
+    def drain(self) -> None:
+        """Each fact is heard with the optimizers' counts as they were at the time."""
+        facts, self.facts = self.facts, collections.deque()
+        for fact in facts:
+            if type(fact) is Update:
+                fact.optimizer.updates -= 1
+        try:
+            while facts:
+                fact = facts.popleft()
+                if type(fact) is Update:
+                    fact.optimizer.updates += 1
+                self._hear(fact)
+        finally:  # A signal's handler may have raised.
+            for fact in facts:
+                if type(fact) is Update:
+                    fact.optimizer.updates += 1
+            self.facts.extendleft(reversed(facts))
