@@ -20,6 +20,7 @@ JITTERS = 2  # Directions, each taken both ways.
 FEWEST_UNWRITTEN = 8  # Elements, and half of those that had to change.
 FLIPPED = 0.05  # The share of coordinates that bfloat16 may round across a pixel's edge.
 CANCELLED = 1e-12  # Of the inputs. It is zero but for float64's own rounding.
+PIECE = 1 << 15  # Elements of the first, rough comparison at a time, so that its copies stay small.
 NEGLIGIBLE = 1e-15  # Squares underflow in float32 not far below this.
 
 
@@ -99,6 +100,8 @@ class Reference:
         return float((result.double() - flaw.expected)[flaw.wrong].abs().nan_to_num(math.inf, math.inf).max())
 
     def _compare(self, address: Address, result: Tensor, finite_only: bool) -> Flaw | None:
+        if _plainly_agree(result, self.results[address], self._before.get(address)):
+            return None
         got, expected = result.double(), self.results[address].double()
         if torch.equal(got, expected):
             return None
@@ -171,6 +174,27 @@ class Reference:
                 )
                 found.append(ambiguity.settled(call, call.run(self.formula) or {}))
         return found
+
+
+def _plainly_agree(result: Tensor, expected: Tensor, before: Tensor | None) -> bool:
+    """A quick test that nearly every call passes. Whatever passes it would pass the full one."""
+    if result.dtype not in FLOATS or (before is not None and before.shape != result.shape):
+        return False
+    pieces = [each.reshape(-1).split(PIECE) for each in (result, expected, *([] if before is None else [before]))]
+    error = largest = change = 0.0
+    for got, wanted, *earlier in zip(*pieces, strict=True):
+        wanted = wanted.double()
+        sizes = [_magnitude(got - wanted), _magnitude(wanted), *(_magnitude(wanted - each) for each in earlier)]
+        if not all(size < torch.finfo(result.dtype).max / 2 for size in sizes):
+            return False
+        if earlier and bool(((got == earlier[0]) & (wanted.to(got.dtype) != got)).any()):
+            return False  # It may have been left unwritten.
+        error, largest, change = max(error, sizes[0]), max(largest, sizes[1]), max(change, sizes[-1])
+    return error <= SIGNIFICANT * min(largest, change)
+
+
+def _magnitude(tensor: Tensor) -> float:
+    return float(tensor.abs().max())
 
 
 def _jittered(generator: torch.Generator, size: float, spare: str | None, specimen: Specimen) -> Specimen:

@@ -36,11 +36,23 @@ class Extents:
         if value.storage is None or (phase is Phase.OPTIMIZER and tensor.numel() > LARGEST_IN_OPTIMIZER):
             return
         known = self._known.setdefault(value.storage, {})
-        key = (value.offset, value.dtype, *sorted(zip(value.strides, value.shape, strict=True)))
-        if key not in known:
+        axes = tuple(sorted(zip(value.strides, value.shape, strict=True)))
+        key = (value.offset, value.dtype, _dense_size(axes) or axes)
+        if key not in known or known[key][1]:  # Flaws are told by their indices.
             extent = statistics.extent(tensor)
             known[key] = extent, statistics.flaws(tensor) if outside and extent and not extent.finite else ""
         value.extent, value.flaws = known[key]
+
+
+@functools.lru_cache(maxsize=4096)
+def _dense_size(axes: tuple[tuple[int, int], ...]) -> int:
+    """The elements of a view that has no gaps or repeats, and so holds what any other as large does. Otherwise 0."""
+    size = 1
+    for stride, length in axes:
+        if length != 1 and stride != size:
+            return 0
+        size *= length
+    return size
 
 
 def keep_contents(tensor: Tensor, value: Value) -> None:

@@ -32,7 +32,7 @@ class TapeBudget(Protocol):
 
     def allows_tapes(self) -> bool: ...
 
-    def taped(self, operators: int, obstacle: str) -> None:
+    def taped(self, operators: int, allocated: int, obstacle: str) -> None:
         """A window closed. `obstacle` says why it gave no tape, if there is something to say."""
 
 
@@ -140,7 +140,7 @@ class Attention:
         if recorder is not None and not aside:
             self.earlier_creators, self._elders = recorder.creators, recorder.elders
             obstacle = f"a step ran more than {MOST_OPERATORS:,} operators" if recorder.overflowed else ""
-            self._budget.taped(len(recorder.operators), obstacle)
+            self._budget.taped(len(recorder.operators), recorder.allocated(), obstacle)
 
     def _open_tape(self) -> None:
         if self._paused or not interceptor.can_start():

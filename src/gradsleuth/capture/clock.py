@@ -6,9 +6,9 @@ import time
 
 import torch
 
-_HOST_ONLY = torch.accelerator.current_accelerator() is None
+HOST_ONLY = torch.accelerator.current_accelerator() is None
 
-now = time.thread_time if _HOST_ONLY else time.perf_counter
+now = time.thread_time if HOST_ONLY else time.perf_counter
 """Processor time, so that a busy machine gets the same checks as an idle one. Waiting for a device is a cost too."""
 
 
@@ -20,4 +20,4 @@ class Age:
 
     def __call__(self) -> float:
         wall = time.monotonic() - self._wall
-        return min(wall, abs(time.process_time() - self._processor)) if _HOST_ONLY else wall
+        return min(wall, abs(time.process_time() - self._processor)) if HOST_ONLY else wall

@@ -51,6 +51,7 @@ class _Authors(dict[str, Author]):
 
 
 authors = _Authors()
+_new = tuple.__new__  # A named tuple's own is a function of Python's.
 
 
 def user_site(frame: FrameType | None = None) -> Site | None:
@@ -61,7 +62,7 @@ def user_site(frame: FrameType | None = None) -> Site | None:
         file = frame.f_code.co_filename
         author = authors[file]
         if author is Author.USER:
-            return Site(file, frame.f_lineno)
+            return _new(Site, (file, frame.f_lineno))
         if author is Author.PACKAGE and fallback is None:
             fallback = Site(file, frame.f_lineno)
         frame = frame.f_back

@@ -44,6 +44,10 @@ class Operations:
         self._origins: dict[int | None, int] = {}
         self._named: list[tuple[Operand, Parameter]] = []
 
+    @property
+    def elements(self) -> int:
+        return self._sketcher.elements
+
     def before(self, entry: Operator, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
         if entry.is_view or entry.name in _IGNORED or not isinstance(operator, torch._ops.OpOverload):
             return None

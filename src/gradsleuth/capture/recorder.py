@@ -91,11 +91,15 @@ class Recorder:
         self._live.clear()
         self.program = None
 
+    def allocated(self) -> int:
+        """The bytes of all that the taped operators have made."""
+        return sum(storage.size for storage in self.storages if storage.born is not None)
+
     def take_program(self, roots: list[Value]) -> Program | None:
         """The forward pass is over."""
         program, self.program = self.program, None
         if program is not None:
-            program.finish(roots, sum(storage.size for storage in self.storages if storage.born is not None))
+            program.finish(roots, self.allocated())
         return program
 
     def before(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:

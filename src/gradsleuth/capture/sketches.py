@@ -34,6 +34,8 @@ class _Waiting:
 
 class Sketcher:
     def __init__(self) -> None:
+        self.elements = 0
+        """That it has read."""
         self._waiting: list[_Waiting] = []
         self._chunks = 0
 
@@ -46,6 +48,7 @@ class Sketcher:
         if not part.numel():
             operand.sketch = Sketch(0, 0.0, ())
             return operand
+        self.elements += part.numel()
         width = min(sums, max(part.numel() // ELEMENTS_PER_SUM, 1)) if data else sums
         width = width if part.is_floating_point() else 0
         if part.is_cpu:  # Small results that wait would split the heap's large free blocks, and it would grow.

@@ -82,10 +82,9 @@ class Rule:
     def __init__(self, run: Run, send: Callable[[Outcome], None]) -> None:
         self.run, self.send = run, send
         self._reported: set[str] = set()
-        self.start()
 
     def start(self) -> None:
-        """Set up the rule's own state."""
+        """Set up the rule's own state, before it hears anything."""
 
     @classmethod
     def manual(cls) -> str:

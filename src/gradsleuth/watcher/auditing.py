@@ -32,6 +32,7 @@ RISKY_ELEMENTS = 1 << 22
 THOROUGH_ELEMENTS = 1 << 25
 MOST_KINDS = 4096  # Remembered.
 FIRST_UPDATES = 3  # Of each optimizer, and then its 4th, 16th, 64th and so on.
+EARLY_UPDATES = 16  # After which a slow model has to earn them.
 MOST_WINDOWS = 48  # Opened for optimizers' steps alone.
 MOST_SHAPES = 4  # Of a model's input, for training and again for evaluation.
 
@@ -147,6 +148,7 @@ class Auditing:
             return True
         is_power_of_four = not count & (count - 1) and count.bit_length() % 2
         wanted = count <= FIRST_UPDATES or (is_power_of_four and self._agenda.can_repeat())
+        wanted = wanted and (count <= EARLY_UPDATES or self._governor.grants_window())
         self._windows += bool(wanted)
         return bool(wanted) and self._windows <= MOST_WINDOWS
 

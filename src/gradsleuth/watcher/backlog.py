@@ -1,6 +1,6 @@
 """Hold back the facts of steady steps, and have them heard together.
 
-Between two of PyTorch's operators our code has left the processor's caches, and runs several times slower than in a row.
+Between two of PyTorch's operators our code leaves the processor's caches, and runs several times slower than in a row.
 """
 
 from __future__ import annotations

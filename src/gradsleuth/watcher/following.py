@@ -6,9 +6,11 @@ from collections import Counter
 
 from gradsleuth.capture import clock
 from gradsleuth.facts.subjects import Site
+from gradsleuth.watcher.pace import Pace
 
 OPENING_SECONDS = 0.4  # For the first steps, which are followed without a break.
 OPENING_STEPS = 640  # Some epochs of a small dataset.
+UNLABELLED_STEPS = 20  # In place of those, of a slow model whose samples have no labels to study over an epoch.
 SHARE = 0.003  # Of the run's time. Slow steps are followed for as long as that pays for it.
 EVALUATION_SECONDS = 0.03  # For each evaluation that is followed: a few hundred batches.
 EVALUATIONS = 3  # Followed from one line, and after that every one whose number is a power of two.
@@ -16,7 +18,9 @@ MOST_LINES = 64
 
 
 class Following:
-    def __init__(self) -> None:
+    def __init__(self, pace: Pace) -> None:
+        self.labelled = False
+        self._pace = pace
         self._age = clock.Age()
         self._spent = 0.0
         self._opening = True
@@ -26,7 +30,10 @@ class Following:
 
     def wants_step(self, step: int) -> bool:
         self._evaluation = 0.0
-        self._opening = self._opening and self._spent < self._allowance(OPENING_SECONDS * (step < OPENING_STEPS))
+        self._pace.step_ended(step)
+        if self._opening:
+            steps = UNLABELLED_STEPS if self._pace.is_slow and not self.labelled else OPENING_STEPS
+            self._opening = self._spent < self._allowance(OPENING_SECONDS * (step < steps))
         return self._opening
 
     def wants_evaluation(self, site: Site | None) -> bool:

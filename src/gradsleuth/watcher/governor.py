@@ -6,17 +6,20 @@ import math
 from collections import Counter
 
 from gradsleuth.capture import clock
+from gradsleuth.facts.batches import Lesson
 from gradsleuth.facts.loop import Backward, Clear, Clip, Fact, OptimizerBuilt, SchedulerStep, Update
 from gradsleuth.facts.settings import Settings
 from gradsleuth.facts.subjects import Optimizer, Site
 from gradsleuth.watcher.following import Following
+from gradsleuth.watcher.pace import Pace
 
 OPENING_SECONDS = 1.5  # For the first steps.
 FIXED_SECONDS = 2.5  # For those, and for all that is new or suspicious later.
-SCHEDULE_SECONDS = 0.15  # Lets a short run of a small model be looked at again.
+SCHEDULE_SECONDS = 0.15  # Lets a short run of a quick model be looked at again.
 SHARE = 0.008  # Of the run's time, on top of the fixed seconds.
 GLANCE_SHARE = 0.003  # Of the run's time, for the figures that a callback logs.
 OPERATOR_SECONDS = 150e-6  # What taping adds to one operator, which cannot be timed apart from it.
+BYTE_SECONDS = 1e-9  # Likewise for a byte of its results, which are read for their extremes on the CPU.
 
 STEPS = 12  # Measured of anything new: the most that a rule needs, and two to spare.
 SHORT_STEPS = 4  # Measured when only the order of calls is new, and on schedule.
@@ -43,7 +46,8 @@ class Governor:
     def __init__(self, settings: Settings) -> None:
         self.obstacle = ""
         """Why a step that was meant to be deep was not."""
-        self.following = Following()
+        self._pace = Pace()
+        self.following = Following(self._pace)
         self.metering = settings.profile
         """The meter of `gradsleuth memory` has the interceptor, so tapes must wait."""
         self._programs: dict[Site | None, int] = {}
@@ -99,14 +103,14 @@ class Governor:
     def measured(self, seconds: float) -> None:
         self._spent += seconds
 
-    def taped(self, operators: int, obstacle: str) -> None:
-        self._spent += operators * OPERATOR_SECONDS
-        self._taping += operators * OPERATOR_SECONDS
+    def taped(self, operators: int, allocated: int, obstacle: str) -> None:
+        cost = operators * OPERATOR_SECONDS + allocated * BYTE_SECONDS * clock.HOST_ONLY
+        self._spent, self._taping = self._spent + cost, self._taping + cost
         self._tape_attempts -= 1
         self.obstacle = obstacle or self.obstacle
 
     def note_tape(self, site: Site | None) -> None:
-        self._tapes += 1
+        self._tapes, self._pace.taped = self._tapes + 1, True
         if len(self._programs) < MOST_REPLAYED or site in self._programs:
             self._programs[site] = self._programs.get(site, PROGRAMS) - 1
             self._programs = {each: max(left - (each != site), 0) for each, left in self._programs.items()}
@@ -152,6 +156,8 @@ class Governor:
         elif not isinstance(fact, _ORDERED):
             if type(fact) is OptimizerBuilt and not self._updates:
                 self._updates_wanted[None] = 1
+            elif type(fact) is Lesson and fact.supervision is not None and fact.supervision.labels:
+                self.following.labelled = True
             return True
         event = (type(fact), fact.site)
         order, self._previous = (self._previous, event), event
@@ -170,13 +176,21 @@ class Governor:
             self._scheduled += min(fact.step, LONGEST_INTERVAL)
             self._look_on_schedule()
 
+    def grants_window(self) -> bool:
+        """For the audit to see a late step of an optimizer."""
+        return not self._pace.is_slow or self._pay_on_schedule(self._pace.tape_seconds)
+
     def _look_on_schedule(self) -> None:
         """What it would cost is judged from the looks so far."""
-        tapes = LOOK_TAPES * self._taping / max(self._tapes, 1)
-        cost = tapes + SHORT_STEPS * (self._spent - self._taping) / max(self._measured, 1)
-        if self._on_schedule + cost <= SCHEDULE_SECONDS + SHARE * self._age():
-            self._on_schedule += cost
+        tape = max(self._taping / max(self._tapes, 1), self._pace.tape_seconds * self._pace.is_slow)
+        measuring = (self._spent - self._taping) / max(self._measured, 1)
+        if self._pay_on_schedule(LOOK_TAPES * tape + SHORT_STEPS * measuring):
             self.keep_looking(deep=True)
+
+    def _pay_on_schedule(self, cost: float) -> bool:
+        affordable = self._on_schedule + cost <= SCHEDULE_SECONDS * (not self._pace.is_slow) + SHARE * self._age()
+        self._on_schedule += cost * affordable
+        return affordable
 
     def _follow_loss(self, site: Site | None, loss: float) -> None:
         mean = self._losses.get(site, loss)

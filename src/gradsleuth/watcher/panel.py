@@ -27,6 +27,7 @@ class Panel:
         self._handlers: dict[type[Fact], list[tuple[Fuse, Callable[[Any], None]]]] = {}
         for name in names:
             rule, fuse = catalogue.rules()[name](run, self._receive), Fuse(name, fault)
+            fuse.run(rule.start)
             self._rules.append((rule, fuse))
             for kind, handler in rule.handlers():
                 self._handlers.setdefault(kind, []).append((fuse, handler))

@@ -27,6 +27,7 @@ from gradsleuth.watcher.governor import OWED_TAPES, TAPES
 from gradsleuth.watcher.series import Series
 
 MOST_OPERATIONS = 10_000  # Over the tapes that were not asked for: about 2 MB and a few seconds.
+MOST_ELEMENTS = 1 << 25  # Once so many have been sketched, no tape is begun that was not asked for.
 SPARE_OPERATIONS = 1_000  # While there are fewer, the opening tapes after the owed ones are kept too.
 OPENING_UPDATES = 2  # Of each optimizer: one that makes its state, and one that uses it.
 MOST_OPTIMIZERS = 8
@@ -41,7 +42,7 @@ class Trail:
         self._fuse = scene.fuse.spare("trail")
         self._file: TrailWriter | None = None
         self._operations: Operations | None = None
-        self._kept = self._optimizers = self._next_weights = 0
+        self._kept = self._elements = self._optimizers = self._next_weights = 0
         self._tape: Tape | None = None
         self._updates: IdentityMap[Any, int] = IdentityMap()
         self._stepping: updates.WholeStep | None = None
@@ -132,7 +133,8 @@ class Trail:
         if self._operations is None or self._operations.taped is not attention.recorder.operators:
             step = self._scene.step + 1
             opening = step <= OWED_TAPES or (step <= TAPES and self._kept < SPARE_OPERATIONS)
-            if step not in self._asked and not (opening and self._kept < MOST_OPERATIONS):
+            has_room = self._kept < MOST_OPERATIONS and self._elements < MOST_ELEMENTS
+            if step not in self._asked and not (opening and has_room):
                 return None
             most = None if step in self._asked else MOST_OPERATIONS - self._kept
             self._operations = Operations(attention.recorder.operators, most)
@@ -145,7 +147,7 @@ class Trail:
             node = nodes.get(entry.sequence or 0) if entry.phase is Phase.BACKWARD else None
             made = node if node is not None and node.site is not None else entry
             operation.place, operation.module = _place(made.site), made.module
-        self._kept += len(found)
+        self._kept, self._elements = self._kept + len(found), self._elements + operations.elements
         self._open().tape(tape.step, [operation for _, operation in found], cut=operations.cut)
 
     def _update_begins(self, optimizer: Any) -> None:

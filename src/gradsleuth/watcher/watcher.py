@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from gradsleuth.analysis.run import Run
@@ -35,6 +36,7 @@ class Watcher:
     def __init__(self, settings: Settings, writer: Writer) -> None:
         self.writer = writer
         self._settings = settings
+        self._errors, self._stood_down = 0, ""
         self._run = Run()
         self._governor = Governor(settings)
         self._panel = Panel(settings.rules, self._run, self.fault)
@@ -47,9 +49,9 @@ class Watcher:
         self._trail = Trail(self._attachment.scene, self._run, writer, settings.deep_at)
         self._resources = Resources(self._attachment.scene, self._governor, settings, writer)
         self._stopping = Stopping(settings)
-        self._errors = 0
         self._ranks = Ranks(settings, self._attachment.scene, self._run, writer, self.fault)
-        self._stood_down = ""
+        self.guests: list[Callable[[int], None]] = []
+        """Of blocks that are nested in ours. Each is told the step as one begins, and may raise `SystemExit`."""
         self.stop: SystemExit | None = None
         """What was raised to end the training early, as was asked for."""
         self._finished = self._dormant = False
@@ -77,6 +79,12 @@ class Watcher:
     def paused(self) -> AbstractContextManager[None]:
         return self._attachment.paused()
 
+    def refresh(self) -> None:
+        """Bring the findings and the summary up to date."""
+        if not self._finished:
+            self.catch_up()
+            self._recording.run(self._write_status, "running")
+
     def take_health(self) -> dict[str, float]:
         """The figures measured since the last call. Asks for the next."""
         self.catch_up()
@@ -100,7 +108,7 @@ class Watcher:
                 self._recording.run(self._write_findings)
             self._ranks.finish(ending, error if ending is Ending.CRASHED else None)
             self._attachment.look_last(error if ending is Ending.CRASHED else None)
-            self.hear(End(ending))
+            self._analysis.spare("ending").run(self.hear, End(ending))
         finally:  # A signal's handler may raise in the middle of this.
             self._ranks.stop()
             self._attachment.detach()
@@ -124,7 +132,7 @@ class Watcher:
     def _next_step(self) -> float:
         """The step before the first that must be seen from its beginning."""
         step = self._scene.step
-        if self._stopping.is_counting:
+        if self._stopping.is_counting or self.guests:
             return 0
         limit = math.inf if self._settings.steps is None else self._settings.steps
         return min(self._backlog.deadline(step), self._governor.next_step(), limit)
@@ -159,6 +167,8 @@ class Watcher:
             self.stop = doom
             raise doom
         self._dormant = False
+        for guest in self.guests:
+            guest(self._run.step)
 
     def fault(self, part: str, error: Exception) -> None:
         self._errors += 1

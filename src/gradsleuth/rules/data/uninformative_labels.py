@@ -30,8 +30,9 @@ from gradsleuth.analysis import hints, paths
 from gradsleuth.analysis.flow import Flow
 from gradsleuth.analysis.progress import Course
 from gradsleuth.facts.batches import Batch, Lesson, Model, Supervision, Task
-from gradsleuth.facts.experiments import LabelProbe, ProbeLabels
+from gradsleuth.facts.experiments import KeepLooking, LabelProbe, ProbeLabels
 from gradsleuth.facts.findings import Severity
+from gradsleuth.facts.loop import Backward
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
@@ -46,6 +47,7 @@ LEARNT = 0.93  # Of the loss of guessing.
 FOLLOWS_PLACE = 0.95  # The correlation of a target with its index in the batch.
 PLACED_BATCHES = 40
 PLACE_UNLEARNT = 0.7  # Of the loss of guessing. The true part of such a target can still be learnt.
+LOOKS = (48, 192)  # Steps, while two draws of noise are under suspicion.
 RELABELLED = 0.25  # Of the samples that come round again.
 
 
@@ -96,6 +98,12 @@ class UninformativeLabels(Rule):
     def taped(self, flow: Flow) -> None:
         draws = _strange_noise(flow)
         self._draws[flow.tape.site] = [] if draws is None else [draw.site for draw in draws]
+
+    @hears(Backward)
+    def passed(self, fact: Backward) -> None:
+        """A slow model's calls are no longer followed by the time that its loss can be judged."""
+        if fact.step in LOOKS and self._draws.get(fact.site):
+            self.send(KeepLooking(deep=False))
 
     def _follow_noise(self, study: _Study, sites: list[Site | None]) -> None:
         if study.course.no_better_than_guessing:
