@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import math
-import time
 from collections import Counter
 
+from gradsleuth.capture import clock
+from gradsleuth.facts.batches import Lesson
 from gradsleuth.facts.loop import Backward, Clear, Clip, Fact, OptimizerBuilt, SchedulerStep, Update
 from gradsleuth.facts.settings import Settings
 from gradsleuth.facts.subjects import Optimizer, Site
 from gradsleuth.watcher.following import Following
+from gradsleuth.watcher.pace import Pace
 
 OPENING_SECONDS = 1.5  # For the first steps.
 FIXED_SECONDS = 2.5  # For those, and for all that is new or suspicious later.
-SCHEDULE_SECONDS = 0.15  # Lets a short run of a small model be looked at again.
+SCHEDULE_SECONDS = 0.15  # Lets a short run of a quick model be looked at again.
 SHARE = 0.008  # Of the run's time, on top of the fixed seconds.
 GLANCE_SHARE = 0.003  # Of the run's time, for the figures that a callback logs.
 OPERATOR_SECONDS = 150e-6  # What taping adds to one operator, which cannot be timed apart from it.
+BYTE_SECONDS = 1e-9  # Likewise for a byte of its results, which are read for their extremes on the CPU.
 
 STEPS = 12  # Measured of anything new: the most that a rule needs, and two to spare.
 SHORT_STEPS = 4  # Measured when only the order of calls is new, and on schedule.
@@ -36,19 +39,22 @@ SPIKE = 20.0  # Times the running mean of the loss.
 MOST_NOVELTIES = 2048  # Remembered. A program with more is not new each time.
 OPTIMIZERS_PER_LINE = 4  # After which one more from the same line is nothing new.
 
+_ORDERED = (Clear, Clip, SchedulerStep)
+
 
 class Governor:
     def __init__(self, settings: Settings) -> None:
         self.obstacle = ""
         """Why a step that was meant to be deep was not."""
-        self.following = Following()
+        self._pace = Pace()
+        self.following = Following(self._pace)
         self.metering = settings.profile
         """The meter of `gradsleuth memory` has the interceptor, so tapes must wait."""
         self._programs: dict[Site | None, int] = {}
         """How many more tapes of each line that calls backward are to be kept for replay."""
         self._deep, self._deep_at = settings.deep, frozenset(settings.deep_at)
         self._always = "all" in settings.audit
-        self._started = time.monotonic()
+        self._age = clock.Age()
         self._spent = self._taping = self._on_schedule = self._on_glances = 0.0
         self._step = self._updates = self._ticks = self._measured = self._tapes = 0
         self._steps_wanted, self._patience = STEPS, LONGEST_STRETCH
@@ -62,6 +68,7 @@ class Governor:
         self._seen: set[object] = set()
         self._optimizers: Counter[Site | None] = Counter()
         self._previous: object = None
+        self._latest_update: object = None
         self._losses: dict[Site | None, float] = {}
 
     def wants_measurement(self) -> bool:
@@ -96,14 +103,14 @@ class Governor:
     def measured(self, seconds: float) -> None:
         self._spent += seconds
 
-    def taped(self, operators: int, obstacle: str) -> None:
-        self._spent += operators * OPERATOR_SECONDS
-        self._taping += operators * OPERATOR_SECONDS
+    def taped(self, operators: int, allocated: int, obstacle: str) -> None:
+        cost = operators * OPERATOR_SECONDS + allocated * BYTE_SECONDS * clock.HOST_ONLY
+        self._spent, self._taping = self._spent + cost, self._taping + cost
         self._tape_attempts -= 1
         self.obstacle = obstacle or self.obstacle
 
     def note_tape(self, site: Site | None) -> None:
-        self._tapes += 1
+        self._tapes, self._pace.taped = self._tapes + 1, True
         if len(self._programs) < MOST_REPLAYED or site in self._programs:
             self._programs[site] = self._programs.get(site, PROGRAMS) - 1
             self._programs = {each: max(left - (each != site), 0) for each, left in self._programs.items()}
@@ -125,7 +132,7 @@ class Governor:
         """Measure up to the next update, if that is cheap enough."""
         steps = self._step / max(self._updates, 1)
         cost = steps * (self._spent - self._taping) / max(self._measured, 1)
-        affordable = self._on_glances + cost <= SCHEDULE_SECONDS + GLANCE_SHARE * (time.monotonic() - self._started)
+        affordable = self._on_glances + cost <= SCHEDULE_SECONDS + GLANCE_SHARE * self._age()
         if affordable and not self._updates_wanted:
             self._on_glances += cost
             self.keep_looking(deep=False, steps=0)
@@ -134,24 +141,33 @@ class Governor:
     def tape_once(self) -> None:
         self._extra_tapes, self._tape_attempts = max(self._extra_tapes, 1), max(self._tape_attempts, 1)
 
-    def hear(self, fact: Fact) -> None:
-        if isinstance(fact, Backward):
+    def next_step(self) -> float:
+        """The first step at whose end, or after which, it may want more than the order of calls."""
+        if self._always or self._steps_wanted or self._updates_wanted:
+            return 0
+        return min((step - 1 for step in self._deep_at if step >= self._step), default=math.inf)
+
+    def hear(self, fact: Fact) -> bool:
+        """Returns whether it is content with ordinary steps. This runs on every call of the loop, so it is terse."""
+        if type(fact) is Backward:
             self._passed(fact)
-        elif isinstance(fact, Update):
+        elif type(fact) is Update:
             self._updated(fact)
-        elif isinstance(fact, OptimizerBuilt) and not self._updates:
-            self._updates_wanted[None] = 1
-            return
-        elif not isinstance(fact, Clear | Clip | SchedulerStep):
-            return
+        elif not isinstance(fact, _ORDERED):
+            if type(fact) is OptimizerBuilt and not self._updates:
+                self._updates_wanted[None] = 1
+            elif type(fact) is Lesson and fact.supervision is not None and fact.supervision.labels:
+                self.following.labelled = True
+            return True
         event = (type(fact), fact.site)
-        if self._is_new((self._previous, event)):
+        order, self._previous = (self._previous, event), event
+        if order not in self._seen and self._is_new(order):
             self.keep_looking(deep=False, steps=SHORT_STEPS if not self._is_new(event) else STEPS)
-        self._previous = event
+        return not (self._steps_wanted or self._updates_wanted)
 
     def _passed(self, fact: Backward) -> None:
-        self._step = fact.step
-        if self._is_new((fact.site, fact.modes, fact.layout)):
+        self._step, kind = fact.step, (fact.site, fact.modes, fact.layout)
+        if kind not in self._seen and self._is_new(kind):
             self._tapes_wanted[fact.site], self._tape_attempts = TAPES, MOST_TAPES
             self.keep_looking(deep=False, steps=STEPS)
         if fact.loss is not None:
@@ -160,13 +176,21 @@ class Governor:
             self._scheduled += min(fact.step, LONGEST_INTERVAL)
             self._look_on_schedule()
 
+    def grants_window(self) -> bool:
+        """For the audit to see a late step of an optimizer."""
+        return not self._pace.is_slow or self._pay_on_schedule(self._pace.tape_seconds)
+
     def _look_on_schedule(self) -> None:
         """What it would cost is judged from the looks so far."""
-        tapes = LOOK_TAPES * self._taping / max(self._tapes, 1)
-        cost = tapes + SHORT_STEPS * (self._spent - self._taping) / max(self._measured, 1)
-        if self._on_schedule + cost <= SCHEDULE_SECONDS + SHARE * (time.monotonic() - self._started):
-            self._on_schedule += cost
+        tape = max(self._taping / max(self._tapes, 1), self._pace.tape_seconds * self._pace.is_slow)
+        measuring = (self._spent - self._taping) / max(self._measured, 1)
+        if self._pay_on_schedule(LOOK_TAPES * tape + SHORT_STEPS * measuring):
             self.keep_looking(deep=True)
+
+    def _pay_on_schedule(self, cost: float) -> bool:
+        affordable = self._on_schedule + cost <= SCHEDULE_SECONDS * (not self._pace.is_slow) + SHARE * self._age()
+        self._on_schedule += cost * affordable
+        return affordable
 
     def _follow_loss(self, site: Site | None, loss: float) -> None:
         mean = self._losses.get(site, loss)
@@ -188,6 +212,10 @@ class Governor:
                 wanted[optimizer] -= 1
                 if not wanted[optimizer]:
                     del wanted[optimizer]
+        kind = (optimizer.built_at, fact.trainable, fact.with_gradient)
+        if optimizer.updates > 1 and kind == self._latest_update:
+            return
+        self._latest_update = kind
         is_new = self._is_new((optimizer.built_at, fact.trainable, fact.with_gradient == fact.trainable))
         if optimizer.updates == 1:
             self._optimizers[optimizer.built_at] += 1
@@ -208,8 +236,8 @@ class Governor:
 
     def _is_owed(self) -> bool:
         """Accumulation and closures put many steps into each update, and most rules wait for updates."""
-        cheap = self._spent - self._taping < OWED_SHARE * (time.monotonic() - self._started)
+        cheap = self._spent - self._taping < OWED_SHARE * self._age()
         return self._ticks <= OWED_STEPS or (self._updates < OWED_UPDATES and cheap)
 
     def _can_afford(self, share: float = 1.0) -> bool:
-        return self._spent < share * self._allowance + SHARE * (time.monotonic() - self._started)
+        return self._spent < share * self._allowance + SHARE * self._age()
