@@ -91,10 +91,10 @@ OPTIMIZERS = [
 ]
 # With whether each is stepped after every update, and not after every epoch.
 SCHEDULERS = [
-    ("StepLR(optimizer, 1, 0.7)", False),
-    ("ExponentialLR(optimizer, 0.9)", False),
+    ("StepLR(optimizer, 1, 0.3 ** (1 / EPOCHS))", False),
+    ("ExponentialLR(optimizer, 0.7 ** (1 / EPOCHS))", False),
     ("CosineAnnealingLR(optimizer, EPOCHS)", False),
-    ("ReduceLROnPlateau(optimizer, patience=0)", False),
+    ("ReduceLROnPlateau(optimizer, patience=EPOCHS // 4)", False),
     ("CosineAnnealingLR(optimizer, UPDATES)", True),
     ("CosineAnnealingWarmRestarts(optimizer, 8)", True),
     ("LambdaLR(optimizer, lambda n: min(n / 5, 1))", True),
@@ -196,6 +196,7 @@ class Program:
     loader: bool
     fault: str | None
     habits: list
+    epochs: int = 3
 
     def __repr__(self):
         return f"# fault: {self.fault}\n{self.code}"
@@ -230,7 +231,7 @@ class Program:
         yield f"held = [p for name, p in {owner}.named_parameters() if {wanted}]"
         groups = "[{'params': [p for p in held if p.ndim > 1]}, {'params': [p for p in held if p.ndim < 2]}]"
         yield "optimizer = torch.optim." + self.optimizer.format(groups if self.groups else "held")
-        yield f"EPOCHS, UPDATES = 3, 3 * 12 // {self.accumulation}"
+        yield f"EPOCHS, UPDATES = {self.epochs}, {self.epochs} * 12 // {self.accumulation}"
         if self.fault == "a rate of zero":
             yield "for group in optimizer.param_groups: group['lr'] = 0.0"
         elif self.scheduler:

@@ -117,6 +117,8 @@ class Watch:
     def _latest(self) -> Record:
         if self._guest is not None:
             self._guest.refresh()
+        elif self._watcher is not None and Watch._open is self:
+            self._watcher.catch_up()
         return self._record
 
     def _announce(self, finding: Finding) -> None:
