@@ -96,10 +96,10 @@ def recorded():
         return Reader(Path(folder)).read()
 
 
-def name_of(function, args):
+def name_of(function):
     while isinstance(function, functools.partial):
-        function, args = function.func, function.args
-    if getattr(function, "__name__", "") == "run" and isinstance(getattr(function, "__self__", None), Fuse):
+        function = function.func
+    if isinstance(getattr(function, "__self__", None), Fuse):
         return None  # It only hands over to another fuse.
     return f"{function.__module__}.{function.__qualname__}".removeprefix("gradsleuth.")
 
@@ -110,7 +110,7 @@ def instead(replacement):
     run = Fuse.run
 
     def diverted(fuse, function, *args):
-        return run(fuse, replacement, fuse._part, name_of(function, args), functools.partial(function, *args))
+        return run(fuse, replacement, fuse._part, name_of(function), functools.partial(function, *args))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Fuse, "run", diverted)
@@ -157,6 +157,21 @@ def test_an_error_at_a_point_of_capture(share):
         report = text.plain(text.report(record))
         assert not raised or f"switched off {target[0]}: ZeroDivisionError: injected" in report, (target, report)
         assert not [finding for finding in record.findings if finding.severity != "note"], (target, report)
+
+
+@pytest.mark.parametrize("share", [0, 1, *(pytest.param(n, marks=pytest.mark.thorough) for n in range(2, SHARES))])
+def test_ctrl_c_at_a_point_of_capture_reaches_the_program(share):
+    """`recorded` checks, as the error passes, that PyTorch is left as it was."""
+    chosen = points()[share::SHARES]
+    for target in chosen[::3] if os.environ.get("THOROUGH") else chosen[3:4]:
+        raised, injection = failing(target, KeyboardInterrupt(), afterwards=share % 2)
+        reached = False
+        try:
+            with injection:
+                recorded()
+        except KeyboardInterrupt:
+            reached = True
+        assert reached == bool(raised), target
 
 
 @pytest.mark.parametrize("method", ["start", "handlers", "unable"])

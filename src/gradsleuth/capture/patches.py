@@ -192,7 +192,6 @@ class Patches:
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
         previous = vars(owner).get(name, _ABSENT)
-        setattr(owner, name, value)
 
         def undo() -> None:
             if vars(owner).get(name) is not value:
@@ -202,7 +201,8 @@ class Patches:
             else:
                 setattr(owner, name, previous)
 
-        self.on_undo(undo)
+        self.on_undo(undo)  # First, since Ctrl-C may come in between.
+        setattr(owner, name, value)
 
     def on_undo(self, undo: Callable[[], object]) -> None:
         self._undo.append(undo)
