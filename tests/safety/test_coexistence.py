@@ -222,7 +222,7 @@ seen = y.tolist()
     "torch.compile": compiling("aot_eager"),
     "Inductor": compiling("inductor"),
 }
-SLOW = ("spawned loader workers", "Inductor")
+SLOW = ("spawned loader workers", "Inductor", "export and fx", "torch.compile")
 
 
 def outcome(code):

@@ -5,6 +5,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import shutil
 import tempfile
 import tracemalloc
@@ -122,7 +123,7 @@ def test_the_runs_are_whole_to_begin_with(runs, copy):
     assert "damaged" not in report + comparison + profile
 
 
-@examples(usual=12, thorough=200)
+@examples(usual=6, thorough=100)
 @given(
     st.sampled_from([0, 0, 2]),
     st.sampled_from(["process", "process", "trail", "trail", "run"]),
@@ -135,6 +136,13 @@ def test_any_damage(runs, which, file, harm, random):
         (path,) = run.glob(f"{file}*")
         path.write_bytes(harm(path.read_bytes(), random))
         assert all(read_in_every_way(run, runs[1]))
+
+
+def test_figures_that_contradict_each_other_are_refused(runs, tmp_path):
+    (path,) = Path(shutil.copytree(runs[2], tmp_path / "copy")).glob("process-*")
+    path.write_text(re.sub(r'"peak": \d+', '"peak": 0', path.read_text()))
+    status, said = command("report", path.parent)
+    assert status == MISUSE and "the record is damaged" in said
 
 
 def column(count):

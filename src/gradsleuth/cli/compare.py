@@ -23,10 +23,11 @@ def compare(first: Path, second: Path, json_path: Path | None, html_path: Path |
     the same but for rounding, and 1 if they part.
     """
     outputs.Files(json_path, html=html_path).check()
-    result = runs.compare(first, second)
-    terminal.show(comparison.text(result), stderr=False)
-    if json_path is not None:
-        outputs.write(comparison.as_json(result), json_path)
-    if html_path is not None:
-        outputs.write(html.of_comparison(result), html_path)
+    with outputs.showing(first, second):
+        result = runs.compare(first, second)
+        terminal.show(comparison.text(result), stderr=False)
+        if json_path is not None:
+            outputs.write(comparison.as_json(result), json_path)
+        if html_path is not None:
+            outputs.write(html.of_comparison(result), html_path)
     return outputs.FAILED if result.parted else 0

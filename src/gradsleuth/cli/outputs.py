@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import click
 
 from gradsleuth.facts.findings import Finding, Severity
 from gradsleuth.facts.settings import LEVELS, NEVER
-from gradsleuth.record import folders
+from gradsleuth.record import RecordError, folders
 from gradsleuth.record.state import Record
 from gradsleuth.reports import github, html, json_report, memory, sarif, terminal, text, trace
 from gradsleuth.rules import catalogue
@@ -93,6 +94,16 @@ def _manual(rule: str) -> str:
 
 def report(record: Record, shown: Collection[Finding] = ()) -> list[text.Line]:
     return memory.report(record, shown) if record.profiled else text.report(record, shown)
+
+
+@contextlib.contextmanager
+def showing(*runs: Path) -> Iterator[None]:
+    """Damage can leave figures of the right types that contradict each other, such as parts of a total of zero."""
+    try:
+        yield
+    except (ArithmeticError, LookupError, ValueError) as error:
+        names, cause = " and ".join(map(str, runs)), f"{type(error).__name__}: {error}"
+        raise RecordError(f"cannot show {names}: the record is damaged, or gradsleuth is at fault ({cause})") from error
 
 
 def check_writable(path: Path, option: str = "--json") -> None:

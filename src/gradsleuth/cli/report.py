@@ -46,8 +46,9 @@ def report(
     _check_one_job(runs, records)
     record = state.merge(records)
     damage = [[(f"  passed over a damaged line: {place}", "warning")] for place in damaged]
-    terminal.show(outputs.report(record) + damage, stderr=False)
-    files.write(record, *runs)
+    with outputs.showing(*runs):
+        terminal.show(outputs.report(record) + damage, stderr=False)
+        files.write(record, *runs)
     return outputs.FAILED if outputs.fails(record, fail_on) else 0
 
 

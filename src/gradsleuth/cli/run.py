@@ -167,9 +167,12 @@ def _close(folder: Path, reader: Reader, live: Live, status: int, files: outputs
         record = reader.read()
         record.status = status
         try:
-            files.write(record, folder)
+            with outputs.showing(folder):
+                files.write(record, folder)
         finally:
-            lines = outputs.report(record, list(live.shown.values()))
+            with outputs.showing(folder):
+                lines = outputs.report(record, list(live.shown.values()))
+            lines += [[(f"  passed over a damaged line: {place}", "warning")] for place in reader.damage]
             if files.trace is not None and not any(process.timeline for process in record.processes):
                 lines.append([(f"  {files.trace} is empty, since no step was timed", "warning")])
             terminal.show(
