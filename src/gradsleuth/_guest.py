@@ -27,7 +27,7 @@ class Guest:
         host.refresh()
         self._earlier, self._before = dict(host.writer.process.findings), host.writer.process.summary
         self._unchecked = {each.rule: "the outer block has reported it already" for each in self._earlier.values()}
-        self._unchecked |= {rule: "not selected by the outer block" for rule in {*settings.rules} - {*host_rules}}
+        self._unchecked |= dict.fromkeys({*settings.rules} - {*host_rules}, "not selected by the outer block")
 
     def start(self) -> None:
         if self._settings.steps or self._settings.stop_on:

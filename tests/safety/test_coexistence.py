@@ -62,7 +62,8 @@ with Log():
 """,
     "saved-tensor hooks": """
 seen = []
-with torch.autograd.graph.saved_tensors_hooks(lambda t: seen.append("pack") or t.detach(), lambda t: seen.append("unpack") or t):
+hooks = lambda t: seen.append("pack") or t.detach(), lambda t: seen.append("unpack") or t
+with torch.autograd.graph.saved_tensors_hooks(*hooks):
     for x, y in batches:
         train_on(x, y)
 """,
@@ -70,7 +71,7 @@ with torch.autograd.graph.saved_tensors_hooks(lambda t: seen.append("pack") or t
 with torch.profiler.profile() as profile:
     for x, y in batches:
         train_on(x, y)
-seen = {each.key: each.count for each in profile.key_averages() if each.key in ("aten::addmm", "aten::mm", "aten::tanh")}
+seen = {each.key: each.count for each in profile.key_averages() if each.key.endswith(("mm", "tanh"))}
 assert seen
 """,
     "torch.profiler on a schedule": """
@@ -78,14 +79,14 @@ with torch.profiler.profile(schedule=torch.profiler.schedule(wait=1, warmup=1, a
     for x, y in batches:
         train_on(x, y)
         profile.step()
-seen = {each.key: each.count for each in profile.key_averages() if each.key in ("aten::addmm", "aten::mm", "aten::tanh")}
+seen = {each.key: each.count for each in profile.key_averages() if each.key.endswith(("mm", "tanh"))}
 assert seen
 """,
     "torch.profiler from the second step": """
 train_on(*batches[0])
 with torch.profiler.profile() as profile:
     train_on(*batches[1])
-seen = {each.key: each.count for each in profile.key_averages() if each.key in ("aten::addmm", "aten::mm", "aten::tanh")}
+seen = {each.key: each.count for each in profile.key_averages() if each.key.endswith(("mm", "tanh"))}
 assert seen
 """,
     "cProfile": """
@@ -93,7 +94,8 @@ import cProfile, pstats
 with cProfile.Profile() as profile:
     for x, y in batches:
         train_on(x, y)
-seen = sorted((name, row[1]) for (_, _, name), row in pstats.Stats(profile).stats.items() if name in ("train_on", "forward"))
+rows = pstats.Stats(profile).stats.items()
+seen = sorted((name, row[1]) for (_, _, name), row in rows if name in ("train_on", "forward"))
 """,
     "a tracer": """
 import sys
@@ -145,7 +147,8 @@ for x, y in batches:
 seen = []
 for x, y in batches[:2]:
     train_on(x, y)
-    seen += [[node.kind() for node in made.inlined_graph.nodes()] for made in (torch.jit.script(model), torch.jit.trace(model, x))]
+    for made in (torch.jit.script(model), torch.jit.trace(model, x)):
+        seen += [node.kind() for node in made.inlined_graph.nodes()]
 model = torch.jit.script(model)
 for x, y in batches:
     train_on(x, y)
@@ -159,7 +162,7 @@ for x, y in batches:
     train_on(x, y)
 """,
     "whole-model pickles": """
-import io, pickle, pickletools
+import io
 seen = []
 for x, y in batches:
     train_on(x, y)

@@ -33,7 +33,23 @@ for x, y in batches:
     kept[-1].backward()
     optimizer.step()
 """
-ODD = [None, True, 0, -1, 3, 0.5, 10**9, 10**400, 1e308, float("nan"), float("inf"), "", "nan", "\x00\ud800", "</script>"]
+ODD = [
+    None,
+    True,
+    0,
+    -1,
+    3,
+    0.5,
+    10**9,
+    10**400,
+    1e308,
+    float("nan"),
+    float("inf"),
+    "",
+    "nan",
+    "\x00\ud800",
+    "</script>",
+]
 ODD += [[], [[]], [None], ["x"], [10**9], {}, {"x": None}, {"x": []}]
 
 
@@ -150,7 +166,9 @@ def column(count):
 
 
 def readings(step, count):
-    return json.dumps({"kind": "readings", "step": step, "stride": 1} | dict.fromkeys(("loss", "rate", "batch"), column(count)))
+    return json.dumps(
+        {"kind": "readings", "step": step, "stride": 1} | dict.fromkeys(("loss", "rate", "batch"), column(count))
+    )
 
 
 @pytest.mark.parametrize(

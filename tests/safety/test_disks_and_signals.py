@@ -107,16 +107,23 @@ def test_a_job_whose_log_shares_the_full_disk_ends_as_it_would(tmp_path):
     name = script(tmp_path, LOOP + FILL.format(0) + UNCLEARED + "print(model[0].weight.tolist())")
     with open("/dev/full", "w") as full:
         command = [sys.executable, "-m", "gradsleuth", "run", name]
-        result = subprocess.run(command, cwd=tmp_path, env=environment(), stdout=subprocess.PIPE, stderr=full, text=True)
+        result = subprocess.run(
+            command, cwd=tmp_path, env=environment(), stdout=subprocess.PIPE, stderr=full, text=True
+        )
     assert (result.returncode, result.stdout) == (0, python(tmp_path, name).stdout)
 
 
-SIGNALS = [signal.SIGTERM, *(pytest.param(each, marks=pytest.mark.thorough) for each in (signal.SIGKILL, signal.SIGINT))]
+SIGNALS = [
+    signal.SIGTERM,
+    *(pytest.param(each, marks=pytest.mark.thorough) for each in (signal.SIGKILL, signal.SIGINT)),
+]
 
 
 @pytest.mark.parametrize("number", SIGNALS)
 def test_a_signal_to_the_whole_job_loses_no_finding(tmp_path, number):
-    name = script(tmp_path, f"{UNCLEARED}print(flush=True)\nwhile True:\n    train_on(*batches[0])\n    batches.reverse()")
+    name = script(
+        tmp_path, f"{UNCLEARED}print(flush=True)\nwhile True:\n    train_on(*batches[0])\n    batches.reverse()"
+    )
     with subprocess.Popen(
         [sys.executable, "-m", "gradsleuth", "run", "--select", "loop", name],
         cwd=tmp_path,

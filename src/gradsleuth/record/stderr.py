@@ -14,7 +14,8 @@ def say(words: str) -> None:
     encoding = getattr(stream, "encoding", None) or "utf-8"
     data = words.encode(encoding, "backslashreplace")
     with contextlib.suppress(OSError, ValueError):  # Nowhere is left to say so.
-        if stream is not sys.__stderr__ or stream.isatty():
+        is_replaced = stream is not sys.__stderr__
+        if is_replaced or stream.isatty():
             stream.write(data.decode(encoding))
             return
         # Past Python's buffer: what is stuck there turns the exit status into 120.
