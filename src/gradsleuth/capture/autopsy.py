@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsleuth.capture import statistics
+from gradsleuth.capture import internals, statistics
 from gradsleuth.capture.patches import Patches
 from gradsleuth.capture.registry import Registry
 from gradsleuth.facts.numerics import Remains, Saved
@@ -35,7 +35,7 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
 """For singular nodes that save their input and not their result."""
 
 
-_SHOWS_HOOKS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+_SHOWS_HOOKS = internals.find("torch._C._autograd.SavedTensor.unpack_hook") and not internals.lacks("saved tensors")
 _hooks_used = False
 
 
@@ -47,7 +47,9 @@ def install(patches: Patches) -> None:
         _hooks_used = True
 
     global _hooks_used
-    if not _SHOWS_HOOKS:
+    if not internals.offered("saved tensors", patches.fuse):
+        _hooks_used = True
+    elif not _SHOWS_HOOKS:
         _hooks_used = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
         patches.observe(torch.autograd.graph.saved_tensors_hooks, "__enter__", enter)
 

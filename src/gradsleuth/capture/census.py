@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradsleuth.capture import autopsy, heap
+from gradsleuth.capture import autopsy, heap, internals
 from gradsleuth.capture.timeline import Timeline, address_of, node_of
 from gradsleuth.facts.holders import Graphs, Holder
 from gradsleuth.facts.subjects import Site
@@ -57,6 +57,7 @@ class Count:
     """One census. It holds the program's objects, so drop it at once. Use it inside `values.unobserved`."""
 
     def __init__(self, timeline: Timeline, roots: Sequence[Any], idle: Collection[int]) -> None:
+        internals.require("memory")
         self.walk = heap.Walk()
         self.memories: dict[int, _Memory] = {}
         self.saved: set[int] = set()

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils import clip_grad
 
-from gradsleuth.capture import anatomy, values
+from gradsleuth.capture import anatomy, internals, values
 from gradsleuth.capture.frames import user_site
 from gradsleuth.capture.patches import FAILED, Enter, Leave, Patches, argument, observed
 from gradsleuth.capture.scene import Scene
@@ -33,6 +33,10 @@ class Clipping:
         self._follows_accelerate = False
 
     def install(self, patches: Patches) -> None:
+        patches.fuse.spare("clipping").run(self._install, patches)
+
+    def _install(self, patches: Patches) -> None:
+        internals.require("clipping")
         # Each public function is a `no_grad` closure around the real one. `clip_grad_norm_` ends in the first.
         for function, limit in (
             (clip_grad._clip_grads_with_norm_, "max_norm"),

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from gradsleuth.capture import internals
 from gradsleuth.capture.imports import ImportHook
 from gradsleuth.capture.patches import Fuse, Leave, Patches, never_compile
 
@@ -24,8 +25,19 @@ def install(patches: Patches, pause: Pause, pause_for_dynamo: Pause) -> None:
     # `compile` binds `_call_impl`, and the others trace.
     patches.observe(torch.nn.Module, "compile", enter)
     patches.observe(torch.fx.Tracer, "trace", enter)
-    patches.observe(torch.jit._trace, "_trace_impl", enter)
-    on_import(patches, "torch.export._trace", pause, lambda module: patches.observe(module, "_export", enter))
+    # The private functions are reached however a program has imported the public ones.
+    if internals.find("torch.jit._trace._trace_impl") is not None:
+        patches.observe(torch.jit._trace, "_trace_impl", enter)
+    else:
+        patches.observe(torch.jit, "trace", enter)
+
+    def follow_export(module: Any) -> None:
+        if hasattr(module, "_export"):
+            patches.observe(module, "_export", enter)
+        else:  # The call that is importing it is under way, so this one pause has no end.
+            _give_way(patches, pause, f"torch {torch.__version__} has no torch.export._trace._export")
+
+    on_import(patches, "torch.export._trace", pause, follow_export)
     on_import(patches, "torch._dynamo", pause, lambda module: _follow_dynamo(patches, module, pause_for_dynamo))
 
 
@@ -47,12 +59,34 @@ def on_import(patches: Patches, name: str, pause: Pause, then: Callable[[Any], N
     patches.on_undo(hook.remove)
 
 
+def _give_way(patches: Patches, pause: Pause, reason: str) -> None:
+    """A compiler that we cannot step aside for ends capture, and nothing is checked."""
+
+    def stop() -> None:
+        pause()
+        raise internals.Missing(reason)
+
+    patches.fuse.run(stop)
+
+
+def _give_way_to_dynamo(patches: Patches, pause: Pause, reason: str) -> None:
+    """Only if the program compiles: every optimizer imports Dynamo."""
+    backends = internals.find("torch._dynamo.eval_frame.cached_backends")
+    if backends is None or any(backends.values()):
+        _give_way(patches, pause, reason)
+    else:
+        patches.observe(torch, "compile", lambda args, kwargs: _give_way(patches, pause, reason))
+
+
 def _follow_dynamo(patches: Patches, dynamo: Any, pause: Pause) -> None:
     """Pause for as long as a compiled callable runs.
 
     The callable asks for the guard stance first, before it saves the thread's dispatch keys. It then sets
     the frame hook twice: on the way in, and as the last thing on the way out.
     """
+    if reason := internals.lacks("frames") or internals.lacks("Dynamo"):
+        _give_way_to_dynamo(patches, pause, reason)
+        return
     module = dynamo.eval_frame
     ask_stance, set_hook = module._is_skip_guard_eval_unsafe_stance, module._maybe_set_eval_frame
     running: dict[int, tuple[int, Resume]] = {}

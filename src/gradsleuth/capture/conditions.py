@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsleuth.capture import generators, values
+from gradsleuth.capture import generators, internals, values
 from gradsleuth.facts.trail import Plain
 
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
@@ -35,8 +35,9 @@ def environment(weights: Iterable[Tensor]) -> dict[str, Plain]:
     }
     # The older flags raise once these have been set, and these can always be read.
     backend = "cuda" if "cuda" in kinds else "mkldnn"
+    precision_of = internals.find("torch._C._get_fp32_precision_getter")
     for label, operator in (("float32 matmul", "matmul"), ("float32 convolution", "conv")):
-        precision = torch._C._get_fp32_precision_getter(backend, operator)
+        precision = None if precision_of is None else precision_of(backend, operator)
         found[label] = "ieee" if precision == "none" else precision
     return found
 

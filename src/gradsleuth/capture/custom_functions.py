@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradsleuth.capture import values
 from gradsleuth.capture.frames import definition, user_site
+from gradsleuth.capture.internals import tree_leaves, tree_map_only
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import CustomCall
 

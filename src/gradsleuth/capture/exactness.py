@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsleuth.capture import interceptor
+from gradsleuth.capture import interceptor, internals
 from gradsleuth.capture.frames import hide_our_frames
 from gradsleuth.capture.patches import Leave, Patches, disguise, never_compile
 
@@ -52,8 +52,13 @@ _SENSITIVE_OPERATORS: dict[str, Callable[..., bool]] = {
 }
 
 
+def install() -> None:
+    internals.require("tape")
+    _register()
+
+
 @functools.cache
-def install() -> tuple[object, ...]:
+def _register() -> tuple[object, ...]:
     """Register kernels under the spare key. They are reached only while the interceptor is on.
 
     They stay for the life of the process, since another thread may still have the key on when we leave.

@@ -13,6 +13,7 @@ from types import CodeType, FrameType, TracebackType
 
 import torch
 
+from gradsleuth.capture import internals
 from gradsleuth.facts.subjects import Site
 
 # `warnings` passes over frames whose file name holds both of these words when it counts `stacklevel`.
@@ -116,8 +117,9 @@ def definition(function: Callable[..., object]) -> Site | None:
 
 def operator_definition(operator: torch._ops.OpOverload) -> Site | None:
     """Likewise, for an operator made by `torch.library.custom_op`."""
-    made = torch._library.custom_ops.OPDEFS.get(operator.name())
-    return None if made is None else definition(made._init_fn)
+    made = (internals.find("torch._library.custom_ops.OPDEFS") or {}).get(operator.name())
+    function = getattr(made, "_init_fn", None)
+    return None if function is None else definition(function)
 
 
 def code_site(code: CodeType | None) -> Site | None:

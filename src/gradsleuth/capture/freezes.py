@@ -12,6 +12,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from gradsleuth.capture import internals
 from gradsleuth.capture.frames import user_site
 from gradsleuth.capture.patches import Patches, argument
 from gradsleuth.capture.scene import Scene
@@ -23,7 +24,7 @@ class Freezes:
         self._patches = Patches(scene.fuse)
 
     def install(self, patches: Patches) -> None:
-        if not dist.is_available():
+        if not dist.is_available() or internals.lacks("ranks"):
             return
         patches.on_undo(self._patches.undo)
         self._scene.before_pass.append(lambda site, roots: self._patches.undo())

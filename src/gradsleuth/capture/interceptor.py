@@ -7,27 +7,28 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradsleuth.capture import internals
 from gradsleuth.capture.frames import hide_our_frames
 from gradsleuth.capture.patches import Fuse, Leave, Patches, disguise, never_compile
 
 _internals: Any = torch._C
-_Key: Any = _internals.DispatchKey
+_Key = internals.find("torch._C.DispatchKey")
 
 SPARE_KEY_NAME = "TESTING_ONLY_GenericMode"
-SPARE_KEY = _internals._parse_dispatch_key(SPARE_KEY_NAME)
+SPARE_KEY = None if internals.lacks("tape") else _internals._parse_dispatch_key(SPARE_KEY_NAME)
 """Above autograd, and on while the mode is. `exactness` uses it to see a few operators undecomposed."""
 
-_LAZY_VALUE_KEYS = (_Key.Conjugate, _Key.Negative, _Key.ZeroTensor)
-_AUTOCAST_KEYS = tuple(key for name, key in _Key.__members__.items() if name.startswith("Autocast"))
+_KEYS = {} if _Key is None else _Key.__members__
+_LAZY_VALUE_KEYS = tuple(map(_KEYS.get, ("Conjugate", "Negative", "ZeroTensor")))
+_AUTOCAST_KEYS = tuple(key for name, key in _KEYS.items() if name.startswith("Autocast"))
 
 
 class Observer(Protocol):
     def before(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None: ...
 
 
-class Interceptor(TorchDispatchMode):
+class Interceptor(internals.TorchDispatchMode):
     """Pushed without `__enter__`, so PyTorch's Python-side flags never say that a mode is on."""
 
     supports_higher_order_operators = True
@@ -92,7 +93,7 @@ def is_profiled() -> bool:
 
 
 def can_start() -> bool:
-    return is_untraced() and not is_profiled()
+    return not internals.lacks("tape") and is_untraced() and not is_profiled()
 
 
 def is_untraced() -> bool:
@@ -134,6 +135,8 @@ def aside() -> Iterator[Interceptor | None]:
 
 def install(patches: Patches) -> None:
     """Leaving `inference_mode` puts back the dispatch keys of its entry, when our mode may have differed."""
+    if not internals.offered("tape", patches.fuse):
+        return
     repair = Patches(patches.fuse.spare("inference mode"))  # Needed most when capture has just failed.
     repair.observe(torch.inference_mode, "__exit__", lambda args, kwargs: leave)
     undone = False
@@ -152,7 +155,7 @@ def install(patches: Patches) -> None:
 
 
 def _modes() -> list[Any]:
-    count = _internals._len_torch_dispatch_stack()
+    count = 0 if internals.lacks("tape") else _internals._len_torch_dispatch_stack()
     return [_internals._get_dispatch_stack_at(index) for index in range(count)]
 
 

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from gradsleuth.capture import patches, values
+from gradsleuth.capture import internals, patches, values
 
 _internals: Any = torch._C
-_Key: Any = _internals.DispatchKey
-_NONE = _internals.DispatchKeySet(_Key.Undefined)
-_USUAL = _NONE.add(_Key.BackendSelect).add(_Key.ADInplaceOrView)
 _IGNORE = ("ignore", None, Warning, None, 0)
 
 
@@ -29,7 +26,7 @@ def isolated() -> Iterator[None]:
         with (
             patches.bypassed(),
             _internals._InferenceMode(False),
-            _internals._ForceDispatchKeyGuard(_USUAL, _NONE),
+            _internals._ForceDispatchKeyGuard(*_usual_keys()),
             values.unobserved(),
             _without_saved_tensor_hooks(),
         ):
@@ -39,7 +36,7 @@ def isolated() -> Iterator[None]:
             filters.remove(_IGNORE)
 
 
-class _Showing(TorchDispatchMode):
+class _Showing(internals.TorchDispatchMode):
     def __init__(self, observer: Callable[[Any, Any, Any], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._observer = observer
@@ -57,8 +54,17 @@ class _Showing(TorchDispatchMode):
 @contextlib.contextmanager
 def shown_to(observer: Callable[[Any, Any, Any], None]) -> Iterator[None]:
     """Inside `isolated`: the observer gets each operator and its arguments, before it runs."""
-    with _internals._ForceDispatchKeyGuard(_USUAL, _NONE), _disable_current_modes(), _Showing(observer):
+    without_modes = torch.utils._python_dispatch._disable_current_modes()
+    with _internals._ForceDispatchKeyGuard(*_usual_keys()), without_modes, _Showing(observer):
         yield
+
+
+@functools.cache
+def _usual_keys() -> tuple[Any, Any]:
+    """The dispatch keys that a new thread has included, and excluded."""
+    keys = _internals.DispatchKey
+    none = _internals.DispatchKeySet(keys.Undefined)
+    return none.add(keys.BackendSelect).add(keys.ADInplaceOrView), none
 
 
 def _without_saved_tensor_hooks() -> contextlib.AbstractContextManager[object]:

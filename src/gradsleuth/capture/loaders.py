@@ -13,7 +13,7 @@ from typing import Any
 from torch.utils import data
 from torch.utils.data import dataloader
 
-from gradsleuth.capture import anatomy, datasets, generators, values
+from gradsleuth.capture import anatomy, datasets, generators, internals, values
 from gradsleuth.capture.frames import construction_site, definition, user_site
 from gradsleuth.capture.identity import IdentityMap
 from gradsleuth.capture.patches import FAILED, Leave, Patches, observed
@@ -56,6 +56,8 @@ class Loaders:
 
     def install(self, patches: Patches) -> None:
         patches.observe(data.DataLoader, "__init__", self._building)
+        if not internals.offered("loaders", patches.fuse):
+            return
         patches.observe(dataloader._BaseDataLoaderIter, "__init__", self._iterating)
         patches.observe(dataloader._BaseDataLoaderIter, "_reset", self._restarting)
         patches.observe(dataloader._BaseDataLoaderIter, "__next__", self._delivering)

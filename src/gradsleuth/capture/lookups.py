@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import dataloader
 
-from gradsleuth.capture import anatomy, statistics, values, variables
+from gradsleuth.capture import anatomy, internals, statistics, values, variables
 from gradsleuth.capture.patches import Fuse, Patches
 from gradsleuth.facts.crashes import Kind, Lookup, Variable
 from gradsleuth.facts.subjects import Site
@@ -48,7 +48,7 @@ class Lookups:
             lookup.highest_seen = max(lookup.highest_seen, min(ends[1], lookup.limit - 1))
             if value is not None and (lookup.on_host or self.offence is None):
                 self.offence = (lookup, value)
-            if not lookup.on_host and not self.patches:
+            if not (lookup.on_host or self.patches or internals.lacks("loaders")):
                 self.patches.observe(dataloader._BaseDataLoaderIter, "__next__", lambda args, kwargs: self._delivered)
 
     def _delivered(self, batch: object) -> None:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from gradsleuth.capture import internals
 from gradsleuth.capture.patches import FAILED, Leave, Patches
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class Membership:
 
 
 def install(patches: Patches, joined: Callable[[Membership, Mailbox], None], left: Callable[[], None]) -> None:
-    if not _dist.is_available():
+    if not (_dist.is_available() and internals.offered("ranks", patches.fuse)):
         return
 
     def join(result: object) -> None:

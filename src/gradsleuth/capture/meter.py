@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradsleuth.capture import anatomy, exactness, graph, interceptor, stocktaking, values
+from gradsleuth.capture import anatomy, exactness, graph, interceptor, internals, stocktaking, values
 from gradsleuth.capture.frames import Author, authors, user_stack
 from gradsleuth.capture.patches import Fuse, Leave, Patches
 from gradsleuth.capture.recorder import tensors_in
@@ -194,7 +194,7 @@ class Meter:
             call.inputs = [block for block in map(storages.find, tensors) if block is not None]
             call.shape = next((tuple(tensor.shape) for tensor in tensors if tensor.dim()), ())
         call.time_first = vars(module).get("batch_first") is False and len(call.shape) == 3
-        call.mixes_samples = isinstance(module, nn.modules.batchnorm._BatchNorm) and anatomy.is_training(module)
+        call.mixes_samples = isinstance(module, internals.BATCH_NORMS) and anatomy.is_training(module)
         self._within = call
         if not recomputed:
             self.calls.append(call)

@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 
 from gradsleuth.capture import anatomy
 from gradsleuth.capture.frames import Author, caller, user_site
 from gradsleuth.capture.identity import IdentityMap
+from gradsleuth.capture.internals import BATCH_NORMS, DROPOUTS
 from gradsleuth.capture.patches import Enter, Leave, Patches, argument
 from gradsleuth.capture.scene import Scene
 from gradsleuth.facts.batches import ModalLayer
@@ -86,10 +85,10 @@ class Modes:
         above = [weakref.ref(module) for module in self._models.ancestors(root)]
         found, nearest = [], root
         for path, layer in layers.items():
-            if any(tensor is not None for tensor in layer._parameters.values()) and not isinstance(layer, _BatchNorm):
+            if any(tensor is not None for tensor in layer._parameters.values()) and not isinstance(layer, BATCH_NORMS):
                 nearest = layer
             dropout = _drops_out(layer)
-            if not path or dropout or (isinstance(layer, _BatchNorm) and layer.track_running_stats):
+            if not path or dropout or (isinstance(layer, BATCH_NORMS) and layer.track_running_stats):
                 lineage = [weakref.ref(layers[path[:depth]]) for depth in range(len(path), -1, -1)] + above
                 parent = layers[path[:-1]]
                 # An input dropout, as in a LoRA adapter, belongs with the layers beside it.
@@ -128,7 +127,7 @@ class Modes:
 
 def _drops_out(layer: nn.Module) -> bool:
     stacked = isinstance(layer, nn.RNNBase) and layer.num_layers > 1
-    named = "p" if isinstance(layer, _DropoutNd) else "dropout"
+    named = "p" if isinstance(layer, DROPOUTS) else "dropout"
     rate = vars(layer).get(named) if named == "p" or stacked or isinstance(layer, nn.MultiheadAttention) else None
     return isinstance(rate, int | float) and rate > 0
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from gradsleuth.capture import compilers
+from gradsleuth.capture import compilers, internals
 from gradsleuth.capture.frames import Author, authors, hide_our_frames
 from gradsleuth.capture.patches import Enter, Patches, disguise, observed
 from gradsleuth.facts.subjects import Site
@@ -57,6 +57,8 @@ class Region:
 
 def install(patches: Patches, observer: Callable[[Region], Enter]) -> None:
     def patch(dynamo: Any) -> None:
+        if not internals.offered("compiled regions", patches.fuse):
+            return
         owner = dynamo.output_graph.OutputGraph
         original = owner.call_user_compiler
 

@@ -127,7 +127,7 @@ def _horizon(scheduler: Any) -> tuple[int | None, str]:
         # The schedules of transformers are partial functions.
         name = "num_training_steps"
         length = getattr(scheduler.lr_lambdas[0], "keywords", {}).get(name)
-    elif kind is lr_scheduler.SequentialLR and scheduler._milestones:
+    elif kind is lr_scheduler.SequentialLR and hasattr(scheduler, "_schedulers") and vars(scheduler).get("_milestones"):
         length, name = _horizon(scheduler._schedulers[-1])
         length = None if length is None else length + scheduler._milestones[-1]
     number = values.number(length, anywhere=True)

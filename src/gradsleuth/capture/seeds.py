@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gradsleuth.capture import generators
+from gradsleuth.capture import generators, internals
 from gradsleuth.capture.batches import Batches
 from gradsleuth.capture.frames import user_site, user_stack
 from gradsleuth.capture.imports import ImportHook
@@ -41,7 +41,8 @@ class Seeds:
 
     def install(self, patches: Patches) -> None:
         # TorchScript knows `manual_seed` itself by identity, and Numba and Dynamo know the other two that way.
-        patches.observe(torch.random, "_seed_custom_device", self._seeding("torch"))
+        if internals.offered("seeds", patches.fuse):
+            patches.observe(torch.random, "_seed_custom_device", self._seeding("torch"))
         others = self._scene.attention.until_compiled
         patches.on_undo(others.undo)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradsleuth.capture import anatomy, values
+from gradsleuth.capture import anatomy, internals, values
 from gradsleuth.capture.frames import user_site
 from gradsleuth.capture.patches import FAILED, Leave, Patches, argument
 from gradsleuth.capture.registry import Tracked
@@ -20,8 +20,9 @@ from gradsleuth.capture.scene import Scene
 from gradsleuth.facts.subjects import Origin, Parameter, Site
 
 FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel"
-_FLAT = "torch.distributed.fsdp._flat_param"
-_FSDP2 = "torch.distributed.fsdp._fully_shard._fsdp_param"
+_PACKAGE = "torch.distributed.fsdp"
+_FLAT = f"{_PACKAGE}._flat_param.FlatParamHandle"
+_FSDP2 = f"{_PACKAGE}._fully_shard._fsdp_param.FSDPParam"
 
 
 class Shards:
@@ -29,16 +30,25 @@ class Shards:
         self._scene, self._registry = scene, scene.registry
 
     def install(self, patches: Patches) -> None:
-        def follow_flat(module: ModuleType) -> None:
-            patches.observe(module.FlatParamHandle, "_use_unsharded_views", self._viewing)
+        patches.once_imported(_PACKAGE, lambda fsdp: self._follow(patches, fsdp))
+
+    def _follow(self, patches: Patches, fsdp: ModuleType) -> None:
+        """Shards that are not recognised would mislead every rule, so using an FSDP that has changed ends capture.
+
+        Importing it does not: frameworks do so whether they shard or not.
+        """
+        if internals.lacks("FSDP1"):
+            if hasattr(fsdp, "FullyShardedDataParallel"):
+                patches.observe(fsdp.FullyShardedDataParallel, "__init__", lambda *_: internals.require("FSDP1"))
+        else:
+            patches.observe(internals.find(_FLAT), "_use_unsharded_views", self._viewing)
             patches.observe(nn.Module, "load_state_dict", self._loading)
-
-        def follow_twins(module: ModuleType) -> None:
-            patches.observe(module.FSDPParam, "_init_sharded_param", self._sharding)
-            patches.observe(module.FSDPParam, "to_unsharded", self._gathering)
-
-        patches.once_imported(_FLAT, follow_flat)
-        patches.once_imported(_FSDP2, follow_twins)
+        if internals.lacks("FSDP2"):
+            kinds = fsdp.FSDPModule.__subclasses__  # `fully_shard` makes one for each class that it is applied to.
+            self._scene.before_pass.append(lambda *_: internals.require("FSDP2") if kinds() else None)
+        else:
+            patches.observe(internals.find(_FSDP2), "_init_sharded_param", self._sharding)
+            patches.observe(internals.find(_FSDP2), "to_unsharded", self._gathering)
 
     def _viewing(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
         """A unit does this when it is made, and before each use."""

@@ -79,7 +79,7 @@ def _is_singular(node: Any, name: str, parents: list[Any]) -> bool:
         return not node._forward_cls.__module__.startswith("torch.")  # type: ignore[attr-defined]
     if not name.startswith(_SINGULAR):
         return False
-    if name == "PowBackward0" and node._saved_exponent.real >= 1:
+    if name == "PowBackward0" and getattr(node, "_saved_exponent", 0).real >= 1:
         return False
     if name.startswith("Div"):
         divisor = autopsy.saved(node, "other")

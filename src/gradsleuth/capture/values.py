@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradsleuth.capture import internals
+
 SAMPLE_SIZE = 2048  # Elements kept of a larger tensor: shares to about 1%, and 16 kB a copy.
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -18,14 +20,14 @@ _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _internals: Any = torch._C
 
-gradient_of: Callable[[Tensor], Tensor | None] = _internals.TensorBase.grad.__get__
+gradient_of: Callable[[Tensor], Tensor | None] = internals.find("torch._C.TensorBase.grad.__get__")
 """`tensor.grad`, past the property that notices the user's reads."""
 
-nodes_made: Callable[[], int] = _internals._autograd._get_sequence_nr
+nodes_made: Callable[[], int] = internals.find("torch._C._autograd._get_sequence_nr") or (lambda: 0)
 """The sequence number that this thread's next graph node will get."""
 
 
-set_grad_enabled: Callable[[bool], None] = _internals._set_grad_enabled
+set_grad_enabled: Callable[[bool], None] = internals.find("torch._C._set_grad_enabled")
 
 
 @contextlib.contextmanager

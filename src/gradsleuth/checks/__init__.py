@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from gradsleuth.checks.plan import FsdpPlan
-from gradsleuth.facts.findings import Finding
+from gradsleuth.facts.findings import Finding, Severity
+from gradsleuth.rules import reporting
 
 if TYPE_CHECKING:
     import torch
@@ -30,6 +31,8 @@ def check_gradients(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) ->
         ValueError: If the loss is not a scalar, or the model has nothing to train.
     """
     importlib.import_module("torch")  # First: under `gradsleuth run`, importing it imports the watcher.
+    if notes := _unable("gradient/finite-differences"):
+        return notes
     from gradsleuth.checks import gradients
 
     return gradients.check(model, loss)
@@ -56,6 +59,8 @@ def check_overfit(
         ValueError: If the loss is not a scalar, the model has nothing to train, or `steps` is below 1.
     """
     importlib.import_module("torch")
+    if notes := _unable("model/cannot-overfit"):
+        return notes
     from gradsleuth.checks import overfit
 
     return overfit.check(model, loss, optimizer, steps)
@@ -87,3 +92,15 @@ def fsdp_plan(
     from gradsleuth.checks import planning
 
     return planning.plan(model, policy, ignored_states)
+
+
+def _unable(rule: str) -> list[Finding]:
+    """A note, if this release of PyTorch lacks something that the checks need."""
+    from gradsleuth.capture import frames, internals
+
+    reason = internals.lacks("capture") or internals.lacks("checks")
+    if not reason:
+        return []
+    message, fix = f"this could not be checked: {reason}", "use a release of PyTorch that gradsleuth is tested on"
+    site = frames.user_site()
+    return [reporting.finding(rule, Severity.NOTE, message, at=site, fix=fix, evidence={"checked": False})]

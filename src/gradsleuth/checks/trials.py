@@ -8,8 +8,9 @@ import math
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from gradsleuth.capture import internals
 from gradsleuth.checks.fit import VANISHED, Fit, Judge
 from gradsleuth.checks.sandbox import Sandbox, required_arguments
 from gradsleuth.checks.snapshot import Snapshot
@@ -102,7 +103,7 @@ class Trials:
         self._box.snapshot.restore()
         self._box.clear_gradients()
         for module in self._box.modules.values():
-            if isinstance(module, nn.modules.dropout._DropoutNd):
+            if isinstance(module, internals.DROPOUTS):
                 module.p = 0.0  # With one fixed mask for each sample, a model could fit without its inputs.
         for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
             vars(self._optimizer).get(name, {}).clear()  # They may update an average or a scheduler, out of our reach.

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradsleuth.capture.custom_functions import Recording, Slot
+from gradsleuth.capture.internals import tree_leaves, tree_map_only
 from gradsleuth.facts.experiments import BackwardAudit, Mismatch
 
 

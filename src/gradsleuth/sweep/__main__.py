@@ -14,7 +14,7 @@ import torch
 
 from gradsleuth.audit.reproducers import Reproducer
 from gradsleuth.audit.specimens import dtype_name
-from gradsleuth.capture import exactness
+from gradsleuth.capture import exactness, internals
 from gradsleuth.sweep import functions, optimizers
 from gradsleuth.sweep.tensors import DTYPES
 from gradsleuth.sweep.trial import Trial
@@ -34,7 +34,8 @@ def main(orders: dict[str, Any]) -> None:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A crash is expected, and is only a row.
     torch.set_num_threads(max(torch.get_num_threads() // orders["shares"], 1))  # Idle threads spin.
-    trouble = _trouble(orders["device"], orders["imports"])
+    lacking = internals.lacks("capture") or internals.lacks("tape") or internals.lacks("kernel audit")
+    trouble = lacking or _trouble(orders["device"], orders["imports"])
     cases = {**functions.cases(), **optimizers.cases()}
     wanted = [word.lower() for word in orders["only"]]
     cases = {name: case for name, case in cases.items() if not wanted or _function(name) in wanted}
