@@ -63,6 +63,7 @@ def _register() -> tuple[object, ...]:
 
     They stay for the life of the process, since another thread may still have the key on when we leave.
     """
+    interceptor.rehearse()
     key = interceptor.SPARE_KEY_NAME
     everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     everything.fallback(torch.library.fallthrough_kernel, key)

@@ -87,6 +87,13 @@ def _as_without_a_mode(func: Any) -> Any:
     return _internals._ForceDispatchKeyGuard(_internals._dispatch_tls_local_include_set(), excluded)
 
 
+def rehearse() -> None:
+    """What the handlers do outside any fuse. If PyTorch has changed it, it fails here and not in a user's operator."""
+    spare = _internals.DispatchKeySet(SPARE_KEY)
+    with _internals._ExcludeDispatchKeyGuard(spare), _as_without_a_mode(torch.ops.aten._foreach_add.List):
+        pass
+
+
 def is_profiled() -> bool:
     """The profiler would count each intercepted operator twice."""
     return bool(_internals._autograd._profiler_enabled())
@@ -149,7 +156,7 @@ def install(patches: Patches) -> None:
     def undo() -> None:
         nonlocal undone
         undone = True
-        leave(None)
+        repair.fuse.run(leave, None)
 
     patches.on_undo(undo)
 

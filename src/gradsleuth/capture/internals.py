@@ -72,7 +72,7 @@ NEEDS: dict[str, tuple[str, ...]] = {
         *_under("torch.distributed.distributed_c10d", "_update_default_pg _get_default_store _world"),
         *_under("torch.nn.parallel.DistributedDataParallel", "_ddp_init_helper _pre_forward"),
     ),
-    "checks": (*_PYTREE, *_under("torch._C", "_is_fwd_grad_enabled _autograd._unsafe_set_version_counter")),
+    "checks": (*_under("torch._C", "_is_fwd_grad_enabled _autograd._unsafe_set_version_counter"), *_PYTREE),
     "frames": _under("torch._C._dynamo.eval_frame", "_FrameAction _FrameExecStrategy set_code_exec_strategy"),
     # These are asked about only once the program has imported them.
     "Dynamo": _under("torch._dynamo.eval_frame", "_is_skip_guard_eval_unsafe_stance _maybe_set_eval_frame"),
