@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from gradsleuth.capture import autopsy
+from gradsleuth.capture import autopsy, internals
 from gradsleuth.capture.backward import BackwardPasses
 from gradsleuth.capture.checkpoints import Checkpoints
 from gradsleuth.capture.clipping import Clipping
@@ -38,6 +38,7 @@ class Attachment:
 
     def _attach(self) -> None:
         scene, patches = self.scene, self._patches
+        internals.require("capture")
         never_compile(Fuse.run.__code__, nor_its_callees=True)
         optimizers = Optimizers(scene, self._guard)
         scalers = Scalers(scene, optimizers)

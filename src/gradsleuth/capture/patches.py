@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import torch
 from torch.compiler import is_compiling
 
+from gradsleuth.capture import internals
 from gradsleuth.capture.frames import WRAPPER_FILE, hide_our_frames
 from gradsleuth.capture.imports import ImportHook
 
@@ -118,6 +119,8 @@ def _disguised(code: CodeType) -> CodeType:
 
 def never_compile(code: CodeType, *, nor_its_callees: bool) -> None:
     """After a graph break, Dynamo takes every new frame for one to compile. It must not take ours."""
+    if internals.lacks("frames"):
+        return  # Then capture ends if the program compiles.
     frames: Any = torch._C._dynamo.eval_frame
     action = frames._FrameAction
     callees = action.SKIP if nor_its_callees else action.DEFAULT

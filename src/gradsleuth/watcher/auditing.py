@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gradsleuth.audit.auditor import Auditor
 from gradsleuth.audit.compiled import RegionAudit
-from gradsleuth.capture import regions
+from gradsleuth.capture import internals, regions
 from gradsleuth.capture.attachment import Attachment
 from gradsleuth.capture.patches import Patches
 from gradsleuth.facts.batches import Batch
@@ -105,6 +105,8 @@ class Auditing:
 
     def start(self) -> None:
         scene, auditor, fuse = self._attachment.scene, self._auditor, self._patches.fuse
+        if self._rules and not internals.offered("kernel audit", fuse):
+            return
         auditor.checks_pytorch = not self._rules.isdisjoint(_OF_PYTORCH)
         auditor.reruns_extensions = "kernel/ignores-layout" in self._rules
         auditor.may_rerun = may_rerun = "compiled" in self._settings.audit

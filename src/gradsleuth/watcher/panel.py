@@ -15,6 +15,7 @@ from gradsleuth.facts.loop import Fact
 from gradsleuth.rules import catalogue, waivers
 from gradsleuth.rules.contract import Outcome, Rule, Withdrawal
 from gradsleuth.rules.folding import fold
+from gradsleuth.watcher import blind_spots
 
 
 class Panel:
@@ -23,6 +24,7 @@ class Panel:
         self.changed = self._alarmed = False
         self.ignored = 0
         self._findings: dict[str, Finding] = {}
+        self._lost: dict[str, str] = {}
         self._rules: list[tuple[Rule, Fuse]] = []
         self._handlers: dict[type[Fact], list[tuple[Fuse, Callable[[Any], None]]]] = {}
         for name in names:
@@ -34,6 +36,12 @@ class Panel:
     def hear(self, fact: Fact) -> None:
         for fuse, handler in self._handlers.get(type(fact), ()):
             fuse.run(handler, fact)
+
+    def lose(self, part: str, reason: str) -> None:
+        """A part of capture is off."""
+        self._lost = {part: reason} | self._lost  # A new one: the exchange between ranks calls from its thread.
+        for rule, fuse in self._rules:
+            fuse.intact &= not blind_spots.is_misled(rule, part)
 
     def take_alarm(self) -> bool:
         """Whether a new error or warning, which a faulty kernel could cause, has come since the last call."""
@@ -55,9 +63,10 @@ class Panel:
         found = {finding.rule for finding in self._findings.values()}
         entries = []
         for rule, fuse in self._rules:
-            reason = fuse.run(rule.unable)
+            lost = blind_spots.reason(rule, self._lost)
+            reason = lost or fuse.run(rule.unable)
             if not fuse.intact:
-                reason = "switched off by an internal error"
+                reason = lost or "switched off by an internal error"
             elif rule.name in found:
                 continue
             elif all_because:

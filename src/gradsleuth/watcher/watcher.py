@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 
 from gradsleuth.analysis.run import Run
 from gradsleuth.capture.attachment import Attachment
+from gradsleuth.capture.internals import Missing
 from gradsleuth.capture.patches import Fuse
 from gradsleuth.experiments import custom_backward, labels, replay
 from gradsleuth.facts.experiments import AuditBackward, AuditKernels, KeepLooking, ProbeLabels, Replay, TapeEvaluation
@@ -16,6 +17,7 @@ from gradsleuth.facts.loop import Backward, End, Ending, Fact
 from gradsleuth.facts.settings import Settings
 from gradsleuth.facts.tape import Tape
 from gradsleuth.record.writer import Writer
+from gradsleuth.watcher import blind_spots
 from gradsleuth.watcher.auditing import Auditing
 from gradsleuth.watcher.governor import Governor
 from gradsleuth.watcher.panel import Panel
@@ -132,9 +134,13 @@ class Watcher:
         self._dormant = False
 
     def fault(self, part: str, error: Exception) -> None:
+        reason = str(error) if isinstance(error, Missing) else f"{part} was switched off by an internal error"
+        self._panel.lose(part, reason)
+        if isinstance(error, Missing) and blind_spots.is_known(part):
+            return  # No error of ours, and the rules that are not checked say so.
         self._errors += 1
         if part in ("capture", "analysis"):
-            self._stood_down = self._stood_down or f"{part} was switched off by an internal error"
+            self._stood_down = self._stood_down or reason
         if part == "kernel audit":
             self._run.audit.obstacle = "the kernel audit was switched off by an internal error"
         if part == "capture":

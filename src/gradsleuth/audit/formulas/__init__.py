@@ -12,7 +12,6 @@ import sys
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 
 from gradsleuth.audit.calls import Formula
 from gradsleuth.audit.formulas import arithmetic, borrowed, indexing, layers, optimizers, windows
@@ -99,4 +98,5 @@ def _find(operator: torch._ops.OpOverload) -> Formula | None:
             return formula
     if _DIFFERENTIATED.fullmatch(name):
         return borrowed.derivative_of_decomposition
-    return borrowed.decomposition if _DECOMPOSED.fullmatch(name) and operator in decomposition_table else None
+    is_decomposed = _DECOMPOSED.fullmatch(name) and operator in torch._decomp.decomposition_table
+    return borrowed.decomposition if is_decomposed else None
