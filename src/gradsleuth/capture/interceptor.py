@@ -16,7 +16,7 @@ _internals: Any = torch._C
 _Key = internals.find("torch._C.DispatchKey")
 
 SPARE_KEY_NAME = "TESTING_ONLY_GenericMode"
-SPARE_KEY = None if internals.lacks("tape") else _internals._parse_dispatch_key(SPARE_KEY_NAME)
+SPARE_KEY: Any = None if internals.lacks("tape") else _internals._parse_dispatch_key(SPARE_KEY_NAME)
 """Above autograd, and on while the mode is. `exactness` uses it to see a few operators undecomposed."""
 
 _KEYS = {} if _Key is None else _Key.__members__
