@@ -74,9 +74,16 @@ def outcome(code, **names):
     return types.SimpleNamespace(findings=run.findings, error=error)
 
 
+def need_simulator():
+    if not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"):
+        importlib.import_module("pytest").skip("the simulated device needs a torch that takes backends in Python")
+
+
 @functools.cache
 def on_device(kind, codes):
     """The outcomes of these programs, by their code, from one child in which `device` is "sim" or "cuda"."""
+    if kind == "sim":
+        need_simulator()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "codes").write_bytes(pickle.dumps(codes))
         start = f"import programs; programs._run_on_device({kind!r})"

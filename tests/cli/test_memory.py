@@ -7,7 +7,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 from metering import memory_command
-from programs import IMPORTS, ROOT, command_line, run_with_report
+from programs import IMPORTS, ROOT, command_line, need_simulator, run_with_report
 
 from gradsleuth.cli.memory import memory
 from gradsleuth.cli.run import run
@@ -59,6 +59,7 @@ def test_misuse(tmp_path, monkeypatch, command, arguments, message):
 
 
 def test_memory_by_device_as_text_as_json_and_again(tmp_path):
+    need_simulator()
     result = memory_command(
         tmp_path, "--json", "out.json", "--budget=1MiB", "--steps=3", script(tmp_path, "print(1)" + SIMULATED)
     )
@@ -74,6 +75,7 @@ def test_memory_by_device_as_text_as_json_and_again(tmp_path):
 
 
 def test_transfers_are_timed_and_traced(tmp_path):
+    need_simulator()
     result, report = run_with_report(tmp_path, "--trace", "trace.json", "--no-deep", script(tmp_path, SIMULATED))
     time = report["processes"][0]["time"]
     assert (time["clock"], time["parts"]["transfers"] >= 0.004) == ("host", True)

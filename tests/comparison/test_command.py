@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from programs import LOOP, ROOT, command_line, environment, script
+from programs import LOOP, ROOT, command_line, environment, need_simulator, script
 from trails import record
 
 from gradsleuth.cli.main import main
@@ -145,6 +145,7 @@ def test_a_killed_run_is_compared_as_far_as_it_got(compare, tmp_path):
 
 @pytest.mark.thorough
 def test_another_device(compare, tmp_path):
+    need_simulator()
     shared_out(tmp_path, DEVICES, ["cpu", "sound", "wrong", "garbled"])
     status, said = compare(tmp_path / "cpu", tmp_path / "sound")
     assert status == 0 and ["device", "cpu", "sim"] in [line.split() for line in said.splitlines()], said

@@ -5,7 +5,7 @@ import json
 import faults
 import pytest
 import torch
-from programs import ROOT, command_line, environment, python
+from programs import ROOT, command_line, environment, need_simulator, python
 
 from gradsleuth.capture import exactness
 from gradsleuth.sweep import functions, optimizers
@@ -72,6 +72,7 @@ def test_sound_kernels_give_status_0_and_leave_no_folder(tmp_path):
 
 
 def test_mismatch_and_crash_are_rows_and_the_sweep_goes_on(tmp_path):
+    need_simulator()
     (tmp_path / "device.py").write_text(SIMULATED)
     result, sweep = backend(tmp_path, "--device", "sim", "--import", "device", "--only", "erf,addcmul_")
     assert result.returncode == 1

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from programs import ROOT, environment, python, run_with_report, script
+from programs import ROOT, environment, need_simulator, python, run_with_report, script
 
 ACCELERATORS = [
     pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")),
@@ -48,6 +48,7 @@ print(json.dumps(results))
 
 @pytest.fixture(scope="module")
 def simulated(tmp_path_factory):
+    need_simulator()
     folder = tmp_path_factory.mktemp("simulated")
     result = python(folder, "-c", SCENARIOS, env=environment(PYTHONPATH=str(ROOT / "tests"), TMPDIR=str(folder)))
     assert result.returncode == 0, result.stderr
