@@ -115,9 +115,15 @@ class Curves:
                 before is not None
                 and gap > max(LEAST_WEIGHT_GAP, self._least, LEAP * level)
                 and (self.losses or step > ONSET)
+                and not (level and self._is_unseen(step))
             ):
                 message = f"the weights differ {wording.by(gap)}, and agreed after step {before:,}"
                 deep_at = f"{max(before + 1, step - MOST_DEEP + 1)}-{step + 1}"
                 return Parting(Verdict.UNEXPLAINED, step, Stage.UPDATE, message, gap=gap, deep_at=deep_at)
             level, before = max(level, gap), step
         return None
+
+    def _is_unseen(self, step: int) -> bool:
+        """By the identical losses after it. Adam makes full steps of a gradient that is all rounding, as is that
+        of a bias before a normalisation."""
+        return len(self._steps) - bisect.bisect_right(self._steps, step) >= ONSET
