@@ -10,7 +10,7 @@ from gradsleuth.analysis import lineage
 from gradsleuth.analysis.flow import Flow
 from gradsleuth.analysis.lineage import Birth, Cradle
 from gradsleuth.analysis.postmortem import Postmortem, suspect_update
-from gradsleuth.facts.loop import Backward, Fact, ScalerStep, Update
+from gradsleuth.facts.loop import Backward, Fact, LateLoss, LateLosses, ScalerStep, Update
 from gradsleuth.facts.measurements import MeasuredBackward
 from gradsleuth.facts.numerics import BadGradients, BadLoss, Poisoned
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
@@ -67,6 +67,20 @@ class Births:
 
     def backward(self, fact: Backward) -> None:
         self._step, self._site = fact.step, fact.site
+        self._note_loss(fact)
+
+    def late(self, fact: LateLosses) -> list[Fact]:
+        """Their graphs are gone, so only the step can be told."""
+        told: list[Fact] = []
+        for each in fact.losses:
+            self._note_loss(each)
+            if not math.isfinite(each.loss):
+                known = self.outbreak is not None and self.outbreak.in_loss and self.outbreak.latest + 1 >= each.step
+                birth = None if known else Birth(Cradle.FORWARD, each.step, unseen=True)
+                told = self._sighted(birth, each.step, each.site, in_loss=True) or told
+        return told
+
+    def _note_loss(self, fact: Backward | LateLoss) -> None:
         if fact.loss is not None and math.isfinite(fact.loss) and (len(self._losses) < 64 or fact.site in self._losses):
             self._losses[fact.site] = (self._losses.get(fact.site, (fact.loss,))[0], fact.loss)
 
@@ -163,6 +177,8 @@ class Births:
         """The first stands while its gradients wait to be applied, and while the same thing goes on happening."""
         if outbreak.gradients and outbreak.latest > self._updated_at and not outbreak.scaled:
             return False
+        if outbreak.birth.unseen:
+            return not birth.unseen or birth.step > outbreak.latest + 1
         return outbreak.in_loss != in_loss or (birth.site != outbreak.birth.site and birth.step > outbreak.latest + 1)
 
     def _begin(self, birth: Birth, site: Site | None, *, in_loss: bool) -> Outbreak:

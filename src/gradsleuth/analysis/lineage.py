@@ -53,6 +53,8 @@ class Birth:
     """Forward: its input held a deliberate -inf. Backward: a selection drops its result."""
     inferred: bool = False
     """The operator itself was not seen to fail. It is the one that can, on the way to what was seen."""
+    unseen: bool = False
+    """Only the loss of that step is known, which was fetched from an accelerator later."""
     parameter: Parameter | None = None
     loader: Loader | None = None
     taped: frozenset[Site | None] = frozenset()

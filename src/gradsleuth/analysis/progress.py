@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from gradsleuth.facts.batches import Lesson, Supervision, Task
-from gradsleuth.facts.loop import Backward
+from gradsleuth.facts.loop import Backward, LateLoss, LateLosses
 from gradsleuth.facts.subjects import Site
 
 MOST_LOSSES = 1024  # Kept for one line, before every other one is dropped.
@@ -91,7 +91,11 @@ class Progress:
             self.courses[fact.site].add(supervision)
             self._step = fact.step
 
-    def backward(self, fact: Backward) -> None:
+    def late(self, fact: LateLosses) -> None:
+        for each in fact.losses:
+            self.backward(each)
+
+    def backward(self, fact: Backward | LateLoss) -> None:
         """A step that is not followed still has a loss, in proportion to the built-in one if that is alone."""
         course = self.courses.get(fact.site)
         if course is None or course.latest is None or not course.latest.alone or not fact.loss:

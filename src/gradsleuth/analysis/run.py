@@ -52,6 +52,7 @@ class Run:
         self._rates: WeakKeyDictionary[Optimizer, tuple[float, float, float]] = WeakKeyDictionary()
         self._views: dict[type, list[Callable[[Any], list[Fact] | None]]] = {
             loop.Backward: [self._backward, births.backward, progress.backward],
+            loop.LateLosses: [self._late_losses, births.late, progress.late],
             loop.Update: [self._update, births.update],
             loop.ScalerStep: [births.scaler_step],
             batches.Lesson: [self._lesson, progress.lesson],
@@ -110,6 +111,13 @@ class Run:
 
     def _backward(self, fact: loop.Backward) -> None:
         self.step, self.backward_at = fact.step, fact.site
+        self._note_loss(fact)
+
+    def _late_losses(self, fact: loop.LateLosses) -> None:
+        for each in fact.losses:
+            self._note_loss(each)
+
+    def _note_loss(self, fact: loop.Backward | loop.LateLoss) -> None:
         if fact.loss is None:
             return
         if not self.first_losses:

@@ -32,6 +32,9 @@ MOST_FAULTS = 16  # Operators at fault. A backend with more is beyond a report, 
 
 
 class Agenda(Protocol):
+    is_thrifty: bool
+    """Nothing is under suspicion, so a corner will do for a large call of a well-trodden kind."""
+
     def wants(self, kind: Hashable, phase: Phase, *, risky: bool) -> bool: ...
 
     def most_elements(self, *, risky: bool) -> int: ...
@@ -84,7 +87,9 @@ class Auditor:
         if sighting.traits.listwise:
             sighting = sighting.only(tuple(item for part in chosen.values() for item in part.items or ()))
         with isolated():
-            examination = Examination(sighting, self._agenda.most_elements(risky=any(map(_is_risky, chosen.values()))))
+            risky = any(map(_is_risky, chosen.values()))
+            most, thrifty = self._agenda.most_elements(risky=risky), self._agenda.is_thrifty and not risky
+            examination = Examination(sighting, most, thrifty=thrifty)
         copying = time.thread_time() - start
 
         def leave(returned: object) -> None:

@@ -108,18 +108,22 @@ class Call:
             given = map_items(lambda _, item: item.make() if isinstance(item, Specimen) else item, self.arguments)
             args, kwargs = self.split(given)
             returned = self.operator(*args, **kwargs) if formula is None else formula(self.operator, *args, **kwargs)
-            return self.results(given, returned)
+            return self.results(given, returned, own=True)
         except (*REFUSALS, MemoryError):
             return None
 
-    def results(self, arguments: Mapping[str, Any], returned: Any) -> Results:
-        """Copies on the host of all that a call with these real arguments has computed."""
+    def results(self, arguments: Mapping[str, Any], returned: Any, *, own: bool = False) -> Results:
+        """Copies on the host of all that a call with these arguments has computed. Our `own` may need no copying."""
         found = dict(result_tensors(self.traits, arguments, returned))
         if arguments.get("non_blocking"):
             for device in self.devices:
                 if device != HOST:
                     torch.empty(1, device=device).to(HOST)  # Waits for the stream.
-        return {address: specimens.read(tensor) for address, tensor in found.items()}
+        own = own and self.traits.ours  # An extension may write to its result again.
+        return {
+            address: tensor if own and specimens.is_as_read(tensor) else specimens.read(tensor)
+            for address, tensor in found.items()
+        }
 
 
 def result_tensors(traits: Traits, arguments: Mapping[str, Any], returned: Any) -> Iterator[tuple[Address, Tensor]]:

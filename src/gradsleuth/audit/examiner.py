@@ -13,6 +13,8 @@ from gradsleuth.audit.reproducers import Reproducer
 from gradsleuth.audit.sightings import Sighting
 from gradsleuth.facts.kernels import Miscalculation
 
+THRIFT = 4
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -26,12 +28,13 @@ class Fault:
 class Examination:
     """Make one before the call, and conclude it after. Both only inside `isolated()`."""
 
-    def __init__(self, sighting: Sighting, most: int) -> None:
-        """`most` is the number of elements that may be copied."""
+    def __init__(self, sighting: Sighting, most: int, *, thrifty: bool = False) -> None:
+        """`most` is the number of elements that may be copied. A `thrifty` one cuts down even a call that fits."""
         self._sighting, self._most = sighting, most
         given = (sighting.operator, sighting.traits, sighting.arguments, sighting.positional)
-        fits = shrinking.elements(sighting.arguments) <= most
-        self.call = Call.of(*given) if fits else shrinking.corner(*given, most)
+        elements = shrinking.elements(sighting.arguments)
+        corner = shrinking.corner(*given, most) if elements > (most // THRIFT if thrifty else most) else None
+        self.call = corner or (Call.of(*given) if elements <= most else None)
         self.concluded = False
         """The result was compared with a reference."""
 

@@ -92,6 +92,10 @@ def read(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=HOST).copy_(tensor)
 
 
+def is_as_read(tensor: Tensor) -> bool:
+    return tensor.is_cpu and not tensor.requires_grad and tensor.stride() == contiguous_strides(tensor.shape)
+
+
 def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 

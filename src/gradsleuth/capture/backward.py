@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsleuth.capture import graph, values
+from gradsleuth.capture import deferred, graph, values
 from gradsleuth.capture.feed import Feed
-from gradsleuth.capture.frames import user_site
+from gradsleuth.capture.frames import OWN_FRAMES, user_site
 from gradsleuth.capture.graph import Graph
 from gradsleuth.capture.guard import Guard, Watch
 from gradsleuth.capture.optimizers import Optimizers
@@ -57,9 +58,7 @@ class BackwardPasses:
     def _enter(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
         scene, roots, accumulates = self._scene, args[0], kwargs.get("accumulate_grad")
         if accumulates and not args[3] and scene.is_coasting():  # Not `create_graph`.
-            site, loss = user_site(), self._scalers.true_loss(roots, anywhere=False)
-            watch = self._guard.before(roots, site, loss, self._scalers.is_scaling)
-            return functools.partial(self._leave, args, site, loss, None, watch)
+            return self._guarded(args, user_site(sys._getframe(OWN_FRAMES)), None, waits=False)
         if in_backward():
             if accumulates and self._graph is not None:
                 with scene.measurement():
@@ -83,18 +82,29 @@ class BackwardPasses:
         self._feed.calls.end_evaluation()
         followed = scene.attention.active
         scene.tick()
-        site = user_site()
+        site, waits = user_site(), followed or scene.attention.measuring or self._guard.is_due()
+        if waits:
+            self._guard.fetch()
         self._feed.pass_begins(site, roots, followed=followed)
         for hook in scene.before_pass:
             hook(site, roots)
         measured = self._measure_before(roots) if scene.attention.measuring else None
         if measured is not None and len(roots) == len(args[1]) == 1 and roots[0] is args[1][0]:
             measured.seeded_by_itself = roots[0].numel() == 1
-        loss = self._scalers.true_loss(roots, anywhere=measured is not None or self._guard.is_due())
-        watch = self._guard.before(roots, site, loss, self._scalers.is_scaling)
+        leave = self._guarded(args, site, measured, waits=waits)
         if scene.stopwatch.running:
             scene.stopwatch.mark(Part.BACKWARD)
-        return functools.partial(self._leave, args, site, loss, measured, watch)
+        return leave
+
+    def _guarded(self, args: list[Any], site: Site | None, measured: _Measured | None, *, waits: bool) -> Leave:
+        """Only a step that `waits` for an accelerator anyway has its loss read there and then."""
+        roots, scalers = args[0], self._scalers
+        loss = scalers.true_loss(roots, anywhere=waits)
+        on_device = (waits or loss is None) and len(roots) == 1 and deferred.is_on_device(roots[0])
+        if on_device and not waits:
+            self._guard.defer(roots[0], site, scalers.scale_in_use())
+        watch = self._guard.before(roots, site, loss, scalers.is_scaling)
+        return functools.partial(self._leave, args, site, loss, on_device, measured, watch)
 
     def _new_graph(self, recorder: Recorder | None) -> Graph:
         scene = self._scene
@@ -149,6 +159,7 @@ class BackwardPasses:
         args: list[Any],
         site: Site | None,
         loss: float | None,
+        on_device: bool,
         measured: _Measured | None,
         watch: Watch | None,
         result: object,
@@ -169,7 +180,7 @@ class BackwardPasses:
             scene.emit(Gap())
             return
         scene.step += 1
-        scene.emit(Backward(scene.step, site, loss, scene.models.modes(), scene.models.layout()))
+        scene.emit(Backward(scene.step, site, loss, scene.models.modes(), scene.models.layout(), on_device))
         if scene.step < scene.attention.coasts_until:
             self._retention.note_step(site, args)
             return

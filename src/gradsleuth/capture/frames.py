@@ -18,6 +18,7 @@ from gradsleuth.facts.subjects import Site
 # `warnings` passes over frames whose file name holds both of these words when it counts `stacklevel`.
 # Our wrappers take this name, so that PyTorch's warnings still point at the user's line.
 WRAPPER_FILE = "<gradsleuth: as importlib._bootstrap>"
+OWN_FRAMES = 3  # At the least, from an observer of a call out to its caller: itself, the fuse and the wrapper.
 MOST_DECORATORS = 5  # Lines between the start of a function and its `def`.
 MOST_CALLERS = 4  # Enough to get from a model's call to the line that names the split.
 

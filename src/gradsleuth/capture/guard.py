@@ -9,7 +9,6 @@ import functools
 import math
 import re
 import sys
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import TracebackType
@@ -18,16 +17,16 @@ from weakref import WeakSet
 
 from torch import Tensor
 
-from gradsleuth.capture import autopsy, graph, statistics, values
+from gradsleuth.capture import autopsy, deferred, graph, statistics, values
 from gradsleuth.capture.registry import Tracked
 from gradsleuth.capture.scene import Scene
 from gradsleuth.capture.singular import Singularities
+from gradsleuth.facts.loop import LateLosses
 from gradsleuth.facts.numerics import BadGradients, BadLoss, Poisoned, Remains
 from gradsleuth.facts.subjects import Optimizer, Site
 
 MOST_AUTOPSIES = 6  # Then one for each power of two. Each reads every saved tensor once.
 SUSPECT_UPDATES = 4  # After a birth, for which all weights are tested.
-ACCELERATOR_SECONDS = 0.025  # Between two reads that make an accelerator's queue drain.
 
 _ABOUT_NUMBERS = re.compile(r"\bnan|\binf|finite|invalid values|between 0 and 1|diverg|^$", re.IGNORECASE)
 
@@ -55,15 +54,26 @@ class Guard:
         """Weights that start out with a -inf, as a CRF's do for forbidden transitions."""
         self._autopsies = self._suspect_updates = 0
         self._poisoned: list[Tracked] = []
-        self._next_read = 0.0
+        self._deferred = deferred.DeferredLosses()
+        scene.appointments.append(self._next_fetch)
+
+    def defer(self, loss: Tensor, site: Site | None, scale: Tensor | None) -> None:
+        self._deferred.keep(self._scene.step + 1, site, loss, scale)
 
     def is_due(self) -> bool:
-        """Whether a value on an accelerator may be read now."""
-        now = time.monotonic()
-        if now < self._next_read:
-            return False
-        self._next_read = now + ACCELERATOR_SECONDS
-        return True
+        """Whether the step that is beginning is one on which an accelerator's losses are fetched."""
+        return self._scene.step >= self._next_fetch()
+
+    def fetch(self) -> None:
+        late = self._deferred.fetch()
+        if late:
+            self._scene.emit(LateLosses(late))
+        if not self._poisoned and not all(math.isfinite(each.loss) for each in late):
+            self._test_weights(late[-1].site)
+
+    def _next_fetch(self) -> float:
+        passes = self._deferred.passes
+        return deferred.next_fetch(passes[0][0] if passes else self._scene.step + 1) - 1
 
     def before(self, roots: Sequence[Any], site: Site | None, loss: float | None, scaled: bool) -> Watch | None:
         scene = self._scene
@@ -119,6 +129,7 @@ class Guard:
 
     def look_last(self, *, crashed: bool) -> None:
         """The program may have raised at the sight of a NaN, or ended on the step that made one."""
+        self.fetch()
         if self._poisoned or not self._scene.step:
             return
         error = (sys.exc_info()[1] or getattr(sys, "last_value", None)) if crashed else None

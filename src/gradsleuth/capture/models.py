@@ -17,7 +17,7 @@ from torch.nn.modules import module as module_hooks
 from gradsleuth.capture import anatomy, values
 from gradsleuth.capture.frames import global_name, is_within, user_site
 from gradsleuth.capture.identity import IdentityMap
-from gradsleuth.capture.patches import Enter, Leave, Patches, observed
+from gradsleuth.capture.patches import Leave, Patches, as_hook
 from gradsleuth.capture.registry import Registry, Tracked
 from gradsleuth.facts.subjects import Origin, Parameter, Site
 from gradsleuth.facts.tape import LayerCall
@@ -53,12 +53,9 @@ class Models:
         self._kinds: Counter[str] = Counter()
 
     def install(self, patches: Patches) -> None:
-        def hook(enter: Enter) -> Any:
-            return observed(lambda *_: None, enter, patches.fuse)
-
         for handle in (
-            module_hooks.register_module_parameter_registration_hook(hook(self._parameter_registered)),
-            module_hooks.register_module_module_registration_hook(hook(self._layer_registered)),
+            module_hooks.register_module_parameter_registration_hook(as_hook(self._parameter_registered, patches.fuse)),
+            module_hooks.register_module_module_registration_hook(as_hook(self._layer_registered, patches.fuse)),
         ):
             patches.on_undo(handle.remove)
         patches.observe(nn.Module, "_apply", self._converting)
@@ -162,8 +159,7 @@ class Models:
         if frozen:  # Layers are thawed whole, so a spread of them tells as much as all would.
             self._frozen = frozen[:: -(-len(frozen) // MOST_FROZEN)]
 
-    def _parameter_registered(self, args: list[Any], _: dict[str, Any]) -> None:
-        module, name, tensor = args
+    def _parameter_registered(self, module: nn.Module, name: str, tensor: Any) -> None:
         known = None if tensor is None else self._registry.find(tensor)
         if known is not None and known.parameter.sharded and known.owner is not None:
             return  # FSDP puts it back after every use.
@@ -190,8 +186,7 @@ class Models:
                 before = self._registry.track(old).parameter
                 tracked.parameter.origin, tracked.parameter.made_at = before.origin, before.made_at
 
-    def _layer_registered(self, args: list[Any], _: dict[str, Any]) -> None:
-        module, name, child = args
+    def _layer_registered(self, module: nn.Module, name: str, child: object) -> None:
         self.changes += 1
         old = module._modules.get(name)
         if not isinstance(child, nn.Module) or child is old:

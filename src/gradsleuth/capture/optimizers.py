@@ -12,11 +12,10 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradsleuth.capture import formulas, values
-from gradsleuth.capture.frames import construction_site, definition, user_site
+from gradsleuth.capture.frames import OWN_FRAMES, construction_site, definition, user_site
 from gradsleuth.capture.guard import Guard
-from gradsleuth.capture.hook import hook
 from gradsleuth.capture.identity import IdentityMap
-from gradsleuth.capture.patches import FAILED, Leave, Patches, argument
+from gradsleuth.capture.patches import FAILED, Leave, Patches, argument, as_hook
 from gradsleuth.capture.registry import Tracked
 from gradsleuth.capture.scene import Scene, in_backward
 from gradsleuth.facts.loop import Clear, OptimizerBuilt, StateLoaded, Update
@@ -74,8 +73,8 @@ class Optimizers:
         patches.observe(TorchOptimizer, "zero_grad", self._clearing)
         patches.observe(torch.nn.Module, "zero_grad", self._clearing)
         patches.observe(TorchOptimizer, "load_state_dict", self._loading)
-        patches.on_undo(register_optimizer_step_pre_hook(hook(self._step_begins, patches.fuse)).remove)
-        patches.on_undo(register_optimizer_step_post_hook(hook(self._step_ends, patches.fuse)).remove)
+        patches.on_undo(register_optimizer_step_pre_hook(as_hook(self._step_begins, patches.fuse)).remove)
+        patches.on_undo(register_optimizer_step_post_hook(as_hook(self._step_ends, patches.fuse)).remove)
 
     @property
     def in_step(self) -> bool:
@@ -135,7 +134,7 @@ class Optimizers:
     def _clearing(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
         scene = self._scene
         if scene.is_coasting():
-            scene.emit(Clear(user_site()))
+            scene.emit(Clear(user_site(sys._getframe(OWN_FRAMES))))
             return None
         if in_backward() or not scene.is_ours():
             return None
@@ -167,7 +166,7 @@ class Optimizers:
             count = held.fact.updates + 1
             # The first updates, and each whose number is a power of two, are of interest to the audit.
             if count > FULL_UPDATES and count & (count - 1) and held.step != scene.step:
-                self._coasting = (held, user_site(), not _has_state(optimizer))
+                self._coasting = (held, user_site(sys._getframe(OWN_FRAMES)), not _has_state(optimizer))
                 return
         if scene.is_ours():
             self._begin_fully(optimizer, argument(list(args), kwargs, 1, "closure"))

@@ -91,6 +91,22 @@ def observed(original: Callable[..., T], enter: Enter, fuse: Fuse) -> Callable[.
     return wrapper
 
 
+def as_hook(function: Callable[..., None], fuse: Fuse) -> Callable[..., None]:
+    """`function`, as safe to hand to PyTorch as a wrapper."""
+
+    def hook(*args: Any) -> None:
+        if is_compiling() or (_bypassing and threading.get_ident() in _bypassing):
+            return
+        try:
+            fuse.run(function, *args)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+
+    disguise(hook)
+    return hook
+
+
 _signature = functools.lru_cache(maxsize=256)(inspect.signature)
 
 

@@ -52,6 +52,11 @@ class Scalers:
         """A loss has been scaled during this step."""
         return self._scaled_on_step == self._scene.step
 
+    def scale_in_use(self) -> Tensor | None:
+        """The factor that a loss has been given during this step, unread."""
+        scale = getattr(self._scaled[-1][1](), "_scale", None) if self.is_scaling and self._scaled else None
+        return scale if isinstance(scale, Tensor) else None
+
     def true_loss(self, roots: Sequence[Any], *, anywhere: bool) -> float | None:
         loss = values.number(roots[0], anywhere=anywhere) if len(roots) == 1 else None
         if loss is None or self._scaled_on_step != self._scene.step or not self._scaled:

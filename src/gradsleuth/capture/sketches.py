@@ -138,5 +138,5 @@ def _patterns(device: torch.device, rows: int) -> tuple[Tensor, Tensor]:
 def _whole_patterns(device: torch.device) -> tuple[Tensor, Tensor]:
     """Odd multipliers, and signs. They come from a hash, so no generator is involved and every release agrees."""
     noise = bytearray(hashlib.shake_128(b"gradsleuth").digest(4 * CHUNK))
-    multipliers = (torch.frombuffer(noise, dtype=torch.int32) | 1).view(-1, SUMS)
-    return multipliers.to(device), multipliers.sign().float().to(device)
+    multipliers = torch.frombuffer(noise, dtype=torch.int32).bitwise_or_(1).view(-1, SUMS)
+    return multipliers.to(device), multipliers.float().sign_().to(device)

@@ -15,7 +15,7 @@ from gradsleuth.facts.experiments import LabelProbe
 MOST_CLASSES = 64  # Further ones share a column.
 BUCKETS = 256  # For counting a sequence's tokens.
 NEIGHBOURS = 5
-BLOCK = 128  # Samples whose distances to all others are held at once.
+BLOCK = 64  # Samples whose distances to all others are held at once.
 
 
 def probe(model: Model, specimens: Specimens) -> LabelProbe:
@@ -69,13 +69,14 @@ def _summaries(features: Tensor) -> Tensor:
 
 def _nearest(features: Tensor) -> tuple[Tensor, Tensor]:
     """Each sample's distance to its nearest other, and the indices of its nearest few."""
-    parts = [
-        torch.cdist(features[start : start + BLOCK], features)
-        .diagonal_scatter(torch.full((min(BLOCK, len(features) - start),), math.inf, dtype=features.dtype), start)
-        .topk(NEIGHBOURS, largest=False)
-        for start in range(0, len(features), BLOCK)
-    ]
-    return torch.cat([part.values[:, 0] for part in parts]), torch.cat([part.indices for part in parts])
+    distances, indices = features.new_empty(len(features)), torch.empty(len(features), NEIGHBOURS, dtype=torch.int64)
+    for start in range(0, len(features), BLOCK):
+        block = torch.cdist(features[start : start + BLOCK], features)
+        block.diagonal(start).fill_(math.inf)
+        nearest = block.topk(NEIGHBOURS, largest=False)
+        distances[start : start + BLOCK], indices[start : start + BLOCK] = nearest.values[:, 0], nearest.indices
+        del block, nearest  # Small results that outlive a block would split its place in the heap.
+    return distances, indices
 
 
 def _correlations(features: Tensor, targets: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gradsleuth.facts.subjects import Optimizer, Parameter, Scheduler, Site
 
@@ -26,6 +27,21 @@ class Backward(Fact):
     """`training` of each top-level module seen so far."""
     layout: tuple[int, int]
     """How many lines have made parameters, and how many once-frozen parameters are now trainable."""
+    on_device: bool = False
+    """The loss is on an accelerator. If it has not been read, `LateLosses` will tell it."""
+
+
+class LateLoss(NamedTuple):
+    step: int
+    site: Site | None
+    loss: float
+
+
+@dataclass(slots=True)
+class LateLosses(Fact):
+    """Of the passes since an accelerator was last waited for."""
+
+    losses: list[LateLoss]
 
 
 @dataclass(slots=True)

@@ -42,6 +42,7 @@ _OF_PYTORCH = ("kernel/wrong-result", "kernel/saturated-sum", "kernel/overlappin
 class Agenda:
     def __init__(self, attachment: Attachment, *, thorough: bool) -> None:
         self.coverage = Coverage()
+        self.is_thrifty = not thorough
         self._scene, self._thorough = attachment.scene, thorough
         self._age = clock.Age()
         self._due: dict[Hashable, int] = {}
@@ -78,6 +79,7 @@ class Agenda:
     def start_afresh(self) -> None:
         self._due = dict.fromkeys(self._due, 0)
         self._spent.clear()
+        self.is_thrifty = False
 
     @property
     def _clock(self) -> int:

@@ -19,7 +19,7 @@ MOST_LINES = 64
 
 class Following:
     def __init__(self, pace: Pace) -> None:
-        self.labelled = False
+        self.labelled = self.on_device = False
         self._pace = pace
         self._age = clock.Age()
         self._spent = 0.0
@@ -34,6 +34,7 @@ class Following:
         if self._opening:
             steps = UNLABELLED_STEPS if self._pace.is_slow and not self.labelled else OPENING_STEPS
             self._opening = self._spent < self._allowance(OPENING_SECONDS * (step < steps))
+            self._opening &= step < steps or not self.on_device  # Following a step waits for the device.
         return self._opening
 
     def wants_evaluation(self, site: Site | None) -> bool:

@@ -7,7 +7,7 @@ from collections import Counter
 
 from gradsleuth.capture import clock
 from gradsleuth.facts.batches import Lesson
-from gradsleuth.facts.loop import Backward, Clear, Clip, Fact, OptimizerBuilt, SchedulerStep, Update
+from gradsleuth.facts.loop import Backward, Clear, Clip, Fact, LateLosses, OptimizerBuilt, SchedulerStep, Update
 from gradsleuth.facts.settings import Settings
 from gradsleuth.facts.subjects import Optimizer, Site
 from gradsleuth.watcher.following import Following
@@ -19,7 +19,6 @@ SCHEDULE_SECONDS = 0.15  # Lets a short run of a quick model be looked at again.
 SHARE = 0.008  # Of the run's time, on top of the fixed seconds.
 GLANCE_SHARE = 0.003  # Of the run's time, for the figures that a callback logs.
 OPERATOR_SECONDS = 150e-6  # What taping adds to one operator, which cannot be timed apart from it.
-BYTE_SECONDS = 1e-9  # Likewise for a byte of its results, which are read for their extremes on the CPU.
 
 STEPS = 12  # Measured of anything new: the most that a rule needs, and two to spare.
 SHORT_STEPS = 4  # Measured when only the order of calls is new, and on schedule.
@@ -28,6 +27,7 @@ OWED_UPDATES = 10  # Enough for every rule.
 OWED_SHARE = 0.25  # Of the time so far, until those first updates have been measured.
 OWED_TAPES = 3  # Taped whatever they cost.
 TAPES = 6  # For each line that calls backward: three each, if two losses share it.
+HEAVY_TAPES, HEAVY_BYTES = 4, 64 << 20  # In place of those, if a step's results are larger, for each is read.
 LOOK_TAPES = 2  # For a second look: one for each loss of an adversarial loop.
 MOST_TAPES = 24  # In one stretch, while waiting for a line that seldom runs.
 PROGRAMS = 4  # Tapes kept for replay after a line first calls backward. A layer that starts at zero hides the first.
@@ -62,7 +62,7 @@ class Governor:
         """None stands for whichever optimizer steps first."""
         self._tape_attempts = MOST_TAPES
         self._tapes_wanted: dict[Site | None, int] = {}
-        self._extra_tapes = 1
+        self._extra_tapes, self._heavy = 1, False
         self._allowance = OPENING_SECONDS
         self._scheduled = FIRST_SCHEDULED
         self._seen: set[object] = set()
@@ -104,8 +104,9 @@ class Governor:
         self._spent += seconds
 
     def taped(self, operators: int, allocated: int, obstacle: str) -> None:
-        cost = operators * OPERATOR_SECONDS + allocated * BYTE_SECONDS * clock.HOST_ONLY
-        self._spent, self._taping = self._spent + cost, self._taping + cost
+        self._spent += operators * OPERATOR_SECONDS
+        self._taping += operators * OPERATOR_SECONDS
+        self._heavy = allocated > HEAVY_BYTES
         self._tape_attempts -= 1
         self.obstacle = obstacle or self.obstacle
 
@@ -117,7 +118,7 @@ class Governor:
         self._extra_tapes = max(self._extra_tapes - 1, 0)
         if site in self._tapes_wanted:
             self._tapes_wanted[site] -= 1
-            if not self._tapes_wanted[site]:
+            if self._tapes_wanted[site] <= (TAPES - HEAVY_TAPES) * self._heavy:
                 del self._tapes_wanted[site]
 
     def keep_looking(self, *, deep: bool, steps: int = SHORT_STEPS) -> None:
@@ -158,6 +159,9 @@ class Governor:
                 self._updates_wanted[None] = 1
             elif type(fact) is Lesson and fact.supervision is not None and fact.supervision.labels:
                 self.following.labelled = True
+            elif type(fact) is LateLosses:
+                for each in fact.losses:
+                    self._follow_loss(each.site, abs(each.loss))
             return True
         event = (type(fact), fact.site)
         order, self._previous = (self._previous, event), event
@@ -167,6 +171,7 @@ class Governor:
 
     def _passed(self, fact: Backward) -> None:
         self._step, kind = fact.step, (fact.site, fact.modes, fact.layout)
+        self.following.on_device = fact.on_device
         if kind not in self._seen and self._is_new(kind):
             self._tapes_wanted[fact.site], self._tape_attempts = TAPES, MOST_TAPES
             self.keep_looking(deep=False, steps=STEPS)

@@ -17,7 +17,7 @@ from gradsleuth.capture.patches import Leave
 from gradsleuth.capture.scene import Scene
 from gradsleuth.facts.batches import Batch
 from gradsleuth.facts.findings import Place
-from gradsleuth.facts.loop import Backward, End, Fact, Update
+from gradsleuth.facts.loop import Backward, End, Fact, LateLosses, Update
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator, Phase, Tape
 from gradsleuth.facts.trail import Plain
@@ -32,6 +32,7 @@ SPARE_OPERATIONS = 1_000  # While there are fewer, the opening tapes after the o
 OPENING_UPDATES = 2  # Of each optimizer: one that makes its state, and one that uses it.
 MOST_OPTIMIZERS = 8
 MOST_GROUPS = 8  # Of one optimizer, whose options are kept.
+MOST_WAITING = 4096
 DIGEST_STEPS = 1 << 14  # Batches are followed for longer only by chance.
 
 
@@ -50,8 +51,11 @@ class Trail:
         self._generator: int | None = None
         self._rate: float | None = None
         self._batch: int | None = None
+        self._waiting: list[tuple[Any, ...]] = []
+        """Readings whose losses are still on an accelerator."""
         self._hearers: dict[type, Callable[[Any], None]] = {
             Backward: self._passed,
+            LateLosses: self._write_waiting,
             Update: self._updated,
             Batch: self._called,
             Tape: self._taped,
@@ -99,8 +103,19 @@ class Trail:
 
     def _passed(self, fact: Backward) -> None:
         digest = None if self._batch is None else float(self._batch % 16_777_213)  # Exact in float32.
-        self._open().reading(fact.step, fact.loss, self._rate, digest, None if fact.site is None else fact.site.line)
+        line = None if fact.site is None else fact.site.line
+        if (self._waiting or (fact.on_device and fact.loss is None)) and len(self._waiting) < MOST_WAITING:
+            self._waiting.append((fact.step, fact.loss, self._rate, digest, line))
+        else:
+            if self._waiting:
+                self._write_waiting(LateLosses([]))
+            self._open().reading(fact.step, fact.loss, self._rate, digest, line)
         self._rate = self._batch = None
+
+    def _write_waiting(self, fact: LateLosses) -> None:
+        waiting, self._waiting, late = self._waiting, [], {each.step: each.loss for each in fact.losses}
+        for step, loss, *others in waiting:
+            self._open().reading(step, late.get(step, loss), *others)
 
     def _taped(self, tape: Tape) -> None:
         self._tape = None if tape.refused else tape
@@ -185,6 +200,7 @@ class Trail:
 
     def _ended(self, _: End) -> None:
         if self._file is not None and self._is_on():
+            self._write_waiting(LateLosses([]))
             self._write_weights(self._clock())
             self._open().end(self._clock())
 

@@ -30,7 +30,8 @@ def by_identity(operator: Any, x: Tensor) -> Tensor:
 def summed_products(operator: Any, first: Tensor, second: Tensor) -> Tensor:
     if first.numel() * second.shape[-1] > 1 << 20 or not first.is_floating_point():
         raise NotImplementedError
-    return (first.unsqueeze(-1) * second.unsqueeze(-3)).nansum(-2)
+    rows = max((first.shape[-2] << 16) // max(first.numel() * second.shape[-1], 1), 1)  # So that products stay few.
+    return torch.cat([(part.unsqueeze(-1) * second.unsqueeze(-3)).nansum(-2) for part in first.split(rows, -2)], -2)
 
 
 def total(operator: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -52,6 +52,14 @@ class BornInForward(Birthplace):
     explains = (*outbreaks.SYMPTOMS, "loop/missing-step")
 
     def account(self, outbreak: Outbreak, birth: Birth) -> Account:
+        if birth.unseen:
+            steps = ",".join(str(step) for step in (birth.step - 1, birth.step) if step)
+            return Account(
+                f"the loss stops being finite on step {birth.step}",
+                f"run again with the same seed and --deep-at {steps} to see the operator",
+                None,
+                ["an accelerator's losses are fetched many steps later, when the graph is gone"],
+            )
         if birth.parameter is not None:
             message = f"{birth.parameter.name} holds a NaN or an infinity before any update"
             return Account(message, "initialise it, or check the checkpoint that it was loaded from", birth.site)

@@ -56,7 +56,7 @@ class Divergence(Birthplace):
 
     def account(self, outbreak: Outbreak, birth: Birth) -> Account:
         first, last = outbreak.losses or (None, None)
-        name = wording.operator(birth.operator) or "the backward pass"
+        name = wording.operator(birth.operator) or ("the loss" if birth.unseen else "the backward pass")
         return Account(
             f"training diverges until {name} overflows on step {birth.step}",
             "lower the learning rate, scale the inputs and targets, or clip the gradients",
