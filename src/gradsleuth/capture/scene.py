@@ -25,8 +25,6 @@ from gradsleuth.facts.subjects import Optimizer, Site
 from gradsleuth.facts.tape import CustomCall
 
 _internals: Any = torch._C
-_graph_task, _dispatch_modes = _internals._current_graph_task_id, _internals._len_torch_dispatch_stack
-_transforms_active = _internals._are_functorch_transforms_active
 _HAS_CUDA = torch.backends.cuda.is_built()
 
 
@@ -64,7 +62,7 @@ class Listener(Protocol):
 
 
 def in_backward() -> bool:
-    return bool(_graph_task() != -1)
+    return bool(_internals._current_graph_task_id() != -1)
 
 
 def running_node() -> int | None:
@@ -109,9 +107,9 @@ class Scene:
         return (
             self.step < self.attention.coasts_until
             and threading.get_ident() == self._ident
-            and _graph_task() == -1
-            and not _dispatch_modes()
-            and not _transforms_active()
+            and _internals._current_graph_task_id() == -1
+            and not _internals._len_torch_dispatch_stack()
+            and not _internals._are_functorch_transforms_active()
             and not (_HAS_CUDA and not values.is_real_run())
         )
 
@@ -123,7 +121,7 @@ class Scene:
 
     def is_ours(self) -> bool:
         """Whether this call is part of the one real training loop that we follow."""
-        if not values.is_real_run() or _transforms_active():
+        if not values.is_real_run() or _internals._are_functorch_transforms_active():
             return False
         thread = threading.current_thread()
         if thread is self._thread or in_backward():
