@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradsleuth.capture import compilers, exactness, function_calls, interceptor
-from gradsleuth.capture.frames import user_site
+from gradsleuth.capture.frames import OWN_FRAMES, user_site
 from gradsleuth.capture.interceptor import Interceptor
 from gradsleuth.capture.models import Models
 from gradsleuth.capture.patches import Enter, Fuse, Leave, Patches
@@ -22,6 +23,7 @@ from gradsleuth.facts.tape import Operator
 
 MOST_ASIDE_OPERATORS = 3_000  # Taped of an evaluation: some batches of a small model, or one of a large one.
 
+_CLIPPING = torch.nn.utils.clip_grad.__file__  # Its `no_grad` begins no evaluation.
 
 Guest = Callable[[Patches], None]
 """Puts patches of its own in place. It is called again after each time that they were lifted."""
@@ -219,7 +221,7 @@ class Attention:
                 return
         elif self.recorder is not None:
             self._grad_mode_set(args, kwargs)
-        if not (self.following or self._paused):
+        if not (self.following or self._paused or sys._getframe(OWN_FRAMES).f_code.co_filename == _CLIPPING):
             self.on_grad_off(args, kwargs)
 
     def _grad_mode_set(self, args: list[Any], kwargs: dict[str, Any]) -> None:

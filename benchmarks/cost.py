@@ -1,0 +1,54 @@
+"""What watching costs, beside plain PyTorch, `detect_anomaly` and torcheck.
+
+python benchmarks/cost.py [--rounds N] [mlp] [cnn] [lstm] [gpt2]
+
+The steady ratio is of processor time over the timed steps. The fixed cost is the extra time before them, less what
+the steady ratio accounts for. torcheck tests that every parameter changes and stays finite. gpt2 is downloaded from
+the Hugging Face hub, and its four runs need 12 GB between them.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import statistics
+import sys
+
+from heats import heat
+
+STEPS = {"mlp": (700, 6000), "cnn": (20, 200), "lstm": (20, 200), "gpt2": (20, 10)}
+"""Untimed, and timed."""
+TOOLS = ("gradsleuth", "detect_anomaly", "torcheck")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(STEPS)}")
+    parser.add_argument("--rounds", type=int, default=3, help="whose medians are given; gpt2 has one")
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - set(STEPS):
+        parser.error(f"no workload is called {unknown.pop()}")
+    if importlib.util.find_spec("torcheck") is None:
+        sys.exit("torcheck is not installed: run `make bench`, or `pip install --no-deps torcheck`")
+    print("| Model | Plain step, peak | Tool | Steady ratio (range) | Fixed cost | Peak memory |\n" + "|---" * 6 + "|")
+    for workload in options.workloads or STEPS:
+        untimed, timed = STEPS[workload]
+        count = 1 if workload == "gpt2" else options.rounds
+        rounds = [heat(workload, ("plain", *TOOLS), untimed, timed) for _ in range(count)]
+        step, peak = (statistics.median(getattr(each["plain"], name) for each in rounds) for name in ("step", "peak"))
+        heading = f"{workload} | {step * 1000:,.1f} ms, {peak / 1e6:,.0f} MB"
+        for tool in TOOLS:
+            pairs = [(each[tool], each["plain"]) for each in rounds]
+            ratios = sorted(own.step / plain.step for own, plain in pairs)
+            fixed = statistics.median(
+                own.start - plain.start - untimed * (own.step - plain.step) for own, plain in pairs
+            )
+            memory = statistics.median(own.peak / plain.peak for own, plain in pairs)
+            spread = f" ({ratios[0]:.2f} to {ratios[-1]:.2f})" if count > 1 else ""
+            row = f"| {heading} | {tool} | {statistics.median(ratios):.2f}{spread} | {fixed:.1f} s | {memory:.2f} |"
+            print(row, flush=True)
+            heading = "|"
+
+
+if __name__ == "__main__":
+    main()
