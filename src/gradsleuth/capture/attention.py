@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradsleuth.capture import compilers, exactness, function_calls, interceptor
-from gradsleuth.capture.frames import user_site
+from gradsleuth.capture.frames import OWN_FRAMES, user_site
 from gradsleuth.capture.interceptor import Interceptor
 from gradsleuth.capture.models import Models
 from gradsleuth.capture.patches import Enter, Fuse, Leave, Patches
@@ -22,6 +23,7 @@ from gradsleuth.facts.tape import Operator
 
 MOST_ASIDE_OPERATORS = 3_000  # Taped of an evaluation: some batches of a small model, or one of a large one.
 
+_CLIPPING = torch.nn.utils.clip_grad.__file__  # Its `no_grad` begins no evaluation.
 
 Guest = Callable[[Patches], None]
 """Puts patches of its own in place. It is called again after each time that they were lifted."""
@@ -32,7 +34,7 @@ class TapeBudget(Protocol):
 
     def allows_tapes(self) -> bool: ...
 
-    def taped(self, operators: int, obstacle: str) -> None:
+    def taped(self, operators: int, allocated: int, obstacle: str) -> None:
         """A window closed. `obstacle` says why it gave no tape, if there is something to say."""
 
 
@@ -41,6 +43,8 @@ class Attention:
         self.measuring = self.following = False
         self.relaxed = False
         """Nothing is to be switched on before the next step."""
+        self.coasts_until: float = 0
+        """The pass up to whose end the loop's calls are only noted, to be heard later and together."""
         self.recorder: Recorder | None = None
         self.aside = False
         """The open tape is of an evaluation, and belongs to no step."""
@@ -105,14 +109,14 @@ class Attention:
         self.measure(False)
 
     def measure(self, wanted: bool) -> None:
-        self.measuring = wanted
+        self.measuring, self.coasts_until = wanted, 0
         self._models.forward_depth = 0
         self.reads.forget()
         self._apply()
 
     def follow(self, wanted: bool) -> None:
         if wanted != self.following:
-            self.following = wanted
+            self.following, self.coasts_until = wanted, 0
             self._apply()
 
     def open_tape(self) -> None:
@@ -138,11 +142,12 @@ class Attention:
         if recorder is not None and not aside:
             self.earlier_creators, self._elders = recorder.creators, recorder.elders
             obstacle = f"a step ran more than {MOST_OPERATORS:,} operators" if recorder.overflowed else ""
-            self._budget.taped(len(recorder.operators), obstacle)
+            self._budget.taped(len(recorder.operators), recorder.allocated(), obstacle)
 
     def _open_tape(self) -> None:
         if self._paused or not interceptor.can_start():
             return
+        self.coasts_until = 0
         exactness.install()
         interceptor.stop()  # One left over from a window that another thread closed.
         self.recorder = Recorder(self._registry, self._elders, self.inspectors)
@@ -216,7 +221,7 @@ class Attention:
                 return
         elif self.recorder is not None:
             self._grad_mode_set(args, kwargs)
-        if not (self.following or self._paused):
+        if not (self.following or self._paused or sys._getframe(OWN_FRAMES).f_code.co_filename == _CLIPPING):
             self.on_grad_off(args, kwargs)
 
     def _grad_mode_set(self, args: list[Any], kwargs: dict[str, Any]) -> None:

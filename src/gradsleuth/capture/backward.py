@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,15 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsleuth.capture import graph, values
+from gradsleuth.capture import deferred, graph, values
 from gradsleuth.capture.feed import Feed
-from gradsleuth.capture.frames import user_site
+from gradsleuth.capture.frames import OWN_FRAMES, user_site
 from gradsleuth.capture.graph import Graph
 from gradsleuth.capture.guard import Guard, Watch
 from gradsleuth.capture.optimizers import Optimizers
 from gradsleuth.capture.patches import FAILED, Leave, Patches
 from gradsleuth.capture.program import Program
 from gradsleuth.capture.recorder import Recorder
+from gradsleuth.capture.retention import Retention
 from gradsleuth.capture.scaler import Scalers
 from gradsleuth.capture.scene import Scene, in_backward
 from gradsleuth.facts.loop import Backward
@@ -42,8 +44,11 @@ class _Measured:
 
 
 class BackwardPasses:
-    def __init__(self, scene: Scene, optimizers: Optimizers, scalers: Scalers, guard: Guard, feed: Feed) -> None:
+    def __init__(
+        self, scene: Scene, optimizers: Optimizers, scalers: Scalers, guard: Guard, feed: Feed, retention: Retention
+    ) -> None:
         self._scene, self._optimizers, self._scalers, self._guard, self._feed = scene, optimizers, scalers, guard, feed
+        self._retention = retention
         self._graph: Graph | None = None
         self._differentiated: set[int] | None = None
 
@@ -51,34 +56,55 @@ class BackwardPasses:
         patches.observe(torch.autograd, "_engine_run_backward", self._enter)
 
     def _enter(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
-        scene, roots = self._scene, args[0]
-        if not kwargs.get("accumulate_grad"):
-            return self._differentiate(roots)
+        scene, roots, accumulates = self._scene, args[0], kwargs.get("accumulate_grad")
+        if accumulates and not args[3] and scene.is_coasting():  # Not `create_graph`.
+            return self._guarded(args, user_site(sys._getframe(OWN_FRAMES)), None, waits=False)
         if in_backward():
-            if self._graph is not None:
+            if accumulates and self._graph is not None:
                 with scene.measurement():
                     self._graph.add(roots)
-            return None
-        if not scene.is_ours():
-            return None
+            return None if accumulates else self._differentiate(roots)
+        if accumulates and scene.is_ours():
+            return self._begin_step(args)
+        return functools.partial(self._leave_other, args, None if accumulates else self._differentiate(roots))
+
+    def _leave_other(self, args: list[Any], leave: Leave | None, result: object) -> None:
+        if leave is not None:
+            leave(result)
+        if result is not FAILED:
+            self._retention.other_pass_ended(args)
+
+    def _begin_step(self, args: list[Any]) -> Leave:
+        scene, roots = self._scene, args[0]
+        scene.attention.coasts_until = 0
         if scene.stopwatch.running:
             scene.stopwatch.mark(Part.OURS)
         self._feed.calls.end_evaluation()
         followed = scene.attention.active
         scene.tick()
-        site = user_site()
+        site, waits = user_site(), followed or scene.attention.measuring or self._guard.is_due()
+        if waits:
+            self._guard.fetch()
         self._feed.pass_begins(site, roots, followed=followed)
         for hook in scene.before_pass:
             hook(site, roots)
         measured = self._measure_before(roots) if scene.attention.measuring else None
         if measured is not None and len(roots) == len(args[1]) == 1 and roots[0] is args[1][0]:
             measured.seeded_by_itself = roots[0].numel() == 1
-        loss = self._scalers.true_loss(roots, anywhere=measured is not None or self._guard.is_due())
-        watch = self._guard.before(roots, site, loss, self._scalers.is_scaling)
-        refused = any(isinstance(root, Tensor) and not root.requires_grad for root in roots)
+        leave = self._guarded(args, site, measured, waits=waits)
         if scene.stopwatch.running:
             scene.stopwatch.mark(Part.BACKWARD)
-        return functools.partial(self._leave, site, loss, measured, watch, refused)
+        return leave
+
+    def _guarded(self, args: list[Any], site: Site | None, measured: _Measured | None, *, waits: bool) -> Leave:
+        """Only a step that `waits` for an accelerator anyway has its loss read there and then."""
+        roots, scalers = args[0], self._scalers
+        loss = scalers.true_loss(roots, anywhere=waits)
+        on_device = (waits or loss is None) and len(roots) == 1 and deferred.is_on_device(roots[0])
+        if on_device and not waits:
+            self._guard.defer(roots[0], site, scalers.scale_in_use())
+        watch = self._guard.before(roots, site, loss, scalers.is_scaling)
+        return functools.partial(self._leave, args, site, loss, on_device, measured, watch)
 
     def _new_graph(self, recorder: Recorder | None) -> Graph:
         scene = self._scene
@@ -130,11 +156,12 @@ class BackwardPasses:
 
     def _leave(
         self,
+        args: list[Any],
         site: Site | None,
         loss: float | None,
+        on_device: bool,
         measured: _Measured | None,
         watch: Watch | None,
-        refused: bool,
         result: object,
     ) -> None:
         scene = self._scene
@@ -148,12 +175,15 @@ class BackwardPasses:
             self._guard.after(watch, succeeded=result is not FAILED)
         if result is FAILED:
             scene.attention.reads.end_pass()
-            if measured is not None and refused:
+            if measured is not None and any(isinstance(root, Tensor) and not root.requires_grad for root in args[0]):
                 self._emit_tape(site, measured, refused=True)
             scene.emit(Gap())
             return
         scene.step += 1
-        scene.emit(Backward(scene.step, site, loss, scene.models.modes(), scene.models.layout()))
+        scene.emit(Backward(scene.step, site, loss, scene.models.modes(), scene.models.layout(), on_device))
+        if scene.step < scene.attention.coasts_until:
+            self._retention.note_step(site, args)
+            return
         if measured is not None:
             with scene.measurement():
                 scene.emit(self._measure_after(site, loss, measured))
@@ -164,6 +194,8 @@ class BackwardPasses:
         scene.attention.open_tape()
         if scene.step >= scene.stopwatch.due:
             scene.stopwatch.begin(scene.step, Part.OPTIMIZER if self._optimizers.in_step else Part.OTHER)
+        self._retention.step_ended(site, args)
+        scene.plan()
 
     def _measure_after(self, site: Site | None, loss: float | None, measured: _Measured) -> MeasuredBackward:
         scene, walked = self._scene, measured.graph

@@ -19,6 +19,7 @@ from gradsleuth.facts.subjects import Site
 # `warnings` passes over frames whose file name holds both of these words when it counts `stacklevel`.
 # Our wrappers take this name, so that PyTorch's warnings still point at the user's line.
 WRAPPER_FILE = "<gradsleuth: as importlib._bootstrap>"
+OWN_FRAMES = 3  # At the least, from an observer of a call out to its caller: itself, the fuse and the wrapper.
 MOST_DECORATORS = 5  # Lines between the start of a function and its `def`.
 MOST_CALLERS = 4  # Enough to get from a model's call to the line that names the split.
 
@@ -52,6 +53,7 @@ class _Authors(dict[str, Author]):
 
 
 authors = _Authors()
+_new = tuple.__new__  # A named tuple's own is a function of Python's.
 
 
 def user_site(frame: FrameType | None = None) -> Site | None:
@@ -62,7 +64,7 @@ def user_site(frame: FrameType | None = None) -> Site | None:
         file = frame.f_code.co_filename
         author = authors[file]
         if author is Author.USER:
-            return Site(file, frame.f_lineno)
+            return _new(Site, (file, frame.f_lineno))
         if author is Author.PACKAGE and fallback is None:
             fallback = Site(file, frame.f_lineno)
         frame = frame.f_back

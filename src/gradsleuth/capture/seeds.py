@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -41,6 +42,7 @@ class Seeds:
 
     def install(self, patches: Patches) -> None:
         # TorchScript knows `manual_seed` itself by identity, and Numba and Dynamo know the other two that way.
+        self._scene.appointments.append(lambda: 0 if self._open else math.inf)
         if internals.offered("seeds", patches.fuse):
             patches.observe(torch.random, "_seed_custom_device", self._seeding("torch"))
         others = self._scene.attention.until_compiled

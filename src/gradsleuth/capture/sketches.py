@@ -34,6 +34,8 @@ class _Waiting:
 
 class Sketcher:
     def __init__(self) -> None:
+        self.elements = 0
+        """That it has read."""
         self._waiting: list[_Waiting] = []
         self._chunks = 0
 
@@ -46,6 +48,7 @@ class Sketcher:
         if not part.numel():
             operand.sketch = Sketch(0, 0.0, ())
             return operand
+        self.elements += part.numel()
         width = min(sums, max(part.numel() // ELEMENTS_PER_SUM, 1)) if data else sums
         width = width if part.is_floating_point() else 0
         if part.is_cpu:  # Small results that wait would split the heap's large free blocks, and it would grow.
@@ -135,5 +138,5 @@ def _patterns(device: torch.device, rows: int) -> tuple[Tensor, Tensor]:
 def _whole_patterns(device: torch.device) -> tuple[Tensor, Tensor]:
     """Odd multipliers, and signs. They come from a hash, so no generator is involved and every release agrees."""
     noise = bytearray(hashlib.shake_128(b"gradsleuth").digest(4 * CHUNK))
-    multipliers = (torch.frombuffer(noise, dtype=torch.int32) | 1).view(-1, SUMS)
-    return multipliers.to(device), multipliers.sign().float().to(device)
+    multipliers = torch.frombuffer(noise, dtype=torch.int32).bitwise_or_(1).view(-1, SUMS)
+    return multipliers.to(device), multipliers.float().sign_().to(device)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Hashable
 from pathlib import Path
 
 from gradsleuth.audit.auditor import Auditor
 from gradsleuth.audit.compiled import RegionAudit
-from gradsleuth.capture import internals, regions
+from gradsleuth.capture import clock, internals, regions
 from gradsleuth.capture.attachment import Attachment
 from gradsleuth.capture.patches import Patches
 from gradsleuth.facts.batches import Batch
@@ -33,6 +32,7 @@ RISKY_ELEMENTS = 1 << 22
 THOROUGH_ELEMENTS = 1 << 25
 MOST_KINDS = 4096  # Remembered.
 FIRST_UPDATES = 3  # Of each optimizer, and then its 4th, 16th, 64th and so on.
+EARLY_UPDATES = 16  # After which a slow model has to earn them.
 MOST_WINDOWS = 48  # Opened for optimizers' steps alone.
 MOST_SHAPES = 4  # Of a model's input, for training and again for evaluation.
 
@@ -42,8 +42,9 @@ _OF_PYTORCH = ("kernel/wrong-result", "kernel/saturated-sum", "kernel/overlappin
 class Agenda:
     def __init__(self, attachment: Attachment, *, thorough: bool) -> None:
         self.coverage = Coverage()
+        self.is_thrifty = not thorough
         self._scene, self._thorough = attachment.scene, thorough
-        self._started = time.monotonic()
+        self._age = clock.Age()
         self._due: dict[Hashable, int] = {}
         """The clock from which each kind of call is to be checked again."""
         self._checked: set[Hashable] = set()
@@ -78,13 +79,14 @@ class Agenda:
     def start_afresh(self) -> None:
         self._due = dict.fromkeys(self._due, 0)
         self._spent.clear()
+        self.is_thrifty = False
 
     @property
     def _clock(self) -> int:
         return max(self._scene.step, self._scene.updates) + 1
 
     def _can_afford(self, account: Phase | None, fixed: float) -> bool:
-        return self._spent[account] / 1e6 < fixed + SHARE * (time.monotonic() - self._started)
+        return self._spent[account] / 1e6 < fixed + SHARE * self._age()
 
 
 class Auditing:
@@ -150,6 +152,7 @@ class Auditing:
             return True
         is_power_of_four = not count & (count - 1) and count.bit_length() % 2
         wanted = count <= FIRST_UPDATES or (is_power_of_four and self._agenda.can_repeat())
+        wanted = wanted and (count <= EARLY_UPDATES or self._governor.grants_window())
         self._windows += bool(wanted)
         return bool(wanted) and self._windows <= MOST_WINDOWS
 

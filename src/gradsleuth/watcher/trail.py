@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections.abc import Callable
 from typing import Any
 
 from gradsleuth.analysis import source
+from gradsleuth.analysis.run import Run
 from gradsleuth.capture import conditions, updates
 from gradsleuth.capture.identity import IdentityMap
 from gradsleuth.capture.operations import Operations
@@ -15,7 +17,7 @@ from gradsleuth.capture.patches import Leave
 from gradsleuth.capture.scene import Scene
 from gradsleuth.facts.batches import Batch
 from gradsleuth.facts.findings import Place
-from gradsleuth.facts.loop import Backward, End, Fact, OptimizerBuilt, Update
+from gradsleuth.facts.loop import Backward, End, Fact, LateLosses, Update
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator, Phase, Tape
 from gradsleuth.facts.trail import Plain
@@ -25,40 +27,45 @@ from gradsleuth.watcher.governor import OWED_TAPES, TAPES
 from gradsleuth.watcher.series import Series
 
 MOST_OPERATIONS = 10_000  # Over the tapes that were not asked for: about 2 MB and a few seconds.
+MOST_ELEMENTS = 1 << 25  # Once so many have been sketched, no tape is begun that was not asked for.
 SPARE_OPERATIONS = 1_000  # While there are fewer, the opening tapes after the owed ones are kept too.
 OPENING_UPDATES = 2  # Of each optimizer: one that makes its state, and one that uses it.
 MOST_OPTIMIZERS = 8
 MOST_GROUPS = 8  # Of one optimizer, whose options are kept.
+MOST_WAITING = 4096
 DIGEST_STEPS = 1 << 14  # Batches are followed for longer only by chance.
 
 
 class Trail:
-    def __init__(self, scene: Scene, writer: Writer, deep_at: tuple[int, ...]) -> None:
+    def __init__(self, scene: Scene, run: Run, writer: Writer, deep_at: tuple[int, ...]) -> None:
         self._scene, self._writer = scene, writer
         self._asked = frozenset(deep_at)
         self._fuse = scene.fuse.spare("trail")
         self._file: TrailWriter | None = None
         self._operations: Operations | None = None
-        self._kept = self._optimizers = self._next_weights = 0
+        self._kept = self._elements = self._optimizers = self._next_weights = 0
         self._tape: Tape | None = None
         self._updates: IdentityMap[Any, int] = IdentityMap()
         self._stepping: updates.WholeStep | None = None
-        self._unhook: Callable[[], None] | None = None
         self._settings: dict[str, Plain] = {}
         self._generator: int | None = None
         self._rate: float | None = None
         self._batch: int | None = None
+        self._waiting: list[tuple[Any, ...]] = []
+        """Readings whose losses are still on an accelerator."""
         self._hearers: dict[type, Callable[[Any], None]] = {
             Backward: self._passed,
+            LateLosses: self._write_waiting,
             Update: self._updated,
             Batch: self._called,
             Tape: self._taped,
-            OptimizerBuilt: self._hook,
             End: self._ended,
         }
-        self._plotters, self._plotting = Series(scene, self._open).hearers, scene.fuse.spare("plots")
+        self._plotters, self._plotting = Series(scene, run, self._open).hearers, scene.fuse.spare("plots")
         scene.attention.inspectors.append(self._inspect)
         scene.after_pass.append(self._after_pass)
+        scene.before_update.append(functools.partial(self._fuse.run, self._update_begins))
+        scene.appointments.append(self._next_step)
 
     def hear(self, fact: Fact) -> None:
         plotter = self._plotters.get(type(fact))
@@ -67,15 +74,15 @@ class Trail:
         hearer = self._hearers.get(type(fact))
         if hearer is not None and self._writer.folder is not None:
             self._fuse.run(hearer, fact)
-        if type(fact) is End and self._unhook is not None:
-            self._unhook()
+
+    def _next_step(self) -> float:
+        return self._next_weights + 1 if self._is_on() and self._fuse.intact else math.inf
 
     def _open(self) -> TrailWriter:
         """Only training opens a file, so a loader's worker has none."""
         if self._file is None or self._file.pid != os.getpid():
             assert self._writer.folder is not None
             self._file, self._next_weights = TrailWriter(self._writer.folder, conditions.rank()), 0
-            self._hook(None)
         return self._file
 
     def _clock(self) -> int:
@@ -96,8 +103,19 @@ class Trail:
 
     def _passed(self, fact: Backward) -> None:
         digest = None if self._batch is None else float(self._batch % 16_777_213)  # Exact in float32.
-        self._open().reading(fact.step, fact.loss, self._rate, digest, None if fact.site is None else fact.site.line)
+        line = None if fact.site is None else fact.site.line
+        if (self._waiting or (fact.on_device and fact.loss is None)) and len(self._waiting) < MOST_WAITING:
+            self._waiting.append((fact.step, fact.loss, self._rate, digest, line))
+        else:
+            if self._waiting:
+                self._write_waiting(LateLosses([]))
+            self._open().reading(fact.step, fact.loss, self._rate, digest, line)
         self._rate = self._batch = None
+
+    def _write_waiting(self, fact: LateLosses) -> None:
+        waiting, self._waiting, late = self._waiting, [], {each.step: each.loss for each in fact.losses}
+        for step, loss, *others in waiting:
+            self._open().reading(step, late.get(step, loss), *others)
 
     def _taped(self, tape: Tape) -> None:
         self._tape = None if tape.refused else tape
@@ -130,7 +148,8 @@ class Trail:
         if self._operations is None or self._operations.taped is not attention.recorder.operators:
             step = self._scene.step + 1
             opening = step <= OWED_TAPES or (step <= TAPES and self._kept < SPARE_OPERATIONS)
-            if step not in self._asked and not (opening and self._kept < MOST_OPERATIONS):
+            has_room = self._kept < MOST_OPERATIONS and self._elements < MOST_ELEMENTS
+            if step not in self._asked and not (opening and has_room):
                 return None
             most = None if step in self._asked else MOST_OPERATIONS - self._kept
             self._operations = Operations(attention.recorder.operators, most)
@@ -143,14 +162,8 @@ class Trail:
             node = nodes.get(entry.sequence or 0) if entry.phase is Phase.BACKWARD else None
             made = node if node is not None and node.site is not None else entry
             operation.place, operation.module = _place(made.site), made.module
-        self._kept += len(found)
+        self._kept, self._elements = self._kept + len(found), self._elements + operations.elements
         self._open().tape(tape.step, [operation for _, operation in found], cut=operations.cut)
-
-    def _hook(self, _: object) -> None:
-        if self._unhook is None:
-            self._unhook = updates.before_each(
-                self._scene, lambda args, _: self._fuse.run(self._update_begins, args[0])
-            )
 
     def _update_begins(self, optimizer: Any) -> None:
         scene, count = self._scene, self._updates.get(optimizer)
@@ -158,7 +171,7 @@ class Trail:
         if count is None and self._optimizers >= MOST_OPTIMIZERS:
             return
         asked = self._clock() in self._asked or self._clock() + 1 in self._asked
-        if ((count or 0) < OPENING_UPDATES or asked) and self._is_on() and scene.is_ours():
+        if ((count or 0) < OPENING_UPDATES or asked) and self._is_on():
             if count is None:
                 self._write_options(optimizer)
             self._updates.set(optimizer, (count or 0) + 1)
@@ -187,6 +200,7 @@ class Trail:
 
     def _ended(self, _: End) -> None:
         if self._file is not None and self._is_on():
+            self._write_waiting(LateLosses([]))
             self._write_weights(self._clock())
             self._open().end(self._clock())
 
