@@ -13,11 +13,13 @@ from types import CodeType, FrameType, TracebackType
 
 import torch
 
+from gradsleuth.capture import internals
 from gradsleuth.facts.subjects import Site
 
 # `warnings` passes over frames whose file name holds both of these words when it counts `stacklevel`.
 # Our wrappers take this name, so that PyTorch's warnings still point at the user's line.
 WRAPPER_FILE = "<gradsleuth: as importlib._bootstrap>"
+OWN_FRAMES = 3  # At the least, from an observer of a call out to its caller: itself, the fuse and the wrapper.
 MOST_DECORATORS = 5  # Lines between the start of a function and its `def`.
 MOST_CALLERS = 4  # Enough to get from a model's call to the line that names the split.
 
@@ -117,8 +119,9 @@ def definition(function: Callable[..., object]) -> Site | None:
 
 def operator_definition(operator: torch._ops.OpOverload) -> Site | None:
     """Likewise, for an operator made by `torch.library.custom_op`."""
-    made = torch._library.custom_ops.OPDEFS.get(operator.name())
-    return None if made is None else definition(made._init_fn)
+    made = (internals.find("torch._library.custom_ops.OPDEFS") or {}).get(operator.name())
+    function = getattr(made, "_init_fn", None)
+    return None if function is None else definition(function)
 
 
 def code_site(code: CodeType | None) -> Site | None:
