@@ -111,7 +111,10 @@ for x, y in batches:
 seen.append(sys.gettrace() is trace)
 sys.settrace(previous)
 """,
-    "anomaly detection": "with torch.autograd.detect_anomaly():\n    for x, y in batches:\n        train_on(x, y)\nseen = 0",
+    "anomaly detection": """
+with torch.autograd.detect_anomaly():
+    seen = [train_on(x, y) for x, y in batches]
+""",
     "a subclass with a function handler": """
 seen = []
 class Logged(torch.Tensor):
@@ -178,6 +181,7 @@ for x, y in batches:
 """,
     "a thread that serves a copy": """
 from concurrent.futures import ThreadPoolExecutor
+train_on(*batches[0])
 served = copy.deepcopy(model).eval()
 def serve():
     with torch.no_grad():
@@ -191,6 +195,7 @@ seen = [job.result() for job in jobs]
 """,
     "threads that each train": """
 from concurrent.futures import ThreadPoolExecutor
+train_on(*batches[0])
 def train(own):
     stepper = torch.optim.Adam(own.parameters())
     for x, y in batches * 2:

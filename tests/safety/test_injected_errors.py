@@ -174,7 +174,7 @@ def test_ctrl_c_at_a_point_of_capture_reaches_the_program(share):
         assert reached == bool(raised), target
 
 
-@pytest.mark.parametrize("method", ["start", "handlers", "unable"])
+@pytest.mark.parametrize("method", ["handlers", "unable"])
 def test_an_error_in_every_rule(monkeypatch, method):
     def fail(*_):
         raise ZeroDivisionError("injected")

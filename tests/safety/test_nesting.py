@@ -87,11 +87,11 @@ def test_what_the_inner_block_cannot_check_is_listed():
 def test_threads_that_each_open_a_block_leave_pytorch_as_it_was():
     both = Barrier(2)
 
-    def work(_):
+    def work(trains):
         both.wait()
         with watch() as run:
             both.wait()
-            execute("for x, y in batches[:4]:\n    train_on(x, y)")
+            execute("for x, y in batches[:4]:\n    train_on(x, y)" * trains)
             both.wait()
         return run
 
