@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Callable
 from types import FrameType
@@ -25,6 +26,7 @@ from gradsleuth.facts.loop import Fact
 MOST_NODES = 100_000
 MOST_CAUSES = 4  # Errors that a framework raised one from another.
 
+_WHOLE_VIEWS = ("TBackward", "Transpose", "Permute", "View", "ReshapeAlias", "Squeeze", "Unsqueeze")
 _FREED = "backward through the graph a second time"
 _CHANGED = "modified by an inplace operation"
 _NO_GRAPH = r"of tensors does not require grad"
@@ -128,9 +130,10 @@ class Crashes:
                 break
         else:
             return None
-        address = None if tensor is None else address_of(tensor)
         sizes = re.search(r"\[([\d, ]*)\]\]", message)
         shape = tuple(map(int, re.findall(r"\d+", sizes[1]))) if sizes else ()
+        tensor = _changed_leaf(node, message, shape) if tensor is None else tensor
+        address = None if tensor is None else address_of(tensor)
         owners = (t.parameter for each, t in self._scene.registry.alive() if address and address_of(each) == address)
         write = None if address is None else self._timeline.writer_of(address)
         sites = self._timeline.taped_sites()
@@ -180,6 +183,19 @@ def _graph(stack: Stack) -> list[Any]:
     roots = next((f.f_locals["t_outputs"] for f, _ in stack if f.f_code.co_name == "_engine_run_backward"), ())
     nodes = [node for node in graph.walk(roots, MOST_NODES) if type(node).__name__ != "AccumulateGrad"]
     return sorted(nodes, key=lambda node: -node._sequence_nr())
+
+
+def _changed_leaf(node: Any, message: str, shape: tuple[int, ...]) -> torch.Tensor | None:
+    """torch 2.9 does not show a saved tensor that has changed. If it is a leaf or a view of one, the two share the
+    version that the error names."""
+    version = re.search(r"is at version (\d+)", message)
+    parents = [parent for parent, _ in node.next_functions if parent is not None]
+    for parent in parents:
+        if type(parent).__name__.startswith(_WHOLE_VIEWS):
+            parents += [above for above, _ in parent.next_functions if above is not None]
+    leaves = [parent.variable for parent in parents if type(parent).__name__ == "AccumulateGrad"]
+    alike = [t for t in leaves if version and t._version == int(version[1]) and t.numel() == math.prod(shape)]
+    return alike[0] if len(alike) == 1 else None
 
 
 def _went_through(earlier: Pass, sequence: int) -> bool:
