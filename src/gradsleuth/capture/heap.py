@@ -85,7 +85,7 @@ class Walk:
             gradient = values.gradient_of(thing) if thing._base is None and thing.is_leaf else None
             edges = [(".grad", ".grad", gradient)] if gradient is not None and gradient.requires_grad else []
         elif issubclass(kind, (types.ModuleType, type, types.FunctionType)):
-            edges = _definitions(thing) if is_users else _closure(thing) if foreign < MOST_FOREIGN else []
+            edges = _definitions(thing, layout) if is_users else _closure(thing) if foreign < MOST_FOREIGN else []
             foreign = 0 if is_users else foreign + 1
         elif issubclass(kind, (dict, *_SEQUENCES)):
             edges, share = _items(thing, kind)
@@ -161,12 +161,13 @@ def _file_of(thing: Any) -> str | None:
     return Layout(thing).file if issubclass(type(thing), type) else None
 
 
-def _definitions(thing: Any) -> list[Edge]:
+def _definitions(thing: Any, layout: Layout) -> list[Edge]:
     if type(thing) is types.FunctionType:
         code, defaults = thing.__code__, thing.__defaults__ or ()
         given = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(defaults), strict=False)
         return _closure(thing) + _dotted([*given, *vars(thing).items()])
-    members = vars(thing) if type(thing) is types.ModuleType else type.__getattribute__(thing, "__dict__")
+    # A module may be of a subclass, such as a lazy importer, which acts when it is asked for an attribute.
+    members = type.__getattribute__(thing, "__dict__") if issubclass(type(thing), type) else layout.members(thing)
     return _dotted(list(members.items()))
 
 
