@@ -1,4 +1,9 @@
+from dataclasses import replace
+
+import pytest
+
 from gradsleuth.facts.findings import Finding, Place, Severity
+from gradsleuth.record.state import Process, Record
 from gradsleuth.reports import terminal, text
 
 FINDING = Finding(
@@ -32,3 +37,19 @@ def test_the_terminal_neither_wraps_nor_reads_brackets_as_markup(capsys, monkeyp
     monkeypatch.delenv("FORCE_COLOR", raising=False)
     terminal.show(text.diagnostic(FINDING, "/project"), stderr=True)
     assert capsys.readouterr().err == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("change", "repeated"),
+    [
+        ({"step": 40, "details": ("gradient norm 1.2e-05",), "message": "hidden[0].weight is still there"}, False),
+        ({"details": ("gradient norm 0.3", "it is not contiguous")}, True),
+        ({"fix": "mend it otherwise"}, True),
+        ({"explains": ("the loss is flat",)}, True),
+        ({"key": "another"}, True),
+    ],
+)
+def test_a_finding_that_was_shown_is_repeated_in_full_only_if_more_than_its_figures_changed(change, repeated):
+    later = replace(FINDING, **change)
+    closing = text.plain(text.report(Record([Process({later.key: later})]), [FINDING]))
+    assert later.message in closing and ("fix:" in closing) == repeated

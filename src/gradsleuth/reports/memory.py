@@ -29,9 +29,7 @@ _VERDICTS = {
 
 def report(record: Record, shown: Collection[Finding] = ()) -> list[Line]:
     """Findings in `shown` are on the screen already."""
-    lines: list[Line] = []
-    for finding in record.findings:
-        lines += [*text.diagnostic(finding, record.directory, brief=finding in shown), []]
+    lines = text.diagnostics(record, shown)
     profiles = [process.profile for process in record.processes if process.profile and process.profile.devices]
     alarmed = any(f.severity is not Severity.NOTE and f.rule != "memory/out-of-memory" for f in record.findings)
     if not profiles:

@@ -21,6 +21,7 @@ MOST_RULES = 4  # Named for one reason.
 
 # Control characters but the tab, line separators, and the marks that reorder text.
 _CONTROLS = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_FIGURE = re.compile(r"(?<![\w.])-?\d+(?:[,.]\d+)*(?:e[+-]?\d+)?(?: [kMG]?B\b)?")
 
 
 def harmless(words: str) -> str:
@@ -71,11 +72,23 @@ def diagnostic(finding: Finding, directory: str | None, *, brief: bool = False) 
 
 
 def report(record: Record, shown: Collection[Finding] = ()) -> list[Line]:
-    """Findings in `shown` are on the screen already, and get only their heading again."""
+    return diagnostics(record, shown) + closing(record)
+
+
+def diagnostics(record: Record, shown: Collection[Finding]) -> list[Line]:
+    """Findings in `shown` are on the screen already. Unless more than figures has changed, they get only a heading."""
+    known = set(map(_gist, shown))
     lines: list[Line] = []
     for finding in record.findings:
-        lines += [*diagnostic(finding, record.directory, brief=finding in shown), []]
-    return lines + closing(record)
+        lines += [*diagnostic(finding, record.directory, brief=_gist(finding) in known), []]
+    return lines
+
+
+def _gist(finding: Finding) -> tuple[str, ...]:
+    """All that is printed under the heading. Figures are left out, but for those in the fix and the lines' numbers."""
+    places = (f"{place.file}:{place.line}" for place in finding.related)
+    words = (*finding.details, *finding.explains, *(place.label for place in finding.related))
+    return (finding.key, finding.severity, finding.fix, *places, *(_FIGURE.sub("#", each) for each in words))
 
 
 def closing(record: Record) -> list[Line]:
