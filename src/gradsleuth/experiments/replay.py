@@ -20,6 +20,7 @@ from gradsleuth.facts.experiments import Alteration, Effect, Footprint, Replay, 
 from gradsleuth.facts.tape import Value
 
 ROUNDING = 64 * torch.finfo(torch.float32).eps  # Of the largest element. Subtracting a global maximum leaves less.
+_TAKES_ONLY_A_SHAPE = ("_like", "new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided")
 
 Memory = dict[int | None, tuple[UntypedStorage, int]]
 """Each storage, with the byte of the original that it begins at."""
@@ -94,6 +95,8 @@ class _Replayer:
     def _execute(self, step: Step) -> None:
         entry = step.entry
         touched = [v for v in self.variants if v.alive and any(value.storage in v.memory for value in entry.inputs)]
+        if entry.name.endswith(_TAKES_ONLY_A_SHAPE):
+            touched = []  # Two results of `empty_like`, as in dropout, would differ by whatever was in their memory.
         if entry.is_view:
             for variant in touched:
                 self._trace(step, variant)

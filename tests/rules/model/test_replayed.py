@@ -117,6 +117,12 @@ def test_leak_is_located(name):
     assert_found(LEAKS[name], "model/future-leak")
 
 
+def test_dropout_before_a_leak_is_not_blamed_for_it():
+    forward = "hidden = F.dropout(hidden, 0.2)\nhidden = self.layer(hidden.mT).mT  # here"
+    finding = assert_found(language_model("nn.Conv1d(8, 8, 3, padding=1)", forward), "model/future-leak")
+    assert "conv" in finding.evidence["operator"]
+
+
 @pytest.mark.parametrize("name", CORRECT)
 def test_correct_program_is_replayed_and_left_alone(name):
     run = assert_silent(CORRECT[name])
