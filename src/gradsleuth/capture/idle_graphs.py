@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradsleuth.capture import anatomy, census, graph, values
+from gradsleuth.capture import anatomy, autopsy, census, graph, values
 from gradsleuth.capture.scene import Scene
-from gradsleuth.capture.timeline import node_of
+from gradsleuth.capture.timeline import address_of, node_of
 from gradsleuth.facts.batches import Batch
 from gradsleuth.facts.holders import NODE_BYTES, Census, Holder, IdleGraphs
 from gradsleuth.facts.subjects import Site
@@ -27,12 +29,20 @@ class _Line:
     calls: int = 0
     most_alive: int = 0
     size: int = 0
+    """Of a graph, without the model's input, which is there with or without it."""
+    input_size: int = 0
+    inputs_vary: bool = False
     used: bool = False
     told: tuple[int, int, bool] | None = None
     canaries: dict[int, weakref.ref[_Canary]] = field(default_factory=dict)
     """By the sequence number of the node."""
     holder: Holder | None = None
     files: tuple[str, ...] = ()
+
+    @property
+    def cost(self) -> int:
+        """Graphs that pile up do keep their inputs alive, unless those are the same every time."""
+        return self.size + self.input_size * (self.inputs_vary and self.most_alive >= SEVERAL)
 
 
 class _Canary:
@@ -70,7 +80,9 @@ class Idle:
             line = self._lines.setdefault(key, _Line(batch, batch.step))
             if not line.calls or (not fed and batch.shape[:1] > line.batch.shape[:1]):
                 count, saved = census.graph_size(nodes)
-                line.batch, line.size = batch, saved + count * NODE_BYTES
+                line.input_size = min(_saved_input(nodes, batch), saved)
+                line.batch, line.size = batch, saved - line.input_size + count * NODE_BYTES
+        line.inputs_vary |= batch.digest is None or batch.digest != line.batch.digest
         line.calls, self.pending = line.calls + 1, True
         if len(line.canaries) == SEVERAL > line.most_alive - 1:
             self._find_holder(line)
@@ -87,7 +99,7 @@ class Idle:
                 continue
             if step < line.since + PATIENCE and not ending:
                 self.pending = True
-            elif line.told != (state := (line.most_alive, line.size, line.used)):
+            elif line.told != (state := (line.most_alive, line.cost, line.used)):
                 line.told, batch = state, line.batch
                 self._scene.emit(
                     IdleGraphs(
@@ -96,7 +108,7 @@ class Idle:
                         batch.mode.training,
                         line.calls,
                         line.most_alive,
-                        line.size,
+                        line.cost,
                         training_size,
                         line.used,
                         line.holder,
@@ -111,6 +123,15 @@ class Idle:
             counts = [(holder.graphs.evaluations, holder) for holder in taken.holders if holder.graphs]
             count, holder = max(counts, key=lambda pair: pair[0], default=(0, None))
             line.holder, line.files = holder if count > 1 else None, taken.files
+
+
+def _saved_input(nodes: list[Any], batch: Batch) -> int:
+    """The bytes of the call's first input, if the graph holds it. It is known by its size, as it may be reshaped."""
+    elements = math.prod(batch.shape)
+    behind = itertools.islice(census.oldest_first(nodes, set()), census.MOST_NODES)
+    saved = (tensor for node, _, _ in behind for tensor in autopsy.everything_saved(node))
+    dense = (tensor for tensor in saved if address_of(tensor) is not None and not tensor.requires_grad)
+    return next((elements * tensor.element_size() for tensor in dense if tensor.numel() == elements), 0)
 
 
 def _follow(line: _Line, nodes: list[Any]) -> None:

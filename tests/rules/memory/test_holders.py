@@ -217,6 +217,39 @@ def test_an_evaluation_explains_the_graphs_that_it_leaves():
     assert [each.severity for each in assert_silent(code.format("score.item()")).findings] == ["note"]
 
 
+WIDE = """
+wide, features, scores = nn.Linear(1024, 3), torch.randn(640, 1024), []
+optimizer = torch.optim.SGD(wide.parameters(), lr=0.1)
+for epoch in range(8):
+    wide.train()
+    optimizer.zero_grad()
+    loss_fn(wide(features), labels).backward()
+    optimizer.step()
+    wide.eval()
+    scores.append(wide({}).mean(){})  # here
+"""
+
+
+def test_an_input_is_part_of_a_graphs_size_only_if_the_graph_keeps_it_alive():
+    assert not watched(WIDE.format("features", ".item()")).findings
+    assert all(each.evidence.get("bytes_a_call", 0) < 100_000 for each in watched(WIDE.format("features", "")).findings)
+    finding = assert_found(WIDE.format("torch.randn(640, 1024)", ""), "memory/evaluation-builds-graphs")
+    assert finding.evidence["bytes_a_call"] == pytest.approx(640 * 1024 * 4, rel=0.01)
+
+
+def test_a_small_evaluation_does_not_hide_a_large_one_on_the_same_line():
+    code = """
+    def score(parts):
+        return [model(inputs.repeat(8, 1)) for _ in range(parts)]  # here
+    for x, y in batches[:12]:
+        train_on(x, y)
+    model.eval()
+    score(8)
+    score(1)
+    """
+    assert assert_found(code, "memory/evaluation-builds-graphs").evidence["graphs_alive"] == 8
+
+
 def test_hooks_explain_what_they_collect_and_one_for_each_unit_is_no_pile():
     store = "model[1].register_forward_hook(lambda layer, given, output: seen.append(output))  # here"
     assert assert_found(loop("seen = []", store), "memory/hooks-pile-up").explains
@@ -269,6 +302,9 @@ class Touchy(list):
     def __iter__(self): calls.append("iter")
     def __len__(self): calls.append("len")
     def __getattribute__(self, name): calls.append(name)
+class Lazy(type(collections)):
+    def __getattribute__(self, name): calls.append(name)
+lazy = Lazy("heavy")
 def block(x):
     calls.append("block")
     return model[0](x).exp()

@@ -29,8 +29,9 @@ from __future__ import annotations
 from gradsleuth.analysis import naming
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.holders import IdleGraphs
+from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import holding, wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.contract import Rule, Table, hears
 
 SEVERAL = 4  # Graphs alive at once. A loop that rebinds its variable keeps two.
 NOTE_BYTES = 256 << 10  # A smaller graph costs nothing that anyone would see.
@@ -41,19 +42,27 @@ class EvaluationBuildsGraphs(Rule):
     name = "memory/evaluation-builds-graphs"
     explains = ("memory/graphs-kept", "memory/growth", "memory/view-pins-storage")
 
+    def start(self) -> None:
+        self._worst = Table[Site | None, tuple[bool, int]](lambda: (False, 0))
+
     @hears(IdleGraphs)
     def idle(self, fact: IdleGraphs) -> None:
         at, held = fact.stack[0] if fact.stack else None, fact.size * fact.alive
         if fact.used:
             self.withdraw(at)
+            self._worst.pop(at, None)
             return
         evaluates = not fact.training or naming.held_out_name(fact.stack, None) is not None
         piles = fact.alive >= SEVERAL and held >= (holding.MEGABYTE if evaluates else LARGE_BYTES)
         towers = evaluates and fact.size >= max(LARGE_BYTES, 2 * fact.training_size) and fact.training_size > 0
         if not (piles or towers or (evaluates and held >= NOTE_BYTES)):
             return
+        if (piles or towers, held) < self._worst[at]:  # The line has several callers.
+            return
+        self._worst[at] = (piles or towers, held)
         stored_at, related = holding.lines(fact.holder, fact.files) if fact.holder else (None, [])
-        details = [f"no backward pass has reached any of its {fact.calls:,} calls from this line"]
+        calls = "its call" if fact.calls == 1 else f"any of the {fact.calls:,} calls that were followed"
+        details = [f"no backward pass has reached {calls} from this line"]
         if fact.alive >= SEVERAL:
             through = f", through {fact.holder.example}" if fact.holder else ""
             details.append(f"{fact.alive:,} graphs, {wording.size(held)} in all, were alive at once{through}")
