@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import torch
 from torch.compiler import is_compiling
 
+from gradsleuth.capture import internals
 from gradsleuth.capture.frames import WRAPPER_FILE, hide_our_frames
 from gradsleuth.capture.imports import ImportHook
 
@@ -28,6 +29,7 @@ Enter = Callable[[list[Any], dict[str, Any]], Leave | None]
 DEAD_DEVICE = "device-side assert"
 FAILED: Any = object()
 _ABSENT: Any = object()
+_DEBUGGERS = ("bdb", "pdb")  # They quit and restart by raising an error wherever the program stands.
 _bypassing: list[int] = []
 
 
@@ -48,7 +50,7 @@ class Fuse:
         try:
             return function(*args)
         except Exception as error:
-            if _comes_from_a_signal(error):
+            if _comes_from_a_signal(error) or type(error).__module__ in _DEBUGGERS:
                 raise
             if isinstance(error, RuntimeError) and DEAD_DEVICE in str(error):
                 return None  # The program's fault. The device repeats it to whoever asks next.
@@ -60,7 +62,8 @@ class Fuse:
 def _comes_from_a_signal(error: Exception) -> bool:
     """A handler runs wherever the program happens to be, and what it raises is the user's to catch."""
     handlers = (signal.getsignal(number) for number in signal.valid_signals())
-    codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}
+    functions = (getattr(handler, "func", handler) for handler in handlers if callable(handler))
+    codes = {getattr(each if inspect.isroutine(each) else type(each).__call__, "__code__", None) for each in functions}
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
@@ -91,6 +94,22 @@ def observed(original: Callable[..., T], enter: Enter, fuse: Fuse) -> Callable[.
     return wrapper
 
 
+def as_hook(function: Callable[..., None], fuse: Fuse) -> Callable[..., None]:
+    """`function`, as safe to hand to PyTorch as a wrapper."""
+
+    def hook(*args: Any) -> None:
+        if is_compiling() or (_bypassing and threading.get_ident() in _bypassing):
+            return
+        try:
+            fuse.run(function, *args)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+
+    disguise(hook)
+    return hook
+
+
 _signature = functools.lru_cache(maxsize=256)(inspect.signature)
 
 
@@ -118,6 +137,8 @@ def _disguised(code: CodeType) -> CodeType:
 
 def never_compile(code: CodeType, *, nor_its_callees: bool) -> None:
     """After a graph break, Dynamo takes every new frame for one to compile. It must not take ours."""
+    if internals.lacks("frames"):
+        return  # Then capture ends if the program compiles.
     frames: Any = torch._C._dynamo.eval_frame
     action = frames._FrameAction
     callees = action.SKIP if nor_its_callees else action.DEFAULT
@@ -190,7 +211,6 @@ class Patches:
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
         previous = vars(owner).get(name, _ABSENT)
-        setattr(owner, name, value)
 
         def undo() -> None:
             if vars(owner).get(name) is not value:
@@ -200,7 +220,8 @@ class Patches:
             else:
                 setattr(owner, name, previous)
 
-        self.on_undo(undo)
+        self.on_undo(undo)  # First, since Ctrl-C may come in between.
+        setattr(owner, name, value)
 
     def on_undo(self, undo: Callable[[], object]) -> None:
         self._undo.append(undo)

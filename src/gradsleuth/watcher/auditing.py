@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gradsleuth.audit.auditor import Auditor
 from gradsleuth.audit.compiled import RegionAudit
-from gradsleuth.capture import clock, regions
+from gradsleuth.capture import clock, internals, regions
 from gradsleuth.capture.attachment import Attachment
 from gradsleuth.capture.patches import Patches
 from gradsleuth.facts.batches import Batch
@@ -42,6 +42,7 @@ _OF_PYTORCH = ("kernel/wrong-result", "kernel/saturated-sum", "kernel/overlappin
 class Agenda:
     def __init__(self, attachment: Attachment, *, thorough: bool) -> None:
         self.coverage = Coverage()
+        self.is_thrifty = not thorough
         self._scene, self._thorough = attachment.scene, thorough
         self._age = clock.Age()
         self._due: dict[Hashable, int] = {}
@@ -78,6 +79,7 @@ class Agenda:
     def start_afresh(self) -> None:
         self._due = dict.fromkeys(self._due, 0)
         self._spent.clear()
+        self.is_thrifty = False
 
     @property
     def _clock(self) -> int:
@@ -105,6 +107,8 @@ class Auditing:
 
     def start(self) -> None:
         scene, auditor, fuse = self._attachment.scene, self._auditor, self._patches.fuse
+        if self._rules and not internals.offered("kernel audit", fuse):
+            return
         auditor.checks_pytorch = not self._rules.isdisjoint(_OF_PYTORCH)
         auditor.reruns_extensions = "kernel/ignores-layout" in self._rules
         auditor.may_rerun = may_rerun = "compiled" in self._settings.audit
