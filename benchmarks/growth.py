@@ -28,7 +28,8 @@ def sizes(workload: str) -> None:
         seconds = watched.start - plain.start + TIMED * (watched.step - plain.step)
         print(
             f"{size:,} {workload}: {UNTIMED + TIMED} steps of {plain.step:.2f} s take {seconds:.1f} s more,",
-            f"{(watched.peak - plain.peak) / 1e6:.0f} MB more at the peak, and a record of {watched.record / 1e6:.1f} MB",
+            f"{(watched.peak - plain.peak) / 1e6:.0f} MB more at the peak,",
+            f"and a record of {watched.record / 1e6:.1f} MB",
         )
         print("".join(line for line in watched.errors.splitlines(True) if "sampled" in line), end="", flush=True)
 

@@ -54,9 +54,9 @@ def outcome(name):
 def test_only_looks_and_sketches_of_the_weights_wait_for_the_device():
     waits = {int(step) for step in re.findall(r"\d+", outcome("counted").error)}
     looks = {step + offset for step in (32, 64, 128, 256) for offset in range(6)}
-    sketches = {49, 97, 193}
+    sketches = {25, 49, 97, 193}
     assert waits >= {1, 2, 3, 128, 256}
-    assert {step for step in waits if step >= 32} <= looks | sketches
+    assert {step for step in waits if step > 21} <= looks | sketches
     assert not alarms(outcome("counted"))
 
 

@@ -23,7 +23,7 @@ from gradsleuth.facts.tape import Operator
 
 MOST_ASIDE_OPERATORS = 3_000  # Taped of an evaluation: some batches of a small model, or one of a large one.
 
-_CLIPPING = torch.nn.utils.clip_grad.__file__  # Its `no_grad` begins no evaluation.
+_UPDATING = (*torch.optim.__path__, *torch.nn.utils.__path__)  # A `no_grad` of these begins no evaluation.
 
 Guest = Callable[[Patches], None]
 """Puts patches of its own in place. It is called again after each time that they were lifted."""
@@ -49,6 +49,8 @@ class Attention:
         self.aside = False
         """The open tape is of an evaluation, and belongs to no step."""
         self.earlier_creators: dict[int, Operator] = {}
+        self.sampled: dict[str, None] = {}
+        """What was too large to look at whole, for the report to say."""
         self.reads = Reads(registry)
         self.tape_fuse = tape_fuse
         self.expects_training = False
@@ -129,7 +131,7 @@ class Attention:
             if self.recorder is not None:
                 self.aside, self.recorder.most_operators = True, MOST_ASIDE_OPERATORS
 
-    def close_tape(self) -> None:
+    def close_tape(self, obstacle: str = "") -> None:
         recorder, self.recorder = self.recorder, None
         aside, self.aside = self.aside, False
         if self._interceptor is not None:
@@ -141,7 +143,9 @@ class Attention:
             self.tape_fuse.run(recorder.close)
         if recorder is not None and not aside:
             self.earlier_creators, self._elders = recorder.creators, recorder.elders
-            obstacle = f"a step ran more than {MOST_OPERATORS:,} operators" if recorder.overflowed else ""
+            if recorder.overflowed:
+                obstacle = f"a step ran more than {MOST_OPERATORS:,} operators"
+                self.sampled[f"{obstacle}: only the first of them were audited"] = None
             self._budget.taped(len(recorder.operators), recorder.allocated(), obstacle)
 
     def _open_tape(self) -> None:
@@ -221,8 +225,12 @@ class Attention:
                 return
         elif self.recorder is not None:
             self._grad_mode_set(args, kwargs)
-        if not (self.following or self._paused or sys._getframe(OWN_FRAMES).f_code.co_filename == _CLIPPING):
-            self.on_grad_off(args, kwargs)
+        if not (self.following or self._paused):
+            caller = sys._getframe(OWN_FRAMES)
+            if caller.f_code.co_name == "decorate_context":
+                caller = caller.f_back or caller
+            if not caller.f_code.co_filename.startswith(_UPDATING):
+                self.on_grad_off(args, kwargs)
 
     def _grad_mode_set(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         if self.recorder is not None and torch.is_grad_enabled():

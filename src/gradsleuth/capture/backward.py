@@ -63,6 +63,8 @@ class BackwardPasses:
             if accumulates and self._graph is not None:
                 with scene.measurement():
                     self._graph.add(roots)
+                if not self._graph.whole:
+                    self._give_up_tape()
             return None if accumulates else self._differentiate(roots)
         if accumulates and scene.is_ours():
             return self._begin_step(args)
@@ -121,9 +123,17 @@ class BackwardPasses:
             if scene.step or scene.attention.recorder is not None:
                 recent = self._differentiated if len(self._differentiated or ()) < 1_000_000 else None
                 self._differentiated = (recent or set()) | {node._sequence_nr() for node in nodes}
+            if not nodes.whole:
+                self._give_up_tape()
             if scene.attention.recorder is not None:
                 hooks.protect(nodes)
         return lambda _: hooks.release()
+
+    def _give_up_tape(self) -> None:
+        """What has not been walked cannot be shielded from the interceptor."""
+        reason = f"a step's graph is over {graph.MOST_DEPTH:,} nodes deep, or has over {graph.MOST_NODES:,}"
+        self._scene.attention.sampled[f"{reason}: only its latest nodes were walked"] = None
+        self._scene.attention.close_tape(reason)
 
     def _measure_before(self, roots: Sequence[Any]) -> _Measured:
         scene = self._scene
@@ -134,6 +144,9 @@ class BackwardPasses:
             if recorder is not None:
                 recorder.custom.leave()
             walked.add(roots)
+            if not walked.whole:
+                self._give_up_tape()
+                recorder = None
             if recorder is not None and not taping:
                 walked.protect(graph.walk(roots))
             self._optimizers.refresh_all()
@@ -213,7 +226,7 @@ class BackwardPasses:
                 written.add(parameter)
                 gradient = values.gradient_of(tensor) if tensor is not None and new is not None else None
                 # Under `no_sync` the gradient is whole, and its elements are not those of the shard.
-                if gradient is not None and parameter.optimizers and not parameter.sharded:
+                if gradient is not None and parameter.optimizers and not parameter.sharded and tracked.sampled:
                     tracked.mask.note_computed(gradient)
         differentiated, self._differentiated = self._differentiated, None
         return MeasuredBackward(
@@ -237,7 +250,7 @@ class BackwardPasses:
 
     def _emit_tape(self, site: Site | None, measured: _Measured, *, refused: bool) -> None:
         scene, recorder, walked = self._scene, measured.recorder, measured.graph
-        if recorder is None or recorder.overflowed or not scene.attention.tape_fuse.intact:
+        if recorder is None or recorder.overflowed or not walked.whole or not scene.attention.tape_fuse.intact:
             return
         tape = Tape(
             scene.step + refused,

@@ -19,6 +19,7 @@ from gradsleuth.capture.timeline import Timeline, address_of, node_of
 from gradsleuth.facts.holders import Graphs, Holder
 from gradsleuth.facts.subjects import Site
 
+LONG_RUN = 3_000  # Steps.
 MOST_NODES = 4_000  # Walked behind one holder, in about 40 ms.
 ALL_NODES = 12_000
 MOST_HOLDERS = 48  # Reported: those with graphs, then the largest.
@@ -140,7 +141,9 @@ class Count:
         timeline = self._timeline
         nodes, saved = collections.Counter[int](), collections.Counter[int]()
         joints: list[Site | None] = []
-        evaluations, limit = 0, min(MOST_NODES, max(ALL_NODES - len(self._nodes), MOST_NODES // 20))
+        # Censuses add up along a growing chain, and it must not be seen deeper than `graph.MOST_DEPTH` explains.
+        most = MOST_NODES if self._timeline.step < LONG_RUN else MOST_NODES // 10
+        evaluations, limit = 0, min(most, max(ALL_NODES - len(self._nodes), MOST_NODES // 20))
         walked = list(itertools.islice(oldest_first(place.heads, self._nodes), limit))
         several = len({timeline.step_of(sequence) for _, sequence, _ in walked}) > 1
         for node, sequence, parents in walked:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import heapq
+import itertools
 import math
 import sys
 from collections.abc import Callable, Iterable
@@ -20,6 +22,10 @@ from gradsleuth.facts.tape import CustomBackward, CustomCall, Node, Operator, Va
 
 Gradients = tuple[Tensor | None, ...]
 
+# PyTorch frees a node that Python has seen by recursion, at some 250 bytes of stack each. 8 MB end near 35,000.
+MOST_DEPTH = 6_000
+MOST_NODES = 100_000
+
 _UNFLATTENING = ("ViewBackward0", "AsStridedBackward0")
 
 
@@ -29,10 +35,23 @@ class Edge(NamedTuple):
     node: Any
 
 
-def walk(roots: Iterable[Any], most: int = sys.maxsize) -> list[Any]:
+class Nodes(list[Any]):
+    whole = True
+    """False for a graph beyond the caps, of which these are the latest nodes."""
+
+
+def walk(roots: Iterable[Any], most: int = sys.maxsize) -> Nodes:
     """Every node behind these tensors or gradient edges, each once, or at least the first `most`."""
-    found = list(dict.fromkeys(node for node in map(_node_of, roots) if node is not None))
-    seen = set(found)
+    heads = list(dict.fromkeys(node for node in map(_node_of, roots) if node is not None))
+    found = _by_breadth(heads, min(most, MOST_DEPTH))
+    if len(found) < MOST_DEPTH or most <= MOST_DEPTH:
+        return found
+    found = _latest_first(heads)
+    return _by_breadth(heads, most) if found.whole else found
+
+
+def _by_breadth(heads: list[Any], most: int) -> Nodes:
+    found, seen = Nodes(heads), set(heads)
     for node in found:
         if len(found) >= most:
             break
@@ -40,6 +59,22 @@ def walk(roots: Iterable[Any], most: int = sys.maxsize) -> list[Any]:
             if parent is not None and parent not in seen:
                 seen.add(parent)
                 found.append(parent)
+    return found
+
+
+def _latest_first(heads: list[Any]) -> Nodes:
+    """In this order a node comes after all that use it, so the longest way to it is known."""
+    depths, order, found = dict.fromkeys(heads, 0), itertools.count(), Nodes()
+    queue = sorted((-node._sequence_nr(), next(order), node) for node in heads)
+    while queue and found.whole:
+        node = heapq.heappop(queue)[2]
+        found.append(node)
+        found.whole = depths[node] < MOST_DEPTH and len(found) < MOST_NODES
+        for parent, _ in node.next_functions:
+            if parent is not None:
+                if parent not in depths:
+                    heapq.heappush(queue, (-parent._sequence_nr(), next(order), parent))
+                depths[parent] = max(depths.get(parent, 0), depths[node] + 1)
     return found
 
 
@@ -75,7 +110,7 @@ class Graph:
         self.reached: dict[Tracked, Use] = {}
         self.written: set[Tracked] = set()
         self.sequences: set[int] = set()
-        self.tapped = False
+        self.tapped, self.whole = False, True
         self.nodes: list[Node] = []
         self.custom_backwards: list[CustomBackward] = []
         self._registry, self._fuse, self._recorder, self._earlier = registry, fuse, recorder, earlier
@@ -85,6 +120,7 @@ class Graph:
 
     def add(self, roots: Iterable[Any]) -> None:
         nodes = walk(roots)
+        self.whole &= nodes.whole
         for node in nodes:
             tracked = None if node in self._leaves else self._parameter_at(node)
             if tracked is not None:
@@ -94,7 +130,7 @@ class Graph:
         for node in nodes:
             if _leaf(node) is None:
                 self._note_uses(node)
-        if self._recorder is not None:
+        if self._recorder is not None and self.whole:
             self._describe(nodes, self._recorder)
 
     def protect(self, nodes: Iterable[Any]) -> None:

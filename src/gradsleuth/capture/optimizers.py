@@ -355,7 +355,7 @@ def _hold(held: Held, group: list[Tracked]) -> None:
 
 
 def _gradient_samples(group: list[Tracked]) -> dict[Tracked, Tensor | None]:
-    gradients = {tracked: tracked.gradient() for tracked in group if tracked.gradient is not None}
+    gradients = {tracked: tracked.gradient() for tracked in group if tracked.gradient is not None and tracked.sampled}
     return {tracked: values.sample(gradient) for tracked, gradient in gradients.items() if gradient is not None}
 
 

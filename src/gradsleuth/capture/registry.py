@@ -26,6 +26,8 @@ class Tracked:
     """Its `.grad` at the latest look."""
     weights: Weights = field(default_factory=Weights)
     mask: Mask = field(default_factory=Mask)
+    sampled: bool = True
+    """Its weights are followed, and not only its gradient's norm."""
     members: list[Tracked | None] = field(default_factory=list)
     """For a flat parameter of FSDP's, what each of its stretches is. None stands for padding."""
 

@@ -19,11 +19,16 @@ from gradsleuth.capture.patches import Fuse
 from gradsleuth.capture.program import Program
 from gradsleuth.capture.registry import Registry, Tracked
 from gradsleuth.capture.stopwatch import Stopwatch
+from gradsleuth.capture.weights import Weights
 from gradsleuth.facts.loop import Fact
 from gradsleuth.facts.measurements import Gap, Gradient, Look
 from gradsleuth.facts.subjects import Optimizer, Site
 from gradsleuth.facts.tape import CustomCall
 
+MOST_WEIGHTS = 2_000  # Tensors whose values are followed. Each takes about 0.3 ms of a measured step, and 16 kB.
+
+_SAMPLED = f"there are over {MOST_WEIGHTS:,} parameter tensors: only about that many were checked for moving"
+_GOLDEN = 0.6180339887  # Its multiples spread evenly, in step with no repeating block of layers.
 _internals: Any = torch._C
 _HAS_CUDA = torch.backends.cuda.is_built()
 
@@ -159,7 +164,7 @@ class Scene:
         """At `group`, or at every active parameter. Call it inside `measurement`."""
         alive = [(t, t.get()) for t in (list(self.registry.active) if group is None else group)]
         look = Look([tracked.parameter for tracked, _ in alive], {})
-        present = []
+        present, share = [], MOST_WEIGHTS / max(len(self.registry.active), 1)
         for tracked, tensor in alive:
             if tensor is None:
                 continue
@@ -168,7 +173,11 @@ class Scene:
                 tracked.gradient = None
             else:
                 present.append((tracked, gradient))
-            moved = tracked.weights.look(tensor) if weights else None
+            # One that no optimizer holds is acquitted only by moving.
+            if weights and tracked.parameter.serial * _GOLDEN % 1 > share and tracked.parameter.optimizers:
+                tracked.sampled, tracked.weights = False, Weights()
+                self.attention.sampled[_SAMPLED] = None
+            moved = tracked.weights.look(tensor) if weights and tracked.sampled else None
             if moved is not None:
                 look.moved[tracked.parameter] = moved
         for (tracked, gradient), norm in zip(present, values.norms([g for _, g in present]), strict=True):

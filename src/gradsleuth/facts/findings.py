@@ -99,3 +99,5 @@ class Summary:
     """Findings that a comment has set aside."""
     stopped_by: str | None = None
     """The rule whose finding made `--stop-on` end the training."""
+    sampled: str = ""
+    """What was too large to look at whole."""

@@ -170,6 +170,8 @@ def _watched(summary: Summary) -> Iterator[str]:
             f"{summary.with_gradient} of {count(summary.parameters, 'parameter')} received gradients, "
             f"and {summary.moved} of those moved"
         )
+    if summary.sampled:
+        yield f"sampled, since {summary.sampled}"
     if summary.kinds_of_call:
         yield f"audited {summary.audited_kinds:,} of {count(summary.kinds_of_call, 'kind')} of operator call"
     if summary.first_loss is not None and summary.last_loss is not None:

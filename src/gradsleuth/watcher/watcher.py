@@ -242,6 +242,7 @@ class Watcher:
             audited_kinds=run.audit.checked,
             ignored=self._panel.ignored,
             stopped_by=self._stopping.cause,
+            sampled="; ".join(self._attention.sampled),
         )
         self.writer.status(summary, not_checked)
         self._resources.write(running=ending == "running")

@@ -1,0 +1,75 @@
+"""Long runs stay bounded, and what is too large is sampled, with a word in the report."""
+
+import gc
+import sys
+
+import pytest
+from programs import LOOP, alarms, assert_silent, execute, run_with_report, script, watched
+
+import gradsleuth
+from gradsleuth.capture import attention, graph, recorder, scene
+
+CHAIN = """
+for x, y in batches[:{steps}]:
+    optimizer.zero_grad()
+    hidden = model(x)
+    for _ in range({length}):
+        hidden = -hidden
+    loss_fn(hidden, y).backward()
+    optimizer.step()
+"""
+MANY = """
+model = nn.Sequential(model, *[nn.LayerNorm(3) for _ in range(20)])
+optimizer = torch.optim.Adam(model.parameters())
+"""
+
+
+def test_a_graph_that_is_too_deep_is_walked_in_part(monkeypatch):
+    monkeypatch.setattr(graph, "MOST_DEPTH", 50)
+    run = assert_silent(CHAIN.format(steps=12, length=60))
+    assert "only its latest nodes were walked" in str(run)
+    assert "4 of 4 parameters received gradients" in str(run)
+    assert "nodes deep" in next(entry.reason for entry in run.not_checked if entry.rule == "gradient/dead-term")
+    uncleared = CHAIN.format(steps=12, length=60).replace("optimizer.zero_grad()", "")
+    assert [finding.rule for finding in alarms(watched(uncleared))] == ["loop/gradients-not-cleared"]
+
+
+def test_a_graph_that_is_large_and_shallow_is_walked_whole(monkeypatch):
+    monkeypatch.setattr(graph, "MOST_DEPTH", 50)
+    wide = "loss_fn = lambda out, y: torch.stack([out[at % 16, y[at % 16]] for at in range(64)]).tanh().mean()\n"
+    assert "sampled" not in str(assert_silent(wide + LOOP.replace("batches", "batches[:4]")))
+
+
+@pytest.mark.thorough
+def test_freeing_a_very_deep_graph_does_not_overflow_the_stack(tmp_path):
+    result, report = run_with_report(tmp_path, script(tmp_path, CHAIN.format(steps=2, length=50_000)))
+    assert result.returncode == 0
+    assert "nodes deep" in report["processes"][0]["sampled"]
+
+
+def test_a_step_of_too_many_operators_says_so(monkeypatch):
+    for module in (recorder, attention):
+        monkeypatch.setattr(module, "MOST_OPERATORS", 100)
+    assert "only the first of them were audited" in str(assert_silent(CHAIN.format(steps=12, length=200)))
+
+
+def test_too_many_tensors_are_sampled_and_their_gradients_all_followed(monkeypatch):
+    monkeypatch.setattr(scene, "MOST_WEIGHTS", 10)
+    run = assert_silent(MANY + LOOP)
+    assert "44 of 44 parameters received gradients" in str(run)
+    assert "were checked for moving" in str(run)
+    left_out = MANY.replace("model.parameters()", "list(model.parameters())[1:]")
+    assert [finding.rule for finding in alarms(watched(left_out + LOOP))] == ["update/not-in-optimizer"]
+
+
+@pytest.mark.thorough
+def test_what_we_hold_does_not_grow_with_the_steps():
+    blocks = []
+
+    def count():
+        gc.collect()
+        blocks.append(sys.getallocatedblocks())
+
+    with gradsleuth.watch(quiet=True):
+        execute("for _ in range(3):\n    for x, y in batches * 307:\n        train_on(x, y)\n    count()", count=count)
+    assert blocks[2] - blocks[1] < 307 * 40 / 4
