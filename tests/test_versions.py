@@ -86,6 +86,8 @@ class _HiddenOnInstance(_Hidden):
 @contextlib.contextmanager
 def without(*paths):
     with contextlib.ExitStack() as stack:
+        # What earlier tests have compiled is no part of this program.
+        stack.enter_context(mock.patch.dict(torch._dynamo.eval_frame.cached_backends, clear=True))
         for path, owner in [(path, internals.find(path.rpartition(".")[0])) for path in paths]:
             name = path.rpartition(".")[2]
             if isinstance(owner, type):

@@ -83,10 +83,19 @@ def everything_saved(node: Any) -> list[Tensor]:
     kind: Any = type(node)
     if not isinstance(node, torch.autograd.function.BackwardCFunction):
         return [tensor for name in _saved_names(kind) if (tensor := saved(node, name)) is not None]
-    with contextlib.suppress(RuntimeError):  # Freed.
-        entries: Any = node._raw_saved_tensors if _SHOWS_HOOKS else ()
-        return [raw.data for raw in entries if raw.unpack_hook is None and raw.data is not None]
-    return []
+    return saved_list(node, "tensors")
+
+
+def saved_list(node: Any, name: str) -> list[Tensor]:
+    """Of several that were saved under one name, as a custom Function's are."""
+    found = []
+    with contextlib.suppress(RuntimeError):  # Freed or overwritten.
+        if _SHOWS_HOOKS:
+            found = [raw.data for raw in getattr(node, _PREFIX + name) if raw.unpack_hook is None]
+        elif not _hooks_used:
+            custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+            found = getattr(node, "saved_tensors" if custom else f"_saved_{name}")
+    return [tensor for tensor in found if tensor is not None]
 
 
 def refusal(node: Any) -> tuple[str, Tensor | None] | None:

@@ -95,7 +95,7 @@ def _saved(node: Any) -> Iterator[Tensor]:
         except RuntimeError:  # A list of saved tensors that backward has freed.
             continue
         if isinstance(raw, tuple):
-            yield from tensors_in([each.data for each in raw if getattr(each, "unpack_hook", True) is None])
+            yield from tensors_in(autopsy.saved_list(node, name))
         else:
             yield from tensors_in(autopsy.saved(node, name))
 
