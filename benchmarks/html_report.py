@@ -81,7 +81,7 @@ def _train(trail, names, starved, steps, measured_every):
     held = {Parameter(at, True, name): chance.lognormvariate(-3, 1) for at, name in enumerate(names)}
     alive = [(SimpleNamespace(requires_grad=True), SimpleNamespace(parameter=each)) for each in held]
     scene = SimpleNamespace(step=0, updates=0, optimizers=[None], registry=SimpleNamespace(alive=lambda: alive))
-    hear, optimizer = Series(scene, lambda: trail).hearers, Optimizer(0, "AdamW", SITE)
+    hear, optimizer = Series(scene, scene, lambda: trail).hearers, Optimizer(0, "AdamW", SITE)
     for step in range(1, steps + 1):
         scene.step = step
         rate = 3e-4 * min(50 * step / steps, (1 + math.cos(math.pi * step / steps)) / 2)

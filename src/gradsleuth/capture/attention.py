@@ -77,6 +77,7 @@ class Attention:
         self._interceptor: Interceptor | None = None
         self._elders: dict[int, Any] = {}
         self._paused = 0
+        self._opening = threading.Lock()
         self._thread: int | None = None
 
     @property
@@ -123,12 +124,12 @@ class Attention:
 
     def open_tape(self) -> None:
         if self.recorder is None and self._budget.wants_tape():
-            self.tape_fuse.run(self._open_tape)
+            self._open_alone()
 
     def open_aside(self) -> None:
         if self.recorder is None and self._budget.allows_tapes():
-            self.tape_fuse.run(self._open_tape)
-            if self.recorder is not None:
+            self._open_alone()
+            if self.recorder is not None and not self.tapes_another_thread:
                 self.aside, self.recorder.most_operators = True, MOST_ASIDE_OPERATORS
 
     def close_tape(self, obstacle: str = "") -> None:
@@ -147,6 +148,15 @@ class Attention:
                 obstacle = f"a step ran more than {MOST_OPERATORS:,} operators"
                 self.sampled[f"{obstacle}: only the first of them were audited"] = None
             self._budget.taped(len(recorder.operators), recorder.allocated(), obstacle)
+
+    def _open_alone(self) -> None:
+        """Until one thread trains, several may call a model at once."""
+        if self._opening.acquire(blocking=False):
+            try:
+                if self.recorder is None:
+                    self.tape_fuse.run(self._open_tape)
+            finally:
+                self._opening.release()
 
     def _open_tape(self) -> None:
         if self._paused or not interceptor.can_start():

@@ -102,9 +102,9 @@ class Gauge:
     def _allocated(self, entry: Operator, result: Any) -> None:
         storages, self._pending = self._storages, False
         tape = self._scene.attention.recorder
-        if tape is None or not any(
-            v.storage is None or tape.storages[v.storage].born == entry.index for v in entry.outputs
-        ):
+        if tape is None or entry.index >= len(tape.operators) or tape.operators[entry.index] is not entry:
+            return  # Another thread has closed its tape.
+        if not any(v.storage is None or tape.storages[v.storage].born == entry.index for v in entry.outputs):
             return
         twin = tape.creators.get(entry.sequence or -1, entry) if entry.phase is Phase.BACKWARD else entry
         with values.unobserved():

@@ -170,6 +170,9 @@ class Governor:
         return not (self._steps_wanted or self._updates_wanted)
 
     def _passed(self, fact: Backward) -> None:
+        if self.obstacle and not self._step:
+            # What overflowed before the first pass was a warm-up, such as filling a replay buffer, and no step.
+            self.obstacle, self._spent, self._taping = "", self._spent - self._taping, 0.0
         self._step, kind = fact.step, (fact.site, fact.modes, fact.layout)
         self.following.on_device = fact.on_device
         if kind not in self._seen and self._is_new(kind):

@@ -102,9 +102,9 @@ class Watcher:
         if self._finished or self._dormant:
             return
         self._finished = True
-        self.catch_up()
         ending = Ending.STOPPED if self.stop is not None else ending
         try:
+            self.catch_up()
             if (shortage := self._resources.finish(error if ending is Ending.CRASHED else None)) is not None:
                 self._panel.hear(shortage)  # Even if the shortage has switched capture off.
                 self._recording.run(self._write_findings)
@@ -174,7 +174,8 @@ class Watcher:
 
     def fault(self, part: str, error: Exception) -> None:
         reason = str(error) if isinstance(error, Missing) else f"{part} was switched off by an internal error"
-        self._panel.lose(part, reason)
+        if part not in self._settings.rules:
+            self._panel.lose(part, reason)
         if isinstance(error, Missing) and blind_spots.is_known(part):
             return  # No error of ours, and the rules that are not checked say so.
         self._errors += 1

@@ -1,0 +1,26 @@
+"""Work before the first backward pass does not use up the deep steps."""
+
+import pytest
+from programs import LOOP, watched
+
+from gradsleuth.capture import recorder
+from gradsleuth.watcher import governor
+
+
+@pytest.fixture(autouse=True)
+def _short_tapes(monkeypatch):
+    """As costly as those of the real length."""
+    monkeypatch.setattr(governor, "OPERATOR_SECONDS", governor.OPERATOR_SECONDS * recorder.MOST_OPERATORS / 300)
+    monkeypatch.setattr(recorder, "MOST_OPERATORS", 300)
+
+
+def without_tapes(run):
+    return {each.rule for each in run.not_checked if "operators" in each.reason or each.reason == "no deep step ran"}
+
+
+def test_acting_with_gradients_on_before_training_leaves_tapes_for_the_steps():
+    assert not without_tapes(watched("for x in inputs[:200]:\n    model(x).argmax().item()\n" + LOOP))
+
+
+def test_steps_that_are_too_long_say_so():
+    assert "gradient/dead-term" in without_tapes(watched("model.extend(nn.Tanh() for _ in range(300))\n" + LOOP))
