@@ -46,6 +46,8 @@ _numbers = itertools.count()
 
 def execute(code, **names):
     """Run `code` after the prelude, as a file of the user's. Returns its globals."""
+    if "torch.jit." in code and not hasattr(torch.jit, "script"):
+        importlib.import_module("pytest").skip("this torch has no TorchScript")
     name, text = f"/project/train{next(_numbers)}.py", PRELUDE + textwrap.dedent(code)
     linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
     scope = {"torch": torch, "nn": nn, "copy": copy, "__name__": "train", **names}

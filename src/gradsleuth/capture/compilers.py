@@ -28,7 +28,7 @@ def install(patches: Patches, pause: Pause, pause_for_dynamo: Pause) -> None:
     # The private functions are reached however a program has imported the public ones.
     if internals.find("torch.jit._trace._trace_impl") is not None:
         patches.observe(torch.jit._trace, "_trace_impl", enter)
-    else:
+    elif hasattr(torch.jit, "trace"):  # TorchScript is on its way out: torch 2.16 has no public tracer.
         patches.observe(torch.jit, "trace", enter)
 
     def follow_export(module: Any) -> None:

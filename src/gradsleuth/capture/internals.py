@@ -123,6 +123,7 @@ BATCH_NORMS: Any = find("torch.nn.modules.batchnorm._BatchNorm") or (
 DROPOUTS: Any = find("torch.nn.modules.dropout._DropoutNd") or (
     nn.Dropout | nn.Dropout1d | nn.Dropout2d | nn.Dropout3d | nn.AlphaDropout | nn.FeatureAlphaDropout
 )
+SCRIPTED: Any = find("torch.jit.ScriptModule") or ()
 
 if TYPE_CHECKING:
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from gradsleuth.capture import internals
 from gradsleuth.checks.sandbox import Sandbox, eager
 
 VANISHED = 0.05  # Of the first loss and of a constant prediction's: fitted, whatever the floor is.
@@ -61,7 +62,7 @@ class Judge:
 
         with eager(), contextlib.ExitStack() as stack:
             for module in box.model.modules():
-                if not isinstance(module, torch.jit.ScriptModule):  # Which takes no hooks.
+                if not isinstance(module, internals.SCRIPTED):  # Which takes no hooks.
                     stack.enter_context(module.register_forward_hook(note))
             evaluate()
         # A module that returns a scalar has computed the loss itself.

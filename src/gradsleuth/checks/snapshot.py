@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradsleuth.capture import values
+from gradsleuth.capture import internals, values
 
 _ACCELERATORS = ("cuda", "xpu", "mtia")
 _FOLLOWED = (nn.Module, torch.optim.Optimizer, torch.amp.GradScaler, types.SimpleNamespace)
@@ -61,7 +61,7 @@ class Snapshot:
             return list(item)
         if isinstance(item, tuple):
             return list(item)
-        if isinstance(item, torch.jit.ScriptModule):  # It keeps these outside its `__dict__`.
+        if isinstance(item, internals.SCRIPTED):  # It keeps these outside its `__dict__`.
             return [*item.parameters(), *item.buffers()]
         if isinstance(item, _FOLLOWED) or _is_record(item):
             return [vars(item)]
