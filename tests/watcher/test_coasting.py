@@ -1,0 +1,80 @@
+"""Steady steps are only noted, and heard later. The rules must learn just what they would have at once."""
+
+import pytest
+from programs import alarms, execute, watched
+
+import gradsleuth
+from gradsleuth.facts.loop import Update
+from gradsleuth.watcher import backlog, following, governor
+from gradsleuth.watcher.panel import Panel
+
+LOOP = """
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 30, 0.9)
+for step, (x, y) in enumerate(batches * 5, 1):
+    optimizer.zero_grad()
+    loss = loss_fn(model(x), y)
+    {before}
+    loss.backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 5.0)
+    {update}
+    scheduler.step()
+    {after}
+"""
+
+
+def loop(before="", update="optimizer.step()", after=""):
+    return LOOP.format(before=before, update=update, after=after)
+
+
+@pytest.fixture(autouse=True)
+def _coast_soon(monkeypatch):
+    monkeypatch.setattr(following, "OPENING_STEPS", 10)
+    monkeypatch.setattr(following, "SHARE", 0)
+    monkeypatch.setattr(governor, "FIRST_SCHEDULED", 10_000)
+    monkeypatch.setattr(backlog, "MOST_SECONDS", 1e6)
+
+
+def heard(monkeypatch, code):
+    """Each routine fact as the rules heard it, and how many came late."""
+    log, late, hear, drain = [], [], Panel.hear, backlog.Backlog.drain
+
+    def hearing(panel, fact):
+        if type(fact) in backlog.ROUTINE:
+            numbers = [getattr(fact, name, None) for name in ("step", "loss", "rates", "with_gradient")]
+            log.append((type(fact), fact.site.line, *numbers, type(fact) is Update and fact.optimizer.updates))
+        hear(panel, fact)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Panel, "hear", hearing)
+        patch.setattr(backlog.Backlog, "drain", lambda self: (late.append(len(self.facts) - 1), drain(self)))
+        watched(code, ignore="kernel")
+    return log, sum(late)
+
+
+@pytest.mark.parametrize("update", ["optimizer.step()", "step % 3 or optimizer.step()"])
+def test_the_rules_hear_the_same_in_the_same_order(monkeypatch, update):
+    coasted, late = heard(monkeypatch, loop(update=update))
+    monkeypatch.setattr(backlog, "MOST_STEPS", 0)
+    assert heard(monkeypatch, loop(update=update)) == (coasted, 0)
+    assert late > len(coasted) / 3
+
+
+@pytest.mark.parametrize(
+    ("code", "rule", "latest"),
+    [
+        (loop(before="loss = loss + (loss - 1e3 * (step == 150)).log()"), "numerics/born-in-forward", 151),
+        (loop(update="step >= 150 and optimizer.zero_grad(); optimizer.step()"), "loop/cleared-before-step", 160),
+        (loop(after="if step == 150: optimizer.param_groups[0]['lr'] = -0.1"), "loop/zero-learning-rate", 200),
+    ],
+)
+def test_a_fault_that_begins_while_steps_coast_is_found(code, rule, latest):
+    found = alarms(watched(code, ignore="kernel"))
+    assert [finding.rule for finding in found] == [rule]
+    assert all(149 <= finding.step <= latest for finding in found)
+
+
+def test_a_limit_and_a_deep_step_are_kept_to_the_step():
+    with gradsleuth.watch(steps=157, deep_at=[141], quiet=True, ignore="kernel") as run:
+        execute(loop())
+    assert "watched 157 backward passes and 157 optimizer steps" in str(run)
+    assert "7 of them operator by operator" in str(run)
