@@ -12,7 +12,7 @@ from collections.abc import Callable
 from gradsleuth.facts.loop import Backward, Clear, Clip, Fact, ScalerStep, SchedulerStep, Update
 
 ROUTINE = frozenset({Backward, Clear, Clip, ScalerStep, SchedulerStep, Update})
-MOST_STEPS = 128
+MOST_STEPS, MOST_FACTS = 128, 2048
 MOST_SECONDS = 0.5  # Judged by the pace of the steps before.
 SHARE = 1 / 8  # Of the steps so far, so that a short run is heard promptly.
 

@@ -21,7 +21,7 @@ from gradsleuth.facts.tape import Tape
 from gradsleuth.record.writer import Writer
 from gradsleuth.watcher import blind_spots
 from gradsleuth.watcher.auditing import Auditing
-from gradsleuth.watcher.backlog import ROUTINE, Backlog
+from gradsleuth.watcher.backlog import MOST_FACTS, ROUTINE, Backlog
 from gradsleuth.watcher.governor import Governor
 from gradsleuth.watcher.panel import Panel
 from gradsleuth.watcher.ranks import Ranks
@@ -120,8 +120,10 @@ class Watcher:
         if self._stood_down:
             return
         is_steady = self._governor.hear(fact)
-        self._backlog.facts.append(fact)
-        if not (is_steady and type(fact) in ROUTINE and self._scene.step < self._attention.coasts_until):
+        facts = self._backlog.facts
+        facts.append(fact)
+        can_wait = is_steady and type(fact) in ROUTINE and len(facts) < MOST_FACTS
+        if not (can_wait and self._scene.step < self._attention.coasts_until):
             self._attention.coasts_until = 0
             self._backlog.drain()
 
