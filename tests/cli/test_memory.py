@@ -90,7 +90,7 @@ def test_a_first_backward_that_runs_out_under_a_cap_is_explained(tmp_path):
 loss = h.mean()
 cap = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + 200_000_000
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-(loss + h[:, :1].expand(-1, 1000).mean()).backward()
+(loss + h[:, :1].expand(-1, 1000)[0].mean()).backward()
 """
     result = memory_command(tmp_path, "--json", "out.json", script(tmp_path, LONG_FORWARD + code))
     report = json.loads((tmp_path / "out.json").read_text())
