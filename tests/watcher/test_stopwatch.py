@@ -62,6 +62,13 @@ def test_each_part_gets_its_own_time(loop):
     assert "a step takes" in text.plain(text.report(record))
 
 
+def test_a_transform_that_is_a_module_is_part_of_data_loading():
+    """As torchvision's are."""
+    transform = "loader.collate_fn = nn.Identity()\nloader.collate_fn.register_forward_hook(nap)\n"
+    parts = recorded(SLEEPY + transform + LOOP.replace("batches", "loader")).processes[0].timing.parts
+    assert parts["data_loading"] > 1.6 * NAP and parts["forward"] > 0.8 * NAP, parts
+
+
 def test_few_steps_are_timed_and_none_that_is_measured():
     laps = []
     record = recorded(LOOP.replace("batches", "batches * 25"), laps, deep_at=(20, 21))

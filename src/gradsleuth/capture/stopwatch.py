@@ -163,7 +163,8 @@ class Stopwatch:
 
     def _model_begins(self) -> None:
         lap = self._lap
-        if lap is None or lap.forward_seen:
+        # torchvision's transforms are modules too.
+        if lap is None or lap.forward_seen or lap.marks[-1].part is Part.DATA:
             return
         if torch.is_grad_enabled():
             lap.forward_seen = True
