@@ -71,7 +71,7 @@ class Auditor:
             return self._extension_called(sighting, recorder, lambda: operator_definition(operator))
         if not self.checks_pytorch or len(self._faults) >= MOST_FAULTS:
             return None
-        phase, start = _phase(recorder), time.thread_time()
+        phase = _phase(recorder)
         chosen: dict[Hashable, Sighting] = {}
         for part in sighting.parts():
             kind = part.kind()
@@ -83,6 +83,7 @@ class Auditor:
                 chosen[kind] = part
         if not chosen:
             return None
+        start = time.thread_time()  # A system call, so it is not made for every operator.
         whole, builds_graph = sighting, torch.is_grad_enabled()
         if sighting.traits.listwise:
             sighting = sighting.only(tuple(item for part in chosen.values() for item in part.items or ()))
