@@ -218,3 +218,15 @@ def test_fault_is_located(case):
 @pytest.mark.parametrize("case", CORRECT)
 def test_correct_program_is_left_alone(case):
     assert_silent(CORRECT[case])
+
+
+def test_a_layer_that_is_built_for_each_call_is_counted_for_want_of_a_name():
+    code = """
+    class Head(nn.Module):
+        def forward(self, x):
+            return nn.Linear(3, 3)(x)  # here
+    model.append(Head())
+    for x, y in batches[:8]:
+        train_on(x, y)
+    """
+    assert "makes 2 parameters anew" in assert_found(code, "update/parameter-recreated").message

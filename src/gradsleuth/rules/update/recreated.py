@@ -90,9 +90,11 @@ class Recreated(Rule):
         optimizer = fact.update.optimizer
         norm = wording.total(self.run.histories[parameter].norm for parameter in parameters)
         replaced = [parameter for parameter in optimizer.parameters if parameter.replaced_at == site]
+        nameless = len(parameters) > 1 and all(p.name == f"tensor{list(p.shape)}" for p in parameters)
+        made = f"{len(parameters):,} parameters" if nameless else wording.names(parameters)
         self.report(
             Severity.ERROR,
-            f"every step makes {wording.names(parameters)} anew, so no update ever reaches them",
+            f"every step makes {made} anew, so no update ever reaches them",
             at=site,
             fix="make parameters once, in __init__, before the optimizer; in forward(), compute with plain tensors",
             related=[(optimizer.built_at, "this optimizer does not hold the new ones")],
