@@ -99,6 +99,23 @@ def test_tracebacks_show_none_of_our_frames(mistake):
         assert frames() == expected
 
 
+def test_a_warning_that_was_shown_once_is_not_shown_again():
+    code = """
+    import warnings
+    for x, y in batches:
+        warnings.warn("once")
+        optimizer.zero_grad()
+        loss_fn(model(x).softmax(1), y).backward()
+        optimizer.step()
+    pattern = "\\d"
+    """
+    with gradsleuth.watch(quiet=True) as run, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        execute(code)
+    assert run.findings and [str(each.message) for each in caught].count("once") == 1
+    assert sum("escape sequence" in str(each.message) for each in caught) == 1
+
+
 def test_warnings_point_at_the_same_lines():
     def raised():
         with warnings.catch_warnings(record=True) as caught:

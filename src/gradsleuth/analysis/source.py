@@ -6,10 +6,10 @@ import ast
 import functools
 import linecache
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from gradsleuth.facts import syntax
 from gradsleuth.facts.subjects import Site
 
 N = TypeVar("N", bound=ast.stmt)
@@ -30,9 +30,7 @@ def cell(file: str) -> str | None:
 @functools.lru_cache(maxsize=8)
 def everything(file: str) -> list[ast.AST]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Python gave them when it compiled the file.
-            tree = ast.parse("".join(linecache.getlines(file)))
+        tree = syntax.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):  # Edited since, or a notebook cell with magics.
         return []
     return list(ast.walk(tree))

@@ -9,7 +9,6 @@ import ast
 import functools
 import inspect
 import textwrap
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType
@@ -17,6 +16,7 @@ from types import CodeType, FunctionType
 from torch import nn
 
 from gradsleuth.capture import anatomy
+from gradsleuth.facts import syntax
 
 _ENTRIES = ("forward", "training_step", "validation_step")
 _OFF_THE_PATH = ("merge", "unmerge")  # PEFT's `forward` calls these only while its adapters are switched off.
@@ -100,9 +100,7 @@ def _uses(kind: type, entries: tuple[str, ...] = _ENTRIES) -> list[_Use]:
 def _read(code: CodeType) -> tuple[tuple[_Use, ...], bool]:
     """What a method does with `self`, and whether it calls `super()`."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Python gave them when it compiled the file.
-            nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
+        nodes = list(ast.walk(syntax.parse(textwrap.dedent(inspect.getsource(code)))))
     except (OSError, SyntaxError):  # Typed at a prompt, or generated.
         return (), False
     parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
