@@ -1,7 +1,22 @@
 """PyTorch Geometric, whose batches are objects and whose rows are nodes."""
 
+import importlib
+
+import pytest
+import torch
 from programs import assert_found, assert_silent
 from unharmed import assert_unharmed
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _importable():
+    try:
+        importlib.import_module("torch_geometric")
+    except AttributeError as error:
+        if error.obj is not torch.jit:
+            raise
+        pytest.skip("this PyTorch Geometric needs TorchScript, which this torch has dropped")
+
 
 START = """
 import torch_geometric as geometric
