@@ -13,6 +13,7 @@ COPIES = frozenset({"clone", "_to_copy", "lift_fresh_copy"})
 COMPARISONS = frozenset({"eq", "ne", "gt", "ge", "lt", "le", "isin", "isnan", "isclose"})
 SOFTMAXES = frozenset({"_softmax", "_safe_softmax"})
 REGRESSIONS = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"})
+ABOVE_ZERO = 1e-3  # A logarithm of a probability plus an epsilon stays below this.
 MOST_SOURCES = 64  # Behind one value: a stack of every time step's output.
 
 _SELECTIONS = frozenset({"index", "index_select", "masked_select", "flip", "repeat", "clamp", "clamp_min", "mean"})

@@ -8,10 +8,9 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from gradsleuth.capture import formulas, values
+from gradsleuth.capture import changes, values
 from gradsleuth.capture.frames import OWN_FRAMES, construction_site, definition, user_site
 from gradsleuth.capture.guard import Guard
 from gradsleuth.capture.identity import IdentityMap
@@ -19,8 +18,8 @@ from gradsleuth.capture.patches import FAILED, Leave, Patches, argument, as_hook
 from gradsleuth.capture.registry import Tracked
 from gradsleuth.capture.scene import Scene, in_backward
 from gradsleuth.facts.loop import Clear, OptimizerBuilt, StateLoaded, Update
-from gradsleuth.facts.measurements import Change, Look, MeasuredClear, MeasuredUpdate
-from gradsleuth.facts.subjects import Optimizer, Parameter, Site
+from gradsleuth.facts.measurements import MeasuredClear, MeasuredUpdate
+from gradsleuth.facts.subjects import Optimizer, Site
 from gradsleuth.facts.timing import Part
 
 TorchOptimizer = torch.optim.Optimizer
@@ -55,9 +54,7 @@ class _Stepping:
     sequence: int
     has_closure: bool
     opened_aside: bool = False
-    before: Look | None = None
-    weights: dict[Tracked, Tensor | None] = field(default_factory=dict)
-    gradients: dict[Tracked, Tensor | None] = field(default_factory=dict)
+    before: changes.Before | None = None
 
 
 class Optimizers:
@@ -201,10 +198,7 @@ class Optimizers:
         if scene.attention.measuring and not held.wraps_another:
             with scene.measurement():
                 self.refresh(optimizer, held)
-                scene.models.describe(tracked for tracked in held.group if not tracked.parameter.name)
-                stepping.before = scene.look(held.group, weights=True)
-                stepping.weights = {tracked: tracked.weights.sample for tracked in held.group}
-                stepping.gradients = _gradient_samples(held.group)
+                stepping.before = changes.before(scene, held.group)
         for each in scene.around_update:
             each(stepping.site, False)
         if scene.stopwatch.running:
@@ -267,52 +261,15 @@ class Optimizers:
     def _measure(self, optimizer: TorchOptimizer, stepping: _Stepping) -> MeasuredUpdate:
         scene, held = self._scene, stepping.held
         before = stepping.before
-        if before is None or stepping.step != scene.step:  # A closure computed the gradients.
-            before, stepping.gradients = scene.look(held.group), _gradient_samples(held.group)
-        old = {t: t.weights.sample if stepping.weights.get(t) is None else stepping.weights[t] for t in held.group}
+        if before is None or stepping.step != scene.step:
+            before = changes.after_closure(scene, held.group, before)
         after = scene.look(dict.fromkeys(held.group), weights=True)
-        changes: dict[Parameter, Change] = {}
-        for group in optimizer.param_groups:
-            rate = values.number(group.get("lr"), anywhere=True)
-            for tensor in group["params"]:
-                tracked = scene.registry.activate(tensor)
-                change = Change(rate, tensor.requires_grad, after.moved.get(tracked.parameter))
-                if changes.setdefault(tracked.parameter, change) is not change:
-                    continue
-                start, end, gradient = (
-                    old.get(tracked),
-                    tracked.weights.sample,
-                    stepping.gradients.get(tracked),
-                )
-                if start is None or end is None or (start.shape, start.dtype) != (end.shape, end.dtype):
-                    continue
-                formulas.assess(change, optimizer, group, _state(optimizer, tensor), gradient, start, end)
-                if change.distance:
-                    change.moved = True
-                    tracked.weights.note_update(start)
-                if gradient is not None:
-                    tracked.mask.note_applied(gradient, start)
+        found = changes.since(scene, optimizer, before, after)
         forward_ran = (values.nodes_made() if stepping.has_closure else stepping.sequence) != held.sequence
-        bystanders = self._bystanders(held) if scene.attention.recorder and not in_backward() else {}
+        bystanders = changes.bystanders(scene, held.group) if scene.attention.recorder and not in_backward() else {}
         return MeasuredUpdate(
-            held.fact, stepping.site, before, after, changes, forward_ran, scene.in_scaler_step, bystanders
+            held.fact, stepping.site, before.look, after, found, forward_ran, scene.in_scaler_step, bystanders
         )
-
-    def _bystanders(self, held: Held) -> dict[Parameter, Parameter]:
-        def place(tensor: Tensor | None) -> tuple[int, int] | None:
-            plain = tensor is not None and values.has_plain_storage(tensor) and tensor.numel() > 0
-            return (tensor.data_ptr(), tensor.numel()) if tensor is not None and plain else None
-
-        places = {place(tracked.get()): tracked.parameter for tracked in held.group}
-        places.pop(None, None)
-        unheld = (
-            (tracked, places.get(place(tensor)))
-            for tensor, tracked in self._scene.registry.alive()
-            if tracked.parameter.declared and not tracked.parameter.optimizers
-        )
-        twins = {tracked: twin for tracked, twin in unheld if twin is not None}
-        self._scene.models.describe(twins)
-        return {tracked.parameter: twin for tracked, twin in twins.items()}
 
 
 def rates_of(optimizer: TorchOptimizer, *, anywhere: bool) -> tuple[float, ...]:
@@ -322,11 +279,6 @@ def rates_of(optimizer: TorchOptimizer, *, anywhere: bool) -> tuple[float, ...]:
         if type(rate) is float or (rate := values.number(rate, anywhere=anywhere)) is not None:
             rates.append(rate)
     return tuple(rates)
-
-
-def _state(optimizer: TorchOptimizer, tensor: Tensor) -> dict[str, Any]:
-    state = optimizer.state.get(tensor)
-    return state if isinstance(state, dict) else {}
 
 
 def _is_filled(state: object) -> bool:
@@ -352,11 +304,6 @@ def _hold(held: Held, group: list[Tracked]) -> None:
     held.group = group
     if group:
         held.fact.parameters = [tracked.parameter for tracked in group]
-
-
-def _gradient_samples(group: list[Tracked]) -> dict[Tracked, Tensor | None]:
-    gradients = {tracked: tracked.gradient() for tracked in group if tracked.gradient is not None and tracked.sampled}
-    return {tracked: values.sample(gradient) for tracked, gradient in gradients.items() if gradient is not None}
 
 
 def _step_frames(*, everything: bool) -> list[int]:

@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gradsleuth.capture import anatomy, conditions, mailbox, values
 from gradsleuth.capture.collectives import Collectives
 from gradsleuth.capture.data_parallel import Wrapper, Wrappers
-from gradsleuth.capture.patches import Patches, argument, observed
+from gradsleuth.capture.patches import Patches, argument, as_hook
 from gradsleuth.capture.registry import Tracked
 from gradsleuth.capture.scene import Scene, in_backward
 from gradsleuth.facts.batches import Batch, Lesson
@@ -82,9 +82,7 @@ class Replicas:
     def install(self, patches: Patches) -> None:
         self.collectives.install(patches)
         self.wrappers.install(patches)
-        patches.on_undo(
-            register_optimizer_step_pre_hook(observed(lambda *_: None, self._stepping, patches.fuse)).remove
-        )
+        patches.on_undo(register_optimizer_step_pre_hook(as_hook(self._stepping, patches.fuse)).remove)
         self._scene.before_pass.append(self._pass_begins)
         self._scene.appointments.append(lambda: 0)  # Ranks are compared as they go.
 
@@ -134,9 +132,8 @@ class Replicas:
             elif storage in read and operator.index < stepping[0].index and not (clip and clip.site == operator.site):
                 self._note(Deed.EDIT_GRADIENT, operator.site)
 
-    def _stepping(self, args: list[Any], _: dict[str, Any]) -> None:
-        scene, (optimizer, step_args, step_kwargs) = self._scene, args
-        fact = scene.optimizers.get(optimizer)
+    def _stepping(self, optimizer: Any, step_args: tuple[Any, ...], step_kwargs: dict[str, Any]) -> None:
+        scene, fact = self._scene, self._scene.optimizers.get(optimizer)
         if fact is None or not scene.fuse.intact or in_backward() or not scene.is_ours():
             return
         layout = (self.wrappers.built, sum([len(group["params"]) for group in optimizer.param_groups]))

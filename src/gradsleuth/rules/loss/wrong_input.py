@@ -28,8 +28,6 @@ from gradsleuth.facts.tape import FunctionCall, Operator, Value
 from gradsleuth.rules import wording
 from gradsleuth.rules.contract import Rule, hears
 
-ABOVE_ZERO = 1e-3  # A logarithm of a probability plus an epsilon stays below this.
-
 _PROBABILITIES = paths.SOFTMAXES | {"sigmoid"}
 
 
@@ -55,7 +53,11 @@ class WrongInput(Rule):
 
     def _judge(self, flow: Flow, loss: FunctionCall) -> None:
         extent = loss.input.extent
-        if extent is None or not extent.high > ABOVE_ZERO or (loss.name == "nll_loss" and _only_picks(flow, loss)):
+        if (
+            extent is None
+            or not extent.high > paths.ABOVE_ZERO
+            or (loss.name == "nll_loss" and _only_picks(flow, loss))
+        ):
             return
         squashed = paths.made_by(flow, loss.input, _PROBABILITIES)
         source = squashed or paths.scores(flow, loss.input)

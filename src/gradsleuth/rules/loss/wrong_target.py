@@ -31,7 +31,6 @@ from gradsleuth.facts.tape import Extent, FunctionCall, Value
 from gradsleuth.rules import wording
 from gradsleuth.rules.contract import Rule, hears
 
-ABOVE_ZERO = 1e-3  # A logarithm of a probability plus an epsilon stays below this.
 MARGIN = 0.35  # Noisy labels for a GAN's discriminator reach 1.2 or 1.3.
 
 
@@ -64,7 +63,7 @@ class WrongTarget(Rule):
 def _objection(flow: Flow, loss: FunctionCall, target: Value, extent: Extent) -> str | None:
     if loss.name == "kl_div" and loss.options.get("log_target"):
         fix = "pass log_softmax() of the scores, or probabilities with log_target=False"
-        return fix if extent.high > ABOVE_ZERO else None
+        return fix if extent.high > paths.ABOVE_ZERO else None
     if loss.name == "kl_div" and extent.low < 0:
         return "pass softmax() of the scores, or log-probabilities with log_target=True"
     if loss.options.get("reduction") == "none" or loss.options.get("weighted"):
