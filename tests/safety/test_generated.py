@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 from generating import FAULTS, examples, programs
 from hypothesis import given
-from programs import watched
+from programs import alarms, watched
 from unharmed import assert_unharmed
 
 
@@ -27,3 +27,23 @@ def test_so_is_a_long_one(program):
 def test_one_fault_is_found(program):
     run = watched(program.code)
     assert {finding.rule for finding in run.findings} & FAULTS[program.fault], str(run)
+
+
+LATE = """
+for step, (x, y) in enumerate(batches * 25):
+    late = step > 900
+    if not (late and FAULT == "loop/gradients-not-cleared"):
+        optimizer.zero_grad()
+    loss = loss_fn(model(x), y) + 0.01 * (model[0].weight.square().sum() - 1e6 * (late and "numerics" in FAULT)).sqrt()
+    loss.backward()
+    if late and FAULT == "loop/zero-learning-rate":
+        optimizer.param_groups[0]["lr"] = -1e-6
+    optimizer.step()
+"""
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("rule", ["loop/gradients-not-cleared", "loop/zero-learning-rate", "numerics/born-in-forward"])
+def test_a_fault_that_begins_late_on_the_same_lines_is_found(rule):
+    run = watched(f"FAULT = {rule!r}\n{LATE}")
+    assert [(finding.rule, finding.step > 900) for finding in alarms(run)] == [(rule, True)], str(run)

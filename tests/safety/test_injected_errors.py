@@ -62,17 +62,50 @@ for epoch in range(2):
     weights, state = torch.load(io.BytesIO(saved.getvalue()))
     model.load_state_dict(weights)
     optimizer.load_state_dict(state)
+    scheduler.load_state_dict(scheduler.state_dict())
+    scale = scaler.get_scale()
+torch.utils.swap_tensors(model[0].weight, nn.Parameter(model[0].weight.detach().clone()))
 """
+FEW = "for x, y in batches[:3]:\n    train_on(x, y)\n"
+# These reach further points. Each comes with its settings.
+OTHERS = {
+    "compilers": (
+        FEW
+        + "torch.fx.symbolic_trace(model), torch.jit.trace(model, inputs)\ntorch._dynamo.reset()\n"
+        + "model = torch.compile(model, backend='aot_eager')\n"
+        + FEW,
+        {},
+    ),
+    "steady steps": ("for x, y in batches * 18:\n    train_on(x, y)", {"trace": True}),
+    "a memory profile": (FEW, {"profile": True}),
+    "a NaN and a crash": (FEW + "model[0].weight.data[0] = torch.nan\n" + FEW + "train_on(inputs, labels + 5)", {}),
+    "odds and ends": (
+        FEW
+        + "torch.autograd.grad(model(inputs).sum(), model[0].bias)\nclass Mine(torch.Tensor): pass\n"
+        + "with torch.set_grad_enabled(False):\n    nn.functional.embedding(labels, inputs)\n"
+        + "Mine([1.0]), list(torch.utils.data.DistributedSampler(batches, 2, 0)), model.requires_grad_(True)\n"
+        + FEW,
+        {},
+    ),
+}
 
 
-def result():
+def result(code):
+    """The weights and the random state, and the program's own IndexError if it ends in one."""
+    scopes, crash = [], None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        tensors = [*execute(PROGRAM)["model"].state_dict().values(), torch.get_rng_state()]
-    return [tensor.numpy().tobytes() for tensor in tensors]
+        try:
+            execute("keep(globals())\n" + code, keep=scopes.append)
+        except IndexError as error:
+            crash = error
+    tensors = [*scopes[0]["model"].state_dict().values(), torch.get_rng_state()]
+    return [str(crash), *(tensor.numpy().tobytes() for tensor in tensors)], crash
 
 
-expected = functools.cache(result)
+@functools.cache
+def expected(code):
+    return result(code)[0]
 
 
 def state_of_pytorch():
@@ -80,17 +113,21 @@ def state_of_pytorch():
     return snapshot(), flags, str(torch._C._dispatch_tls_local_exclude_set())
 
 
-def recorded():
+def recorded(code=PROGRAM, options=None):
     """The record of the program, which must end as it does unwatched, and leave PyTorch as it was."""
-    wanted, before, rules = expected(), state_of_pytorch(), tuple(catalogue.rules())
+    wanted, before, rules = expected(code), state_of_pytorch(), tuple(catalogue.rules())
     with tempfile.TemporaryDirectory() as folder:
         writer.begin_run(Path(folder), [], rules, [])
-        watcher = Watcher(Settings(rules, folder), writer.Writer(Path(folder)))
+        watcher = Watcher(Settings(rules, folder, **options or {}), writer.Writer(Path(folder)))
+        crash = None
         try:
             watcher.start()
-            actual = result()
+            actual, crash = result(code)
+        except SystemExit:
+            assert options == {"profile": True}  # `gradsleuth memory` ends a program that it cannot meter.
+            actual = wanted
         finally:
-            watcher.finish(Ending.COMPLETED)
+            watcher.finish(Ending.CRASHED if crash else Ending.COMPLETED, crash)
             assert state_of_pytorch() == before
         assert actual == wanted
         return Reader(Path(folder)).read()
@@ -118,12 +155,13 @@ def instead(replacement):
 
 
 @functools.cache
-def points():
+def points(other=None):
     """Those of capture, each with its part."""
     found = set()
-    expected()
+    code, options = OTHERS.get(other, (PROGRAM, None))
+    expected(code)
     with instead(lambda part, point, call: found.add((part, point)) or call()):
-        assert not recorded().internal_errors
+        assert not recorded(code, options).internal_errors
     return sorted((part, point) for part, point in found if point is not None and part not in catalogue.rules())
 
 
@@ -159,6 +197,18 @@ def test_an_error_at_a_point_of_capture(share):
         assert not [finding for finding in record.findings if finding.severity != "note"], (target, report)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", OTHERS)
+def test_an_error_at_the_points_of_other_programs(name):
+    further = sorted({*points(name)} - {*points()})
+    assert further
+    for number, target in enumerate(further):
+        raised, injection = failing(target, ZeroDivisionError("injected"), afterwards=number % 2)
+        with injection:
+            record = recorded(*OTHERS[name])
+        assert [error.part for error in record.internal_errors] == [target[0]] * len(raised), target
+
+
 @pytest.mark.parametrize("share", [0, 1, *(pytest.param(n, marks=pytest.mark.thorough) for n in range(2, SHARES))])
 def test_ctrl_c_at_a_point_of_capture_reaches_the_program(share):
     """`recorded` checks, as the error passes, that PyTorch is left as it was."""
@@ -174,7 +224,7 @@ def test_ctrl_c_at_a_point_of_capture_reaches_the_program(share):
         assert reached == bool(raised), target
 
 
-@pytest.mark.parametrize("method", ["handlers", "unable"])
+@pytest.mark.parametrize("method", ["start", "handlers", "unable"])
 def test_an_error_in_every_rule(monkeypatch, method):
     def fail(*_):
         raise ZeroDivisionError("injected")

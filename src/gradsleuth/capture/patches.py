@@ -54,9 +54,12 @@ class Fuse:
                 raise
             if isinstance(error, RuntimeError) and DEAD_DEVICE in str(error):
                 return None  # The program's fault. The device repeats it to whoever asks next.
-            self.intact = False
-            self._report(self._part, error)
+            self.blow(error)
             return None
+
+    def blow(self, error: Exception) -> None:
+        self.intact = False
+        self._report(self._part, error)
 
 
 def _comes_from_a_signal(error: Exception) -> bool:

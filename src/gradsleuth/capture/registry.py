@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradsleuth.capture.identity import IdentityMap
-from gradsleuth.capture.patches import Leave, Patches
+from gradsleuth.capture.patches import Fuse, Leave, Patches, observed
 from gradsleuth.capture.weights import Mask, Weights
 from gradsleuth.facts.subjects import Parameter
 
@@ -48,7 +48,13 @@ class Registry:
         self._aliases: IdentityMap[Tensor, Tracked] = IdentityMap()
 
     def install(self, patches: Patches) -> None:
-        patches.observe(torch.utils, "swap_tensors", self._let_go)
+        def give_up(_: str, error: Exception) -> None:
+            self._forget_all()
+            patches.fuse.blow(error)
+
+        # With a fuse of its own, since our references outlive a capture that is paused or switched off.
+        swap = observed(torch.utils.swap_tensors, self._let_go, Fuse("capture", give_up))
+        patches.replace(torch.utils, "swap_tensors", swap)
         patches.on_undo(self._forget_all)
 
     def find(self, tensor: Tensor) -> Tracked | None:
