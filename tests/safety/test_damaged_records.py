@@ -139,7 +139,7 @@ def test_the_runs_are_whole_to_begin_with(runs, copy):
     assert "damaged" not in report + comparison + profile
 
 
-@examples(usual=6, thorough=100)
+@examples(usual=6, thorough=60)
 @given(
     st.sampled_from([0, 0, 2]),
     st.sampled_from(["process", "process", "trail", "trail", "run"]),

@@ -15,6 +15,7 @@ import torch
 from programs import execute
 from test_watch import snapshot
 
+from gradsleuth.capture import exactness
 from gradsleuth.capture.patches import Fuse
 from gradsleuth.facts.loop import End, Ending
 from gradsleuth.facts.settings import Settings
@@ -162,7 +163,8 @@ def points(other=None):
     expected(code)
     with instead(lambda part, point, call: found.add((part, point)) or call()):
         assert not recorded(code, options).internal_errors
-    return sorted((part, point) for part, point in found if point is not None and part not in catalogue.rules())
+    # Stepping aside is itself what keeps the result the same, so nothing can stand in for it.
+    return sorted((part, point) for part, point in found if point and part not in (*catalogue.rules(), exactness.PART))
 
 
 def failing(target, error, *, afterwards):
@@ -175,7 +177,7 @@ def failing(target, error, *, afterwards):
         raised.append(point)
         if afterwards:
             call()
-        raise error
+        raise error("injected")
 
     return raised, instead(replacement)
 
@@ -189,7 +191,7 @@ def test_the_points_are_found():
 def test_an_error_at_a_point_of_capture(share):
     chosen = points()[share::SHARES]
     for number, target in enumerate(chosen if os.environ.get("THOROUGH") else chosen[share : share + 1]):
-        raised, injection = failing(target, ZeroDivisionError("injected"), afterwards=(number + share) % 2)
+        raised, injection = failing(target, ZeroDivisionError, afterwards=(number + share) % 2)
         with injection:
             record = recorded()
         report = text.plain(text.report(record))
@@ -203,7 +205,7 @@ def test_an_error_at_the_points_of_other_programs(name):
     further = sorted({*points(name)} - {*points()})
     assert further
     for number, target in enumerate(further):
-        raised, injection = failing(target, ZeroDivisionError("injected"), afterwards=number % 2)
+        raised, injection = failing(target, ZeroDivisionError, afterwards=number % 2)
         with injection:
             record = recorded(*OTHERS[name])
         assert [error.part for error in record.internal_errors] == [target[0]] * len(raised), target
@@ -214,7 +216,7 @@ def test_ctrl_c_at_a_point_of_capture_reaches_the_program(share):
     """`recorded` checks, as the error passes, that PyTorch is left as it was."""
     chosen = points()[share::SHARES]
     for target in chosen[::3] if os.environ.get("THOROUGH") else chosen[3:4]:
-        raised, injection = failing(target, KeyboardInterrupt(), afterwards=share % 2)
+        raised, injection = failing(target, KeyboardInterrupt, afterwards=share % 2)
         reached = False
         try:
             with injection:

@@ -21,6 +21,9 @@ from gradsleuth.capture.patches import Leave, Patches, disguise, never_compile
 
 _internals: Any = torch._C
 
+PART = "exactness"
+"""It has fuses of its own, since the interceptor stays on for a while after another has blown."""
+
 SENSITIVE_NODES = (
     "ProdBackward",
     "CumprodBackward",
@@ -119,6 +122,8 @@ def _is_aside(*args: Any, **kwargs: Any) -> bool:
 
 def protect_constructors(patches: Patches) -> None:
     """`Subclass(data)` raises if the tensor that it makes has passed through a Python handler."""
+    own = Patches(patches.fuse.spare(PART))
+    patches.on_undo(own.undo)
 
     def enter(args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
         ours = interceptor.stop()
@@ -126,16 +131,16 @@ def protect_constructors(patches: Patches) -> None:
 
     def protect(subclass: type) -> None:
         if subclass.__module__.partition(".")[0] != "torch":
-            patches.observe_method(subclass, "__new__", enter)
+            own.observe_method(subclass, "__new__", enter)
 
     def defined(subclass: type, /, **kwargs: Any) -> None:
         super(Tensor, subclass).__init_subclass__(**kwargs)  # type: ignore[misc]
         if not issubclass(subclass, torch.nn.Parameter):
-            patches.fuse.run(protect, subclass)
+            own.fuse.run(protect, subclass)
 
     for subclass in _subclasses(Tensor):
         protect(subclass)
-    patches.replace(Tensor, "__init_subclass__", classmethod(defined))
+    own.replace(Tensor, "__init_subclass__", classmethod(defined))
 
 
 def methods_are_compared() -> bool:

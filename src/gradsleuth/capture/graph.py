@@ -135,8 +135,9 @@ class Graph:
 
     def protect(self, nodes: Iterable[Any]) -> None:
         for node in nodes:
-            if type(node).__name__.startswith(exactness.SENSITIVE_NODES):
-                self._hook(node.register_prehook, exactness.step_aside_for_node)
+            if self.hooked and type(node).__name__.startswith(exactness.SENSITIVE_NODES):
+                hook = functools.partial(self._fuse.spare(exactness.PART).run, exactness.step_aside_for_node)
+                self._handles.append(node.register_prehook(hook))
 
     def release(self) -> None:
         for handle in self._handles:

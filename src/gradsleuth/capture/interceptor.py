@@ -157,6 +157,8 @@ def install(patches: Patches) -> None:
         nonlocal undone
         undone = True
         repair.fuse.run(leave, None)
+        if not repair.fuse.intact:
+            repair.undo()
 
     patches.on_undo(undo)
 

@@ -22,6 +22,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gradsleuth.analysis.ledger import Spent
+from gradsleuth.facts.experiments import KeepLooking
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import Clear
 from gradsleuth.facts.measurements import MeasuredBackward
@@ -31,12 +32,14 @@ from gradsleuth.rules.contract import Rule, Table, hears
 
 UPDATES = 3  # One leftover, as at the turn of an epoch, does no lasting harm.
 SHARE = 0.4  # Of the steps. Clearing once for every two steps leaves half of them stale.
+STREAK = 8  # In a row. After many healthy steps, the share would take too long to rise.
 
 
 @dataclass
 class _Count:
     updates: int = 0
     stale: int = 0
+    streak: int = 0
     first_norm: float = 0.0
 
 
@@ -98,7 +101,12 @@ class GradientsNotCleared(Rule):
         count.stale += bool(stale)
         norms = [gradient.norm for gradient in update.before.gradients.values()]
         count.first_norm = count.first_norm or wording.total(norms)
-        if not stale or count.stale < max(UPDATES, SHARE * count.updates) or self.has_reported(update.site):
+        count.streak = count.streak + 1 if stale else 0
+        if not stale or self.has_reported(update.site):
+            return
+        if count.stale < max(UPDATES, SHARE * count.updates) and count.streak < STREAK:
+            if count.streak > 1:
+                self.send(KeepLooking())
             return
         content = next(iter(stale.values()))
         oldest, norm = content.stale[0].origin, wording.total(norms)
