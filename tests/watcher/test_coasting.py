@@ -5,7 +5,7 @@ from programs import alarms, execute, watched
 
 import gradsleuth
 from gradsleuth.facts.loop import Update
-from gradsleuth.watcher import backlog, following, governor
+from gradsleuth.watcher import backlog, following, governor, pace
 from gradsleuth.watcher.panel import Panel
 
 LOOP = """
@@ -78,3 +78,23 @@ def test_a_limit_and_a_deep_step_are_kept_to_the_step():
         execute(loop())
     assert "watched 157 backward passes and 157 optimizer steps" in str(run)
     assert "7 of them operator by operator" in str(run)
+
+
+@pytest.mark.parametrize("call", ["model", "predict"])
+def test_a_slow_model_is_followed_again_for_an_evaluation_that_nothing_announces(monkeypatch, call):
+    monkeypatch.setattr(following, "OPENING_STEPS", 640)
+    monkeypatch.setattr(pace, "QUICK_SECONDS", 0)
+    code = f"""
+model = nn.Sequential(nn.Linear(8, 16), nn.Dropout(), nn.Linear(16, 8))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+predict = lambda x: model(x)
+for epoch in range(2):
+    for x, _ in batches:
+        optimizer.zero_grad()
+        (predict(x) - x).square().mean().backward()
+        optimizer.step()
+    model.training = False
+    scores = [{call}(test_x).square().mean() for test_x in inputs.repeat(4, 1).expand(16, -1, -1) * 2]
+    model.training = True
+"""
+    assert [finding.rule for finding in alarms(watched(code, ignore="kernel"))] == ["memory/evaluation-builds-graphs"]

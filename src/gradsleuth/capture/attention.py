@@ -41,6 +41,8 @@ class TapeBudget(Protocol):
 class Attention:
     def __init__(self, registry: Registry, models: Models, budget: TapeBudget, fuse: Fuse, tape_fuse: Fuse):
         self.measuring = self.following = False
+        self.on_guard = False
+        """Model calls are not followed, but one from a new line is noticed."""
         self.relaxed = False
         """Nothing is to be switched on before the next step."""
         self.coasts_until: float = 0
@@ -108,7 +110,7 @@ class Attention:
     def relax(self) -> None:
         self.disturbances += 1
         self.close_tape()
-        self.following, self.relaxed = False, True
+        self.following, self.on_guard, self.relaxed = False, False, True
         self.measure(False)
 
     def measure(self, wanted: bool) -> None:
@@ -116,6 +118,11 @@ class Attention:
         self._models.forward_depth = 0
         self.reads.forget()
         self._apply()
+
+    def guard(self, wanted: bool) -> None:
+        if wanted != self.on_guard:
+            self.on_guard = wanted
+            self._apply()
 
     def follow(self, wanted: bool) -> None:
         if wanted != self.following:
@@ -131,6 +138,12 @@ class Attention:
             self._open_alone()
             if self.recorder is not None and not self.tapes_another_thread:
                 self.aside, self.recorder.most_operators = True, MOST_ASIDE_OPERATORS
+
+    def drop_full_tape(self) -> None:
+        """The interceptor costs time even when it only passes calls on."""
+        recorder = self.recorder
+        if recorder is not None and recorder.overflowed and recorder.beyond is None and not self.aside:
+            self.close_tape()
 
     def close_tape(self, obstacle: str = "") -> None:
         recorder, self.recorder = self.recorder, None
@@ -197,7 +210,7 @@ class Attention:
 
     def _apply(self) -> None:
         self._guest_patches.undo()
-        if not self.active:
+        if self._paused or not (self.active or self.on_guard):
             self._call_patches.undo()
         elif not self._call_patches:
             self._call_patches.observe(torch.nn.Module, "_call_impl", self.on_module_call)

@@ -137,6 +137,7 @@ class BackwardPasses:
 
     def _measure_before(self, roots: Sequence[Any]) -> _Measured:
         scene = self._scene
+        scene.attention.drop_full_tape()
         recorder = scene.attention.recorder
         taping = recorder is not None and not recorder.overflowed and scene.attention.tape_fuse.intact
         self._graph = walked = self._new_graph(recorder if taping else None)
@@ -204,6 +205,7 @@ class BackwardPasses:
         for hook in scene.after_pass:
             hook()
         scene.attention.follow(scene.budget.following.wants_step(scene.step))
+        scene.attention.guard(scene.budget.following.wants_guard(scene.step))
         scene.attention.open_tape()
         if scene.step >= scene.stopwatch.due:
             scene.stopwatch.begin(scene.step, Part.OPTIMIZER if self._optimizers.in_step else Part.OTHER)

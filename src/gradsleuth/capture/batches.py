@@ -39,6 +39,11 @@ class Batches:
         self._scene, self._loaders = scene, loaders
         self._roots: IdentityMap[nn.Module, _Root] = IdentityMap()
 
+    def knows(self, module: nn.Module) -> bool:
+        """It has been called as a whole model before."""
+        root = self._roots.get(module)
+        return root is not None and root.fact is not None
+
     def model_of(self, module: nn.Module) -> Model | None:
         return self._root(module).fact
 

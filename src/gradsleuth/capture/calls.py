@@ -17,6 +17,7 @@ from gradsleuth.capture.patches import FAILED, Leave, Patches
 from gradsleuth.capture.program import Program
 from gradsleuth.capture.recorder import Recorder
 from gradsleuth.capture.scene import Scene, in_backward
+from gradsleuth.capture.sentry import Sentry
 from gradsleuth.facts.batches import Batch
 from gradsleuth.facts.tape import Evaluation, ModelCall
 
@@ -37,7 +38,7 @@ class ModelCalls:
         self._scene, self._batches = scene, batches
         self._evaluating: list[_Evaluating] = []
         self._asked = self._audited = False
-        self._calls = 0
+        self._calls, self._sentry = 0, Sentry()
         self._unfollowed = (0, 0)
         """A step, and the outermost calls in it."""
 
@@ -73,7 +74,7 @@ class ModelCalls:
     def _called(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
         scene, module = self._scene, args[0]
         attention, models = scene.attention, scene.models
-        if not attention.active:
+        if not attention.active and not (attention.on_guard and self._batches.knows(module) and self._is_stranger()):
             return None
         self._calls += 1
         if models.forward_depth and attention.recorder is None:
@@ -81,6 +82,8 @@ class ModelCalls:
         backward = in_backward()
         if attention.tapes_another_thread and not backward:
             return None
+        if models.forward_depth and not backward:
+            attention.drop_full_tape()
         batch = self._outermost(module, args[1:], kwargs) if not (models.forward_depth or backward) else None
         recorder = attention.recorder
         models.forward_depth += 1
@@ -97,6 +100,13 @@ class ModelCalls:
                 self._end(recorder, call, result)
 
         return leave
+
+    def _is_stranger(self) -> bool:
+        """If so, following begins with this very call."""
+        scene = self._scene
+        if not in_backward() and self._sentry.is_first_stranger(scene.step, user_site()):
+            self._evaluation_may_begin([], {})
+        return scene.attention.active
 
     def _returned(self, batch: Batch | None, result: object) -> None:
         models = self._scene.models
@@ -120,6 +130,8 @@ class ModelCalls:
         if wanted and scene.on_our_thread() and values.is_real_run() and interceptor.is_untraced():
             batch = self._batches.begin(module, args, kwargs)
         if batch is not None:
+            if not attention.on_guard:
+                self._sentry.learn(scene.step, batch.site)
             scene.emit(batch)
         if not scene.budget.following.charge(clock.now() - start + self._calls * CALL_SECONDS):
             attention.follow(False)

@@ -37,6 +37,10 @@ class Following:
             self._opening &= step < steps or not self.on_device  # Following a step waits for the device.
         return self._opening
 
+    def wants_guard(self, step: int) -> bool:
+        """Beside a slow step it costs next to nothing, so it stands in for the rest of the opening."""
+        return not self._opening and step < OPENING_STEPS and self._pace.is_slow
+
     def wants_evaluation(self, site: Site | None) -> bool:
         if site not in self._evaluations and len(self._evaluations) >= MOST_LINES:
             return False
