@@ -24,3 +24,11 @@ def test_acting_with_gradients_on_before_training_leaves_tapes_for_the_steps():
 
 def test_steps_that_are_too_long_say_so():
     assert "gradient/dead-term" in without_tapes(watched("model.extend(nn.Tanh() for _ in range(300))\n" + LOOP))
+
+
+def test_a_later_stage_is_measured_although_the_first_has_spent_the_allowance(monkeypatch):
+    for name, value in {"OPENING_SECONDS": 0, "FIXED_SECONDS": 0, "SHARE": 0, "OWED_SHARE": 10}.items():
+        monkeypatch.setattr(governor, name, value)
+    stage = "model = nn.Linear(8, 3)\noptimizer = torch.optim.SGD([model.weight], lr=0.1)\n"
+    run = watched(LOOP + stage + LOOP, ignore="kernel")
+    assert [finding.rule for finding in run.findings] == ["update/not-in-optimizer"]

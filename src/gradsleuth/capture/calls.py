@@ -74,7 +74,7 @@ class ModelCalls:
     def _called(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
         scene, module = self._scene, args[0]
         attention, models = scene.attention, scene.models
-        if not attention.active and not (attention.on_guard and self._batches.knows(module) and self._is_stranger()):
+        if not attention.active and not (attention.on_guard and self._is_stranger(module)):
             return None
         self._calls += 1
         if models.forward_depth and attention.recorder is None:
@@ -101,10 +101,11 @@ class ModelCalls:
 
         return leave
 
-    def _is_stranger(self) -> bool:
-        """If so, following begins with this very call."""
+    def _is_stranger(self, module: nn.Module) -> bool:
+        """If so, following begins with this very call. Training may have called `forward` itself, and no model."""
         scene = self._scene
-        if not in_backward() and self._sentry.is_first_stranger(scene.step, user_site()):
+        is_model = self._batches.knows(module) if self._sentry.usual else bool(module._parameters)
+        if is_model and not in_backward() and self._sentry.is_first_stranger(scene.step, user_site()):
             self._evaluation_may_begin([], {})
         return scene.attention.active
 

@@ -11,19 +11,19 @@ MOST_LINES = 64
 
 class Sentry:
     def __init__(self) -> None:
-        self._usual: dict[Site | None, int] = {}
+        self.usual: dict[Site | None, int] = {}
         """The most calls that each line has made in one step."""
         self._calls: Counter[Site | None] = Counter()
         self._step = -1
 
     def learn(self, step: int, site: Site | None) -> None:
         calls = self._count(step, site)
-        if site in self._usual or len(self._usual) < MOST_LINES:
-            self._usual[site] = max(self._usual.get(site, 0), calls)
+        if site in self.usual or len(self.usual) < MOST_LINES:
+            self.usual[site] = max(self.usual.get(site, 0), calls)
 
     def is_first_stranger(self, step: int, site: Site | None) -> bool:
         """Of this line, in this step."""
-        return self._count(step, site) == self._usual.get(site, 0) + 1
+        return self._count(step, site) == self.usual.get(site, 0) + 1
 
     def _count(self, step: int, site: Site | None) -> int:
         if step != self._step:

@@ -24,6 +24,7 @@ STEPS = 12  # Measured of anything new: the most that a rule needs, and two to s
 SHORT_STEPS = 4  # Measured when only the order of calls is new, and on schedule.
 OWED_STEPS = 10  # Measured whatever they cost, or a large model would get no verdict.
 OWED_UPDATES = 10  # Enough for every rule.
+OWED_OPTIMIZERS = 4  # Each of which is owed those from its first step, as when training goes in stages.
 OWED_SHARE = 0.25  # Of the time so far, until those first updates have been measured.
 OWED_TAPES = 3  # Taped whatever they cost.
 TAPES = 6  # For each line that calls backward: three each, if two losses share it.
@@ -62,7 +63,7 @@ class Governor:
         """None stands for whichever optimizer steps first."""
         self._tape_attempts = MOST_TAPES
         self._tapes_wanted: dict[Site | None, int] = {}
-        self._extra_tapes, self._heavy = 1, False
+        self._extra_tapes, self._heavy, self._owed_updates = 1, False, OWED_UPDATES
         self._allowance = OPENING_SECONDS
         self._scheduled = FIRST_SCHEDULED
         self._seen: set[object] = set()
@@ -227,6 +228,8 @@ class Governor:
         is_new = self._is_new((optimizer.built_at, fact.trainable, fact.with_gradient == fact.trainable))
         if optimizer.updates == 1:
             self._optimizers[optimizer.built_at] += 1
+            if self._optimizers.total() <= OWED_OPTIMIZERS:
+                self._owed_updates = self._updates - 1 + OWED_UPDATES
             is_new |= self._optimizers[optimizer.built_at] <= OPTIMIZERS_PER_LINE
             for other in [o for o in wanted if o is not None and o.built_at == optimizer.built_at]:
                 del wanted[other]
@@ -245,7 +248,7 @@ class Governor:
     def _is_owed(self) -> bool:
         """Accumulation and closures put many steps into each update, and most rules wait for updates."""
         cheap = self._spent - self._taping < OWED_SHARE * self._age()
-        return self._ticks <= OWED_STEPS or (self._updates < OWED_UPDATES and cheap)
+        return self._ticks <= OWED_STEPS or (self._updates < self._owed_updates and cheap)
 
     def _can_afford(self, share: float = 1.0) -> bool:
         return self._spent < share * self._allowance + SHARE * self._age()
