@@ -5,6 +5,7 @@ import re
 
 import pytest
 import rule_pages
+import torch
 from programs import alarms, on_device, outcome
 from ranks import on_ranks
 
@@ -25,8 +26,17 @@ def run_example(code):
     return on_device("sim", NEED_A_DEVICE)[code] if code in NEED_A_DEVICE else outcome(code)
 
 
+def overlapping_copies_smear():
+    rows = torch.arange(128.0).view(16, 8)
+    expected = rows[:, :-1].clone()
+    rows[:, 1:] = rows[:, :-1]
+    return not rows[:, 1:].equal(expected)
+
+
 @pytest.mark.parametrize("name", RULES)
 def test_bad_example_draws_this_finding_alone(name):
+    if name == "kernel/overlapping-arguments" and not overlapping_copies_smear():
+        pytest.skip("this torch copies correctly between views that overlap")
     title, _, bad, _ = rule_pages.parts(RULES[name].manual())
     run = run_example(bad)
     assert (run.error is not None) == ("raised" in title), run.error
