@@ -250,7 +250,7 @@ class Attention:
             self._grad_mode_set(args, kwargs)
         if not (self.following or self._paused):
             caller = sys._getframe(OWN_FRAMES)
-            if caller.f_code.co_name == "decorate_context":
+            if caller.f_code.co_filename.endswith("_contextlib.py"):  # A decorator, whose name varies by release.
                 caller = caller.f_back or caller
             if not caller.f_code.co_filename.startswith(_UPDATING):
                 self.on_grad_off(args, kwargs)
