@@ -174,7 +174,7 @@ finally:
     os.kill(host, signal.SIGKILL)
 """
     result, report = run_with_report(tmp_path, script(tmp_path, code))
-    printed = [line for line in result.stdout.splitlines() if not line.startswith("[Gloo]")]  # Some releases greet.
-    assert printed == ["trained"] and result.returncode == (fate == "SIGKILL"), result.stderr
+    # In some releases, Gloo prints a greeting first.
+    assert result.stdout.endswith("trained\n") and result.returncode == (fate == "SIGKILL"), result.stderr
     assert [finding["rule"] for finding in alarms(report)] == ["distributed/hang"] * (fate == "SIGKILL")
     assert "store" in {entry["rule"]: entry["reason"] for entry in report["not_checked"]}["distributed/replicas-drift"]
