@@ -43,6 +43,9 @@ class Attention:
         self.measuring = self.following = False
         self.on_guard = False
         """Model calls are not followed, but one from a new line is noticed."""
+        self.called_models: set[int] = set()
+        """The identities of those that are then looked out for."""
+        self._calls_seen = ""
         self.relaxed = False
         """Nothing is to be switched on before the next step."""
         self.coasts_until: float = 0
@@ -210,10 +213,15 @@ class Attention:
 
     def _apply(self) -> None:
         self._guest_patches.undo()
-        if self._paused or not (self.active or self.on_guard):
+        calls = "" if self._paused else "all" if self.active else "models" if self.on_guard else ""
+        calls = "all" if calls and not self.called_models else calls
+        if calls != self._calls_seen:
             self._call_patches.undo()
-        elif not self._call_patches:
-            self._call_patches.observe(torch.nn.Module, "_call_impl", self.on_module_call)
+            self._calls_seen = calls
+            if calls == "all":
+                self._call_patches.observe(torch.nn.Module, "_call_impl", self.on_module_call)
+            elif calls:
+                self._call_patches.observe_some(torch.nn.Module, "_call_impl", self.on_module_call, self.called_models)
         if self._paused or not (self.measuring or self.recorder is not None):
             self._read_patches.undo()
         elif not self._read_patches:

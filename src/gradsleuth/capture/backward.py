@@ -53,7 +53,8 @@ class BackwardPasses:
         self._differentiated: set[int] | None = None
 
     def install(self, patches: Patches) -> None:
-        patches.observe(torch.autograd, "_engine_run_backward", self._enter)
+        place = (torch.autograd, "_engine_run_backward")
+        self._scene.habits.shortcut_backward(patches, *place, lambda: patches.observe(*place, self._enter))
 
     def _enter(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
         scene, roots, accumulates = self._scene, args[0], kwargs.get("accumulate_grad")
@@ -194,9 +195,11 @@ class BackwardPasses:
             scene.emit(Gap())
             return
         scene.step += 1
-        scene.emit(Backward(scene.step, site, loss, scene.models.modes(), scene.models.layout(), on_device))
+        scene.emit(fact := Backward(scene.step, site, loss, scene.models.modes(), scene.models.layout(), on_device))
         if scene.step < scene.attention.coasts_until:
             self._retention.note_step(site, args)
+            if loss is not None and watch is None and not self._scalers.has_scaled:
+                scene.habits.form(fact)
             return
         if measured is not None:
             with scene.measurement():

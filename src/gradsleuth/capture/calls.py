@@ -133,6 +133,7 @@ class ModelCalls:
         if batch is not None:
             if not attention.on_guard:
                 self._sentry.learn(scene.step, batch.site)
+                attention.called_models.add(id(module))
             scene.emit(batch)
         if not scene.budget.following.charge(clock.now() - start + self._calls * CALL_SECONDS):
             attention.follow(False)

@@ -60,6 +60,10 @@ class Guard:
     def defer(self, loss: Tensor, site: Site | None, scale: Tensor | None) -> None:
         self._deferred.keep(self._scene.step + 1, site, loss, scale)
 
+    @property
+    def is_at_ease(self) -> bool:
+        return not self._suspect_updates or bool(self._poisoned)
+
     def is_due(self) -> bool:
         """Whether the step that is beginning is one on which an accelerator's losses are fetched."""
         return self._scene.step >= self._next_fetch()

@@ -59,6 +59,7 @@ class Modes:
             if self._switching or not self._scene.on_our_thread():
                 return None
             self._switching = True
+            self._scene.habits.forget()
             training = argument(args, kwargs, 1, "mode") is not False
             by_library = caller(sys._getframe(1), past=("train", "eval")) is Author.PACKAGE
             earlier = self._switches.get(args[0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from dataclasses import dataclass, field
 from types import FrameType
@@ -67,11 +68,14 @@ class Optimizers:
 
     def install(self, patches: Patches) -> None:
         patches.observe(TorchOptimizer, "__init__", self._building)
-        patches.observe(TorchOptimizer, "zero_grad", self._clearing)
-        patches.observe(torch.nn.Module, "zero_grad", self._clearing)
+        habits = self._scene.habits
+        for owner in (TorchOptimizer, torch.nn.Module):
+            observe = functools.partial(patches.observe, owner, "zero_grad", self._clearing)
+            habits.shortcut_clear(patches, owner, "zero_grad", observe)
         patches.observe(TorchOptimizer, "load_state_dict", self._loading)
-        patches.on_undo(register_optimizer_step_pre_hook(as_hook(self._step_begins, patches.fuse)).remove)
-        patches.on_undo(register_optimizer_step_post_hook(as_hook(self._step_ends, patches.fuse)).remove)
+        hooks = habits.shortcut_update(as_hook(self._step_begins, patches.fuse), as_hook(self._step_ends, patches.fuse))
+        patches.on_undo(register_optimizer_step_pre_hook(hooks[0]).remove)
+        patches.on_undo(register_optimizer_step_post_hook(hooks[1]).remove)
 
     @property
     def in_step(self) -> bool:
@@ -131,7 +135,8 @@ class Optimizers:
     def _clearing(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
         scene = self._scene
         if scene.is_coasting():
-            scene.emit(Clear(user_site(sys._getframe(OWN_FRAMES))))
+            scene.emit(fact := Clear(user_site(sys._getframe(OWN_FRAMES))))
+            scene.habits.form(fact)
             return None
         if in_backward() or not scene.is_ours():
             return None
@@ -211,8 +216,11 @@ class Optimizers:
     def _step_ends(self, optimizer: TorchOptimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         scene, coasting, self._coasting = self._scene, self._coasting, None
         if coasting is not None:
-            self._tell_update(optimizer, *coasting)
+            fact = self._tell_update(optimizer, *coasting)
             self._finish(optimizer, coasting[0], coasting[1])
+            is_steady = not (fact.state_was_empty and fact.keeps_state) and self._guard.is_at_ease
+            if is_steady and type(optimizer).__module__.startswith("torch.optim"):
+                scene.habits.form(fact, (coasting[0], id(optimizer), bool(optimizer.state)))
             return
         if not self._stepping or self._stepping[-1].frame != _step_frames(everything=False)[0]:
             return
@@ -237,7 +245,7 @@ class Optimizers:
         if scene.stopwatch.running:
             self._resume_timing()
 
-    def _tell_update(self, optimizer: TorchOptimizer, held: Held, site: Site | None, was_empty: bool) -> None:
+    def _tell_update(self, optimizer: TorchOptimizer, held: Held, site: Site | None, was_empty: bool) -> Update:
         scene, with_gradient, trainable, gradient_of = self._scene, 0, 0, values.gradient_of
         held.fact.updates += 1
         scene.updates += 1
@@ -249,7 +257,8 @@ class Optimizers:
                         trainable += tensor.requires_grad
         rates, keeps_state = rates_of(optimizer, anywhere=scene.attention.measuring), not was_empty
         keeps_state = keeps_state or _has_state(optimizer)
-        scene.emit(Update(held.fact, site, rates, with_gradient, trainable, was_empty, keeps_state))
+        scene.emit(fact := Update(held.fact, site, rates, with_gradient, trainable, was_empty, keeps_state))
+        return fact
 
     def _finish(self, optimizer: TorchOptimizer, held: Held, site: Site | None) -> None:
         self._guard.updated(optimizer, held.fact, held.group, site)

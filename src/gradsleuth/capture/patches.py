@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from types import CodeType, ModuleType
 from typing import Any, TypeVar
 
@@ -49,13 +49,16 @@ class Fuse:
             return None
         try:
             return function(*args)
-        except Exception as error:
-            if _comes_from_a_signal(error) or type(error).__module__ in _DEBUGGERS:
-                raise
-            if isinstance(error, RuntimeError) and DEAD_DEVICE in str(error):
-                return None  # The program's fault. The device repeats it to whoever asks next.
-            self.blow(error)
+        except Exception as error:  # noqa: BLE001 - it is recorded
+            self.absorb(error)
             return None
+
+    def absorb(self, error: Exception) -> None:
+        if _comes_from_a_signal(error) or type(error).__module__ in _DEBUGGERS:
+            raise error
+        # A dead device is the program's fault, and repeats it to whoever asks next.
+        if not (isinstance(error, RuntimeError) and DEAD_DEVICE in str(error)):
+            self.blow(error)
 
     def blow(self, error: Exception) -> None:
         self.intact = False
@@ -190,6 +193,21 @@ class Patches:
 
     def observe(self, owner: Any, name: str, enter: Enter) -> None:
         self.replace(owner, name, observed(getattr(owner, name), enter, self.fuse))
+
+    def observe_some(self, owner: type, name: str, enter: Enter, chosen: Container[int]) -> None:
+        """Only calls on the instances with these identities, at the least cost to the others."""
+        original = getattr(owner, name)
+        general = observed(original, enter, self.fuse)
+
+        def wrapper(instance: object, /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return (general if id(instance) in chosen else original)(instance, *args, **kwargs)
+            except BaseException as error:
+                hide_our_frames(error)
+                raise
+
+        disguise(wrapper)
+        self.replace(owner, name, functools.update_wrapper(wrapper, general))
 
     def observe_method(self, owner: type, name: str, enter: Enter) -> None:
         """For a class that may be the user's, which cloudpickle and dill would copy with our wrapper in it."""

@@ -23,6 +23,7 @@ from gradsleuth.capture.scene import Scene
 from gradsleuth.capture.timeline import Pass, Timeline
 from gradsleuth.facts.batches import Batch
 from gradsleuth.facts.holders import Census, Moment
+from gradsleuth.facts.loop import Backward
 from gradsleuth.facts.subjects import Site
 
 FIRST_CENSUS = 5  # The step, by which optimizers and caches have filled.
@@ -55,6 +56,7 @@ class Retention:
     def install(self, patches: Patches) -> None:
         scene = self._scene
         scene.appointments.append(self._next_step)
+        scene.habits.on_pass = self._note_habit
         scene.attention.inspectors.append(functools.partial(self._fuse.run, self.timeline.inspect))
         self._calls.on_result = functools.partial(self._fuse.run, self._called)
         self._hooks.install(patches)
@@ -73,7 +75,7 @@ class Retention:
         """All that a coasting step needs. `args` are those of the engine's call."""
         node = _root_node(args[0])
         self.timeline.passes.append(Pass(site, node._sequence_nr() if node else -1, args[2]))
-        self.timeline.mark(self._scene.updates)
+        self.timeline.mark(values.nodes_made(), self._scene.updates)
         self._site = site
         self._passes += 1
 
@@ -84,6 +86,12 @@ class Retention:
         """One that is no step, as those of `torch.autograd.grad` are not."""
         if self._scene.on_our_thread():
             self._fuse.run(self._other_pass_ended, args)
+
+    def _note_habit(self, fact: Backward, retained: bool, nodes: int, updates: int) -> None:
+        """The latest node stands for the loss's."""
+        self.timeline.passes.append(Pass(fact.site, nodes - 1, retained))
+        self.timeline.mark(nodes, updates)
+        self._passes += 1
 
     def _next_step(self) -> float:
         if not self._fuse.intact:

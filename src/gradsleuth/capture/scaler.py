@@ -52,6 +52,10 @@ class Scalers:
         """A loss has been scaled during this step."""
         return self._scaled_on_step == self._scene.step
 
+    @property
+    def has_scaled(self) -> bool:
+        return bool(self._scaled)
+
     def scale_in_use(self) -> Tensor | None:
         """The factor that a loss has been given during this step, unread."""
         scale = getattr(self._scaled[-1][1](), "_scale", None) if self.is_scaling and self._scaled else None

@@ -13,6 +13,7 @@ import torch
 from gradsleuth.capture import clock, values
 from gradsleuth.capture.attention import Attention, TapeBudget
 from gradsleuth.capture.custom_functions import Recording
+from gradsleuth.capture.habits import Habits
 from gradsleuth.capture.identity import IdentityMap
 from gradsleuth.capture.models import Models
 from gradsleuth.capture.patches import Fuse
@@ -105,6 +106,7 @@ class Scene:
         """Each is called with every optimizer that begins a step, be it inside another's."""
         self.appointments: list[Callable[[], float]] = [self.stopwatch.next_step]
         """No hook above is called while steps coast. Each of these gives the next pass whose end it must see."""
+        self.habits = Habits(self)
         self.budget = budget
         self._thread: threading.Thread | None = None
         self._ident = 0
@@ -123,6 +125,7 @@ class Scene:
     def plan(self) -> None:
         """A step has ended: coast up to the next one that any part has a use for."""
         attention = self.attention
+        self.habits.forget()
         if not (attention.measuring or attention.following or attention.relaxed or attention.recorder is not None):
             attention.coasts_until = min([appointment() for appointment in self.appointments])
 

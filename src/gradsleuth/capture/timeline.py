@@ -69,9 +69,9 @@ class Timeline:
         """The one under way."""
         return self.first + len(self._marks)
 
-    def mark(self, updates: int) -> None:
-        """A step has ended."""
-        self._marks.append(values.nodes_made())
+    def mark(self, nodes: int, updates: int) -> None:
+        """A step has ended, with so many made so far."""
+        self._marks.append(nodes)
         self._updates.append(updates)
         if len(self._marks) > 2 * MOST_STEPS:
             del self._marks[:MOST_STEPS], self._updates[:MOST_STEPS]

@@ -7,20 +7,20 @@ from __future__ import annotations
 
 import collections
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from gradsleuth.facts.loop import Backward, Clear, Clip, Fact, ScalerStep, SchedulerStep, Update
 
 ROUTINE = frozenset({Backward, Clear, Clip, ScalerStep, SchedulerStep, Update})
-MOST_STEPS, MOST_FACTS = 128, 2048
-MOST_SECONDS = 0.5  # Judged by the pace of the steps before.
+MOST_STEPS, MOST_FACTS = 256, 2048
+MOST_SECONDS = 2.0  # Judged by the pace of the steps before.
 SHARE = 1 / 8  # Of the steps so far, so that a short run is heard promptly.
 
 
 class Backlog:
-    def __init__(self, hear: Callable[[Fact], None]) -> None:
+    def __init__(self, hear: Callable[[Fact], None], hear_late: Callable[[Iterator[Fact]], None]) -> None:
         self.facts: collections.deque[Fact] = collections.deque()
-        self._hear = hear
+        self._hear, self._hear_late = hear, hear_late
         self._step, self._time = 0, time.monotonic()
 
     def deadline(self, step: int) -> float:
@@ -32,18 +32,24 @@ class Backlog:
 
     def drain(self) -> None:
         """Each fact is heard with the optimizers' counts as they were at the time."""
+        if len(self.facts) == 1:
+            self._hear(self.facts.pop())
+            return
         facts, self.facts = self.facts, collections.deque()
         for fact in facts:
             if type(fact) is Update:
                 fact.optimizer.updates -= 1
         try:
-            while facts:
-                fact = facts.popleft()
-                if type(fact) is Update:
-                    fact.optimizer.updates += 1
+            self._hear_late(_counted(facts, leave=1))
+            for fact in _counted(facts, leave=0):
                 self._hear(fact)
         finally:  # A signal's handler may have raised.
-            for fact in facts:
-                if type(fact) is Update:
-                    fact.optimizer.updates += 1
-            self.facts.extendleft(reversed(facts))
+            self.facts.extendleft(reversed([*_counted(facts, leave=0)]))
+
+
+def _counted(facts: collections.deque[Fact], leave: int) -> Iterator[Fact]:
+    while len(facts) > leave:
+        fact = facts.popleft()
+        if type(fact) is Update:
+            fact.optimizer.updates += 1
+        yield fact

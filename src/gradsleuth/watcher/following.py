@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections import Counter
 
 from gradsleuth.capture import clock
+from gradsleuth.facts.batches import Lesson
 from gradsleuth.facts.subjects import Site
 from gradsleuth.watcher.pace import Pace
 
 OPENING_SECONDS = 0.4  # For the first steps, which are followed without a break.
 OPENING_STEPS = 640  # Some epochs of a small dataset.
 UNLABELLED_STEPS = 20  # In place of those, of a slow model whose samples have no labels to study over an epoch.
+EPOCHS, REPEATED_STEPS = 3, 256  # Likewise, once the samples have come round so many times.
+MOST_ROWS = 50_000
 SHARE = 0.003  # Of the run's time. Slow steps are followed for as long as that pays for it.
 EVALUATION_SECONDS = 0.03  # For each evaluation that is followed: a few hundred batches.
 EVALUATIONS = 3  # Followed from one line, and after that every one whose number is a power of two.
@@ -19,7 +22,9 @@ MOST_LINES = 64
 
 class Following:
     def __init__(self, pace: Pace) -> None:
-        self.labelled = self.on_device = False
+        self.on_device = self._labelled = False
+        self._rows: set[int] = set()
+        self._samples = 0
         self._pace = pace
         self._age = clock.Age()
         self._spent = 0.0
@@ -32,14 +37,22 @@ class Following:
         self._evaluation = 0.0
         self._pace.step_ended(step)
         if self._opening:
-            steps = UNLABELLED_STEPS if self._pace.is_slow and not self.labelled else OPENING_STEPS
+            steps = UNLABELLED_STEPS if self._pace.is_slow and not self._labelled else OPENING_STEPS
+            if self._samples >= EPOCHS * len(self._rows) > 0:
+                steps = min(steps, REPEATED_STEPS)
             self._opening = self._spent < self._allowance(OPENING_SECONDS * (step < steps))
             self._opening &= step < steps or not self.on_device  # Following a step waits for the device.
         return self._opening
 
+    def learnt(self, lesson: Lesson) -> None:
+        self._labelled |= lesson.supervision is not None and bool(lesson.supervision.labels)
+        for batch in lesson.batches[-1:] if self._opening and len(self._rows) < MOST_ROWS else ():
+            self._rows.update(batch.rows)
+            self._samples += len(batch.rows)
+
     def wants_guard(self, step: int) -> bool:
-        """Beside a slow step it costs next to nothing, so it stands in for the rest of the opening."""
-        return not self._opening and step < OPENING_STEPS and self._pace.is_slow
+        """It costs next to nothing, and stands in for the rest of the opening."""
+        return not self._opening and step < OPENING_STEPS
 
     def wants_evaluation(self, site: Site | None) -> bool:
         if site not in self._evaluations and len(self._evaluations) >= MOST_LINES:

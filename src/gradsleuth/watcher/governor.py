@@ -35,6 +35,7 @@ PROGRAMS = 4  # Tapes kept for replay after a line first calls backward. A layer
 MOST_REPLAYED = 4  # Such lines.
 LONGEST_STRETCH = 400  # Steps, while waiting for an optimizer that seldom steps.
 FIRST_SCHEDULED = 32  # The step from which the schedule doubles.
+YOUNG_STEPS = 600  # Up to which a quick model is given looks that it has not earned.
 LONGEST_INTERVAL = 2048
 SPIKE = 20.0  # Times the running mean of the loss.
 MOST_NOVELTIES = 2048  # Remembered. A program with more is not new each time.
@@ -56,7 +57,7 @@ class Governor:
         self._deep, self._deep_at = settings.deep, frozenset(settings.deep_at)
         self._always = "all" in settings.audit
         self._age = clock.Age()
-        self._spent = self._taping = self._on_schedule = self._on_glances = 0.0
+        self._spent = self._taping = self._given = self._on_schedule = self._on_glances = 0.0
         self._step = self._updates = self._ticks = self._measured = self._tapes = 0
         self._steps_wanted, self._patience = STEPS, LONGEST_STRETCH
         self._updates_wanted: dict[Optimizer | None, int] = {}
@@ -147,7 +148,7 @@ class Governor:
         """The first step at whose end, or after which, it may want more than the order of calls."""
         if self._always or self._steps_wanted or self._updates_wanted:
             return 0
-        return min((step - 1 for step in self._deep_at if step >= self._step), default=math.inf)
+        return min([self._scheduled, *(step - 1 for step in self._deep_at if step >= self._step)])
 
     def hear(self, fact: Fact) -> bool:
         """Returns whether it is content with ordinary steps. This runs on every call of the loop, so it is terse."""
@@ -158,8 +159,8 @@ class Governor:
         elif not isinstance(fact, _ORDERED):
             if type(fact) is OptimizerBuilt and not self._updates:
                 self._updates_wanted[None] = 1
-            elif type(fact) is Lesson and fact.supervision is not None and fact.supervision.labels:
-                self.following.labelled = True
+            elif type(fact) is Lesson:
+                self.following.learnt(fact)
             elif type(fact) is LateLosses:
                 for each in fact.losses:
                     self._follow_loss(each.site, abs(each.loss))
@@ -187,19 +188,25 @@ class Governor:
 
     def grants_window(self) -> bool:
         """For the audit to see a late step of an optimizer."""
-        return not self._pace.is_slow or self._pay_on_schedule(self._pace.tape_seconds)
+        return self._is_young() or self._pay_on_schedule(2 * self._pace.tape_seconds)
 
     def _look_on_schedule(self) -> None:
         """What it would cost is judged from the looks so far."""
-        tape = max(self._taping / max(self._tapes, 1), self._pace.tape_seconds * self._pace.is_slow)
+        tape = max(self._taping / max(self._tapes, 1), self._pace.tape_seconds * (not self._is_young()))
         measuring = (self._spent - self._taping) / max(self._measured, 1)
         if self._pay_on_schedule(LOOK_TAPES * tape + SHORT_STEPS * measuring):
             self.keep_looking(deep=True)
 
     def _pay_on_schedule(self, cost: float) -> bool:
-        affordable = self._on_schedule + cost <= SCHEDULE_SECONDS * (not self._pace.is_slow) + SHARE * self._age()
+        if self._is_young() and self._given + cost <= SCHEDULE_SECONDS + SHARE * self._age():
+            self._given += cost
+            return True
+        affordable = not self._is_young() and self._on_schedule + cost <= SHARE * self._age()
         self._on_schedule += cost * affordable
         return affordable
+
+    def _is_young(self) -> bool:
+        return self._step < YOUNG_STEPS and not self._pace.is_slow
 
     def _follow_loss(self, site: Site | None, loss: float) -> None:
         mean = self._losses.get(site, loss)

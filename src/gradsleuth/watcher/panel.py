@@ -36,7 +36,11 @@ class Panel:
 
     def hear(self, fact: Fact) -> None:
         for fuse, handler in self._handlers.get(type(fact), ()):
-            fuse.run(handler, fact)
+            try:  # As `fuse.run`, which would double the cost of a routine fact.
+                if fuse.intact:
+                    handler(fact)
+            except Exception as error:  # noqa: BLE001 - the fuse records it
+                fuse.absorb(error)
 
     def lose(self, part: str, reason: str) -> None:
         """A part of capture is off."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 from gradsleuth.analysis.run import Run
@@ -15,7 +15,7 @@ from gradsleuth.capture.patches import Fuse
 from gradsleuth.experiments import custom_backward, labels, replay
 from gradsleuth.facts.experiments import AuditBackward, AuditKernels, KeepLooking, ProbeLabels, Replay, TapeEvaluation
 from gradsleuth.facts.findings import InternalError, Summary
-from gradsleuth.facts.loop import Backward, End, Ending, Fact
+from gradsleuth.facts.loop import Backward, Clear, End, Ending, Fact
 from gradsleuth.facts.settings import Settings
 from gradsleuth.facts.tape import Tape
 from gradsleuth.record.writer import Writer
@@ -60,7 +60,7 @@ class Watcher:
         self._started = time.monotonic()
         self._status_due = 0.0
         self._scene, self._attention = self._attachment.scene, self._attachment.scene.attention
-        self._backlog = Backlog(self._hear)
+        self._backlog = Backlog(self._hear, self._hear_late)
         self._scene.appointments.append(self._next_step)
 
     def start(self) -> None:
@@ -73,6 +73,7 @@ class Watcher:
         """In a child, such as a data loader's worker, which speaks only if it goes on to train."""
         self._dormant = True
         self._backlog.facts.clear()
+        self._scene.habits.log.clear()
         self.writer.forked()
         self._attachment.relax()
         self._resources.forked()
@@ -119,6 +120,8 @@ class Watcher:
     def hear(self, fact: Fact) -> None:
         if self._stood_down:
             return
+        if self._scene.habits.log:
+            self._take_log()
         is_steady = self._governor.hear(fact)
         facts = self._backlog.facts
         facts.append(fact)
@@ -130,16 +133,33 @@ class Watcher:
     def catch_up(self) -> None:
         """Stop coasting, and bring the findings up to date."""
         self._attention.coasts_until = 0
-        if self._backlog.facts and not self._stood_down and self._scene.on_our_thread():
+        if (self._backlog.facts or self._scene.habits.log) and not self._stood_down and self._scene.on_our_thread():
+            self._scene.fuse.run(self._take_log)
             self._scene.fuse.run(self._backlog.drain)
+
+    def _take_log(self) -> None:
+        """A habitual `zero_grad` tells the rules nothing new."""
+        hear, keep = self._governor.hear, self._backlog.facts.append
+        for fact in self._scene.habits.take():
+            hear(fact)
+            if type(fact) is not Clear:
+                keep(fact)
 
     def _next_step(self) -> float:
         """The step before the first that must be seen from its beginning."""
         step = self._scene.step
-        if self._stopping.is_counting or self.guests:
+        if self._stood_down or self._stopping.is_counting or self.guests:
             return 0
         limit = math.inf if self._settings.steps is None else self._settings.steps
         return min(self._backlog.deadline(step), self._governor.next_step(), limit)
+
+    def _hear_late(self, facts: Iterator[Fact]) -> None:
+        """Routine facts, which only these parts hear. The fact that follows them has the rest seen to."""
+        analyse, analysis, judge, keep = self._run.hear, self._analysis, self._panel.hear, self._trail.hear
+        for fact in facts:
+            for each in analysis.run(analyse, fact) or ():
+                judge(each)
+            keep(fact)
 
     def _hear(self, fact: Fact) -> None:
         self._auditing.hear(fact)
