@@ -1,10 +1,14 @@
 """Steady steps are only noted, and heard later. The rules must learn just what they would have at once."""
 
+import sys
+
 import pytest
 from programs import alarms, execute, watched
 
 import gradsleuth
-from gradsleuth.facts.loop import Update
+from gradsleuth.capture import habits
+from gradsleuth.capture.frames import Author, authors
+from gradsleuth.facts.loop import Clear, Update
 from gradsleuth.watcher import backlog, following, governor, pace
 from gradsleuth.watcher.panel import Panel
 
@@ -39,7 +43,7 @@ def heard(monkeypatch, code):
     log, late, hear, drain = [], [], Panel.hear, backlog.Backlog.drain
 
     def hearing(panel, fact):
-        if type(fact) in backlog.ROUTINE:
+        if type(fact) in backlog.ROUTINE - {Clear}:  # A habitual one is left out.
             numbers = [getattr(fact, name, None) for name in ("step", "loss", "rates", "with_gradient")]
             log.append((type(fact), fact.site.line, *numbers, type(fact) is Update and fact.optimizer.updates))
         hear(panel, fact)
@@ -57,6 +61,27 @@ def test_the_rules_hear_the_same_in_the_same_order(monkeypatch, update):
     monkeypatch.setattr(backlog, "MOST_STEPS", 0)
     assert heard(monkeypatch, loop(update=update)) == (coasted, 0)
     assert late > len(coasted) / 3
+
+
+def test_habitual_calls_make_no_fact_until_they_are_heard(monkeypatch):
+    general, form = [], habits.Habits.form
+    monkeypatch.setattr(habits.Habits, "form", lambda *args: (general.append(type(args[1])), form(*args)))
+    code = "for x, y in batches * 15:\n    train_on(x, y)"
+    coasted, late = heard(monkeypatch, code)
+    assert 0 < len(general) < late / 4
+    monkeypatch.setattr(backlog, "MOST_STEPS", 0)
+    assert heard(monkeypatch, code)[0] == coasted
+
+
+def test_an_error_in_a_habitual_call_is_the_programs_own():
+    code = "for step, (x, y) in enumerate(batches * 5):\n    loss = loss_fn(model(x), y)\n"
+    code += "    for _ in range(1 + (step == 170)):\n        optimizer.zero_grad()\n        loss.backward()\n"
+    with pytest.raises(RuntimeError, match="a second time") as raised, gradsleuth.watch(quiet=True) as run:
+        execute(code + "        optimizer.step()")
+    assert not [
+        entry for entry in raised.traceback if authors[str(entry.path)] is Author.GRADSLEUTH
+    ] or sys.version_info < (3, 11)
+    assert [finding.severity for finding in run.findings] == ["error"]
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from gradsleuth.facts.batches import Loader
 from gradsleuth.facts.timing import Lap, Part, Span, Timeline
 
 OPENING_LAPS = 32  # Timed one after the other, so that a short run has figures.
+SLOW_LAPS, SLOW_SECONDS = 12, 0.2  # Enough, if they take so long and hardly wait for a loader.
 LAPS, INTERVAL = 4, 509  # Then this many in every so many steps: a prime, so that no accumulation is in step with it.
 MOST_MARKS = 2_000  # In one step. More is an evaluation, or a loop that acts rather than learns.
 MOST_SPANS = 20_000  # Calls of modules in a timeline, or before a forward pass with gradients.
@@ -71,7 +72,7 @@ class Stopwatch:
         self._following, self._fuse = following, fuse
         self._lap: _Lap | None = None
         self._unread: collections.deque[_Lap] = collections.deque(maxlen=OPENING_LAPS)
-        self._laps = 0
+        self._laps, self._seconds, self._waited = 0, 0.0, 0.0
 
     def next_step(self) -> float:
         return 0 if self.running else self.due
@@ -118,7 +119,8 @@ class Stopwatch:
 
     def _begin(self, step: int, part: Part) -> None:
         self._laps += 1
-        if self._laps >= OPENING_LAPS and self._laps % LAPS == 0:
+        is_settled = self._laps >= SLOW_LAPS and self._seconds > max(SLOW_SECONDS, 10 * self._waited)
+        if (self._laps >= OPENING_LAPS or is_settled) and self._laps % LAPS == 0:
             self.due = step + INTERVAL - LAPS + 1
         device = residency.training_device(self._registry)
         self.running, self._lap = True, _Lap(step + 1, device, self._attention.disturbances, self.wants_timeline)
@@ -215,6 +217,7 @@ class Stopwatch:
                 ours = after.following - mark.following if event is None else 0.0
                 seconds[part] += max(_between(mark, after) - ours, 0.0)
             del seconds[Part.OURS]
+            self._seconds, self._waited = self._seconds + sum(seconds.values()), self._waited + seconds[Part.DATA]
             self.on_lap(Lap(lap.step, clock, seconds, dict(lap.waits)), _timeline(lap) if lap.traced else None)
 
 

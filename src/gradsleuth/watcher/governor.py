@@ -18,6 +18,7 @@ FIXED_SECONDS = 2.5  # For those, and for all that is new or suspicious later.
 SCHEDULE_SECONDS = 0.15  # Lets a short run of a quick model be looked at again.
 SHARE = 0.008  # Of the run's time, on top of the fixed seconds.
 GLANCE_SHARE = 0.003  # Of the run's time, for the figures that a callback logs.
+AUDIT_SECONDS = 0.04  # About what the audit adds to a late look.
 OPERATOR_SECONDS = 150e-6  # What taping adds to one operator, which cannot be timed apart from it.
 
 STEPS = 12  # Measured of anything new: the most that a rule needs, and two to spare.
@@ -188,13 +189,13 @@ class Governor:
 
     def grants_window(self) -> bool:
         """For the audit to see a late step of an optimizer."""
-        return self._is_young() or self._pay_on_schedule(2 * self._pace.tape_seconds)
+        return self._is_young() or self._pay_on_schedule(self._pace.tape_seconds + AUDIT_SECONDS)
 
     def _look_on_schedule(self) -> None:
         """What it would cost is judged from the looks so far."""
         tape = max(self._taping / max(self._tapes, 1), self._pace.tape_seconds * (not self._is_young()))
         measuring = (self._spent - self._taping) / max(self._measured, 1)
-        if self._pay_on_schedule(LOOK_TAPES * tape + SHORT_STEPS * measuring):
+        if self._pay_on_schedule(LOOK_TAPES * tape + SHORT_STEPS * measuring + AUDIT_SECONDS * (not self._is_young())):
             self.keep_looking(deep=True)
 
     def _pay_on_schedule(self, cost: float) -> bool:
