@@ -16,25 +16,24 @@ import sys
 
 from heats import heat
 
-STEPS = {"mlp": (700, 6000), "cnn": (20, 200), "lstm": (20, 200), "gpt2": (20, 10)}
-"""Untimed, and timed."""
+STEPS = {"mlp": (700, 6000), "cnn": (700, 300), "lstm": (700, 300), "gpt2": (20, 10)}
+"""Untimed, and timed. The opening of a quick model lasts up to 640 steps, and belongs to the fixed cost."""
 TOOLS = ("gradsleuth", "detect_anomaly", "torcheck")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(STEPS)}")
-    parser.add_argument("--rounds", type=int, default=3, help="whose medians are given; gpt2 has one")
+    parser.add_argument("--rounds", type=int, default=1, help="whose medians are given")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(STEPS):
         parser.error(f"no workload is called {unknown.pop()}")
     if importlib.util.find_spec("torcheck") is None:
         sys.exit("torcheck is not installed: run `make bench`, or `pip install --no-deps torcheck`")
-    print("| Model | Plain step, peak | Tool | Steady ratio (range) | Fixed cost | Peak memory |\n" + "|---" * 6 + "|")
+    print("| Model | Plain step, peak | Tool | Steady ratio | Fixed cost | Peak memory |\n" + "|---" * 6 + "|")
     for workload in options.workloads or STEPS:
         untimed, timed = STEPS[workload]
-        count = 1 if workload == "gpt2" else options.rounds
-        rounds = [heat(workload, ("plain", *TOOLS), untimed, timed) for _ in range(count)]
+        rounds = [heat(workload, ("plain", *TOOLS), untimed, timed) for _ in range(options.rounds)]
         step, peak = (statistics.median(getattr(each["plain"], name) for each in rounds) for name in ("step", "peak"))
         heading = f"{workload} | {step * 1000:,.1f} ms, {peak / 1e6:,.0f} MB"
         for tool in TOOLS:
@@ -44,7 +43,7 @@ def main() -> None:
                 own.start - plain.start - untimed * (own.step - plain.step) for own, plain in pairs
             )
             memory = statistics.median(own.peak / plain.peak for own, plain in pairs)
-            spread = f" ({ratios[0]:.2f} to {ratios[-1]:.2f})" if count > 1 else ""
+            spread = f" ({ratios[0]:.2f} to {ratios[-1]:.2f})" if len(ratios) > 1 else ""
             row = f"| {heading} | {tool} | {statistics.median(ratios):.2f}{spread} | {fixed:.1f} s | {memory:.2f} |"
             print(row, flush=True)
             heading = "|"
