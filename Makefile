@@ -46,7 +46,10 @@ install-row-%:
 		> $(MATRIX)/$*/constraints.txt
 	$(MATRIX)/$*/bin/python $(PIP) --constraint $(MATRIX)/$*/constraints.txt --editable '.[dev]'
 
+# torcheck declares torch<2, and works with later ones. As for the tests, bytecode keeps the start short.
 bench: $(VENV)/.dev
+	$(INSTALL) --no-deps torcheck==1.0.1
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python benchmarks/cost.py
 
 lint: $(VENV)/.dev
