@@ -1,8 +1,10 @@
 """Run small programs on real gloo ranks. Starting ranks costs seconds, so one set of them runs many programs."""
 
+import contextlib
 import datetime
 import functools
 import gc
+import itertools
 import pickle
 import subprocess
 import sys
@@ -21,6 +23,8 @@ from gradsleuth.record.state import Record
 
 TIMEOUT = datetime.timedelta(seconds=120)
 
+_groups = itertools.count()
+
 
 @functools.cache
 def on_ranks(codes, world=2, **options):
@@ -30,8 +34,14 @@ def on_ranks(codes, world=2, **options):
     `DistributedDataParallel`. An outcome has the merged `findings` and `not_checked`, the text of the first `error`
     that a rank raised, and `results`, which is each rank's global `result`. `options` are for `watch()`.
     """
+    each = launch(_run_all, (codes, options), world)
+    return {code: _merge([outcomes[code] for outcomes in each]) for code in codes}
+
+
+def launch(function, arguments, world=2):
+    """What `function(rank, world, *arguments)` returns on each rank. The ranks share an empty working folder."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "codes").write_bytes(pickle.dumps((codes, options)))
+        Path(folder, "task").write_bytes(pickle.dumps((function, arguments)))
         with Path(folder, "output").open("w") as output:
             ranks = [
                 subprocess.Popen(
@@ -49,8 +59,7 @@ def on_ranks(codes, world=2, **options):
                 for process in ranks:
                     process.kill()
         assert not any(statuses), Path(folder, "output").read_text()
-        each = [pickle.loads(Path(folder, f"outcomes-{rank}").read_bytes()) for rank in range(world)]
-    return {code: _merge([outcomes[code] for outcomes in each]) for code in codes}
+        return [pickle.loads(Path(folder, f"outcomes-{rank}").read_bytes()) for rank in range(world)]
 
 
 def _merge(outcomes):
@@ -68,16 +77,20 @@ def _merge(outcomes):
 def _serve(rank, world):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    codes, options = pickle.loads(Path("codes").read_bytes())
-    stores = {code: Path(f"store-{number}").absolute() for number, code in enumerate(codes)}
-    outcomes = {code: _run(code, rank, world, store, options) for code, store in stores.items()}
-    Path(f"outcomes-{rank}").write_bytes(pickle.dumps(outcomes))
+    function, arguments = pickle.loads(Path("task").read_bytes())
+    Path(f"outcomes-{rank}").write_bytes(pickle.dumps(function(rank, world, *arguments)))
 
 
-def _run(code, rank, world, store, options):
+def _run_all(rank, world, codes, options):
+    return {code: run_in_group(code, rank, world, options) for code in codes}
+
+
+def run_in_group(code, rank, world, options):
+    """In a new process group. With None for `options`, it is not watched."""
     error = result = None
+    store = Path(f"store-{next(_groups)}").absolute()
     try:
-        with gradsleuth.watch(quiet=True, **options) as run:
+        with contextlib.nullcontext() if options is None else gradsleuth.watch(quiet=True, **options) as run:
             dist.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=world, timeout=TIMEOUT)
             result = execute(code, dist=dist, rank=rank, DistributedDataParallel=DistributedDataParallel).get("result")
             dist.barrier()
@@ -88,4 +101,4 @@ def _run(code, rank, world, store, options):
             dist.destroy_process_group()
     if error is not None:
         gc.collect()  # A wrapper keeps the group's connections open, and the other rank waiting.
-    return types.SimpleNamespace(process=run._writer.process, error=error, result=result)
+    return types.SimpleNamespace(process=None if run is None else run._writer.process, error=error, result=result)

@@ -3,26 +3,27 @@
 The points are whatever the fuses are given to run while one program trains, so a new one is covered unasked.
 """
 
-import contextlib
 import functools
 import os
 import tempfile
+import types
 import warnings
 from pathlib import Path
 
 import pytest
 import torch
+from injection import capture_points, failing, listing
 from programs import execute
 from test_watch import snapshot
 
-from gradsleuth.capture import exactness
-from gradsleuth.capture.patches import Fuse
-from gradsleuth.facts.loop import End, Ending
+from gradsleuth.capture import habits
+from gradsleuth.facts.loop import Backward, Clear, End, Ending, Update
 from gradsleuth.facts.settings import Settings
 from gradsleuth.record import writer
 from gradsleuth.record.reader import Reader
 from gradsleuth.reports import text
 from gradsleuth.rules import catalogue
+from gradsleuth.watcher import following
 from gradsleuth.watcher.watcher import Watcher
 
 SHARES = 8
@@ -134,52 +135,14 @@ def recorded(code=PROGRAM, options=None):
         return Reader(Path(folder)).read()
 
 
-def name_of(function):
-    while isinstance(function, functools.partial):
-        function = function.func
-    if isinstance(getattr(function, "__self__", None), Fuse):
-        return None  # It only hands over to another fuse.
-    return f"{function.__module__}.{function.__qualname__}".removeprefix("gradsleuth.")
-
-
-@contextlib.contextmanager
-def instead(replacement):
-    """`replacement(part, point, call)` runs inside every fuse."""
-    run = Fuse.run
-
-    def diverted(fuse, function, *args):
-        return run(fuse, replacement, fuse._part, name_of(function), functools.partial(function, *args))
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Fuse, "run", diverted)
-        yield
-
-
 @functools.cache
 def points(other=None):
     """Those of capture, each with its part."""
-    found = set()
     code, options = OTHERS.get(other, (PROGRAM, None))
     expected(code)
-    with instead(lambda part, point, call: found.add((part, point)) or call()):
+    with listing() as found:
         assert not recorded(code, options).internal_errors
-    # Stepping aside is itself what keeps the result the same, so nothing can stand in for it.
-    return sorted((part, point) for part, point in found if point and part not in (*catalogue.rules(), exactness.PART))
-
-
-def failing(target, error, *, afterwards):
-    """It fails once, in place of its work or else after it, so that what it returns is lost."""
-    raised = []
-
-    def replacement(part, point, call):
-        if (part, point) != target or raised:
-            return call()
-        raised.append(point)
-        if afterwards:
-            call()
-        raise error("injected")
-
-    return raised, instead(replacement)
+    return capture_points(found)
 
 
 def test_the_points_are_found():
@@ -209,6 +172,33 @@ def test_an_error_at_the_points_of_other_programs(name):
         with injection:
             record = recorded(*OTHERS[name])
         assert [error.part for error in record.internal_errors] == [target[0]] * len(raised), target
+
+
+@pytest.mark.parametrize("point", [Clear, Backward, Update, "loss", "log"])
+def test_an_error_in_a_habitual_call(monkeypatch, point):
+    """These are too hot to go through `Fuse.run`."""
+    find = habits.Habits._find
+
+    def fail(*_):
+        raise ZeroDivisionError("injected")
+
+    def finding(self, kind, *ahead):
+        if kind is point and self._known[kind]:
+            fail()
+        return find(self, kind, *ahead)
+
+    if point == "loss":
+        monkeypatch.setattr(habits, "_usual_loss", fail)
+    elif point == "log":
+        monkeypatch.setattr(habits, "values", types.SimpleNamespace(nodes_made=fail))
+    else:
+        monkeypatch.setattr(habits.Habits, "_find", finding)
+    monkeypatch.setattr(following, "OPENING_STEPS", 10)
+    monkeypatch.setattr(following, "SHARE", 0)
+    record = recorded("for x, y in batches * 5:\n    train_on(x, y)")
+    assert [(error.part, error.message) for error in record.internal_errors] == [
+        ("capture", "ZeroDivisionError: injected")
+    ]
 
 
 @pytest.mark.parametrize("share", [0, 1, *(pytest.param(n, marks=pytest.mark.thorough) for n in range(2, SHARES))])

@@ -1,7 +1,7 @@
 """The cheapest path through a coasting step: a call that repeats a recent one exactly is only written to a log.
 
-Each function that runs between two of PyTorch's operators costs a tiny model about 0.2% of its step, so these are flat.
-Whatever differs from the habit takes the general path, which forms the habit anew.
+Each function that runs between two of PyTorch's operators costs a tiny model about 0.2% of its step, so these are flat,
+and hand their faults to the fuse themselves. Whatever differs from a habit takes the general path, which forms it anew.
 """
 
 from __future__ import annotations
@@ -110,14 +110,21 @@ class Habits:
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             try:
-                habit = None if is_dynamo_compiling() else find(Backward, 1)
-                loss = None if habit is None else _plain_loss(args, kwargs)
-                if habit is None or loss is None or not abs(loss) <= HEADROOM * abs(habit.fact.loss):
+                habit = loss = None
+                try:
+                    habit = None if is_dynamo_compiling() else find(Backward, 1)
+                    loss = None if habit is None else _usual_loss(args, kwargs, habit.fact.loss)
+                except Exception as error:  # noqa: BLE001 - it is recorded
+                    scene.fuse.absorb(error)
+                if habit is None or loss is None:
                     return general(*args, **kwargs)
                 result = original(*args, **kwargs)
-                scene.step += 1
-                self.log.append((habit.fact, args[2], scene.step, loss, values.nodes_made(), scene.updates))
-                self._previous = habit
+                try:
+                    scene.step += 1
+                    self.log.append((habit.fact, args[2], scene.step, loss, values.nodes_made(), scene.updates))
+                    self._previous = habit
+                except Exception as error:  # noqa: BLE001 - it is recorded
+                    scene.fuse.absorb(error)
                 return result
             except BaseException as error:
                 hide_our_frames(error)
@@ -126,11 +133,15 @@ class Habits:
         general = self._put(patches, owner, name, observe, wrapper)
 
     def shortcut_clear(self, patches: Patches, owner: Any, name: str, observe: Callable[[], None]) -> None:
-        original, find = getattr(owner, name), self._find
+        original, scene, find = getattr(owner, name), self._scene, self._find
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             try:
-                habit = None if is_dynamo_compiling() else find(Clear)
+                habit = None
+                try:
+                    habit = None if is_dynamo_compiling() else find(Clear)
+                except Exception as error:  # noqa: BLE001 - it is recorded
+                    scene.fuse.absorb(error)
                 if habit is None or self._previous is habit:
                     return general(*args, **kwargs)
                 self.log.append(habit.fact)
@@ -150,19 +161,22 @@ class Habits:
             if is_dynamo_compiling():
                 return
             self.in_update = False
-            habit = find(Update)
-            if habit is not None and len(args) == 1 and not kwargs:
-                held, address, has_state = habit.detail
-                groups, rates, count = optimizer.param_groups, habit.fact.rates, held.fact.updates + 1
-                same = id(optimizer) == address and len(groups) == len(rates) and bool(optimizer.state) is has_state
-                for at in range(len(rates) * same):
-                    same = same and groups[at].get("lr") is rates[at]
-                if same and held.step != scene.step and count & (count - 1):
-                    held.fact.updates, held.step = count, scene.step
-                    scene.updates += 1
-                    self.log.append(habit.fact)
-                    self._previous, self.in_update = habit, True
-                    return
+            try:
+                habit = find(Update)
+                if habit is not None and len(args) == 1 and not kwargs:
+                    held, address, has_state = habit.detail
+                    groups, rates, count = optimizer.param_groups, habit.fact.rates, held.fact.updates + 1
+                    same = id(optimizer) == address and len(groups) == len(rates) and bool(optimizer.state) is has_state
+                    for at in range(len(rates) * same):
+                        same = same and groups[at].get("lr") is rates[at]
+                    if same and held.step != scene.step and count & (count - 1):
+                        held.fact.updates, held.step = count, scene.step
+                        scene.updates += 1
+                        self.log.append(habit.fact)
+                        self._previous, self.in_update = habit, True
+                        return
+            except Exception as error:  # noqa: BLE001 - it is recorded
+                scene.fuse.absorb(error)
             before(optimizer, args, kwargs)
 
         def ends(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -184,12 +198,12 @@ class Habits:
         return general
 
 
-def _plain_loss(args: tuple[Any, ...], kwargs: dict[str, Any]) -> float | None:
-    """Of a plain pass from one number on the host, with no mode to notice the reading."""
+def _usual_loss(args: tuple[Any, ...], kwargs: dict[str, Any], earlier: float) -> float | None:
+    """Of a plain pass from one number on the host, with no mode to notice the reading. None if it is a spike."""
     if len(args) < 4 or args[3] or len(args[0]) != 1 or not kwargs.get("accumulate_grad"):
         return None
     root = args[0][0]
     if type(root) is not Tensor or _internals._len_torch_dispatch_stack() or _internals._len_torch_function_stack():
         return None
     loss = root.item() if root.is_cpu and not root.ndim else None
-    return loss if type(loss) is float else None
+    return loss if type(loss) is float and abs(loss) <= HEADROOM * abs(earlier) else None
