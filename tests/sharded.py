@@ -85,6 +85,9 @@ if kind == "tensor":
     mine = batches[:6]
 """
 
+# An expression for this rank's weights and random state.
+STATE = '[getattr(p, "_local_tensor", p).tolist() for p in model.parameters()], torch.get_rng_state().tolist()'
+
 
 def program(kind, code):
     """`kind` is "flat" or "orig" for FSDP1 without or with `use_orig_params`, "fsdp2", or "tensor" parallelism."""

@@ -3,14 +3,10 @@
 import pytest
 from injection import on_one_rank
 from ranks import launch
-from sharded import program
+from sharded import STATE, program
 
 from gradsleuth.record.state import Record
 
-WEIGHTS = """
-result = [(p.to_local() if hasattr(p, "to_local") else p).tolist() for p in model.parameters()]
-result.append(torch.get_rng_state().tolist())
-"""
 DDP = """
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 model[0].bias.requires_grad = False
@@ -32,7 +28,8 @@ SHARDED = "model = shard(Net())\ntrain(model, then=lambda: clip(model, 1.0))"
 
 @pytest.mark.thorough
 def test_an_error_on_one_rank():
-    codes = [code + WEIGHTS for code in (DDP, *(program(kind, SHARDED) for kind in ("flat", "orig", "fsdp2")))]
+    sharded = [program(kind, SHARDED) for kind in ("flat", "orig", "fsdp2")]
+    codes = [f"{code}\nresult = {STATE}" for code in (DDP, *sharded)]
     trials = list(zip(*launch(on_one_rank, (codes,)), strict=True))
     for on_each in trials:
         targets, raised, unwatched, outcomes = zip(*on_each, strict=True)

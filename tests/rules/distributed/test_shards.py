@@ -6,7 +6,7 @@ import textwrap
 import pytest
 from programs import alarms
 from ranks import on_ranks
-from sharded import program
+from sharded import STATE, program
 
 THOROUGH = bool(os.environ.get("THOROUGH"))
 EXTRAS = (
@@ -123,13 +123,13 @@ HEALTHY = {
     ),
 }
 
-TWICE = """\
+TWICE = f"""\
 def run():
     torch.manual_seed(1)
-{}
+{{}}
     if kind == "fsdp2":
         model.reshard()
-    return [getattr(p, "_local_tensor", p).tolist() for p in model.parameters()], torch.get_rng_state().tolist()
+    return {STATE}
 with gradsleuth.watcher.process.paused():
     unwatched = run()
 result = run() == unwatched
