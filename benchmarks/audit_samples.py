@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
-from gradsleuth.capture import exactness
-from gradsleuth.sweep.tensors import DTYPES, Tensors
-from gradsleuth.sweep.trial import Trial
+from gradsleuth.capture.tape import exactness
+from gradsleuth.probes.sweep.cases import CaseRunner
+from gradsleuth.probes.sweep.tensors import DTYPES, Tensors
 
 SAMPLES = 24  # For each operator and dtype, spread over all that it has.
 
@@ -45,7 +45,7 @@ def main(names):
                 row.operator, *row.dtypes, row.trigger, *row.layouts, row.detail, row.reproducer, sep=" | ", flush=True
             )
 
-    trial = Trial(cpu, folder, tell)
+    trial = CaseRunner(cpu, folder, tell)
     for op in op_db:
         if (names and op.name not in names) or "jiterator" in op.name or "sparse" in op.name:
             continue

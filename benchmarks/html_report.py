@@ -21,12 +21,12 @@ from types import SimpleNamespace
 from gradsleuth.facts.findings import Finding, Place, Severity, Summary
 from gradsleuth.facts.loop import End, Ending, Update
 from gradsleuth.facts.measurements import Change, Gradient, MeasuredBackward, MeasuredUpdate
-from gradsleuth.facts.series import Level
+from gradsleuth.facts.series import MemoryLevel
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.facts.timing import Timing
 from gradsleuth.record import writer
-from gradsleuth.record.trail_writer import TrailWriter
-from gradsleuth.watcher.series import Series
+from gradsleuth.record.trace_writer import TraceWriter
+from gradsleuth.watcher.series import SeriesRecorder
 
 PARTS = ["attention.query", "attention.key", "attention.value", "attention.output", "feed_forward.dense"]
 SITE = Site("/project/train.py", 88)
@@ -55,7 +55,7 @@ def generate(folder, parameters, steps, ranks=1, measured_every=64):
     names = [f"model.encoder.layers.{at // len(kinds)}.{kinds[at % len(kinds)]}" for at in range(parameters)]
     starved, place, chance = names[parameters * 2 // 3], Place(*SITE, source="loss.backward()"), random.Random(0)
     for rank in range(ranks):
-        trail = TrailWriter(folder, rank if ranks > 1 else None)
+        trail = TraceWriter(folder, rank if ranks > 1 else None)
         _train(trail, names if not rank else [], starved, steps if not rank else min(steps, 200), measured_every)
         record = writer.Writer(folder)
         if ranks > 1:
@@ -81,7 +81,7 @@ def _train(trail, names, starved, steps, measured_every):
     held = {Parameter(at, True, name): chance.lognormvariate(-3, 1) for at, name in enumerate(names)}
     alive = [(SimpleNamespace(requires_grad=True), SimpleNamespace(parameter=each)) for each in held]
     scene = SimpleNamespace(step=0, updates=0, optimizers=[None], registry=SimpleNamespace(alive=lambda: alive))
-    hear, optimizer = Series(scene, scene, lambda: trail).hearers, Optimizer(0, "AdamW", SITE)
+    hear, optimizer = SeriesRecorder(scene, scene, lambda: trail).hearers, Optimizer(0, "AdamW", SITE)
     for step in range(1, steps + 1):
         scene.step = step
         rate = 3e-4 * min(50 * step / steps, (1 + math.cos(math.pi * step / steps)) / 2)
@@ -90,7 +90,7 @@ def _train(trail, names, starved, steps, measured_every):
         trail.reading(step, loss, rate, None, SITE.line)
         hear[Update](Update(optimizer, SITE, (rate, rate / 10), 0, 0, False, True))
         if step % 8 == 1:
-            hear[Level](Level(step, "cuda:0", 31_000_000_000 + 1000 * step))
+            hear[MemoryLevel](MemoryLevel(step, "cuda:0", 31_000_000_000 + 1000 * step))
         if held and (step <= 12 or not step % measured_every or factor != 1):
             norms = {
                 p: Gradient(size * loss * (0.5 + chance.random()), True)

@@ -49,16 +49,16 @@ def one_rank(rank: int, world: int, port: int, results: multiprocessing.Queue) -
     import torch.distributed as dist
 
     import gradsleuth
-    from gradsleuth.capture.mailbox import Mailbox
+    from gradsleuth.capture.distributed.store import StoreClient
 
-    moved, fetch, put = [0], Mailbox.fetch, Mailbox.put
+    moved, fetch, put = [0], StoreClient.fetch, StoreClient.put
 
     def counted(texts: dict[str, str]) -> dict[str, str]:
         moved[0] += sum(len(text) for key, text in texts.items() if key.startswith("snapshot"))
         return texts
 
-    Mailbox.fetch = lambda self, keys: counted(fetch(self, keys))
-    Mailbox.put = lambda self, key, text: put(self, key, counted({key: text})[key])
+    StoreClient.fetch = lambda self, keys: counted(fetch(self, keys))
+    StoreClient.put = lambda self, key, text: put(self, key, counted({key: text})[key])
     dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=world)
     plain = train(rank, world)
     with gradsleuth.watch(quiet=True, select="distributed", deep=False) as run:

@@ -18,9 +18,9 @@ import torch.export._trace
 from programs import LOOP, ROOT, alarms, execute
 
 import gradsleuth
-from gradsleuth.capture import internals
+from gradsleuth.capture.core import internals
 from gradsleuth.rules import catalogue
-from gradsleuth.watcher import blind_spots
+from gradsleuth.watcher import coverage
 
 importlib.import_module("gradsleuth.watcher.watcher")  # While nothing is hidden, since other tests use it too.
 
@@ -147,7 +147,7 @@ def test_this_release_has_everything(part):
 
 
 def test_the_blind_spots_name_real_rules():
-    starts = {start for table in (blind_spots.UNHEARD, blind_spots.MISLED) for each in table.values() for start in each}
+    starts = {start for table in (coverage.UNHEARD, coverage.MISLED) for each in table.values() for start in each}
     assert [start for start in starts if not any(rule.startswith(start) for rule in catalogue.manuals())] == []
 
 

@@ -12,18 +12,18 @@ __all__ = ["Finding", "FsdpPlan", "Watch", "__version__", "check_gradients", "ch
 # Loaded on first use, since pytest imports this package for every suite.
 _HOMES = {
     "Finding": "facts.findings",
-    "FsdpPlan": "checks.plan",
-    "Watch": "_watch",
-    "check_gradients": "checks",
-    "check_overfit": "checks",
-    "fsdp_plan": "checks",
-    "watch": "_watch",
+    "FsdpPlan": "api.fsdp_plan",
+    "Watch": "api.watch",
+    "check_gradients": "api.checks",
+    "check_overfit": "api.checks",
+    "fsdp_plan": "api.checks",
+    "watch": "api.watch",
 }
 
 if TYPE_CHECKING:
-    from gradsleuth._watch import Watch, watch
-    from gradsleuth.checks import check_gradients, check_overfit, fsdp_plan
-    from gradsleuth.checks.plan import FsdpPlan
+    from gradsleuth.api.checks import check_gradients, check_overfit, fsdp_plan
+    from gradsleuth.api.fsdp_plan import FsdpPlan
+    from gradsleuth.api.watch import Watch, watch
     from gradsleuth.facts.findings import Finding
 else:
 
@@ -38,4 +38,4 @@ else:
 
 def load_ipython_extension(shell: object) -> None:
     """`%load_ext gradsleuth` calls this, which adds the `%%gradsleuth` cell magic."""
-    importlib.import_module("gradsleuth._magic").register(shell)
+    importlib.import_module("gradsleuth.api.magic").register(shell)

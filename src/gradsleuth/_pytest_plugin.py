@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from gradsleuth._watch import Watch
+    from gradsleuth.api.watch import Watch
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -21,7 +21,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def watched_training(request: pytest.FixtureRequest) -> Iterator[Watch]:
     """Fail the test if gradsleuth finds an error or a warning in the training that it does."""
     from gradsleuth import _project
-    from gradsleuth._watch import watch
+    from gradsleuth.api.watch import watch
     from gradsleuth.facts.settings import LEVELS
 
     item = request.node

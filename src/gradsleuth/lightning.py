@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from gradsleuth._relay import Relay
+from gradsleuth.api.callbacks import CallbackWatch
 from gradsleuth.facts.findings import Finding
 
 __all__ = ["GradsleuthCallback"]
@@ -50,7 +50,7 @@ class GradsleuthCallback(*_bases()):  # type: ignore[misc]
         deep: bool = True,
         quiet: bool = False,
     ) -> None:
-        self._relay = Relay(select, ignore, deep, quiet)
+        self._relay = CallbackWatch(select, ignore, deep, quiet)
         self._logged = 0
 
     def __reduce__(self) -> tuple[Any, ...]:

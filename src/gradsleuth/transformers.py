@@ -8,9 +8,9 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from gradsleuth._relay import Relay
-from gradsleuth.capture.frames import hide_our_frames
-from gradsleuth.capture.patches import disguise
+from gradsleuth.api.callbacks import CallbackWatch
+from gradsleuth.capture.core.frames import hide_our_frames
+from gradsleuth.capture.core.patches import disguise
 from gradsleuth.facts.findings import Finding
 
 __all__ = ["GradsleuthCallback"]
@@ -30,7 +30,7 @@ class GradsleuthCallback(TrainerCallback):  # type: ignore[misc]
         deep: bool = True,
         quiet: bool = False,
     ) -> None:
-        self._relay = Relay(select, ignore, deep, quiet)
+        self._relay = CallbackWatch(select, ignore, deep, quiet)
         self._trainer: Any = None
         _wrap_train()
 

@@ -15,7 +15,7 @@ import torch
 from programs import LOOP, execute
 
 import gradsleuth
-from gradsleuth.capture import values
+from gradsleuth.capture.core import values
 
 
 def with_loss(expression, setup=""):

@@ -22,7 +22,7 @@ for t in range(20):
     h = torch.tanh(h)  # here
 """
 SIMULATED = f"""
-sys.path.insert(0, {str(ROOT / "tests")!r})
+sys.path.insert(0, {str(ROOT / "tests" / "support")!r})
 import simulator, time
 model = nn.Sequential(nn.Linear(8, 512), nn.Tanh(), nn.Linear(512, 3)).to("sim")
 simulator.faults["upload"] = lambda kernel, *args: time.sleep(0.002) or kernel(*args)

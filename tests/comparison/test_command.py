@@ -73,7 +73,7 @@ def pair(tmp_path):
 
 def shared_out(parent, code, names):
     """One child trains several times, since each import of torch takes seconds. Each trail goes to a named run."""
-    paths = environment(PYTHONPATH=str(ROOT / "tests"))
+    paths = environment(PYTHONPATH=str(ROOT / "tests" / "support"))
     ran = command_line(parent, "run", "--out", "all", script(parent, code), env=paths)
     assert ran.returncode == 0 and "internal error" not in ran.stderr, ran.stderr
     (folder,) = (parent / "all").iterdir()

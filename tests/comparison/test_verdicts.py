@@ -27,7 +27,7 @@ model[0].__class__ = Layer
 NORMALISED = """
 model = nn.Sequential(nn.Unflatten(1, (1, 8)), nn.Conv1d(1, 8, 3), nn.BatchNorm1d(8), nn.ReLU(), nn.Flatten(), nn.Linear(48, 3))
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-"""  # noqa: E501
+"""
 NUDGE = "for p in model.parameters():\n    p.data.copy_(p.data.nextafter(p.data + 1))\n"
 TRANSPOSED = "model[0].weight.data = model[0].weight.data.t().contiguous().t()\n"
 

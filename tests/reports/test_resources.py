@@ -2,13 +2,13 @@ import pytest
 
 from gradsleuth.facts import units
 from gradsleuth.facts.findings import Place
-from gradsleuth.facts.footprint import Holder, MemoryState
+from gradsleuth.facts.memory_profile import Allocation, MemoryState
 from gradsleuth.record import writer
 from gradsleuth.record.reader import Reader
 from gradsleuth.reports import text
 
 STATE = MemoryState(
-    7, "backward", "cpu", 7_900_000_000, 8 * 10**9, None, (Holder(10**9, 1, "logits", Place("a.py", 3)),), 7
+    7, "backward", "cpu", 7_900_000_000, 8 * 10**9, None, (Allocation(10**9, 1, "logits", Place("a.py", 3)),), 7
 )
 
 

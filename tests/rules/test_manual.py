@@ -52,10 +52,6 @@ def test_good_example_draws_nothing(name):
     assert not run.findings and run.error is None
 
 
-def test_the_pages_that_are_read_as_text_are_the_rules_own():
-    assert list(catalogue.manuals().items()) == [(name, rule.manual()) for name, rule in RULES.items()]
-
-
 def test_pages_are_up_to_date():
     on_disk = {path.name: path.read_text(encoding="utf-8") for path in rule_pages.FOLDER.iterdir()}
     assert on_disk == rule_pages.pages(), "run `make docs`"

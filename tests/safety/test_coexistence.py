@@ -14,7 +14,7 @@ from programs import LOOP, alarms, execute
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradsleuth
-from gradsleuth.capture import values
+from gradsleuth.capture.core import values
 
 SHORT = "batches = batches[:5]\n"
 thorough = pytest.mark.thorough

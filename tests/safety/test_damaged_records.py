@@ -187,7 +187,7 @@ def test_what_would_swell_is_passed_over(runs, copy, file, line):
     path.write_text(path.read_text() + line() + "\n")
     report, comparison = read_in_every_way(copy, runs[1])
     assert "loop/gradients-not-cleared" in report
-    assert 1 <= (report + comparison).count("damaged line") <= lines.MOST_DAMAGE + 1
+    assert 1 <= (report + comparison).count("damaged line") <= lines.MAX_DAMAGE + 1
 
 
 @pytest.mark.parametrize("file", ["process", pytest.param("trail", marks=pytest.mark.thorough)])

@@ -16,14 +16,14 @@ from injection import capture_points, failing, listing
 from programs import execute
 from test_watch import snapshot
 
-from gradsleuth.capture import habits
-from gradsleuth.facts.loop import Backward, Clear, End, Ending, Update
+from gradsleuth.capture.control import habits
+from gradsleuth.facts.loop import Backward, End, Ending, Update, ZeroGrad
 from gradsleuth.facts.settings import Settings
 from gradsleuth.record import writer
 from gradsleuth.record.reader import Reader
 from gradsleuth.reports import text
 from gradsleuth.rules import catalogue
-from gradsleuth.watcher import following
+from gradsleuth.watcher import call_tracing
 from gradsleuth.watcher.watcher import Watcher
 
 SHARES = 8
@@ -174,7 +174,7 @@ def test_an_error_at_the_points_of_other_programs(name):
         assert [error.part for error in record.internal_errors] == [target[0]] * len(raised), target
 
 
-@pytest.mark.parametrize("point", [Clear, Backward, Update, "loss", "log"])
+@pytest.mark.parametrize("point", [ZeroGrad, Backward, Update, "loss", "log"])
 def test_an_error_in_a_habitual_call(monkeypatch, point):
     """These are too hot to go through `Fuse.run`."""
     find = habits.Habits._find
@@ -193,8 +193,8 @@ def test_an_error_in_a_habitual_call(monkeypatch, point):
         monkeypatch.setattr(habits, "values", types.SimpleNamespace(nodes_made=fail))
     else:
         monkeypatch.setattr(habits.Habits, "_find", finding)
-    monkeypatch.setattr(following, "OPENING_STEPS", 10)
-    monkeypatch.setattr(following, "SHARE", 0)
+    monkeypatch.setattr(call_tracing, "OPENING_STEPS", 10)
+    monkeypatch.setattr(call_tracing, "SHARE", 0)
     record = recorded("for x, y in batches * 5:\n    train_on(x, y)")
     assert [(error.part, error.message) for error in record.internal_errors] == [
         ("capture", "ZeroDivisionError: injected")
@@ -221,10 +221,10 @@ def test_an_error_in_every_rule(monkeypatch, method):
     def fail(*_):
         raise ZeroDivisionError("injected")
 
-    monkeypatch.setattr("gradsleuth.watcher.watcher.MOST_ERRORS", len(catalogue.rules()))
+    monkeypatch.setattr("gradsleuth.watcher.watcher.MAX_ERRORS", len(catalogue.rules()))
     for rule in catalogue.rules().values():
         # Every rule is made to hear of the end, since this program has nothing for some of them.
-        kinds = {End, *(kind for name in dir(rule) for kind in getattr(getattr(rule, name), "hears", ()))}
+        kinds = {End, *(kind for name in dir(rule) for kind in getattr(getattr(rule, name), "handles", ()))}
         handlers = functools.partial(zip, kinds, [fail] * len(kinds))
         monkeypatch.setattr(rule, method, handlers if method == "handlers" else fail)
     record = recorded()

@@ -7,7 +7,8 @@ import pytest
 from programs import LOOP, alarms, assert_silent, execute, run_with_report, script, watched
 
 import gradsleuth
-from gradsleuth.capture import attention, graph, recorder, scene
+from gradsleuth.capture.control import instrumentation, scene
+from gradsleuth.capture.tape import graph, recorder
 
 CHAIN = """
 for x, y in batches[:{steps}]:
@@ -48,7 +49,7 @@ def test_freeing_a_very_deep_graph_does_not_overflow_the_stack(tmp_path):
 
 
 def test_a_step_of_too_many_operators_says_so(monkeypatch):
-    for module in (recorder, attention):
+    for module in (recorder, instrumentation):
         monkeypatch.setattr(module, "MOST_OPERATORS", 100)
     assert "only the first of them were audited" in str(assert_silent(CHAIN.format(steps=12, length=200)))
 

@@ -34,8 +34,8 @@ def recorded(code, laps=None, **settings):
     watcher = Watcher(Settings(("device/starving-loader",), **settings), Writer(None))
     if laps is not None:
         stopwatch = watcher._attachment.scene.stopwatch
-        heard = stopwatch.on_lap
-        stopwatch.on_lap = lambda lap, timeline: (laps.append(lap), heard(lap, timeline))
+        heard = stopwatch.on_timed_step
+        stopwatch.on_timed_step = lambda lap, timeline: (laps.append(lap), heard(lap, timeline))
     watcher.start()
     try:
         execute(code)

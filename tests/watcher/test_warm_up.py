@@ -3,14 +3,14 @@
 import pytest
 from programs import LOOP, watched
 
-from gradsleuth.capture import recorder
-from gradsleuth.watcher import governor
+from gradsleuth.capture.tape import recorder
+from gradsleuth.watcher import sampling
 
 
 @pytest.fixture(autouse=True)
 def _short_tapes(monkeypatch):
     """As costly as those of the real length."""
-    monkeypatch.setattr(governor, "OPERATOR_SECONDS", governor.OPERATOR_SECONDS * recorder.MOST_OPERATORS / 300)
+    monkeypatch.setattr(sampling, "OPERATOR_SECONDS", sampling.OPERATOR_SECONDS * recorder.MAX_OPERATORS / 300)
     monkeypatch.setattr(recorder, "MOST_OPERATORS", 300)
 
 
@@ -28,7 +28,7 @@ def test_steps_that_are_too_long_say_so():
 
 def test_a_later_stage_is_measured_although_the_first_has_spent_the_allowance(monkeypatch):
     for name, value in {"OPENING_SECONDS": 0, "FIXED_SECONDS": 0, "SHARE": 0, "OWED_SHARE": 10}.items():
-        monkeypatch.setattr(governor, name, value)
+        monkeypatch.setattr(sampling, name, value)
     stage = "model = nn.Linear(8, 3)\noptimizer = torch.optim.SGD([model.weight], lr=0.1)\n"
     run = watched(LOOP + stage + LOOP, ignore="kernel")
     assert [finding.rule for finding in run.findings] == ["update/not-in-optimizer"]

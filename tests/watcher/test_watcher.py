@@ -4,9 +4,9 @@ import pytest
 from programs import LOOP, execute, watched
 
 import gradsleuth
-from gradsleuth.analysis.ledger import Ledger
-from gradsleuth.capture import values
-from gradsleuth.capture.recorder import Recorder
+from gradsleuth.analysis.loop.ledger import GradientLedger
+from gradsleuth.capture.core import values
+from gradsleuth.capture.tape.recorder import Recorder
 from gradsleuth.rules.loop.gradients_not_cleared import GradientsNotCleared
 
 
@@ -14,7 +14,7 @@ from gradsleuth.rules.loop.gradients_not_cleared import GradientsNotCleared
     ("owner", "name", "part", "unchecked"),
     [
         (GradientsNotCleared, "report", "loop/gradients-not-cleared", "loop/gradients-not-cleared"),
-        (Ledger, "account", "analysis", "loop/missing-step"),
+        (GradientLedger, "account", "analysis", "loop/missing-step"),
         (Recorder, "before", "tape", "gradient/dead-term"),
         (values, "norms", "capture", "update/not-applied"),
     ],

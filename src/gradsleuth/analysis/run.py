@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Callable
-from typing import Any
 from weakref import WeakKeyDictionary
 
-from gradsleuth.analysis import alignment
-from gradsleuth.analysis.births import Births
-from gradsleuth.analysis.flow import Flow
-from gradsleuth.analysis.growth import Growth
-from gradsleuth.analysis.health import Health
-from gradsleuth.analysis.histories import Histories
-from gradsleuth.analysis.ledger import Ledger, Spent
-from gradsleuth.analysis.progress import Progress
-from gradsleuth.analysis.schedules import Schedules
-from gradsleuth.analysis.starvation import Starvation
-from gradsleuth.facts import batches, holders, kernels, loop, measurements, numerics, ranks
-from gradsleuth.facts.loop import Ending, Fact
+from gradsleuth.analysis.graph import alignment
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.analysis.loop.health import Health
+from gradsleuth.analysis.loop.histories import Histories
+from gradsleuth.analysis.loop.ledger import GradientLedger, GradientsApplied
+from gradsleuth.analysis.loop.missing_gradients import MissingGradients
+from gradsleuth.analysis.loop.progress import Progress
+from gradsleuth.analysis.loop.schedules import Schedules
+from gradsleuth.analysis.memory.growth import HolderTrends
+from gradsleuth.analysis.numerics.non_finite import NonFiniteEvents
+from gradsleuth.facts import batches, kernels, loop, measurements, ranks
+from gradsleuth.facts.base import Fact, handlers, on
+from gradsleuth.facts.loop import Ending
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.facts.tape import Tape
 
@@ -34,61 +33,42 @@ class Run:
         self.first_losses: list[float] = []
         self.last_losses: collections.deque[float] = collections.deque(maxlen=LOSS_WINDOW)
         """Both from the first backward call's line, since different losses do not compare."""
-        self.ledger = ledger = Ledger()
-        self.histories = histories = Histories()
-        self.schedules = schedules = Schedules()
-        self.progress = progress = Progress()
-        self.births = births = Births()
-        self.audit = kernels.Coverage()
-        self.ranks = ranks.Coverage()
-        self.growth = Growth()
+        self.ledger = GradientLedger()
+        self.histories = Histories()
+        self.schedules = Schedules()
+        self.progress = Progress()
+        self.non_finite = NonFiniteEvents()
+        self.audit = kernels.AuditCoverage()
+        self.ranks = ranks.RankCoverage()
+        self.growth = HolderTrends()
         self.health = Health()
-        self.lessons = self.labelled_lessons = 0
+        self.training_batches = self.labelled_batches = 0
         self._flow: Flow | None = None
-        self._starvation = Starvation(histories)
         self.loss_site: Site | None = None
         self.backward_at: Site | None = None
         """The line of the latest pass."""
         self._rates: WeakKeyDictionary[Optimizer, tuple[float, float, float]] = WeakKeyDictionary()
-        self._views: dict[type, list[Callable[[Any], list[Fact] | None]]] = {
-            loop.Backward: [self._backward, births.backward, progress.backward],
-            loop.LateLosses: [self._late_losses, births.late, progress.late],
-            loop.Update: [self._update, births.update],
-            loop.ScalerStep: [births.scaler_step],
-            batches.Lesson: [self._lesson, progress.lesson],
-            holders.Census: [self.growth.counted],
-            numerics.BadLoss: [births.bad_loss],
-            numerics.BadGradients: [births.bad_gradients],
-            numerics.Poisoned: [births.poisoned],
-            Flow: [births.taped, alignment.taped],
-            loop.OptimizerBuilt: [self._optimizer_built],
-            loop.SchedulerBuilt: [schedules.placed],
-            loop.SchedulerRestored: [schedules.placed],
-            loop.SchedulerStep: [schedules.stepped],
-            loop.End: [self._end],
-            measurements.MeasuredBackward: [
-                self._measured_backward,
-                histories.backward,
-                ledger.backward,
-                births.measured,
-            ],
-            measurements.MeasuredClear: [ledger.clear],
-            measurements.MeasuredClip: [ledger.clip],
-            measurements.Unscale: [ledger.unscale],
-            measurements.SkippedUpdate: [ledger.skip],
-            measurements.MeasuredUpdate: [histories.update, ledger.update, self.health.update],
-            measurements.Gap: [ledger.gap],
-            measurements.LastLook: [histories.last_look],
-            Spent: [self._spent, self._starvation.spent],
-            Tape: [self._taped],
-        }
+        self.views: tuple[object, ...] = (
+            self,
+            self.histories,
+            self.ledger,
+            MissingGradients(self.histories),
+            self.non_finite,
+            self.progress,
+            self.health,
+            self.schedules,
+            self.growth,
+            alignment.Aligner(),
+        )
+        """These subscribe to the event bus. Their order is the order in which they receive each fact."""
 
     def hear(self, fact: Fact) -> list[Fact]:
-        """Returns the fact, then all that follows from it."""
         facts = [fact]
         for each in facts:
-            for view in self._views.get(type(each), ()):
-                facts += view(each) or ()
+            for view in self.views:
+                for kind, handler in handlers(view):
+                    if kind is type(each):
+                        facts += handler(each) or ()
         return facts
 
     def is_trained(self, parameter: Parameter) -> bool:
@@ -109,10 +89,12 @@ class Run:
             return None
         return sum(self.first_losses[:window]) / window, sum(list(self.last_losses)[-window:]) / window
 
+    @on(loop.Backward)
     def _backward(self, fact: loop.Backward) -> None:
         self.step, self.backward_at = fact.step, fact.site
         self._note_loss(fact)
 
+    @on(loop.LateLosses)
     def _late_losses(self, fact: loop.LateLosses) -> None:
         for each in fact.losses:
             self._note_loss(each)
@@ -127,6 +109,7 @@ class Run:
             if len(self.first_losses) < LOSS_WINDOW and math.isfinite(fact.loss):
                 self.first_losses.append(fact.loss)
 
+    @on(loop.Update)
     def _update(self, fact: loop.Update) -> None:
         self.updates += 1
         self.optimizers_seen = True
@@ -134,24 +117,29 @@ class Run:
         _, latest, peak = self._rates.get(fact.optimizer, (rate, rate, rate))
         self._rates[fact.optimizer] = (latest, rate, max(peak, rate))
 
+    @on(loop.OptimizerBuilt)
     def _optimizer_built(self, _: Fact) -> None:
         self.optimizers_seen = True
 
+    @on(measurements.MeasuredBackward)
     def _measured_backward(self, _: Fact) -> None:
         self.measured_steps += 1
 
-    def _lesson(self, fact: batches.Lesson) -> None:
-        self.lessons += bool(fact.batches)
-        self.labelled_lessons += bool(fact.batches) and fact.supervision is not None
+    @on(batches.TrainingBatch)
+    def _lesson(self, fact: batches.TrainingBatch) -> None:
+        self.training_batches += bool(fact.batches)
+        self.labelled_batches += bool(fact.batches) and fact.loss_targets is not None
 
+    @on(GradientsApplied)
     def _spent(self, _: Fact) -> None:
         self.measured_updates += 1
 
+    @on(loop.End)
     def _end(self, fact: loop.End) -> None:
         self.ending = fact.ending
 
+    @on(Tape)
     def _taped(self, tape: Tape) -> list[Fact]:
         self.deep_steps += 1
         flow = self._flow = Flow(tape, self.is_trained, self._flow)
-        self._starvation.taped(flow)
         return [flow]

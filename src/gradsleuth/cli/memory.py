@@ -6,9 +6,10 @@ from pathlib import Path
 
 import click
 
-from gradsleuth.cli import child, outputs, run, target
+from gradsleuth.cli import outputs, run, target
 from gradsleuth.facts import units
 from gradsleuth.facts.settings import Settings
+from gradsleuth.launch import child
 from gradsleuth.rules import catalogue
 
 LEAST_BUDGET = 1000  # Bytes. Less is a number whose unit was forgotten.

@@ -84,7 +84,7 @@ class Files(NamedTuple):
         if self.github:
             terminal.show(github.lines(record), stderr=True)
         if self.html is not None:
-            write(html.of_run(record, *runs), self.html)
+            write(html.of_run(record, catalogue.plots(), *runs), self.html)
 
 
 def _manual(rule: str) -> str:

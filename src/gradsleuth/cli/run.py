@@ -12,9 +12,10 @@ from pathlib import Path
 
 import click
 
-from gradsleuth.cli import aftermath, child, defaults, outputs, target
+from gradsleuth.cli import defaults, outputs, target
 from gradsleuth.cli.live import Live
 from gradsleuth.facts.settings import AUDITS, ENVIRONMENT_VARIABLE, HANG_SECONDS, Settings, step_numbers
+from gradsleuth.launch import child, memory_usage
 from gradsleuth.record import RecordError, folders, writer
 from gradsleuth.record.reader import Reader
 from gradsleuth.reports import terminal
@@ -107,12 +108,12 @@ def watch(
         return _start(command, os.environ, lambda: False), fail_on is not None
     reader = Reader(folder)
     live = Live(reader, limited=bool(settings.steps or settings.stop_on or settings.profile))
-    kills = aftermath.oom_kills()
+    kills = memory_usage.oom_kills()
     status = _start(command, _environment(settings, folder), live.poll)
     try:
-        later = aftermath.oom_kills()
+        later = memory_usage.oom_kills()
         writer.end_run(
-            folder, status, aftermath.peak_resident(), None if kills is None or later is None else later - kills
+            folder, status, memory_usage.peak_resident(), None if kills is None or later is None else later - kills
         )
     except OSError as error:
         terminal.error(f"cannot finish the record in {folder}: {error.strerror}")

@@ -21,14 +21,14 @@ from gradsleuth.record import folders
 
 POLL_SECONDS = 0.1
 HANG_SECONDS = 120.0  # For one case in one dtype, which takes a fraction of a second once a device has warmed up.
-MOST_PROCESSES = 4  # With more, importing torch takes longer than a share of the cases.
+MAX_PROCESSES = 4  # With more, importing torch takes longer than a share of the cases.
 
 Progress = Callable[[int, int, str], None]
 
 
 def run(device: str, imports: Sequence[str], only: Sequence[str], folder: Path, progress: Progress) -> Sweep:
     started, sweep = time.monotonic(), Sweep(device)
-    count = min(os.cpu_count() or 1, len(only) or MOST_PROCESSES, MOST_PROCESSES)
+    count = min(os.cpu_count() or 1, len(only) or MAX_PROCESSES, MAX_PROCESSES)
     orders = {"device": device, "imports": list(imports), "only": list(only), "folder": str(folder), "shares": count}
     shares = [_Share(sweep, {**orders, "share": number}) for number in range(count)]
     with contextlib.ExitStack() as stack:
@@ -83,7 +83,7 @@ class _Share:
             log.touch()
             orders = json.dumps({**self._orders, "log": str(log), "first": first, "crashed": crashed})
             lines, output = stack.enter_context(log.open("rb")), stack.enter_context(printed.open("wb"))
-            command = [sys.executable, "-m", "gradsleuth.sweep", orders]
+            command = [sys.executable, "-m", "gradsleuth.probes.sweep", orders]
             worker = stack.enter_context(
                 subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
             )

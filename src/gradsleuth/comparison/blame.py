@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from gradsleuth.comparison import gaps
 from gradsleuth.comparison.gaps import EPSILON
+from gradsleuth.facts.run_trace import TracedOperation, TracedTensor
 from gradsleuth.facts.tape import Phase
-from gradsleuth.facts.trail import Operand, Operation
 
 AGREEMENT = 1e-3  # Inputs that are further apart than this, and than a few epsilons, excuse any result.
 LEAST_GAP = 1e-3  # Of a result of identical inputs. A float32 sum of a million terms in one chain is off by less.
@@ -35,7 +35,7 @@ _PRODUCT = re.compile(r"mm$|mv$|dot$|conv|attention|rnn|linear|\.step$")
 _SCALED = re.compile(r"^(mm|bmm|mv|dot|mul|mul_)$|backward")
 
 
-class Mismatch(NamedTuple):
+class OperatorMismatch(NamedTuple):
     inputs: float
     """The largest gap among them."""
     gap: float
@@ -45,11 +45,11 @@ class Mismatch(NamedTuple):
     """The run in which it changed nothing."""
 
 
-def is_steep(operation: Operation) -> bool:
+def is_steep(operation: TracedOperation) -> bool:
     return bool(_STEEP.search(operation.name) or _FREE.search(operation.name))
 
 
-def input_gap(first: Operation, second: Operation) -> float:
+def input_gap(first: TracedOperation, second: TracedOperation) -> float:
     """The largest among the tensors. Infinite if any is unknown."""
     found = [gaps.gap(a, b) for a, b in zip(first.inputs, second.inputs, strict=False)]
     if len(first.inputs) != len(second.inputs):
@@ -57,7 +57,7 @@ def input_gap(first: Operation, second: Operation) -> float:
     return max((math.inf if each is None else each for each in found), default=0.0)
 
 
-def argument_gap(first: Operation, second: Operation) -> float:
+def argument_gap(first: TracedOperation, second: TracedOperation) -> float:
     """A number may have been computed from a tensor, and differ by rounding."""
     if len(first.arguments) != len(second.arguments):
         return math.inf
@@ -66,7 +66,7 @@ def argument_gap(first: Operation, second: Operation) -> float:
     return max(found, default=0.0)
 
 
-def scale(*operations: Operation) -> float:
+def scale(*operations: TracedOperation) -> float:
     """The size of the terms that a result is made of. It can be far smaller, and then it is mostly rounding."""
     floats = [[each for each in operation.inputs if gaps.is_floating(each)] for operation in operations]
     largest = gaps.norm(*(each for inputs in floats for each in inputs))
@@ -74,7 +74,7 @@ def scale(*operations: Operation) -> float:
     return min([largest, *(GAIN * factor for factor in factors if factor)])
 
 
-def mismatch(first: Operation, second: Operation, product_epsilon: float) -> Mismatch | None:
+def mismatch(first: TracedOperation, second: TracedOperation, product_epsilon: float) -> OperatorMismatch | None:
     """None unless the results differ by more than the inputs and rounding can explain."""
     name, operands = first.name, [*first.inputs, *first.outputs]
     if first.random or second.random or _FREE.search(name) or len(first.outputs) != len(second.outputs):
@@ -96,15 +96,15 @@ def mismatch(first: Operation, second: Operation, product_epsilon: float) -> Mis
         if changes is not None:
             sizes = [math.hypot(*each) for each in changes]
             if not min(sizes) and max(sizes) > _few_moves(a, size, epsilon):
-                return Mismatch(given, 1.0, 0, sizes.index(0))
+                return OperatorMismatch(given, 1.0, 0, sizes.index(0))
             apart, size, rounding = math.dist(*changes), max(sizes), IN_PLACE_EPSILONS * epsilon * size
             noise = rounding if first.phase is Phase.OPTIMIZER else max(noise, rounding)
         if apart > max(least * size, noise) and not (given and is_steep(first)):
-            return Mismatch(given, apart / (size or 1.0), index)
+            return OperatorMismatch(given, apart / (size or 1.0), index)
     return None
 
 
-def _changes(first: Operation, second: Operation) -> tuple[tuple[float, ...], tuple[float, ...]] | None:
+def _changes(first: TracedOperation, second: TracedOperation) -> tuple[tuple[float, ...], tuple[float, ...]] | None:
     """An update is small beside its weights, so an operator that works in place is judged by what it changes."""
     if not (first.in_place and first.inputs):
         return None
@@ -112,6 +112,6 @@ def _changes(first: Operation, second: Operation) -> tuple[tuple[float, ...], tu
     return (a, b) if a is not None and b is not None and len(a) == len(b) else None
 
 
-def _few_moves(target: Operand, size: float, epsilon: float) -> float:
+def _few_moves(target: TracedTensor, size: float, epsilon: float) -> float:
     rounding = epsilon * size * math.sqrt(LEAST_MOVES / max(math.prod(target.shape), 1))
     return max(rounding, IN_PLACE_EPSILONS * EPSILON * size)

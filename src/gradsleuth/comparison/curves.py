@@ -7,8 +7,8 @@ import itertools
 import math
 
 from gradsleuth.comparison import gaps, pairing, wording
-from gradsleuth.facts.comparison import Parting, Stage, Verdict, share
-from gradsleuth.facts.trail import Trail
+from gradsleuth.facts.comparison import ComparisonVerdict, Divergence, Stage, share
+from gradsleuth.facts.run_trace import RunTrace
 
 LEAST_GAP = 1e-4  # Of the loss, where all before was identical: a thousand times the rounding of float32.
 LEAST_LATE_GAP = 2e-2  # Where rounding has been at work, which may flip a ReLU or a choice of expert.
@@ -18,11 +18,11 @@ EPSILONS = 4  # Of a coarse dtype, that a loss may be off.
 SMALL_LOSS = 1e-2  # A smaller one may be what is left of terms that cancel, so gaps are measured against this.
 ONSET = 3  # Steps within which a wrong update shows in the loss.
 RATE_GAP = 1e-4  # Well above the float32 that rates are kept in.
-MOST_DEEP = 64  # Steps that the user is asked to tape.
+MAX_DEEP = 64  # Steps that the user is asked to tape.
 
 
 class Curves:
-    def __init__(self, first: Trail, second: Trail) -> None:
+    def __init__(self, first: RunTrace, second: RunTrace) -> None:
         self._trails = first, second
         self._shared = sorted(first.readings.keys() & second.readings.keys())
         self._least = EPSILONS * gaps.run_epsilon(first, second)
@@ -46,7 +46,7 @@ class Curves:
         count = bisect.bisect_left(self._steps, step)
         return self._peaks[count - 1] if count else 0.0
 
-    def rates(self) -> Parting | None:
+    def rates(self) -> Divergence | None:
         """Once the losses differ much, a scheduler may be following them."""
         for step in self._shared:
             a, b = (trail.readings[step].rate for trail in self._trails)
@@ -54,10 +54,16 @@ class Curves:
                 break
             if a is not None and b is not None and gaps.number_gap(a, b) > RATE_GAP:
                 message = f"the learning rate, summed over the groups, is {a:.4g} in A and {b:.4g} in B"
-                return Parting(Verdict.SETTINGS, step - 1, Stage.OPTIMIZER, message, wording.ADVICE[Verdict.SETTINGS])
+                return Divergence(
+                    ComparisonVerdict.SETTINGS,
+                    step - 1,
+                    Stage.OPTIMIZER,
+                    message,
+                    wording.ADVICE[ComparisonVerdict.SETTINGS],
+                )
         return None
 
-    def leap(self, *, rounds_differently: bool) -> Parting | None:
+    def leap(self, *, rounds_differently: bool) -> Divergence | None:
         """`rounds_differently` if the opening steps have shown it."""
         onset = next((step for step, gap in self.losses.items() if gap), None)
         if onset is None:
@@ -81,21 +87,21 @@ class Curves:
         """The steps that hold whatever first changed this step's loss: it, and those behind the last update."""
         readings, index = self._trails[0].readings, bisect.bisect_left(self._steps, step)
         agreed = self._steps[index - 1] if index else step
-        recent = range(agreed + 1, max(agreed - MOST_DEEP, 0), -1)
+        recent = range(agreed + 1, max(agreed - MAX_DEEP, 0), -1)
         updated = (each for each in recent if each in readings and readings[each].rate is not None)
         start = next(itertools.islice(updated, 1, None), agreed)
-        start = max(min(start, step - 1), step - MOST_DEEP + 1, 1)
+        start = max(min(start, step - 1), step - MAX_DEEP + 1, 1)
         return str(step) if start == step else f"{start}-{step}"
 
-    def _at(self, step: int) -> Parting:
+    def _at(self, step: int) -> Divergence:
         a, b = (trail.readings[step] for trail in self._trails)
         message = f"the loss is {a.loss:.7g} in A and {b.loss:.7g} in B"
-        parting = Parting(Verdict.UNEXPLAINED, step, Stage.LOSS, message, gap=self.losses[step])
+        parting = Divergence(ComparisonVerdict.UNEXPLAINED, step, Stage.LOSS, message, gap=self.losses[step])
         if step > self._steps[0]:
             level = self.level(step)
             parting.details = [f"the losses before it {f'agree to {share(level)}' if level else 'are identical'}"]
         if self._batches_part(step):
-            parting.verdict, parting.advice = Verdict.DATA, wording.ADVICE[Verdict.DATA]
+            parting.verdict, parting.advice = ComparisonVerdict.DATA, wording.ADVICE[ComparisonVerdict.DATA]
             parting.message = f"the model is given a different batch, and {message}"
         else:
             parting.deep_at = self.deep_at(step)
@@ -107,7 +113,7 @@ class Curves:
         unequal = [each for each, (a, b) in pairs.items() if a != b and None not in (a, b)]
         return unequal[:1] == [step]
 
-    def _weights_leap(self) -> Parting | None:
+    def _weights_leap(self) -> Divergence | None:
         """The last update shows in no loss, and some runs have no loss that can be read."""
         level, before = 0.0, None
         for step, gap in self.weights.items():
@@ -118,8 +124,8 @@ class Curves:
                 and not (level and self._is_unseen(step))
             ):
                 message = f"the weights differ {wording.by(gap)}, and agreed after step {before:,}"
-                deep_at = f"{max(before + 1, step - MOST_DEEP + 1)}-{step + 1}"
-                return Parting(Verdict.UNEXPLAINED, step, Stage.UPDATE, message, gap=gap, deep_at=deep_at)
+                deep_at = f"{max(before + 1, step - MAX_DEEP + 1)}-{step + 1}"
+                return Divergence(ComparisonVerdict.UNEXPLAINED, step, Stage.UPDATE, message, gap=gap, deep_at=deep_at)
             level, before = max(level, gap), step
         return None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from gradsleuth.facts.trail import Operand, Plain, Sketch, Trail
+from gradsleuth.facts.run_trace import Plain, RunTrace, Sketch, TracedTensor
 
 EPSILON = 2.0**-23  # Of float32, in which sketches are made.
 SKETCH_ERROR = 1e-4  # Of the norm. Two sketches of the same bits are closer, in whatever order they were summed.
@@ -20,12 +20,12 @@ def epsilon(dtypes: Iterable[Plain]) -> float:
     return max((_EPSILONS.get(str(dtype), EPSILON) for dtype in dtypes), default=EPSILON)
 
 
-def product_epsilon(*trails: Trail) -> float:
+def product_epsilon(*trails: RunTrace) -> float:
     """Of float32 products, which TF32 makes coarser."""
     return epsilon(value for trail in trails for name, value in trail.environment.items() if "float32" in name)
 
 
-def run_epsilon(*trails: Trail) -> float:
+def run_epsilon(*trails: RunTrace) -> float:
     """Of the coarsest arithmetic that either run was seen to use."""
     dtypes: set[Plain] = set()
     for trail in trails:
@@ -35,16 +35,16 @@ def run_epsilon(*trails: Trail) -> float:
     return max(epsilon(dtypes), product_epsilon(*trails))
 
 
-def is_floating(operand: Operand) -> bool:
+def is_floating(operand: TracedTensor) -> bool:
     return "float" in operand.dtype or "complex" in operand.dtype
 
 
-def norm(*operands: Operand) -> float:
+def norm(*operands: TracedTensor) -> float:
     """The largest that is finite."""
     return max((each.sketch.norm for each in operands if each.sketch and _is_finite(each.sketch)), default=0.0)
 
 
-def distance(first: Operand, second: Operand) -> float | None:
+def distance(first: TracedTensor, second: TracedTensor) -> float | None:
     """0 only for the same bits, infinite if only one is finite, and None if there is no telling."""
     a, b = first.sketch, second.sketch
     if a is None or b is None or first.shape != second.shape:
@@ -58,19 +58,19 @@ def distance(first: Operand, second: Operand) -> float | None:
     return max(apart, size * EPSILON / 100) if is_floating(first) else size  # Integers are the same or not.
 
 
-def gap(first: Operand, second: Operand) -> float | None:
+def gap(first: TracedTensor, second: TracedTensor) -> float | None:
     """Their distance as a share of the larger norm."""
     apart = distance(first, second)
     return apart and apart / max(norm(first, second), TINY)
 
 
-def overall_gap(pairs: Iterable[tuple[Operand, Operand]]) -> float:
+def overall_gap(pairs: Iterable[tuple[TracedTensor, TracedTensor]]) -> float:
     """Of several tensors, taken as one."""
     known = [(apart, norm(a, b)) for a, b in pairs if (apart := distance(a, b)) is not None]
     return math.hypot(*(apart for apart, _ in known)) / (math.hypot(*(size for _, size in known)) or 1.0)
 
 
-def change(before: Operand, after: Operand) -> tuple[float, ...] | None:
+def change(before: TracedTensor, after: TracedTensor) -> tuple[float, ...] | None:
     """The sums of `after - before`."""
     a, b = before.sketch, after.sketch
     if a is None or b is None or not (_is_finite(a) and _is_finite(b)) or not 0 < len(a.sums) == len(b.sums):

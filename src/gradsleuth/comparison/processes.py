@@ -6,26 +6,26 @@ from collections.abc import Iterator
 
 from gradsleuth.comparison import blame, gaps, pairing, setups, wording
 from gradsleuth.comparison.curves import ONSET, Curves
-from gradsleuth.comparison.tapes import Walk
-from gradsleuth.facts.comparison import Comparison, Drift, Parting, Stage, Verdict, share
-from gradsleuth.facts.trail import Operand, Trail
+from gradsleuth.comparison.tapes import TapeComparison
+from gradsleuth.facts.comparison import Comparison, ComparisonVerdict, Divergence, Stage, WeightDrift, share
+from gradsleuth.facts.run_trace import RunTrace, TracedTensor
 
 GRADIENT_GAP = 0.1  # Of all the first gradients together. A few ReLUs that rounding flips give 1%.
 EXACT_GRADIENT_GAP = 0.01  # After identical forward passes, in which none can flip.
 GRADIENT_EPSILONS = 64  # Likewise, of a coarse dtype.
 
 
-def when(parting: Parting) -> tuple[int, Stage, bool]:
-    return parting.step, parting.stage, parting.verdict is Verdict.UNEXPLAINED
+def when(parting: Divergence) -> tuple[int, Stage, bool]:
+    return parting.step, parting.stage, parting.verdict is ComparisonVerdict.UNEXPLAINED
 
 
-def compare(first: Trail, second: Trail) -> Comparison:
+def compare(first: RunTrace, second: RunTrace) -> Comparison:
     trails, curves = (first, second), Curves(first, second)
     result = Comparison(first.rank, (first.steps, second.steps))
     result.settings, result.environment = setups.settings(*trails), setups.environment(*trails)
     result.changed_lines = setups.changed_lines(*trails)
     taped = sorted(first.tapes.keys() & second.tapes.keys())
-    walks = {step: Walk(trails, step, curves.level(step), curves.losses.get(step)) for step in taped}
+    walks = {step: TapeComparison(trails, step, curves.level(step), curves.losses.get(step)) for step in taped}
     _measure(result, trails, curves, walks)
     differ = any(curves.losses.values()) or any(curves.weights.values())
     signs = [setups.parting(result.settings), setups.starting_weights(*trails), curves.rates()]
@@ -35,17 +35,27 @@ def compare(first: Trail, second: Trail) -> Comparison:
     signs.append(curves.leap(rounds_differently=inexact))
     # A setting or an input that changes neither a loss nor a weight does not part the runs.
     harmless = not differ and bool(curves.losses or curves.weights)
-    found = [sign for sign in signs if sign is not None and (not harmless or sign.verdict is Verdict.ARITHMETIC)]
+    found = [
+        sign for sign in signs if sign is not None and (not harmless or sign.verdict is ComparisonVerdict.ARITHMETIC)
+    ]
     parting = min(found, key=when, default=None)
-    result.parting = _explain(parting, walks) if parting and parting.verdict is Verdict.UNEXPLAINED else parting
-    if result.parting is not None and result.parting.verdict is Verdict.DATA:
+    result.parting = (
+        _explain(parting, walks) if parting and parting.verdict is ComparisonVerdict.UNEXPLAINED else parting
+    )
+    if result.parting is not None and result.parting.verdict is ComparisonVerdict.DATA:
         setups.note_seeds(result.parting, *trails)
-    result.verdict = result.parting.verdict if result.parting else Verdict.ROUNDING if differ else Verdict.IDENTICAL
+    result.verdict = (
+        result.parting.verdict
+        if result.parting
+        else ComparisonVerdict.ROUNDING
+        if differ
+        else ComparisonVerdict.IDENTICAL
+    )
     result.not_checked = list(_not_checked(result, trails, curves, walks))
     return result
 
 
-def _updates(first: Trail, second: Trail, walks: dict[int, Walk]) -> Iterator[Parting]:
+def _updates(first: RunTrace, second: RunTrace, walks: dict[int, TapeComparison]) -> Iterator[Divergence]:
     """Whole steps of the optimizers, which compare even where one is fused and the other is not."""
     steps = sorted(first.updates.keys() & second.updates.keys())
     for step in steps:
@@ -60,10 +70,12 @@ def _updates(first: Trail, second: Trail, walks: dict[int, Walk]) -> Iterator[Pa
         least = EXACT_GRADIENT_GAP if exact else GRADIENT_GAP
         if step == steps[0] and gap > max(least, GRADIENT_EPSILONS * gaps.run_epsilon(first, second)):
             message = f"the gradients that the optimizer is given differ {wording.by(gap)}"
-            yield Parting(Verdict.UNEXPLAINED, step, Stage.UPDATE, message, gap=gap, deep_at=f"1-{step + 1}")
+            yield Divergence(
+                ComparisonVerdict.UNEXPLAINED, step, Stage.UPDATE, message, gap=gap, deep_at=f"1-{step + 1}"
+            )
 
 
-def _explain(parting: Parting, walks: dict[int, Walk]) -> Parting:
+def _explain(parting: Divergence, walks: dict[int, TapeComparison]) -> Divergence:
     """Say what the tapes of those steps show or, if there are none, how to get them."""
     if parting.deep_at is None:
         return parting
@@ -84,7 +96,9 @@ def _explain(parting: Parting, walks: dict[int, Walk]) -> Parting:
     return parting
 
 
-def _measure(result: Comparison, trails: tuple[Trail, Trail], curves: Curves, walks: dict[int, Walk]) -> None:
+def _measure(
+    result: Comparison, trails: tuple[RunTrace, RunTrace], curves: Curves, walks: dict[int, TapeComparison]
+) -> None:
     result.losses, result.taped_steps, result.weight_steps = len(curves.losses), [*walks], [*curves.weights]
     result.operators = sum(len(walk.pairs) for walk in walks.values())
     unequal = [(step, gap) for step, gap in curves.losses.items() if gap]
@@ -98,17 +112,17 @@ def _measure(result: Comparison, trails: tuple[Trail, Trail], curves: Curves, wa
         for trail, end in zip(trails, ends, strict=True)
     ]
 
-    def moved(run: int, now: Operand) -> float | None:
+    def moved(run: int, now: TracedTensor) -> float | None:
         return gaps.gap(starts[run][id(now)], now) if id(now) in starts[run] else None
 
     for a, b in pairing.pair_weights(*ends):
         if (gap := gaps.gap(a, b)) is not None:
-            result.drift.append(Drift(a.name, gap, (moved(0, a), moved(1, b))))
+            result.drift.append(WeightDrift(a.name, gap, (moved(0, a), moved(1, b))))
     result.drift.sort(key=lambda drift: -drift.gap)
 
 
 def _not_checked(
-    result: Comparison, trails: tuple[Trail, Trail], curves: Curves, walks: dict[int, Walk]
+    result: Comparison, trails: tuple[RunTrace, RunTrace], curves: Curves, walks: dict[int, TapeComparison]
 ) -> Iterator[str]:
     shortest = min(result.steps)
     if result.steps[0] != result.steps[1]:
@@ -122,7 +136,7 @@ def _not_checked(
         yield "losses: none was read on the same step of both runs"
     for step in sorted((trails[0].cut_tapes | trails[1].cut_tapes) & walks.keys()):
         yield f"the later operators of step {step}; --deep-at {step} keeps them all"
-    if result.verdict is not Verdict.ROUNDING:
+    if result.verdict is not ComparisonVerdict.ROUNDING:
         return
     suspect = next(filter(None, (walk.suspect for walk in walks.values())), None)
     if suspect is not None:

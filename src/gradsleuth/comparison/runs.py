@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradsleuth.comparison import processes, setups
-from gradsleuth.facts.comparison import Comparison, Comparisons, Difference, Verdict
-from gradsleuth.facts.trail import Trail
+from gradsleuth.facts.comparison import Comparison, Comparisons, ComparisonVerdict, Difference
+from gradsleuth.facts.run_trace import RunTrace
 from gradsleuth.record import RecordError, folders
 from gradsleuth.record.reader import Reader
 from gradsleuth.record.state import Record
-from gradsleuth.record.trail_reader import read_trails
+from gradsleuth.record.trace_reader import read_trails
 
 
 @dataclass
 class _Run:
     folder: Path
     record: Record
-    trails: dict[tuple[int, int], Trail]
+    trails: dict[tuple[int, int], RunTrace]
     """By rank, and then in the order in which they began to train."""
     damage: list[str]
 
@@ -59,7 +59,7 @@ def _open(path: Path) -> _Run:
         raise RecordError(f"{folder} has no trail to compare; record it again with this version of gradsleuth")
     if not found:
         raise RecordError(f"no training was seen in {folder}, so there is nothing to compare")
-    trails: dict[tuple[int, int], Trail] = {}
+    trails: dict[tuple[int, int], RunTrace] = {}
     for trail in found:
         rank = trail.rank or 0
         trails[rank, sum(key[0] == rank for key in trails)] = trail
@@ -72,9 +72,11 @@ def _note_ranks(result: Comparison, first: _Run, second: _Run) -> None:
     if ours != theirs:
         difference = Difference("the number of ranks", ours, theirs)
         result.settings.insert(0, difference)
-        if result.parting is not None and result.verdict is not Verdict.ARITHMETIC:
-            result.verdict, result.parting = Verdict.SETTINGS, setups.parting([difference])
+        if result.parting is not None and result.verdict is not ComparisonVerdict.ARITHMETIC:
+            result.verdict, result.parting = ComparisonVerdict.SETTINGS, setups.parting([difference])
 
 
 def _order(result: Comparison) -> tuple[object, ...]:
-    return (0, *processes.when(result.parting)) if result.parting else (1, result.verdict is Verdict.IDENTICAL)
+    return (
+        (0, *processes.when(result.parting)) if result.parting else (1, result.verdict is ComparisonVerdict.IDENTICAL)
+    )

@@ -4,30 +4,30 @@ from __future__ import annotations
 
 import math
 
-from gradsleuth.comparison.blame import Mismatch
-from gradsleuth.facts.comparison import Parting, Stage, Verdict, share
-from gradsleuth.facts.trail import Operand, Operation
+from gradsleuth.comparison.blame import OperatorMismatch
+from gradsleuth.facts.comparison import ComparisonVerdict, Divergence, Stage, share
+from gradsleuth.facts.run_trace import TracedOperation, TracedTensor
 
 RUNS = "AB"
-MOST_ARGUMENTS = 6  # Quoted of one call.
+MAX_ARGUMENTS = 6  # Quoted of one call.
 
 ADVICE = {
-    Verdict.SETTINGS: "give both runs the same settings, to compare their arithmetic",
-    Verdict.SEEDS: "call torch.manual_seed() with the same number in both, before the model is built",
-    Verdict.WEIGHTS: "load the same checkpoint in both, or build the model on the CPU right after seeding",
-    Verdict.DATA: "feed both the same data in the same order; seed NumPy and `random` too, if they shuffle or augment",
-    Verdict.CODE: "if this change was not meant to alter the result, it is the place to look",
-    Verdict.ARITHMETIC: "one of the two is wrong: run this operator on float64 CPU copies of its inputs to see which",
-    Verdict.UNEXPLAINED: "compare this line's inputs and results in the two runs",
+    ComparisonVerdict.SETTINGS: "give both runs the same settings, to compare their arithmetic",
+    ComparisonVerdict.SEEDS: "call torch.manual_seed() with the same number in both, before the model is built",
+    ComparisonVerdict.WEIGHTS: "load the same checkpoint in both, or build the model on the CPU right after seeding",
+    ComparisonVerdict.DATA: "feed both the same data in the same order; seed NumPy and `random` too, if they shuffle or augment",
+    ComparisonVerdict.CODE: "if this change was not meant to alter the result, it is the place to look",
+    ComparisonVerdict.ARITHMETIC: "one of the two is wrong: run this operator on float64 CPU copies of its inputs to see which",
+    ComparisonVerdict.UNEXPLAINED: "compare this line's inputs and results in the two runs",
 }
 OTHER_GENERATOR = "each device has its own generator: switch dropout off, and draw other random numbers on the CPU"
 
 
-def label(operation: Operation) -> str:
+def label(operation: TracedOperation) -> str:
     return operation.name if "." in operation.name else f"aten.{operation.name}"
 
 
-def tensor(operand: Operand) -> str:
+def tensor(operand: TracedTensor) -> str:
     return operand.name or f"{operand.dtype}{list(operand.shape)}"
 
 
@@ -36,18 +36,24 @@ def by(gap: float) -> str:
 
 
 def at(
-    verdict: Verdict, when: tuple[int, Stage], pair: tuple[Operation, Operation], message: str, gap: float | None
-) -> Parting:
+    verdict: ComparisonVerdict,
+    when: tuple[int, Stage],
+    pair: tuple[TracedOperation, TracedOperation],
+    message: str,
+    gap: float | None,
+) -> Divergence:
     first, second = pair
     parameter = next((each.name for each in first.inputs if each.name), None)
-    parting = Parting(verdict, *when, message, ADVICE[verdict], [], label(first), first.module or None, parameter)
+    parting = Divergence(verdict, *when, message, ADVICE[verdict], [], label(first), first.module or None, parameter)
     parting.places, parting.gap = (first.place, second.place), gap
     return parting
 
 
-def arithmetic(when: tuple[int, Stage], first: Operation, second: Operation, found: Mismatch) -> Parting:
+def arithmetic(
+    when: tuple[int, Stage], first: TracedOperation, second: TracedOperation, found: OperatorMismatch
+) -> Divergence:
     message = f"{label(first)} gives different results for the same inputs"
-    parting = at(Verdict.ARITHMETIC, when, (first, second), message, found.gap)
+    parting = at(ComparisonVerdict.ARITHMETIC, when, (first, second), message, found.gap)
     agreement = f"agree to {share(found.inputs)}" if found.inputs else "are identical"
     a, b = first.outputs[found.output], second.outputs[found.output]
     if found.idle is not None:
@@ -65,9 +71,9 @@ def arithmetic(when: tuple[int, Stage], first: Operation, second: Operation, fou
     return parting
 
 
-def arguments(first: Operation, second: Operation) -> str:
+def arguments(first: TracedOperation, second: TracedOperation) -> str:
     a, b = first.arguments, second.arguments
     if len(a) == len(b):
         a, b = zip(*((x, y) for x, y in zip(a, b, strict=True) if x != y), strict=True)
-    ours, theirs = (", ".join(f"{x:.6g}" if type(x) is float else str(x) for x in c[:MOST_ARGUMENTS]) for c in (a, b))
+    ours, theirs = (", ".join(f"{x:.6g}" if type(x) is float else str(x) for x in c[:MAX_ARGUMENTS]) for c in (a, b))
     return f"{label(first)} is called with {ours or 'its defaults'} in A and with {theirs or 'its defaults'} in B"

@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gradsleuth.facts.loop import Fact
+from gradsleuth.facts.base import Fact
 from gradsleuth.facts.subjects import Parameter, Site
 
 
@@ -43,7 +43,7 @@ class Loader:
 
 
 @dataclass(frozen=True, slots=True)
-class ModalLayer:
+class LayerMode:
     """A layer that computes differently in train and in eval mode, as it was during one call."""
 
     name: str
@@ -73,9 +73,9 @@ class Batch(Fact):
     stack: tuple[Site, ...]
     """The user's lines, innermost first."""
     grad_enabled: bool
-    mode: ModalLayer
+    mode: LayerMode
     """Of the called module itself."""
-    layers: tuple[ModalLayer, ...]
+    layers: tuple[LayerMode, ...]
     loader: Loader | None
     companion: Loader | None
     """Another that has delivered during this step, before that one."""
@@ -103,7 +103,7 @@ class Task(enum.Enum):
 
 
 @dataclass(slots=True)
-class Supervision:
+class LossTargets:
     """The one built-in loss behind a backward pass."""
 
     task: Task
@@ -121,16 +121,16 @@ class Supervision:
 
 
 @dataclass(slots=True)
-class Lesson(Fact):
+class TrainingBatch(Fact):
     """A backward pass is about to run on these batches."""
 
     step: int
     site: Site | None
     batches: list[Batch]
-    supervision: Supervision | None
+    loss_targets: LossTargets | None
 
 
-class Stream(NamedTuple):
+class GeneratorStates(NamedTuple):
     """Digests of a random generator's state, around a worker's first batch."""
 
     before: int
@@ -140,7 +140,7 @@ class Stream(NamedTuple):
 @dataclass(slots=True)
 class WorkersStarted(Fact):
     loader: Loader
-    streams: list[dict[str, Stream]]
+    streams: list[dict[str, GeneratorStates]]
     """For each worker, by the generator's name."""
     made_at: dict[str, Site | None]
 

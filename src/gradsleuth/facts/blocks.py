@@ -15,7 +15,7 @@ REFUSED = "refused"
 """In place of a dtype, for a block that was asked for and never given."""
 
 
-class Kind(enum.Enum):
+class TensorRole(enum.Enum):
     PARAMETERS = "parameters"
     GRADIENTS = "gradients"
     STATE = "optimizer_state"
@@ -25,10 +25,10 @@ class Kind(enum.Enum):
     """Data, buffers, and whatever else is older than the step."""
 
 
-WEIGHT_KINDS = (Kind.PARAMETERS, Kind.GRADIENTS, Kind.STATE)
+WEIGHT_KINDS = (TensorRole.PARAMETERS, TensorRole.GRADIENTS, TensorRole.STATE)
 
 
-class Maker(NamedTuple):
+class AllocationSite(NamedTuple):
     """Where an operator was called. In backward, where its forward twin was."""
 
     site: Site | None = None
@@ -39,12 +39,12 @@ class Maker(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Call:
+class ModuleCall:
     """One call of a module in a forward pass."""
 
     name: str
     kind: str
-    parent: Call | None
+    parent: ModuleCall | None
     stack: tuple[Site, ...]
     grad_enabled: bool
     start: int
@@ -65,13 +65,13 @@ class Block:
     shape: tuple[int, ...]
     dtype: str
     born: int
-    kind: Kind = Kind.TEMPORARIES
+    kind: TensorRole = TensorRole.TEMPORARIES
     died: int = NEVER
     phase: Phase = Phase.FORWARD
     operator: str = ""
-    maker: Maker = field(default_factory=Maker)
+    maker: AllocationSite = field(default_factory=AllocationSite)
     module: str = ""
-    call: Call | None = None
+    call: ModuleCall | None = None
     parameter: Parameter | None = None
     """The one that it is, or is the gradient or the optimizer's state of."""
     last_use: int = 0
@@ -86,17 +86,17 @@ class Block:
     """Autocast would have made it in half precision."""
 
 
-class Use(NamedTuple):
+class WeightUse(NamedTuple):
     """An operator of a forward pass computed with a weight."""
 
     tick: int
     weight: tuple[int, int]
-    maker: Maker
-    call: Call | None
+    maker: AllocationSite
+    call: ModuleCall | None
 
 
 @dataclass(slots=True)
-class Stretch:
+class MeteredStep:
     """One backward pass, with all since the step before it, and the optimizer steps that follow it."""
 
     step: int
@@ -107,5 +107,5 @@ class Stretch:
     end: int = NEVER
     """Its last tick."""
     blocks: list[Block] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
-    uses: list[Use] = field(default_factory=list)
+    calls: list[ModuleCall] = field(default_factory=list)
+    uses: list[WeightUse] = field(default_factory=list)

@@ -7,10 +7,10 @@ import math
 from dataclasses import dataclass, field
 
 from gradsleuth.facts.findings import Place
-from gradsleuth.facts.trail import Plain
+from gradsleuth.facts.run_trace import Plain
 
 
-class Verdict(str, enum.Enum):
+class ComparisonVerdict(str, enum.Enum):
     IDENTICAL = "identical"
     ROUNDING = "rounding"
     SETTINGS = "settings"
@@ -35,10 +35,10 @@ class Stage(enum.IntEnum):
 
 
 @dataclass
-class Parting:
+class Divergence:
     """A place where two runs differ by more than rounding, and why."""
 
-    verdict: Verdict
+    verdict: ComparisonVerdict
     step: int
     stage: Stage
     message: str
@@ -62,7 +62,7 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Drift:
+class WeightDrift:
     parameter: str
     gap: float
     """The distance between the two runs' weights, as a share of their norm."""
@@ -76,8 +76,8 @@ class Comparison:
 
     rank: int | None
     steps: tuple[int, int]
-    verdict: Verdict = Verdict.IDENTICAL
-    parting: Parting | None = None
+    verdict: ComparisonVerdict = ComparisonVerdict.IDENTICAL
+    parting: Divergence | None = None
     settings: list[Difference] = field(default_factory=list)
     environment: list[Difference] = field(default_factory=list)
     changed_lines: tuple[list[Place], list[Place]] = field(default_factory=lambda: ([], []))
@@ -90,7 +90,7 @@ class Comparison:
     taped_steps: list[int] = field(default_factory=list)
     operators: int = 0
     weight_steps: list[int] = field(default_factory=list)
-    drift: list[Drift] = field(default_factory=list)
+    drift: list[WeightDrift] = field(default_factory=list)
     """At the last of those steps, the largest first."""
     not_checked: list[str] = field(default_factory=list)
 

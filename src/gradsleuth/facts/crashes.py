@@ -6,12 +6,12 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gradsleuth.facts.loop import Fact
+from gradsleuth.facts.base import Fact
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import LayerCall, Phase
 
 
-class Kind(enum.Enum):
+class VariableKind(enum.Enum):
     TENSOR = enum.auto()
     MODULE = enum.auto()
     LOADER = enum.auto()
@@ -22,7 +22,7 @@ class Kind(enum.Enum):
 class Variable:
     """What a name, or a path such as `self.mask`, stood for."""
 
-    kind: Kind
+    kind: VariableKind
     identity: int = 0
     device: str = ""
     shape: tuple[int, ...] = ()
@@ -84,7 +84,7 @@ class StateLeftBehind(Fact):
 
 
 @dataclass(slots=True)
-class Saver:
+class FailedNode:
     """The graph node that refused to run."""
 
     name: str
@@ -97,7 +97,7 @@ class Saver:
 @dataclass(slots=True)
 class FreedGraph(Fact):
     crash: Crash
-    saver: Saver
+    failed_node: FailedNode
     freed_at: Site | None
     same_loss: bool
     """The pass that freed it started from the very same tensor."""
@@ -107,7 +107,7 @@ class FreedGraph(Fact):
     """Those of them that newer nodes read, each with its name and its result's shape."""
 
 
-class Write(NamedTuple):
+class InPlaceWrite(NamedTuple):
     operator: str
     site: Site | None
     phase: Phase
@@ -115,13 +115,13 @@ class Write(NamedTuple):
 
 
 @dataclass(slots=True)
-class ChangedInPlace(Fact):
+class SavedTensorChanged(Fact):
     crash: Crash
-    saver: Saver
+    failed_node: FailedNode
     shape: tuple[int, ...]
     storage: int | None
     parameter: Parameter | None
-    write: Write | None
+    write: InPlaceWrite | None
     """If a tape saw it."""
     taped_sites: frozenset[Site | None]
     """The lines that ran on earlier taped steps, where nothing went wrong."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 Evidence = dict[str, str | int | float | bool | None]
@@ -22,6 +23,23 @@ class Severity(str, enum.Enum):
     def rank(self) -> int:
         """0 for the most severe."""
         return list(Severity).index(self)
+
+
+class PlotKind(enum.Enum):
+    """A plot that the HTML report can draw beside a finding."""
+
+    LOSS = enum.auto()
+    LEARNING_RATE = enum.auto()
+    GRADIENTS = enum.auto()
+    UPDATES = enum.auto()
+    MEMORY_BY_STEP = enum.auto()
+    MEMORY_WITHIN_STEP = enum.auto()
+    TIME_SPLIT = enum.auto()
+    TIME_BY_RANK = enum.auto()
+
+
+RulePlots = Mapping[str, tuple[PlotKind, ...]]
+"""The plots that each rule declares, by the name of the rule."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from gradsleuth.facts.loop import Fact
+from gradsleuth.facts.base import Fact
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import LayerCall, Operator, Phase
 
@@ -58,7 +58,7 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True, slots=True)
-class Operand:
+class KernelOperand:
     """A tensor argument as the program passed it."""
 
     name: str
@@ -97,19 +97,19 @@ class Factor(str, enum.Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Trial:
+class KernelVariant:
     """The call once more, with one thing changed."""
 
     factor: Factor
     change: str
     """Such as "in float32"."""
     works: bool
-    operands: tuple[Operand, ...] = ()
+    operands: tuple[KernelOperand, ...] = ()
     """For a layout, those that were made contiguous."""
 
 
 @dataclass(slots=True)
-class Miscalculation:
+class KernelMismatch:
     """One call's result is wrong by more than rounding, and is so again on copies."""
 
     operator: str
@@ -127,7 +127,7 @@ class Miscalculation:
     """What `expected` comes from, in words."""
     proved: bool
     """False where only a formula contradicts the kernel, or it may just be too coarse for these values."""
-    trials: list[Trial] = field(default_factory=list)
+    trials: list[KernelVariant] = field(default_factory=list)
     shrunk: bool = False
     """The call was too large to copy, so a corner of it was run."""
 
@@ -146,12 +146,12 @@ class Miscalculation:
         )
 
     @property
-    def remedies(self) -> list[Trial]:
+    def remedies(self) -> list[KernelVariant]:
         return [trial for trial in self.trials if trial.works]
 
 
 @dataclass(slots=True)
-class Circumstances:
+class CallContext:
     """Where in the program a call was made."""
 
     phase: Phase
@@ -169,8 +169,8 @@ class Circumstances:
 class KernelFault(Fact):
     """Of one of PyTorch's own operators."""
 
-    miscalculation: Miscalculation
-    circumstances: Circumstances
+    mismatch: KernelMismatch
+    context: CallContext
     parameters: list[Parameter]
     """Those that an optimizer updates through calls of this kind."""
     reproducer: str = ""
@@ -186,8 +186,8 @@ class KernelFault(Fact):
 class ExtensionFault(Fact):
     """Of a custom operator or Function."""
 
-    miscalculation: Miscalculation
-    circumstances: Circumstances
+    mismatch: KernelMismatch
+    context: CallContext
 
 
 @dataclass(slots=True)
@@ -195,13 +195,13 @@ class UndeclaredWrite(Fact):
     """A custom operator or Function changed an input or its previous result, and PyTorch was not told."""
 
     operator: str
-    operand: Operand
+    operand: KernelOperand
     changed: int | None
     """Elements. None where it returned the same memory again."""
     storage: int
     returned: bool
     """The call's result is that same storage."""
-    circumstances: Circumstances
+    context: CallContext
     after: int
     """The first operator of the tape after the call."""
     sequence: int
@@ -232,9 +232,9 @@ class Unaudited(Fact):
 
 
 @dataclass(slots=True)
-class Coverage:
+class AuditCoverage:
     """Counts kinds of call: an operator with its dtypes, layouts, options and rough sizes."""
 
     seen: int = 0
     checked: int = 0
-    obstacle: str = ""
+    skip_reason: str = ""

@@ -6,13 +6,8 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gradsleuth.facts.base import Fact
 from gradsleuth.facts.subjects import Optimizer, Parameter, Scheduler, Site
-
-
-class Fact:
-    """Anything that a rule can be told."""
-
-    __slots__ = ()
 
 
 @dataclass(slots=True)
@@ -59,7 +54,7 @@ class Update(Fact):
 
 
 @dataclass(slots=True)
-class Clear(Fact):
+class ZeroGrad(Fact):
     """`zero_grad()` was called on an optimizer or a module."""
 
     site: Site | None
@@ -107,7 +102,6 @@ class WeightsLoaded(Fact):
     taken_at: Site | None
     """The module's latest `state_dict()` call."""
     updates_since_taken: int
-    edited_since_taken: bool
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from gradsleuth.facts.loop import Fact
+from gradsleuth.facts.base import Fact
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 
 
@@ -17,7 +17,7 @@ class Gradient:
 
 
 @dataclass(slots=True)
-class Look:
+class ParameterSnapshot:
     """The gradients at one moment, and what became of them since the previous look."""
 
     scope: list[Parameter]
@@ -30,7 +30,7 @@ class Look:
 
 
 @dataclass(slots=True)
-class Use:
+class ParameterUse:
     """The graph nodes that consume a parameter, by autograd's sequence numbers."""
 
     first: int
@@ -52,9 +52,9 @@ class MeasuredBackward(Fact):
     step: int
     site: Site | None
     loss: float | None
-    before: Look
-    after: Look
-    reached: dict[Parameter, Use]
+    before: ParameterSnapshot
+    after: ParameterSnapshot
+    reached: dict[Parameter, ParameterUse]
     written: set[Parameter]
     scale: float | None
     """The GradScaler factor in the loss: 1 for none, None if that cannot be told."""
@@ -84,16 +84,16 @@ class MaskedDrift:
 
 
 @dataclass(slots=True)
-class MeasuredClear(Fact):
+class MeasuredZeroGrad(Fact):
     site: Site | None
-    after: Look
+    after: ParameterSnapshot
 
 
 @dataclass(slots=True)
 class MeasuredClip(Fact):
     site: Site | None
     limit: float
-    before: Look
+    before: ParameterSnapshot
     """Its scope is the tensors that were passed."""
     by_local_norm: bool = False
     """The norm is taken of plain tensors that are only this rank's part of the gradients."""
@@ -105,8 +105,8 @@ class Unscale(Fact):
 
     site: Site | None
     scale: float
-    before: Look
-    after: Look
+    before: ParameterSnapshot
+    after: ParameterSnapshot
 
 
 @dataclass(slots=True)
@@ -136,8 +136,8 @@ class Change:
 class MeasuredUpdate(Fact):
     optimizer: Optimizer
     site: Site | None
-    before: Look
-    after: Look
+    before: ParameterSnapshot
+    after: ParameterSnapshot
     changes: dict[Parameter, Change]
     forward_ran: bool
     """A forward pass built a graph since this optimizer's previous step."""
@@ -154,12 +154,12 @@ class SkippedUpdate(Fact):
 
 
 @dataclass(slots=True)
-class Gap(Fact):
+class SamplingGap(Fact):
     """Measuring starts or stops here, so nothing known about the gradients carries over."""
 
 
 @dataclass(slots=True)
-class LastLook(Fact):
+class FinalSnapshot(Fact):
     """The weights that are still alive when the run ends."""
 
     moved: dict[Parameter, bool]

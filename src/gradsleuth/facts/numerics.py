@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from gradsleuth.facts.loop import Fact
+from gradsleuth.facts.base import Fact
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.facts.tape import Extent
 
 
 @dataclass(slots=True)
-class Saved:
+class SavedTensor:
     """A tensor that a graph node kept for backward."""
 
     name: str
@@ -23,14 +23,14 @@ class Saved:
 
 
 @dataclass(slots=True)
-class Remains:
+class NodeRecord:
     """A graph node of a step that was not taped."""
 
     name: str
     sequence: int
     edges: list[int | None]
     parameter: Parameter | None = None
-    saved: list[Saved] = field(default_factory=list)
+    saved: list[SavedTensor] = field(default_factory=list)
     result: Extent | None = None
     """Where it was kept, or could be worked out from what was."""
     empty: bool = False
@@ -38,31 +38,31 @@ class Remains:
 
 
 @dataclass(slots=True)
-class BadLoss(Fact):
+class NonFiniteLoss(Fact):
     """A value that is not finite is about to be backpropagated, or was in hand when the program raised."""
 
     step: int
     site: Site | None
-    remains: list[Remains]
+    node_records: list[NodeRecord]
     """The first is the value's own node. Empty once enough have been examined."""
     fatal: bool = False
 
 
 @dataclass(slots=True)
-class BadGradients(Fact):
+class NonFiniteGradients(Fact):
     """A finite loss gave these parameters gradients that are not finite."""
 
     step: int
     site: Site | None
     parameters: list[Parameter]
-    remains: list[Remains]
+    node_records: list[NodeRecord]
     born_at: int | None
     scaled: bool
     """A GradScaler's factor is in the loss."""
 
 
 @dataclass(slots=True)
-class Poisoned(Fact):
+class NonFiniteWeights(Fact):
     """These weights are no longer finite."""
 
     step: int

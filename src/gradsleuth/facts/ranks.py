@@ -8,36 +8,36 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gradsleuth.facts.base import Fact
 from gradsleuth.facts.batches import Loader
-from gradsleuth.facts.loop import Fact
 from gradsleuth.facts.subjects import Parameter, Site
 
-MOST_SPANS = 6  # Of ranks, in one phrase.
+MAX_SPANS = 6  # Of ranks, in one phrase.
 
 
 @dataclass
-class Coverage:
+class RankCoverage:
     """How far this rank could be compared with another."""
 
     world: int = 1
     compared: int = 0
-    obstacle: str = ""
+    skip_reason: str = ""
 
 
-class Sketch(NamedTuple):
+class ReplicaSketch(NamedTuple):
     """A sample of a tensor, as its norm and two fixed projections, which keep distances roughly."""
 
     norm: float
     first: float
     second: float
 
-    def gap(self, other: Sketch) -> float:
+    def gap(self, other: ReplicaSketch) -> float:
         """The distance to another, relative to their size."""
         distance = max(math.hypot(self.first - other.first, self.second - other.second), abs(self.norm - other.norm))
         return distance and distance / max(self.norm, other.norm)
 
 
-class Tie(str, enum.Enum):
+class DdpMembership(str, enum.Enum):
     """How a parameter stands to `DistributedDataParallel`."""
 
     HELD = "held"
@@ -48,7 +48,7 @@ class Tie(str, enum.Enum):
     """It is in no wrapped module."""
 
 
-class Deed(str, enum.Enum):
+class RankEventKind(str, enum.Enum):
     """Something that a rank did, which can explain why it differs from another."""
 
     NO_SYNC = "no_sync"
@@ -73,26 +73,26 @@ class Deed(str, enum.Enum):
     """Another model is wrapped."""
 
 
-class Event(NamedTuple):
-    deed: Deed
+class RankEvent(NamedTuple):
+    kind: RankEventKind
     site: Site | None
     step: int
 
 
-class Replica(NamedTuple):
+class ParameterReplica(NamedTuple):
     """One parameter, just before an update."""
 
     name: str
-    weights: Sketch
-    gradient: Sketch | None
-    tie: Tie
+    weights: ReplicaSketch
+    gradient: ReplicaSketch | None
+    tie: DdpMembership
     tie_at: Site | None
     """The line that gave it that standing, or else made it."""
-    loaded: Event | None
+    loaded: RankEvent | None
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class RankSnapshot:
     """One set of parameters on one rank, at a moment that every rank comes to."""
 
     rank: int
@@ -102,12 +102,12 @@ class Snapshot:
     """Of the update or, for the track of a wrapper, of its synchronised forward pass."""
     step: int
     updates: int
-    replicas: tuple[Replica, ...]
+    replicas: tuple[ParameterReplica, ...]
     wrapped_at: Site | None
     step_at: Site | None
     built_at: Site | None = None
     backward_at: Site | None = None
-    events: tuple[Event, ...] = ()
+    events: tuple[RankEvent, ...] = ()
     options: tuple[tuple[str, ...], ...] = ()
     """Such as "lr=0.1", for each group of the optimizer."""
     passes: int = 0
@@ -120,20 +120,20 @@ class Snapshot:
     """The seconds so far outside backward passes and collectives, where ranks wait for each other."""
     elapsed: float = 0.0
 
-    def event(self, deed: Deed) -> Event | None:
-        return next((event for event in self.events if event.deed is deed), None)
+    def event(self, kind: RankEventKind) -> RankEvent | None:
+        return next((event for event in self.events if event.kind is kind), None)
 
 
 @dataclass(slots=True)
-class Compared(Fact):
+class SnapshotPair(Fact):
     """Another rank's snapshot of the same moment has arrived. Those of one track come in order."""
 
-    own: Snapshot
-    peer: Snapshot
+    own: RankSnapshot
+    peer: RankSnapshot
 
 
 @dataclass(slots=True)
-class Reconciled(Fact):
+class WeightsAveraged(Fact):
     """A track's weights changed outside its optimizer in a way that averaging them over the ranks would explain."""
 
     track: str
@@ -174,7 +174,7 @@ class ReductionUnfinished(Fact):
     """It has `find_unused_parameters=True`."""
 
 
-class State(str, enum.Enum):
+class RankState(str, enum.Enum):
     RUNNING = "running"
     WAITING = "waiting"
     TIMED_OUT = "timed out"
@@ -186,9 +186,9 @@ class State(str, enum.Enum):
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class RankStatus:
     rank: int
-    state: State
+    state: RankState
     step: int
     collectives: int
     """How many of the program's own have returned."""
@@ -201,11 +201,11 @@ class Whereabouts:
 
 
 @dataclass(slots=True)
-class RollCall(Fact):
+class HangReport(Fact):
     """This rank has waited too long, or its wait has failed."""
 
-    own: Whereabouts
-    others: list[Whereabouts]
+    own: RankStatus
+    others: list[RankStatus]
     """The latest word from each."""
     silent: set[int]
     """Those that have stopped giving word, or never gave any."""
@@ -226,6 +226,6 @@ def phrase(ranks: Iterable[int]) -> str:
             spans[-1].append(rank)
         else:
             spans.append([rank])
-    parts = [f"{span[0]}-{span[-1]}" if len(span) > 2 else ", ".join(map(str, span)) for span in spans[:MOST_SPANS]]
-    more = sum(map(len, spans[MOST_SPANS:]))
+    parts = [f"{span[0]}-{span[-1]}" if len(span) > 2 else ", ".join(map(str, span)) for span in spans[:MAX_SPANS]]
+    more = sum(map(len, spans[MAX_SPANS:]))
     return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(parts)}" + (f" and {more} more" if more else "")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gradsleuth.facts.loop import Fact
+from gradsleuth.facts.base import Fact
 
 ABSENT = -1.0
 """In place of a norm, where the pass gave no gradient, and of a ratio, where no optimizer stepped the parameter."""
@@ -14,7 +14,7 @@ FROZEN = -2.0
 
 
 @dataclass(slots=True)
-class Level(Fact):
+class MemoryLevel(Fact):
     """The memory in use after a step."""
 
     step: int
@@ -24,7 +24,7 @@ class Level(Fact):
 
 
 @dataclass(slots=True)
-class Contour(Fact):
+class MemoryTimeline(Fact):
     """The bytes of the tensors on one device, at some of the operators of one step."""
 
     step: int
@@ -40,7 +40,7 @@ class Contour(Fact):
 
 
 @dataclass(slots=True)
-class Layers:
+class LayerReadings:
     """One measured step, by row. A row stands for one parameter, and is missing where nothing was read."""
 
     step: int
@@ -61,7 +61,7 @@ class Rate(NamedTuple):
 
 
 @dataclass
-class Series:
+class PlotSeries:
     """Of one process."""
 
     rank: int | None = None
@@ -72,6 +72,6 @@ class Series:
     """By optimizer."""
     names: dict[int, str] = field(default_factory=dict)
     """By row."""
-    layers: list[Layers] = field(default_factory=list)
-    levels: list[Level] = field(default_factory=list)
-    contour: Contour | None = None
+    layers: list[LayerReadings] = field(default_factory=list)
+    levels: list[MemoryLevel] = field(default_factory=list)
+    memory_timeline: MemoryTimeline | None = None

@@ -17,7 +17,7 @@ class Site(NamedTuple):
     line: int
 
 
-class Origin(enum.Enum):
+class ParameterOrigin(enum.Enum):
     """Where a parameter's starting values came from."""
 
     INITIALISED = enum.auto()
@@ -41,7 +41,7 @@ class Parameter:
     layer: str = ""
     training: bool = True
     """Its layer is in train mode."""
-    origin: Origin = Origin.UNKNOWN
+    origin: ParameterOrigin = ParameterOrigin.UNKNOWN
     made_at: Site | None = None
     made_in_forward: bool = False
     cast_at: Site | None = None

@@ -7,8 +7,8 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gradsleuth.facts.base import Fact
 from gradsleuth.facts.batches import Batch
-from gradsleuth.facts.loop import Fact
 from gradsleuth.facts.subjects import Parameter, Site
 
 

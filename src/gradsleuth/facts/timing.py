@@ -5,11 +5,11 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
+from gradsleuth.facts.base import Fact
 from gradsleuth.facts.batches import Loader
-from gradsleuth.facts.loop import Fact
 
 
-class Part(enum.Enum):
+class StepPart(enum.Enum):
     DATA = "data_loading"
     FORWARD = "forward"
     BACKWARD = "backward"
@@ -29,18 +29,18 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Timeline:
+class StepTimeline:
     step: int
     spans: tuple[Span, ...]
 
 
 @dataclass(slots=True)
-class Lap(Fact):
+class TimedStep(Fact):
     """One timed step, from the return of a backward pass to the return of the next."""
 
     step: int
     clock: str
-    seconds: dict[Part, float]
+    seconds: dict[StepPart, float]
     waits: dict[Loader, float]
     """The host's time in each loader, without the first batch of a pass, which starts its workers."""
 

@@ -70,7 +70,8 @@ def _install() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     settings = os.environ.get(_SETTINGS)
     if settings:
-        imports = _load("gradsleuth.capture.imports", os.path.join(_PACKAGE, "capture", "imports.py"), register=False)
+        path = os.path.join(_PACKAGE, "capture", "core", "imports.py")
+        imports = _load("gradsleuth.capture.core.imports", path, register=False)
         imports.ImportHook("torch", lambda imported: _torch_imported(imported, settings))
     _run_the_next_one()
 

@@ -12,7 +12,7 @@ from gradsleuth.record import RecordError
 from gradsleuth.record.entries import Entry
 
 LONGEST_LINE = 1 << 27  # Bytes. The longest entry is a tape, at about 200 bytes an operator.
-MOST_DAMAGE = 20  # Lines that are named, of one run's record and of its trails.
+MAX_DAMAGE = 20  # Lines that are named, of one run's record and of its trails.
 
 DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError, struct.error, zlib.error)
 """What is raised by a line that is not what it should be."""
@@ -44,7 +44,7 @@ def parse(line: bytes, path: Path, newest: int) -> Entry:
 
 
 def note_damage(damage: list[str], path: Path, number: int) -> None:
-    if len(damage) < MOST_DAMAGE:
+    if len(damage) < MAX_DAMAGE:
         damage.append(f"{path}:{number}")
-    elif len(damage) == MOST_DAMAGE:
+    elif len(damage) == MAX_DAMAGE:
         damage.append(f"{path}:{number}, and any further ones")

@@ -6,11 +6,11 @@ import contextlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from gradsleuth.facts.series import Contour, Layers, Level, Rate, Series
+from gradsleuth.facts.series import LayerReadings, MemoryLevel, MemoryTimeline, PlotSeries, Rate
 from gradsleuth.record import RecordError, lines
 from gradsleuth.record.entries import Entry
 from gradsleuth.record.shapes import check_rank, whole
-from gradsleuth.record.trail_entries import MOST_READINGS, TRAIL_FILES, TRAIL_FORMAT, unpack_column
+from gradsleuth.record.trace_entries import MAX_READINGS, TRAIL_FILES, TRAIL_FORMAT, unpack_column
 
 _UNWANTED = (b'{"kind": "tape"', b'{"kind": "update"', b'{"kind": "weights"')
 
@@ -25,21 +25,21 @@ def find_trails(folders: Iterable[Path]) -> list[tuple[int | None, Path]]:
     return [(rank, path) for rank, _, path in sorted(found, key=lambda each: (each[0] or 0, *each[1:]))]
 
 
-def read_series(path: Path, *, layers: bool = True) -> Series:
+def read_series(path: Path, *, layers: bool = True) -> PlotSeries:
     """A line that is damaged, or was cut by a kill, is passed over."""
-    series = Series()
+    series = PlotSeries()
     unwanted = _UNWANTED if layers else (*_UNWANTED, b'{"kind": "layers"')
     with contextlib.suppress(RecordError):  # What came before it is still drawn.
         for line in (line for line in lines.read(path) if not line.startswith(unwanted)):
             with contextlib.suppress(*lines.DAMAGE):
                 _apply(series, lines.parse(line, path, TRAIL_FORMAT))
-            if sum(map(len, series.losses.values())) > MOST_READINGS:
+            if sum(map(len, series.losses.values())) > MAX_READINGS:
                 break
     series.losses = {line: dict(sorted(losses.items())) for line, losses in series.losses.items()}
     return series
 
 
-def _apply(series: Series, entry: Entry) -> None:
+def _apply(series: PlotSeries, entry: Entry) -> None:
     kind, step = entry["kind"], whole(entry.get("step", 0))
     if kind == "trail":
         series.rank = check_rank(entry["rank"])
@@ -55,16 +55,18 @@ def _apply(series: Series, entry: Entry) -> None:
         series.names |= {whole(row): str(name) for row, name in entry.get("names", {}).items()}
         columns = (enumerate(unpack_column(entry[name])) for name in ("gradient", "update"))
         gradients, updates = ({row: each for row, each in column if each is not None} for column in columns)
-        series.layers.append(Layers(step, None if entry["line"] is None else whole(entry["line"]), gradients, updates))
+        series.layers.append(
+            LayerReadings(step, None if entry["line"] is None else whole(entry["line"]), gradients, updates)
+        )
     elif kind == "rates":
         for name, at, lowest, highest in entry["rates"]:
             series.rates.setdefault(str(name), []).append(Rate(whole(at), float(lowest), float(highest)))
     elif kind == "level":
-        series.levels.append(Level(step, entry["device"] and str(entry["device"]), whole(entry["bytes"])))
+        series.levels.append(MemoryLevel(step, entry["device"] and str(entry["device"]), whole(entry["bytes"])))
     elif kind == "contour":
         ticks, labels = [*map(whole, entry["ticks"])], [*map(str, entry["labels"])]
         kinds = {name: [*map(whole, sizes)] for name, sizes in entry["kinds"].items()}
         phases = [(str(name), whole(tick)) for name, tick in entry["phases"]]
         if kinds and ticks and {len(labels), *map(len, kinds.values())} == {len(ticks)}:
-            series.contour = Contour(step, str(entry["device"]), ticks, labels, kinds, phases)
+            series.memory_timeline = MemoryTimeline(step, str(entry["device"]), ticks, labels, kinds, phases)
     series.steps = max(series.steps, step)

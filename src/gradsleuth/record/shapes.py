@@ -14,7 +14,7 @@ from gradsleuth.record.entries import Entry, hints_of
 from gradsleuth.record.state import FIGURES
 
 LARGEST = 1 << 64  # Of a count, a size or a time.
-MOST_RANKS = 1 << 20  # The reports go through every rank of a job. The largest jobs have a tenth as many.
+MAX_RANKS = 1 << 20  # The reports go through every rank of a job. The largest jobs have a tenth as many.
 
 _NOT_FINITE = ("nan", "inf", "-inf")
 _FIELDS: dict[str, dict[str, Any]] = {
@@ -45,7 +45,7 @@ def check(entry: Entry) -> None:
 
 
 def check_rank(rank: Any) -> int | None:
-    if rank is not None and not 0 <= int(rank) <= MOST_RANKS:
+    if rank is not None and not 0 <= int(rank) <= MAX_RANKS:
         raise ValueError("no job has such a rank")
     return None if rank is None else int(rank)
 

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gradsleuth.facts.findings import Finding, InternalError, NotChecked, Summary
-from gradsleuth.facts.footprint import MemoryState, Profile
-from gradsleuth.facts.timing import Timeline, Timing
+from gradsleuth.facts.memory_profile import MemoryProfile, MemoryState
+from gradsleuth.facts.timing import StepTimeline, Timing
 from gradsleuth.record.entries import Entry, decode, decode_finding, decode_nested
 
 SIGKILL = 9  # Windows has no name for it, and may read a record made elsewhere.
-FIGURES: dict[str, type] = {"timing": Timing, "timeline": Timeline, "memory": MemoryState, "profile": Profile}
+FIGURES: dict[str, type] = {"timing": Timing, "timeline": StepTimeline, "memory": MemoryState, "profile": MemoryProfile}
 """The kinds of entry of which the latest counts. Each is the field of `Process` with that name."""
 
 
@@ -24,9 +24,9 @@ class Process:
     not_checked: list[NotChecked] = field(default_factory=list)
     internal_errors: list[InternalError] = field(default_factory=list)
     timing: Timing | None = None
-    timeline: Timeline | None = None
+    timeline: StepTimeline | None = None
     memory: MemoryState | None = None
-    profile: Profile | None = None
+    profile: MemoryProfile | None = None
     rank: int | None = None
     """In its process group or, if it joined none, as its launcher said."""
     world: int = 1

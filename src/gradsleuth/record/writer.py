@@ -11,8 +11,8 @@ from pathlib import Path
 
 from gradsleuth._version import __version__
 from gradsleuth.facts.findings import Finding, InternalError, NotChecked, Summary
-from gradsleuth.facts.footprint import MemoryState, Profile
-from gradsleuth.facts.timing import Timeline, Timing
+from gradsleuth.facts.memory_profile import MemoryProfile, MemoryState
+from gradsleuth.facts.timing import StepTimeline, Timing
 from gradsleuth.record import stderr
 from gradsleuth.record.entries import FORMAT, RUN_FILE, Entry, encode
 from gradsleuth.record.state import FIGURES, Process
@@ -85,7 +85,7 @@ class Writer:
     def status(self, summary: Summary, not_checked: list[NotChecked]) -> None:
         self._write({"kind": "status", "summary": encode(summary), "not_checked": [*map(encode, not_checked)]})
 
-    def figures(self, figures: Timing | Timeline | MemoryState | Profile) -> None:
+    def figures(self, figures: Timing | StepTimeline | MemoryState | MemoryProfile) -> None:
         kind = next(kind for kind, each in FIGURES.items() if each is type(figures))
         if getattr(self.process, kind) != figures:
             self._write({"kind": kind, **encode(figures)})

@@ -7,26 +7,26 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gradsleuth.facts.comparison import Comparison, Comparisons, Difference, Parting, Stage, Verdict, share
+from gradsleuth.facts.comparison import Comparison, Comparisons, ComparisonVerdict, Difference, Divergence, Stage, share
 from gradsleuth.facts.findings import Place
 from gradsleuth.record.entries import encode
 from gradsleuth.reports.resources import short
 from gradsleuth.reports.text import Line, count
 
 FORMAT = 1
-MOST_PARAMETERS = 10  # In the table. The JSON has all.
-MOST_LINES = 4  # Of each run's own source.
-MOST_PROCESSES = 8  # Besides the one that is spelled out.
+MAX_PARAMETERS = 10  # In the table. The JSON has all.
+MAX_LINES = 4  # Of each run's own source.
+MAX_PROCESSES = 8  # Besides the one that is spelled out.
 GROWN = 1e-3  # A gap between losses that shows in a log.
 
 _CAUSES = {
-    Verdict.SETTINGS: "different settings",
-    Verdict.SEEDS: "different random numbers",
-    Verdict.WEIGHTS: "different starting weights",
-    Verdict.DATA: "different data",
-    Verdict.CODE: "different code",
-    Verdict.ARITHMETIC: "different arithmetic",
-    Verdict.UNEXPLAINED: "cause not found",
+    ComparisonVerdict.SETTINGS: "different settings",
+    ComparisonVerdict.SEEDS: "different random numbers",
+    ComparisonVerdict.WEIGHTS: "different starting weights",
+    ComparisonVerdict.DATA: "different data",
+    ComparisonVerdict.CODE: "different code",
+    ComparisonVerdict.ARITHMETIC: "different arithmetic",
+    ComparisonVerdict.UNEXPLAINED: "cause not found",
 }
 _STAGES = {
     Stage.START: "before step {:,}",
@@ -47,7 +47,7 @@ def text(result: Comparisons) -> list[Line]:
     if lead.parting is not None:
         lines += _parting(lead.parting, result.directories)
     sections = {
-        "other processes": [_rank(each, True) + verdict(each) for each in others[:MOST_PROCESSES]],
+        "other processes": [_rank(each, True) + verdict(each) for each in others[:MAX_PROCESSES]],
         "settings that differ": _differences(lead.settings),
         "environment that differs": _differences(lead.environment),
         "lines that only one run computes with": list(_changed_lines(lead, result.directories)),
@@ -95,13 +95,13 @@ def verdict(process: Comparison) -> str:
             f"{_CAUSES[process.verdict]}: the runs part {_STAGES[process.parting.stage].format(process.parting.step)}"
         )
     through = f"through step {min(process.steps):,}"
-    if process.verdict is Verdict.IDENTICAL:
+    if process.verdict is ComparisonVerdict.IDENTICAL:
         return f"identical: the runs have the same losses and weights {through}"
     grown = process.largest_loss_gap is not None and process.largest_loss_gap[1] > GROWN
     return f"rounding: the runs differ only as rounding does {through}" + (", and training has amplified it" * grown)
 
 
-def _parting(parting: Parting, directories: Sequence[str | None]) -> Iterator[Line]:
+def _parting(parting: Divergence, directories: Sequence[str | None]) -> Iterator[Line]:
     within = f", in {parting.module}" if parting.module else ""
     yield [(f"  {parting.message}{within}", "strong")]
     places = [(n, p, _where(p, d)) for n, p, d in zip("AB", parting.places, directories, strict=True) if p is not None]
@@ -126,15 +126,15 @@ def _differences(differences: list[Difference]) -> list[str]:
 
 def _changed_lines(process: Comparison, directories: Sequence[str | None]) -> Iterator[str]:
     for name, places, directory in zip("AB", process.changed_lines, directories, strict=True):
-        yield from (f"{name}  {_where(place, directory)}  {place.source.strip()}" for place in places[:MOST_LINES])
-        if len(places) > MOST_LINES:
-            yield f"{name}  and {len(places) - MOST_LINES} more"
+        yield from (f"{name}  {_where(place, directory)}  {place.source.strip()}" for place in places[:MAX_LINES])
+        if len(places) > MAX_LINES:
+            yield f"{name}  and {len(places) - MAX_LINES} more"
 
 
 def _drift(process: Comparison) -> list[str]:
     if not any(each.gap for each in process.drift):
         return []
-    shown, rest = process.drift[:MOST_PARAMETERS], process.drift[MOST_PARAMETERS:]
+    shown, rest = process.drift[:MAX_PARAMETERS], process.drift[MAX_PARAMETERS:]
     rows = [(e.parameter, share(e.gap), *("?" if m is None else share(m) for m in e.moved)) for e in shown]
     more = [f"and {len(rest)} more, at most {share(rest[0].gap)} apart"] if rest else []
     return _table([("", "A from B", "moved in A", "moved in B"), *rows]) + more

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from gradsleuth.facts.findings import Finding, Place, Severity
-from gradsleuth.facts.footprint import Footprint, Holder, Profile, Scaling
+from gradsleuth.facts.memory_profile import Allocation, DeviceProfile, MemoryProfile, Scaling
 from gradsleuth.facts.units import size
 from gradsleuth.record.state import Record
 from gradsleuth.reports import resources, text
@@ -45,7 +45,7 @@ def report(record: Record, shown: Collection[Finding] = ()) -> list[Line]:
     return lines + _indented(*remarks(record, profile))
 
 
-def remarks(record: Record, profile: Profile | None) -> Iterator[str]:
+def remarks(record: Record, profile: MemoryProfile | None) -> Iterator[str]:
     if profile is not None:
         passes = text.count(profile.steps, "backward pass", "es")
         yield f"metered {passes} and {text.count(profile.updates, 'optimizer step')}"
@@ -72,7 +72,7 @@ def _title(title: str) -> Line:
 
 
 class Page:
-    def __init__(self, footprint: Footprint, profile: Profile, directory: str | None) -> None:
+    def __init__(self, footprint: DeviceProfile, profile: MemoryProfile, directory: str | None) -> None:
         self._it, self._profile, self._directory = footprint, profile, directory
         self._cut_short = profile.unfinished and footprint.step > profile.steps
 
@@ -165,7 +165,7 @@ class Page:
             )
         return f"a batch of {batch.fits:,} fits {within}{until}"
 
-    def _holder(self, holder: Holder, figures: str, unplaced: str = "") -> Iterator[Line]:
+    def _holder(self, holder: Allocation, figures: str, unplaced: str = "") -> Iterator[Line]:
         places = [place for place in (holder.place, holder.inner) if place is not None]
         line = " > ".join(map(self._where, places)) or unplaced
         yield [(f"{figures}  ", ""), (f"{line}  " if line else "", "strong"), (holder.what, "")]

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 from gradsleuth.facts import units
 from gradsleuth.facts.findings import Place
-from gradsleuth.facts.footprint import MemoryState
+from gradsleuth.facts.memory_profile import MemoryState
 from gradsleuth.facts.timing import Timing
 from gradsleuth.record.state import SIGKILL, Record
 
-MOST_KILLED = 2  # Processes whose memory is spelled out.
-MOST_HOLDERS = 3
+MAX_KILLED = 2  # Processes whose memory is spelled out.
+MAX_HOLDERS = 3
 
 
 def short(file: str, directory: str | None) -> str:
@@ -47,7 +47,7 @@ def kill(record: Record, *, states: bool = True) -> Iterator[str]:
     if record.peak_resident and record.status == -SIGKILL:
         limit = f", of the {units.size(known[0].limit)} that it could have" if known and known[0].limit else ""
         yield f"its resident memory had reached {units.size(record.peak_resident)}{limit}"
-    for state in known[:MOST_KILLED] if states else ():
+    for state in known[:MAX_KILLED] if states else ():
         yield from _last_known(state, record.directory)
 
 
@@ -57,6 +57,6 @@ def _last_known(state: MemoryState, directory: str | None) -> Iterator[str]:
     yield f"last known memory, {state.when}: {held or 'of unknown size'}"
     yield f"  {state.trend}"
     earlier = f" (at step {state.holders_step:,})" if state.holders_step != state.step else ""
-    for holder in state.holders[:MOST_HOLDERS]:
+    for holder in state.holders[:MAX_HOLDERS]:
         line = f" by {where(holder.place, directory)}" if holder.place is not None else ""
         yield f"  {units.size(holder.bytes)} held{line}{earlier}: {holder.what}"

@@ -10,7 +10,7 @@ from gradsleuth.facts.sweep import Row, Sweep
 from gradsleuth.reports.text import Line, count
 
 FORMAT = 1
-MOST_NAMED = 3  # Cases or layouts in one cell.
+MAX_NAMED = 3  # Cases or layouts in one cell.
 
 _HEADINGS = ("Operator", "Problem", "Dtypes", "When", "Met in")
 
@@ -48,7 +48,7 @@ def _cells(row: Row) -> tuple[str, ...]:
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:MOST_NAMED]) + (f" and {len(names) - MOST_NAMED} more" if names[MOST_NAMED:] else "")
+    return ", ".join(names[:MAX_NAMED]) + (f" and {len(names) - MAX_NAMED} more" if names[MAX_NAMED:] else "")
 
 
 def _summary(sweep: Sweep) -> list[str]:

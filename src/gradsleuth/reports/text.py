@@ -16,8 +16,8 @@ Span = tuple[str, str]
 """Text, and its role: a severity, "strong", "margin", "good", or none."""
 Line = list[Span]
 
-MOST_PROCESSES = 4  # Whose summaries are spelled out.
-MOST_RULES = 4  # Named for one reason.
+MAX_PROCESSES = 4  # Whose summaries are spelled out.
+MAX_RULES = 4  # Named for one reason.
 
 # Control characters but the tab, line separators, and the marks that reorder text.
 _CONTROLS = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -119,7 +119,7 @@ def _summary(record: Record) -> Iterator[str]:
         yield "torch was imported, but no backward pass and no optimizer step ran"
     ranked = record.world > 1 and all(process.rank is not None for process in trainers)
     yield from _ranks(record) if ranked and trainers else ()
-    for number, process in enumerate(trainers[: 1 if ranked else MOST_PROCESSES], 1):
+    for number, process in enumerate(trainers[: 1 if ranked else MAX_PROCESSES], 1):
         prefix = f"process {number} of {len(trainers)}: " if len(trainers) > 1 else ""
         prefix = f"rank {process.rank}: " if ranked else prefix
         yield from (prefix + text for text in _watched(process.summary))
@@ -134,8 +134,8 @@ def _summary(record: Record) -> Iterator[str]:
         total = len(record.rules) + len(record.skipped_rules)
         yield f"checked {total - len(record.not_checked)} of {total} rules"
     for reason, rules in reasons.items():
-        more = f" and {len(rules) - MOST_RULES} more" if len(rules) > MOST_RULES else ""
-        yield f"not checked: {', '.join(rules[:MOST_RULES])}{more} ({reason})"
+        more = f" and {len(rules) - MAX_RULES} more" if len(rules) > MAX_RULES else ""
+        yield f"not checked: {', '.join(rules[:MAX_RULES])}{more} ({reason})"
     if ignored := max((process.summary.ignored for process in record.processes), default=0):
         yield f"{count(ignored, 'finding')} set aside by `# gradsleuth: ignore`"
     for error in record.internal_errors:
@@ -150,10 +150,10 @@ def _ranks(record: Record) -> Iterator[str]:
         summary = process.summary
         alike.setdefault((summary.steps, summary.updates, summary.ending), []).append(process.rank or 0)
     groups = sorted(alike.items(), key=lambda group: -len(group[1]))
-    for (steps, updates, state), ranks in groups[:MOST_PROCESSES]:
+    for (steps, updates, state), ranks in groups[:MAX_PROCESSES]:
         done = f"{count(steps, 'backward pass', 'es')} and {count(updates, 'optimizer step')}"
         yield f"{phrase(ranks)} of {world:,}: {done}; {'no end was recorded' if state == 'running' else state}"
-    rest = [(steps, rank) for (steps, _, _), ranks in groups[MOST_PROCESSES:] for rank in ranks]
+    rest = [(steps, rank) for (steps, _, _), ranks in groups[MAX_PROCESSES:] for rank in ranks]
     if rest:
         yield f"{phrase(rank for _, rank in rest)}: from {min(rest)[0]:,} to {max(rest)[0]:,} backward passes"
     if absent := set(range(world)) - {rank for ranks in alike.values() for rank in ranks}:

@@ -6,13 +6,13 @@ import difflib
 import functools
 import importlib
 import pkgutil
-import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gradsleuth.facts.findings import RulePlots
+
 if TYPE_CHECKING:
-    from gradsleuth.rules.contract import Rule
+    from gradsleuth.rules.base import Rule
 
 FAMILIES = (
     "loop",
@@ -31,19 +31,17 @@ FAMILIES = (
 
 @functools.cache
 def manuals() -> dict[str, str]:
-    """Each rule's page, by its name. They are read as text, since importing them all would slow every command."""
-    found = {}
-    for family in FAMILIES:
-        for path in sorted((Path(__file__).parent / family).glob("*.py")):
-            text = path.read_text(encoding="utf-8")
-            for name in re.findall(rf'^    name = "({family}/[\w-]+)"$', text, re.MULTILINE):
-                found[name] = text.split('"""')[1].strip()
-    return found
+    """Return each rule's manual page, by the name of the rule."""
+    return {name: rule.manual() for name, rule in rules().items()}
+
+
+def plots() -> RulePlots:
+    return {name: rule.plots for name, rule in rules().items()}
 
 
 @functools.cache
 def rules() -> dict[str, type[Rule]]:
-    from gradsleuth.rules.contract import Rule
+    from gradsleuth.rules.base import Rule
 
     found = {}
     for family in FAMILIES:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from gradsleuth.analysis import source
+from gradsleuth.analysis.code import source
 from gradsleuth.facts.findings import Evidence, Finding, Place, Severity
 from gradsleuth.facts.subjects import Site
 

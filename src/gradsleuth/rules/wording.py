@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from gradsleuth.analysis import hints, source
-from gradsleuth.analysis.flow import ESCAPES, Cut, Kind
-from gradsleuth.analysis.progress import Course
+from gradsleuth.analysis.code import hints, source
+from gradsleuth.analysis.graph.flow import ESCAPES, Cut, CutKind
+from gradsleuth.analysis.loop.progress import LossCurve
 from gradsleuth.facts.batches import Task
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Extent, LayerCall, ModelCall, Operator
@@ -38,19 +38,19 @@ def line(site: Site | None) -> str:
 
 def culprit(cut: Cut) -> str:
     """What the user wrote that makes the cut."""
-    if cut.kind is Kind.DETACH:
+    if cut.kind is CutKind.DETACH:
         text = source.line(cut.site)
         spellings = (".detach()", ".data", "torch.tensor(", "Variable(", "Parameter(")
         return next((s.replace("(", "()") if s[-1] == "(" else s for s in spellings if s in text), "a detach")
     return {
-        Kind.NO_GRAD: "running with gradients switched off",
-        Kind.CHECKPOINT: "reentrant checkpointing",
-        Kind.DERIVATIVE: "taking a derivative without create_graph=True",
-        Kind.ESCAPE: ESCAPES.get(cut.name, cut.name),
-        Kind.REWRAP: "copying values into a new tensor",
-        Kind.DISCRETE: f"the non-differentiable result of {_OPERATORS.get(cut.name, cut.name)}",
-        Kind.STAIRCASE: f"{cut.name}(), whose derivative is zero,",
-        Kind.SAMPLE: f"sampling with {cut.name}()",
+        CutKind.NO_GRAD: "running with gradients switched off",
+        CutKind.CHECKPOINT: "reentrant checkpointing",
+        CutKind.DERIVATIVE: "taking a derivative without create_graph=True",
+        CutKind.ESCAPE: ESCAPES.get(cut.name, cut.name),
+        CutKind.REWRAP: "copying values into a new tensor",
+        CutKind.DISCRETE: f"the non-differentiable result of {_OPERATORS.get(cut.name, cut.name)}",
+        CutKind.STAIRCASE: f"{cut.name}(), whose derivative is zero,",
+        CutKind.SAMPLE: f"sampling with {cut.name}()",
     }[cut.kind]
 
 
@@ -60,15 +60,15 @@ _OPERATORS = {
 }
 
 REPAIRS = {
-    Kind.DETACH: "use the tensor itself here, and detach only the copy that is logged or stored",
-    Kind.NO_GRAD: "run this part of the forward pass outside no_grad() and inference_mode()",
-    Kind.CHECKPOINT: "pass use_reentrant=False",
-    Kind.DERIVATIVE: "pass create_graph=True, so that the derivative is itself differentiable",
-    Kind.ESCAPE: "keep the value a tensor, and compute with torch operators all the way to the loss",
-    Kind.REWRAP: "combine the tensors with torch.stack() or sum(); torch.tensor() copies only their numbers",
-    Kind.DISCRETE: "compute the loss from the scores or probabilities, or use a soft or straight-through form",
-    Kind.STAIRCASE: "use a smooth form, or pass the gradient straight through: x + (f(x) - x).detach()",
-    Kind.SAMPLE: "reparameterise the draw: rsample(), mean + std * torch.randn_like(std), or gumbel_softmax()",
+    CutKind.DETACH: "use the tensor itself here, and detach only the copy that is logged or stored",
+    CutKind.NO_GRAD: "run this part of the forward pass outside no_grad() and inference_mode()",
+    CutKind.CHECKPOINT: "pass use_reentrant=False",
+    CutKind.DERIVATIVE: "pass create_graph=True, so that the derivative is itself differentiable",
+    CutKind.ESCAPE: "keep the value a tensor, and compute with torch operators all the way to the loss",
+    CutKind.REWRAP: "combine the tensors with torch.stack() or sum(); torch.tensor() copies only their numbers",
+    CutKind.DISCRETE: "compute the loss from the scores or probabilities, or use a soft or straight-through form",
+    CutKind.STAIRCASE: "use a smooth form, or pass the gradient straight through: x + (f(x) - x).detach()",
+    CutKind.SAMPLE: "reparameterise the draw: rsample(), mean + std * torch.randn_like(std), or gumbel_softmax()",
 }
 
 THAW_ADAPTER = "load the adapter with is_trainable=True, and leave it unmerged until the training is over"
@@ -116,11 +116,11 @@ def feeders(call: ModelCall) -> list[tuple[Site | None, str]]:
     return [place for site in (call.batch.stack if call.batch else ()) for place in origins(site)][:1]
 
 
-def guess(course: Course) -> str:
+def guess(course: LossCurve) -> str:
     return "always guessing the " + ("class prior" if course.task is Task.CLASSES else "mean")
 
 
-def against_guessing(course: Course) -> str:
+def against_guessing(course: LossCurve) -> str:
     return f"the loss is {figure(course.recent)}, where {guess(course)} gives {figure(course.baseline)}"
 
 

@@ -7,20 +7,21 @@ from collections import Counter
 from collections.abc import Hashable
 from pathlib import Path
 
-from gradsleuth.audit.auditor import Auditor
-from gradsleuth.audit.compiled import RegionAudit
-from gradsleuth.capture import clock, internals, regions
-from gradsleuth.capture.attachment import Attachment
-from gradsleuth.capture.patches import Patches
+from gradsleuth.capture.core import clock, internals
+from gradsleuth.capture.core.patches import Patches
+from gradsleuth.capture.tape import regions
+from gradsleuth.facts.base import Fact
 from gradsleuth.facts.batches import Batch
-from gradsleuth.facts.kernels import Coverage
-from gradsleuth.facts.loop import Fact
+from gradsleuth.facts.kernels import AuditCoverage
 from gradsleuth.facts.settings import Settings
 from gradsleuth.facts.subjects import Optimizer
 from gradsleuth.facts.tape import Phase
+from gradsleuth.probes.kernels.auditor import Auditor
+from gradsleuth.probes.kernels.compiled import RegionAudit
 from gradsleuth.record import folders
 from gradsleuth.record.writer import Writer
-from gradsleuth.watcher.governor import Governor
+from gradsleuth.watcher.collectors import Collectors
+from gradsleuth.watcher.sampling import SamplingPolicy
 
 PLAIN_SECONDS = 0.25  # Of processor time, for each of forward, backward and the optimizer.
 RISKY_SECONDS = 0.5  # Likewise: odd layouts, half precision, accelerators, fused kernels and extensions.
@@ -30,18 +31,18 @@ SUSPICIONS = 3  # Each starts the audit afresh.
 PLAIN_ELEMENTS = 1 << 20  # Copied for one call. A reference needs about 50 bytes for each.
 RISKY_ELEMENTS = 1 << 22
 THOROUGH_ELEMENTS = 1 << 25
-MOST_KINDS = 4096  # Remembered.
+MAX_KINDS = 4096  # Remembered.
 FIRST_UPDATES = 3  # Of each optimizer, and then its 4th, 16th, 64th and so on.
 EARLY_UPDATES = 16  # After which a slow model has to earn them.
-MOST_WINDOWS = 48  # Opened for optimizers' steps alone.
-MOST_SHAPES = 4  # Of a model's input, for training and again for evaluation.
+MAX_WINDOWS = 48  # Opened for optimizers' steps alone.
+MAX_SHAPES = 4  # Of a model's input, for training and again for evaluation.
 
 _OF_PYTORCH = ("kernel/wrong-result", "kernel/saturated-sum", "kernel/overlapping-arguments")
 
 
-class Agenda:
-    def __init__(self, attachment: Attachment, *, thorough: bool) -> None:
-        self.coverage = Coverage()
+class AuditSchedule:
+    def __init__(self, attachment: Collectors, *, thorough: bool) -> None:
+        self.coverage = AuditCoverage()
         self.is_thrifty = not thorough
         self._scene, self._thorough = attachment.scene, thorough
         self._age = clock.Age()
@@ -52,7 +53,7 @@ class Agenda:
         """In microseconds. None stands for repeats."""
 
     def wants(self, kind: Hashable, phase: Phase, *, risky: bool) -> bool:
-        if kind not in self._due and len(self._due) < MOST_KINDS:
+        if kind not in self._due and len(self._due) < MAX_KINDS:
             self._due[kind] = 0
             self.coverage.seen += 1
         if self._thorough:
@@ -90,24 +91,24 @@ class Agenda:
 
 
 class Auditing:
-    def __init__(self, settings: Settings, attachment: Attachment, governor: Governor, writer: Writer) -> None:
-        self._settings, self._attachment, self._governor, self._writer = settings, attachment, governor, writer
+    def __init__(self, settings: Settings, attachment: Collectors, sampling: SamplingPolicy, writer: Writer) -> None:
+        self._settings, self._attachment, self._sampling, self._writer = settings, attachment, sampling, writer
         self._rules = {name for name in settings.rules if name.startswith("kernel/") and settings.deep}
-        self._agenda = Agenda(attachment, thorough="all" in settings.audit)
-        self._patches = Patches(attachment.scene.fuse.spare("kernel audit"))
-        self._auditor = Auditor(attachment.scene, self._agenda, self._keep, self._patches.fuse)
-        self.coverage.obstacle = "" if settings.deep else "deep steps are switched off"
+        self._agenda = AuditSchedule(attachment, thorough="all" in settings.audit)
+        self._patches = Patches(attachment.scene.boundary.sibling("kernel audit"))
+        self._auditor = Auditor(attachment.scene, self._agenda, self._keep, self._patches.boundary)
+        self.coverage.skip_reason = "" if settings.deep else "deep steps are switched off"
         self._suspicions = self._windows = self._urgent = 0
         self._shapes: dict[tuple[object, bool], set[tuple[int, ...]]] = {}
         self._scratch: Path | None = None
 
     @property
-    def coverage(self) -> Coverage:
+    def coverage(self) -> AuditCoverage:
         return self._agenda.coverage
 
     def start(self) -> None:
-        scene, auditor, fuse = self._attachment.scene, self._auditor, self._patches.fuse
-        if self._rules and not internals.offered("kernel audit", fuse):
+        scene, auditor, boundary = self._attachment.scene, self._auditor, self._patches.boundary
+        if self._rules and not internals.offered("kernel audit", boundary):
             return
         auditor.checks_pytorch = not self._rules.isdisjoint(_OF_PYTORCH)
         auditor.reruns_extensions = "kernel/ignores-layout" in self._rules
@@ -117,12 +118,14 @@ class Auditing:
             scene.attention.on_function, scene.attention.wants_update = auditor.function_called, self._wants_update
             scene.attention.on_every_operator = auditor.operator_called if "all" in self._settings.audit else None
         if "kernel/miscompiled" in self._rules:
-            fuse.run(
-                regions.install, self._patches, lambda r: RegionAudit(r, scene.emit, fuse, may_rerun=may_rerun).enter
+            boundary.run(
+                regions.install,
+                self._patches,
+                lambda r: RegionAudit(r, scene.emit, boundary, may_rerun=may_rerun).enter,
             )
 
     def stop(self) -> None:
-        self._patches.fuse.intact = False
+        self._patches.boundary.enabled = False
         self._patches.undo()
 
     def suspect(self) -> None:
@@ -130,19 +133,19 @@ class Auditing:
         if self._auditor.checks_pytorch and self._suspicions < SUSPICIONS and not self._urgent:
             self._suspicions, self._urgent = self._suspicions + 1, 2
             self._agenda.start_afresh()
-            self._governor.keep_looking(deep=True)
+            self._sampling.keep_looking(deep=True)
 
     def hear(self, fact: Fact) -> None:
         """Evaluation takes other kernels, and a last, smaller batch other routes through them."""
-        if type(fact) is not Batch or not self._auditor.checks_pytorch or len(self._shapes) > MOST_WINDOWS:
+        if type(fact) is not Batch or not self._auditor.checks_pytorch or len(self._shapes) > MAX_WINDOWS:
             return
         shapes = self._shapes.setdefault((fact.model, fact.grad_enabled), set())
-        if fact.shape not in shapes and len(shapes) < MOST_SHAPES:
+        if fact.shape not in shapes and len(shapes) < MAX_SHAPES:
             shapes.add(fact.shape)
             if not fact.grad_enabled:
                 self._attachment.feed.calls.audit_evaluation()
             elif len(shapes) > 1:
-                self._governor.tape_once()
+                self._sampling.tape_once()
 
     def _wants_update(self, optimizer: Optimizer) -> bool:
         self._auditor.optimizer = optimizer
@@ -152,9 +155,9 @@ class Auditing:
             return True
         is_power_of_four = not count & (count - 1) and count.bit_length() % 2
         wanted = count <= FIRST_UPDATES or (is_power_of_four and self._agenda.can_repeat())
-        wanted = wanted and (count <= EARLY_UPDATES or self._governor.grants_window())
+        wanted = wanted and (count <= EARLY_UPDATES or self._sampling.grants_window())
         self._windows += bool(wanted)
-        return bool(wanted) and self._windows <= MOST_WINDOWS
+        return bool(wanted) and self._windows <= MAX_WINDOWS
 
     def _keep(self, operator: str, reproducer: str) -> Path:
         if self._writer.folder is None and self._scratch is None:

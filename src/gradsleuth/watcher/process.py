@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from gradsleuth.capture import frames
+from gradsleuth.capture.core import frames
 from gradsleuth.facts.loop import Ending
 from gradsleuth.facts.settings import Settings
 from gradsleuth.record.writer import Writer

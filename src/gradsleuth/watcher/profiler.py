@@ -9,15 +9,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gradsleuth.analysis import contours, footprint, occupancy, survivors
-from gradsleuth.analysis.survivors import Mark
-from gradsleuth.capture import residency
-from gradsleuth.capture.meter import Meter, has_peers
-from gradsleuth.capture.patches import Fuse
-from gradsleuth.capture.scene import Scene, in_backward
-from gradsleuth.capture.storages import MOST_ALIVE, Storages
-from gradsleuth.facts.blocks import NEVER, Block, Kind, Stretch
-from gradsleuth.facts.footprint import Moment, OutOfMemory, Profile, Verdict
+from gradsleuth.analysis.memory import device_profile, leaks, memory_timeline, occupancy
+from gradsleuth.analysis.memory.leaks import LoopVisit
+from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.core import memory_usage
+from gradsleuth.capture.core.boundary import ErrorBoundary
+from gradsleuth.capture.core.values import in_backward
+from gradsleuth.capture.memory.meter import Meter, has_peers
+from gradsleuth.capture.tape.storages import MAX_ALIVE, Storages
+from gradsleuth.facts.blocks import NEVER, Block, MeteredStep, TensorRole
+from gradsleuth.facts.memory_profile import LeakVerdict, MemoryBreakdown, MemoryProfile, OutOfMemory
 from gradsleuth.facts.settings import Settings
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Phase
@@ -25,14 +26,14 @@ from gradsleuth.record.writer import Writer
 
 ROUNDS = 6  # Of the loop: one to warm up, four to compare, and the last.
 PATIENCE = 64  # Passes, while an optimizer has not yet stepped twice.
-MOST_PASSES = 512  # Some rounds of the longest accumulation in common use.
-MOST_SECONDS = 60.0  # After which the fewest rounds that give a verdict will do.
+MAX_PASSES = 512  # Some rounds of the longest accumulation in common use.
+MAX_SECONDS = 60.0  # After which the fewest rounds that give a verdict will do.
 RULE_SECONDS = 2.0  # For the memory rules, after the profile.
 LEAK_SECONDS = 30.0  # Likewise, if memory grows, since those rules can name its holder.
 SLOW_SECONDS = 0.5  # For a metered pass. Of slower ones, too few would fit into that time.
 TIE = 0.99  # Of the highest peak. A later step this close to it is the more typical.
 RISE, LEAST_RISE = 1.25, 32_000_000  # Since the latest entry, for another to be written in case of a kill.
-MOST_LOGGED = 1_000_000  # Blocks of one step, about 400 MB of ours. Beyond it, those that are gone are dropped.
+MAX_LOGGED = 1_000_000  # Blocks of one step, about 400 MB of ours. Beyond it, those that are gone are dropped.
 LEAST_SHARE = 0.001  # Of the largest device's peak, for another device to be shown.
 
 UPDATE = "optimizer step"
@@ -41,23 +42,31 @@ Point = tuple[str, Site | None]
 
 
 class Profiler:
-    def __init__(self, scene: Scene, storages: Storages, settings: Settings, writer: Writer, fuse: Fuse) -> None:
+    def __init__(
+        self, scene: Scene, storages: Storages, settings: Settings, writer: Writer, boundary: ErrorBoundary
+    ) -> None:
         self.done = False
-        self._scene, self._storages, self._settings, self._writer, self._fuse = scene, storages, settings, writer, fuse
-        self._meter = Meter(scene, storages, fuse, self._allocated)
+        self._scene, self._storages, self._settings, self._writer, self._boundary = (
+            scene,
+            storages,
+            settings,
+            writer,
+            boundary,
+        )
+        self._meter = Meter(scene, storages, boundary, self._allocated)
         self.reset()
-        scene.before_pass.append(functools.partial(fuse.run, self._pass_begins))
-        scene.after_pass.append(functools.partial(fuse.run, self._pass_ended))
-        scene.around_update.append(functools.partial(fuse.run, self._update))
+        scene.before_pass.append(functools.partial(boundary.run, self._pass_begins))
+        scene.after_pass.append(functools.partial(boundary.run, self._pass_ended))
+        scene.around_update.append(functools.partial(boundary.run, self._update))
 
     def reset(self) -> None:
         self._meter.running = self._thinned = self._stepping = False
-        self._stretch = Stretch(self._scene.step + 1, self._storages.tick + 1)
-        self._largest: dict[str, tuple[int, Stretch]] = {}
-        self._marks: dict[Point, list[Mark]] = defaultdict(list)
-        self._verdicts: dict[str, Verdict] = {}
+        self._stretch = MeteredStep(self._scene.step + 1, self._storages.tick + 1)
+        self._largest: dict[str, tuple[int, MeteredStep]] = {}
+        self._marks: dict[Point, list[LoopVisit]] = defaultdict(list)
+        self._verdicts: dict[str, LeakVerdict] = {}
         self._saved: list[Block] = []
-        self._updated: dict[str, Moment] = {}
+        self._updated: dict[str, MemoryBreakdown] = {}
         self._started = time.monotonic()
         self._written = self._passes = self._updates = 0
 
@@ -70,10 +79,10 @@ class Profiler:
             self._meter.start()
 
     def has_enough(self) -> bool:
-        if self._settings.steps is not None or self._passes < survivors.LEAST_MARKS:
+        if self._settings.steps is not None or self._passes < leaks.LEAST_MARKS:
             return False
-        late = time.monotonic() - self._started > MOST_SECONDS and not has_peers()
-        if self._passes >= MOST_PASSES or (late and (self._updates > 1 or self._passes >= PATIENCE)):
+        late = time.monotonic() - self._started > MAX_SECONDS and not has_peers()
+        if self._passes >= MAX_PASSES or (late and (self._updates > 1 or self._passes >= PATIENCE)):
             return True
         # By their parameters, since a framework's wrapper is an optimizer that never steps itself.
         held = [optimizer.parameters[0] for _, optimizer in self._scene.optimizers.items() if optimizer.parameters]
@@ -96,7 +105,7 @@ class Profiler:
             if unfinished:
                 self._meter.take_stock()
             for device, stretch in self._publish(unfinished=unfinished)[:1]:
-                self._scene.emit(contours.of_stretch(stretch, device))
+                self._scene.emit(memory_timeline.of_stretch(stretch, device))
         self.abandon()
 
     def abandon(self) -> None:
@@ -122,8 +131,8 @@ class Profiler:
         stretch, tick = self._stretch, self._storages.advance()
         stretch.backward_end = stretch.end = tick
         for block in self._storages.log or ():  # Checkpoints and hooks hide what they save, until backward frees it.
-            if block.kind is Kind.TEMPORARIES and block.born < stretch.forward_end < block.died - 1 < tick:
-                block.kind = Kind.ACTIVATIONS
+            if block.kind is TensorRole.TEMPORARIES and block.born < stretch.forward_end < block.died - 1 < tick:
+                block.kind = TensorRole.ACTIVATIONS
         for block in () if self._meter.retains_graph else self._saved:
             block.released = tick
         self._saved = self._meter.take_stock(())
@@ -146,16 +155,16 @@ class Profiler:
             blocks = (block for block in alive if block.device == device)
             self._updated[device] = occupancy.moment("after_optimizer", blocks, tick, tick)
 
-    def _mark(self, point: Point) -> Mark:
+    def _mark(self, point: Point) -> LoopVisit:
         alive, levels = self._storages.alive(), Counter[str]()
         for block in alive:
             levels[block.device] += block.size
         marks = self._marks[point]
-        marks.append(Mark(self._storages.tick, levels))
+        marks.append(LoopVisit(self._storages.tick, levels))
         if point == self._point():
-            if any(survivors.judge(marks, alive, device, point[0]).bytes_per_step for device in levels):
+            if any(leaks.judge(marks, alive, device, point[0]).bytes_per_step for device in levels):
                 self._meter.take_stock()  # To learn whether what is kept has a graph.
-            self._verdicts = {device: survivors.judge(marks, alive, device, point[0]) for device in levels}
+            self._verdicts = {device: leaks.judge(marks, alive, device, point[0]) for device in levels}
         return marks[-1]
 
     def _point(self) -> Point:
@@ -163,13 +172,13 @@ class Profiler:
 
         def rank(point: Point) -> tuple[bool, int]:
             count = len(self._marks[point])
-            return point[0] == UPDATE and count >= min(survivors.LEAST_MARKS - 1, self._passes), count
+            return point[0] == UPDATE and count >= min(leaks.LEAST_MARKS - 1, self._passes), count
 
         return max(self._marks, key=rank, default=("", None))
 
     def _allocated(self, phase: Phase) -> None:
         log = self._storages.log
-        if log is not None and len(log) > MOST_LOGGED:
+        if log is not None and len(log) > MAX_LOGGED:
             self._keep(self._cut(self._storages.tick), self._largest)
             log[:] = self._storages.alive()
             self._meter.calls, self._meter.uses, self._thinned = [], [], True
@@ -181,7 +190,7 @@ class Profiler:
     def _has_risen(self) -> bool:
         return self._storages.total > max(RISE * self._written, self._written + LEAST_RISE)
 
-    def _cut(self, end: int, stretch: Stretch | None = None) -> Stretch:
+    def _cut(self, end: int, stretch: MeteredStep | None = None) -> MeteredStep:
         stretch, meter = stretch or self._stretch, self._meter
         start = max(stretch.start, min(meter.first_graph, end))
         return dataclasses.replace(
@@ -196,26 +205,26 @@ class Profiler:
     def _close(self) -> None:
         end, meter = self._stretch.end, self._meter
         self._keep(self._cut(end), self._largest)
-        self._stretch = Stretch(self._scene.step + 1, end + 1)
+        self._stretch = MeteredStep(self._scene.step + 1, end + 1)
         self._storages.log = [block for block in self._storages.log or () if block.died > end + 1]
         meter.calls, meter.uses = [c for c in meter.calls if c.start > end], [u for u in meter.uses if u.tick > end]
 
     @staticmethod
-    def _keep(stretch: Stretch, largest: dict[str, tuple[int, Stretch]], tie: float = TIE) -> None:
+    def _keep(stretch: MeteredStep, largest: dict[str, tuple[int, MeteredStep]], tie: float = TIE) -> None:
         for device in {block.device for block in stretch.blocks}:
-            part = footprint.on_device(stretch, device)
+            part = device_profile.on_device(stretch, device)
             peak, highest = occupancy.highest(part, map(occupancy.life, part.blocks)), largest.get(device, (0,))[0]
             if peak >= tie * highest:
                 largest[device] = (max(peak, highest), part)
 
-    def _publish(self, *, unfinished: bool) -> list[tuple[str, Stretch]]:
+    def _publish(self, *, unfinished: bool) -> list[tuple[str, MeteredStep]]:
         """Returns each device that it shows, with its step."""
         self._written = max(self._written, self._storages.total)
         largest, stretch, now = dict(self._largest), self._stretch, self._storages.tick
         if stretch.backward_end < NEVER:
             stepping = unfinished and self._meter.stepping
             self._keep(self._cut(now if stepping else stretch.end), largest)
-            stretch = Stretch(stretch.step + 1, now + 1 if stepping else stretch.end + 1)
+            stretch = MeteredStep(stretch.step + 1, now + 1 if stepping else stretch.end + 1)
         if unfinished and stretch.start <= now:
             self._keep(self._cut(now, stretch), largest, tie=1.0)
         top = max((peak for peak, _ in largest.values()), default=0)
@@ -224,14 +233,14 @@ class Profiler:
         for device in sorted(shown, key=lambda device: (device == "cpu", -largest[device][0])):
             verdict = self._verdicts.get(device)
             if verdict is None or (verdict.kind == "unknown" and largest[device][1].step == 1):
-                verdict = Verdict("honest", "all of it belongs to the first step, with no earlier one to leak from")
-            found = footprint.footprint(
+                verdict = LeakVerdict("honest", "all of it belongs to the first step, with no earlier one to leak from")
+            found = device_profile.footprint(
                 largest[device][1], device, self._updated.get(device), verdict, self._settings.budget
             )
-            devices.append(dataclasses.replace(found, allocator_peak=residency.allocated(device, peak=True)))
+            devices.append(dataclasses.replace(found, allocator_peak=memory_usage.allocated(device, peak=True)))
         caveats = tuple(self._caveats())
         self._writer.figures(
-            Profile(self._passes, self._updates, tuple(devices), self._settings.budget, unfinished, caveats)
+            MemoryProfile(self._passes, self._updates, tuple(devices), self._settings.budget, unfinished, caveats)
         )
         return [(each.device, largest[each.device][1]) for each in devices]
 
@@ -241,6 +250,6 @@ class Profiler:
         if self._scene.optimizers and not self._updates:
             yield "no optimizer step had ended, so any state that the optimizer keeps comes on top"
         if self._storages.overflowed:
-            yield f"more than {MOST_ALIVE:,} tensors were alive at once, and the rest are missing"
+            yield f"more than {MAX_ALIVE:,} tensors were alive at once, and the rest are missing"
         if self._thinned:
-            yield f"a step made more than {MOST_LOGGED:,} tensors, so the savings are judged from a part of it"
+            yield f"a step made more than {MAX_LOGGED:,} tensors, so the savings are judged from a part of it"

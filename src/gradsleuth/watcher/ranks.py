@@ -6,19 +6,21 @@ import sys
 from collections.abc import Callable, Sequence
 
 from gradsleuth.analysis.run import Run
-from gradsleuth.capture import mailbox, whereabouts
-from gradsleuth.capture.crashes import kills_the_device
-from gradsleuth.capture.mailbox import Mailbox, Membership
-from gradsleuth.capture.patches import Fuse, Patches
-from gradsleuth.capture.replicas import Replicas
-from gradsleuth.capture.scene import Scene
-from gradsleuth.facts.loop import Backward, Ending, Fact
-from gradsleuth.facts.ranks import RollCall, Snapshot, State, Whereabouts
+from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.core.boundary import ErrorBoundary
+from gradsleuth.capture.core.patches import Patches
+from gradsleuth.capture.crash.crashes import kills_the_device
+from gradsleuth.capture.distributed import rank_position, store
+from gradsleuth.capture.distributed.replicas import Replicas
+from gradsleuth.capture.distributed.store import Membership, StoreClient
+from gradsleuth.facts.base import Fact
+from gradsleuth.facts.loop import Backward, Ending
+from gradsleuth.facts.ranks import HangReport, RankSnapshot, RankState, RankStatus
 from gradsleuth.facts.settings import Settings
 from gradsleuth.record.writer import Writer
+from gradsleuth.watcher.engine import RuleEngine
 from gradsleuth.watcher.exchange import Exchange
-from gradsleuth.watcher.panel import Panel
-from gradsleuth.watcher.vigil import Vigil
+from gradsleuth.watcher.watchdog import Watchdog
 
 HANG = "distributed/hang"
 
@@ -27,16 +29,16 @@ class Ranks:
     def __init__(
         self, settings: Settings, scene: Scene, run: Run, writer: Writer, fault: Callable[[str, Exception], None]
     ) -> None:
-        self.hears: frozenset[type] = frozenset()
+        self.on: frozenset[type] = frozenset()
         self._settings, self._scene, self._coverage, self._writer = settings, scene, run.ranks, writer
-        self._fuse = Fuse("ranks", fault)
-        self._patches = Patches(self._fuse)
+        self._boundary = ErrorBoundary("ranks", fault)
+        self._patches = Patches(self._boundary)
         self._replicas = Replicas(scene, run.ranks, self._post)
         self._exchange: Exchange | None = None
         self._inherited: list[Exchange | None] = []
         self._stuck: Exchange | None = None
         # This rule is heard while the training thread is stuck, so it has a panel to itself.
-        self._panel = Panel([name for name in settings.rules if name == HANG], run, fault)
+        self._engine = RuleEngine([name for name in settings.rules if name == HANG], run, fault)
 
     @property
     def is_member(self) -> bool:
@@ -44,7 +46,7 @@ class Ranks:
         return self._exchange is not None
 
     def start(self) -> None:
-        self._fuse.run(mailbox.install, self._patches, self._joined, self._left)
+        self._boundary.run(store.install, self._patches, self._joined, self._left)
 
     def forked(self) -> None:
         """The thread stays behind. Its store must not be closed from here, which would count as a rank leaving."""
@@ -52,35 +54,35 @@ class Ranks:
         self._exchange = None
 
     def hear(self, fact: Fact) -> None:
-        self._fuse.run(self._replicas.hear, fact)
+        self._boundary.run(self._replicas.hear, fact)
         if type(fact) is Backward and self._exchange is not None and self._exchange.arrived:
             self._deliver(self._exchange)
 
     def finish(self, ending: Ending, error: BaseException | None) -> None:
-        if self.hears and error is not None and (fact := self._fuse.run(self._replicas.wrappers.explain, error)):
+        if self.on and error is not None and (fact := self._boundary.run(self._replicas.wrappers.explain, error)):
             self._scene.emit(fact)
-        self._fuse.run(self._leave, ending, error)
+        self._boundary.run(self._leave, ending, error)
 
     def stop(self) -> None:
-        self._fuse.intact = False
+        self._boundary.enabled = False
         self._patches.undo()
         if self._exchange is not None:
-            self._exchange.close(Whereabouts(self._replicas.rank, State.STOPPED, *self._progress()))
+            self._exchange.close(RankStatus(self._replicas.rank, RankState.STOPPED, *self._progress()))
         # A thread that comes back from the store while Python is shutting down aborts the process.
         stuck, self._stuck = self._stuck, None
         if stuck is not None:
             stuck.join()
 
-    def _joined(self, membership: Membership, box: Mailbox) -> None:
+    def _joined(self, membership: Membership, box: StoreClient) -> None:
         self._writer.rank(membership.rank, membership.world)
         self._coverage.world, self._replicas.rank = membership.world, membership.rank
         if membership.world < 2 or not any(name.startswith("distributed/") for name in self._settings.rules):
             return
-        if not self.hears:
-            self.hears = Replicas.hears
+        if not self.on:
+            self.on = Replicas.on
             self._replicas.install(self._patches)
-        vigil = Vigil(membership, box, self._settings.hang_after, self._progress, self._tell)
-        self._exchange = Exchange(membership, box, vigil, self._fuse.spare("the exchange between ranks"))
+        watchdog = Watchdog(membership, box, self._settings.hang_after, self._progress, self._tell)
+        self._exchange = Exchange(membership, box, watchdog, self._boundary.sibling("the exchange between ranks"))
 
     def _left(self) -> None:
         error = sys.exc_info()[1]  # From a `finally` block.
@@ -91,17 +93,20 @@ class Ranks:
         exchange, self._exchange = self._exchange, None
         if exchange is None:
             return
-        state, position = State.STOPPED if ending is Ending.STOPPED else State.FINISHED, whereabouts.Position((), "")
+        state, position = (
+            RankState.STOPPED if ending is Ending.STOPPED else RankState.FINISHED,
+            rank_position.Position((), ""),
+        )
         if ending is Ending.CRASHED and error is not None:
-            state, position = whereabouts.of_error(error)
-        farewell = Whereabouts(self._replicas.rank, state, *self._progress(), *position)
+            state, position = rank_position.of_error(error)
+        farewell = RankStatus(self._replicas.rank, state, *self._progress(), *position)
         closed = exchange.close(farewell)
         if not closed:
             self._stuck = exchange
-            if state in (State.TIMED_OUT, State.CUT_OFF):
-                self._tell(RollCall(farewell, [], set(), True))
-        if exchange.mailbox.lost or not closed:
-            self._coverage.obstacle = "the process group's store could not be reached"
+            if state in (RankState.TIMED_OUT, RankState.CUT_OFF):
+                self._tell(HangReport(farewell, [], set(), True))
+        if exchange.store.lost or not closed:
+            self._coverage.skip_reason = "the process group's store could not be reached"
         self._deliver(exchange)
         if not kills_the_device(error):
             self._replicas.settle()
@@ -109,7 +114,7 @@ class Ranks:
     def _progress(self) -> tuple[int, int]:
         return self._scene.step, self._replicas.collectives.returned
 
-    def _post(self, snapshot: Snapshot, ranks: Sequence[int]) -> None:
+    def _post(self, snapshot: RankSnapshot, ranks: Sequence[int]) -> None:
         if self._exchange is not None:
             self._exchange.post(snapshot, ranks)
 
@@ -119,5 +124,5 @@ class Ranks:
             self._scene.emit(exchange.arrived.popleft())
 
     def _tell(self, fact: Fact) -> None:
-        self._panel.hear(fact)
-        self._writer.findings(self._panel.findings(), source=HANG)
+        self._engine.hear(fact)
+        self._writer.findings(self._engine.findings(), source=HANG)

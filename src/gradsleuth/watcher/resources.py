@@ -6,39 +6,43 @@ import collections
 import math
 import time
 
-from gradsleuth.analysis import laps
-from gradsleuth.capture.scene import Scene
-from gradsleuth.capture.storages import Storages
-from gradsleuth.facts.footprint import OutOfMemory
-from gradsleuth.facts.loop import Fact, OptimizerBuilt
+from gradsleuth.analysis.loop import step_times
+from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.tape.storages import Storages
+from gradsleuth.facts.base import Fact
+from gradsleuth.facts.loop import OptimizerBuilt
+from gradsleuth.facts.memory_profile import OutOfMemory
 from gradsleuth.facts.settings import Settings
 from gradsleuth.facts.tape import Tape
-from gradsleuth.facts.timing import Lap, Part, Timeline
+from gradsleuth.facts.timing import StepPart, StepTimeline, TimedStep
 from gradsleuth.record.writer import Writer
-from gradsleuth.watcher.gauge import Gauge
-from gradsleuth.watcher.governor import STEPS, Governor
+from gradsleuth.watcher.memory_monitor import MemoryMonitor
 from gradsleuth.watcher.profiler import Profiler
+from gradsleuth.watcher.sampling import STEPS, SamplingPolicy
 
-MOST_LAPS = 256  # The latest, of which the mean is taken: some 30,000 steps.
+MAX_LAPS = 256  # The latest, of which the mean is taken: some 30,000 steps.
 TRACED_LAPS = 32  # While waiting for one that holds an optimizer's step.
 RULE_STEPS = 40  # After a profile, for the memory rules: more than any of them needs.
 
 
 class Resources:
-    hears = frozenset({Tape, OptimizerBuilt})
+    on = frozenset({Tape, OptimizerBuilt})
 
-    def __init__(self, scene: Scene, governor: Governor, settings: Settings, writer: Writer) -> None:
-        self._scene, self._governor, self._writer = scene, governor, writer
+    def __init__(self, scene: Scene, sampling: SamplingPolicy, settings: Settings, writer: Writer) -> None:
+        self._scene, self._sampling, self._writer = scene, sampling, writer
         self._storages = Storages()
-        self._gauging, self._profiling = scene.fuse.spare("memory gauge"), scene.fuse.spare("memory profile")
-        self._gauge = Gauge(scene, self._storages, writer, self._gauging)
+        self._gauging, self._profiling = (
+            scene.boundary.sibling("memory gauge"),
+            scene.boundary.sibling("memory profile"),
+        )
+        self._gauge = MemoryMonitor(scene, self._storages, writer, self._gauging)
         self._profiler = (
             Profiler(scene, self._storages, settings, writer, self._profiling) if settings.profile else None
         )
         self._stop_at = (math.inf, math.inf)
         """A step and a time."""
-        self._laps: collections.deque[Lap] = collections.deque(maxlen=MOST_LAPS)
-        scene.stopwatch.on_lap, scene.stopwatch.wants_timeline = self._timed, settings.trace
+        self._laps: collections.deque[TimedStep] = collections.deque(maxlen=MAX_LAPS)
+        scene.stopwatch.on_timed_step, scene.stopwatch.wants_timeline = self._timed, settings.trace
         if settings.profile:
             scene.stopwatch.due = math.inf
             scene.appointments.append(lambda: 0)
@@ -66,12 +70,12 @@ class Resources:
         if profiler is not None and not profiler.done and (limit_reached or self._profiling.run(profiler.has_enough)):
             self._profiling.run(profiler.finish, False)
             self._stop_at = (self._scene.step + RULE_STEPS, now + profiler.seconds_for_rules())
-            self._governor.metering = False
-            self._governor.keep_looking(deep=True, steps=STEPS)
-        return not self._profiling.intact or self._scene.step >= self._stop_at[0] or now >= self._stop_at[1]
+            self._sampling.metering = False
+            self._sampling.keep_looking(deep=True, steps=STEPS)
+        return not self._profiling.enabled or self._scene.step >= self._stop_at[0] or now >= self._stop_at[1]
 
     def write(self, *, running: bool) -> None:
-        timing = laps.mean(self._laps)
+        timing = step_times.mean(self._laps)
         if timing is not None:
             self._writer.figures(timing)
         if running:
@@ -85,15 +89,15 @@ class Resources:
         if self._profiler is not None:
             self._profiling.run(self._profiler.finish, crash is not None, shortage)
             self._profiler.abandon()
-        self._gauging.intact = False
+        self._gauging.enabled = False
         self._storages.forget()
         return shortage
 
-    def _timed(self, lap: Lap, timeline: Timeline | None) -> None:
+    def _timed(self, lap: TimedStep, timeline: StepTimeline | None) -> None:
         self._laps.append(lap)
         stopwatch = self._scene.stopwatch
         if timeline is not None and stopwatch.wants_timeline:
-            stopwatch.wants_timeline = not lap.seconds[Part.OPTIMIZER] and len(self._laps) < TRACED_LAPS
-            if lap.seconds[Part.OPTIMIZER] or self._writer.process.timeline is None:
+            stopwatch.wants_timeline = not lap.seconds[StepPart.OPTIMIZER] and len(self._laps) < TRACED_LAPS
+            if lap.seconds[StepPart.OPTIMIZER] or self._writer.process.timeline is None:
                 self._writer.figures(timeline)
         self._scene.emit(lap)

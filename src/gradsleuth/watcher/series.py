@@ -8,22 +8,23 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from gradsleuth.analysis import contours
+from gradsleuth.analysis.memory import memory_timeline
 from gradsleuth.analysis.run import Run
-from gradsleuth.capture import values
-from gradsleuth.capture.scene import Scene, in_backward
+from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.core import values
+from gradsleuth.capture.core.values import in_backward
 from gradsleuth.facts.loop import End, Update
-from gradsleuth.facts.measurements import Change, Gap, MeasuredBackward, MeasuredUpdate
-from gradsleuth.facts.series import ABSENT, FROZEN, Contour, Layers, Level, Rate
+from gradsleuth.facts.measurements import Change, MeasuredBackward, MeasuredUpdate, SamplingGap
+from gradsleuth.facts.series import ABSENT, FROZEN, LayerReadings, MemoryLevel, MemoryTimeline, Rate
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Tape
-from gradsleuth.record.trail_writer import TrailWriter
-from gradsleuth.watcher.governor import OWED_TAPES
+from gradsleuth.record.trace_writer import TraceWriter
+from gradsleuth.watcher.sampling import GUARANTEED_TAPES
 
-MOST_ROWS = 4096  # Parameters. A step of so many takes at most 44 kB.
+MAX_ROWS = 4096  # Parameters. A step of so many takes at most 44 kB.
 FREE_STEPS, STEPS_PER_ROOT = 128, 2  # Measured steps that are kept: 1,022 by step 200,000, twice what is scheduled.
 SPIKE = 10.0  # Times the largest norm of the step kept last. Spikes have an allowance of their own, as large.
-MOST_OPTIMIZERS = 6  # Lines that build one, whose rates are kept.
+MAX_OPTIMIZERS = 6  # Lines that build one, whose rates are kept.
 RATE_SPACING = 256  # A change of rate is kept if it comes this fraction of the run after the last.
 STEADY_SPACING = 16  # Likewise for a rate that has not changed, to show that its optimizer still steps.
 LEVEL_SPACING = 64  # Likewise for a level of memory.
@@ -53,33 +54,33 @@ class _Rates:
     latest_step: int = 0
 
 
-class Series:
-    def __init__(self, scene: Scene, run: Run, file: Callable[[], TrailWriter]) -> None:
+class SeriesRecorder:
+    def __init__(self, scene: Scene, run: Run, file: Callable[[], TraceWriter]) -> None:
         self._scene, self._run, self._file = scene, run, file
         self._rows: WeakKeyDictionary[Parameter, int] = WeakKeyDictionary()
         self._names: list[str] = []
         self._renamed: dict[int, str] = {}
-        self._open: Layers | None = None
+        self._open: LayerReadings | None = None
         self._frozen: set[int] = set()
         self._largest = 0.0
         self._steps, self._spikes, self._rate_jumps, self._level_jumps = (_Allowance() for _ in range(4))
         self._rates: dict[tuple[str, Site | None], _Rates] = {}
-        self._level: Level | None = None
+        self._level: MemoryLevel | None = None
         self.hearers: dict[type, Callable[[Any], None]] = {
             Update: self._updated,
             MeasuredBackward: self._measured_pass,
             MeasuredUpdate: self._measured_update,
-            Gap: self._close,
+            SamplingGap: self._close,
             End: self._ended,
-            Level: self._levelled,
+            MemoryLevel: self._levelled,
             Tape: self._taped,
-            Contour: lambda contour: file().contour(contour),
+            MemoryTimeline: lambda memory_timeline: file().memory_timeline(memory_timeline),
         }
 
     def _updated(self, fact: Update) -> None:
         kind, site = key = fact.optimizer.kind, fact.optimizer.built_at
         it = self._rates.get(key)
-        if it is None and len(self._rates) < MOST_OPTIMIZERS:
+        if it is None and len(self._rates) < MAX_OPTIMIZERS:
             it = self._rates[key] = _Rates(kind if site is None else f"{kind} of line {site.line}")
         if it is None or not fact.rates:
             return
@@ -99,7 +100,7 @@ class Series:
             if each.latest_step > each.kept_step:
                 self._keep_rates(each)
 
-    def _levelled(self, level: Level) -> None:
+    def _levelled(self, level: MemoryLevel) -> None:
         kept = self._level
         due = kept is None or level.step > kept.step + kept.step // LEVEL_SPACING
         if due or (kept is not None and _jumps(kept.bytes, level.bytes) and self._level_jumps.take(level.step)):
@@ -108,8 +109,12 @@ class Series:
 
     def _taped(self, tape: Tape) -> None:
         """The second is the first with an optimizer's step in it, and the third the first like all the rest."""
-        if tape.step <= OWED_TAPES and not tape.refused and (contour := contours.of_tape(tape)) is not None:
-            self._file().contour(contour)
+        if (
+            tape.step <= GUARANTEED_TAPES
+            and not tape.refused
+            and (timeline := memory_timeline.of_tape(tape)) is not None
+        ):
+            self._file().memory_timeline(timeline)
 
     def _clock(self) -> int:
         """An optimizer may step inside the pass that it belongs to, or in a loop that never calls backward."""
@@ -142,10 +147,10 @@ class Series:
             if gradient is not None and gradient.norm is not None:  # No pass may ever leave it in `.grad`.
                 layers.gradients.setdefault(row, gradient.norm)
 
-    def _layers(self, step: int) -> Layers:
+    def _layers(self, step: int) -> LayerReadings:
         if self._open is None or self._open.step != step:
             self._close()
-            self._open = Layers(step, None)
+            self._open = LayerReadings(step, None)
             # A frozen parameter is in no measurement, and is just what the picture must show.
             with values.unobserved():
                 trains = {tracked.parameter: tensor.requires_grad for tensor, tracked in self._scene.registry.alive()}
@@ -161,7 +166,7 @@ class Series:
         for parameter in new:
             if parameter.name in free:
                 self._rows[parameter] = free.pop(parameter.name)
-            elif len(self._names) < MOST_ROWS:
+            elif len(self._names) < MAX_ROWS:
                 self._rows[parameter] = len(self._names)
                 self._names.append("")
         for parameter in parameters:

@@ -14,7 +14,7 @@ from programs import LOOP, ROOT, command_line, python, script
 
 from gradsleuth.cli.main import commands
 from gradsleuth.facts.sweep import Row, Sweep
-from gradsleuth.record import series_reader, trail_writer
+from gradsleuth.record import series_reader, trace_writer
 from gradsleuth.record.reader import Reader
 from gradsleuth.reports import html
 from gradsleuth.reports.html import cards
@@ -126,7 +126,7 @@ def test_a_long_run_stays_small_and_keeps_what_stands_out(tmp_path):
 
 
 def test_spikes_between_the_readings_of_a_very_long_run_are_kept(tmp_path):
-    file, first = trail_writer.TrailWriter(tmp_path, None), trail_writer.DENSE_STEPS + 1
+    file, first = trace_writer.TraceWriter(tmp_path, None), trace_writer.DENSE_STEPS + 1
     odd = {first + 10: 50.0, first + 1000: math.inf}
     for step in range(first, first + 2000):
         file.reading(step, odd.get(step, 1.0), None, None, 7)
@@ -183,7 +183,7 @@ def test_the_memory_page_draws_the_peak_that_it_names(tmp_path):
     code = "for _ in range(3):\n    train_on(inputs, labels)\n"
     folder = pages.record(tmp_path, code, profile=True, budget=100_000)
     record = dataclasses.replace(Reader(folder).read(), profiled=True)
-    page, (device,) = Page(html.of_run(record, folder)), record.processes[0].profile.devices
+    page, (device,) = Page(html.of_run(record, {}, folder)), record.processes[0].profile.devices
     page.check_against_plotly()
     traces = {trace["name"]: trace for trace in page.plot("Memory through")["data"]}
     assert max(traces["in all"]["y"]) == pytest.approx(device.peak, rel=1e-4) and "budget" in traces

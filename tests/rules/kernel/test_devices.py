@@ -50,7 +50,9 @@ print(json.dumps(results))
 def simulated(tmp_path_factory):
     need_simulator()
     folder = tmp_path_factory.mktemp("simulated")
-    result = python(folder, "-c", SCENARIOS, env=environment(PYTHONPATH=str(ROOT / "tests"), TMPDIR=str(folder)))
+    result = python(
+        folder, "-c", SCENARIOS, env=environment(PYTHONPATH=str(ROOT / "tests" / "support"), TMPDIR=str(folder))
+    )
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout.splitlines()[-1])
 

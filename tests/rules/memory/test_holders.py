@@ -7,7 +7,7 @@ import pytest
 from programs import alarms, assert_found, assert_silent, execute, watched
 
 import gradsleuth
-from gradsleuth.capture import cycles, timeline
+from gradsleuth.capture.memory import cycles, history
 
 UPDATE = """
 import collections, functools
@@ -323,5 +323,5 @@ def test_no_graph_is_kept_alive_by_a_census():
 
 
 def test_a_chain_older_than_the_timeline_is_still_a_leak(monkeypatch):
-    monkeypatch.setattr(timeline, "MOST_STEPS", 16)
+    monkeypatch.setattr(history, "MOST_STEPS", 16)
     assert_found(loop("total = 0", "total += loss  # here", data="batches * 4"), "memory/graphs-kept")

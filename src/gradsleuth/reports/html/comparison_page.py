@@ -6,20 +6,20 @@ import math
 from pathlib import Path
 
 from gradsleuth.facts.comparison import Comparisons, share
-from gradsleuth.facts.series import Series
+from gradsleuth.facts.series import PlotSeries
 from gradsleuth.reports import comparison, resources
 from gradsleuth.reports.html import curves, page, plots
 from gradsleuth.reports.html.plots import Mark, Plot
-from gradsleuth.reports.html.trails import Trails
+from gradsleuth.reports.html.traces import RunTraces
 
-MOST_PARAMETERS = 25  # In the table. The JSON has all.
-MOST_LINES = 12  # Of each run's own source.
-MOST_PROCESSES = 16  # Besides the one that is spelled out.
+MAX_PARAMETERS = 25  # In the table. The JSON has all.
+MAX_LINES = 12  # Of each run's own source.
+MAX_PROCESSES = 16  # Besides the one that is spelled out.
 
 
 def render(result: Comparisons) -> str:
     lead, *others = result.processes
-    first, second = (Trails(Path(run)).of(lead.rank) for run in result.runs)
+    first, second = (RunTraces(Path(run)).of(lead.rank) for run in result.runs)
     marks = [Mark(lead.parting.step, "they part")] if lead.parting else []
     verdict = f"rank {lead.rank}: " * bool(others and lead.rank is not None) + comparison.verdict(lead)
     drawn = (_losses(first, second, marks), _gaps(first, second, marks))
@@ -34,25 +34,25 @@ def render(result: Comparisons) -> str:
         short=resources.short,
         share=share,
         plots=[plot for plot in drawn if plot is not None],
-        drift=lead.drift[:MOST_PARAMETERS] if any(each.gap for each in lead.drift) else [],
-        lines=[places[:MOST_LINES] for places in lead.changed_lines],
-        others=[(each.rank, comparison.verdict(each)) for each in others[:MOST_PROCESSES]],
+        drift=lead.drift[:MAX_PARAMETERS] if any(each.gap for each in lead.drift) else [],
+        lines=[places[:MAX_LINES] for places in lead.changed_lines],
+        others=[(each.rank, comparison.verdict(each)) for each in others[:MAX_PROCESSES]],
         compared=[*comparison.compared(lead)],
     )
 
 
-def _losses(first: Series, second: Series, marks: list[Mark]) -> Plot | None:
+def _losses(first: PlotSeries, second: PlotSeries, marks: list[Mark]) -> Plot | None:
     """Of the call of backward that is most frequent, and then first in the script."""
     runs = {"A": first, "B": second}
     most = {name: max(dict(sorted(run.losses.items())).values(), key=len, default={}) for name, run in runs.items()}
-    plot = curves.overlaid("Loss", most, marks, curves.MOST_POINTS)
+    plot = curves.overlaid("Loss", most, marks, curves.MAX_POINTS)
     for trace in plot.data if plot else ():
         if trace.get("name") == "B" and "opacity" not in trace:
             trace["line"]["dash"] = "dash"  # Or it would hide A wherever they agree.
     return plot
 
 
-def _gaps(first: Series, second: Series, marks: list[Mark]) -> Plot | None:
+def _gaps(first: PlotSeries, second: PlotSeries, marks: list[Mark]) -> Plot | None:
     ours, theirs = ({s: loss for each in run.losses.values() for s, loss in each.items()} for run in (first, second))
     gaps = {step: abs(ours[step] - theirs[step]) for step in sorted(ours.keys() & theirs.keys())}
     plot = curves.overlaid("Gap", {"gap": {step: gap for step, gap in gaps.items() if 0 < gap < math.inf}}, ())

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from gradsleuth.facts import units
-from gradsleuth.facts.series import Contour, Series
-from gradsleuth.facts.timing import Part, Timing
+from gradsleuth.facts.series import MemoryTimeline, PlotSeries
+from gradsleuth.facts.timing import StepPart, Timing
 from gradsleuth.record.state import Process
 from gradsleuth.reports.html import plots
 from gradsleuth.reports.html.plots import Data, Mark, Plot
@@ -24,11 +24,11 @@ _SHADES = {
     "saved_activations": "--blue",
     "temporaries": "--yellow",
     "other": "--grey",
-    Part.DATA.value: "--yellow",
-    Part.FORWARD.value: "--blue",
-    Part.BACKWARD.value: "--orange",
-    Part.OPTIMIZER.value: "--pink",
-    Part.TRANSFERS.value: "--sky",
+    StepPart.DATA.value: "--yellow",
+    StepPart.FORWARD.value: "--blue",
+    StepPart.BACKWARD.value: "--orange",
+    StepPart.OPTIMIZER.value: "--pink",
+    StepPart.TRANSFERS.value: "--sky",
 }
 
 
@@ -41,21 +41,27 @@ def kind_name(kind: str) -> str:
     return "data and other" if kind == "other" else kind.replace("_", " ")
 
 
-def through_a_step(contour: Contour | None, budget: int | None = None) -> Plot | None:
-    if contour is None:
+def through_a_step(memory_timeline: MemoryTimeline | None, budget: int | None = None) -> Plot | None:
+    if memory_timeline is None:
         return None
-    totals, last = [*map(sum, zip(*contour.kinds.values(), strict=True))], contour.ticks[-1]
+    totals, last = [*map(sum, zip(*memory_timeline.kinds.values(), strict=True))], memory_timeline.ticks[-1]
     top = max(range(len(totals)), key=totals.__getitem__)
     stacked = {"stackgroup": "all", "hovertemplate": "%{y}"}
     data = [
-        plots.line(kind_name(kind), contour.ticks, sizes, shade(kind), width=0) | stacked | {"fillcolor": shade(kind)}
-        for kind, sizes in sorted(contour.kinds.items(), key=lambda entry: entry[0] != "other")
+        plots.line(kind_name(kind), memory_timeline.ticks, sizes, shade(kind), width=0)
+        | stacked
+        | {"fillcolor": shade(kind)}
+        for kind, sizes in sorted(memory_timeline.kinds.items(), key=lambda entry: entry[0] != "other")
         if any(sizes)
     ]
-    labels = {"text": [*map(plots.literal, contour.labels)], "hovertemplate": "%{y} after %{text}", "showlegend": False}
-    data.append(plots.line("in all", contour.ticks, totals, "--ink", width=1) | labels)
-    ends = [*(tick for _, tick in contour.phases[1:]), last]
-    spans = [(name, first, end) for (name, first), end in zip(contour.phases, ends, strict=False)]
+    labels = {
+        "text": [*map(plots.literal, memory_timeline.labels)],
+        "hovertemplate": "%{y} after %{text}",
+        "showlegend": False,
+    }
+    data.append(plots.line("in all", memory_timeline.ticks, totals, "--ink", width=1) | labels)
+    ends = [*(tick for _, tick in memory_timeline.phases[1:]), last]
+    spans = [(name, first, end) for (name, first), end in zip(memory_timeline.phases, ends, strict=False)]
     named = [span for span in spans if span[2] - span[1] >= NAMED_PHASE * last]
     heading = {"yref": "paper", "y": 1, "yanchor": "bottom", "showarrow": False}
     edges = plots.marked((Mark(tick, "") for _, *ticks in named for tick in ticks if 0 < tick < last), last)
@@ -69,13 +75,13 @@ def through_a_step(contour: Contour | None, budget: int | None = None) -> Plot |
     }
     if budget is not None and budget < 2 * totals[top]:
         data.append(plots.line("budget", [0, last], [budget, budget], "--ink", dash="dash") | {"hoverinfo": "skip"})
-    after = f", after {contour.labels[top]}" if contour.labels[top] else ""
-    touched = " that its operators touch" if "older_than_the_step" in contour.kinds else ""
-    caption = f"The tensors on {contour.device}{touched}. They peak at {units.size(totals[top])}{after}."
-    return Plot(f"Memory through step {contour.step:,}", caption, 320, data, layout)
+    after = f", after {memory_timeline.labels[top]}" if memory_timeline.labels[top] else ""
+    touched = " that its operators touch" if "older_than_the_step" in memory_timeline.kinds else ""
+    caption = f"The tensors on {memory_timeline.device}{touched}. They peak at {units.size(totals[top])}{after}."
+    return Plot(f"Memory through step {memory_timeline.step:,}", caption, 320, data, layout)
 
 
-def across_steps(series: Series, process: Process | None, marks: Sequence[Mark]) -> Plot | None:
+def across_steps(series: PlotSeries, process: Process | None, marks: Sequence[Mark]) -> Plot | None:
     levels = {level.step: level.bytes for level in series.levels}
     device = series.levels[-1].device if series.levels else None
     if not levels and process is not None and process.memory is not None:

@@ -5,22 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from gradsleuth.facts.series import Series
+from gradsleuth.facts.series import PlotSeries
 from gradsleuth.reports.html import plots
 from gradsleuth.reports.html.plots import Data, Mark, Plot, Remark
 from gradsleuth.reports.text import count
 
-MOST_POINTS = 1500  # Of a curve: about two for each pixel. Beyond it, steps are pooled.
+MAX_POINTS = 1500  # Of a curve: about two for each pixel. Beyond it, steps are pooled.
 FEW_POINTS = 400  # Of a curve in a finding's plot, or one among several.
-MOST_CURVES = 4  # Lines that call backward.
+MAX_CURVES = 4  # Lines that call backward.
 SMOOTHED = 120  # Steps, from which a mean is drawn over the noise.
 MEAN_POINTS = 40  # Of that mean, while every step is drawn.
 
 
-def loss(series: Series, marks: Sequence[Mark], *, small: bool = False) -> Plot | None:
-    lines = sorted(series.losses, key=lambda line: -len(series.losses[line]))[:MOST_CURVES]
+def loss(series: PlotSeries, marks: Sequence[Mark], *, small: bool = False) -> Plot | None:
+    lines = sorted(series.losses, key=lambda line: -len(series.losses[line]))[:MAX_CURVES]
     curves = {f"backward on line {line}" if line else "loss": series.losses[line] for line in sorted(lines)}
-    plot = overlaid("Loss", curves, marks, FEW_POINTS if small else MOST_POINTS)
+    plot = overlaid("Loss", curves, marks, FEW_POINTS if small else MAX_POINTS)
     if plot is not None:
         more = f" Only the {len(lines)} most frequent of {len(series.losses)} such lines are drawn."
         plot.caption = f"The value passed to backward().{more * (len(series.losses) > len(lines))} {plot.caption}"
@@ -59,7 +59,7 @@ def overlaid(
     return plot
 
 
-def rate(series: Series, marks: Sequence[Mark], *, small: bool = False) -> Plot | None:
+def rate(series: PlotSeries, marks: Sequence[Mark], *, small: bool = False) -> Plot | None:
     data = []
     for index, (name, rates) in enumerate(series.rates.items()):
         steps, highest, lowest = ([getattr(each, part) for each in rates] for part in ("step", "highest", "lowest"))

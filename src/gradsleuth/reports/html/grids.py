@@ -8,13 +8,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradsleuth.facts.series import ABSENT, FROZEN, Series
+from gradsleuth.facts.series import ABSENT, FROZEN, PlotSeries
 
 LONGEST_ROUND = 4  # Passes or optimizers that take turns, as in an adversarial loop, and share a column.
 IDLE_COLUMNS = 8  # Without a gradient or a step. Fewer is a network that waits for its turn.
 
 
-class State(enum.IntEnum):
+class CellState(enum.IntEnum):
     """Each lies below the logarithm of any float32."""
 
     BROKEN = -100
@@ -24,7 +24,7 @@ class State(enum.IntEnum):
     WAITING = -104
 
 
-_RESTING = frozenset({State.IDLE, State.FROZEN})
+_RESTING = frozenset({CellState.IDLE, CellState.FROZEN})
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Column:
         return f"step {self.first:,}" if self.first == self.last else f"steps {self.first:,} to {self.last:,}"
 
 
-def gradients(series: Series) -> list[Column]:
+def gradients(series: PlotSeries) -> list[Column]:
     """Passes from different lines that follow each other are one round of the loop."""
     columns: list[Column] = []
     lines: list[int | None] = []
@@ -60,7 +60,7 @@ def gradients(series: Series) -> list[Column]:
     return columns
 
 
-def updates(series: Series) -> list[Column]:
+def updates(series: PlotSeries) -> list[Column]:
     """Likewise for optimizers that hold different parameters."""
     columns: list[Column] = []
     for each in series.layers:
@@ -94,14 +94,14 @@ def cells(columns: Sequence[Column], row: int) -> list[float | None]:
     if not seen & _RESTING or seen <= {*_RESTING, None}:
         return values
     runs = ([*run] for _, run in itertools.groupby(values))
-    return [State.WAITING if each in _RESTING and len(run) < IDLE_COLUMNS else each for run in runs for each in run]
+    return [CellState.WAITING if each in _RESTING and len(run) < IDLE_COLUMNS else each for run in runs for each in run]
 
 
 def _cell(value: float | None) -> float | None:
     if value is None:
         return None
     if not math.isfinite(value):
-        return State.BROKEN
+        return CellState.BROKEN
     if value > 0:
         return round(math.log10(value), 2)
-    return State.FROZEN if value == FROZEN else State.IDLE if value else State.ZERO
+    return CellState.FROZEN if value == FROZEN else CellState.IDLE if value else CellState.ZERO

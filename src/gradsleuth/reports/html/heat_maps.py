@@ -8,31 +8,31 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gradsleuth.facts.series import Series
+from gradsleuth.facts.series import PlotSeries
 from gradsleuth.reports.html import grids, plots
-from gradsleuth.reports.html.grids import Column, State
+from gradsleuth.reports.html.grids import CellState, Column
 from gradsleuth.reports.html.plots import Data, Plot, Remark
 from gradsleuth.reports.text import count
 
-MOST_CELLS = 120_000  # Of one map: 0.7 MB.
-MOST_COLUMNS = 160
+MAX_CELLS = 120_000  # Of one map: 0.7 MB.
+MAX_COLUMNS = 160
 FINDING_ROWS, FINDING_COLUMNS = 20, 60
-ROW_PIXELS, MOST_PIXELS = 18, 720
+ROW_PIXELS, MAX_PIXELS = 18, 720
 THINNEST = 4  # Pixels. A fault in a thinner row is drawn over again at this width.
-MOST_OVERDRAWN = 2000  # Such lines, of one kind.
-MOST_RANGES = 3  # Of parameters, named in one remark.
+MAX_OVERDRAWN = 2000  # Such lines, of one kind.
+MAX_RANGES = 3  # Of parameters, named in one remark.
 OUTLIERS = 0.005  # Of the cells at each end, which do not stretch the colours.
 LABEL, NARROW_LABEL = 42, 22  # Characters.
 
-_FLOOR, _CEILING = State.WAITING - 0.5, 40.0
+_FLOOR, _CEILING = CellState.WAITING - 0.5, 40.0
 _Grid = list[list[float | None]]
 
 
 class Quantity(NamedTuple):
     title: str
     caption: str
-    columns: Callable[[Series], list[Column]]
-    states: Mapping[State, str]
+    columns: Callable[[PlotSeries], list[Column]]
+    states: Mapping[CellState, str]
 
 
 GRADIENTS = Quantity(
@@ -40,11 +40,11 @@ GRADIENTS = Quantity(
     "Of .grad after each measured backward pass, before any clipping.",
     grids.gradients,
     {
-        State.IDLE: "no gradient",
-        State.ZERO: "gradient of all zeros",
-        State.BROKEN: "NaN or infinite",
-        State.FROZEN: "frozen",
-        State.WAITING: "not in this pass",
+        CellState.IDLE: "no gradient",
+        CellState.ZERO: "gradient of all zeros",
+        CellState.BROKEN: "NaN or infinite",
+        CellState.FROZEN: "frozen",
+        CellState.WAITING: "not in this pass",
     },
 )
 UPDATES = Quantity(
@@ -52,22 +52,22 @@ UPDATES = Quantity(
     "How far each measured optimizer step moved the weights, as a share of their norm.",
     grids.updates,
     {
-        State.IDLE: "stepped by no optimizer",
-        State.ZERO: "stepped and unmoved",
-        State.BROKEN: "NaN or infinite",
-        State.FROZEN: "frozen",
-        State.WAITING: "not in this step",
+        CellState.IDLE: "stepped by no optimizer",
+        CellState.ZERO: "stepped and unmoved",
+        CellState.BROKEN: "NaN or infinite",
+        CellState.FROZEN: "frozen",
+        CellState.WAITING: "not in this step",
     },
 )
 
 
-def whole(series: Series, quantity: Quantity) -> Plot | None:
+def whole(series: PlotSeries, quantity: Quantity) -> Plot | None:
     columns = quantity.columns(series)
     rows = sorted(set().union(*(column.values for column in columns)))
-    return _plot(series, quantity, columns, rows, min(MOST_COLUMNS, MOST_CELLS // len(rows)), ()) if rows else None
+    return _plot(series, quantity, columns, rows, min(MAX_COLUMNS, MAX_CELLS // len(rows)), ()) if rows else None
 
 
-def around(series: Series, quantity: Quantity, subjects: Collection[str]) -> Plot | None:
+def around(series: PlotSeries, quantity: Quantity, subjects: Collection[str]) -> Plot | None:
     """Some of the parameters that a finding names, with their neighbours to compare them to."""
     columns, wanted = quantity.columns(series), set(subjects)
     every = sorted(set().union(*(column.values for column in columns)))
@@ -85,16 +85,16 @@ def around(series: Series, quantity: Quantity, subjects: Collection[str]) -> Plo
 
 
 def _plot(
-    series: Series, quantity: Quantity, every: list[Column], rows: list[int], most: int, bold: Collection[str]
+    series: PlotSeries, quantity: Quantity, every: list[Column], rows: list[int], most: int, bold: Collection[str]
 ) -> Plot:
     columns = grids.pooled(every, rows, most)
     names = [series.names.get(row) or f"tensor {row + 1}" for row in rows]
     grid = [grids.cells(columns, row) for row in rows]
     seen = set(itertools.chain.from_iterable(grid))
-    sizes = sorted(cell for row in grid for cell in row if cell is not None and cell > State.BROKEN)
+    sizes = sorted(cell for row in grid for cell in row if cell is not None and cell > CellState.BROKEN)
     low, high = (sizes[round(share * (len(sizes) - 1))] if sizes else 0.0 for share in (OUTLIERS, 1 - OUTLIERS))
     low, high = min(low, (low + high - 1) / 2), max(high, (low + high + 1) / 2)  # So that noise stays pale.
-    pixels = min(ROW_PIXELS * len(rows), MOST_PIXELS)
+    pixels = min(ROW_PIXELS * len(rows), MAX_PIXELS)
     gap = int(pixels >= 8 * len(rows))
     heat = {
         "type": "heatmap",
@@ -163,16 +163,16 @@ def _shortened(name: str, length: int, common: Counter[str]) -> str:
 
 def _colours(low: float, high: float) -> list[tuple[float, str]]:
     """A band for each state, and then the ramp."""
-    stops = [(state + side, f"--{state.name.lower()}") for state in sorted(State) for side in (-0.5, 0.5)]
-    stops += [(State.BROKEN + 0.5, "--low"), (low, "--low"), ((low + high) / 2, "--middle"), (high, "--high")]
+    stops = [(state + side, f"--{state.name.lower()}") for state in sorted(CellState) for side in (-0.5, 0.5)]
+    stops += [(CellState.BROKEN + 0.5, "--low"), (low, "--low"), ((low + high) / 2, "--middle"), (high, "--high")]
     return [((at - _FLOOR) / (_CEILING - _FLOOR), shade) for at, shade in (*stops, (_CEILING, "--high"))]
 
 
 def _overdrawn(grid: _Grid) -> Iterator[Data]:
     """Among a thousand rows, one frozen layer would be thinner than a pixel."""
-    for state in (State.FROZEN, State.ZERO, State.IDLE, State.BROKEN):
+    for state in (CellState.FROZEN, CellState.ZERO, CellState.IDLE, CellState.BROKEN):
         spans = [(at, run) for at, row in enumerate(grid) if state in row for run in _runs([c == state for c in row])]
-        if 0 < len(spans) <= MOST_OVERDRAWN:
+        if 0 < len(spans) <= MAX_OVERDRAWN:
             yield {
                 "type": "scatter",
                 "mode": "lines",
@@ -184,17 +184,17 @@ def _overdrawn(grid: _Grid) -> Iterator[Data]:
 
 
 def _remarks(quantity: Quantity, names: Sequence[str], grid: _Grid, columns: Sequence[Column]) -> Iterator[Remark]:
-    for state in (State.BROKEN, State.IDLE, State.ZERO, State.FROZEN):
-        if state is State.BROKEN:
+    for state in (CellState.BROKEN, CellState.IDLE, CellState.ZERO, CellState.FROZEN):
+        if state is CellState.BROKEN:
             chosen = [state in row for row in grid]
             first = min((row.index(state) for row in grid if state in row), default=0)
             when = f", first measured on {columns[first].label}"
         else:
-            chosen = [state in row and {*row} <= {state, State.WAITING, None} for row in grid]
+            chosen = [state in row and {*row} <= {state, CellState.WAITING, None} for row in grid]
             when = " on every measured step"
         ranges = [names[a] if a == b else f"{names[a]} to {names[b]}" for a, b in _runs(chosen)]
         if ranges:
-            listed = "; ".join(ranges[:MOST_RANGES]) + ("; and more" if ranges[MOST_RANGES:] else "")
+            listed = "; ".join(ranges[:MAX_RANGES]) + ("; and more" if ranges[MAX_RANGES:] else "")
             words = f"{quantity.states[state]}{when} ({count(sum(chosen), 'parameter')}):"
             yield Remark(state.name.lower(), words[0].upper() + words[1:], listed)
 

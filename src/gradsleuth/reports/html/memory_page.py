@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gradsleuth.facts import units
-from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.footprint import Footprint, Profile
-from gradsleuth.facts.series import Contour
+from gradsleuth.facts.findings import RulePlots, Severity
+from gradsleuth.facts.memory_profile import DeviceProfile, MemoryProfile
+from gradsleuth.facts.series import MemoryTimeline
 from gradsleuth.record.state import Record
 from gradsleuth.reports import memory, text
 from gradsleuth.reports.html import cards, costs, page
 from gradsleuth.reports.html.page import Tile
 from gradsleuth.reports.html.plots import Plot
-from gradsleuth.reports.html.trails import Trails
+from gradsleuth.reports.html.traces import RunTraces
 
 
 class _Device(NamedTuple):
-    footprint: Footprint
+    footprint: DeviceProfile
     heading: list[str]
     verdict: text.Span
     growth: list[str]
@@ -27,12 +27,14 @@ class _Device(NamedTuple):
     across: Plot | None
 
 
-def render(record: Record, folders: Sequence[Path]) -> str:
-    trails = Trails(*folders)
+def render(record: Record, plots: RulePlots, folders: Sequence[Path]) -> str:
+    trails = RunTraces(*folders)
     profiled = [(each.profile, each) for each in record.processes if each.profile and each.profile.devices]
     profile, process = max(profiled, key=lambda pair: pair[0].devices[0].peak, default=(None, None))
     devices = (
-        [] if profile is None or process is None else [*_devices(record, profile, trails.of(process.rank).contour)]
+        []
+        if profile is None or process is None
+        else [*_devices(record, profile, trails.of(process.rank).memory_timeline)]
     )
     verdict = devices[0].heading[0] if devices else "no training was seen, so no memory was measured"
     return page.render(
@@ -43,7 +45,7 @@ def render(record: Record, folders: Sequence[Path]) -> str:
         role=devices[0].verdict[1] if devices else "warning",
         command=page.command(record.command),
         tiles=[*_tiles(devices[0].footprint, profile.budget)] if profile else [],
-        cards=cards.cards(record, trails),
+        cards=cards.cards(record, trails, plots),
         findings=len(record.findings),
         devices=devices,
         budget=profile.budget if profile else None,
@@ -53,11 +55,14 @@ def render(record: Record, folders: Sequence[Path]) -> str:
     )
 
 
-def _devices(record: Record, profile: Profile, contour: Contour | None) -> Iterator[_Device]:
+def _devices(record: Record, profile: MemoryProfile, memory_timeline: MemoryTimeline | None) -> Iterator[_Device]:
     alarmed = any(f.severity is not Severity.NOTE and f.rule != "memory/out-of-memory" for f in record.findings)
     for footprint in profile.devices:
         words = memory.Page(footprint, profile, record.directory)
-        same = contour is not None and (contour.device, contour.step) == (footprint.device, footprint.step)
+        same = memory_timeline is not None and (memory_timeline.device, memory_timeline.step) == (
+            footprint.device,
+            footprint.step,
+        )
         levels = dict(enumerate(footprint.verdict.levels, 1))
         caption = f"The tensors on {footprint.device}, at the same point of each round of the loop."
         yield _Device(
@@ -65,7 +70,7 @@ def _devices(record: Record, profile: Profile, contour: Contour | None) -> Itera
             _texts(words.heading()),
             next(words.verdict(alarmed))[-1],
             _texts(words.growth())[1:],
-            costs.through_a_step(contour, profile.budget) if same else None,
+            costs.through_a_step(memory_timeline, profile.budget) if same else None,
             costs.levels_plot(levels, caption, (), "round"),
         )
 
@@ -74,7 +79,7 @@ def _texts(lines: Iterable[text.Line]) -> list[str]:
     return [line[-1][0].removeprefix("  ") for line in lines]
 
 
-def _tiles(footprint: Footprint, budget: int | None) -> Iterator[Tile]:
+def _tiles(footprint: DeviceProfile, budget: int | None) -> Iterator[Tile]:
     yield Tile("Peak", units.size(footprint.peak), f"on {footprint.device}")
     if footprint.moments and footprint.peak:
         kind, size = max(max(footprint.moments, key=lambda each: each.bytes).kinds.items(), key=lambda entry: entry[1])

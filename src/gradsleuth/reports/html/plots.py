@@ -16,7 +16,7 @@ COLOURS = ("--blue", "--orange", "--sky", "--pink", "--yellow", "--grey")
 """After Okabe and Ito, without their green and red."""
 WIDE_RANGE = 50.0  # The ratio of the largest value to the smallest from which an axis is logarithmic.
 CROWDED = 0.04  # Of an axis. Marks that are closer share a label.
-MOST_NUMBERS = 3  # In one such label.
+MAX_NUMBERS = 3  # In one such label.
 
 
 class Remark(NamedTuple):
@@ -108,8 +108,7 @@ def marked(marks: Iterable[Mark], last: int) -> Data:
     rule = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": "--ink", "width": 1, "dash": "dot"}}
     tag = {"yref": "paper", "y": 1, "yanchor": "bottom", "showarrow": False, "bgcolor": "--ink", "borderpad": 2}
     labels = (
-        ", ".join(mark.label for mark in group[:MOST_NUMBERS]) + ("…" if group[MOST_NUMBERS:] else "")
-        for group in groups
+        ", ".join(mark.label for mark in group[:MAX_NUMBERS]) + ("…" if group[MAX_NUMBERS:] else "") for group in groups
     )
     return {
         "shapes": [rule | {"x0": step, "x1": step} for step in steps],

@@ -8,34 +8,34 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gradsleuth.facts import units
-from gradsleuth.facts.timing import Part
+from gradsleuth.facts.timing import StepPart
 from gradsleuth.record.state import Process
 from gradsleuth.reports.html import costs, curves, page, plots
 from gradsleuth.reports.html.plots import Plot
-from gradsleuth.reports.html.trails import Trails
+from gradsleuth.reports.html.traces import RunTraces
 
-MOST_ROWS = 16  # Of the table. With more processes it shows those that stand out.
-MOST_BARS = 64  # Of more, one would be too thin to see, so each is a dot.
-MOST_CURVES = 6  # One for each colour.
+MAX_ROWS = 16  # Of the table. With more processes it shows those that stand out.
+MAX_BARS = 64  # Of more, one would be too thin to see, so each is a dot.
+MAX_CURVES = 6  # One for each colour.
 
 HEADINGS = ("Process", "Steps", "Last loss", "Step time", "Outside backward", "Memory", "Findings", "Ending")
 
 
-class Ranks(NamedTuple):
+class RankTable(NamedTuple):
     headings: Sequence[str]
     rows: list[tuple[str, ...]]
     note: str
     plots: list[Plot]
 
 
-def side_by_side(processes: Sequence[Process], trails: Trails) -> Ranks | None:
+def side_by_side(processes: Sequence[Process], trails: RunTraces) -> RankTable | None:
     if len(processes) < 2:
         return None
     numbered, noun = _numbered(processes)
     rows = [(f"{noun} {number}", *_cells(numbered[number])) for number in _notable(numbered)]
     note = f"These are {len(rows)} of {len(processes):,}: the first, and those that stand out."
     drawn = (_losses(trails), step_times(processes), _last_losses(numbered, noun))
-    return Ranks(HEADINGS, rows, note * (len(rows) < len(processes)), [plot for plot in drawn if plot])
+    return RankTable(HEADINGS, rows, note * (len(rows) < len(processes)), [plot for plot in drawn if plot])
 
 
 def _numbered(processes: Sequence[Process]) -> tuple[dict[int, Process], str]:
@@ -46,7 +46,7 @@ def _numbered(processes: Sequence[Process]) -> tuple[dict[int, Process], str]:
 
 def _own_time(process: Process) -> float:
     """Ranks wait for each other in backward, so their whole steps take equally long."""
-    return process.timing.seconds - process.timing.parts.get(Part.BACKWARD.value, 0.0) if process.timing else 0.0
+    return process.timing.seconds - process.timing.parts.get(StepPart.BACKWARD.value, 0.0) if process.timing else 0.0
 
 
 def _memory(process: Process) -> int:
@@ -85,11 +85,11 @@ def _notable(numbered: dict[int, Process]) -> list[int]:
         median = statistics.median_low(column)
         gaps = [(abs(value - median), number) for number, value in zip(figures, column, strict=True) if value != median]
         chosen += [number for _, number in sorted(gaps, reverse=True)[:2]]
-    return sorted([*dict.fromkeys([*chosen, *numbered])][:MOST_ROWS])
+    return sorted([*dict.fromkeys([*chosen, *numbered])][:MAX_ROWS])
 
 
-def _losses(trails: Trails) -> Plot | None:
-    every = trails.spread(MOST_CURVES)
+def _losses(trails: RunTraces) -> Plot | None:
+    every = trails.spread(MAX_CURVES)
     by_rank = len({series.rank for series in every} - {None}) == len(every)
     losses = {
         f"rank {series.rank}" if by_rank else f"process {at}": max(series.losses.values(), key=len, default={})
@@ -104,8 +104,8 @@ def _losses(trails: Trails) -> Plot | None:
 def step_times(processes: Sequence[Process]) -> Plot | None:
     numbered, noun = _numbered(processes)
     timed = {number: each.timing for number, each in numbered.items() if each.timing is not None}
-    columns = {part.value: [1000 * each.parts.get(part.value, 0.0) for each in timed.values()] for part in Part}
-    style = {"type": "bar"} if len(timed) <= MOST_BARS else {"type": "scatter", "mode": "markers"}
+    columns = {part.value: [1000 * each.parts.get(part.value, 0.0) for each in timed.values()] for part in StepPart}
+    style = {"type": "bar"} if len(timed) <= MAX_BARS else {"type": "scatter", "mode": "markers"}
     bars = [
         {**style, "name": name.replace("_", " "), "x": [*timed], "y": [*map(plots.number, times)]}
         | {"marker": {"color": costs.shade(name), "line": {"width": 0}}, "hovertemplate": "%{y:.3~r} ms"}
@@ -127,7 +127,7 @@ def step_times(processes: Sequence[Process]) -> Plot | None:
 def _last_losses(numbered: dict[int, Process], noun: str) -> Plot | None:
     """For runs whose table cannot hold every process."""
     losses = {number: each.summary.last_loss for number, each in numbered.items() if each.summary.last_loss is not None}
-    if len(losses) <= MOST_ROWS:
+    if len(losses) <= MAX_ROWS:
         return None
     dots = plots.line("loss", [*losses], losses.values(), "--blue") | {"mode": "markers"}
     layout = {"xaxis": plots.step_axis(max(losses), noun), "yaxis": plots.value_axis("loss", losses.values())}

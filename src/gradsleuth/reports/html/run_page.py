@@ -6,19 +6,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gradsleuth.facts import units
+from gradsleuth.facts.findings import RulePlots
 from gradsleuth.record.state import Process, Record
 from gradsleuth.reports import text
 from gradsleuth.reports.html import cards, costs, curves, heat_maps, page, ranks
 from gradsleuth.reports.html.page import Tile
 from gradsleuth.reports.html.plots import Mark
-from gradsleuth.reports.html.trails import Trails
+from gradsleuth.reports.html.traces import RunTraces
 
 
-def render(record: Record, folders: Sequence[Path]) -> str:
-    trails, trainers = Trails(*folders), record.trainers
+def render(record: Record, plots: RulePlots, folders: Sequence[Path]) -> str:
+    trails, trainers = RunTraces(*folders), record.trainers
     lead = min(trainers or record.killed, key=lambda each: (each.rank or 0, -each.summary.steps), default=Process())
     series = trails.of(lead.rank)
-    found = cards.cards(record, trails)
+    found = cards.cards(record, trails, plots)
     marks = [Mark(card.finding.step, str(card.number)) for card in found]
     (verdict, role), summary = _summary(record)
     reasons: dict[str, list[str]] = {}
@@ -27,7 +28,7 @@ def render(record: Record, folders: Sequence[Path]) -> str:
     sections = {
         "curves": [curves.loss(series, marks), curves.rate(series, marks)],
         "layers": [heat_maps.whole(series, each) for each in (heat_maps.GRADIENTS, heat_maps.UPDATES)],
-        "memory": [costs.through_a_step(series.contour), costs.across_steps(series, lead, ())],
+        "memory": [costs.through_a_step(series.memory_timeline), costs.across_steps(series, lead, ())],
         "time": [costs.time_split(lead.timing)],
     }
     return page.render(

@@ -23,19 +23,23 @@ import math
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from gradsleuth.analysis import hints, paths
-from gradsleuth.analysis.flow import Flow
+from gradsleuth.analysis.code import hints
+from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import DatasetChanged, Loader
-from gradsleuth.facts.experiments import KeepLooking
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import Backward
+from gradsleuth.facts.requests import MeasureMore
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator, Value
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 TAPES = 3
 PASSES = 1.5  # Over the data, after which samples have come round again.
-MOST_WRITES = 16
+MAX_WRITES = 16
 PARTS = 2  # The dataset holds at least this many batches.
 
 _COMPOUNDING = frozenset({"add_", "sub_", "mul_", "div_", "neg_", "pow_", "log_", "log1p_", "sqrt_"})
@@ -50,8 +54,10 @@ class _Write:
     tapes: int = 0
 
 
-class ChangedInPlace(Rule):
+class DatasetChangedInPlace(Rule):
     name = "data/changed-in-place"
+    requires = (Component.LOADERS,)
+    framework_settings = (FrameworkSetting.TRAINING_DATA,)
     explains = ("data/input-scale", "loss/empty-mask")
     needs_tapes = TAPES
 
@@ -59,10 +65,10 @@ class ChangedInPlace(Rule):
         self._writes: dict[Site | None, _Write] = {}
         self._changes: WeakKeyDictionary[Loader, int] = WeakKeyDictionary()
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         write = _first_write(flow)
-        if write is not None and len(self._writes) < MOST_WRITES:
+        if write is not None and len(self._writes) < MAX_WRITES:
             site = write.operator.site
             write = self._writes.setdefault(site, write)
             write.tapes += 1
@@ -70,13 +76,13 @@ class ChangedInPlace(Rule):
                 message = f"{write.operator.name} writes into the dataset, which the batch is a view of"
                 self._report(site, message, [], f"written to again on step {flow.tape.step}, in a later epoch")
 
-    @hears(Backward)
+    @on(Backward)
     def passed(self, fact: Backward) -> None:
         """A write that the second epoch does not repeat has filled a cache."""
         if any(fact.step == math.ceil(PASSES * write.steps) for write in self._writes.values()):
-            self.send(KeepLooking(deep=True))
+            self.send(MeasureMore(deep=True))
 
-    @hears(DatasetChanged)
+    @on(DatasetChanged)
     def changed(self, fact: DatasetChanged) -> None:
         """Once could be a cache that fills."""
         loader = fact.loader

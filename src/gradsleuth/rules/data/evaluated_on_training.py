@@ -28,16 +28,20 @@ from collections import Counter
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from gradsleuth.analysis import evaluations, hints, source
-from gradsleuth.facts.batches import Batch, Lesson, Model
-from gradsleuth.facts.experiments import TapeEvaluation
+from gradsleuth.analysis.code import hints, source
+from gradsleuth.analysis.graph import evaluations
+from gradsleuth.facts.base import on
+from gradsleuth.facts.batches import Batch, Model, TrainingBatch
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import Backward, End, OptimizerBuilt, WeightsLoaded
+from gradsleuth.facts.requests import TapeEvaluation
 from gradsleuth.facts.tape import Evaluation
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
-MOST_SAMPLES = 100_000  # Remembered for one model: some megabytes.
-FEWEST_SHARED = 8
+MAX_SAMPLES = 100_000  # Remembered for one model: some megabytes.
+MIN_SHARED = 8
 LEAST_SHARE = 0.05  # Real datasets hold a few duplicates.
 WHOLE = 0.9  # Of a set. `drop_last` leaves a few samples of the training set unseen.
 CHANCE_REPEATS = 0.002  # The share of a batch's rows that repeat within it, above which tokens recur by chance.
@@ -69,6 +73,9 @@ class _Scoring:
 
 class EvaluatedOnTraining(Rule):
     name = "data/evaluated-on-training"
+    requires = (Component.LOADERS,)
+    uses = (Component.SAVED_TENSORS,)
+    framework_settings = (FrameworkSetting.EVALUATION_DATA,)
     needs_labels = True
     needs_batches = 1
 
@@ -77,7 +84,7 @@ class EvaluatedOnTraining(Rule):
         self._scorings: dict[object, _Scoring] = {}
         self._scored: dict[object, bool] = {}
 
-    @hears(OptimizerBuilt, WeightsLoaded)
+    @on(OptimizerBuilt, WeightsLoaded)
     def new_run(self, fact: OptimizerBuilt | WeightsLoaded) -> None:
         """The next fold may start from fresh weights."""
         self._judge_all()
@@ -86,26 +93,31 @@ class EvaluatedOnTraining(Rule):
             if not given.isdisjoint(model.parameters):
                 trained.reloaded |= isinstance(fact, WeightsLoaded) or hints.resets_weights(fact.optimizer.built_at)
 
-    @hears(Lesson)
-    def learnt(self, lesson: Lesson) -> None:
+    @on(TrainingBatch)
+    def learnt(self, training_batch: TrainingBatch) -> None:
         self._judge_all()
-        supervision, calls = lesson.supervision, Counter(batch.model for batch in lesson.batches)
-        for batch in lesson.batches if supervision is not None else ():
+        loss_targets, calls = training_batch.loss_targets, Counter(batch.model for batch in training_batch.batches)
+        for batch in training_batch.batches if loss_targets is not None else ():
             # Only samples that meet targets of their own: not a second, unlabelled batch, nor a graph under a mask.
-            if supervision is None or not batch.rows or calls[batch.model] > 1 or supervision.targets % len(batch.rows):
+            if (
+                loss_targets is None
+                or not batch.rows
+                or calls[batch.model] > 1
+                or loss_targets.targets % len(batch.rows)
+            ):
                 continue
             trained, rows = self._trained.setdefault(batch.model, _Trained()), set(batch.rows)
-            if trained.labelled and not supervision.labels:
+            if trained.labelled and not loss_targets.labels:
                 continue
-            if trained.reloaded or (supervision.labels and not trained.labelled):
-                trained = self._trained[batch.model] = _Trained(labelled=bool(supervision.labels))
+            if trained.reloaded or (loss_targets.labels and not trained.labelled):
+                trained = self._trained[batch.model] = _Trained(labelled=bool(loss_targets.labels))
             trained.known_in_a_row = trained.known_in_a_row + len(rows) if rows <= trained.rows else 0
             trained.total, trained.twins = trained.total + len(batch.rows), trained.twins + len(batch.rows) - len(rows)
             trained.latest = batch.digest
-            if len(trained.rows) < MOST_SAMPLES:
+            if len(trained.rows) < MAX_SAMPLES:
                 trained.rows |= rows
 
-    @hears(Batch)
+    @on(Batch)
     def called(self, batch: Batch) -> None:
         trained = self._trained.get(batch.model)
         if trained is None or (batch.grad_enabled and batch.mode.training) or not _can_tell(batch, trained):
@@ -114,7 +126,7 @@ class EvaluatedOnTraining(Rule):
         scoring, rows = self._scorings.setdefault(key, _Scoring(batch)), set(batch.rows)
         shared = len(rows & trained.rows)
         scoring.mixed |= 0 < shared < len(rows)
-        if len(scoring.rows) < MOST_SAMPLES:
+        if len(scoring.rows) < MAX_SAMPLES:
             scoring.rows |= rows
         if shared and batch.stack not in self._scored and len(self._scored) < 16:
             self._scored[batch.stack] = False
@@ -123,12 +135,12 @@ class EvaluatedOnTraining(Rule):
             else:
                 del self._scored[batch.stack]
 
-    @hears(Evaluation)
+    @on(Evaluation)
     def evaluated(self, evaluation: Evaluation) -> None:
         if evaluation.call.batch is not None and evaluation.call.batch.stack in self._scored:
             self._scored[evaluation.call.batch.stack] = evaluations.score(evaluation) is not None
 
-    @hears(Backward, End)
+    @on(Backward, End)
     def ended(self, _: Backward | End) -> None:
         self._judge_all()
 
@@ -143,7 +155,7 @@ class EvaluatedOnTraining(Rule):
 
     def _judge(self, scoring: _Scoring, trained: _Trained) -> None:
         batch, shared, size = scoring.batch, len(scoring.rows & trained.rows), len(scoring.rows)
-        if shared < max(FEWEST_SHARED, LEAST_SHARE * size):
+        if shared < max(MIN_SHARED, LEAST_SHARE * size):
             return
         name = evaluations.held_out_name(batch)
         closed = trained.known_in_a_row >= min(CLOSING_SAMPLES, len(trained.rows))

@@ -19,12 +19,15 @@ from __future__ import annotations
 import ast
 import re
 
-from gradsleuth.analysis import hints, operands, source
-from gradsleuth.facts.crashes import Frame, Kind, Lookup, OutOfRange, Variable
+from gradsleuth.analysis.code import hints, operands, source
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
+from gradsleuth.facts.crashes import Frame, Lookup, OutOfRange, Variable, VariableKind
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 _LOSSES = ("cross_entropy", "nll_loss")
 _IN_THE_MESSAGE = re.compile(r"index (-?\d+) is out of bounds for dimension (?:with|\d+ with) size (\d+)")
@@ -32,8 +35,10 @@ _IN_THE_MESSAGE = re.compile(r"index (-?\d+) is out of bounds for dimension (?:w
 
 class IndexOutOfRange(Rule):
     name = "data/index-out-of-range"
+    uses = (Component.CRASHES,)
+    framework_settings = (FrameworkSetting.TRAINING_DATA,)
 
-    @hears(OutOfRange)
+    @on(OutOfRange)
     def crashed(self, fact: OutOfRange) -> None:
         crash, details = fact.crash, []
         found = fact.seen or (None if fact.on_device else _from_frames(fact))
@@ -114,7 +119,9 @@ def _one_hot(frame: Frame) -> Lookup | None:
         if source.last_name(call.func) == "one_hot" and given:
             text = ast.unparse(given[0])
             held = frame.variables.get(text)
-            limit = int(text) if text.isdigit() else held.integers[0] if held and held.kind is Kind.NUMBER else None
+            limit = (
+                int(text) if text.isdigit() else held.integers[0] if held and held.kind is VariableKind.NUMBER else None
+            )
             return None if limit is None else Lookup("one_hot", frame.site, limit)
     return None
 
@@ -126,7 +133,7 @@ def _from_the_host(fact: OutOfRange) -> tuple[Lookup, int, str] | None:
     candidates += [pair for frame in fact.crash.user_frames for pair in frame.variables.items()]
     ranked = []
     for name, held in candidates:
-        fitting = [each for each in lookups if held.kind is Kind.TENSOR and held.integers and _fits(held, each)]
+        fitting = [each for each in lookups if held.kind is VariableKind.TENSOR and held.integers and _fits(held, each)]
         sound = [each for each in fitting if each.offender(held.integers) is None]
         for lookup in fitting:
             value = lookup.offender(held.integers)
@@ -146,7 +153,7 @@ def _holder_line(fact: OutOfRange, value: int) -> Site | None:
         (each.shape[:1], frame, name)
         for frame in fact.crash.user_frames
         for name, each in frame.variables.items()
-        if each.kind is Kind.TENSOR and value in each.integers[:1] + each.integers[-1:] and name.isidentifier()
+        if each.kind is VariableKind.TENSOR and value in each.integers[:1] + each.integers[-1:] and name.isidentifier()
     ]
     if not held:
         return None

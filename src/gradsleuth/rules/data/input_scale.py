@@ -24,16 +24,18 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from gradsleuth.analysis import paths
-from gradsleuth.analysis.flow import LAYERS, Flow
-from gradsleuth.analysis.lineage import Cradle
-from gradsleuth.facts.batches import Lesson, Task
+from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph.flow import LAYERS, Flow
+from gradsleuth.analysis.numerics.tape_origin import OriginKind
+from gradsleuth.facts.base import on
+from gradsleuth.facts.batches import Task, TrainingBatch
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import End
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Extent, ModelCall, Operator
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 LARGE = 100.0  # Standardised data stays below about 10, and the digits of scikit-learn end at 16.
 LARGE_OUTPUT = 25.0  # From the first layer, whose weights may have been made small to match.
@@ -57,6 +59,7 @@ class _Entry:
 
 class InputScale(Rule):
     name = "data/input-scale"
+    framework_settings = (FrameworkSetting.TRAINING_DATA,)
     explains = (
         "gradient/exploding",
         "gradient/vanishing",
@@ -69,7 +72,7 @@ class InputScale(Rule):
         self._entries: dict[Site | None, _Entry | None] = {}
         """For each line that calls backward. None once its inputs have been seen on a usual scale."""
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         site = flow.tape.site
         if self._entries.get(site, ...) is None or len(self._entries) > 16:
@@ -82,8 +85,8 @@ class InputScale(Rule):
             known.tapes += 1
             self._judge(site, known)
 
-    @hears(Lesson, End)
-    def look(self, fact: Lesson | End) -> None:
+    @on(TrainingBatch, End)
+    def look(self, fact: TrainingBatch | End) -> None:
         if isinstance(fact, End) or fact.step % 16 == 0:
             for site, entry in self._entries.items():
                 if entry is not None:
@@ -111,7 +114,7 @@ class InputScale(Rule):
         )
 
     def _harm(self, site: Site | None, entry: _Entry) -> str | None:
-        course, outbreak = self.run.progress.courses.get(site), self.run.births.outbreak
+        course, event = self.run.progress.courses.get(site), self.run.non_finite.event
         to_scale = course is not None and course.baseline < SMALL  # Small inputs may suit targets that are as small.
         if course is not None and course.no_better_than_guessing and not (to_scale and entry.extent.magnitude < 1):
             return wording.against_guessing(course)
@@ -119,8 +122,8 @@ class InputScale(Rule):
             return None
         if entry.saturated:
             return "the activation after it is saturated"
-        if outbreak is not None and outbreak.birth.cradle is Cradle.DIVERGENCE:
-            return f"the loss overflowed on step {outbreak.birth.step}"
+        if event is not None and event.birth.kind is OriginKind.DIVERGENCE:
+            return f"the loss overflowed on step {event.birth.step}"
         classes = course is not None and course.task is Task.CLASSES
         if course is not None and classes and course.first > CONFIDENTLY_WRONG * max(course.baseline, math.log(2)):
             return f"the first loss is {wording.figure(course.first)}: the model starts out sure, and wrong"

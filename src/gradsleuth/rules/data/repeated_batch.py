@@ -23,12 +23,16 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from gradsleuth.analysis import frameworks, hints, paths, source
-from gradsleuth.analysis.flow import Flow
-from gradsleuth.facts.batches import Batch, Lesson
+from gradsleuth.analysis.code import frameworks, hints, source
+from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.facts.base import on
+from gradsleuth.facts.batches import Batch, TrainingBatch
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.subjects import Site
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 UPDATES = 16  # In a row, on one batch.
 LARGEST_SHARE = 0.25  # Of the data, for a slice that is a batch and not a split.
@@ -52,21 +56,23 @@ class _Streak:
 
 class RepeatedBatch(Rule):
     name = "data/repeated-batch"
+    requires = (Component.LOADERS,)
+    framework_settings = (FrameworkSetting.TRAINING_DATA,)
     explains = ("data/uninformative-labels", "data/sorted-by-class")
     needs_batches = UPDATES
 
     def start(self) -> None:
-        self._streaks: Table[tuple[Site, ...], _Streak] = Table(_Streak)
+        self._streaks: BoundedDict[tuple[Site, ...], _Streak] = BoundedDict(_Streak)
         self._provisional: set[Site | None] = set()
         """Slices that turn out to be a trial or a refit, if training ever moves on to other data."""
 
-    @hears(Lesson)
-    def learnt(self, lesson: Lesson) -> None:
-        batch = next((each for each in lesson.batches if each.digest is not None), None)
-        if batch is None or any(each.digest not in (None, batch.digest) for each in lesson.batches):
+    @on(TrainingBatch)
+    def learnt(self, training_batch: TrainingBatch) -> None:
+        batch = next((each for each in training_batch.batches if each.digest is not None), None)
+        if batch is None or any(each.digest not in (None, batch.digest) for each in training_batch.batches):
             return
         streak, loader = self._streaks[batch.stack], batch.loader
-        identity = (batch.digest, lesson.supervision.labels if lesson.supervision else None)
+        identity = (batch.digest, training_batch.loss_targets.labels if training_batch.loss_targets else None)
         fetched = loader is not None and loader.delivered != streak.latest_delivery and batch.shaped_as_delivered
         streak.latest_delivery = loader.delivered if loader is not None else streak.latest_delivery
         if identity != streak.identity:
@@ -84,9 +90,9 @@ class RepeatedBatch(Rule):
                 message = f"each of the loader's {loader.workers} workers yields the same batches"
                 self._report(batch, loader.fetches_at or loader.built_at, message, fix, ECHOES)
         elif self.run.updates - streak.updates >= UPDATES:
-            self._judge(batch, streak, lesson)
+            self._judge(batch, streak, training_batch)
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         for call in paths.training_calls(flow)[:1]:
             if call.batch is not None and call.inputs and call.inputs[0].shape:
@@ -95,7 +101,7 @@ class RepeatedBatch(Rule):
                 small = [o for o in cuts if o.outputs[0].shape[0] <= LARGEST_SHARE * o.inputs[0].shape[0]]
                 self._streaks[call.batch.stack].sliced = [o.site for o in small]
 
-    def _judge(self, batch: Batch, streak: _Streak, lesson: Lesson) -> None:
+    def _judge(self, batch: Batch, streak: _Streak, training_batch: TrainingBatch) -> None:
         loader, message = batch.loader, f"{batch.model.name} is trained on the same batch on every step"
         if loader is not None and streak.fetched >= UPDATES:
             passes = loader.passes - streak.passes
@@ -104,11 +110,11 @@ class RepeatedBatch(Rule):
                 and loader.finished_passes == streak.finished
                 and (loader.batches or 1) + loader.iterable > 1
             ):
-                if frameworks.hands_over(loader.iterated_at, lesson.site):
+                if frameworks.hands_over(loader.iterated_at, training_batch.site):
                     return  # It has been told to, as by Lightning's `overfit_batches`.
                 fix = "make the iterator once, outside the loop, or write `for batch in loader`"
                 self._report(batch, loader.iterated_at, f"{message}: the loader starts over each time", fix, UPDATES)
-            elif loader.delivered - streak.delivered >= 2 * (passes + 1) and lesson.supervision is not None:
+            elif loader.delivered - streak.delivered >= 2 * (passes + 1) and training_batch.loss_targets is not None:
                 fix = "pass the loop's own variables to the model, and check that the dataset uses its index"
                 self._report(batch, batch.site, f"{message}, while the loader moves on", fix, UPDATES)
         taped = next((site for site in streak.sliced if hints.slices_a_batch(site)), None)

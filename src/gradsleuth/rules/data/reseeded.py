@@ -23,15 +23,18 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from gradsleuth.analysis import paths
-from gradsleuth.analysis.flow import Flow
+from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import Reseeded
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import OptimizerBuilt, StateLoaded, Update, WeightsLoaded
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 REPEATS = 3  # With an update between each and the next. Two passes of one step may share their masks on purpose.
 
@@ -53,23 +56,26 @@ class _Repeat:
 
 class Reseeding(Rule):
     name = "data/reseeded"
+    requires = (Component.LOADERS,)
+    uses = (Component.SEEDS,)
+    framework_settings = (FrameworkSetting.TRAINING_DATA,)
     explains = ("data/repeated-batch",)
     needs_updates = REPEATS
 
     def start(self) -> None:
-        self._repeats: Table[tuple[Site | None, str], _Repeat] = Table(_Repeat)
+        self._repeats: BoundedDict[tuple[Site | None, str], _Repeat] = BoundedDict(_Repeat)
         self._found_seed = False
 
-    @hears(OptimizerBuilt, StateLoaded, WeightsLoaded)
+    @on(OptimizerBuilt, StateLoaded, WeightsLoaded)
     def new_run(self, fact: OptimizerBuilt | StateLoaded | WeightsLoaded) -> None:
         self._repeats.clear()
 
-    @hears(Update)
+    @on(Update)
     def updated(self, fact: Update) -> None:
         if fact.optimizer.kind == "LBFGS":  # Its line search needs the same loss on each call.
             self._repeats.clear()
 
-    @hears(Reseeded)
+    @on(Reseeded)
     def seeded(self, fact: Reseeded) -> None:
         repeat = self._repeats[fact.site, fact.library]
         if fact.drawn_for_training and repeat.note(fact.state, self.run.updates) and not self._found_seed:
@@ -77,7 +83,7 @@ class Reseeding(Rule):
             message = f"{fact.library}'s generator is seeded with {fact.seed} again and again, so its draws repeat"
             self._report(fact.site, message, [(site, "called from here") for site in fact.callers[:1]])
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         """A generator of the program's own is seeded by a method that cannot be watched, but its draws can."""
         calls = paths.training_calls(flow)

@@ -21,18 +21,21 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from gradsleuth.analysis import source
-from gradsleuth.facts.batches import Batch, Lesson, Model, Task
-from gradsleuth.facts.findings import Severity
+from gradsleuth.analysis.code import source
+from gradsleuth.facts.base import on
+from gradsleuth.facts.batches import Batch, Model, Task, TrainingBatch
+from gradsleuth.facts.components import Component
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import End, OptimizerBuilt, WeightsLoaded
-from gradsleuth.rules.contract import MOST_MODELS, Rule, Table, hears
+from gradsleuth.rules.base import MAX_MODELS, BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 UPDATES = 4  # In one pass over the data.
 EARLY_CLASSES = 6  # That follow one another, and settle it before a long pass is over.
 RAREST = 8  # Samples outside the commonest class.
 SMALLEST_BATCH = 8  # That is known by its commonest class, so that a small shuffle buffer hides nothing.
 PURITY = 0.7  # Classes of one and a half batches each reach this.
-MOST_LESSONS = 2000
+MAX_LESSONS = 2000
 
 
 @dataclass
@@ -51,17 +54,24 @@ class _Pass:
 
 class SortedByClass(Rule):
     name = "data/sorted-by-class"
+    requires = (Component.LOADERS,)
+    uses = (Component.SAVED_TENSORS,)
+    plots = (PlotKind.LOSS,)
+    framework_settings = (FrameworkSetting.TRAINING_DATA,)
     explains = ("data/uninformative-labels",)
     needs_labels = True
     needs_batches = UPDATES
 
     def start(self) -> None:
-        self._passes: Table[Model, _Pass | None] = Table(lambda: None, MOST_MODELS)
+        self._passes: BoundedDict[Model, _Pass | None] = BoundedDict(lambda: None, MAX_MODELS)
 
-    @hears(Lesson)
-    def learnt(self, lesson: Lesson) -> None:
-        supervision, fed = lesson.supervision, [batch for batch in lesson.batches if batch.digest is not None]
-        if supervision is None or supervision.task is not Task.CLASSES or not supervision.labels or not fed:
+    @on(TrainingBatch)
+    def learnt(self, training_batch: TrainingBatch) -> None:
+        loss_targets, fed = (
+            training_batch.loss_targets,
+            [batch for batch in training_batch.batches if batch.digest is not None],
+        )
+        if loss_targets is None or loss_targets.task is not Task.CLASSES or not loss_targets.labels or not fed:
             return
         batch = fed[-1]
         state = self._passes[batch.model] = self._passes[batch.model] or _Pass(batch)
@@ -73,26 +83,26 @@ class SortedByClass(Rule):
             return
         state.digests.add(batch.digest)
         state.updates.add(self.run.updates)
-        state.counts.update(supervision.labels)
-        labels = supervision.labels
+        state.counts.update(loss_targets.labels)
+        labels = loss_targets.labels
         commonest, count = Counter(labels).most_common(1)[0]
         state.pure += count
         for label in labels if len(labels) < SMALLEST_BATCH else [commonest]:
             if label not in state.runs[-1:]:
                 state.runs.append(label)
         mixed = len(state.runs) > len(set(state.runs)) or len(labels) not in (len(batch.rows), batch.graphs)
-        state.over = mixed or batch.stack != state.batch.stack or len(state.digests) > MOST_LESSONS
+        state.over = mixed or batch.stack != state.batch.stack or len(state.digests) > MAX_LESSONS
         if not state.over and len(state.runs) >= EARLY_CLASSES and len(state.updates) >= 2 * EARLY_CLASSES:
             self._judge(state)
 
-    @hears(OptimizerBuilt, WeightsLoaded)
+    @on(OptimizerBuilt, WeightsLoaded)
     def new_stage(self, _: OptimizerBuilt | WeightsLoaded) -> None:
         """Federated clients and incremental tasks have a class each by design."""
         for state in self._passes.values():
             if state is not None and len(state.runs) < 2:
                 state.over = True
 
-    @hears(End)
+    @on(End)
     def ended(self, _: End) -> None:
         for state in list(self._passes.values()):
             if state is not None and not state.over:

@@ -28,14 +28,16 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gradsleuth.analysis import paths
-from gradsleuth.analysis.flow import Flow
+from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import Backward, End, Ending
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Extent, Value
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 LARGE = 500.0
 TINY = 1e-4  # Of the first predictions. An optimizer's own jitter is larger.
@@ -58,14 +60,15 @@ class _Large:
 
 class TargetScale(Rule):
     name = "data/target-scale"
+    framework_settings = (FrameworkSetting.TRAINING_DATA,)
     explains = ("gradient/exploding", "gradient/vanishing", "numerics/divergence")
     needs_tapes = TAPES
 
     def start(self) -> None:
-        self._outside: Table[Site | None, int] = Table(int)
-        self._large: Table[Site | None, _Large | None] = Table(lambda: None)
+        self._outside: BoundedDict[Site | None, int] = BoundedDict(int)
+        self._large: BoundedDict[Site | None, _Large | None] = BoundedDict(lambda: None)
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         first = flow.tape.site not in self._large
         self._large[flow.tape.site] = self._large[flow.tape.site]
@@ -81,7 +84,7 @@ class TargetScale(Rule):
                     site, target.extent, prediction.extent, wording.origins(site) + related
                 )
 
-    @hears(Backward, End)
+    @on(Backward, End)
     def look(self, fact: Backward | End) -> None:
         if fact.step % 256 if isinstance(fact, Backward) else fact.ending is Ending.STOPPED:
             return
@@ -101,13 +104,13 @@ class TargetScale(Rule):
                 self.withdraw(large.site)
 
     def _harm(self, backward_at: Site | None) -> str | None:
-        course, span, outbreak = (
+        course, span, event = (
             self.run.progress.courses.get(backward_at),
             self.run.loss_span(),
-            self.run.births.outbreak,
+            self.run.non_finite.event,
         )
-        if outbreak is not None and outbreak.victims and outbreak.birth.step < STEPS:
-            return f"the loss overflowed on step {outbreak.birth.step}"
+        if event is not None and event.victims and event.birth.step < STEPS:
+            return f"the loss overflowed on step {event.birth.step}"
         if self.run.step < STEPS:
             return None
         if course is not None and not course.baseline:

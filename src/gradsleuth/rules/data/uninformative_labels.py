@@ -26,20 +26,24 @@ import statistics
 from collections import Counter
 from dataclasses import dataclass, field
 
-from gradsleuth.analysis import hints, paths
-from gradsleuth.analysis.flow import Flow
-from gradsleuth.analysis.progress import Course
-from gradsleuth.facts.batches import Batch, Lesson, Model, Supervision, Task
-from gradsleuth.facts.experiments import KeepLooking, LabelProbe, ProbeLabels
-from gradsleuth.facts.findings import Severity
+from gradsleuth.analysis.code import hints
+from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.analysis.loop.progress import LossCurve
+from gradsleuth.facts.base import on
+from gradsleuth.facts.batches import Batch, LossTargets, Model, Task, TrainingBatch
+from gradsleuth.facts.components import Component
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import Backward
+from gradsleuth.facts.requests import LabelProbe, MeasureMore, ProbeLabels
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import MOST_MODELS, Related, Rule, Table, hears
+from gradsleuth.rules.base import MAX_MODELS, BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting, Related
 
-FEWEST_SAMPLES = 250  # With which a weak dependence would still show.
-MOST_SAMPLES = 50_000
+MIN_SAMPLES = 250  # With which a weak dependence would still show.
+MAX_SAMPLES = 50_000
 CHANCE = 3.0  # Standard deviations, for the best of five predictors.
 CLUSTERED = 0.8  # See `LabelProbe.clustering`. Independent features give 1, and the digits of scikit-learn 0.55.
 CORRELATED = 1.2  # See `LabelProbe.correlation`. Independent features stay within 1.05.
@@ -54,7 +58,7 @@ RELABELLED = 0.25  # Of the samples that come round again.
 @dataclass
 class _Study:
     batch: Batch
-    course: Course
+    course: LossCurve
     labels: dict[int, float] = field(default_factory=dict)
     fresh: list[float] = field(default_factory=list)
     """The losses on batches that were new."""
@@ -67,43 +71,47 @@ class _Study:
 
 class UninformativeLabels(Rule):
     name = "data/uninformative-labels"
+    requires = (Component.LOADERS,)
+    uses = (Component.SAVED_TENSORS,)
+    plots = (PlotKind.LOSS,)
+    framework_settings = (FrameworkSetting.TRAINING_DATA,)
     needs_labels = True
     needs_batches = 8
 
     def start(self) -> None:
-        self._studies: Table[Model, _Study | None] = Table(lambda: None, MOST_MODELS)
-        self._draws: Table[Site | None, list[Site | None]] = Table(list)
+        self._studies: BoundedDict[Model, _Study | None] = BoundedDict(lambda: None, MAX_MODELS)
+        self._draws: BoundedDict[Site | None, list[Site | None]] = BoundedDict(list)
 
-    @hears(Lesson)
-    def learnt(self, lesson: Lesson) -> None:
-        supervision, course = lesson.supervision, self.run.progress.courses.get(lesson.site)
-        if supervision is None or course is None or not supervision.alone or not lesson.batches:
+    @on(TrainingBatch)
+    def learnt(self, training_batch: TrainingBatch) -> None:
+        loss_targets, course = training_batch.loss_targets, self.run.progress.courses.get(training_batch.site)
+        if loss_targets is None or course is None or not loss_targets.alone or not training_batch.batches:
             return
-        batch = next((each for each in reversed(lesson.batches) if each.rows), lesson.batches[0])
+        batch = next((each for each in reversed(training_batch.batches) if each.rows), training_batch.batches[0])
         study = self._studies[batch.model] = self._studies[batch.model] or _Study(batch, course)
         if study.closed:
             return
         study.batch, study.course = batch, course
-        if self._draws.get(lesson.site):
-            self._follow_noise(study, self._draws[lesson.site])
-        one_input = sum(each.tensors for each in lesson.batches if each.rows) == 1
+        if self._draws.get(training_batch.site):
+            self._follow_noise(study, self._draws[training_batch.site])
+        one_input = sum(each.tensors for each in training_batch.batches if each.rows) == 1
         if batch.companion is not None and one_input and batch.shaped_as_delivered:
             self._follow_loaders(study)
-        if supervision.task is Task.NUMBERS and course.lessons <= PLACED_BATCHES:
-            self._follow_place(study, supervision.labels)
-        if one_input and len(batch.rows) == len(supervision.labels) and not study.closed:
-            self._follow_samples(study, supervision)
+        if loss_targets.task is Task.NUMBERS and course.training_batches <= PLACED_BATCHES:
+            self._follow_place(study, loss_targets.labels)
+        if one_input and len(batch.rows) == len(loss_targets.labels) and not study.closed:
+            self._follow_samples(study, loss_targets)
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         draws = _strange_noise(flow)
         self._draws[flow.tape.site] = [] if draws is None else [draw.site for draw in draws]
 
-    @hears(Backward)
+    @on(Backward)
     def passed(self, fact: Backward) -> None:
         """A slow model's calls are no longer followed by the time that its loss can be judged."""
         if fact.step in LOOKS and self._draws.get(fact.site):
-            self.send(KeepLooking(deep=False))
+            self.send(MeasureMore(deep=False))
 
     def _follow_noise(self, study: _Study, sites: list[Site | None]) -> None:
         if study.course.no_better_than_guessing:
@@ -130,27 +138,27 @@ class UninformativeLabels(Rule):
             fix = "check how the batch's targets are joined; PyG offsets every key that contains 'index'"
             self._report(study, message, fix, [], [])
 
-    def _follow_samples(self, study: _Study, supervision: Supervision) -> None:
-        pairs, loader = list(zip(study.batch.rows, supervision.labels, strict=True)), study.batch.loader
+    def _follow_samples(self, study: _Study, loss_targets: LossTargets) -> None:
+        pairs, loader = list(zip(study.batch.rows, loss_targets.labels, strict=True)), study.batch.loader
         known = [study.labels[row] != label for row, label in pairs if row in study.labels]
         study.returns, study.changed = study.returns + len(known), study.changed + sum(known)
         study.labels.update(pairs)
         if 4 * len(known) < len(pairs):
-            study.fresh.append(supervision.loss)
-        study.closed = len(study.labels) > MOST_SAMPLES
+            study.fresh.append(loss_targets.loss)
+        study.closed = len(study.labels) > MAX_SAMPLES
         augmented = loader is not None and loader.finished_passes > 1 and not study.returns
-        if len(study.labels) >= FEWEST_SAMPLES and (augmented or 2 * study.returns >= len(study.labels)):
+        if len(study.labels) >= MIN_SAMPLES and (augmented or 2 * study.returns >= len(study.labels)):
             study.closed = True
             late = study.fresh[len(study.fresh) // 2 :]
             if late and statistics.fmean(late) >= LEARNT * study.course.baseline > 0:
                 self.send(ProbeLabels(study.batch.model))
 
-    @hears(LabelProbe)
+    @on(LabelProbe)
     def probed(self, probe: LabelProbe) -> None:
         study = self._studies[probe.model]
         if study is None or probe.evidence >= CHANCE:
             return
-        if len(study.labels) - max(Counter(study.labels.values()).values()) < FEWEST_SAMPLES / 4:
+        if len(study.labels) - max(Counter(study.labels.values()).values()) < MIN_SAMPLES / 4:
             return  # Too few outside the commonest class.
         files = sorted({site.file for site in study.batch.stack})
         apart = [site for file in files for site in hints.shuffled_apart(file)]

@@ -28,25 +28,30 @@ from __future__ import annotations
 
 from weakref import WeakKeyDictionary
 
-from gradsleuth.facts.batches import Loader, Stream, WorkersStarted
+from gradsleuth.facts.base import on
+from gradsleuth.facts.batches import GeneratorStates, Loader, WorkersStarted
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import OptimizerBuilt
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 
 class WorkersShareSeed(Rule):
     name = "data/workers-share-seed"
+    requires = (Component.LOADERS,)
+    framework_settings = (FrameworkSetting.TRAINING_DATA,)
     explains = ("data/repeated-batch",)
 
     def start(self) -> None:
-        self._earlier: WeakKeyDictionary[Loader, dict[str, Stream]] = WeakKeyDictionary()
+        self._earlier: WeakKeyDictionary[Loader, dict[str, GeneratorStates]] = WeakKeyDictionary()
         self._unseen = False
 
-    @hears(OptimizerBuilt)
+    @on(OptimizerBuilt)
     def new_run(self, fact: OptimizerBuilt) -> None:
         self._earlier.clear()
 
-    @hears(WorkersStarted)
+    @on(WorkersStarted)
     def started(self, fact: WorkersStarted) -> None:
         loader = fact.loader
         self._unseen |= not fact.streams
@@ -65,7 +70,7 @@ class WorkersShareSeed(Rule):
             ):
                 self._report(fact, name, f"the workers draw the same numbers from {name} in every epoch")
 
-    def unable(self) -> str | None:
+    def why_not_checked(self) -> str | None:
         return "the loader's workers are not forked" if self._unseen else None
 
     def _report(self, fact: WorkersStarted, name: str, message: str) -> None:

@@ -28,12 +28,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from gradsleuth.analysis import hints, traffic
+from gradsleuth.analysis.code import device_moves, hints
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Node, Phase, Tape, Transfer
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 TAPES = 3
 WARNING_BYTES = 256  # The host waits for a copy of any size. Less is a temperature or a few mixing weights.
@@ -56,11 +57,11 @@ class GradientCrosses(Rule):
     needs_tapes = TAPES
 
     def start(self) -> None:
-        self._seconds: Table[Site | None, list[float]] = Table(list)
+        self._seconds: BoundedDict[Site | None, list[float]] = BoundedDict(list)
         self._leaves: set[Parameter | None] = set()
         """Of the previous tape. An input that requires a gradient is new on each step, and a weight is not."""
 
-    @hears(Tape)
+    @on(Tape)
     def taped(self, tape: Tape) -> None:
         lasting, self._leaves = self._leaves, {node.parameter for node in tape.nodes}
         for site, crossing in _crossings(tape, lasting).items():
@@ -73,8 +74,10 @@ class GradientCrosses(Rule):
         first, parameters = crossing.transfers[0], crossing.parameters
         whose = wording.names(parameters) if parameters else "what is moved here"
         fix = "if the split between devices is not meant, keep this part of the computation on one"
-        unread = crossing.inputs and not parameters and not traffic.reads_gradients(site, tape.site)
-        mistaken = (bool(parameters) or unread) and first.target == "cpu" and not traffic.speaks_of_offloading(site)
+        unread = crossing.inputs and not parameters and not device_moves.reads_gradients(site, tape.site)
+        mistaken = (
+            (bool(parameters) or unread) and first.target == "cpu" and not device_moves.speaks_of_offloading(site)
+        )
         details = [f"the copy takes {wording.duration(seconds)} a step, and the host waits for it"]
         if mistaken and unread:
             details.append("it ends in a batch that requires a gradient, which the program never reads")

@@ -24,11 +24,12 @@ Good:
 
 from __future__ import annotations
 
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Phase, Tape
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 TAPES = 3  # An evaluation falls into one tape, or two.
 SYNCS = 8  # More than the metrics that one line logs.
@@ -39,9 +40,9 @@ class HostSyncs(Rule):
     needs_tapes = TAPES
 
     def start(self) -> None:
-        self._seconds: Table[Site | None, list[float]] = Table(list)
+        self._seconds: BoundedDict[Site | None, list[float]] = BoundedDict(list)
 
-    @hears(Tape)
+    @on(Tape)
     def taped(self, tape: Tape) -> None:
         waits: dict[Site | None, list[float]] = {}
         for operator in tape.operators:

@@ -26,20 +26,24 @@ from __future__ import annotations
 import ast
 import collections
 
-from gradsleuth.analysis import operands, source
-from gradsleuth.facts.crashes import Crash, Kind, MixedDevices, Variable
+from gradsleuth.analysis.code import operands, source
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
+from gradsleuth.facts.crashes import Crash, MixedDevices, Variable, VariableKind
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Related, Rule, hears
+from gradsleuth.rules.base import Rule
+from gradsleuth.rules.framework_locations import Related
 
 PINNING = "pinning memory does not move it: it only makes the copy faster"
 
 
 class MixedDevicesRule(Rule):
     name = "device/mixed-devices"
+    uses = (Component.CRASHES,)
 
-    @hears(MixedDevices)
+    @on(MixedDevices)
     def crashed(self, fact: MixedDevices) -> None:
         crash = fact.crash
         name, stray, wanted = _stray(crash)
@@ -68,13 +72,13 @@ class MixedDevicesRule(Rule):
             fact, what, stray, wanted, parameter.made_at, fix, _models(fact.crash), [why or "no module was ever moved"]
         )
 
-    def _tensor(self, fact: MixedDevices, origin: operands.Origin, stray: Variable, wanted: str) -> None:
+    def _tensor(self, fact: MixedDevices, origin: operands.VariableOrigin, stray: Variable, wanted: str) -> None:
         binding, frame, name = origin.binding, origin.frame, origin.name
         at, fix = binding.site if binding else stray.made_at, f"move it: {name} = {name}.to(device)"
         related: list[tuple[Site | None, str]] = []
         details = []
         read = operands.mentioned([binding.value]) if binding else []
-        loaders = {path: held for path, held in frame.variables.items() if held.kind is Kind.LOADER}
+        loaders = {path: held for path, held in frame.variables.items() if held.kind is VariableKind.LOADER}
         if binding is not None and (binding.in_loop_head or "next" in read):
             path = next((each for each in read if each in loaders), None)
             built = (
@@ -145,7 +149,7 @@ def _stray(crash: Crash) -> tuple[str, Variable | None, str]:
     return "", None, wanted
 
 
-def _origin(crash: Crash, stray: Variable) -> operands.Origin | None:
+def _origin(crash: Crash, stray: Variable) -> operands.VariableOrigin | None:
     """From the innermost line of the user's: the same tensor if it has a name there, or else one on its device."""
     frames = crash.user_frames
     if not frames:
@@ -167,7 +171,7 @@ def _models(crash: Crash) -> Related:
     for frame in crash.user_frames[::-1]:
         for name in operands.mentioned(operands.parts(frame.site)):
             binding = operands.latest_binding(name, frame.site)
-            if binding is not None and name in frame.variables and frame.variables[name].kind is Kind.MODULE:
+            if binding is not None and name in frame.variables and frame.variables[name].kind is VariableKind.MODULE:
                 return [(binding.site, "the model is built here")]
     return []
 

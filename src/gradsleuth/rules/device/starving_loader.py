@@ -27,11 +27,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gradsleuth.facts import units
+from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import Loader
-from gradsleuth.facts.findings import Severity
+from gradsleuth.facts.components import Component
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import End
-from gradsleuth.facts.timing import Lap, Part
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.facts.timing import StepPart, TimedStep
+from gradsleuth.rules.base import BoundedDict, Rule
 
 LEAST_LAPS = 8
 LEAST_SHARE = 1 / 3  # Of a step. Without the wait, training would be half as fast again.
@@ -47,26 +49,29 @@ class _Waits:
 
 class StarvingLoader(Rule):
     name = "device/starving-loader"
+    requires = (Component.LOADERS,)
+    uses = (Component.TIMING,)
+    plots = (PlotKind.TIME_SPLIT,)
 
     def start(self) -> None:
-        self._loaders: Table[Loader, _Waits] = Table(_Waits)
+        self._loaders: BoundedDict[Loader, _Waits] = BoundedDict(_Waits)
         self._laps, self._seconds = 0, 0.0
 
-    def unable(self) -> str | None:
+    def why_not_checked(self) -> str | None:
         return f"needs {LEAST_LAPS} timed steps, which follow the measured ones" if self._laps < LEAST_LAPS else None
 
-    @hears(Lap)
-    def timed(self, fact: Lap) -> None:
+    @on(TimedStep)
+    def timed(self, fact: TimedStep) -> None:
         self._laps, self._seconds = self._laps + 1, self._seconds + sum(fact.seconds.values())
         for loader, seconds in fact.waits.items():
-            wait = min(seconds, fact.seconds[Part.DATA])  # A device with work in its queue does not wait.
+            wait = min(seconds, fact.seconds[StepPart.DATA])  # A device with work in its queue does not wait.
             self._loaders[loader].seconds += wait
             self._loaders[loader].long += wait >= LEAST_WAIT
         if self._laps & (self._laps - 1) == 0:
             self.judge(fact)
 
-    @hears(End)
-    def judge(self, _: Lap | End) -> None:
+    @on(End)
+    def judge(self, _: TimedStep | End) -> None:
         for loader, waits in self._loaders.items() if self._laps >= LEAST_LAPS else ():
             site, wait, share = (
                 loader.built_at or loader.iterated_at,

@@ -23,25 +23,28 @@ Good:
 
 from __future__ import annotations
 
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.crashes import StateLeftBehind
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import StateLoaded
 from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
 
 
 class OptimizerStateLeftBehind(Rule):
     name = "device/state-left-behind"
+    uses = (Component.CRASHES,)
 
     def start(self) -> None:
         self._loaded_at: Site | None = None
 
-    @hears(StateLoaded)
+    @on(StateLoaded)
     def loaded(self, fact: StateLoaded) -> None:
         self._loaded_at = fact.site
 
-    @hears(StateLeftBehind)
+    @on(StateLeftBehind)
     def crashed(self, fact: StateLeftBehind) -> None:
         self.report(
             Severity.ERROR,

@@ -25,14 +25,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from gradsleuth.analysis import operands, traffic
-from gradsleuth.facts.experiments import KeepLooking
+from gradsleuth.analysis.code import device_moves, operands
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import Backward
+from gradsleuth.facts.requests import MeasureMore
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator, Phase, Tape
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 TAPES = 3
 SPAN = 14  # Steps from the first upload to the latest. A critic, a closure or PPO uses one batch for fewer.
@@ -53,15 +54,15 @@ class UploadedAgain(Rule):
     needs_tapes = TAPES
 
     def start(self) -> None:
-        self._lines: Table[Site | None, _Line] = Table(_Line)
+        self._lines: BoundedDict[Site | None, _Line] = BoundedDict(_Line)
         self._look_at: int | None = None
 
-    @hears(Backward)
+    @on(Backward)
     def passed(self, fact: Backward) -> None:
         if fact.step == self._look_at:
-            self.send(KeepLooking(deep=True))
+            self.send(MeasureMore(deep=True))
 
-    @hears(Tape)
+    @on(Tape)
     def taped(self, tape: Tape) -> None:
         uploads: dict[Site | None, list[Operator]] = {}
         for operator in tape.operators:
@@ -86,11 +87,11 @@ class UploadedAgain(Rule):
         value = max(same, key=lambda each: each.transfer.size if each.transfer else 0).inputs[-1]
         weights = any(each.inputs[-1].parameter is not None and each.inputs[-1].parameter.declared for each in same)
         born = tape.storages[value.storage].born if value.storage is not None else None
-        moved = traffic.moved_names(site)
+        moved = device_moves.moved_names(site)
         binding = operands.latest_binding(moved[0], site) if len(moved) == 1 and site is not None else None
         made_at = tape.operators[born].site if born is not None else binding.site if binding else None
         seconds = sum(transfer.seconds for transfer in transfers)
-        meant = weights or traffic.speaks_of_offloading(site)
+        meant = weights or device_moves.speaks_of_offloading(site)
         self.report(
             Severity.WARNING if size >= WARNING_BYTES and not meant else Severity.NOTE,
             f"the same {wording.size(size)} are uploaded to {transfers[0].target} on every step",

@@ -30,14 +30,15 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis import terms
-from gradsleuth.analysis.flow import UNSEEN, Flow
+from gradsleuth.analysis.graph import terms
+from gradsleuth.analysis.graph.flow import UNSEEN, Flow
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.measurements import MeasuredBackward
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Operator, Value
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 _GATHERS = {
     "c10d.allgather_": "all_gather()",
@@ -63,12 +64,12 @@ class CollectiveCutsGraph(Rule):
     )
 
     def start(self) -> None:
-        self._starved: Table[Site | None, list[Parameter]] = Table(list)
+        self._starved: BoundedDict[Site | None, list[Parameter]] = BoundedDict(list)
 
-    def unable(self) -> str | None:
+    def why_not_checked(self) -> str | None:
         return "no deep step ran" if self.run.ranks.world > 1 and not self.run.deep_steps else None
 
-    @hears(MeasuredBackward)
+    @on(MeasuredBackward)
     def measured(self, _: MeasuredBackward) -> None:
         """Another loss trains them, as a generator's does, whose samples are gathered for its critic."""
         for site, parameters in list(self._starved.items()):
@@ -76,7 +77,7 @@ class CollectiveCutsGraph(Rule):
                 del self._starved[site]
                 self.withdraw(site)
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         gathers = [o for o in flow.operators if o.name in _GATHERS and o.index in flow.parents and o.call is None]
         sent = {o.index: _reached(flow, o.inputs[-1]) & ~UNSEEN for o in gathers if o.inputs}

@@ -27,149 +27,162 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradsleuth.analysis import branches, drift
-from gradsleuth.analysis.drift import Cause, Kind, Parting
+from gradsleuth.analysis.code import branches
+from gradsleuth.analysis.distributed import drift
+from gradsleuth.analysis.distributed.drift import DriftCause, DriftKind, ReplicaDivergence
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.ranks import Compared, Reconciled, Tie
+from gradsleuth.facts.ranks import DdpMembership, SnapshotPair, WeightsAveraged
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 APART = 1e-5  # Relative. Unlike processors round float32 differently, which adds up to this in 10,000 updates.
 
 _AGAIN = "and only then wrap the model in DistributedDataParallel"
 _WORDS = {
-    Kind.ADDED: (
+    DriftKind.ADDED: (
         "was attached after the model was wrapped, so DDP never averages",
         f"finish the model first, {_AGAIN}",
     ),
-    Kind.THAWED: (
+    DriftKind.THAWED: (
         "was frozen when the model was wrapped, so DDP never averages",
         "wrap the model in a new DistributedDataParallel after unfreezing",
     ),
-    Kind.MOVED: (
+    DriftKind.MOVED: (
         "was converted after the model was wrapped, so DDP no longer averages",
         f"move and cast the model first, {_AGAIN}",
     ),
-    Kind.OUTSIDE: (
+    DriftKind.OUTSIDE: (
         "is in no wrapped module, so nothing averages",
         "make it a part of the module that DistributedDataParallel wraps, or wrap it too",
     ),
-    Kind.NO_SYNC: (
+    DriftKind.NO_SYNC: (
         "the optimizer steps after a pass under no_sync(), on gradients that were never averaged",
         "run the last forward and backward pass before each step outside no_sync()",
     ),
-    Kind.BYPASS: (
+    DriftKind.BYPASS: (
         "the forward pass goes round the DistributedDataParallel wrapper, so gradients are not averaged",
         "call the wrapper itself, not the module inside it or one of its methods",
     ),
-    Kind.EXTRA_PASS: (
+    DriftKind.EXTRA_PASS: (
         "DDP averages only the first backward pass after a forward pass, and this is a later one",
         "add the losses up and call backward() once, or call the wrapper before each backward pass",
     ),
-    Kind.HOOK: (
+    DriftKind.HOOK: (
         "this communication hook returns different gradients on each rank",
         "return the result of an all_reduce of the bucket",
     ),
-    Kind.CLIP: ("the ranks clip their gradients differently", "clip on every rank, with the same limit"),
-    Kind.GRADIENT: (
+    DriftKind.CLIP: ("the ranks clip their gradients differently", "clip on every rank, with the same limit"),
+    DriftKind.GRADIENT: (
         "the gradients are changed differently on each rank after they were averaged",
         "make the same change on every rank, or make it a part of the loss",
     ),
-    Kind.LOAD: ("weights are loaded on some ranks only", "load the same checkpoint on every rank"),
-    Kind.LOAD_STATE: ("the optimizer's state is loaded on some ranks only", "load it on every rank"),
-    Kind.START: (
+    DriftKind.LOAD: ("weights are loaded on some ranks only", "load the same checkpoint on every rank"),
+    DriftKind.LOAD_STATE: ("the optimizer's state is loaded on some ranks only", "load it on every rank"),
+    DriftKind.START: (
         "the ranks start from different weights",
         "initialise before wrapping in DistributedDataParallel, or broadcast the weights from rank 0 afterwards",
     ),
-    Kind.SKIP: (
+    DriftKind.SKIP: (
         "some ranks skip an optimizer step that others take",
         "step on every rank or on none; all_reduce the condition if it depends on the batch",
     ),
-    Kind.OPTION: (
+    DriftKind.OPTION: (
         "the optimizer's options differ by rank",
         "set them alike: step a scheduler on every rank, and all_reduce any metric that it follows",
     ),
-    Kind.EDIT: (
+    DriftKind.EDIT: (
         "the gradients agree, and the weights are changed differently on each rank",
         "make every change to the weights on all ranks alike, with the same random numbers",
     ),
-    Kind.MISSED: ("this reduction leaves their gradients out", "reduce the gradient of every trained parameter"),
-    Kind.UNREDUCED: (
+    DriftKind.MISSED: ("this reduction leaves their gradients out", "reduce the gradient of every trained parameter"),
+    DriftKind.UNREDUCED: (
         "the gradients still differ when the optimizer steps, in spite of this reduction",
         "all_reduce each .grad in place, and wait for it, between backward() and step()",
     ),
-    Kind.ALONE: (
+    DriftKind.ALONE: (
         "the data is split between the ranks, and nothing averages their gradients",
         "wrap the model in DistributedDataParallel, and call the wrapper",
     ),
 }
-_OF_A_PARAMETER = (Kind.ADDED, Kind.THAWED, Kind.MOVED, Kind.OUTSIDE)
+_OF_A_PARAMETER = (DriftKind.ADDED, DriftKind.THAWED, DriftKind.MOVED, DriftKind.OUTSIDE)
 # Averaging the weights now and then makes a technique of any of these.
-_UNPROVED = (Kind.NO_SYNC, Kind.BYPASS, Kind.HOOK, Kind.MISSED, Kind.UNREDUCED, Kind.ALONE, Kind.EDIT, *_OF_A_PARAMETER)
-_MISTAKES = (Kind.THAWED, Kind.MOVED)
+_UNPROVED = (
+    DriftKind.NO_SYNC,
+    DriftKind.BYPASS,
+    DriftKind.HOOK,
+    DriftKind.MISSED,
+    DriftKind.UNREDUCED,
+    DriftKind.ALONE,
+    DriftKind.EDIT,
+    *_OF_A_PARAMETER,
+)
+_MISTAKES = (DriftKind.THAWED, DriftKind.MOVED)
 
 
 @dataclass
 class _Course:
-    agreed: Compared | None = None
-    parting: Parting | None = None
-    cause: Cause | None = None
+    agreed: SnapshotPair | None = None
+    parting: ReplicaDivergence | None = None
+    cause: DriftCause | None = None
     judged: bool = False
 
 
-class Drift(Rule):
+class ReplicasDrift(Rule):
     name = "distributed/replicas-drift"
+    uses = (Component.RANKS,)
     explains = ("loop/missing-step", "loop/scheduler-never-stepped", "update/state-lost")
 
     def start(self) -> None:
-        self._courses: Table[tuple[str, bool], _Course] = Table(_Course)
-        self._averaged: Table[str, bool] = Table(bool)
+        self._courses: BoundedDict[tuple[str, bool], _Course] = BoundedDict(_Course)
+        self._averaged: BoundedDict[str, bool] = BoundedDict(bool)
 
-    def unable(self) -> str | None:
+    def why_not_checked(self) -> str | None:
         ranks = self.run.ranks
         if ranks.world > 1 and not ranks.compared:
-            return ranks.obstacle or "no other rank told of an update to the same parameters"
+            return ranks.skip_reason or "no other rank told of an update to the same parameters"
         return None
 
-    @hears(Compared)
-    def compared(self, fact: Compared) -> None:
+    @on(SnapshotPair)
+    def compared(self, fact: SnapshotPair) -> None:
         own = fact.own
         if not own.options and own.updates and fact.peer.updates:
             return  # Of a wrapper, whose optimizers are compared update by update.
         gaps, ties = drift.gaps(fact), {replica.name: replica.tie for replica in own.replicas}
-        for outside in {tie is Tie.OUTSIDE for tie in ties.values()}:
-            apart = {name: gap for name, gap in gaps.items() if (ties[name] is Tie.OUTSIDE) == outside}
+        for outside in {tie is DdpMembership.OUTSIDE for tie in ties.values()}:
+            apart = {name: gap for name, gap in gaps.items() if (ties[name] is DdpMembership.OUTSIDE) == outside}
             self._follow(self._courses[own.track, outside], fact, apart)
 
-    @hears(Reconciled)
-    def reconciled(self, fact: Reconciled) -> None:
+    @on(WeightsAveraged)
+    def reconciled(self, fact: WeightsAveraged) -> None:
         self._averaged[fact.track] = True
         for (track, _), course in self._courses.items():
             if track == fact.track and course.cause is not None and course.cause.kind in _UNPROVED:
                 self.withdraw(course.cause.site)
 
-    def _follow(self, course: _Course, fact: Compared, apart: dict[str, float]) -> None:
+    def _follow(self, course: _Course, fact: SnapshotPair, apart: dict[str, float]) -> None:
         if not apart:
             if course.cause is not None:
                 self.withdraw(course.cause.site)
             self._averaged[fact.own.track] |= course.judged
             course.agreed, course.parting, course.cause, course.judged = fact, None, None, False
         elif course.parting is None:
-            course.parting = Parting(course.agreed, fact, list(apart))
+            course.parting = ReplicaDivergence(course.agreed, fact, list(apart))
         elif not course.judged and max(apart.values()) > APART:
             course.parting.later, course.judged = [fact], True
             course.cause = cause = drift.cause(course.parting)
             if cause is not None and not (self._averaged[fact.own.track] and cause.kind in _UNPROVED):
                 self._report(cause, course.parting, fact, max(apart.values()))
 
-    def _report(self, cause: Cause, parting: Parting, latest: Compared, gap: float) -> None:
+    def _report(self, cause: DriftCause, parting: ReplicaDivergence, latest: SnapshotPair, gap: float) -> None:
         first, second = parting.sides
         parameters = [Parameter(serial, True, name) for serial, name in enumerate(cause.names)]
         reason, fix = _WORDS[cause.kind]
         if cause.kind in _OF_A_PARAMETER:
             reason = f"{cause.names[0]} {reason} its gradient"
-        elif cause.kind is Kind.LOAD and cause.what:
+        elif cause.kind is DriftKind.LOAD and cause.what:
             reason = "the ranks load different weights"
         agreed = 0 if parting.before is None else parting.before.own.step
         exact = parting.before is not None and parting.at.own.number - parting.before.own.number == 1
@@ -179,7 +192,7 @@ class Drift(Rule):
         details = [
             f"ranks {first.rank} and {second.rank} parted {when}, in {wording.names(parameters)}",
             f"by step {latest.own.step}, the weights differ by up to {wording.figure(gap)} of their size",
-            *([cause.what] if cause.kind is Kind.OPTION else []),
+            *([cause.what] if cause.kind is DriftKind.OPTION else []),
         ]
         self.report(
             _severity(cause),
@@ -198,20 +211,28 @@ class Drift(Rule):
         )
 
 
-def _severity(cause: Cause) -> Severity:
+def _severity(cause: DriftCause) -> Severity:
     if cause.may_be_meant:
         return Severity.NOTE
     return Severity.WARNING if cause.kind in _UNPROVED and cause.kind not in _MISTAKES else Severity.ERROR
 
 
-def _related(cause: Cause, parting: Parting) -> list[tuple[Site | None, str]]:
+def _related(cause: DriftCause, parting: ReplicaDivergence) -> list[tuple[Site | None, str]]:
     first, second = parting.sides
     wrapped = (first.wrapped_at, "the model is wrapped here")
     stepped = (first.step_at or second.step_at, "the optimizer steps here")
-    if cause.kind in (Kind.SKIP, Kind.LOAD, Kind.LOAD_STATE, Kind.CLIP, Kind.OPTION, Kind.EDIT, Kind.GRADIENT):
+    if cause.kind in (
+        DriftKind.SKIP,
+        DriftKind.LOAD,
+        DriftKind.LOAD_STATE,
+        DriftKind.CLIP,
+        DriftKind.OPTION,
+        DriftKind.EDIT,
+        DriftKind.GRADIENT,
+    ):
         return [(branches.guard(cause.site), "this decides whether that line runs"), stepped]
-    if cause.kind is Kind.ALONE:
+    if cause.kind is DriftKind.ALONE:
         return [(first.built_at, "this optimizer trains it"), stepped]
-    if cause.kind is Kind.OUTSIDE:
+    if cause.kind is DriftKind.OUTSIDE:
         return [wrapped, (first.built_at, "this optimizer trains it")]
-    return [stepped, wrapped] if cause.kind is Kind.NO_SYNC else [wrapped, stepped]
+    return [stepped, wrapped] if cause.kind is DriftKind.NO_SYNC else [wrapped, stepped]

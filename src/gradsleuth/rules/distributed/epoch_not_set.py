@@ -29,11 +29,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import Loader
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import OptimizerBuilt, Update
 from gradsleuth.facts.ranks import SamplerStarted
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 BATCHES = 2  # Trained on, for a pass to count as an epoch and not as a peek.
 
@@ -52,23 +54,24 @@ class _Epochs:
 
 class EpochNotSet(Rule):
     name = "distributed/epoch-not-set"
+    requires = (Component.LOADERS,)
 
     def start(self) -> None:
-        self._epochs: Table[Loader, _Epochs] = Table(_Epochs, 16)
+        self._epochs: BoundedDict[Loader, _Epochs] = BoundedDict(_Epochs, 16)
 
-    @hears(SamplerStarted)
+    @on(SamplerStarted)
     def started(self, fact: SamplerStarted) -> None:
         if fact.order is not None:
             epochs = self._epochs[fact.loader]
             epochs.latest, epochs.delivered, epochs.trained = fact, fact.loader.delivered, 0
 
-    @hears(OptimizerBuilt)
+    @on(OptimizerBuilt)
     def built(self, _: OptimizerBuilt) -> None:
         """Another training begins, and may well see the data in the order that the last one did."""
         for epochs in self._epochs.values():
             epochs.first = None
 
-    @hears(Update)
+    @on(Update)
     def updated(self, _: Update) -> None:
         for loader, epochs in self._epochs.items():
             latest, fed = epochs.latest, loader.delivered > epochs.delivered

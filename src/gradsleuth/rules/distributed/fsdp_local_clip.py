@@ -31,18 +31,21 @@ from __future__ import annotations
 
 import math
 
-from gradsleuth.analysis.ledger import MEASURING_LIMIT
+from gradsleuth.analysis.loop.ledger import MEASURING_LIMIT
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.measurements import MeasuredClip
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
 
 
 class LocalClip(Rule):
     name = "distributed/fsdp-local-clip"
+    requires = (Component.CLIPPING,)
     needs_steps = 1
 
-    @hears(MeasuredClip)
+    @on(MeasuredClip)
     def clipped(self, fact: MeasuredClip) -> None:
         norm = wording.total(gradient.norm for gradient in fact.before.gradients.values())
         if not fact.by_local_norm or not norm or fact.limit >= MEASURING_LIMIT or self.has_reported(fact.site):

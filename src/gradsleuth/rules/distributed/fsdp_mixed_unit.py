@@ -20,27 +20,30 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis.units import Plan, chosen_by_user, units
+from gradsleuth.analysis.distributed.fsdp_units import UnitPlan, chosen_by_user, units
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
+from gradsleuth.facts.fsdp import Wrapped, WrapRefused
 from gradsleuth.facts.loop import Backward
 from gradsleuth.facts.subjects import Site
-from gradsleuth.facts.wrapping import Wrapped, WrapRefused
-from gradsleuth.rules import wrap_advice
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
+from gradsleuth.rules.distributed import wrap_advice
 
 
 class MixedUnit(Rule):
     name = "distributed/fsdp-mixed-unit"
+    uses = (Component.FSDP_WRAPPING,)
 
     def start(self) -> None:
         self._refused_at: Site | None = None
 
-    @hears(Wrapped, Backward)
+    @on(Wrapped, Backward)
     def went_on(self, _: Wrapped | Backward) -> None:
         """The program has caught the error, and found another way."""
         self.withdraw(self._refused_at)
 
-    @hears(WrapRefused)
+    @on(WrapRefused)
     def refused(self, fact: WrapRefused) -> None:
         found = units(fact.model, chosen_by_user(fact.model))
         by_dtype = [unit for unit in found if unit.mixes_dtypes]
@@ -48,7 +51,7 @@ class MixedUnit(Rule):
         mixed = by_dtype if fact.over_dtypes else by_freezing
         if not mixed:
             return
-        plan = Plan(fact.model, only_dtypes=fact.use_orig_params)
+        plan = UnitPlan(fact.model, only_dtypes=fact.use_orig_params)
         weights = [weight for unit in mixed for weight in unit.weights]
         related: list[tuple[Site | None, str]]
         if fact.over_dtypes:
@@ -67,7 +70,7 @@ class MixedUnit(Rule):
             + wrap_advice.listing(wrap_advice.title(unit.layer) for unit in mixed),
             at=fact.site,
             fix=wrap_advice.how_to_wrap(plan, wrap_advice.variable(fact.site, fact.variable)),
-            related=related[: wrap_advice.MOST_NAMED],
+            related=related[: wrap_advice.MAX_NAMED],
             subjects=[weight.name for weight in weights],
             details=[
                 *wrap_advice.contents(by_freezing, by_dtype=False),

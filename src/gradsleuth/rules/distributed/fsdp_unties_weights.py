@@ -21,21 +21,24 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis.units import Plan, chosen_by_user, units
+from gradsleuth.analysis.distributed.fsdp_units import UnitPlan, chosen_by_user, units
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.wrapping import Layer, Weight, Wrapped
-from gradsleuth.rules import wrap_advice
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.facts.fsdp import FsdpLayer, FsdpWeight, Wrapped
+from gradsleuth.rules.base import Rule
+from gradsleuth.rules.distributed import wrap_advice
 
 
 class UntiesWeights(Rule):
     name = "distributed/fsdp-unties-weights"
+    uses = (Component.FSDP_WRAPPING,)
 
-    @hears(Wrapped)
+    @on(Wrapped)
     def wrapped(self, fact: Wrapped) -> None:
         if fact.model is None or fact.use_orig_params:
             return
-        holders: dict[Weight, list[Layer]] = {}
+        holders: dict[FsdpWeight, list[FsdpLayer]] = {}
         for unit in units(fact.model, chosen_by_user(fact.model)):
             for weight in unit.trainable:
                 holders.setdefault(weight, []).append(unit.layer)
@@ -48,7 +51,7 @@ class UntiesWeights(Rule):
             f"FSDP unties {first.name} from {wrap_advice.listing(first.aliases)}, so that they train apart",
             at=fact.site,
             fix="keep them in one unit: "
-            + wrap_advice.how_to_wrap(Plan(fact.model), wrap_advice.variable(fact.site, fact.variable)),
+            + wrap_advice.how_to_wrap(UnitPlan(fact.model), wrap_advice.variable(fact.site, fact.variable)),
             related=[(first.attached_at, "they are tied here"), (first.made_at, f"{first.name} is made here")],
             subjects=[name for weight in split for name in (weight.name, *weight.aliases)],
             details=[f"each of these units has a copy: {wrap_advice.listing(map(wrap_advice.title, split[first]))}"],

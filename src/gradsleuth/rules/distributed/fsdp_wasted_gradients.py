@@ -21,23 +21,28 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis.units import Plan, Unit, chosen_by_user, units
+from gradsleuth.analysis.distributed.fsdp_units import Unit, UnitPlan, chosen_by_user, units
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
+from gradsleuth.facts.fsdp import Wrapped
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.units import size
-from gradsleuth.facts.wrapping import Wrapped
-from gradsleuth.rules import wrap_advice
-from gradsleuth.rules.contract import MOST_ENTRIES, Rule, Table, hears
+from gradsleuth.rules.base import MAX_ENTRIES, BoundedDict, Rule
+from gradsleuth.rules.distributed import wrap_advice
 
 
 class WastedGradients(Rule):
     name = "distributed/fsdp-wasted-gradients"
+    uses = (Component.FSDP_WRAPPING,)
 
     def start(self) -> None:
-        self._mixed: Table[Site | None, Table[str, Unit | None]] = Table(lambda: Table(lambda: None, 4 * MOST_ENTRIES))
+        self._mixed: BoundedDict[Site | None, BoundedDict[str, Unit | None]] = BoundedDict(
+            lambda: BoundedDict(lambda: None, 4 * MAX_ENTRIES)
+        )
         """One line may wrap many blocks, one at a time."""
 
-    @hears(Wrapped)
+    @on(Wrapped)
     def wrapped(self, fact: Wrapped) -> None:
         if fact.model is None:
             return
@@ -53,7 +58,7 @@ class WastedGradients(Rule):
         wasted = sum(weight.size for weight in frozen) // fact.ranks
         needed = sum(weight.size for unit in mixed for weight in unit.trainable) // fact.ranks
         largest = max(sum(weight.count for weight in unit.frozen) for unit in mixed)
-        plan = Plan(fact.model)
+        plan = UnitPlan(fact.model)
         left = sum(weight.size for unit in plan.mixed for weight in unit.frozen)
         helps = left < sum(weight.size for unit in new for weight in unit.frozen)
         self.report(

@@ -30,42 +30,45 @@ from __future__ import annotations
 
 import os
 
-from gradsleuth.analysis import branches, source
+from gradsleuth.analysis.code import branches, source
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.ranks import RollCall, State, WaitEnded, Whereabouts, phrase
+from gradsleuth.facts.ranks import HangReport, RankState, RankStatus, WaitEnded, phrase
 from gradsleuth.facts.subjects import Site
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
 
-MOST_PARTIES = 6  # Groups of ranks in the same place that are spelled out.
+MAX_PARTIES = 6  # Groups of ranks in the same place that are spelled out.
 
-_FAILED = (State.TIMED_OUT, State.CUT_OFF)
-_WAITING = (State.WAITING, *_FAILED)
-_GONE = {State.FINISHED: "finished", State.STOPPED: "been stopped", State.CRASHED: "crashed"}
+_FAILED = (RankState.TIMED_OUT, RankState.CUT_OFF)
+_WAITING = (RankState.WAITING, *_FAILED)
+_GONE = {RankState.FINISHED: "finished", RankState.STOPPED: "been stopped", RankState.CRASHED: "crashed"}
 _SAME_CALLS = "make every rank call the same collectives in the same order, and take the same number of steps"
 
-Party = list[Whereabouts]
+Party = list[RankStatus]
 
 
 class Hang(Rule):
     name = "distributed/hang"
+    uses = (Component.RANKS,)
 
     def _key(self, site: Site | None) -> str:
         """One hang is one finding, from whichever rank it is seen."""
         return self.name
 
-    @hears(WaitEnded)
+    @on(WaitEnded)
     def ended(self, _: WaitEnded) -> None:
         self.withdraw(None)
 
-    @hears(RollCall)
-    def called(self, roll: RollCall) -> None:
+    @on(HangReport)
+    def called(self, roll: HangReport) -> None:
         own, failed = roll.own, roll.own.state in _FAILED
-        if failed and any(other.state in (State.CRASHED, State.STOPPED) for other in roll.others):
+        if failed and any(other.state in (RankState.CRASHED, RankState.STOPPED) for other in roll.others):
             return  # That rank's own error is the cause.
         lost = _lost(roll)
         parties: dict[object, Party] = {}
         for each in sorted([own, *roll.others], key=lambda each: each.rank):
-            state = State.WAITING if each.state in _WAITING else each.state
+            state = RankState.WAITING if each.state in _WAITING else each.state
             place = [(os.path.basename(site.file), site.line) for site in each.stack]
             parties.setdefault((each.rank in lost, state, each.call, each.step, *place), []).append(each)
         groups = sorted(parties.values(), key=lambda party: (_is_absent(party, lost), not _is_by_rank(party)))
@@ -73,8 +76,8 @@ class Hang(Rule):
         severity, reason, fix = _verdict(roll, lost, groups, absent)
         call = f"{phrase(_ranks(waiting))} {'waits' if len(waiting) == 1 else 'wait'} in {waiting[0].call}"
         unheard = lost - {other.rank for other in roll.others}
-        others = [*absent, *(party for party in groups[1:] if not _is_absent(party, lost))][: MOST_PARTIES - 1]
-        ending = {State.TIMED_OUT: "timed out", State.CUT_OFF: "lost its connection"}.get(own.state)
+        others = [*absent, *(party for party in groups[1:] if not _is_absent(party, lost))][: MAX_PARTIES - 1]
+        ending = {RankState.TIMED_OUT: "timed out", RankState.CUT_OFF: "lost its connection"}.get(own.state)
         self.report(
             Severity.ERROR if failed else severity,
             f"{call}, and {reason}",
@@ -100,15 +103,15 @@ class Hang(Rule):
         )
 
 
-def _lost(roll: RollCall) -> set[int]:
+def _lost(roll: HangReport) -> set[int]:
     """A connection closes when a process ends, and one that ends in good order says so first."""
-    explained = any(other.state in (State.FINISHED, State.TIMED_OUT) for other in roll.others)
-    unaccounted = {other.rank for other in roll.others if other.state in (State.RUNNING, State.WAITING)}
-    alone = roll.own.state is State.CUT_OFF and not explained and len(unaccounted) == 1
+    explained = any(other.state in (RankState.FINISHED, RankState.TIMED_OUT) for other in roll.others)
+    unaccounted = {other.rank for other in roll.others if other.state in (RankState.RUNNING, RankState.WAITING)}
+    alone = roll.own.state is RankState.CUT_OFF and not explained and len(unaccounted) == 1
     return roll.silent | (unaccounted if alone else set())
 
 
-def _verdict(roll: RollCall, lost: set[int], groups: list[Party], absent: list[Party]) -> tuple[Severity, str, str]:
+def _verdict(roll: HangReport, lost: set[int], groups: list[Party], absent: list[Party]) -> tuple[Severity, str, str]:
     killed = "find out why that process ended or froze: look for an out-of-memory kill or a failed machine"
     if roll.store_lost:
         return Severity.WARNING, "the store does not answer, so the process that hosts it has very likely ended", killed
@@ -118,7 +121,7 @@ def _verdict(roll: RollCall, lost: set[int], groups: list[Party], absent: list[P
         if party[0].state in _GONE:
             verb = "has" if len(party) == 1 else "have"
             return Severity.ERROR, f"{phrase(_ranks(party))} {verb} {_GONE[party[0].state]}", _SAME_CALLS
-    if roll.own.state is State.CUT_OFF and not any(other.state is State.TIMED_OUT for other in roll.others):
+    if roll.own.state is RankState.CUT_OFF and not any(other.state is RankState.TIMED_OUT for other in roll.others):
         return Severity.ERROR, "another rank died without a word", killed
     if absent:
         late = [rank for party in absent for rank in _ranks(party)]

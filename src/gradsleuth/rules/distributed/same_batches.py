@@ -23,12 +23,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from gradsleuth.analysis import branches, source
-from gradsleuth.facts.batches import Batch, Lesson
+from gradsleuth.analysis.code import branches, source
+from gradsleuth.facts.base import on
+from gradsleuth.facts.batches import Batch, TrainingBatch
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.ranks import Compared, Deed, SamplerStarted
+from gradsleuth.facts.ranks import RankEventKind, SamplerStarted, SnapshotPair
 from gradsleuth.facts.subjects import Site
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 UPDATES = 6  # In a row. Two shuffles of a tiny dataset can agree on a batch or two.
 
@@ -43,29 +45,31 @@ class _Streak:
 
 class SameBatches(Rule):
     name = "distributed/same-batches"
+    requires = (Component.LOADERS,)
+    uses = (Component.RANKS,)
 
     def start(self) -> None:
-        self._streaks: Table[str, _Streak] = Table(_Streak)
-        self._batches: Table[int, Batch | None] = Table(lambda: None, 32)
-        self._samplers: Table[Site | None, Site | None] = Table(lambda: None)
+        self._streaks: BoundedDict[str, _Streak] = BoundedDict(_Streak)
+        self._batches: BoundedDict[int, Batch | None] = BoundedDict(lambda: None, 32)
+        self._samplers: BoundedDict[Site | None, Site | None] = BoundedDict(lambda: None)
         self._seen = 0
 
-    def unable(self) -> str | None:
+    def why_not_checked(self) -> str | None:
         if self.run.ranks.world > 1 and self._seen < UPDATES:
-            return self.run.ranks.obstacle or f"needs {UPDATES} batches that can be compared with another rank's"
+            return self.run.ranks.skip_reason or f"needs {UPDATES} batches that can be compared with another rank's"
         return None
 
-    @hears(Lesson)
-    def learnt(self, lesson: Lesson) -> None:
-        if self.run.ranks.world > 1 and lesson.batches:
-            self._batches[lesson.step] = lesson.batches[0]
+    @on(TrainingBatch)
+    def learnt(self, training_batch: TrainingBatch) -> None:
+        if self.run.ranks.world > 1 and training_batch.batches:
+            self._batches[training_batch.step] = training_batch.batches[0]
 
-    @hears(SamplerStarted)
+    @on(SamplerStarted)
     def sampling(self, fact: SamplerStarted) -> None:
         self._samplers[fact.loader.built_at] = fact.built_at
 
-    @hears(Compared)
-    def compared(self, fact: Compared) -> None:
+    @on(SnapshotPair)
+    def compared(self, fact: SnapshotPair) -> None:
         own, peer, streak = fact.own, fact.peer, self._streaks[fact.own.track]
         if own.batch is None or peer.batch is None:
             return
@@ -74,8 +78,8 @@ class SameBatches(Rule):
             streak.ever_differed = True
             while streak.reported_at:
                 self.withdraw(streak.reported_at.pop())
-        averages = own.wrapped_at is not None or own.event(Deed.REDUCE) is not None
-        if streak.ever_differed or streak.reported_at or not averages or own.event(Deed.SPLIT_MODEL):
+        averages = own.wrapped_at is not None or own.event(RankEventKind.REDUCE) is not None
+        if streak.ever_differed or streak.reported_at or not averages or own.event(RankEventKind.SPLIT_MODEL):
             return
         streak.digests = [*streak.digests[1 - UPDATES :], own.batch]
         streak.same_loss &= own.loss is not None and own.loss == peer.loss
@@ -85,7 +89,7 @@ class SameBatches(Rule):
         if batch is not None and len(streak.digests) == UPDATES and (streak.same_loss or dealt):
             streak.reported_at.append(self._report(fact, batch, streak.same_loss))
 
-    def _report(self, fact: Compared, batch: Batch, same_loss: bool) -> Site | None:
+    def _report(self, fact: SnapshotPair, batch: Batch, same_loss: bool) -> Site | None:
         loader, ranks = batch.loader, sorted((fact.own.rank, fact.peer.rank))
         seeds = (s for s in branches.matching(batch.site, r"seed\w*\(") if not branches.BY_RANK.search(source.line(s)))
         seeded = (max(seeds, default=None), "every rank gets this seed")

@@ -23,10 +23,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.ranks import Compared, Deed
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
+from gradsleuth.facts.findings import PlotKind, Severity
+from gradsleuth.facts.ranks import RankEventKind, SnapshotPair
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 FIRST_UPDATE = 12  # Before it, most of the time is our own measuring, and the program's warming up.
 STRETCHES = 5  # In a row, between snapshots. A checkpoint or a busy machine slows one or two.
@@ -36,27 +38,29 @@ SECONDS = 0.02  # For each update: more than the scheduler of a busy machine tak
 
 @dataclass
 class _Lag:
-    start: Compared | None = None
-    latest: Compared | None = None
+    start: SnapshotPair | None = None
+    latest: SnapshotPair | None = None
     stretches: int = 0
     """In a row, in which this rank was the slower."""
 
 
 class Straggler(Rule):
     name = "distributed/straggler"
+    uses = (Component.RANKS,)
+    plots = (PlotKind.TIME_BY_RANK,)
 
     def start(self) -> None:
-        self._lags: Table[str, _Lag] = Table(_Lag)
+        self._lags: BoundedDict[str, _Lag] = BoundedDict(_Lag)
 
-    def unable(self) -> str | None:
+    def why_not_checked(self) -> str | None:
         if self.run.ranks.world > 1 and not self._lags:
-            return self.run.ranks.obstacle or f"needs more than {FIRST_UPDATE} updates in step with another rank"
+            return self.run.ranks.skip_reason or f"needs more than {FIRST_UPDATE} updates in step with another rank"
         return None
 
-    @hears(Compared)
-    def compared(self, fact: Compared) -> None:
+    @on(SnapshotPair)
+    def compared(self, fact: SnapshotPair) -> None:
         own = fact.own
-        if not own.options or own.number < FIRST_UPDATE or not (own.wrapped_at or own.event(Deed.REDUCE)):
+        if not own.options or own.number < FIRST_UPDATE or not (own.wrapped_at or own.event(RankEventKind.REDUCE)):
             return
         lag = self._lags[own.track]
         previous, lag.latest = lag.latest, fact
@@ -81,7 +85,7 @@ class Straggler(Rule):
             )
 
 
-def _behind(start: Compared, end: Compared) -> tuple[float, float]:
+def _behind(start: SnapshotPair, end: SnapshotPair) -> tuple[float, float]:
     """For each update: how much longer this rank was busy than the other, and how long it took in all."""
     updates = end.own.number - start.own.number
     extra = (end.own.busy - start.own.busy) - (end.peer.busy - start.peer.busy)

@@ -44,21 +44,25 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis import branches
-from gradsleuth.facts.findings import Severity
+from gradsleuth.analysis.code import branches
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.ranks import ReductionUnfinished
 from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
 
 _SEARCH = "pass find_unused_parameters=True"
 
 
-class UnusedParameters(Rule):
+class DdpUnusedParameters(Rule):
     name = "distributed/unused-parameters"
+    uses = (Component.RANKS,)
+    plots = (PlotKind.GRADIENTS,)
     explains = ("gradient/unused-parameters", "distributed/replicas-drift")
 
-    @hears(ReductionUnfinished)
+    @on(ReductionUnfinished)
     def raised(self, fact: ReductionUnfinished) -> None:
         at, reason, fix, used_at = _explain(fact)
         self.report(

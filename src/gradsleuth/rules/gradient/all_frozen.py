@@ -19,37 +19,41 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis import frameworks, source
-from gradsleuth.analysis.ledger import Spent
-from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.measurements import Gap, MeasuredBackward
+from gradsleuth.analysis.code import frameworks, source
+from gradsleuth.analysis.loop.ledger import GradientsApplied
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
+from gradsleuth.facts.measurements import MeasuredBackward, SamplingGap
 from gradsleuth.facts.subjects import Optimizer
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 UPDATES = 3  # Once may be the seam between two phases of training.
 
 
 class AllFrozen(Rule):
     name = "gradient/all-frozen"
+    plots = (PlotKind.GRADIENTS,)
+    framework_settings = (FrameworkSetting.LOSS,)
     explains = ("update/not-in-optimizer", "loop/clip-without-effect")
     needs_updates = UPDATES + 1
 
     def start(self) -> None:
-        self._suspects: list[Spent] = []
-        self._strikes: Table[Optimizer, int] = Table(int)
+        self._suspects: list[GradientsApplied] = []
+        self._strikes: BoundedDict[Optimizer, int] = BoundedDict(int)
 
-    @hears(Gap)
-    def gap(self, _: Gap) -> None:
+    @on(SamplingGap)
+    def gap(self, _: SamplingGap) -> None:
         self._suspects = []
 
-    @hears(Spent)
-    def spent(self, fact: Spent) -> None:
+    @on(GradientsApplied)
+    def spent(self, fact: GradientsApplied) -> None:
         changes = fact.update.changes.values()
         if fact.passes and not any(change.trainable or change.moved for change in changes):
             self._suspects = [*self._suspects[-UPDATES:], fact]
 
-    @hears(MeasuredBackward)
+    @on(MeasuredBackward)
     def passed(self, _: MeasuredBackward) -> None:
         """By the next pass, every optimizer has had its turn with the last."""
         suspects, self._suspects = self._suspects, []

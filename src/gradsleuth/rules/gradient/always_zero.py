@@ -26,15 +26,17 @@ from __future__ import annotations
 import math
 from weakref import WeakKeyDictionary
 
-from gradsleuth.analysis import nodes as graph
-from gradsleuth.analysis.flow import Flow
-from gradsleuth.facts.experiments import KeepLooking
-from gradsleuth.facts.findings import Severity
+from gradsleuth.analysis.graph import nodes as graph
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.measurements import MeasuredBackward, MeasuredUpdate
+from gradsleuth.facts.requests import MeasureMore
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Node
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 UPDATES = 8  # A chain of zero-initialised layers wakes one layer on each update.
 NARROWEST = 8  # Units. In a narrower layer, all can start switched off by chance.
@@ -48,6 +50,8 @@ _STAIRCASES = ("Round", "Floor", "Ceil", "Sign", "Trunc")
 
 class AlwaysZero(Rule):
     name = "gradient/always-zero"
+    plots = (PlotKind.GRADIENTS,)
+    framework_settings = (FrameworkSetting.LOSS,)
     explains = ("gradient/vanishing",)
     needs_tapes = 1
     needs_updates = UPDATES
@@ -57,7 +61,7 @@ class AlwaysZero(Rule):
         """Updates for which each has had only zeros."""
         self._blamed: WeakKeyDictionary[Parameter, Site | None] = WeakKeyDictionary()
 
-    @hears(MeasuredBackward)
+    @on(MeasuredBackward)
     def passed(self, fact: MeasuredBackward) -> None:
         for parameter in fact.written:
             gradient = fact.after.gradients.get(parameter)
@@ -68,7 +72,7 @@ class AlwaysZero(Rule):
                 if parameter in self._blamed:
                     self.withdraw(self._blamed.pop(parameter))
 
-    @hears(MeasuredUpdate)
+    @on(MeasuredUpdate)
     def updated(self, fact: MeasuredUpdate) -> None:
         ripe = False
         for parameter in list(self._zeros):
@@ -77,9 +81,9 @@ class AlwaysZero(Rule):
                 self._zeros[parameter] += 1
                 ripe |= self._zeros[parameter] == UPDATES
         if ripe:
-            self.send(KeepLooking(deep=True))
+            self.send(MeasureMore(deep=True))
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         nodes = flow.tape.nodes
         dead = {p for p, updates in self._zeros.items() if updates >= UPDATES and p not in self._blamed}

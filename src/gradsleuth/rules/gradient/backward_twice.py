@@ -26,21 +26,26 @@ from __future__ import annotations
 
 import ast
 
-from gradsleuth.analysis import frameworks, operands, source
+from gradsleuth.analysis.code import frameworks, operands, source
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.crashes import FreedGraph
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 
 class BackwardTwice(Rule):
     name = "gradient/backward-twice"
+    uses = (Component.CRASHES,)
+    framework_settings = (FrameworkSetting.LOSS,)
     explains = ("memory/graphs-kept",)
 
-    @hears(FreedGraph)
+    @on(FreedGraph)
     def crashed(self, fact: FreedGraph) -> None:
-        saver, again = fact.saver, fact.crash.site
+        failed_node, again = fact.failed_node, fact.crash.site
         name, bound_at = _bridge(fact)
         same_line = fact.freed_at == again
         if fact.same_loss and same_line:
@@ -56,8 +61,8 @@ class BackwardTwice(Rule):
             fix = "detach it for the loss that is not to train it, add the losses up, or retain the graph in the first"
         if not same_line and frameworks.hands_over(again):
             bound_at, fix = fact.freed_at, "only return the loss: the framework calls backward() and step() itself"
-        saved_at = saver.site or _named_by(saver.name, again)
-        saved = f"{saver.name} saved a tensor here" + (", it seems" if saver.inferred else "")
+        saved_at = failed_node.site or _named_by(failed_node.name, again)
+        saved = f"{failed_node.name} saved a tensor here" + (", it seems" if failed_node.inferred else "")
         self.report(
             Severity.ERROR,
             message,
@@ -65,10 +70,10 @@ class BackwardTwice(Rule):
             fix=fix,
             related=[(fact.freed_at, "this pass freed the graph"), (again, "this pass raised"), (saved_at, saved)],
             details=[
-                f"{saver.name}, from {wording.line(saved_at)} in step {max(saver.step, 1)}, needs a tensor that "
+                f"{failed_node.name}, from {wording.line(saved_at)} in step {max(failed_node.step, 1)}, needs a tensor that "
                 f"{wording.line(fact.freed_at)} has freed"
             ],
-            evidence={"node": saver.name, "made_in_step": saver.step, "carried_by": name},
+            evidence={"node": failed_node.name, "made_in_step": failed_node.step, "carried_by": name},
         )
 
 

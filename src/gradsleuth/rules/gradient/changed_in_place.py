@@ -26,38 +26,43 @@ from __future__ import annotations
 
 import ast
 
-from gradsleuth.analysis import operands, source
-from gradsleuth.facts.crashes import ChangedInPlace
+from gradsleuth.analysis.code import operands, source
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
+from gradsleuth.facts.crashes import SavedTensorChanged
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import Update
 from gradsleuth.facts.subjects import Optimizer, Site
 from gradsleuth.facts.tape import Phase
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import MOST_MODELS, Rule, Table, hears
+from gradsleuth.rules.base import MAX_MODELS, BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 
-class SavedTensorChanged(Rule):
+class ChangedInPlace(Rule):
     name = "gradient/changed-in-place"
+    uses = (Component.SAVED_TENSORS, Component.CRASHES)
+    framework_settings = (FrameworkSetting.LOSS,)
     explains = ("memory/graphs-kept", "memory/state-not-detached")
 
     def start(self) -> None:
-        self._steps: Table[int, Site | None] = Table(lambda: None, MOST_MODELS)
+        self._steps: BoundedDict[int, Site | None] = BoundedDict(lambda: None, MAX_MODELS)
 
-    @hears(Update)
+    @on(Update)
     def updated(self, fact: Update) -> None:
         self._steps[fact.optimizer.serial] = fact.site
 
-    @hears(ChangedInPlace)
-    def crashed(self, fact: ChangedInPlace) -> None:
-        saver, write, parameter = fact.saver, fact.write, fact.parameter
+    @on(SavedTensorChanged)
+    def crashed(self, fact: SavedTensorChanged) -> None:
+        failed_node, write, parameter = fact.failed_node, fact.write, fact.parameter
         names = _names(fact)
         what = parameter.name if parameter else names[0] if names else f"a tensor of {wording.shape(fact.shape)}"
-        saved_at = saver.site or _binding(fact, names)
+        saved_at = failed_node.site or _binding(fact, names)
         stepped_at = self._stepped_at(parameter.optimizers if parameter else [])
         built_at, inferred = None, False
         if stepped_at is not None and (write is None or write.phase is Phase.OPTIMIZER):
             at, how = write.site if write else stepped_at, "this optimizer step"
-            old = saver.step <= self.run.step
+            old = failed_node.step <= self.run.step
             fix = "step only after every backward() through this forward pass"
             fix += ", or detach what is carried over from it" if old else ", or run it again"
         else:
@@ -65,8 +70,8 @@ class SavedTensorChanged(Rule):
             how = f"{wording.operator(write.operator)}_" if write else "this line" if at else "something"
             fix = "make a new tensor instead: x = x + y, inplace=False, or .clone() before the change"
             built_at = wording.built_at(write.within) if write and write.within and write.within.builtin else None
-        details = [f"{saver.name} saved it on {wording.line(saved_at)}, and needs the values that it had then"]
-        if inferred or saver.inferred:
+        details = [f"{failed_node.name} saved it on {wording.line(saved_at)}, and needs the values that it had then"]
+        if inferred or failed_node.inferred:
             details.append("this step was not taped, so the lines are inferred from other steps and the program's text")
         self.report(
             Severity.ERROR,
@@ -79,26 +84,26 @@ class SavedTensorChanged(Rule):
                 (fact.crash.site, "this pass raised"),
             ],
             details=details,
-            evidence={"node": saver.name, "shape": wording.shape(fact.shape), "inferred": inferred},
+            evidence={"node": failed_node.name, "shape": wording.shape(fact.shape), "inferred": inferred},
         )
 
     def _stepped_at(self, optimizers: list[Optimizer]) -> Site | None:
         return next(filter(None, (self._steps.get(optimizer.serial) for optimizer in optimizers)), None)
 
 
-def _names(fact: ChangedInPlace) -> list[str]:
+def _names(fact: SavedTensorChanged) -> list[str]:
     held = (pair for frame in fact.crash.user_frames for pair in frame.variables.items())
     return sorted({path for path, each in held if fact.storage is not None and each.storage == fact.storage}, key=len)
 
 
-def _binding(fact: ChangedInPlace, names: list[str]) -> Site | None:
+def _binding(fact: SavedTensorChanged, names: list[str]) -> Site | None:
     """A function that saves its result is on the line that first names it."""
-    function = fact.saver.name.partition("Backward")[0].lower()
+    function = fact.failed_node.name.partition("Backward")[0].lower()
     found = (each for frame in fact.crash.user_frames for name in names for each in operands.bindings(name, frame.site))
     return next((each.site for each in found if function in ast.unparse(each.value).replace("_", "").lower()), None)
 
 
-def _in_place_line(fact: ChangedInPlace, names: list[str], saved_at: Site | None) -> Site | None:
+def _in_place_line(fact: SavedTensorChanged, names: list[str], saved_at: Site | None) -> Site | None:
     """A statement that writes to one of the tensor's names, and that did not run while all was well."""
     known = {name.partition("[")[0].rpartition(".")[2] for name in names}
     nearby = {

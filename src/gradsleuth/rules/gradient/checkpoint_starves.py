@@ -24,23 +24,27 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis.flow import Kind
-from gradsleuth.analysis.starvation import UPDATES, Fed, Starved
-from gradsleuth.facts.findings import Severity
+from gradsleuth.analysis.graph.flow import CutKind
+from gradsleuth.analysis.loop.missing_gradients import UPDATES, GradientMissing, GradientRestored
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 
 class CheckpointStarves(Rule):
     name = "gradient/checkpoint-starves-parameters"
+    plots = (PlotKind.GRADIENTS,)
+    framework_settings = (FrameworkSetting.CHECKPOINTING,)
     explains = ("gradient/unused-parameters", "gradient/dead-term")
     needs_tapes = 1
     needs_updates = UPDATES
 
-    @hears(Starved)
-    def starved(self, fact: Starved) -> None:
+    @on(GradientMissing)
+    def starved(self, fact: GradientMissing) -> None:
         cut = fact.blame.cut
-        if cut.kind is Kind.CHECKPOINT:
+        if cut.kind is CutKind.CHECKPOINT:
             self.report(
                 Severity.ERROR,
                 f"reentrant checkpointing leaves {wording.names(fact.parameters)} without a gradient",
@@ -55,6 +59,6 @@ class CheckpointStarves(Rule):
                 evidence={"parameters": len(fact.parameters), "updates": fact.updates},
             )
 
-    @hears(Fed)
-    def fed(self, fact: Fed) -> None:
+    @on(GradientRestored)
+    def fed(self, fact: GradientRestored) -> None:
         self.withdraw(fact.cut.site)

@@ -41,14 +41,16 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis import nodes as graph
-from gradsleuth.analysis.flow import ESCAPES, STAIRCASES, Flow
-from gradsleuth.facts.experiments import AuditBackward, BackwardAudit
+from gradsleuth.analysis.graph import nodes as graph
+from gradsleuth.analysis.graph.flow import ESCAPES, STAIRCASES, Flow
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
+from gradsleuth.facts.requests import AuditBackward, BackwardAudit
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import CustomBackward, CustomCall, Tape
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 ERROR = 0.15  # Relative. Approximations in use, such as the adjoint of a coarse ODE solver, stay below this.
 EPSILONS = 32  # Of the coarsest dtype, for rounding that builds up over a sum.
@@ -62,6 +64,7 @@ _COMPARISONS = frozenset({"gt", "ge", "lt", "le"})
 
 class CustomBackwardWrong(Rule):
     name = "gradient/custom-backward"
+    framework_settings = (FrameworkSetting.LOSS,)
     explains = (
         "numerics/born-in-backward",
         "numerics/divergence",
@@ -74,15 +77,15 @@ class CustomBackwardWrong(Rule):
     needs_tapes = AUDITS
 
     def start(self) -> None:
-        self._strikes: Table[Site | None, int] = Table(int)
-        self._obstacles: Table[str, str] = Table(str)
-        self._audited: Table[str, bool] = Table(bool)
+        self._strikes: BoundedDict[Site | None, int] = BoundedDict(int)
+        self._obstacles: BoundedDict[str, str] = BoundedDict(str)
+        self._audited: BoundedDict[str, bool] = BoundedDict(bool)
 
-    def unable(self) -> str | None:
-        reasons = [f"{name}: {obstacle}" for name, obstacle in self._obstacles.items() if not self._audited[name]]
-        return "; ".join(reasons) or super().unable()
+    def why_not_checked(self) -> str | None:
+        reasons = [f"{name}: {skip_reason}" for name, skip_reason in self._obstacles.items() if not self._audited[name]]
+        return "; ".join(reasons) or super().why_not_checked()
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         nodes = flow.tape.nodes
         if not any(n.parameter and n.parameter.training and self.run.is_trained(n.parameter) for n in nodes):
@@ -100,11 +103,11 @@ class CustomBackwardWrong(Rule):
             elif not reshapes:
                 self.send(AuditBackward(call))
 
-    @hears(BackwardAudit)
+    @on(BackwardAudit)
     def audited(self, audit: BackwardAudit) -> None:
         call, worst = audit.call, audit.worst
-        if audit.obstacle:
-            self._obstacles[call.name] = audit.obstacle
+        if audit.skip_reason:
+            self._obstacles[call.name] = audit.skip_reason
             return
         self._audited[call.name] = True
         quantises = not _QUANTISERS.isdisjoint(name.rstrip("_") for name in audit.forward_operators)

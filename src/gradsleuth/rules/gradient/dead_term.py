@@ -27,18 +27,20 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-from gradsleuth.analysis import terms
-from gradsleuth.analysis.flow import ESCAPES, UNSEEN, Cut, Flow, Kind
-from gradsleuth.analysis.terms import Term
-from gradsleuth.facts.findings import Severity
+from gradsleuth.analysis.graph import terms
+from gradsleuth.analysis.graph.flow import ESCAPES, UNSEEN, Cut, CutKind, Flow
+from gradsleuth.analysis.graph.terms import Term
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 TAPES = 2  # For a cut that the tape shows.
 GUESSED_TAPES = 3  # For a number that passed through Python: any two points lie on a line.
-MOST_CUTS = 16  # Behind one term. A penalty over all parameters has one for each.
+MAX_CUTS = 16  # Behind one term. A penalty over all parameters has one for each.
 TOLERANCE = 1e-3  # Relative. Far above float32 rounding, and far below chance.
 
 
@@ -52,14 +54,16 @@ class _Series:
 
 class DeadTerm(Rule):
     name = "gradient/dead-term"
+    plots = (PlotKind.GRADIENTS,)
+    framework_settings = (FrameworkSetting.LOSS,)
     explains = ("gradient/always-zero", "gradient/unused-parameters")
     needs_tapes = GUESSED_TAPES
 
     def start(self) -> None:
-        self._seen: Table[Site | None, int] = Table(int)
-        self._series: Table[tuple[Site | None, int], _Series] = Table(_Series)
+        self._seen: BoundedDict[Site | None, int] = BoundedDict(int)
+        self._series: BoundedDict[tuple[Site | None, int], _Series] = BoundedDict(_Series)
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         roots = flow.tape.roots
         if len(roots) != 1 or not terms.is_scalar(roots[0]) or not flow.live_of(roots[0]):
@@ -77,7 +81,7 @@ class DeadTerm(Rule):
             if term.value is not None and flow.depends_of(term.value):
                 if self._balances(flow, term, live_ends):
                     return
-                cuts = list(itertools.islice(flow.cuts([term.value]), MOST_CUTS))
+                cuts = list(itertools.islice(flow.cuts([term.value]), MAX_CUTS))
                 shared = any(self._is_shared(flow, cut, feeding_live) for cut, _ in cuts)
                 if cuts and not shared and not terms.is_muted(flow, term) and not _has_mirror(flow, term, live_ends):
                     found.setdefault(cuts[0][0].site, (cuts[0][0], term, cuts[0][1]))
@@ -96,7 +100,7 @@ class DeadTerm(Rule):
     def _is_shared(self, flow: Flow, cut: Cut, feeding_live: set[int]) -> bool:
         """A target that a live term also uses makes this a constant of that term, as in a hand-written KL."""
         if cut.index in feeding_live:
-            return cut.kind is not Kind.DISCRETE
+            return cut.kind is not CutKind.DISCRETE
         sources = set(flow.parents[cut.index])
         return bool(sources) and any(
             flow.operators[index].name == "detach" and not sources.isdisjoint(flow.parents[index])
@@ -130,7 +134,7 @@ class DeadTerm(Rule):
             is_array = not escape.values and escape.name != "_local_scalar_dense"
             if _is_proportional(series.numbers, sums) or (is_array and escape.index > first_use):
                 if escape.index > first_use or not flow.producers(escape.inputs[0]):
-                    cut = Cut(Kind.ESCAPE, escape.index, escape.name, escape.site, entry.site)
+                    cut = Cut(CutKind.ESCAPE, escape.index, escape.name, escape.site, entry.site)
                     if not self.has_reported(cut.site):
                         self._report(flow, cut, term, flow.parameters(flow.depends[escape.index] & ~UNSEEN))
                 return

@@ -29,15 +29,18 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from gradsleuth.analysis import depth
-from gradsleuth.analysis import nodes as graph
-from gradsleuth.analysis.depth import Layer
-from gradsleuth.analysis.flow import Flow
-from gradsleuth.analysis.ledger import Spent
-from gradsleuth.facts.findings import Severity
+from gradsleuth.analysis.graph import nodes as graph
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.analysis.loop import depth
+from gradsleuth.analysis.loop.depth import LayerGradient
+from gradsleuth.analysis.loop.ledger import GradientsApplied
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 GROWTH = 1e4  # Healthy runs and healthy networks stay within about 1e3.
 LOSS_GROWTH = 100.0  # Over the first loss. A spike that training recovers from is smaller.
@@ -54,6 +57,9 @@ class _Course:
 
 class Exploding(Rule):
     name = "gradient/exploding"
+    requires = (Component.CLIPPING,)
+    plots = (PlotKind.GRADIENTS, PlotKind.LOSS)
+    framework_settings = (FrameworkSetting.LEARNING_RATE,)
     explains = (
         *("gradient/always-zero", "gradient/vanishing", "update/lost-to-rounding", "update/not-applied"),
         "numerics/divergence",
@@ -61,12 +67,12 @@ class Exploding(Rule):
     needs_updates = UPDATES
 
     def start(self) -> None:
-        self._courses: Table[Optimizer, _Course] = Table(_Course)
+        self._courses: BoundedDict[Optimizer, _Course] = BoundedDict(_Course)
         self._used_at: dict[Parameter, Site | None] = {}
         self._arriving: dict[Parameter, float] = {}
         """The norm of the gradient that reaches each layer, on the latest tape."""
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         operators = (flow.operators[index] for index in flow.parents)
         self._used_at = {v.parameter: o.site for o in operators for v in o.inputs if v.parameter and o.sequence}
@@ -76,12 +82,12 @@ class Exploding(Rule):
                 if near.parameter is not None and graph.kind(node) in ("Addmm", "Mm", "Convolution"):
                     self._arriving.setdefault(near.parameter, node.incoming or 0.0)
 
-    def _signal(self, layers: list[Layer]) -> list[Layer]:
+    def _signal(self, layers: list[LayerGradient]) -> list[LayerGradient]:
         """In a ReLU network, large activations late make up for the small gradient there, and hide the slope."""
         return [dataclasses.replace(layer, norm=self._arriving.get(layer.parameter, 0.0)) for layer in layers]
 
-    @hears(Spent)
-    def spent(self, fact: Spent) -> None:
+    @on(GradientsApplied)
+    def spent(self, fact: GradientsApplied) -> None:
         update, course = fact.update, self._courses[fact.update.optimizer]
         shares = [share for content in fact.contents.values() for share in content.fresh]
         if not shares or any(s.clipped or s.edited or (s.origin.scale != 1 and not s.unscaled) for s in shares):
@@ -104,7 +110,7 @@ class Exploding(Rule):
         if diverged and norm > max(GROWTH * course.first_norm, LARGE):
             self._report_growth(fact, course, max(norms, key=norms.__getitem__), norm, loss)
 
-    def _report_depth(self, fact: Spent, layers: list[Layer]) -> None:
+    def _report_depth(self, fact: GradientsApplied, layers: list[LayerGradient]) -> None:
         last, worst = layers[-1], max(layers, key=lambda layer: layer.norm)
         start = next(layer for layer in reversed(layers) if layer.norm > math.sqrt(GROWTH) * last.norm).parameter
         self.report(
@@ -124,7 +130,9 @@ class Exploding(Rule):
             evidence={"last_layer_norm": last.norm, "largest_norm": worst.norm},
         )
 
-    def _report_growth(self, fact: Spent, course: _Course, worst: Parameter, norm: float, loss: float) -> None:
+    def _report_growth(
+        self, fact: GradientsApplied, course: _Course, worst: Parameter, norm: float, loss: float
+    ) -> None:
         update = fact.update
         site, rate = update.optimizer.built_at or update.site, update.changes[worst].rate
         if self.has_reported(site):
@@ -142,5 +150,5 @@ class Exploding(Rule):
         )
 
 
-def _is_steep(layers: list[Layer]) -> bool:
+def _is_steep(layers: list[LayerGradient]) -> bool:
     return len(layers) > 1 and max(layer.norm for layer in layers) > GROWTH * layers[-1].norm > 0

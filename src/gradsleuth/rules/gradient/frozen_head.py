@@ -31,12 +31,15 @@ import linecache
 import re
 from weakref import WeakKeyDictionary
 
-from gradsleuth.analysis import frameworks, paths, source
-from gradsleuth.analysis.flow import LAYERS, Flow
+from gradsleuth.analysis.code import frameworks, source
+from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph.flow import LAYERS, Flow
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Operator
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 TAPES = 3
 NEW_LAYERS = 3  # A pooler and a head of two. More frozen random layers are a network that is meant to be so.
@@ -44,13 +47,14 @@ NEW_LAYERS = 3  # A pooler and a head of two. More frozen random layers are a ne
 
 class FrozenHead(Rule):
     name = "gradient/frozen-head"
+    framework_settings = (FrameworkSetting.LOSS,)
     needs_tapes = TAPES
 
     def start(self) -> None:
         self._tapes: WeakKeyDictionary[Parameter, int] = WeakKeyDictionary()
         self._blamed: WeakKeyDictionary[Parameter, Site | None] = WeakKeyDictionary()
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         histories = self.run.histories
         for head, site in list(self._blamed.items()):

@@ -22,18 +22,21 @@ Good:
 
 from __future__ import annotations
 
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.measurements import MeasuredBackward
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 
 class LossAsOwnGradient(Rule):
     name = "gradient/loss-as-own-gradient"
+    framework_settings = (FrameworkSetting.LOSS,)
     explains = ("gradient/exploding",)
     needs_steps = 1
 
-    @hears(MeasuredBackward)
+    @on(MeasuredBackward)
     def passed(self, fact: MeasuredBackward) -> None:
         trained = [p for p in fact.written if p.declared and p.optimizers] if fact.seeded_by_itself else []
         if trained and not self.has_reported(fact.site):

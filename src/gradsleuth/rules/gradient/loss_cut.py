@@ -23,18 +23,23 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis import cut_lines, frameworks, source
-from gradsleuth.analysis.flow import Cut, Flow, Kind
-from gradsleuth.analysis.starvation import UPDATES, Blame, Fed, Starved, blames
+from gradsleuth.analysis.code import frameworks, source
+from gradsleuth.analysis.graph import cut_lines
+from gradsleuth.analysis.graph.flow import Cut, CutKind, Flow
+from gradsleuth.analysis.loop.missing_gradients import UPDATES, Blame, GradientMissing, GradientRestored, blames
+from gradsleuth.facts.base import on
 from gradsleuth.facts.crashes import NoGraph
-from gradsleuth.facts.findings import Severity
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 
 class LossCut(Rule):
     name = "gradient/loss-cut"
+    plots = (PlotKind.GRADIENTS,)
+    framework_settings = (FrameworkSetting.LOSS,)
     explains = (
         "gradient/dead-term",
         "gradient/unused-term",
@@ -52,29 +57,29 @@ class LossCut(Rule):
         self._refused: tuple[int, dict[Parameter, Blame]] | None = None
         self._loss_at: Site | None = None
 
-    @hears(Starved)
-    def starved(self, fact: Starved) -> None:
-        if (fact.everything or fact.blame.loss_is_dead) and fact.blame.cut.kind is not Kind.CHECKPOINT:
+    @on(GradientMissing)
+    def starved(self, fact: GradientMissing) -> None:
+        if (fact.everything or fact.blame.loss_is_dead) and fact.blame.cut.kind is not CutKind.CHECKPOINT:
             proof = f"{fact.optimizer.kind} has stepped {fact.updates} times without a gradient for them"
             meant = not fact.blame.loss_is_dead and not any(p.training for p in fact.parameters)
             pretrained = not any(map(self.run.histories.is_untrained, fact.parameters))
             # A backbone may have an optimizer of its own, and wait behind no_grad() for its turn.
-            waiting = not fact.blame.loss_is_dead and pretrained and fact.blame.cut.kind is Kind.NO_GRAD
+            waiting = not fact.blame.loss_is_dead and pretrained and fact.blame.cut.kind is CutKind.NO_GRAD
             certain = Severity.ERROR if fact.blame.loss_is_dead else Severity.WARNING
             self._report(Severity.NOTE if meant or waiting else certain, fact.blame, fact.parameters, proof)
 
-    @hears(Fed)
-    def fed(self, fact: Fed) -> None:
+    @on(GradientRestored)
+    def fed(self, fact: GradientRestored) -> None:
         self.withdraw(fact.cut.site)
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         if flow.tape.refused:
             self._refused = (self.run.step, blames(flow, self.run.histories))
         elif flow.path:
             self._loss_at = flow.path[-1].site
 
-    @hears(NoGraph)
+    @on(NoGraph)
     def crashed(self, fact: NoGraph) -> None:
         blamed = self._refused[1] if self._refused is not None and self._refused[0] == self.run.step else {}
         for blame in dict.fromkeys(blamed.values()):
@@ -103,7 +108,7 @@ class LossCut(Rule):
                 f"{wording.culprit(Cut(kind, 0, spelling, at, None))} cuts the loss off from {whom}",
                 wording.REPAIRS[kind],
             )
-            if kind is Kind.REWRAP:
+            if kind is CutKind.REWRAP:
                 message = f"the loss is a new tensor here, with no graph that leads to {whom}"
                 fix += "; where there is nothing to learn from, skip the step"
         else:

@@ -22,15 +22,19 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis.flow import Kind
-from gradsleuth.analysis.starvation import UPDATES, Fed, Starved
-from gradsleuth.facts.findings import Severity
+from gradsleuth.analysis.graph.flow import CutKind
+from gradsleuth.analysis.loop.missing_gradients import UPDATES, GradientMissing, GradientRestored
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 
 class NoGradient(Rule):
     name = "gradient/no-gradient"
+    plots = (PlotKind.GRADIENTS,)
+    framework_settings = (FrameworkSetting.LOSS,)
     explains = (
         "gradient/always-zero",
         "gradient/unused-parameters",
@@ -41,16 +45,16 @@ class NoGradient(Rule):
     needs_tapes = 1
     needs_updates = UPDATES
 
-    @hears(Starved)
-    def starved(self, fact: Starved) -> None:
+    @on(GradientMissing)
+    def starved(self, fact: GradientMissing) -> None:
         blame, cut, parameters = fact.blame, fact.blame.cut, fact.parameters
-        if fact.everything or blame.loss_is_dead or cut.kind is Kind.CHECKPOINT:
+        if fact.everything or blame.loss_is_dead or cut.kind is CutKind.CHECKPOINT:
             return
         culprit = wording.culprit(cut)
-        explicit = cut.kind is Kind.NO_GRAD or culprit in (".detach()", "a detach")
+        explicit = cut.kind is CutKind.NO_GRAD or culprit in (".detach()", "a detach")
         untrained = any(self.run.histories.is_untrained(p) and p.training for p in parameters)
         may_be_meant = not untrained or (explicit and not blame.feeds_a_layer)
-        if not explicit and cut.kind is not Kind.DISCRETE:
+        if not explicit and cut.kind is not CutKind.DISCRETE:
             may_be_meant = not any(parameter.training for parameter in parameters)
         self.report(
             Severity.NOTE if may_be_meant else Severity.WARNING,
@@ -69,6 +73,6 @@ class NoGradient(Rule):
             evidence={"operator": cut.name, "parameters": len(parameters), "updates": fact.updates},
         )
 
-    @hears(Fed)
-    def fed(self, fact: Fed) -> None:
+    @on(GradientRestored)
+    def fed(self, fact: GradientRestored) -> None:
         self.withdraw(fact.cut.site)

@@ -22,11 +22,13 @@ Good:
 
 from __future__ import annotations
 
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.measurements import EarlyRead, MeasuredBackward
 from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 PASSES = 2  # The second shows what the hook finds once the loop is under way.
 LISTED = 4  # Parameters whose true norms are spelled out.
@@ -34,12 +36,13 @@ LISTED = 4  # Parameters whose true norms are spelled out.
 
 class ReadTooEarly(Rule):
     name = "gradient/read-too-early"
+    framework_settings = (FrameworkSetting.LOSS,)
     needs_steps = PASSES
 
     def start(self) -> None:
-        self._passes: Table[Site, int] = Table(int)
+        self._passes: BoundedDict[Site, int] = BoundedDict(int)
 
-    @hears(MeasuredBackward)
+    @on(MeasuredBackward)
     def passed(self, fact: MeasuredBackward) -> None:
         by_site: dict[Site, list[EarlyRead]] = {}
         for read in fact.early_reads:

@@ -25,29 +25,33 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis.flow import UNSEEN, Flow, is_distinctive
-from gradsleuth.facts.findings import Severity
+from gradsleuth.analysis.graph.flow import UNSEEN, Flow, is_distinctive
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 TAPES = 2  # So that a one-off initialisation from samples is not taken for the loop.
-MOST_DRAWS = 4  # Followed on one tape. A sequence model makes the same draw on every time step.
+MAX_DRAWS = 4  # Followed on one tape. A sequence model makes the same draw on every time step.
 _PRODUCTS = ("mul", "dot", "mm", "mv", "bmm")
 
 
 class SamplingBlocksGradient(Rule):
     name = "gradient/sampling-blocks-gradient"
+    plots = (PlotKind.GRADIENTS,)
+    framework_settings = (FrameworkSetting.LOSS,)
     needs_tapes = TAPES
 
     def start(self) -> None:
-        self._seen: Table[Site | None, int] = Table(int)
+        self._seen: BoundedDict[Site | None, int] = BoundedDict(int)
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         draws = {o.site: o for o in reversed(flow.operators) if o.name == "normal" and o.index in flow.feeding}
-        for site, draw in list(draws.items())[:MOST_DRAWS]:
+        for site, draw in list(draws.items())[:MAX_DRAWS]:
             sources = self._sources(flow, draw)
             mask = 0
             for index in sources:
@@ -89,7 +93,7 @@ class SamplingBlocksGradient(Rule):
             return operator.name in ("sub", "rsub") and not sources.isdisjoint(flow.parents[operator.index])
 
         ahead = sorted(flow.ahead(draw.index))
-        for meeting in [index for index in ahead if meets(flow.operators[index])][:MOST_DRAWS]:
+        for meeting in [index for index in ahead if meets(flow.operators[index])][:MAX_DRAWS]:
             own = flow.behind([meeting])
             scores = flow.ahead(meeting)
             for operator in (flow.operators[index] for index in scores):

@@ -34,16 +34,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradsleuth.analysis import terms
-from gradsleuth.analysis.flow import UNSEEN, Cut, Flow
-from gradsleuth.analysis.ledger import Settled, Share
-from gradsleuth.facts.findings import Severity
+from gradsleuth.analysis.graph import terms
+from gradsleuth.analysis.graph.flow import UNSEEN, Cut, Flow
+from gradsleuth.analysis.loop.ledger import BackwardResolved, Contribution
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 PASSES = 2  # As for a term with no graph at all.
-MOST_TERMS = 8  # Followed on one tape.
+MAX_TERMS = 8  # Followed on one tape.
 
 
 @dataclass
@@ -51,25 +53,27 @@ class _Suspect:
     cut: Cut
     hidden: list[Parameter]
     reached: list[Parameter]
-    shares: list[Share]
+    shares: list[Contribution]
     """What the pass gave to the parameters that the term does reach."""
 
 
 class TermMissesItsTarget(Rule):
     name = "gradient/term-misses-its-target"
+    plots = (PlotKind.GRADIENTS,)
+    framework_settings = (FrameworkSetting.LOSS,)
     needs_tapes = PASSES
 
     def start(self) -> None:
-        self._suspects: Table[int, list[_Suspect]] = Table(list)
-        self._strikes: Table[Site | None, int] = Table(int)
+        self._suspects: BoundedDict[int, list[_Suspect]] = BoundedDict(list)
+        self._strikes: BoundedDict[Site | None, int] = BoundedDict(int)
         self._several_optimizers = False
 
-    def unable(self) -> str | None:
+    def why_not_checked(self) -> str | None:
         if self._several_optimizers and 0 < self.run.deep_steps < 2 * PASSES:
             return f"needs {PASSES} deep steps for each of two losses"
-        return super().unable()
+        return super().why_not_checked()
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         roots, step = flow.tape.roots, flow.tape.step
         if len(roots) != 1 or not terms.is_scalar(roots[0]):
@@ -78,7 +82,7 @@ class TermMissesItsTarget(Rule):
             t.value for t in terms.split(flow, roots[0]) if t.value and t.added_by and not terms.is_muted(flow, t)
         ]
         whole = flow.live_of(roots[0])
-        for value in [value for value in values if flow.depends_of(value) & whole & ~flow.live_of(value)][:MOST_TERMS]:
+        for value in [value for value in values if flow.depends_of(value) & whole & ~flow.live_of(value)][:MAX_TERMS]:
             live = flow.live_of(value)
             found = next(((cut, mask) for cut, mask in flow.cuts([value]) if mask & whole & ~live), None)
             if live and not live & UNSEEN and found is not None:
@@ -86,8 +90,8 @@ class TermMissesItsTarget(Rule):
                 shares = [share for share in self.run.ledger.shares(reached) if share.origin.step == step]
                 self._suspects[step].append(_Suspect(found[0], flow.parameters(found[1] & ~live), reached, shares))
 
-    @hears(Settled)
-    def settled(self, fact: Settled) -> None:
+    @on(BackwardResolved)
+    def settled(self, fact: BackwardResolved) -> None:
         owners = fact.origin.owners
         self._several_optimizers |= any(optimizer.updates < self.run.updates for optimizer in owners)
         for suspect in self._suspects.pop(fact.origin.step, ()):

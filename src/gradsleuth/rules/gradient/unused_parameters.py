@@ -20,28 +20,32 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.facts.findings import Severity
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import End
 from gradsleuth.facts.measurements import MeasuredUpdate
 from gradsleuth.facts.subjects import Optimizer, Parameter
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 UPDATES = 5  # Fewer may not have come to every branch.
 
 
 class UnusedParameters(Rule):
     name = "gradient/unused-parameters"
+    plots = (PlotKind.GRADIENTS,)
+    framework_settings = (FrameworkSetting.LOSS,)
     needs_updates = UPDATES
 
     def start(self) -> None:
-        self._trainable: Table[Optimizer, list[Parameter]] = Table(list)
+        self._trainable: BoundedDict[Optimizer, list[Parameter]] = BoundedDict(list)
 
-    @hears(MeasuredUpdate)
+    @on(MeasuredUpdate)
     def updated(self, fact: MeasuredUpdate) -> None:
         self._trainable[fact.optimizer] = [p for p, change in fact.changes.items() if change.trainable]
 
-    @hears(End)
+    @on(End)
     def ended(self, _: End) -> None:
         for optimizer, trainable in self._trainable.items():
             held = {each: self.run.histories[p].updates for p in trainable for each in p.as_written()}

@@ -27,14 +27,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradsleuth.analysis import source, terms
-from gradsleuth.analysis.flow import Flow
+from gradsleuth.analysis.code import source
+from gradsleuth.analysis.graph import terms
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.measurements import Gap, MeasuredBackward
+from gradsleuth.facts.measurements import MeasuredBackward, SamplingGap
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 ROUNDS = 3  # Of the loop, in each of which the term went unused.
 _L2_PENALTY = frozenset({"pow", "mul", "sum", "add", "add_", "stack"})
@@ -51,21 +54,22 @@ class _Candidate:
 
 class UnusedTerm(Rule):
     name = "gradient/unused-term"
+    framework_settings = (FrameworkSetting.LOSS,)
     explains = ("gradient/unused-parameters",)
     needs_tapes = ROUNDS
 
     def start(self) -> None:
         self._pending: dict[Site | None, _Candidate] = {}
-        self._rounds: Table[Site | None, int] = Table(int)
-        self._cleared: Table[Site | None, bool] = Table(bool)
-        self._starved: Table[Site | None, list[Parameter]] = Table(list)
+        self._rounds: BoundedDict[Site | None, int] = BoundedDict(int)
+        self._cleared: BoundedDict[Site | None, bool] = BoundedDict(bool)
+        self._starved: BoundedDict[Site | None, list[Parameter]] = BoundedDict(list)
         self._nodes: set[int] = set()
 
-    @hears(Gap)
-    def gap(self, _: Gap) -> None:
+    @on(SamplingGap)
+    def gap(self, _: SamplingGap) -> None:
         self._pending.clear()
 
-    @hears(MeasuredBackward)
+    @on(MeasuredBackward)
     def passed(self, fact: MeasuredBackward) -> None:
         self._nodes = fact.nodes
         for site, parameters in self._starved.items():
@@ -80,7 +84,7 @@ class UnusedTerm(Rule):
                 if self._rounds[site] == ROUNDS:
                     self._report(candidate)
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         roots = flow.tape.roots
         if len(roots) != 1 or flow.tape.refused or not terms.is_scalar(roots[0]):

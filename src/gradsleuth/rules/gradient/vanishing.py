@@ -24,15 +24,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from gradsleuth.analysis import depth
-from gradsleuth.analysis.depth import Layer
-from gradsleuth.analysis.flow import Flow
-from gradsleuth.analysis.ledger import Spent
-from gradsleuth.facts.findings import Severity
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.analysis.loop import depth
+from gradsleuth.analysis.loop.depth import LayerGradient
+from gradsleuth.analysis.loop.ledger import GradientsApplied
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import End, Ending
 from gradsleuth.facts.subjects import Optimizer, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 RATIO = 1e-4  # Of the largest layer's gradient norm. Healthy networks stay within about 1e-3.
 STILL = 1e-6  # Relative step. At this pace a million updates would not rewrite the layer.
@@ -46,28 +48,30 @@ STALLED_UPDATES = 100  # Enough for a loss to show that it can fall.
 class _Streak:
     faint: int = 0
     still: int = 0
-    layers: list[Layer] = field(default_factory=list)
+    layers: list[LayerGradient] = field(default_factory=list)
     reported_at: Site | None = None
 
 
 class Vanishing(Rule):
     name = "gradient/vanishing"
+    plots = (PlotKind.GRADIENTS,)
+    framework_settings = (FrameworkSetting.LOSS,)
     explains = ("update/lost-to-rounding", "update/not-applied")
     needs_updates = UPDATES
 
     def start(self) -> None:
-        self._streaks: Table[Optimizer, _Streak] = Table(_Streak)
+        self._streaks: BoundedDict[Optimizer, _Streak] = BoundedDict(_Streak)
         self._shrinker: tuple[str, Site | None] | None = None
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         activations = [n for n in flow.tape.nodes if n.name.startswith(("Sigmoid", "Tanh")) and n.incoming]
         shrinking = [node for node in activations if node.outgoing and node.outgoing[0] < (node.incoming or 0) / 2]
         if shrinking:
             self._shrinker = (shrinking[0].name.partition("Backward")[0].lower(), shrinking[0].site)
 
-    @hears(Spent)
-    def spent(self, fact: Spent) -> None:
+    @on(GradientsApplied)
+    def spent(self, fact: GradientsApplied) -> None:
         layers, streak = depth.profile(fact), self._streaks[fact.update.optimizer]
         if not layers:
             return
@@ -83,7 +87,7 @@ class Vanishing(Rule):
         if streak.still == UPDATES:
             self._report(streak, f"an update moves it by {wording.figure(faint[0].relative_step)} of its size")
 
-    @hears(End)
+    @on(End)
     def ended(self, fact: End) -> None:
         span = self.run.loss_span()
         if fact.ending is not Ending.COMPLETED or span is None or not 0 < STALLED * span[0] < span[1]:
@@ -118,7 +122,7 @@ class Vanishing(Rule):
         )
 
 
-def _faint(layers: list[Layer]) -> list[Layer]:
+def _faint(layers: list[LayerGradient]) -> list[LayerGradient]:
     """The run of faint layers at the input, if there is a slope down to it and no mere gate or small weight."""
     largest = max(layer.norm for layer in layers)
     count = next(index for index, layer in enumerate(layers) if layer.norm > RATIO * largest)

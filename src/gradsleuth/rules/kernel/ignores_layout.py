@@ -39,46 +39,52 @@ Good:
 
 from __future__ import annotations
 
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.kernels import ExtensionFault, Unaudited
-from gradsleuth.rules import miscalculations
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.kernel import mismatches
 
 
 class IgnoresLayout(Rule):
     name = "kernel/ignores-layout"
-    explains = miscalculations.SYMPTOMS
+    uses = (Component.KERNEL_AUDIT,)
+    explains = mismatches.SYMPTOMS
     needs_audit = True
 
     def start(self) -> None:
-        self._obstacles: Table[str, str] = Table(str)
+        self._obstacles: BoundedDict[str, str] = BoundedDict(str)
         self._blamed: set[str] = set()
 
-    def unable(self) -> str | None:
-        return "; ".join(f"{name}: {reason}" for name, reason in self._obstacles.items() if reason) or super().unable()
+    def why_not_checked(self) -> str | None:
+        return (
+            "; ".join(f"{name}: {reason}" for name, reason in self._obstacles.items() if reason)
+            or super().why_not_checked()
+        )
 
-    @hears(Unaudited)
+    @on(Unaudited)
     def passed_over(self, fact: Unaudited) -> None:
         if not fact.compiled:
             self._obstacles[fact.name] = fact.reason
 
-    @hears(ExtensionFault)
+    @on(ExtensionFault)
     def faulted(self, fault: ExtensionFault) -> None:
-        found, where = fault.miscalculation, fault.circumstances
-        operands = miscalculations.culprits(found)
+        found, where = fault.mismatch, fault.context
+        operands = mismatches.culprits(found)
         if not operands or found.operator in self._blamed or self.has_reported(where.site):
             return
         self._blamed.add(found.operator)
         self.report(
             Severity.WARNING,
-            f"{found.operator} gives another result{miscalculations.trigger(found)}",
+            f"{found.operator} gives another result{mismatches.trigger(found)}",
             at=where.site,
-            fix=f"call {miscalculations.make_contiguous(operands[0])} on {operands[0].name} before its memory is read",
+            fix=f"call {mismatches.make_contiguous(operands[0])} on {operands[0].name} before its memory is read",
             related=[
-                (miscalculations.reader(where.built_at, operands[0]), "it is read here"),
-                *miscalculations.places(found, where, miscalculations.origin(found, where)),
+                (mismatches.reader(where.built_at, operands[0]), "it is read here"),
+                *mismatches.places(found, where, mismatches.origin(found, where)),
                 (where.built_at, "it is defined here"),
             ],
-            details=miscalculations.details(found),
-            evidence=miscalculations.evidence(found),
+            details=mismatches.details(found),
+            evidence=mismatches.evidence(found),
         )

@@ -32,32 +32,36 @@ Good:
 
 from __future__ import annotations
 
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.kernels import RegionMismatch, Unaudited
-from gradsleuth.rules import miscalculations, wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules import wording
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.kernel import mismatches
 
-MOST_NAMED = 3  # Regions that could not be compared.
+MAX_NAMED = 3  # Regions that could not be compared.
 
 
 class Miscompiled(Rule):
     name = "kernel/miscompiled"
-    explains = miscalculations.SYMPTOMS
+    uses = (Component.TAPE, Component.KERNEL_AUDIT, Component.COMPILED_REGIONS)
+    explains = mismatches.SYMPTOMS
 
     def start(self) -> None:
-        self._obstacles: Table[str, str] = Table(str)
+        self._obstacles: BoundedDict[str, str] = BoundedDict(str)
 
-    def unable(self) -> str | None:
+    def why_not_checked(self) -> str | None:
         reasons = [f"{name}: {reason}" for name, reason in self._obstacles.items()]
-        more = [f"and {len(reasons) - MOST_NAMED} more"] if len(reasons) > MOST_NAMED else []
-        return self.run.audit.obstacle or "; ".join(reasons[:MOST_NAMED] + more) or None
+        more = [f"and {len(reasons) - MAX_NAMED} more"] if len(reasons) > MAX_NAMED else []
+        return self.run.audit.skip_reason or "; ".join(reasons[:MAX_NAMED] + more) or None
 
-    @hears(Unaudited)
+    @on(Unaudited)
     def passed_over(self, fact: Unaudited) -> None:
         if fact.compiled:
             self._obstacles[fact.name] = fact.reason
 
-    @hears(RegionMismatch)
+    @on(RegionMismatch)
     def mismatched(self, fact: RegionMismatch) -> None:
         self.report(
             Severity.ERROR,

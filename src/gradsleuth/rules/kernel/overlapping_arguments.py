@@ -22,25 +22,28 @@ Good:
 
 from __future__ import annotations
 
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.kernels import KernelFault, Symptom
-from gradsleuth.rules import miscalculations
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
+from gradsleuth.rules.kernel import mismatches
 
 
 class OverlappingArguments(Rule):
     name = "kernel/overlapping-arguments"
+    uses = (Component.KERNEL_AUDIT,)
     needs_audit = True
 
-    @hears(KernelFault)
+    @on(KernelFault)
     def faulted(self, fault: KernelFault) -> None:
-        found = fault.miscalculation
+        found = fault.mismatch
         if found.symptom is Symptom.SMEARED:
             self.report(
                 Severity.ERROR,
                 f"aten.{found.operator} overwrites its own source before it has read it",
-                at=fault.circumstances.site,
+                at=fault.context.site,
                 fix="add .clone() to the source",
                 details=[found.account, "tried again with the source in memory of its own, it is right"],
-                evidence=miscalculations.evidence(found),
+                evidence=mismatches.evidence(found),
             )

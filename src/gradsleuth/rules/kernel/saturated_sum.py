@@ -24,22 +24,25 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis.layouts import Origin
+from gradsleuth.analysis.graph.layouts import LayoutOrigin
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.kernels import KernelFault, Symptom
 from gradsleuth.facts.tape import Phase
-from gradsleuth.rules import miscalculations
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
+from gradsleuth.rules.kernel import mismatches
 
 
 class SaturatedSum(Rule):
     name = "kernel/saturated-sum"
+    uses = (Component.KERNEL_AUDIT,)
     explains = ("update/lost-to-rounding",)
     needs_audit = True
 
-    @hears(KernelFault)
+    @on(KernelFault)
     def faulted(self, fault: KernelFault) -> None:
-        found, where = fault.miscalculation, fault.circumstances
+        found, where = fault.mismatch, fault.context
         if found.symptom is not Symptom.SATURATED:
             return
         what = "a gradient" if where.phase is Phase.BACKWARD else "its value"
@@ -49,8 +52,8 @@ class SaturatedSum(Rule):
             f"aten.{found.operator} sums in {found.dtype}, and loses {lost:.0%} of {what}",
             at=where.site,
             fix="give this operator float32 tensors, and cast its result back",
-            related=miscalculations.places(found, where, Origin(None)),
+            related=mismatches.places(found, where, LayoutOrigin(None)),
             parameters=fault.parameters,
-            details=[*miscalculations.details(found), miscalculations.reproducer(fault)],
-            evidence=miscalculations.evidence(found) | {"reproducer": fault.reproducer or None},
+            details=[*mismatches.details(found), mismatches.reproducer(fault)],
+            evidence=mismatches.evidence(found) | {"reproducer": fault.reproducer or None},
         )

@@ -43,31 +43,34 @@ from __future__ import annotations
 
 import math
 
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.kernels import UndeclaredWrite
 from gradsleuth.facts.tape import Operator, Phase, Tape
-from gradsleuth.rules import miscalculations
-from gradsleuth.rules.contract import MOST_FINDINGS, Rule, hears
+from gradsleuth.rules.base import MAX_FINDINGS, Rule
+from gradsleuth.rules.kernel import mismatches
 
 
 class UndeclaredWrites(Rule):
     name = "kernel/undeclared-write"
-    explains = miscalculations.SYMPTOMS
+    uses = (Component.KERNEL_AUDIT,)
+    explains = mismatches.SYMPTOMS
     needs_audit = True
     needs_tapes = 1
 
     def start(self) -> None:
         self._writes: list[UndeclaredWrite] = []
 
-    @hears(UndeclaredWrite)
+    @on(UndeclaredWrite)
     def written(self, write: UndeclaredWrite) -> None:
-        self._writes = [*self._writes[-MOST_FINDINGS:], write]
+        self._writes = [*self._writes[-MAX_FINDINGS:], write]
 
-    @hears(Tape)
+    @on(Tape)
     def taped(self, tape: Tape) -> None:
         writes, self._writes = self._writes, []
         for write in writes:
-            where = write.circumstances
+            where = write.context
             if not where.operators or where.operators[0] is not tape.operators[0] or self.has_reported(where.site):
                 continue
             victim = _victim(tape, write)
@@ -76,8 +79,8 @@ class UndeclaredWrites(Rule):
                 self._report(write, victim)
 
     def _report(self, write: UndeclaredWrite, victim: Operator | None) -> None:
-        where, size = write.circumstances, math.prod(write.operand.shape)
-        related = [(miscalculations.reader(where.built_at, write.operand), "its memory is reached here")]
+        where, size = write.context, math.prod(write.operand.shape)
+        related = [(mismatches.reader(where.built_at, write.operand), "its memory is reached here")]
         related.append((where.built_at, "it is defined here"))
         if victim is not None and victim.phase is Phase.BACKWARD:
             related.append((where.creators.get(victim.sequence or 0, victim).site, "the backward of this reads it"))
@@ -102,7 +105,7 @@ class UndeclaredWrites(Rule):
 
 def _victim(tape: Tape, write: UndeclaredWrite) -> Operator | None:
     """An operator that meant to read the old values. Those that use the call's result may share their memory."""
-    in_forward = write.circumstances.phase is not Phase.BACKWARD
+    in_forward = write.context.phase is not Phase.BACKWARD
     for entry in tape.operators[write.after :]:
         reads = any(value.storage == write.storage for value in entry.inputs)
         if not reads or entry.is_view or entry.name.endswith("_like") or entry.sequence is None:

@@ -28,67 +28,71 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis.layouts import Origin
+from gradsleuth.analysis.graph.layouts import LayoutOrigin
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.kernels import Factor, KernelFault, Symptom
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Phase
-from gradsleuth.rules import miscalculations, wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules import wording
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.kernel import mismatches
 
 
 class WrongResult(Rule):
     name = "kernel/wrong-result"
-    explains = (*miscalculations.SYMPTOMS, "kernel/ignores-layout")
+    uses = (Component.KERNEL_AUDIT,)
+    explains = (*mismatches.SYMPTOMS, "kernel/ignores-layout")
     needs_audit = True
 
     def start(self) -> None:
-        self._faults: Table[Site | None, dict[str, KernelFault]] = Table(dict)
+        self._faults: BoundedDict[Site | None, dict[str, KernelFault]] = BoundedDict(dict)
 
-    @hears(KernelFault)
+    @on(KernelFault)
     def faulted(self, latest: KernelFault) -> None:
-        if latest.miscalculation.symptom in (Symptom.SATURATED, Symptom.SMEARED):
+        if latest.mismatch.symptom in (Symptom.SATURATED, Symptom.SMEARED):
             return
-        where = latest.circumstances
-        self._faults[where.site][latest.miscalculation.operator] = latest
+        where = latest.context
+        self._faults[where.site][latest.mismatch.operator] = latest
         fault, *others = self._faults[where.site].values()
-        found, where = fault.miscalculation, fault.circumstances
+        found, where = fault.mismatch, fault.context
         parameters = [parameter for each in (fault, *others) for parameter in each.parameters]
-        source = miscalculations.origin(found, where, parameters)
-        details = miscalculations.details(found)
+        source = mismatches.origin(found, where, parameters)
+        details = mismatches.details(found)
         if others:
-            details.append(f"{' and '.join('aten.' + each.miscalculation.operator for each in others)} fails here too")
+            details.append(f"{' and '.join('aten.' + each.mismatch.operator for each in others)} fails here too")
         self.report(
             Severity.ERROR if found.proved and not found.shrunk else Severity.WARNING,
             _message(fault) + (f", in the update of {wording.names(parameters)}" if parameters else ""),
             at=where.site,
             fix=_fix(fault, source),
             related=[
-                *miscalculations.places(found, where, source),
+                *mismatches.places(found, where, source),
                 *((parameter.cast_at, "it gets its dtype here") for parameter in parameters[:1]),
             ],
             parameters=parameters,
-            details=[*details, miscalculations.reproducer(fault)],
-            evidence=miscalculations.evidence(found) | {"reproducer": fault.reproducer or None},
+            details=[*details, mismatches.reproducer(fault)],
+            evidence=mismatches.evidence(found) | {"reproducer": fault.reproducer or None},
         )
 
 
 def _message(fault: KernelFault) -> str:
-    found = fault.miscalculation
+    found = fault.mismatch
     if len(found.devices) > 1:
-        return f"a copy from {' to '.join(found.devices)} corrupts the data{miscalculations.trigger(found)}"
+        return f"a copy from {' to '.join(found.devices)} corrupts the data{mismatches.trigger(found)}"
     if found.symptom is Symptom.SLOPE:
         return f"autograd's gradient of aten.{found.operator} is not that operator's derivative"
     if found.symptom is Symptom.UNWRITTEN:
         harm = "leaves its destination unwritten"
     else:
-        harm = f"gives a wrong {'gradient' if fault.circumstances.phase is Phase.BACKWARD else 'result'}"
-    return f"aten.{found.operator} on {found.devices[0]} {harm}{miscalculations.trigger(found)}"
+        harm = f"gives a wrong {'gradient' if fault.context.phase is Phase.BACKWARD else 'result'}"
+    return f"aten.{found.operator} on {found.devices[0]} {harm}{mismatches.trigger(found)}"
 
 
-def _fix(fault: KernelFault, source: Origin) -> str:
+def _fix(fault: KernelFault, source: LayoutOrigin) -> str:
     """The first two workarounds that were seen to work."""
-    found, where = fault.miscalculation, fault.circumstances
+    found, where = fault.mismatch, fault.context
     ways = []
     for trial in sorted(found.remedies, key=lambda trial: not (trial.operands or "=False" in trial.change)):
         if trial.factor is Factor.LAYOUT:
@@ -104,9 +108,9 @@ def _fix(fault: KernelFault, source: Origin) -> str:
     return f"{', or '.join(ways[:2])}; and {report}" if ways else f"try another version of PyTorch, and {report}"
 
 
-def _make_contiguous(fault: KernelFault, source: Origin) -> str:
-    operand = miscalculations.culprits(fault.miscalculation)[0]
-    call, where = miscalculations.make_contiguous(operand), fault.circumstances
+def _make_contiguous(fault: KernelFault, source: LayoutOrigin) -> str:
+    operand = mismatches.culprits(fault.mismatch)[0]
+    call, where = mismatches.make_contiguous(operand), fault.context
     if where.phase is Phase.BACKWARD and (source.in_backward or operand.name.startswith("grad")):
         line = wording.line(where.site)
         return f"make the gradient of the result on {line} contiguous: result.register_hook(lambda g: g{call})"

@@ -23,12 +23,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradsleuth.analysis.ledger import Pass, Settled, Spent
-from gradsleuth.facts.findings import Severity
+from gradsleuth.analysis.loop.ledger import BackwardPass, BackwardResolved, GradientsApplied
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import End, Ending
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 UPDATES = 3  # Dropping a bad batch now and then does not empty this many steps in a row.
 ROUNDS = 2  # One step after many lost passes may be the first of a run that began with a timing loop.
@@ -42,23 +43,24 @@ class _Line:
     wasted: int = 0
     rounds: int = 0
     """Optimizer steps that came after a wasted pass."""
-    latest: Settled | None = None
-    judged: tuple[Pass, Spent, list[Parameter]] | None = None
+    latest: BackwardResolved | None = None
+    judged: tuple[BackwardPass, GradientsApplied, list[Parameter]] | None = None
     """The latest wasted pass that a step followed, that step, and the parameters that they share."""
     cleared_at: Site | None = None
 
 
 class ClearedBeforeStep(Rule):
     name = "loop/cleared-before-step"
+    plots = (PlotKind.UPDATES,)
     explains = ("loop/clip-without-effect", "gradient/unused-parameters", "loop/missing-step")
     needs_updates = UPDATES
 
     def start(self) -> None:
-        self._empty: Table[Optimizer, int] = Table(int)
-        self._lines: Table[Site | None, _Line] = Table(_Line)
+        self._empty: BoundedDict[Optimizer, int] = BoundedDict(int)
+        self._lines: BoundedDict[Site | None, _Line] = BoundedDict(_Line)
 
-    @hears(Settled)
-    def settled(self, fact: Settled) -> None:
+    @on(BackwardResolved)
+    def settled(self, fact: BackwardResolved) -> None:
         origin, line = fact.origin, self._lines[fact.origin.site]
         line.settled += 1
         # A step that followed it and holds nothing that it reached is another fault's symptom.
@@ -68,13 +70,13 @@ class ClearedBeforeStep(Rule):
         elif line.cleared_at is not None and line.wasted < WASTED_SHARE / 2 * line.settled:
             self.withdraw(line.cleared_at)
 
-    @hears(Spent)
-    def spent(self, fact: Spent) -> None:
+    @on(GradientsApplied)
+    def spent(self, fact: GradientsApplied) -> None:
         if not self._judge_empty_step(fact):
             for site, line in self._lines.items():
                 self._judge_line(fact, site, line)
 
-    def _judge_empty_step(self, fact: Spent) -> bool:
+    def _judge_empty_step(self, fact: GradientsApplied) -> bool:
         update = fact.update
         lost = {p: content for p, content in fact.contents.items() if content.lost is not None}
         shares = [content.lost for content in lost.values() if content.lost is not None]
@@ -98,7 +100,7 @@ class ClearedBeforeStep(Rule):
             )
         return True
 
-    def _judge_line(self, fact: Spent, site: Site | None, line: _Line) -> None:
+    def _judge_line(self, fact: GradientsApplied, site: Site | None, line: _Line) -> None:
         if line.latest is None:
             return
         origin, update = line.latest.origin, fact.update
@@ -110,7 +112,7 @@ class ClearedBeforeStep(Rule):
         if line.rounds >= (ROUNDS if _feeds(site, fact) else UPDATES):
             self._report_line(site, line)
 
-    @hears(End)
+    @on(End)
     def ended(self, fact: End) -> None:
         for site, line in self._lines.items() if fact.ending is Ending.COMPLETED else ():
             if line.judged is not None and line.judged[1].update.optimizer.updates == 1 and line.wasted > UPDATES:
@@ -134,5 +136,5 @@ class ClearedBeforeStep(Rule):
         )
 
 
-def _feeds(site: Site | None, fact: Spent) -> bool:
+def _feeds(site: Site | None, fact: GradientsApplied) -> bool:
     return any(share.origin.site == site for content in fact.contents.values() for share in content.fresh)

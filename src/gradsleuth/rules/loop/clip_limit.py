@@ -21,24 +21,29 @@ Good:
 
 from __future__ import annotations
 
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.measurements import MeasuredClip
 from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 CALLS = 3  # A limit that adapts to the gradients seen so far may start at zero.
 
 
 class ClipLimit(Rule):
     name = "loop/clip-limit"
+    requires = (Component.CLIPPING,)
+    framework_settings = (FrameworkSetting.CLIP_LIMIT,)
     explains = ("loop/cleared-before-step", "loop/clip-without-effect", "loop/missing-step", "gradient/exploding")
     needs_steps = CALLS
 
     def start(self) -> None:
-        self._calls: Table[Site | None, int] = Table(int)
+        self._calls: BoundedDict[Site | None, int] = BoundedDict(int)
 
-    @hears(MeasuredClip)
+    @on(MeasuredClip)
     def clipped(self, fact: MeasuredClip) -> None:
         norm = wording.total(gradient.norm for gradient in fact.before.gradients.values())
         self._calls[fact.site] = self._calls[fact.site] + 1 if fact.limit <= 0 < norm else 0

@@ -29,20 +29,23 @@ from __future__ import annotations
 
 import math
 
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.measurements import MeasuredClip
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
 
 SMALLEST_MEANT_LIMIT = 0.01  # In true units. Limits in use run from 0.1 to 100.
 
 
 class ClipOnScaled(Rule):
     name = "loop/clip-on-scaled-gradients"
+    requires = (Component.CLIPPING,)
     explains = ("update/lost-to-rounding", "update/not-applied", "gradient/vanishing")
     needs_steps = 1
 
-    @hears(MeasuredClip)
+    @on(MeasuredClip)
     def clipped(self, fact: MeasuredClip) -> None:
         held = [parameter for parameter in fact.before.gradients if parameter.optimizers]
         shares = self.run.ledger.shares(held)

@@ -25,14 +25,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from gradsleuth.analysis import source
-from gradsleuth.analysis.ledger import MEASURING_LIMIT, Share, Spent
+from gradsleuth.analysis.code import source
+from gradsleuth.analysis.loop.ledger import MEASURING_LIMIT, Contribution, GradientsApplied
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.measurements import Gap, MeasuredClip
+from gradsleuth.facts.measurements import MeasuredClip, SamplingGap
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Phase, Tape
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 CALLS = 3  # A step without gradients now and then does not come this many times running.
 TAPES = 2  # On which a clamp's result must go unread.
@@ -43,23 +45,24 @@ _CLAMPS = ("clamp", "clamp_min", "clamp_max")
 class _Line:
     idle: int = 0
     effective: int = 0
-    pending: list[tuple[Share, int]] | None = None
+    pending: list[tuple[Contribution, int]] | None = None
     """What the latest call clipped, with how often each had been used by then."""
     scope: list[Parameter] = field(default_factory=list)
-    unclipped: Spent | None = None
+    unclipped: GradientsApplied | None = None
     """A step since then that applied gradients which nothing had clipped."""
 
 
 class ClipWithoutEffect(Rule):
     name = "loop/clip-without-effect"
+    requires = (Component.CLIPPING,)
     explains = ("gradient/exploding", "gradient/always-zero")
     needs_updates = CALLS + 1
 
     def start(self) -> None:
-        self._lines: Table[Site | None, _Line] = Table(_Line)
-        self._drops: Table[Site | None, int] = Table(int)
+        self._lines: BoundedDict[Site | None, _Line] = BoundedDict(_Line)
+        self._drops: BoundedDict[Site | None, int] = BoundedDict(int)
 
-    @hears(Tape)
+    @on(Tape)
     def taped(self, tape: Tape) -> None:
         clamps = [o for o in tape.operators if o.name in _CLAMPS and o.phase is Phase.FORWARD and o.outputs]
         if not clamps:
@@ -86,20 +89,20 @@ class ClipWithoutEffect(Rule):
                     evidence={"tensors": sum(clamp.site == site for clamp in dropped)},
                 )
 
-    @hears(Gap)
-    def gap(self, _: Gap) -> None:
+    @on(SamplingGap)
+    def gap(self, _: SamplingGap) -> None:
         for line in self._lines.values():
             line.pending = line.unclipped = None
 
-    @hears(Spent)
-    def spent(self, fact: Spent) -> None:
+    @on(GradientsApplied)
+    def spent(self, fact: GradientsApplied) -> None:
         fresh = [share for content in fact.contents.values() for share in content.fresh]
         if fresh and not any(share.clipped for share in fresh):
             for line in self._lines.values():
                 if line.unclipped is None or not fact.contents.keys().isdisjoint(line.scope):
                     line.unclipped = fact
 
-    @hears(MeasuredClip)
+    @on(MeasuredClip)
     def clipped(self, fact: MeasuredClip) -> None:
         if fact.limit >= MEASURING_LIMIT:
             return
@@ -117,7 +120,7 @@ class ClipWithoutEffect(Rule):
         line.pending = [(share, share.uses) for share in unapplied]
         line.scope, line.unclipped = fact.before.scope, None
 
-    def _report(self, clip: MeasuredClip, spent: Spent) -> None:
+    def _report(self, clip: MeasuredClip, spent: GradientsApplied) -> None:
         update, scope = spent.update, clip.before.scope
         shares = self.run.ledger.shares(scope)
         fix = "clip after backward() and before step()"

@@ -31,12 +31,13 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis.ledger import Pass, Spent
+from gradsleuth.analysis.loop.ledger import BackwardPass, GradientsApplied
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.measurements import MeasuredClear
+from gradsleuth.facts.measurements import MeasuredZeroGrad
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 UPDATES = 3  # Once may be the seam between two phases of training.
 
@@ -46,18 +47,18 @@ class GradientLeak(Rule):
     needs_updates = UPDATES
 
     def start(self) -> None:
-        self._leaks: Table[tuple[Optimizer, Site | None], int] = Table(int)
-        self._cleared_at: Table[Parameter, Site | None] = Table(lambda: None)
+        self._leaks: BoundedDict[tuple[Optimizer, Site | None], int] = BoundedDict(int)
+        self._cleared_at: BoundedDict[Parameter, Site | None] = BoundedDict(lambda: None)
 
-    @hears(MeasuredClear)
-    def cleared(self, fact: MeasuredClear) -> None:
+    @on(MeasuredZeroGrad)
+    def cleared(self, fact: MeasuredZeroGrad) -> None:
         for parameter in fact.after.scope[:1]:
             self._cleared_at[parameter] = fact.site
 
-    @hears(Spent)
-    def spent(self, fact: Spent) -> None:
+    @on(GradientsApplied)
+    def spent(self, fact: GradientsApplied) -> None:
         optimizer = fact.update.optimizer
-        origins: dict[Pass, list[Parameter]] = {}
+        origins: dict[BackwardPass, list[Parameter]] = {}
         for parameter, content in fact.contents.items():
             for share in content.fresh:
                 if not share.edited:
@@ -73,7 +74,14 @@ class GradientLeak(Rule):
             if self._leaks[optimizer, site] == UPDATES:
                 self._report(fact, own[-1], stray, origins[stray], others)
 
-    def _report(self, fact: Spent, own: Pass, stray: Pass, polluted: list[Parameter], others: list[Parameter]) -> None:
+    def _report(
+        self,
+        fact: GradientsApplied,
+        own: BackwardPass,
+        stray: BackwardPass,
+        polluted: list[Parameter],
+        others: list[Parameter],
+    ) -> None:
         update = fact.update
         # A judge comes after what it judges. A loss that passes through the judge opposes the judge's own.
         uses = [stray.reached[p].last for p in polluted if p in stray.reached]

@@ -21,14 +21,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradsleuth.analysis.ledger import Spent
-from gradsleuth.facts.experiments import KeepLooking
-from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.loop import Clear
+from gradsleuth.analysis.loop.ledger import GradientsApplied
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
+from gradsleuth.facts.loop import ZeroGrad
 from gradsleuth.facts.measurements import MeasuredBackward
+from gradsleuth.facts.requests import MeasureMore
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 UPDATES = 3  # One leftover, as at the turn of an epoch, does no lasting harm.
 SHARE = 0.4  # Of the steps. Clearing once for every two steps leaves half of them stale.
@@ -45,6 +46,7 @@ class _Count:
 
 class GradientsNotCleared(Rule):
     name = "loop/gradients-not-cleared"
+    plots = (PlotKind.GRADIENTS,)
     explains = (
         "gradient/exploding",
         "gradient/always-zero",
@@ -55,20 +57,20 @@ class GradientsNotCleared(Rule):
     needs_updates = UPDATES + 1
 
     def start(self) -> None:
-        self._counts: Table[tuple[Optimizer, Site | None], _Count] = Table(_Count)
+        self._counts: BoundedDict[tuple[Optimizer, Site | None], _Count] = BoundedDict(_Count)
         self._cleared_at: Site | None = None
         self._norms: dict[Parameter, float | None] = {}
         self._by_hand = 0
 
-    def unable(self) -> str | None:
+    def why_not_checked(self) -> str | None:
         by_hand = not self.run.updates and self.run.measured_steps > UPDATES
-        return None if by_hand else super().unable()
+        return None if by_hand else super().why_not_checked()
 
-    @hears(Clear)
-    def cleared(self, fact: Clear) -> None:
+    @on(ZeroGrad)
+    def cleared(self, fact: ZeroGrad) -> None:
         self._cleared_at = fact.site
 
-    @hears(MeasuredBackward)
+    @on(MeasuredBackward)
     def passed(self, fact: MeasuredBackward) -> None:
         """Without an optimizer, a step shows as weights that have moved since the last pass."""
         if self.run.updates:
@@ -92,8 +94,8 @@ class GradientsNotCleared(Rule):
                 evidence={"stale_updates": UPDATES, "old_norm": norm},
             )
 
-    @hears(Spent)
-    def spent(self, fact: Spent) -> None:
+    @on(GradientsApplied)
+    def spent(self, fact: GradientsApplied) -> None:
         update = fact.update
         count = self._counts[update.optimizer, update.site]
         stale = {p: c for p, c in fact.contents.items() if c.fresh and any(not s.edited for s in c.stale)}
@@ -106,7 +108,7 @@ class GradientsNotCleared(Rule):
             return
         if count.stale < max(UPDATES, SHARE * count.updates) and count.streak < STREAK:
             if count.streak > 1:
-                self.send(KeepLooking())
+                self.send(MeasureMore())
             return
         content = next(iter(stale.values()))
         oldest, norm = content.stale[0].origin, wording.total(norms)

@@ -21,13 +21,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from gradsleuth.analysis.ledger import Settled
-from gradsleuth.facts.findings import Severity
+from gradsleuth.analysis.loop.ledger import BackwardResolved
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import Backward, End, Ending, Update
-from gradsleuth.facts.measurements import MeasuredBackward, MeasuredClear
+from gradsleuth.facts.measurements import MeasuredBackward, MeasuredZeroGrad
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 WASTED_PASSES = 20  # More than anyone runs to warm up or to time a model.
 PASSES_AT_END = 5  # Fewer is a smoke test.
@@ -48,29 +49,30 @@ class _Line:
 
 class MissingStep(Rule):
     name = "loop/missing-step"
+    plots = (PlotKind.LOSS,)
     explains = ("loop/clip-without-effect", "gradient/unused-parameters", "loop/scheduler-wrong-optimizer")
     needs_steps = PASSES_AT_END
 
     def start(self) -> None:
-        self._lines: Table[Site | None, _Line] = Table(_Line)
-        self._idle: Table[Optimizer, tuple[Site | None, Site | None]] = Table(lambda: (None, None))
+        self._lines: BoundedDict[Site | None, _Line] = BoundedDict(_Line)
+        self._idle: BoundedDict[Optimizer, tuple[Site | None, Site | None]] = BoundedDict(lambda: (None, None))
         """Optimizers that have had gradients and no step, each with its backward and its own zero_grad."""
         self._stepped_at: Site | None = None
         self._suspects = False
 
-    def unable(self) -> str | None:
+    def why_not_checked(self) -> str | None:
         if self.run.ending is not Ending.COMPLETED and self.run.step and not self.run.updates:
             return "the run ended before any step, and its passes may have been accumulating"
-        return super().unable()
+        return super().why_not_checked()
 
-    @hears(Backward)
+    @on(Backward)
     def passed(self, fact: Backward) -> None:
         line = self._lines[fact.site]
         line.passes += 1
         if line.passes == LONGEST_ACCUMULATION:
             self._judge(fact.site, line)
 
-    @hears(MeasuredBackward)
+    @on(MeasuredBackward)
     def measured(self, fact: MeasuredBackward) -> None:
         line = self._lines[fact.site]
         for optimizer in {o for p in fact.written for o in p.optimizers if not o.updates}:
@@ -85,14 +87,14 @@ class MissingStep(Rule):
         if moved or not shares or any(s.origin.has_other_purpose or s.origin.used for s in shares):
             self._acquit(fact.site, line)
 
-    @hears(MeasuredClear)
-    def cleared(self, fact: MeasuredClear) -> None:
+    @on(MeasuredZeroGrad)
+    def cleared(self, fact: MeasuredZeroGrad) -> None:
         for optimizer, (backward_at, _) in list(self._idle.items()):
             if fact.after.scope == optimizer.parameters:
                 self._idle[optimizer] = (backward_at, fact.site)
 
-    @hears(Settled)
-    def settled(self, fact: Settled) -> None:
+    @on(BackwardResolved)
+    def settled(self, fact: BackwardResolved) -> None:
         site, line = fact.origin.site, self._lines[fact.origin.site]
         if fact.origin.used:
             self._acquit(site, line)
@@ -101,7 +103,7 @@ class MissingStep(Rule):
             if line.wasted == WASTED_PASSES:
                 self._judge(site, line)
 
-    @hears(Update)
+    @on(Update)
     def updated(self, fact: Update) -> None:
         self._stepped_at = fact.site
         if self._idle:
@@ -112,7 +114,7 @@ class MissingStep(Rule):
                     self._acquit(site, line)
             self._suspects = any(line.parameters for line in self._lines.values())
 
-    @hears(End)
+    @on(End)
     def ended(self, fact: End) -> None:
         for site, line in self._lines.items():
             if line.wasted >= PASSES_AT_END or (fact.ending is Ending.COMPLETED and line.passes >= PASSES_AT_END):

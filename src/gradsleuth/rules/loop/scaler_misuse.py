@@ -27,13 +27,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from gradsleuth.analysis.ledger import Spent
+from gradsleuth.analysis.loop.ledger import GradientsApplied
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import ScalerStep
 from gradsleuth.facts.measurements import MeasuredBackward, Unscale
 from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 SKIPS = 30  # Each skip halves the factor. From 65,536, this many take it far below 1.
 
@@ -56,17 +57,17 @@ class ScalerMisuse(Rule):
     needs_steps = 1
 
     def start(self) -> None:
-        self._skips: Table[Site | None, _Skips] = Table(_Skips)
+        self._skips: BoundedDict[Site | None, _Skips] = BoundedDict(_Skips)
         self._caches_gradients = False
 
-    @hears(MeasuredBackward)
+    @on(MeasuredBackward)
     def passed(self, fact: MeasuredBackward) -> None:
         """A scaled gradient that is kept on a plain tensor may carry the factor into a later loss."""
         if (fact.scale or 1) > 1:
             self._caches_gradients = fact.differentiated or not any(p.optimizers for p in fact.written)
 
-    @hears(Spent)
-    def spent(self, fact: Spent) -> None:
+    @on(GradientsApplied)
+    def spent(self, fact: GradientsApplied) -> None:
         update = fact.update
         if update.through_scaler or self.has_reported(update.site):
             return
@@ -89,7 +90,7 @@ class ScalerMisuse(Rule):
             evidence={"scale": shares[0].origin.scale, "gradient_norm": norm},
         )
 
-    @hears(Unscale)
+    @on(Unscale)
     def unscaled(self, fact: Unscale) -> None:
         shares = self.run.ledger.shares(fact.before.gradients) if fact.scale > 1 else []
         for share in shares:
@@ -119,7 +120,7 @@ class ScalerMisuse(Rule):
                 )
             return
 
-    @hears(ScalerStep)
+    @on(ScalerStep)
     def stepped(self, fact: ScalerStep) -> None:
         skips = self._skips[fact.site]
         if not fact.skipped:

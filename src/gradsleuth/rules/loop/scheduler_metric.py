@@ -26,12 +26,14 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from gradsleuth.analysis import source
-from gradsleuth.facts.findings import Severity
+from gradsleuth.analysis.code import source
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import SchedulerStep
 from gradsleuth.facts.subjects import Scheduler
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 _LOWER_IS_BETTER = re.compile(r"loss|err|mse|mae|nll|ppl|perplex|cost|[wc]er\b|fid\b|dist|-", re.IGNORECASE)
 _HIGHER_IS_BETTER = re.compile(r"acc(?!um)|f1|auc|iou|dice|bleu|psnr|reward|recall|precision|r2", re.IGNORECASE)
@@ -53,12 +55,14 @@ class _Metric:
 
 class SchedulerMetric(Rule):
     name = "loop/scheduler-metric"
+    plots = (PlotKind.LEARNING_RATE,)
+    framework_settings = (FrameworkSetting.MONITORED_METRIC,)
     explains = ("loop/zero-learning-rate", "update/lost-to-rounding", "loop/scheduler-rhythm")
 
     def start(self) -> None:
-        self._metrics: Table[Scheduler, _Metric] = Table(_Metric)
+        self._metrics: BoundedDict[Scheduler, _Metric] = BoundedDict(_Metric)
 
-    @hears(SchedulerStep)
+    @on(SchedulerStep)
     def stepped(self, fact: SchedulerStep) -> None:
         if fact.argument is None or self.has_reported(fact.site):
             return

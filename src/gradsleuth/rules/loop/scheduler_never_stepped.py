@@ -22,13 +22,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradsleuth.analysis import source
-from gradsleuth.analysis.schedules import Schedule
-from gradsleuth.facts.findings import Severity
+from gradsleuth.analysis.code import source
+from gradsleuth.analysis.loop.schedules import Schedule
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import End, Ending, Update
 from gradsleuth.facts.subjects import Optimizer, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 UPDATES = 30  # A shorter run is a smoke test, which may end inside its first epoch.
 REBUILDS = 3  # Two may be two phases of training.
@@ -43,19 +44,20 @@ class _Rates:
 
 class SchedulerNeverStepped(Rule):
     name = "loop/scheduler-never-stepped"
+    plots = (PlotKind.LEARNING_RATE,)
     explains = ("loop/zero-learning-rate", "update/lost-to-rounding")
 
     def start(self) -> None:
-        self._rates: Table[Optimizer, _Rates] = Table(_Rates)
+        self._rates: BoundedDict[Optimizer, _Rates] = BoundedDict(_Rates)
 
-    def unable(self) -> str | None:
+    def why_not_checked(self) -> str | None:
         optimizers = {schedule.optimizer for schedule in self.run.schedules.all()}
         waiting = [o for o in optimizers if o.updates and self.run.schedules.latest_stepped(o) is None]
         if waiting and (self.run.ending is not Ending.COMPLETED or all(o.updates < UPDATES for o in waiting)):
             return "a scheduler has not been stepped, but the run may have ended before its turn"
         return None
 
-    @hears(Update)
+    @on(Update)
     def updated(self, fact: Update) -> None:
         rates = self._rates[fact.optimizer]
         if rates.first is None:
@@ -63,7 +65,7 @@ class SchedulerNeverStepped(Rule):
         elif fact.rates != rates.first:
             rates.changed = True
 
-    @hears(End)
+    @on(End)
     def ended(self, fact: End) -> None:
         for optimizer, rates in self._rates.items() if fact.ending is Ending.COMPLETED else ():
             schedules = self.run.schedules.of(optimizer)

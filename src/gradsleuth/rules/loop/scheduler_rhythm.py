@@ -26,13 +26,15 @@ from __future__ import annotations
 import math
 import re
 
-from gradsleuth.analysis import frameworks, naming, source
-from gradsleuth.analysis.schedules import Schedule
-from gradsleuth.facts.findings import Severity
+from gradsleuth.analysis.code import frameworks, naming, source
+from gradsleuth.analysis.loop.schedules import Schedule
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import End, Ending, SchedulerStep
 from gradsleuth.facts.subjects import Scheduler
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 UPDATES = 30  # Fewer cannot show a rhythm.
 SPENT = 0.9e-3  # Of the peak rate. Three cuts by ten are the deepest of the usual recipes.
@@ -50,19 +52,21 @@ SLOW = 4  # Updates for each scheduler step, at the least, if it is stepped per 
 
 class SchedulerRhythm(Rule):
     name = "loop/scheduler-rhythm"
+    plots = (PlotKind.LEARNING_RATE,)
+    framework_settings = (FrameworkSetting.SCHEDULER_INTERVAL,)
     explains = ("loop/zero-learning-rate", "update/lost-to-rounding", "update/not-applied")
 
     def start(self) -> None:
-        self._alive_until: Table[Scheduler, int] = Table(int)
+        self._alive_until: BoundedDict[Scheduler, int] = BoundedDict(int)
         self._spent: set[Scheduler] = set()
 
-    def unable(self) -> str | None:
+    def why_not_checked(self) -> str | None:
         slow = any(s.steps and s.updates >= SLOW * s.steps for s in self.run.schedules.all())
         if slow and self.run.ending is not Ending.COMPLETED:
             return "whether a scheduler is stepped too seldom shows only when the run is complete"
         return None
 
-    @hears(SchedulerStep)
+    @on(SchedulerStep)
     def stepped(self, fact: SchedulerStep) -> None:
         scheduler, schedule = fact.scheduler, self.run.schedules[fact.scheduler]
         updates, position = schedule.updates, schedule.start + schedule.steps
@@ -93,7 +97,7 @@ class SchedulerRhythm(Rule):
             message = f"is stepped on every update, and had used up the rate after {alive + 1} of {updates}"
             self._report(schedule, message, "step it once per epoch, or lay its schedule out in updates")
 
-    @hears(End)
+    @on(End)
     def ended(self, fact: End) -> None:
         for schedule in self.run.schedules.all() if fact.ending is Ending.COMPLETED else ():
             scheduler, updates, steps = schedule.scheduler, schedule.updates, schedule.steps

@@ -21,10 +21,11 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.facts.findings import Severity
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import SchedulerStep
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
 
 HIGHEST_BASE = 0.02  # Above this, the square of a rate is itself a usual rate.
 NEAR = 0.9  # The peak is within this share of the square. A warm-up of whole steps may just miss it.
@@ -32,9 +33,10 @@ NEAR = 0.9  # The peak is within this share of the square. A warm-up of whole st
 
 class SchedulerSquaresRate(Rule):
     name = "loop/scheduler-squares-rate"
+    plots = (PlotKind.LEARNING_RATE,)
     explains = ("update/lost-to-rounding", "loop/scheduler-rhythm")
 
-    @hears(SchedulerStep)
+    @on(SchedulerStep)
     def stepped(self, fact: SchedulerStep) -> None:
         scheduler, base = fact.scheduler, fact.scheduler.base_rate
         if scheduler.kind != "LambdaLR" or base is None or base > HIGHEST_BASE:

@@ -24,11 +24,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradsleuth.facts.findings import Severity
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import SchedulerStep, Update
 from gradsleuth.facts.subjects import Optimizer, Scheduler
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 STEPS = 3  # Of the scheduler, each after updates by the other optimizer.
 
@@ -44,20 +45,21 @@ class _Watch:
 
 class SchedulerWrongOptimizer(Rule):
     name = "loop/scheduler-wrong-optimizer"
+    plots = (PlotKind.LEARNING_RATE,)
 
     def start(self) -> None:
-        self._watches: Table[Scheduler, _Watch] = Table(_Watch)
+        self._watches: BoundedDict[Scheduler, _Watch] = BoundedDict(_Watch)
         self._latest: list[Update] = []
         """Of the two optimizers that stepped last."""
 
-    @hears(Update)
+    @on(Update)
     def updated(self, fact: Update) -> None:
         if self._latest and self._latest[-1].optimizer is fact.optimizer:
             self._latest[-1] = fact
         else:
             self._latest = [*self._latest[-1:], fact]
 
-    @hears(SchedulerStep)
+    @on(SchedulerStep)
     def stepped(self, fact: SchedulerStep) -> None:
         watch, own = self._watches[fact.scheduler], fact.drives
         idle, trained = watch.own_updates == own.updates, watch.all_updates != self.run.updates

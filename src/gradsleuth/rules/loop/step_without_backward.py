@@ -21,28 +21,31 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis import frameworks
-from gradsleuth.analysis.ledger import Spent
+from gradsleuth.analysis.code import frameworks
+from gradsleuth.analysis.loop.ledger import GradientsApplied
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.subjects import Optimizer, Site
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 UPDATES = 5  # A batch that is skipped now and then does not come this many times running.
 
 
 class StepWithoutBackward(Rule):
     name = "loop/step-without-backward"
+    framework_settings = (FrameworkSetting.LOSS,)
     explains = ("loop/clip-without-effect", "gradient/unused-parameters", "loop/gradients-not-cleared")
     needs_updates = UPDATES
 
     def start(self) -> None:
-        self._hungry: Table[Site | None, int] = Table(int)
-        self._fed: Table[Site | None, int] = Table(int)
-        self._just_fed: Table[Optimizer, Site | None] = Table(lambda: None)
-        self._repeats: Table[Site | None, int] = Table(int)
+        self._hungry: BoundedDict[Site | None, int] = BoundedDict(int)
+        self._fed: BoundedDict[Site | None, int] = BoundedDict(int)
+        self._just_fed: BoundedDict[Optimizer, Site | None] = BoundedDict(lambda: None)
+        self._repeats: BoundedDict[Site | None, int] = BoundedDict(int)
 
-    @hears(Spent)
-    def spent(self, fact: Spent) -> None:
+    @on(GradientsApplied)
+    def spent(self, fact: GradientsApplied) -> None:
         update, contents = fact.update, fact.contents.values()
         site, optimizer = update.site, update.optimizer
         repeated = [share for content in contents for share in content.stale]
@@ -73,7 +76,7 @@ class StepWithoutBackward(Rule):
             evidence={"optimizer_steps": UPDATES, "backward_passes": self.run.step},
         )
 
-    def _judge_second_step(self, fact: Spent, first_at: Site | None) -> None:
+    def _judge_second_step(self, fact: GradientsApplied, first_at: Site | None) -> None:
         update = fact.update
         self._repeats[update.site] += 1
         if self._repeats[update.site] == UPDATES and update.site != first_at:

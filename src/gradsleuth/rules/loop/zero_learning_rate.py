@@ -23,11 +23,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradsleuth.facts.findings import Severity
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import End, Ending, Update
 from gradsleuth.facts.subjects import Optimizer, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 UPDATES = 20  # A schedule that ends a few steps early loses nothing.
 SHARE = 0.3  # Of all updates. A decay to zero, stepped per epoch, may idle through its last epoch.
@@ -45,17 +47,19 @@ class _Streak:
 
 class ZeroLearningRate(Rule):
     name = "loop/zero-learning-rate"
+    plots = (PlotKind.LEARNING_RATE,)
+    framework_settings = (FrameworkSetting.LEARNING_RATE,)
     explains = ("update/not-applied", "gradient/always-zero", "gradient/exploding")
 
     def start(self) -> None:
-        self._streaks: Table[Optimizer, _Streak] = Table(_Streak)
+        self._streaks: BoundedDict[Optimizer, _Streak] = BoundedDict(_Streak)
 
-    def unable(self) -> str | None:
+    def why_not_checked(self) -> str | None:
         if any(streak.updates == optimizer.updates for optimizer, streak in self._streaks.items()):
             return "the rate has been zero so far, which may be the start of a warm-up"
         return None
 
-    @hears(Update)
+    @on(Update)
     def updated(self, fact: Update) -> None:
         optimizer = fact.optimizer
         if not fact.rates or max(fact.rates) > 0:
@@ -73,7 +77,7 @@ class ZeroLearningRate(Rule):
             if streak.reported_at is None and (not opening or streak.stalled or min(fact.rates) < 0):
                 self._judge(streak, fact)
 
-    @hears(End)
+    @on(End)
     def ended(self, fact: End) -> None:
         for streak in self._streaks.values():
             if streak.latest is not None and (fact.ending is Ending.COMPLETED or streak.reported_at):

@@ -24,16 +24,17 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from gradsleuth.analysis import paths
-from gradsleuth.analysis.flow import Flow
+from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator, Value
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 TAPES = 2
-MOST_CANDIDATES = 32  # On one tape.
+MAX_CANDIDATES = 32  # On one tape.
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
 _LINEAR = _ARITHMETIC | paths.REGRESSIONS | {"neg", "rsub", "pow", "abs", "mean", "sum", "clone", "_to_copy"}
@@ -59,12 +60,12 @@ class Broadcast(Rule):
     needs_tapes = TAPES
 
     def start(self) -> None:
-        self._seen: Table[Site | None, int] = Table(int)
+        self._seen: BoundedDict[Site | None, int] = BoundedDict(int)
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         found = (_meeting(flow, operator) for operator in flow.path if operator.index in flow.head)
-        meetings = list(itertools.islice(filter(None, found), MOST_CANDIDATES))
+        meetings = list(itertools.islice(filter(None, found), MAX_CANDIDATES))
         squares = {m: _square_part(flow, m) for m in meetings}
         unpaired = {m: part for m, part in squares.items() if part is not None and not _is_pairwise(flow, m, part)}
         explained = {operator.index for part in unpaired.values() for operator in part}

@@ -26,14 +26,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gradsleuth.analysis import paths
-from gradsleuth.analysis.flow import Flow
-from gradsleuth.facts.experiments import KeepLooking
+from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import Backward
+from gradsleuth.facts.requests import MeasureMore
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator, Value
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 TAPES = 4  # For a mask that empties the whole loss.
 TERM_TAPES = 8  # For one that empties a term: the first tapes and a later look.
@@ -54,18 +56,19 @@ class _Mask:
 
 class EmptyMask(Rule):
     name = "loss/empty-mask"
+    framework_settings = (FrameworkSetting.IGNORED_LABELS,)
     explains = ("gradient/always-zero", "numerics/born-in-forward", "update/not-applied")
     needs_tapes = TAPES
 
     def start(self) -> None:
-        self._masks: Table[Site | None, _Mask] = Table(_Mask)
+        self._masks: BoundedDict[Site | None, _Mask] = BoundedDict(_Mask)
 
-    @hears(Backward)
+    @on(Backward)
     def passed(self, fact: Backward) -> None:
         if fact.step in LOOKS and any(not mask.has_selected for mask in self._masks.values()):
-            self.send(KeepLooking(deep=True))
+            self.send(MeasureMore(deep=True))
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         found: dict[Site | None, tuple[Operator, Value]] = {}
         for operator, mask, empty in _selections(flow):

@@ -27,12 +27,14 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis import paths
-from gradsleuth.analysis.alignment import Alignment, Alignments
-from gradsleuth.facts.experiments import Replay, Replayed
+from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph.alignment import Alignment, Alignments
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
+from gradsleuth.facts.requests import Replay, Replayed
 from gradsleuth.facts.subjects import Site
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 TAPES = 2
 
@@ -48,14 +50,15 @@ _WORDS = {
 
 class LabelShift(Rule):
     name = "loss/label-shift"
+    framework_settings = (FrameworkSetting.SHIFTED_LABELS,)
     needs_tapes = TAPES
 
     def start(self) -> None:
-        self._seen: Table[Site | None, int] = Table(int)
+        self._seen: BoundedDict[Site | None, int] = BoundedDict(int)
         self._asked: tuple[Replay, Alignment, Alignments] | None = None
-        self._obstacle, self._predicts_next = "", False
+        self._skip_reason, self._predicts_next = "", False
 
-    @hears(Alignments)
+    @on(Alignments)
     def aligned(self, fact: Alignments) -> None:
         tokens = [each for each in fact.found if each.tokens]
         self._predicts_next |= any(each.offset == 1 for each in tokens)
@@ -72,15 +75,19 @@ class LabelShift(Rule):
             self._asked = (alignment.probe(), alignment, fact)  # Only a causal model is surely meant to predict.
             self.send(self._asked[0])
 
-    @hears(Replayed)
+    @on(Replayed)
     def replayed(self, answer: Replayed) -> None:
         if self._asked is not None and answer.request is self._asked[0]:
-            (_, alignment, fact), self._asked, self._obstacle = self._asked, None, answer.obstacle
+            (_, alignment, fact), self._asked, self._skip_reason = self._asked, None, answer.skip_reason
             if {ahead for ahead, _ in alignment.moved(answer) or ()} == {0}:  # A model may shift its own input.
                 self._report(alignment, fact)
 
-    def unable(self) -> str | None:
-        return f"the forward pass cannot be replayed: {self._obstacle}" if self._obstacle else super().unable()
+    def why_not_checked(self) -> str | None:
+        return (
+            f"the forward pass cannot be replayed: {self._skip_reason}"
+            if self._skip_reason
+            else super().why_not_checked()
+        )
 
     def _report(self, alignment: Alignment, fact: Alignments) -> None:
         flow, (what, fix) = fact.flow, _WORDS[alignment.offset]

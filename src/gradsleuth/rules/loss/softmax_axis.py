@@ -20,12 +20,13 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis import paths
-from gradsleuth.analysis.flow import Flow
+from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.tape import Operator, Value
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
 
 LONGEST_WAY = 48  # Operators between a softmax and what uses its classes.
 
@@ -39,7 +40,7 @@ class SoftmaxAxis(Rule):
     explains = ("model/samples-mix", "loss/squashed-twice")
     needs_tapes = 1
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         for softmax in flow.path:
             if softmax.name not in ("_softmax", "_log_softmax"):

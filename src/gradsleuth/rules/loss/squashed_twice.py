@@ -21,12 +21,13 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis import paths
-from gradsleuth.analysis.flow import Flow
+from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
 
 LARGEST_SCALE = 3.0  # Beyond it, bounded scores with a temperature are a technique.
 
@@ -39,7 +40,7 @@ class SquashedTwice(Rule):
     explains = ("gradient/vanishing",)
     needs_tapes = 1
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         for second in flow.path:
             noised = _under_noise(flow, second) if second.name == "_softmax" else None

@@ -20,12 +20,13 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis import paths
-from gradsleuth.analysis.flow import Flow
+from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.tape import FunctionCall, Value
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
 
 _ENTROPIES = (
     "binary_cross_entropy",
@@ -40,7 +41,7 @@ class SwappedArguments(Rule):
     explains = ("gradient/exploding", "numerics/divergence", "numerics/born-in-forward", "numerics/born-in-backward")
     needs_tapes = 1
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         losses = paths.losses(flow)
         for loss in losses:

@@ -20,13 +20,14 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis import paths
-from gradsleuth.analysis.flow import LAYERS, Flow
+from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph.flow import LAYERS, Flow
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import FunctionCall, Operator, Value
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
 
 _PROBABILITIES = paths.SOFTMAXES | {"sigmoid"}
 
@@ -36,7 +37,7 @@ class WrongInput(Rule):
     explains = ("gradient/exploding", "numerics/divergence")
     needs_tapes = 1
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         for loss in paths.losses(flow):
             if loss.name in ("nll_loss", "kl_div", "ctc_loss") and flow.live_of(loss.input):

@@ -24,12 +24,13 @@ from __future__ import annotations
 
 import statistics
 
-from gradsleuth.analysis import paths
-from gradsleuth.analysis.flow import Flow
+from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.tape import Extent, FunctionCall, Value
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
 
 MARGIN = 0.35  # Noisy labels for a GAN's discriminator reach 1.2 or 1.3.
 
@@ -39,7 +40,7 @@ class WrongTarget(Rule):
     explains = ("gradient/exploding", "numerics/divergence", "numerics/born-in-forward", "data/target-scale")
     needs_tapes = 1
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         for loss in paths.losses(flow):
             target = loss.target

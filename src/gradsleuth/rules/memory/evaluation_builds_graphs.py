@@ -26,41 +26,45 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis import naming
+from gradsleuth.analysis.code import naming
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.holders import IdleGraphs
+from gradsleuth.facts.retention import UnusedGraphs
 from gradsleuth.facts.subjects import Site
-from gradsleuth.rules import holding, wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules import wording
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.memory import holders
 
 SEVERAL = 4  # Graphs alive at once. A loop that rebinds its variable keeps two.
 NOTE_BYTES = 256 << 10  # A smaller graph costs nothing that anyone would see.
-LARGE_BYTES = 32 * holding.MEGABYTE
+LARGE_BYTES = 32 * holders.MEGABYTE
 
 
 class EvaluationBuildsGraphs(Rule):
     name = "memory/evaluation-builds-graphs"
+    uses = (Component.HEAP_SCAN,)
     explains = ("memory/graphs-kept", "memory/growth", "memory/view-pins-storage")
 
     def start(self) -> None:
-        self._worst = Table[Site | None, tuple[bool, int]](lambda: (False, 0))
+        self._worst = BoundedDict[Site | None, tuple[bool, int]](lambda: (False, 0))
 
-    @hears(IdleGraphs)
-    def idle(self, fact: IdleGraphs) -> None:
+    @on(UnusedGraphs)
+    def idle(self, fact: UnusedGraphs) -> None:
         at, held = fact.stack[0] if fact.stack else None, fact.size * fact.alive
         if fact.used:
             self.withdraw(at)
             self._worst.pop(at, None)
             return
         evaluates = not fact.training or naming.held_out_name(fact.stack, None) is not None
-        piles = fact.alive >= SEVERAL and held >= (holding.MEGABYTE if evaluates else LARGE_BYTES)
+        piles = fact.alive >= SEVERAL and held >= (holders.MEGABYTE if evaluates else LARGE_BYTES)
         towers = evaluates and fact.size >= max(LARGE_BYTES, 2 * fact.training_size) and fact.training_size > 0
         if not (piles or towers or (evaluates and held >= NOTE_BYTES)):
             return
         if (piles or towers, held) < self._worst[at]:  # The line has several callers.
             return
         self._worst[at] = (piles or towers, held)
-        stored_at, related = holding.lines(fact.holder, fact.files) if fact.holder else (None, [])
+        stored_at, related = holders.lines(fact.holder, fact.files) if fact.holder else (None, [])
         calls = "its call" if fact.calls == 1 else f"any of the {fact.calls:,} calls that were followed"
         details = [f"no backward pass has reached {calls} from this line"]
         if fact.alive >= SEVERAL:
@@ -75,7 +79,7 @@ class EvaluationBuildsGraphs(Rule):
             at=at,
             fix="run it under torch.no_grad() or torch.inference_mode()",
             related=[(stored_at, "the graph is kept here"), *related[:1], *callers],
-            parameters=holding.subject(fact.holder) if fact.holder else (),
+            parameters=holders.subject(fact.holder) if fact.holder else (),
             details=details,
             evidence={"calls": fact.calls, "graphs_alive": fact.alive, "bytes_a_call": fact.size},
         )

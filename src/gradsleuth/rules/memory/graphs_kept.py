@@ -27,24 +27,28 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis.growth import Trend
-from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.holders import NODE_BYTES, Unclaimed
-from gradsleuth.rules import holding, wording
-from gradsleuth.rules.contract import hears
+from gradsleuth.analysis.memory.growth import HolderTrend
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
+from gradsleuth.facts.findings import PlotKind, Severity
+from gradsleuth.facts.retention import NODE_BYTES, UnreachedGraphs
+from gradsleuth.rules import wording
+from gradsleuth.rules.memory import holders
 
 
-class GraphsKept(holding.HolderRule):
+class GraphsKept(holders.HolderRule):
     name = "memory/graphs-kept"
+    uses = (Component.HEAP_SCAN,)
+    plots = (PlotKind.MEMORY_BY_STEP,)
     explains = ("memory/growth", "memory/view-pins-storage")
 
-    @hears(Trend)
-    def counted(self, trend: Trend) -> None:
+    @on(HolderTrend)
+    def counted(self, trend: HolderTrend) -> None:
         holder, graphs = trend.holder, trend.holder.graphs
         if graphs is None or graphs.backpropagated or not self.leaks_graphs(trend):
             self.drop(holder)
             return
-        at, related = holding.lines(holder, trend.census.files)
+        at, related = holders.lines(holder, trend.scan.files)
         each = (graphs.size + (0 if graphs.chained else holder.size)) / graphs.steps
         activations = f"{wording.size(graphs.saved)} of activations" if graphs.saved else "no activations"
         details = [f"{graphs.nodes:,} graph nodes and {activations} are held through {holder.example}"]
@@ -52,19 +56,19 @@ class GraphsKept(holding.HolderRule):
             details.append("they are let go now and then, so memory rises and falls")
         fix = "store tensor.detach(), or tensor.item() for a number"
         if holder.pattern.endswith(".grad"):
-            at, related = trend.census.site, []
+            at, related = trend.scan.site, []
             fix = "create_graph=True gives .grad a graph, which zeroing it keeps: set it to None between steps"
         elif graphs.chained:
             fix = "detach what goes into it, or update it under torch.no_grad()"
         self.move(holder, at)
         self.report(
             Severity.WARNING,
-            f"{holding.name(holder)} keeps the graphs of {graphs.steps:,} steps alive, "
+            f"{holders.name(holder)} keeps the graphs of {graphs.steps:,} steps alive, "
             f"about {wording.size(each)} a step",
             at=at,
             fix=fix,
             related=related,
-            parameters=holding.subject(holder),
+            parameters=holders.subject(holder),
             details=details,
             evidence={
                 "holder": holder.example,
@@ -75,8 +79,8 @@ class GraphsKept(holding.HolderRule):
             },
         )
 
-    @hears(Unclaimed)
-    def unclaimed(self, fact: Unclaimed) -> None:
+    @on(UnreachedGraphs)
+    def unclaimed(self, fact: UnreachedGraphs) -> None:
         if not fact.sampled:
             self.withdraw(fact.site or self.run.loss_site)
             return

@@ -22,28 +22,32 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis import stores
-from gradsleuth.analysis.growth import Trend
-from gradsleuth.facts.findings import Severity
-from gradsleuth.rules import holding, wording
-from gradsleuth.rules.contract import hears
+from gradsleuth.analysis.code import stores
+from gradsleuth.analysis.memory.growth import HolderTrend
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
+from gradsleuth.facts.findings import PlotKind, Severity
+from gradsleuth.rules import wording
+from gradsleuth.rules.memory import holders
 
 RISES = 3  # Censuses in a row, which is 19 steps at the least.
-NOTE_BYTES = 8 * holding.MEGABYTE  # Less is lost in what the allocator keeps anyway.
-WARNING_BYTES = 32 * holding.MEGABYTE
+NOTE_BYTES = 8 * holders.MEGABYTE  # Less is lost in what the allocator keeps anyway.
+WARNING_BYTES = 32 * holders.MEGABYTE
 
 
-class Growth(holding.HolderRule):
+class MemoryGrowth(holders.HolderRule):
     name = "memory/growth"
+    uses = (Component.HEAP_SCAN,)
+    plots = (PlotKind.MEMORY_BY_STEP,)
 
-    @hears(Trend)
-    def counted(self, trend: Trend) -> None:
-        holder, files = trend.latest, trend.census.files
+    @on(HolderTrend)
+    def counted(self, trend: HolderTrend) -> None:
+        holder, files = trend.latest, trend.scan.files
         if holder is None or trend.rises < RISES or holder.size - trend.start[1] < NOTE_BYTES or holder.capacity:
             self.drop(trend.holder)
             return
         holder.made_at = holder.made_at or trend.holder.made_at
-        at, related = holding.lines(holder, files)
+        at, related = holders.lines(holder, files)
         details = [f"{holder.tensors:,} tensors such as {holder.example} hold {wording.size(holder.size)}"]
         waste, fix = "", "if that is not meant, clear it, bound it, or keep only the figures that are needed"
         if holder.keyed_by_tensors and holder.tensors >= trend.latest_step - trend.start[0]:
@@ -53,11 +57,11 @@ class Growth(holding.HolderRule):
         self.move(holder, at)
         self.report(
             Severity.WARNING if waste and holder.size >= WARNING_BYTES else Severity.NOTE,
-            f"{holding.name(holder)} grows by {wording.size(trend.bytes_a_step)} a step",
+            f"{holders.name(holder)} grows by {wording.size(trend.bytes_a_step)} a step",
             at=at,
             fix=fix,
             related=related,
-            parameters=holding.subject(holder),
+            parameters=holders.subject(holder),
             details=[*details, waste] if waste else details,
             evidence={"holder": holder.example, "bytes": holder.size, "bytes_a_step": round(trend.bytes_a_step)},
         )

@@ -19,9 +19,11 @@ Good:
 
 from __future__ import annotations
 
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.holders import PiledHooks
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.facts.retention import RepeatedHooks
+from gradsleuth.rules.base import Rule
 
 OCCASIONS = 12  # Rounds of pruning or a sequence of tasks may each add a mask, and are fewer.
 FORWARD_OCCASIONS = 6  # A forward hook is no mask, so one for each epoch is enough.
@@ -29,10 +31,11 @@ FORWARD_OCCASIONS = 6  # A forward hook is no mask, so one for each epoch is eno
 
 class HooksPileUp(Rule):
     name = "memory/hooks-pile-up"
+    uses = (Component.HOOKS,)
     explains = ("memory/graphs-kept", "memory/growth", "memory/view-pins-storage")
 
-    @hears(PiledHooks)
-    def piled(self, fact: PiledHooks) -> None:
+    @on(RepeatedHooks)
+    def piled(self, fact: RepeatedHooks) -> None:
         enough = FORWARD_OCCASIONS if fact.method == "register_forward_hook" else OCCASIONS
         callers = [(site, "called from here") for site in fact.stack[1:3]]
         self.report(

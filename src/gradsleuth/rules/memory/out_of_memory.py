@@ -22,24 +22,28 @@ Good:
 from __future__ import annotations
 
 from gradsleuth.facts import units
-from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.footprint import Holder, OutOfMemory
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
+from gradsleuth.facts.findings import PlotKind, Severity
+from gradsleuth.facts.memory_profile import Allocation, OutOfMemory
 from gradsleuth.facts.subjects import Site
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
 
-MOST_HOLDERS = 3
+MAX_HOLDERS = 3
 LEAST_SHARE = 0.05  # Of the request or of the largest holder, for a holder to have had a part in it.
 
 
 class AllocationFailed(Rule):
     name = "memory/out-of-memory"
+    uses = (Component.MEMORY_MONITOR,)
+    plots = (PlotKind.MEMORY_BY_STEP, PlotKind.MEMORY_WITHIN_STEP)
 
-    @hears(OutOfMemory)
+    @on(OutOfMemory)
     def failed(self, fact: OutOfMemory) -> None:
         state, requested = fact.state, fact.requested or 0
         held = sum(holder.bytes for holder in state.holders)
         least = LEAST_SHARE * max(holder.bytes for holder in state.holders) if state.holders else 0
-        holders = [holder for holder in state.holders[:MOST_HOLDERS] if holder.bytes >= least]
+        holders = [holder for holder in state.holders[:MAX_HOLDERS] if holder.bytes >= least]
         if state.bytes_per_step:
             fix = (
                 "stop keeping tensors from step to step: store loss.item() or tensor.detach().cpu(), or bound the store"
@@ -73,11 +77,11 @@ class AllocationFailed(Rule):
         )
 
 
-def _site(holder: Holder) -> Site | None:
+def _site(holder: Allocation) -> Site | None:
     return None if holder.place is None else Site(holder.place.file, holder.place.line)
 
 
-def _holding(holder: Holder) -> str:
+def _holding(holder: Allocation) -> str:
     return f"{units.size(holder.bytes)} in {holder.what}"
 
 

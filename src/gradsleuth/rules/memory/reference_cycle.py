@@ -28,12 +28,14 @@ from __future__ import annotations
 
 import ast
 
-from gradsleuth.analysis import source
-from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.holders import Cycles, Knot
+from gradsleuth.analysis.code import source
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
+from gradsleuth.facts.findings import PlotKind, Severity
+from gradsleuth.facts.retention import CycleKind, Cycles
 from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 KNOT_BYTES = 256 << 10  # Held at once. Less is a scalar or two in each step.
 RING_BYTES = 512 << 10  # In each step. The collector may not run for a hundred steps, which is then 50 MB.
@@ -41,26 +43,28 @@ RING_BYTES = 512 << 10  # In each step. The collector may not run for a hundred 
 
 class ReferenceCycle(Rule):
     name = "memory/reference-cycle"
+    uses = (Component.HEAP_SCAN,)
+    plots = (PlotKind.MEMORY_BY_STEP,)
 
     def start(self) -> None:
-        self._most: Table[Site | None, int] = Table(int)
+        self._most: BoundedDict[Site | None, int] = BoundedDict(int)
 
-    @hears(Cycles)
+    @on(Cycles)
     def found(self, fact: Cycles) -> None:
         if fact.alive <= self._most[fact.site]:
             return
         self._most[fact.site], held, at = fact.alive, fact.alive * fact.size, fact.site
-        if fact.knot is Knot.GRADIENT:
+        if fact.kind is CycleKind.GRADIENT:
             message = "create_graph=True ties a tensor to its own .grad, and neither is ever freed"
             fix = "take the derivative with torch.autograd.grad(..., create_graph=True), or set .grad to None after use"
-        elif fact.knot is Knot.CONTEXT:
+        elif fact.kind is CycleKind.CONTEXT:
             message = f"{fact.names[0]} keeps its own output in ctx.{fact.names[1]}, so each keeps the other alive"
             fix = "use ctx.save_for_backward() and ctx.saved_tensors"
             at = _assignment(fact.site, fact.names[1])
         else:
             message = f"the tensors made here are held by a cycle of references, through {' and '.join(fact.names)}"
             fix = "break the cycle, with a weak reference or by clearing one link when the step is over"
-        heavy = fact.size >= RING_BYTES if fact.knot is Knot.OBJECTS else held >= KNOT_BYTES
+        heavy = fact.size >= RING_BYTES if fact.kind is CycleKind.OBJECTS else held >= KNOT_BYTES
         self.report(
             Severity.WARNING if heavy else Severity.NOTE,
             message,
@@ -81,7 +85,7 @@ def _assignment(function: Site | None, attribute: str) -> Site | None:
 
 def _definitions(fact: Cycles) -> list[tuple[Site | None, str]]:
     """Of the functions and classes in a ring."""
-    if fact.knot is not Knot.OBJECTS or fact.site is None:
+    if fact.kind is not CycleKind.OBJECTS or fact.site is None:
         return []
     nodes = (node for node in source.everything(fact.site.file) if isinstance(node, ast.FunctionDef | ast.ClassDef))
     return [(Site(fact.site.file, node.lineno), "a link of the cycle") for node in nodes if node.name in fact.names]

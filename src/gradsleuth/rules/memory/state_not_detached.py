@@ -26,46 +26,51 @@ from __future__ import annotations
 
 import ast
 
-from gradsleuth.analysis import operands
-from gradsleuth.analysis.growth import Trend
-from gradsleuth.facts.findings import Severity
+from gradsleuth.analysis.code import operands
+from gradsleuth.analysis.memory.growth import HolderTrend
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.subjects import Site
-from gradsleuth.rules import holding, wording
-from gradsleuth.rules.contract import Table, hears
+from gradsleuth.rules import wording
+from gradsleuth.rules.base import BoundedDict
+from gradsleuth.rules.memory import holders
 
 
-class StateNotDetached(holding.HolderRule):
+class StateNotDetached(holders.HolderRule):
     name = "memory/state-not-detached"
+    uses = (Component.HEAP_SCAN,)
+    plots = (PlotKind.MEMORY_BY_STEP,)
     explains = ("memory/graphs-kept", "memory/growth")
 
     def start(self) -> None:
         super().start()
-        self._holders: Table[Site | None, str] = Table(str)
+        self._holders: BoundedDict[Site | None, str] = BoundedDict(str)
         """For each line that calls backward. A state of several tensors is one fault."""
 
-    @hears(Trend)
-    def counted(self, trend: Trend) -> None:
-        holder, graphs, census = trend.holder, trend.holder.graphs, trend.census
+    @on(HolderTrend)
+    def counted(self, trend: HolderTrend) -> None:
+        holder, graphs, scan = trend.holder, trend.holder.graphs, trend.scan
         if graphs is None or not graphs.backpropagated or not self.leaks_graphs(trend):
             self.drop(holder)
             return
-        if trend.step != census.step:
+        if trend.step != scan.step:
             return
-        if self._holders[census.site] in self._sites and self._holders[census.site] != holder.pattern:
+        if self._holders[scan.site] in self._sites and self._holders[scan.site] != holder.pattern:
             return
-        self._holders[census.site] = holder.pattern
-        at, related = holding.lines(holder, census.files)
-        at = at or census.site
+        self._holders[scan.site] = holder.pattern
+        at, related = holders.lines(holder, scan.files)
+        at = at or scan.site
         each = graphs.size / graphs.steps
-        backward = "retain_graph=True keeps the old graphs here" if census.retained else "backward() runs here"
+        backward = "retain_graph=True keeps the old graphs here" if scan.retained else "backward() runs here"
         self.move(holder, at)
         self.report(
             Severity.WARNING,
             f"{_carried(at) or holder.example} carries its graph into the next step, "
             f"and backward() now goes through {graphs.steps:,} steps",
             at=at,
-            fix="detach the state between steps" + (", and drop retain_graph=True" if census.retained else ""),
-            related=[(census.site, backward), *related[1:], related[0]],
+            fix="detach the state between steps" + (", and drop retain_graph=True" if scan.retained else ""),
+            related=[(scan.site, backward), *related[1:], related[0]],
             details=[f"it grows by about {wording.size(each)} a step, and has {graphs.nodes:,} nodes"],
             evidence={"holder": holder.example, "steps": graphs.steps, "bytes_a_step": round(each)},
         )

@@ -24,39 +24,44 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.holders import Census
-from gradsleuth.rules import holding, wording
-from gradsleuth.rules.contract import Table, hears
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
+from gradsleuth.facts.findings import PlotKind, Severity
+from gradsleuth.facts.retention import HeapScan
+from gradsleuth.rules import wording
+from gradsleuth.rules.base import BoundedDict
+from gradsleuth.rules.memory import holders
 
-FEWEST_VIEWS = 8  # Each on a storage of its own. Fewer are parts of one dataset or one step.
+MIN_VIEWS = 8  # Each on a storage of its own. Fewer are parts of one dataset or one step.
 
 
-class ViewPinsStorage(holding.HolderRule):
+class ViewPinsStorage(holders.HolderRule):
     name = "memory/view-pins-storage"
+    uses = (Component.HEAP_SCAN,)
+    plots = (PlotKind.MEMORY_BY_STEP,)
     explains = ("memory/growth",)
 
     def start(self) -> None:
         super().start()
-        self._most: Table[str, int] = Table(int)
+        self._most: BoundedDict[str, int] = BoundedDict(int)
 
-    @hears(Census)
-    def counted(self, census: Census) -> None:
-        for holder in census.holders:
+    @on(HeapScan)
+    def counted(self, scan: HeapScan) -> None:
+        for holder in scan.holders:
             waste = holder.pinned_size - holder.viewed_size
-            if holder.pinned < FEWEST_VIEWS or waste < max(holding.MEGABYTE, self._most.get(holder.pattern, 0)):
+            if holder.pinned < MIN_VIEWS or waste < max(holders.MEGABYTE, self._most.get(holder.pattern, 0)):
                 continue
             self._most[holder.pattern] = waste
-            at, related = holding.lines(holder, census.files)
+            at, related = holders.lines(holder, scan.files)
             viewed, pinned = wording.size(holder.viewed_size), wording.size(holder.pinned_size)
             self.move(holder, at)
             self.report(
-                Severity.WARNING if waste >= holding.HEAVY_BYTES else Severity.NOTE,
-                f"{holding.name(holder)} holds {viewed} of views, which keep {pinned} alive",
+                Severity.WARNING if waste >= holders.HEAVY_BYTES else Severity.NOTE,
+                f"{holders.name(holder)} holds {viewed} of views, which keep {pinned} alive",
                 at=at,
                 fix="store a copy of the slice: .clone()",
                 related=related,
-                parameters=holding.subject(holder),
+                parameters=holders.subject(holder),
                 details=[
                     f"each of {holder.pinned:,} views such as {holder.example} is all that is left of a tensor of "
                     f"{wording.size(holder.pinned_size / holder.pinned)}"

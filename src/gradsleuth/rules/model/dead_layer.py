@@ -25,15 +25,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradsleuth.analysis import hints, paths
-from gradsleuth.analysis.flow import LAYERS, Flow
-from gradsleuth.facts.experiments import KeepLooking
-from gradsleuth.facts.findings import Severity
+from gradsleuth.analysis.code import hints
+from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph.flow import LAYERS, Flow
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import Backward
+from gradsleuth.facts.requests import MeasureMore
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Related, Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.framework_locations import Related
 
 DEAD = 0.9  # Of the units. Healthy ReLU layers lose up to about half.
 SATURATED = 0.75  # Of the values.
@@ -55,15 +58,16 @@ class _Layer:
 
 class DeadLayer(Rule):
     name = "model/dead-layer"
+    plots = (PlotKind.GRADIENTS,)
     explains = ("gradient/vanishing", "gradient/always-zero")
     symptom_of = ("loop", "loss", "data")
     needs_tapes = TAPES
 
     def start(self) -> None:
-        self._layers: Table[Parameter, _Layer] = Table(_Layer)
+        self._layers: BoundedDict[Parameter, _Layer] = BoundedDict(_Layer)
         self._flat: dict[Parameter, _Layer] = {}
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         seen = set()
         for operator in flow.path:
@@ -78,7 +82,7 @@ class DeadLayer(Rule):
             layer.born_so = flat if layer.born_so is None else layer.born_so
             layer.tapes = layer.tapes + 1 if flat else 0
             if layer.tapes == 1:
-                self.send(KeepLooking(deep=True))
+                self.send(MeasureMore(deep=True))
             if layer.tapes >= TAPES:
                 layer.operator, layer.weights, layer.backward_at = operator, weights, flow.tape.site
                 self._flat[weights] = layer
@@ -87,7 +91,7 @@ class DeadLayer(Rule):
                 layer.severity = None
         self._judge()
 
-    @hears(Backward)
+    @on(Backward)
     def passed(self, fact: Backward) -> None:
         if self._flat and fact.step % 8 == 0:
             self._judge()

@@ -28,13 +28,15 @@ from __future__ import annotations
 import re
 from weakref import WeakSet
 
-from gradsleuth.analysis import evaluations, naming, paths, source
-from gradsleuth.analysis.flow import Flow
+from gradsleuth.analysis.code import naming, source
+from gradsleuth.analysis.graph import evaluations, paths
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import Batch, Model
-from gradsleuth.facts.experiments import TapeEvaluation
 from gradsleuth.facts.findings import Severity
+from gradsleuth.facts.requests import TapeEvaluation
 from gradsleuth.facts.tape import Evaluation, Operator
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
 
 
 class DropoutLeftOn(Rule):
@@ -45,19 +47,19 @@ class DropoutLeftOn(Rule):
         self._suspects: WeakSet[Model] = WeakSet()
         self._judged: WeakSet[Model] = WeakSet()
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         for call in paths.training_calls(flow):
             if call.batch is not None and any(_cause(flow.operators[index]) for index in call.operators):
                 self._suspects.add(call.batch.model)
 
-    @hears(Batch)
+    @on(Batch)
     def called(self, batch: Batch) -> None:
         if not batch.mode.training and batch.model in self._suspects and batch.model not in self._judged:
             self._judged.add(batch.model)
             self.send(TapeEvaluation())
 
-    @hears(Evaluation)
+    @on(Evaluation)
     def evaluated(self, evaluation: Evaluation) -> None:
         batch = evaluation.call.batch
         if batch is None or batch.mode.training or evaluations.is_repeated(evaluation):

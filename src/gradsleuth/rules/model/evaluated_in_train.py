@@ -25,17 +25,18 @@ from __future__ import annotations
 
 from weakref import WeakSet
 
-from gradsleuth.analysis import evaluations, paths
-from gradsleuth.analysis.flow import Flow
-from gradsleuth.facts.batches import Batch, Lesson, Model
-from gradsleuth.facts.experiments import TapeEvaluation
+from gradsleuth.analysis.graph import evaluations, paths
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.facts.base import on
+from gradsleuth.facts.batches import Batch, Model, TrainingBatch
 from gradsleuth.facts.findings import Severity
+from gradsleuth.facts.requests import TapeEvaluation
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Evaluation, Operator
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 LOOKS = 2  # At the calls on one line.
-MOST_LOOKS = 12
+MAX_LOOKS = 12
 STREAK = 2
 
 
@@ -47,22 +48,22 @@ class EvaluatedInTrain(Rule):
     def start(self) -> None:
         self._modal: WeakSet[Model] = WeakSet()
         """Those whose taped passes drew dropout masks or took batch statistics."""
-        self._looks: Table[tuple[Site, ...], int] = Table(int)
-        self._latest: Table[tuple[Site, ...], tuple[int, int | None, int]] = Table(lambda: (-2, None, 0))
+        self._looks: BoundedDict[tuple[Site, ...], int] = BoundedDict(int)
+        self._latest: BoundedDict[tuple[Site, ...], tuple[int, int | None, int]] = BoundedDict(lambda: (-2, None, 0))
         self._trained_on: set[int | None] = set()
         self._seen_training = False
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         for call in paths.training_calls(flow):
             if call.batch is not None and any(_modal_layer(flow.operators[i]) for i in call.operators):
                 self._modal.add(call.batch.model)
 
-    @hears(Lesson)
-    def learnt(self, lesson: Lesson) -> None:
-        self._seen_training, self._trained_on = True, {batch.digest for batch in lesson.batches}
+    @on(TrainingBatch)
+    def learnt(self, training_batch: TrainingBatch) -> None:
+        self._seen_training, self._trained_on = True, {batch.digest for batch in training_batch.batches}
 
-    @hears(Batch)
+    @on(Batch)
     def called(self, batch: Batch) -> None:
         if batch.grad_enabled or not batch.mode.training or not self._seen_training:
             return
@@ -70,7 +71,7 @@ class EvaluatedInTrain(Rule):
             return
         modal = batch.model in self._modal or any(layer.training for layer in batch.layers)
         fresh = batch.digest is None or batch.digest not in self._trained_on
-        if modal and fresh and self._looks[batch.stack] < LOOKS and sum(self._looks.values()) < MOST_LOOKS:
+        if modal and fresh and self._looks[batch.stack] < LOOKS and sum(self._looks.values()) < MAX_LOOKS:
             self._looks[batch.stack] += 1
             self.send(TapeEvaluation())
 
@@ -84,7 +85,7 @@ class EvaluatedInTrain(Rule):
             self.withdraw(batch.site)
         return streak >= STREAK
 
-    @hears(Evaluation)
+    @on(Evaluation)
     def evaluated(self, evaluation: Evaluation) -> None:
         batch = evaluation.call.batch
         if batch is None or batch.grad_enabled or not batch.mode.training or self.has_reported(batch.site):

@@ -27,15 +27,16 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis import paths
-from gradsleuth.analysis.alignment import Alignment, Alignments
-from gradsleuth.analysis.flow import Flow
-from gradsleuth.facts.experiments import Footprint, Replay, Replayed
+from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph.alignment import Alignment, Alignments
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
+from gradsleuth.facts.requests import ChangedElements, Replay, Replayed
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 PROBED_TAPE = 2  # After one update, so that a layer which starts at zero passes something on.
 SPREAD = 1.4  # Times the share of one position. A kernel of three gives twice that.
@@ -49,11 +50,11 @@ class FutureLeak(Rule):
     needs_tapes = PROBED_TAPE
 
     def start(self) -> None:
-        self._tapes: Table[Site | None, int] = Table(int)
+        self._tapes: BoundedDict[Site | None, int] = BoundedDict(int)
         self._asked: tuple[Replay, Alignment, Flow] | None = None
-        self._obstacle = ""
+        self._skip_reason = ""
 
-    @hears(Alignments)
+    @on(Alignments)
     def aligned(self, fact: Alignments) -> None:
         ahead = [each for each in fact.found if each.offset == 1]
         if not ahead or not fact.flow.tape.replayable:
@@ -62,27 +63,31 @@ class FutureLeak(Rule):
         if self._tapes[ahead[0].loss.site] == PROBED_TAPE:
             self._ask(ahead[0], fact.flow, trace=False)
 
-    @hears(Replayed)
+    @on(Replayed)
     def replayed(self, answer: Replayed) -> None:
         if self._asked is None or answer.request is not self._asked[0]:
             return
         (_, alignment, flow), self._asked = self._asked, None
         moved = alignment.moved(answer)
         leaks = [change for ahead, change in moved or () if ahead > 0]
-        self._obstacle = answer.obstacle or ("its shapes depend on the data" if moved is None else "")
+        self._skip_reason = answer.skip_reason or ("its shapes depend on the data" if moved is None else "")
         if leaks and not answer.request.trace:
             self._ask(alignment, flow, trace=True)
         elif leaks:
             self._report(alignment, flow, leaks, answer.effects[0].trace)
 
-    def unable(self) -> str | None:
-        return f"the forward pass cannot be replayed: {self._obstacle}" if self._obstacle else super().unable()
+    def why_not_checked(self) -> str | None:
+        return (
+            f"the forward pass cannot be replayed: {self._skip_reason}"
+            if self._skip_reason
+            else super().why_not_checked()
+        )
 
     def _ask(self, alignment: Alignment, flow: Flow, *, trace: bool) -> None:
         self._asked = (alignment.probe(trace=trace), alignment, flow)
         self.send(self._asked[0])
 
-    def _report(self, alignment: Alignment, flow: Flow, leaks: list[float], trace: dict[int, Footprint]) -> None:
+    def _report(self, alignment: Alignment, flow: Flow, leaks: list[float], trace: dict[int, ChangedElements]) -> None:
         summary = _summary(flow, trace)
         direct = _direct_leak(flow, alignment, trace) or (summary if _is_undecoded(flow, trace, summary) else None)
         culprit = direct or summary or alignment.enters
@@ -111,7 +116,7 @@ class FutureLeak(Rule):
         )
 
 
-def _direct_leak(flow: Flow, alignment: Alignment, trace: dict[int, Footprint]) -> Operator | None:
+def _direct_leak(flow: Flow, alignment: Alignment, trace: dict[int, ChangedElements]) -> Operator | None:
     """The operator that spreads the change to other positions, on a way to the loss that keeps the positions apart.
 
     A way through a summary of the sequence, or through a routing decision, does not count.
@@ -141,13 +146,13 @@ def _direct_leak(flow: Flow, alignment: Alignment, trace: dict[int, Footprint]) 
     return next((sources[index] for index in flow.producers(alignment.predictions) if index in sources), None)
 
 
-def _summary(flow: Flow, trace: dict[int, Footprint]) -> Operator | None:
+def _summary(flow: Flow, trace: dict[int, ChangedElements]) -> Operator | None:
     """The first pooling over the positions."""
     pools = (flow.operators[index] for index, footprint in trace.items() if footprint.share > 0.5)
     return next((each for each in pools if each.name in ("mean", "sum", "amax", "max") or "pool" in each.name), None)
 
 
-def _is_undecoded(flow: Flow, trace: dict[int, Footprint], summary: Operator | None) -> bool:
+def _is_undecoded(flow: Flow, trace: dict[int, ChangedElements], summary: Operator | None) -> bool:
     """An autoencoder gives its summary to a decoder, and a quantiser's scale carries no gradient."""
     if summary is None or not flow.live.get(summary.index) or len(summary.outputs[0].shape) < 2:
         return False

@@ -23,18 +23,20 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from gradsleuth.analysis import paths
-from gradsleuth.analysis.alignment import Alignments
-from gradsleuth.analysis.flow import Flow
-from gradsleuth.facts.experiments import Alteration, Effect, Footprint, Replay, Replayed
+from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph.alignment import Alignments
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.facts.base import on
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Severity
+from gradsleuth.facts.requests import Alteration, ChangedElements, Replay, Replayed, ReplayEffect
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import LayerCall, ModelCall, Operator, Value
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 PROBED_TAPE = 2  # After one update, so that a layer which starts at zero passes something on.
-FEWEST_SAMPLES = 3
+MIN_SAMPLES = 3
 
 _RESHAPES = frozenset({"view", "_unsafe_view", "_reshape_alias"})
 _SEQUENCE_LAYERS = ("LSTM", "GRU", "RNN", "MultiheadAttention")
@@ -51,16 +53,17 @@ class _Probe:
 
 class SamplesMix(Rule):
     name = "model/samples-mix"
+    requires = (Component.LOADERS,)
     explains = ("model/future-leak",)
     needs_tapes = PROBED_TAPE
 
     def start(self) -> None:
-        self._tapes: Table[Site | None, int] = Table(int)
+        self._tapes: BoundedDict[Site | None, int] = BoundedDict(int)
         self._probe: _Probe | None = None
-        self._obstacle = "needs two deep steps of one loss, with a model that is called on a batch of tensors"
+        self._skip_reason = "needs two deep steps of one loss, with a model that is called on a batch of tensors"
         self._replayed = False
 
-    @hears(Alignments)
+    @on(Alignments)
     def aligned(self, fact: Alignments) -> None:
         flow = fact.flow
         calls = [call for call in paths.training_calls(flow) if call.inputs and len(call.inputs[0].shape) > 1]
@@ -73,7 +76,7 @@ class SamplesMix(Rule):
         batch, known = call.inputs[0], _batch_axis(fact, call)
         pooled = [axis for axis in (0, 1) if len(goal[0].shape) == 2 and goal[0].shape[0] == batch.shape[axis]]
         axes = [known] if known is not None else pooled or [0, 1]
-        if any(batch.shape[axis] < FEWEST_SAMPLES for axis in axes[:1]):
+        if any(batch.shape[axis] < MIN_SAMPLES for axis in axes[:1]):
             self._replayed = True  # There is nothing to mix.
             return
         # A sample at either end can be all that a layer reads, or can leave no later one to reach.
@@ -81,13 +84,13 @@ class SamplesMix(Rule):
         alterations = tuple(Alteration(batch, call.operators.start, axis, ((None, index),)) for axis, index in places)
         self._ask(_Probe(Replay(alterations, *goal), flow, call, known is not None))
 
-    @hears(Replayed)
+    @on(Replayed)
     def replayed(self, answer: Replayed) -> None:
         probe = self._probe
         if probe is None or answer.request is not probe.request:
             return
-        self._probe, self._obstacle = None, f"the forward pass cannot be replayed: {answer.obstacle}"
-        self._replayed |= not answer.obstacle
+        self._probe, self._skip_reason = None, f"the forward pass cannot be replayed: {answer.skip_reason}"
+        self._replayed |= not answer.skip_reason
         results = list(zip(answer.request.alterations, answer.effects, strict=False))
         moved = [(a, e) for a, e in results if e.goal is not None and e.goal.share]
         mixed = [(a, e) for a, e in moved if e.goal is not None and not _is_confined(e.goal, a)]
@@ -105,14 +108,14 @@ class SamplesMix(Rule):
             if self._judge(probe, culprit, alteration, effect):
                 return
 
-    def unable(self) -> str | None:
-        return super().unable() or (None if self._replayed else self._obstacle)
+    def why_not_checked(self) -> str | None:
+        return super().why_not_checked() or (None if self._replayed else self._skip_reason)
 
     def _ask(self, probe: _Probe) -> None:
         self._probe = probe
         self.send(probe.request)
 
-    def _judge(self, probe: _Probe, culprit: Operator, alteration: Alteration, effect: Effect) -> bool:
+    def _judge(self, probe: _Probe, culprit: Operator, alteration: Alteration, effect: ReplayEffect) -> bool:
         samples, goal, layer = alteration.value.shape[alteration.axis], effect.goal, _sequence_layer(culprit)
         if goal is None or not any(size % samples == 0 for size in goal.shape[:2]):
             return False  # The output is not one for each sample.
@@ -166,7 +169,7 @@ def _batch_axis(fact: Alignments, call: ModelCall) -> int | None:
     return 0 if collated or (picked and source.inputs[0].shape[1:] == batch.shape[1:]) else None
 
 
-def _is_confined(footprint: Footprint, alteration: Alteration) -> bool:
+def _is_confined(footprint: ChangedElements, alteration: Alteration) -> bool:
     """The change stays within that sample's own share of some axis, be that a block or every so many."""
     samples, index = alteration.value.shape[alteration.axis], alteration.places[0][1]
     return not footprint.share or any(
@@ -180,7 +183,7 @@ def _is_pooled(request: Replay) -> bool:
     return len(request.goal.shape) == 2 and request.goal.shape[0] == given[0] != given[1]
 
 
-def _culprit(flow: Flow, alteration: Alteration, effect: Effect) -> Operator | None:
+def _culprit(flow: Flow, alteration: Alteration, effect: ReplayEffect) -> Operator | None:
     """Back from the output, the first operator whose inputs are all still confined."""
     loose = {index for index, footprint in effect.trace.items() if not _is_confined(footprint, alteration)}
     index = max(loose, default=None)
@@ -196,7 +199,7 @@ def _sequence_layer(operator: Operator) -> LayerCall | None:
     return layer.parent if layer.parent is not None and layer.parent.kind.startswith("Transformer") else layer
 
 
-def _is_batched(probe: _Probe, layer: LayerCall, effect: Effect, samples: int) -> bool:
+def _is_batched(probe: _Probe, layer: LayerCall, effect: ReplayEffect, samples: int) -> bool:
     """Unlike one sequence or one set, which comes with no axis for a batch, or with one of length 1."""
     inside = (o for index in effect.trace if _sequence_layer(o := probe.flow.operators[index]) is layer)
     given = (value for o in inside for value in o.inputs if value.parameter is None and len(value.shape) > 1)
@@ -216,7 +219,7 @@ def _is_mistaken_reshape(operator: Operator, samples: int) -> bool:
     return samples in shape or any(size % samples == 0 for size in shape[:-1])
 
 
-def _movement(goal: Footprint) -> str:
+def _movement(goal: ChangedElements) -> str:
     if not goal.share:
         return "the others changed inside the layer, and its own output not at all"
     rows = f"{goal.spans[0]} of {goal.shape[0]} rows" if goal.spans[0] > 1 else f"row {goal.starts[0]}"

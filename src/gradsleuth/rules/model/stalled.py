@@ -17,35 +17,39 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis import depth
-from gradsleuth.analysis.ledger import Spent
-from gradsleuth.analysis.progress import Course
+from gradsleuth.analysis.loop import depth
+from gradsleuth.analysis.loop.ledger import GradientsApplied
+from gradsleuth.analysis.loop.progress import LossCurve
+from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import Task
-from gradsleuth.facts.findings import Severity
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import Backward, End
 from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 STEPS = 64  # Before the first verdict, and between verdicts.
 COLLAPSED = 0.05  # The predictions' spread, as a share of the targets', or in logits.
 SMALL_STEP, LARGE_STEP = 1e-5, 3e-2  # Of a layer's weights. Healthy updates are near 1e-3.
-MOST_LAYERS = 6  # That are listed.
+MAX_LAYERS = 6  # That are listed.
 
 
 class Stalled(Rule):
     name = "model/stalled"
+    plots = (PlotKind.LOSS,)
+    framework_settings = (FrameworkSetting.LEARNING_RATE,)
     last_resort = True
 
     def start(self) -> None:
         self._ratios: dict[str, float] = {}
 
-    @hears(Spent)
-    def spent(self, fact: Spent) -> None:
+    @on(GradientsApplied)
+    def spent(self, fact: GradientsApplied) -> None:
         layers = depth.profile(fact)
         self._ratios = {layer.parameter.name: layer.relative_step for layer in layers} or self._ratios
 
-    @hears(Backward, End)
+    @on(Backward, End)
     def look(self, fact: Backward | End) -> None:
         if isinstance(fact, Backward) and fact.step % STEPS:
             return
@@ -58,17 +62,17 @@ class Stalled(Rule):
             else:
                 self.withdraw(site)
 
-    def unable(self) -> str | None:
+    def why_not_checked(self) -> str | None:
         enough = any(course.steps >= STEPS for course in self.run.progress.courses.values())
         return None if enough else f"needs {STEPS} steps with one of PyTorch's own losses"
 
-    def _report(self, site: Site | None, course: Course, spread: float) -> None:
+    def _report(self, site: Site | None, course: LossCurve, spread: float) -> None:
         details = [wording.against_guessing(course)]
         fix = "see whether the model can fit one small batch, with gradsleuth.check_overfit()"
         if spread < COLLAPSED * (1.0 if course.task is Task.CLASSES else course.baseline**0.5):
             details.append(f"the predictions are all but constant: they vary by {wording.figure(spread)} in a batch")
         if self._ratios:
-            listed = list(self._ratios.items())[:: len(self._ratios) // MOST_LAYERS + 1]
+            listed = list(self._ratios.items())[:: len(self._ratios) // MAX_LAYERS + 1]
             details.append("update-to-weight ratio: " + ", ".join(f"{name} {ratio:.1e}" for name, ratio in listed))
             if max(self._ratios.values()) < SMALL_STEP:
                 fix = "raise the learning rate: healthy updates are about 1e-3 of the weights"

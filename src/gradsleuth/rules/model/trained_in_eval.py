@@ -33,13 +33,15 @@ import functools
 import re
 from weakref import WeakKeyDictionary, WeakSet
 
-from gradsleuth.analysis import frameworks, naming, paths, source
-from gradsleuth.analysis.flow import Flow
-from gradsleuth.facts.batches import Batch, Lesson, ModalLayer, Model
+from gradsleuth.analysis.code import frameworks, naming, source
+from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.facts.base import on
+from gradsleuth.facts.batches import Batch, LayerMode, Model, TrainingBatch
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import OptimizerBuilt, Update
 from gradsleuth.facts.subjects import Site
-from gradsleuth.rules.contract import MOST_MODELS, Rule, Table, hears
+from gradsleuth.rules.base import MAX_MODELS, BoundedDict, Rule
 
 UPDATES = 3
 
@@ -49,7 +51,7 @@ class TrainedInEval(Rule):
     needs_batches = UPDATES
 
     def start(self) -> None:
-        self._latest: Table[Model, Batch | None] = Table(lambda: None, MOST_MODELS)
+        self._latest: BoundedDict[Model, Batch | None] = BoundedDict(lambda: None, MAX_MODELS)
         """Since the last update: a call of each model, or None if one of them was wholly in train mode."""
         self._updates: WeakKeyDictionary[Model, int] = WeakKeyDictionary()
         self._proper: WeakKeyDictionary[Model, Site | None] = WeakKeyDictionary()
@@ -58,27 +60,27 @@ class TrainedInEval(Rule):
         self._drop_out: WeakSet[Model] = WeakSet()
         """Those that have been seen to use functional dropout."""
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         draws = [operator.index for operator in flow.path if operator.draw is not None and operator.function]
         for call in paths.training_calls(flow) if draws else ():
             if call.batch is not None and call.batch.mode.training and any(i in call.operators for i in draws):
                 self._drop_out.add(call.batch.model)
 
-    @hears(OptimizerBuilt)
+    @on(OptimizerBuilt)
     def new_stage(self, _: OptimizerBuilt) -> None:
         self._proper.clear()
 
-    @hears(Lesson)
-    def learnt(self, lesson: Lesson) -> None:
-        self._site = lesson.site
-        for batch in lesson.batches:
+    @on(TrainingBatch)
+    def learnt(self, training_batch: TrainingBatch) -> None:
+        self._site = training_batch.site
+        for batch in training_batch.batches:
             if batch.mode.training:
-                self._proper[batch.model] = lesson.site
+                self._proper[batch.model] = training_batch.site
             if self._latest.get(batch.model, batch) is not None:
                 self._latest[batch.model] = batch if self._stranded(batch) else None
 
-    @hears(Update)
+    @on(Update)
     def updated(self, fact: Update) -> None:
         for model, batch in list(self._latest.items()):
             # A temperature, or an explainer's mask, is fitted to a model that is rightly in eval mode.
@@ -89,7 +91,7 @@ class TrainedInEval(Rule):
             if batch is not None and self._updates[model] == UPDATES:
                 self._report(batch, self._stranded(batch))
 
-    def _stranded(self, batch: Batch) -> list[ModalLayer]:
+    def _stranded(self, batch: Batch) -> list[LayerMode]:
         layers = batch.layers or ((batch.mode,) if not batch.mode.training and batch.model in self._drop_out else ())
         return [
             layer
@@ -103,11 +105,11 @@ class TrainedInEval(Rule):
             )
         ]
 
-    def _is_handed_over(self, layer: ModalLayer, batch: Batch) -> bool:
+    def _is_handed_over(self, layer: LayerMode, batch: Batch) -> bool:
         """The program passed it to a framework in eval mode, and Lightning's `fit()` does not call `train()`."""
         return layer.set_at is not None and _is_handed_over(layer.set_at, batch.stack, self._site)
 
-    def _report(self, batch: Batch, layers: list[ModalLayer]) -> None:
+    def _report(self, batch: Batch, layers: list[LayerMode]) -> None:
         first, dropout = layers[0], any(layer.dropout or layer is batch.mode for layer in layers)
         if first.set_by_library and first.evaluated_at is None and not dropout:
             return  # Fixed batch statistics are a usual choice in fine-tuning.
@@ -137,7 +139,7 @@ def _is_handed_over(set_at: Site, stack: tuple[Site, ...], backward_at: Site | N
     return outside and any(frameworks.hands_over(site, backward_at) for site in stack[1:])
 
 
-def _is_set_up(layer: ModalLayer, batch: Batch) -> bool:
+def _is_set_up(layer: LayerMode, batch: Batch) -> bool:
     """The `eval()` is a part of setting the training up, and not of a loop or of a routine that evaluates."""
     function = naming.function_name(layer.set_at)
     if function not in (None, *map(naming.function_name, batch.stack)):

@@ -29,11 +29,12 @@ from __future__ import annotations
 
 from weakref import WeakSet
 
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import StateTaken
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 
 class UnregisteredLayer(Rule):
@@ -42,9 +43,9 @@ class UnregisteredLayer(Rule):
 
     def start(self) -> None:
         self._saved: WeakSet[Parameter] = WeakSet()
-        self._left_out: Table[Site | None, list[Parameter]] = Table(list)
+        self._left_out: BoundedDict[Site | None, list[Parameter]] = BoundedDict(list)
 
-    @hears(StateTaken)
+    @on(StateTaken)
     def taken(self, fact: StateTaken) -> None:
         self._saved.update(fact.parameters)
         for site, parameters in list(self._left_out.items()):

@@ -24,10 +24,11 @@ import math
 from collections import Counter
 from weakref import WeakKeyDictionary
 
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import KeysMatched, WeightsLoaded
 from gradsleuth.facts.subjects import Parameter, Site
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
 
 LOST_SHARE = 0.5  # Of the weights that the checkpoint has for this model.
 
@@ -38,14 +39,14 @@ class WeightsNotLoaded(Rule):
     def start(self) -> None:
         self._blamed: WeakKeyDictionary[Parameter, Site | None] = WeakKeyDictionary()
 
-    @hears(WeightsLoaded)
+    @on(WeightsLoaded)
     def loading(self, fact: WeightsLoaded) -> None:
         """A program may try one spelling of the keys after another."""
         for parameter in () if fact.onto_itself else fact.parameters:
             if parameter in self._blamed:
                 self.withdraw(self._blamed.pop(parameter))
 
-    @hears(KeysMatched)
+    @on(KeysMatched)
     def matched(self, fact: KeysMatched) -> None:
         spare = Counter((key.rpartition(".")[2], shape) for key, shape in fact.unused.items())
         fitting = []

@@ -25,10 +25,13 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis.births import Outbreak
-from gradsleuth.analysis.lineage import Birth, Cradle
-from gradsleuth.rules import outbreaks, wording
-from gradsleuth.rules.outbreaks import Account, Birthplace
+from gradsleuth.analysis.numerics.non_finite import NonFiniteEvent
+from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OriginKind
+from gradsleuth.facts.components import Component
+from gradsleuth.facts.findings import PlotKind
+from gradsleuth.rules import wording
+from gradsleuth.rules.numerics import origins
+from gradsleuth.rules.numerics.origins import Explanation, OriginRule
 
 _AT_ZERO = "add a small epsilon inside it, or use torch.linalg.vector_norm(), whose gradient at zero is zero"
 _FIXES = {
@@ -39,18 +42,22 @@ _FIXES = {
 }
 
 
-class BornInBackward(Birthplace):
+class BornInBackward(OriginRule):
     name = "numerics/born-in-backward"
-    cradles = (Cradle.BACKWARD,)
-    explains = (*outbreaks.SYMPTOMS, "loop/missing-step")
+    uses = (Component.SAVED_TENSORS,)
+    plots = (PlotKind.LOSS,)
+    origin_kinds = (OriginKind.BACKWARD,)
+    explains = (*origins.SYMPTOMS, "loop/missing-step")
 
-    def account(self, outbreak: Outbreak, birth: Birth) -> Account:
+    def account(self, event: NonFiniteEvent, birth: NonFiniteOrigin) -> Explanation:
         name = wording.operator(birth.operator)
         if not name:
             message = f"the gradients or the update of step {birth.step} are not finite, although its loss is"
-            return Account(message, f"run again with --deep-at {birth.step},{birth.step + 1} to see the operator", None)
+            return Explanation(
+                message, f"run again with --deep-at {birth.step},{birth.step + 1} to see the operator", None
+            )
         fix = _FIXES.get(name, "keep its input away from the point where its slope is infinite")
-        details = outbreaks.inputs(birth)
+        details = origins.inputs(birth)
         if birth.result is not None and not details:
             details = [f"its result was {wording.extent(birth.result)}"]
         if birth.masked:
@@ -58,5 +65,5 @@ class BornInBackward(Birthplace):
             fix = "make its input safe first, as in f(torch.where(keep, x, 1.0)), and select afterwards"
         elif any(operand.dtype == "float16" for operand in birth.operands) and name not in _FIXES:
             fix = "float16 ends at 65504: compute this part in float32, use bfloat16, or use a GradScaler"
-        message = f"the gradient of {name}{outbreaks.inside(birth)} is not finite on step {birth.step}"
-        return Account(message, fix, birth.site, details)
+        message = f"the gradient of {name}{origins.inside(birth)} is not finite on step {birth.step}"
+        return Explanation(message, fix, birth.site, details)

@@ -23,10 +23,13 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis.births import Outbreak
-from gradsleuth.analysis.lineage import Birth, Cradle
-from gradsleuth.rules import outbreaks, wording
-from gradsleuth.rules.outbreaks import Account, Birthplace
+from gradsleuth.analysis.numerics.non_finite import NonFiniteEvent
+from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OriginKind
+from gradsleuth.facts.components import Component
+from gradsleuth.facts.findings import PlotKind
+from gradsleuth.rules import wording
+from gradsleuth.rules.numerics import origins
+from gradsleuth.rules.numerics.origins import Explanation, OriginRule
 
 _DOMAIN = "keep its input inside its domain, with a clamp that leaves a margin"
 _EMPTY = "skip this term when nothing is selected, or divide a sum by count.clamp_min(1)"
@@ -46,15 +49,17 @@ _FIXES = {
 }
 
 
-class BornInForward(Birthplace):
+class BornInForward(OriginRule):
     name = "numerics/born-in-forward"
-    cradles = (Cradle.FORWARD, Cradle.WEIGHTS)
-    explains = (*outbreaks.SYMPTOMS, "loop/missing-step")
+    uses = (Component.SAVED_TENSORS,)
+    plots = (PlotKind.LOSS,)
+    origin_kinds = (OriginKind.FORWARD, OriginKind.WEIGHTS)
+    explains = (*origins.SYMPTOMS, "loop/missing-step")
 
-    def account(self, outbreak: Outbreak, birth: Birth) -> Account:
+    def account(self, event: NonFiniteEvent, birth: NonFiniteOrigin) -> Explanation:
         if birth.unseen:
             steps = ",".join(str(step) for step in (birth.step - 1, birth.step) if step)
-            return Account(
+            return Explanation(
                 f"the loss stops being finite on step {birth.step}",
                 f"run again with the same seed and --deep-at {steps} to see the operator",
                 None,
@@ -62,13 +67,13 @@ class BornInForward(Birthplace):
             )
         if birth.parameter is not None:
             message = f"{birth.parameter.name} holds a NaN or an infinity before any update"
-            return Account(message, "initialise it, or check the checkpoint that it was loaded from", birth.site)
+            return Explanation(message, "initialise it, or check the checkpoint that it was loaded from", birth.site)
         name, when = wording.operator(birth.operator), f"on step {birth.step}"
         what = "an infinity" if birth.result is not None and not birth.result.has_nan else "a NaN"
-        message = f"{name}{outbreaks.inside(birth)} makes {what} {when}"
-        fix, details = _FIXES.get(name, _DOMAIN), outbreaks.inputs(birth)
+        message = f"{name}{origins.inside(birth)} makes {what} {when}"
+        fix, details = _FIXES.get(name, _DOMAIN), origins.inputs(birth)
         if birth.masked and "softmax" in name:
-            message = f"{name}{outbreaks.inside(birth)} gets a row that is masked everywhere, and makes a NaN {when}"
+            message = f"{name}{origins.inside(birth)} gets a row that is masked everywhere, and makes a NaN {when}"
             fix = "leave each row at least one position: mask the keys and not the queries, or use a finite minimum"
         elif birth.masked:
             message += ", from a -inf that was put in on purpose"
@@ -83,4 +88,4 @@ class BornInForward(Birthplace):
             details += (
                 [f"the result, of shape {wording.shape(seen.shape)}, is not finite in {seen.flaws}"] if seen else []
             )
-        return Account(message, fix, birth.site, details)
+        return Explanation(message, fix, birth.site, details)

@@ -20,27 +20,34 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis.births import Outbreak
-from gradsleuth.analysis.lineage import Birth, Cradle
-from gradsleuth.analysis.postmortem import SMALLEST_HALF
-from gradsleuth.rules import outbreaks, wording
-from gradsleuth.rules.outbreaks import Account, Birthplace
+from gradsleuth.analysis.numerics.nan_origin import SMALLEST_HALF
+from gradsleuth.analysis.numerics.non_finite import NonFiniteEvent
+from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OriginKind
+from gradsleuth.facts.components import Component
+from gradsleuth.facts.findings import PlotKind
+from gradsleuth.rules import wording
+from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.numerics import origins
+from gradsleuth.rules.numerics.origins import Explanation, OriginRule
 
 
-class BornInOptimizer(Birthplace):
+class BornInOptimizer(OriginRule):
     name = "numerics/born-in-optimizer"
-    cradles = (Cradle.OPTIMIZER,)
-    explains = (*outbreaks.SYMPTOMS, "update/lost-to-rounding", "update/impossible-state", "numerics/half-overflow")
+    uses = (Component.SAVED_TENSORS,)
+    plots = (PlotKind.LOSS,)
+    framework_settings = (FrameworkSetting.PRECISION,)
+    origin_kinds = (OriginKind.OPTIMIZER,)
+    explains = (*origins.SYMPTOMS, "update/lost-to-rounding", "update/impossible-state", "numerics/half-overflow")
 
-    def account(self, outbreak: Outbreak, birth: Birth) -> Account:
-        optimizer, epsilon = outbreak.optimizer, outbreak.epsilon
-        victim = outbreak.victims[0] if outbreak.victims else None
+    def account(self, event: NonFiniteEvent, birth: NonFiniteOrigin) -> Explanation:
+        optimizer, epsilon = event.optimizer, event.epsilon
+        victim = event.victims[0] if event.victims else None
         details, fix = ["the gradients that it was given are finite"], "keep the update's divisor above zero"
         if birth.inferred:
             details = [f"this step was not taped: {wording.operator(birth.operator)} is the operator that can fail"]
         elif birth.operator:
             details.append(f"it is born in {wording.operator(birth.operator)}")
-            details += [f"whose last operand is {outbreaks.operand(operand)}" for operand in birth.operands]
+            details += [f"whose last operand is {origins.operand(operand)}" for operand in birth.operands]
             details[1:] = [", ".join(details[1:])]
         if victim is not None and victim.dtype == "float16":
             fix = "keep the weights in float32 and use autocast, or raise eps to 1e-4"
@@ -55,7 +62,7 @@ class BornInOptimizer(Birthplace):
         built_at = optimizer.built_at if optimizer is not None else None
         message = f"{kind} makes the weights NaN or infinite after step {birth.step}"
         if optimizer is None or not optimizer.updates:
-            return Account(message, fix, birth.site, details, related[:1])
+            return Explanation(message, fix, birth.site, details, related[:1])
         if by_hand:
-            return Account(message, fix, birth.site, details, [(built_at, "it is built here"), related[0]])
-        return Account(message, fix, built_at or birth.site, details, related)
+            return Explanation(message, fix, birth.site, details, [(built_at, "it is built here"), related[0]])
+        return Explanation(message, fix, built_at or birth.site, details, related)

@@ -28,19 +28,23 @@ from __future__ import annotations
 
 import math
 
-from gradsleuth.analysis.births import Outbreak
-from gradsleuth.analysis.lineage import Birth, Cradle
+from gradsleuth.analysis.numerics.non_finite import NonFiniteEvent
+from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OriginKind
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind
 from gradsleuth.facts.loop import Update
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import hears
-from gradsleuth.rules.outbreaks import Account, Birthplace
+from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.numerics.origins import Explanation, OriginRule
 
 SWEEP = 5  # Geometric raises of the rate in a row, which no warm-up makes.
 
 
-class Divergence(Birthplace):
+class LossDiverges(OriginRule):
     name = "numerics/divergence"
-    cradles = (Cradle.DIVERGENCE,)
+    plots = (PlotKind.LOSS,)
+    framework_settings = (FrameworkSetting.LEARNING_RATE,)
+    origin_kinds = (OriginKind.DIVERGENCE,)
 
     def start(self) -> None:
         super().start()
@@ -48,19 +52,19 @@ class Divergence(Birthplace):
         self._raises = 0
         """Updates in a row on which the rate has grown by one and the same factor."""
 
-    @hears(Update)
+    @on(Update)
     def updated(self, fact: Update) -> None:
         (older, old), new = self._rates, max(fact.rates, default=0.0)
         steady = new > old > 0 and math.isclose(new * older, old * old, rel_tol=1e-6)
         self._rates, self._raises = (old, new), self._raises + 1 if steady else 0
 
-    def account(self, outbreak: Outbreak, birth: Birth) -> Account:
-        first, last = outbreak.losses or (None, None)
+    def account(self, event: NonFiniteEvent, birth: NonFiniteOrigin) -> Explanation:
+        first, last = event.losses or (None, None)
         name = wording.operator(birth.operator) or ("the loss" if birth.unseen else "the backward pass")
-        return Account(
+        return Explanation(
             f"training diverges until {name} overflows on step {birth.step}",
             "lower the learning rate, scale the inputs and targets, or clip the gradients",
-            outbreak.optimizer.built_at if outbreak.optimizer is not None else birth.site,
+            event.optimizer.built_at if event.optimizer is not None else birth.site,
             [f"the loss went from {wording.figure(first)} to {wording.figure(last)} before that"],
             [(birth.site, "it overflows here")],
             meant=self._raises >= SWEEP,

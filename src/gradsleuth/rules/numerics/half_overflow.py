@@ -27,15 +27,18 @@ from __future__ import annotations
 
 import math
 
-from gradsleuth.analysis import lineage
-from gradsleuth.analysis.births import Outbreak
-from gradsleuth.analysis.flow import Flow
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.analysis.numerics import tape_origin
+from gradsleuth.analysis.numerics.non_finite import NonFiniteEvent
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import Update
 from gradsleuth.facts.subjects import Optimizer
 from gradsleuth.facts.tape import Operator, Phase, Value
-from gradsleuth.rules import outbreaks, wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules import wording
+from gradsleuth.rules.base import Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.numerics import origins
 
 _DIVISIONS = frozenset({"div", "reciprocal", "rsqrt"})
 _NOT_OVERFLOWS = _DIVISIONS | {"exp", "full", "full_like", "new_full", "fill", "masked_fill", "scalar_tensor", "where"}
@@ -45,8 +48,9 @@ _HANDLERS = ("clamp", "nan_to_num", "isinf", "isfinite", "minimum", "where", "ma
 
 class HalfOverflow(Rule):
     name = "numerics/half-overflow"
+    framework_settings = (FrameworkSetting.PRECISION,)
     explains = (
-        *outbreaks.SYMPTOMS,
+        *origins.SYMPTOMS,
         *("update/lost-to-rounding", "loop/clip-limit", "loop/cleared-before-step", "data/target-scale"),
     )
     needs_tapes = 1
@@ -54,14 +58,14 @@ class HalfOverflow(Rule):
     def start(self) -> None:
         self._optimizer: Optimizer | None = None
 
-    @hears(Update)
+    @on(Update)
     def updated(self, fact: Update) -> None:
         self._optimizer = fact.optimizer
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
-        outbreak: Outbreak | None = self.run.births.outbreak
-        if outbreak is not None and outbreak.latest >= flow.tape.step - 1:
+        event: NonFiniteEvent | None = self.run.non_finite.event
+        if event is not None and event.latest >= flow.tape.step - 1:
             return
         update = next((operator.index for operator in flow.operators if operator.phase is Phase.OPTIMIZER), 0)
         for operator in flow.operators:
@@ -70,21 +74,24 @@ class HalfOverflow(Rule):
             if operator.phase is Phase.OPTIMIZER:
                 self._report_state(operator)
                 return
-            sound = not any(lineage.is_bad(value.extent) for value in operator.inputs)
+            sound = not any(tape_origin.is_bad(value.extent) for value in operator.inputs)
             division = _division(flow, operator) if sound and operator.name.rstrip("_") not in _NOT_OVERFLOWS else None
             if division is not None and (division.index in flow.feeding or division.index < update):
                 self._report(operator, division)
                 return
 
     def _report(self, operator: Operator, division: Operator) -> None:
-        name, birth = wording.operator(operator.name), lineage.at(lineage.Cradle.FORWARD, self.run.step, operator)
+        name, birth = (
+            wording.operator(operator.name),
+            tape_origin.at(tape_origin.OriginKind.FORWARD, self.run.step, operator),
+        )
         self.report(
             Severity.WARNING,
-            f"{name}{outbreaks.inside(birth)} overflows float16, and {wording.operator(division.name)} hides it",
+            f"{name}{origins.inside(birth)} overflows float16, and {wording.operator(division.name)} hides it",
             at=operator.site,
             fix="compute this in float32, with .float() on its input, or use bfloat16",
             related=[(division.site, "the infinity disappears here")],
-            details=outbreaks.inputs(birth),
+            details=origins.inputs(birth),
             evidence={"operator": name, "phase": "forward"},
         )
 
@@ -113,7 +120,7 @@ def _division(flow: Flow, start: Operator) -> Operator | None:
     carriers, found = [start], None
     for carrier in carriers:
         for reader in flow.readers.get(carrier.index, ()):
-            if reader.is_view or any(lineage.is_bad(value.extent) for value in reader.outputs):
+            if reader.is_view or any(tape_origin.is_bad(value.extent) for value in reader.outputs):
                 carriers += [] if any(reader is each for each in carriers) else [reader]
             elif reader.name.startswith(_HANDLERS):
                 return None

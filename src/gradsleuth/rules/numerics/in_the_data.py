@@ -18,24 +18,30 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis import hints
-from gradsleuth.analysis.births import Outbreak
-from gradsleuth.analysis.lineage import Birth, Cradle
+from gradsleuth.analysis.code import hints
+from gradsleuth.analysis.numerics.non_finite import NonFiniteEvent
+from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OriginKind
+from gradsleuth.facts.components import Component
+from gradsleuth.facts.findings import PlotKind
 from gradsleuth.rules import wording
-from gradsleuth.rules.outbreaks import Account, Birthplace
+from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.numerics.origins import Explanation, OriginRule
 
 
-class InTheData(Birthplace):
+class InTheData(OriginRule):
     name = "numerics/in-the-data"
-    cradles = (Cradle.DATA,)
+    uses = (Component.SAVED_TENSORS,)
+    plots = (PlotKind.LOSS,)
+    framework_settings = (FrameworkSetting.TRAINING_DATA,)
+    origin_kinds = (OriginKind.DATA,)
 
-    def account(self, outbreak: Outbreak, birth: Birth) -> Account:
+    def account(self, event: NonFiniteEvent, birth: NonFiniteOrigin) -> Explanation:
         operand, loader = birth.operands[0], birth.loader
         infinite = operand.extent is not None and not operand.extent.has_nan
         where = f"is not finite in {operand.flaws}" if operand.flaws else "is not finite"
         details = [f"a {operand.dtype} tensor of shape {wording.shape(operand.shape)} {where}"]
         fix = "drop or fill the bad values where the data is loaded"
-        site = birth.site or outbreak.site
+        site = birth.site or event.site
         related = [(loader.fetches_at or loader.built_at, "the batch comes from here")] if loader is not None else []
         suspect = hints.unguarded(site.file, birth.taped, logarithm=infinite) if site is not None else None
         if suspect is not None and (infinite or not operand.flaws[:1].isdigit()):
@@ -46,4 +52,4 @@ class InTheData(Birthplace):
         message = (
             f"the data of step {birth.step} holds {'an infinity' if infinite else 'a NaN'} before the model sees it"
         )
-        return Account(message, fix, site, details, related)
+        return Explanation(message, fix, site, details, related)

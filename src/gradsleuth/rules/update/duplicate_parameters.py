@@ -20,11 +20,12 @@ from __future__ import annotations
 
 from collections import Counter
 
-from gradsleuth.analysis.ledger import Spent
+from gradsleuth.analysis.loop.ledger import GradientsApplied
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.subjects import Optimizer, Parameter
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 UPDATES = 3  # Once may be the hand-over from one optimizer to the next.
 
@@ -34,10 +35,10 @@ class DuplicateParameters(Rule):
     needs_updates = UPDATES
 
     def start(self) -> None:
-        self._strikes: Table[Optimizer, int] = Table(int)
+        self._strikes: BoundedDict[Optimizer, int] = BoundedDict(int)
 
-    @hears(Spent)
-    def spent(self, fact: Spent) -> None:
+    @on(GradientsApplied)
+    def spent(self, fact: GradientsApplied) -> None:
         optimizer = fact.update.optimizer
         if self._strikes[optimizer] >= UPDATES:
             return

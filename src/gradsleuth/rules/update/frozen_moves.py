@@ -21,13 +21,14 @@ from __future__ import annotations
 
 from weakref import WeakKeyDictionary
 
-from gradsleuth.analysis import source
-from gradsleuth.analysis.ledger import Spent
-from gradsleuth.facts.findings import Severity
+from gradsleuth.analysis.code import source
+from gradsleuth.analysis.loop.ledger import GradientsApplied
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.measurements import MeasuredBackward
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
 
 UPDATES = 3  # The step on which it is frozen may still apply its last gradient.
 MASKED_UPDATES = 8  # A mask that changes from step to step has shown that by then.
@@ -35,14 +36,15 @@ MASKED_UPDATES = 8  # A mask that changes from step to step has shown that by th
 
 class FrozenMoves(Rule):
     name = "update/frozen-moves"
+    plots = (PlotKind.UPDATES,)
     needs_updates = UPDATES
 
     def start(self) -> None:
         self._strikes: WeakKeyDictionary[Parameter, int] = WeakKeyDictionary()
         self._stepped_at: WeakKeyDictionary[Parameter, Site | None] = WeakKeyDictionary()
 
-    @hears(Spent)
-    def spent(self, fact: Spent) -> None:
+    @on(GradientsApplied)
+    def spent(self, fact: GradientsApplied) -> None:
         update = fact.update
         leftover: list[Parameter] = []
         ineffective: list[Parameter] = []
@@ -64,7 +66,7 @@ class FrozenMoves(Rule):
             if parameters:
                 self._report(fact, parameters, coasting=parameters is leftover)
 
-    @hears(MeasuredBackward)
+    @on(MeasuredBackward)
     def passed(self, fact: MeasuredBackward) -> None:
         drifting = {p: d for p, d in fact.masked_drift.items() if d.updates >= MASKED_UPDATES and p.optimizers}
         if not drifting:
@@ -95,7 +97,7 @@ class FrozenMoves(Rule):
             },
         )
 
-    def _report(self, fact: Spent, parameters: list[Parameter], *, coasting: bool) -> None:
+    def _report(self, fact: GradientsApplied, parameters: list[Parameter], *, coasting: bool) -> None:
         update, first = fact.update, parameters[0]
         attribute = "requires_grad" if coasting else first.ineffective_freeze
         files = [site.file for site in (update.site, update.optimizer.built_at, first.made_at) if site is not None]

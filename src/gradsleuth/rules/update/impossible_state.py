@@ -24,11 +24,12 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.facts.findings import Severity
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.measurements import MeasuredUpdate
 from gradsleuth.facts.subjects import Optimizer, Parameter
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 SHARE = 0.5  # Of a tensor's elements that have a first moment. A few underflow in any half-precision run.
 BLANK_UPDATES = 8  # Some optimizers warm up without their moments.
@@ -37,14 +38,15 @@ UPDATES = 3  # Unless the first has already ruined the weights.
 
 class ImpossibleState(Rule):
     name = "update/impossible-state"
+    plots = (PlotKind.UPDATES,)
     explains = ("update/not-applied", "update/lost-to-rounding", "gradient/exploding", "gradient/always-zero")
     needs_updates = UPDATES
 
     def start(self) -> None:
-        self._strikes: Table[Optimizer, int] = Table(int)
-        self._blanks: Table[Optimizer, int] = Table(int)
+        self._strikes: BoundedDict[Optimizer, int] = BoundedDict(int)
+        self._blanks: BoundedDict[Optimizer, int] = BoundedDict(int)
 
-    @hears(MeasuredUpdate)
+    @on(MeasuredUpdate)
     def updated(self, fact: MeasuredUpdate) -> None:
         optimizer = fact.optimizer
         broken = {p: change for p, change in fact.changes.items() if change.impossible_state >= SHARE}

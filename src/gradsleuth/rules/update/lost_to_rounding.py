@@ -26,11 +26,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from gradsleuth.facts.findings import Severity
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.measurements import MeasuredUpdate
 from gradsleuth.facts.subjects import Optimizer, Parameter
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.framework_locations import FrameworkSetting
 
 UPDATES = 6  # Running, at the full rate.
 LOST = 0.75  # The share of a tensor's intended step. Round-to-nearest gives back part of a smaller loss.
@@ -47,17 +49,19 @@ class _Count:
 
 class LostToRounding(Rule):
     name = "update/lost-to-rounding"
+    plots = (PlotKind.UPDATES,)
+    framework_settings = (FrameworkSetting.PRECISION, FrameworkSetting.LEARNING_RATE)
     needs_updates = UPDATES
 
     def start(self) -> None:
-        self._counts: Table[Optimizer, _Count] = Table(_Count)
+        self._counts: BoundedDict[Optimizer, _Count] = BoundedDict(_Count)
 
-    def unable(self) -> str | None:
+    def why_not_checked(self) -> str | None:
         if self.run.measured_updates >= UPDATES and all(c.judged < UPDATES for c in self._counts.values()):
             return "needs steps of SGD, Adam or AdamW at their full learning rate"
-        return super().unable()
+        return super().why_not_checked()
 
-    @hears(MeasuredUpdate)
+    @on(MeasuredUpdate)
     def updated(self, fact: MeasuredUpdate) -> None:
         optimizer, count = fact.optimizer, self._counts[fact.optimizer]
         changes = {p: change for p, change in fact.changes.items() if change.intended is not None}

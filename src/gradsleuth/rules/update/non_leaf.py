@@ -27,12 +27,13 @@ from __future__ import annotations
 
 from weakref import WeakKeyDictionary
 
-from gradsleuth.analysis.flow import Flow
-from gradsleuth.analysis.ledger import Spent
-from gradsleuth.facts.findings import Severity
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.analysis.loop.ledger import GradientsApplied
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
 
 UPDATES = 4  # Some loops reuse one graph for two or three steps, as adversarial ones do.
 
@@ -60,6 +61,7 @@ _VIEWS = (
 
 class NonLeaf(Rule):
     name = "update/non-leaf-parameter"
+    plots = (PlotKind.UPDATES,)
     explains = ("update/not-in-optimizer", "update/wrong-parameters")
     needs_updates = UPDATES
 
@@ -68,14 +70,14 @@ class NonLeaf(Rule):
         """The newest node that consumes each, and for how many updates it has been that same node."""
         self._copied_at: dict[int | None, Site | None] = {}
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         if not self._copied_at:  # Autocast makes its copies in the first forward pass.
             casts = (flow.operators[index] for index in flow.parents)
             self._copied_at = {o.sequence: o.site for o in casts if o.name == "_to_copy" and o.inputs[0].parameter}
 
-    @hears(Spent)
-    def spent(self, fact: Spent) -> None:
+    @on(GradientsApplied)
+    def spent(self, fact: GradientsApplied) -> None:
         if not fact.passes:
             return
         latest, optimizer = fact.passes[-1], fact.update.optimizer

@@ -23,13 +23,14 @@ from __future__ import annotations
 import math
 from weakref import WeakKeyDictionary
 
-from gradsleuth.facts.experiments import AuditKernels
-from gradsleuth.facts.findings import Severity
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import StateLoaded, WeightsLoaded
-from gradsleuth.facts.measurements import Gap, MeasuredBackward, MeasuredUpdate
+from gradsleuth.facts.measurements import MeasuredBackward, MeasuredUpdate, SamplingGap
+from gradsleuth.facts.requests import AuditKernels
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
 
 UPDATES = 5  # For an optimizer whose formula is known.
 SUSPICIOUS_UPDATES = 2  # Leaves the kernel audit time to name the cause first.
@@ -41,6 +42,7 @@ SMALLEST_UNDONE = 16  # Elements. A few scalars may rightly be clamped back to t
 
 class NotApplied(Rule):
     name = "update/not-applied"
+    plots = (PlotKind.UPDATES,)
     needs_updates = UPDATES
 
     def start(self) -> None:
@@ -51,21 +53,21 @@ class NotApplied(Rule):
         self._loaded_at: Site | None = None
         self._episodic = False
 
-    @hears(StateLoaded)
+    @on(StateLoaded)
     def state_loaded(self, _: StateLoaded) -> None:
         """Test-time adaptation resets the optimizer too, before each batch."""
         self._episodic |= bool(self._moved)
 
-    @hears(Gap)
-    def gap(self, _: Gap) -> None:
+    @on(SamplingGap)
+    def gap(self, _: SamplingGap) -> None:
         self._moved = {}
 
-    @hears(WeightsLoaded)
+    @on(WeightsLoaded)
     def loaded(self, fact: WeightsLoaded) -> None:
         if not self._moved.keys().isdisjoint(fact.parameters):
             self._loaded_at = fact.site
 
-    @hears(MeasuredUpdate)
+    @on(MeasuredUpdate)
     def updated(self, fact: MeasuredUpdate) -> None:
         stuck, known = [], True
         for parameter, change in fact.changes.items():
@@ -94,7 +96,7 @@ class NotApplied(Rule):
         if stuck:
             self._report_stuck(fact, stuck, known)
 
-    @hears(MeasuredBackward)
+    @on(MeasuredBackward)
     def passed(self, fact: MeasuredBackward) -> None:
         moved, self._moved = self._moved, {}
         ripe = []

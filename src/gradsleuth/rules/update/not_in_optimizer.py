@@ -21,28 +21,30 @@ from __future__ import annotations
 
 from weakref import WeakKeyDictionary
 
-from gradsleuth.analysis.ledger import Spent
-from gradsleuth.analysis.orphans import orphans
-from gradsleuth.facts.findings import Severity
+from gradsleuth.analysis.loop.ledger import GradientsApplied
+from gradsleuth.analysis.loop.orphans import orphans
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import End
 from gradsleuth.facts.measurements import MeasuredUpdate
-from gradsleuth.facts.subjects import Optimizer, Origin, Parameter, Site
+from gradsleuth.facts.subjects import Optimizer, Parameter, ParameterOrigin, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
 
 UPDATES = 5  # By then a second optimizer, or an update by hand, has had its turn.
 
 
 class NotInOptimizer(Rule):
     name = "update/not-in-optimizer"
+    plots = (PlotKind.UPDATES,)
     needs_updates = UPDATES
 
     def start(self) -> None:
         self._waits: WeakKeyDictionary[Parameter, int] = WeakKeyDictionary()
         self._blamed: WeakKeyDictionary[Parameter, Site | None] = WeakKeyDictionary()
 
-    @hears(Spent)
-    def spent(self, fact: Spent) -> None:
+    @on(GradientsApplied)
+    def spent(self, fact: GradientsApplied) -> None:
         if not any(content.fresh for content in fact.contents.values()):
             return
         histories, ripe = self.run.histories, []
@@ -60,7 +62,7 @@ class NotInOptimizer(Rule):
         for (severity, cause), parameters in sorted(groups.items(), key=lambda item: item[0][0].rank)[:1]:
             self._report(severity, cause, parameters, fact.update.optimizer)
 
-    @hears(MeasuredUpdate, End)
+    @on(MeasuredUpdate, End)
     def reconsider(self, _: MeasuredUpdate | End) -> None:
         for parameter, site in list(self._blamed.items()):
             if self.run.histories[parameter].moved:
@@ -70,8 +72,8 @@ class NotInOptimizer(Rule):
     def _classify(self, parameter: Parameter, optimizer: Optimizer, peers: list[Parameter]) -> tuple[Severity, str]:
         if parameter.frozen_when_optimizer_built:
             return Severity.WARNING, "unfrozen"
-        fresh = parameter.origin is Origin.INITIALISED or (parameter.unregistered and not parameter.declared)
-        if parameter.model is None and parameter.origin is Origin.UNKNOWN:
+        fresh = parameter.origin is ParameterOrigin.INITIALISED or (parameter.unregistered and not parameter.declared)
+        if parameter.model is None and parameter.origin is ParameterOrigin.UNKNOWN:
             fresh = True  # A bare nn.Parameter.
         held = optimizer.parameters
         # An input is being fitted, or only biases and gains, or these gradients are wanted as scores.

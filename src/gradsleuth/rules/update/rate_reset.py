@@ -42,11 +42,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradsleuth.facts.findings import Severity
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import SchedulerBuilt, StateLoaded, Update
 from gradsleuth.facts.subjects import Optimizer, Scheduler
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 FACTOR = 2.0  # A schedule does not move the rate this far by itself on the very step of a resume.
 STEPS = 2  # Of the scheduler. One that works from a formula is back on course after its first.
@@ -60,22 +61,23 @@ class _Resume:
 
 class RateReset(Rule):
     name = "update/rate-reset-on-resume"
+    plots = (PlotKind.LEARNING_RATE,)
     explains = ("loop/zero-learning-rate", "update/lost-to-rounding")
 
     def start(self) -> None:
-        self._resumes: Table[Optimizer, _Resume | None] = Table(lambda: None)
+        self._resumes: BoundedDict[Optimizer, _Resume | None] = BoundedDict(lambda: None)
 
-    @hears(StateLoaded)
+    @on(StateLoaded)
     def loaded(self, fact: StateLoaded) -> None:
         self._resumes[fact.optimizer] = _Resume(fact)
 
-    @hears(SchedulerBuilt)
+    @on(SchedulerBuilt)
     def built(self, fact: SchedulerBuilt) -> None:
         resume = self._resumes.get(fact.scheduler.optimizer)
         if resume is not None:
             resume.scheduler = fact.scheduler
 
-    @hears(Update)
+    @on(Update)
     def updated(self, fact: Update) -> None:
         resume = self._resumes.get(fact.optimizer)
         if resume is None:

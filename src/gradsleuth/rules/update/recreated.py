@@ -24,13 +24,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradsleuth.analysis.flow import Flow
-from gradsleuth.analysis.ledger import Spent
-from gradsleuth.analysis.orphans import orphans
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.analysis.loop.ledger import GradientsApplied
+from gradsleuth.analysis.loop.orphans import orphans
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.subjects import Origin, Parameter, Site
+from gradsleuth.facts.subjects import Parameter, ParameterOrigin, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 UPDATES = 3  # A model that grows adds a layer now and then, not on this many steps running.
 
@@ -54,22 +55,24 @@ class Recreated(Rule):
     needs_updates = UPDATES
 
     def start(self) -> None:
-        self._lines: Table[Site | None, _Line] = Table(_Line)
+        self._lines: BoundedDict[Site | None, _Line] = BoundedDict(_Line)
         self._first_used_at: dict[Parameter, Site | None] = {}
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
         operators = (flow.operators[index] for index in reversed(flow.parents))
         self._first_used_at = {v.parameter: o.site for o in operators for v in o.inputs if v.parameter}
 
-    @hears(Spent)
-    def spent(self, fact: Spent) -> None:
+    @on(GradientsApplied)
+    def spent(self, fact: GradientsApplied) -> None:
         if any(origin.differentiated for origin in fact.passes):
             return  # Gradient matching draws a new network for each step, and trains through its gradients.
         made: dict[Site | None, list[Parameter]] = {}
         for parameter in orphans(fact, self.run.histories):
             history = self.run.histories[parameter]
-            own = parameter.origin is Origin.INITIALISED or parameter.made_in_forward or parameter.model is None
+            own = (
+                parameter.origin is ParameterOrigin.INITIALISED or parameter.made_in_forward or parameter.model is None
+            )
             if (
                 parameter.declared
                 and own
@@ -86,7 +89,7 @@ class Recreated(Rule):
             if line.updates == UPDATES:
                 self._report(site, parameters, fact)
 
-    def _report(self, site: Site | None, parameters: list[Parameter], fact: Spent) -> None:
+    def _report(self, site: Site | None, parameters: list[Parameter], fact: GradientsApplied) -> None:
         optimizer = fact.update.optimizer
         norm = wording.total(self.run.histories[parameter].norm for parameter in parameters)
         replaced = [parameter for parameter in optimizer.parameters if parameter.replaced_at == site]

@@ -24,16 +24,17 @@ from __future__ import annotations
 import itertools
 import re
 
-from gradsleuth.analysis import source
-from gradsleuth.analysis.flow import Flow
+from gradsleuth.analysis.code import source
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import WeightsLoaded
 from gradsleuth.facts.measurements import MeasuredUpdate
 from gradsleuth.facts.tape import ModelCall
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, hears
+from gradsleuth.rules.base import Rule
 
-MOST_CALLS = 16  # Lines on which models are called, compared pair by pair.
+MAX_CALLS = 16  # Lines on which models are called, compared pair by pair.
 _COPY_NAME = re.compile(
     r"targ|tgt|teach|ema|old|ref|frozen|fixed|prev|slow|shadow|momentum|anchor|key|_k\b|avg|average", re.IGNORECASE
 )
@@ -43,7 +44,7 @@ class SharedWeights(Rule):
     name = "update/copy-shares-weights"
     needs_tapes = 1
 
-    @hears(WeightsLoaded)
+    @on(WeightsLoaded)
     def loaded(self, fact: WeightsLoaded) -> None:
         if not fact.onto_itself or not fact.updates_since_taken or fact.taken_at in (None, fact.site):
             return
@@ -59,7 +60,7 @@ class SharedWeights(Rule):
                 evidence={"updates_since": fact.updates_since_taken},
             )
 
-    @hears(MeasuredUpdate)
+    @on(MeasuredUpdate)
     def updated(self, fact: MeasuredUpdate) -> None:
         moved = {p: held for p, held in fact.bystanders.items() if fact.changes[held].moved}
         twins = {p: held for p, held in moved.items() if p.model != held.model and (p.layer or p.made_at)}
@@ -83,9 +84,9 @@ class SharedWeights(Rule):
                 evidence={"parameters": len(twins), "distance": fact.changes[held].distance},
             )
 
-    @hears(Flow)
+    @on(Flow)
     def taped(self, flow: Flow) -> None:
-        calls = list({(call.module, call.site): call for call in flow.tape.model_calls}.values())[:MOST_CALLS]
+        calls = list({(call.module, call.site): call for call in flow.tape.model_calls}.values())[:MAX_CALLS]
         for fixed, trained in itertools.permutations(calls, 2):
             if fixed.module == trained.module and _is_trained(flow, trained) and _is_target(flow, fixed):
                 self._judge_names(flow, fixed, trained)

@@ -21,12 +21,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import Backward, StateLoaded, StateRead, Update, WeightsLoaded
 from gradsleuth.facts.measurements import MeasuredBackward
 from gradsleuth.facts.subjects import Optimizer, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 REBUILDS = 8  # Running, each after a single step.
 SETBACK = 5.0  # Times the loss at the resume. Batches do not differ by this much.
@@ -53,21 +54,21 @@ class StateLost(Rule):
     name = "update/state-lost"
 
     def start(self) -> None:
-        self._loaded: Table[Optimizer, StateLoaded | None] = Table(lambda: None)
+        self._loaded: BoundedDict[Optimizer, StateLoaded | None] = BoundedDict(lambda: None)
         """Those that have not stepped since."""
-        self._lines: Table[Site | None, _Line] = Table(_Line)
+        self._lines: BoundedDict[Site | None, _Line] = BoundedDict(_Line)
         self._weights_are_set = False
-        self._wipes: Table[Optimizer, int] = Table(int)
+        self._wipes: BoundedDict[Optimizer, int] = BoundedDict(int)
         self._read: StateRead | None = None
         self._weights_at: Site | None = None
         self._loss: float | None = None
         self._resume: _Resume | None = None
 
-    @hears(StateRead)
+    @on(StateRead)
     def read(self, fact: StateRead) -> None:
         self._read, self._weights_at = fact, None
 
-    @hears(Backward)
+    @on(Backward)
     def passed(self, fact: Backward) -> None:
         self._loss, resume = fact.loss, self._resume
         if resume is None or fact.loss is None:
@@ -90,20 +91,20 @@ class StateLost(Rule):
                 evidence={"loss_at_resume": resume.loss, "loss": fact.loss},
             )
 
-    @hears(StateLoaded)
+    @on(StateLoaded)
     def loaded(self, fact: StateLoaded) -> None:
         self._loaded[fact.optimizer] = fact
 
-    @hears(WeightsLoaded)
+    @on(WeightsLoaded)
     def weights_loaded(self, fact: WeightsLoaded) -> None:
         self._weights_at = fact.site
         self._lines.clear()  # Each round of federated or meta-learning starts afresh on purpose.
 
-    @hears(MeasuredBackward)
+    @on(MeasuredBackward)
     def measured(self, fact: MeasuredBackward) -> None:
         self._weights_are_set |= fact.step > 1 and any(fact.before.moved.values())
 
-    @hears(Update)
+    @on(Update)
     def updated(self, fact: Update) -> None:
         own = self._loaded.pop(fact.optimizer, None) if self._loaded else None
         if not (fact.state_was_empty and fact.keeps_state):

@@ -19,18 +19,20 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.analysis.ledger import Spent
-from gradsleuth.analysis.orphans import orphans
-from gradsleuth.facts.findings import Severity
+from gradsleuth.analysis.loop.ledger import GradientsApplied
+from gradsleuth.analysis.loop.orphans import orphans
+from gradsleuth.facts.base import on
+from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.contract import Rule, Table, hears
+from gradsleuth.rules.base import BoundedDict, Rule
 
 UPDATES = 3  # By then another optimizer, or an update by hand, has had its turn.
 
 
 class WrongParameters(Rule):
     name = "update/wrong-parameters"
+    plots = (PlotKind.UPDATES, PlotKind.LOSS)
     explains = (
         "update/not-in-optimizer",
         "update/duplicate-parameters",
@@ -41,10 +43,10 @@ class WrongParameters(Rule):
     needs_updates = UPDATES
 
     def start(self) -> None:
-        self._strikes: Table[tuple[Optimizer, Site | None], int] = Table(int)
+        self._strikes: BoundedDict[tuple[Optimizer, Site | None], int] = BoundedDict(int)
 
-    @hears(Spent)
-    def spent(self, fact: Spent) -> None:
+    @on(GradientsApplied)
+    def spent(self, fact: GradientsApplied) -> None:
         optimizer, histories = fact.update.optimizer, self.run.histories
         free = not any(parameter.declared for parameter in fact.contents)  # It fits plain tensors.
         reached = {parameter for origin in fact.passes for parameter in origin.reached}
@@ -71,7 +73,7 @@ class WrongParameters(Rule):
             if self._strikes[optimizer, None] == UPDATES:
                 self._report_foreign(fact, foreign, idle)
 
-    def _foreign(self, fact: Spent, idle: list[Parameter], waiting: list[Parameter]) -> list[Parameter]:
+    def _foreign(self, fact: GradientsApplied, idle: list[Parameter], waiting: list[Parameter]) -> list[Parameter]:
         """Nothing that the optimizer holds is in use, and nothing else has applied the loss that came before."""
         latest = fact.passes[-1]
         if len(idle) < len(fact.contents) or any(
@@ -102,7 +104,7 @@ class WrongParameters(Rule):
             evidence={"unheld": len(heirs), "stale": len(stale), "updates": UPDATES},
         )
 
-    def _report_foreign(self, fact: Spent, waiting: list[Parameter], idle: list[Parameter]) -> None:
+    def _report_foreign(self, fact: GradientsApplied, waiting: list[Parameter], idle: list[Parameter]) -> None:
         optimizer = fact.update.optimizer
         self.report(
             Severity.ERROR,

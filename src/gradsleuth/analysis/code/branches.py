@@ -1,0 +1,59 @@
+"""What the program's text says of why a line runs on one rank or step and not on another."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+
+from gradsleuth.analysis.code import source
+from gradsleuth.facts.ranks import Usage
+from gradsleuth.facts.subjects import Site
+
+BY_RANK = re.compile(r"rank|main_process|is_main|master|global_zero|process_index", re.IGNORECASE)
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+def guard(site: Site | None) -> Site | None:
+    """The nearest `if`, in the same function, that a line lies under or that can jump over it."""
+    if site is None:
+        return None
+    function = source.around(site, _FUNCTIONS)
+    tests = [node for node in source.everything(site.file) if isinstance(node, ast.If | ast.IfExp)]
+    tests = [node for node in tests if source.around(Site(site.file, node.lineno), _FUNCTIONS) is function]
+    found = [node.lineno for node in tests if _decides(node, site)]
+    return Site(site.file, max(found)) if found else None
+
+
+def _decides(test: ast.If | ast.IfExp, site: Site) -> bool:
+    if test.lineno <= site.line <= (test.end_lineno or 0):
+        in_condition = isinstance(test, ast.If) and site.line < test.body[0].lineno
+        return not in_condition and "__name__" not in ast.unparse(test.test)
+    if test.lineno > site.line or isinstance(test, ast.IfExp):
+        return False
+    loop = source.around(Site(site.file, test.lineno), (ast.For, ast.While))
+    same_loop = loop is not None and site.line <= (loop.end_lineno or 0)
+    return isinstance(test.body[-1], ast.Return) or (same_loop and isinstance(test.body[-1], ast.Continue | ast.Break))
+
+
+def uses(usage: Usage) -> list[Site]:
+    """The lines of a module's class, outside its constructor, that read one of its attributes."""
+    kind = source.around(usage.forward_at, ast.ClassDef)
+    methods = [node for node in kind.body if isinstance(node, _FUNCTIONS)] if kind is not None else []
+    return [
+        Site(usage.forward_at.file, node.lineno)
+        for method in sorted(methods, key=lambda method: method.name != "forward")
+        if "init" not in method.name and "reset" not in method.name
+        for node in ast.walk(method)
+        if isinstance(node, ast.Attribute) and node.attr == usage.attribute and ast.unparse(node.value) == "self"
+    ]
+
+
+def matching(near: Site | None, pattern: str) -> Iterator[Site]:
+    """The simple statements of a line's file whose text has this pattern: those after the line, and then the rest."""
+    if near is not None:
+        nodes = (n for n in source.everything(near.file) if isinstance(n, ast.Expr | ast.Assign | ast.AugAssign))
+        code = (node for node in nodes if not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)))
+        lines = {node.lineno for node in code if re.search(pattern, ast.unparse(node))}
+        yield from (Site(near.file, line) for line in sorted(lines, key=lambda line: (line < near.line, line)))

@@ -1,0 +1,166 @@
+"""Find, in the program's text, the line that puts tensors where a census found them."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from gradsleuth.analysis.code import source
+from gradsleuth.facts.retention import Holder
+from gradsleuth.facts.subjects import Site
+
+MAX_FILES = 6  # Parsed for one holder, those that it names first.
+
+_ADDERS = frozenset({"append", "appendleft", "extend", "add", "insert", "setdefault", "update", "put", "push"})
+_DROPS_THE_GRAPH = re.compile(r"\.(item|detach|tolist|numpy)\(|\.data\b|\b(float|int|len)\(")
+_THE_TAIL = re.compile(r"-\d:?|-len\([\w.]+\):")
+_STARTS_AFRESH = re.compile(r"^(None|[\d.]+|\[\]|\{\}|\(\))$|^[(\[]?[\w.]*(zeros|ones|empty|init|deque|list|dict)\w*\(")
+
+
+@dataclass(frozen=True)
+class Store:
+    site: Site
+    value: ast.AST
+    adds: bool
+    """It adds an item, and does not bind the name anew."""
+
+
+def names(holder: Holder) -> list[str]:
+    """Innermost first. Where it is the items of a container that pile up, their own fields are left out."""
+    piles = holder.pinned > 2 or (holder.graphs is not None and not holder.graphs.chained and holder.tensors > 2)
+    path = (holder.pattern.rpartition("[*]")[0] if piles else "") or holder.pattern
+    words = re.findall(r"[A-Za-z_]\w*", path.replace(".keys()", ""))
+    return [word for word in reversed(words) if not word.startswith("__")] if holder.scope is not None else []
+
+
+def storing(holder: Holder, files: Iterable[str]) -> Store | None:
+    texts, path = _files(holder, files), names(holder)
+    for depth, name in enumerate(path):
+        wanted = {name, *holder.aliases} if not depth else {name}
+        found = [store for file in texts for store in _stores(file, wanted, by_any_method=depth > 0)]
+        found = [store for store in found if not _STARTS_AFRESH.search(ast.unparse(store.value))]
+        found = [store for store in found if store.adds or not depth]
+        if found:
+            return max(found, key=lambda store: _likelihood(store, holder))
+    return None
+
+
+def passing(store: Store, holder: Holder, files: Iterable[str]) -> Site | None:
+    """If a function stores what it is given, the line that gives it."""
+    function = source.around(store.site, ast.FunctionDef)
+    if function is None:
+        return None
+    given = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)} - {"self"}
+    loops = (node for node in ast.walk(function) if isinstance(node, ast.For))
+    given |= {name for loop in loops if _loaded(loop.iter) & given for name in _loaded(loop.target)}
+    if not _loaded(store.value) & given:
+        return None
+    owners = set(names(holder))
+    called = owners if function.name in ("__call__", "forward") else {function.name}
+    ranked = []
+    for file in _files(holder, files):
+        for call in (node for node in source.everything(file) if isinstance(node, ast.Call)):
+            if called & {source.last_name(each) for each in (call.func, *call.args)}:
+                site = Site(file, call.lineno)
+                keeps = not (holder.graphs and call.args and _DROPS_THE_GRAPH.search(ast.unparse(call.args[0])))
+                ranked.append((keeps, bool(owners & _loaded(call.func)), _closeness(site, holder), site))
+    return max(ranked)[-1] if ranked else None
+
+
+def is_read(holder: Holder, files: Iterable[str]) -> bool:
+    """Whether the program may ever look at anything in this container but its last few items."""
+    wanted, texts = {*names(holder)[:1], *holder.aliases}, list(files)
+    if len(texts) > MAX_FILES or not holder.pattern.rpartition(".")[2].count("["):
+        return True
+    if any(map(source.cell, texts)):
+        return True  # A cell that has yet to run may read it.
+    bound = (node for file in texts for node in source.everything(file) if isinstance(node, ast.Name | ast.Attribute))
+    if not any(isinstance(node.ctx, ast.Store) and source.last_name(node) in wanted for node in bound):
+        return True  # A library made it, and the library's text is not searched.
+    for nodes in map(source.everything, texts):
+        subscripts = [node for node in nodes if isinstance(node, ast.Subscript)]
+        calls = [(source.last_name(node.func), node) for node in nodes if isinstance(node, ast.Call)]
+        tails = {_container(node.value) for node in subscripts if _THE_TAIL.fullmatch(ast.unparse(node.slice))}
+        harmless = tails | {_container(node.value) for node in subscripts if isinstance(node.ctx, ast.Store)}
+        harmless |= {_container(call) for name, call in calls if name == "append"}
+        if wanted & set(map(source.last_name, tails)):  # A bank whose size is all that is shown is still a bank.
+            harmless |= {given for name, call in calls if name == "len" for given in call.args}
+        loads = (n for n in nodes if isinstance(n, ast.Name | ast.Attribute) and isinstance(n.ctx, ast.Load))
+        if not nodes or any(source.last_name(node) in wanted and node not in harmless for node in loads):
+            return True
+    return False
+
+
+def _files(holder: Holder, files: Iterable[str]) -> list[str]:
+    named = [site.file for site in (holder.made_at, holder.scope) if site is not None]
+    return list(dict.fromkeys([*named, *files]))[:MAX_FILES]
+
+
+def _stores(file: str, wanted: set[str], *, by_any_method: bool) -> Iterator[Store]:
+    for node in source.everything(file):
+        if isinstance(node, ast.Call) and (node.args or node.keywords):
+            method, site = source.last_name(node.func), Site(file, node.lineno)
+            given = ast.Tuple([*node.args, *(keyword.value for keyword in node.keywords)])
+            owner = _container(node.func.value) if isinstance(node.func, ast.Attribute) else node.func
+            adds = by_any_method or ((method in _ADDERS or _is_in_place(method)) and owner is not node.func)
+            pushes = method in ("heappush", "insort") and node.args and source.last_name(node.args[0]) in wanted
+            if pushes or (adds and source.last_name(owner) in wanted):
+                yield Store(site, given.elts[0] if len(given.elts) == 1 else given, True)
+        elif isinstance(node, ast.FunctionDef) and node.name in wanted and not by_any_method:
+            caches = (each for each in node.decorator_list if "cache" in ast.unparse(each))
+            yield from (Store(Site(file, each.lineno), node.args, True) for each in caches)
+        elif isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value is not None:
+            for target in _targets(node.targets if isinstance(node, ast.Assign) else [node.target]):
+                if source.last_name(_container(target)) in wanted:
+                    grows = isinstance(node, ast.AugAssign) or bool(wanted & _loaded(node.value))
+                    yield Store(Site(file, node.lineno), node.value, grows or isinstance(target, ast.Subscript))
+
+
+def _is_in_place(method: str | None) -> bool:
+    return method is not None and method.endswith("_") and method not in ("requires_grad_", "fill_", "__init__")
+
+
+def _targets(targets: Iterable[ast.expr]) -> Iterator[ast.expr]:
+    for target in targets:
+        yield from _targets(target.elts) if isinstance(target, ast.Tuple | ast.List) else [target]
+
+
+def _container(node: ast.expr) -> ast.expr:
+    """`log` for `log["loss"]`, `log.setdefault("loss", [])` and `log.data`."""
+    while True:
+        if isinstance(node, ast.Subscript) or (isinstance(node, ast.Attribute) and node.attr == "data"):
+            node = node.value
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            node = node.func.value
+        else:
+            return node
+
+
+def _loaded(tree: ast.AST) -> set[str]:
+    return {name for node in ast.walk(tree) if isinstance(node, ast.expr) and (name := source.last_name(node))}
+
+
+def _likelihood(store: Store, holder: Holder) -> tuple[object, ...]:
+    graphs, text = holder.graphs, source.line(store.site)
+    keys = re.findall(r"\['([^']+)'\]", holder.example)
+    function = source.around(store.site, ast.FunctionDef)
+    return (
+        graphs is not None and graphs.chained and store.site == graphs.chained_at,
+        store.adds,
+        any(f"'{key}'" in text or f'"{key}"' in text for key in keys),
+        store.site == holder.made_at,
+        graphs is None or not _DROPS_THE_GRAPH.search(ast.unparse(store.value)),
+        "." in holder.pattern or function is source.around(holder.scope, ast.FunctionDef),
+        bool(source.assigned(holder.made_at) & _loaded(store.value)),
+        _closeness(store.site, holder),
+    )
+
+
+def _closeness(site: Site, holder: Holder) -> float:
+    """A tensor is stored soon after the line that makes it."""
+    start = holder.made_at or holder.scope
+    if start is None or start.file != site.file:
+        return 0.0
+    return 1 / (1 + site.line - start.line if site.line >= start.line else 4 * (start.line - site.line))

@@ -1,0 +1,1 @@
+"""Explain why replicas differ, and plan the units of FSDP."""

@@ -1,0 +1,1 @@
+"""Answer questions about the operators and the autograd graph on one tape."""

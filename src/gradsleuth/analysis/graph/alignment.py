@@ -1,0 +1,166 @@
+"""Is this a model that predicts its own input? Line its targets up with that input to see."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.facts.base import Fact, on
+from gradsleuth.facts.requests import Alteration, Replay, Replayed
+from gradsleuth.facts.tape import FunctionCall, Operator, Value
+
+MIN_MATCHES = 24  # Targets that agree with the input. Fewer could by chance.
+SHORTEST = 4  # Positions in a sequence.
+MAX_CANDIDATES = 4  # Embeddings and losses tried on one tape.
+OFFSETS = (1, 0, 2)  # Not -1: recalling the previous token is a usual toy task.
+
+
+@dataclass(frozen=True, eq=False)
+class Alignment:
+    loss: FunctionCall
+    predictions: Value
+    sequence: Value
+    enters: Operator
+    """The embedding that reads it or, for numbers, the model's first operator."""
+    time_axis: int
+    offset: int
+    """The target of the prediction at a position is the input this far ahead of it."""
+    start: int
+    """The position of the first prediction that the loss sees."""
+    length: int
+    counted: dict[int, tuple[int, int]]
+    """For each target that counts, by its place among all, its sequence and its position."""
+
+    @property
+    def tokens(self) -> bool:
+        return self.enters.name == "embedding"
+
+    @functools.cached_property
+    def altered(self) -> dict[int, int]:
+        """For each sequence, the target of its last counted prediction or, where that is not ahead, its input."""
+        end, last = self.sequence.shape[self.time_axis] - 1, dict[int, int]()
+        for row, position in self.counted.values():
+            last[row] = min(max(position + (self.offset > 0), last.get(row, 0)), end)
+        return last
+
+    def probe(self, *, trace: bool = False) -> Replay:
+        places = tuple(self.altered.items())
+        alteration = Alteration(self.sequence, self.enters.index, self.time_axis, places, transient=self.tokens)
+        goal = self.predictions
+        features = 1 if self.tokens else len(goal.shape) - 1
+        return Replay((alteration,), goal, self.loss.first, features, trace)
+
+    def moved(self, answer: Replayed) -> list[tuple[int, float]] | None:
+        """Each counted prediction that moved: how far ahead of it the altered input lies, and by how much."""
+        footprint = answer.effects[0].goal if answer.effects else None
+        if footprint is None:
+            return None
+        places = ((self.counted.get(place), change) for place, change in footprint.positions.items())
+        return [(self.altered[at[0]] - at[1], change) for at, change in places if at is not None]
+
+
+@dataclass
+class Alignments(Fact):
+    """Every way in which a tape's targets are a sequence that its model reads."""
+
+    flow: Flow
+    found: list[Alignment]
+
+
+class Aligner:
+    @on(Flow)
+    def taped(self, flow: Flow) -> list[Fact]:
+        return [Alignments(flow, _alignments(flow) if flow.tape.replayable else [])]
+
+
+def _alignments(flow: Flow) -> list[Alignment]:
+    found: list[Alignment] = []
+    embeddings = [o for o in flow.path if o.name == "embedding" and len(o.inputs[1].shape) == 2]
+    for loss in paths.losses(flow)[:MAX_CANDIDATES]:
+        if loss.target is None or not loss.target.contents:
+            continue
+        if loss.name in ("cross_entropy", "nll_loss") and not paths.is_float(loss.target):
+            behind = flow.behind(flow.producers(loss.input))
+            for embedding in [each for each in embeddings if each.index in behind][:MAX_CANDIDATES]:
+                found += _align(flow, loss, loss.input, loss.target, embedding.inputs[1], embedding)
+        elif loss.name in paths.REGRESSIONS and loss.input.shape == loss.target.shape:
+            for call in paths.training_calls(flow)[:1]:
+                for arrange in (_features_last, _channels_moved) if call.inputs else ():
+                    predictions, target, given = map(arrange, (loss.input, loss.target, call.inputs[0]))
+                    if predictions and target and given and given.shape[2] == target.shape[2]:
+                        found += _align(flow, loss, predictions, target, given, flow.operators[call.operators.start])
+    return found
+
+
+def _features_last(value: Value) -> Value | None:
+    if len(value.shape) == 2:
+        return dataclasses.replace(value, shape=(*value.shape, 1), strides=(*value.strides, 1))
+    return value if len(value.shape) == 3 else None
+
+
+def _channels_moved(value: Value) -> Value | None:
+    """From a convolution's [batch, channel, time]."""
+    if len(value.shape) != 3 or value.storage is None:
+        return None
+    rows, channels, steps = value.shape
+    places = ((r * channels + c) * steps + t for r in range(rows) for t in range(steps) for c in range(channels))
+    contents = tuple(value.contents[place] for place in places) if value.contents else ()
+    strides = (value.strides[0], value.strides[2], value.strides[1])
+    return dataclasses.replace(value, shape=(rows, steps, channels), strides=strides, contents=contents)
+
+
+def _align(
+    flow: Flow, loss: FunctionCall, predictions: Value, target: Value, sequence: Value, enters: Operator
+) -> Iterator[Alignment]:
+    width = sequence.shape[2] if len(sequence.shape) == 3 else 1
+    inputs, targets = (_items(value.contents, width) for value in (sequence, target))
+    ignored = loss.options.get("ignore_index")
+    for axis in (1, 0) if inputs else ():
+        rows, steps = sequence.shape[1 - axis], sequence.shape[axis]
+        length, rest = divmod(len(targets), rows)
+        start = 0 if length == steps else _first_prediction(flow, loss.input, steps, length)
+        if rest or not SHORTEST <= length <= steps or start is None:
+            continue
+        counted = {}
+        for place, item in enumerate(targets):
+            row, position = divmod(place, length) if axis else divmod(place, rows)[::-1]
+            if item != ignored:
+                counted[place] = (row, position + start)
+        for offset in OFFSETS:
+            if _matches(inputs, targets, counted, offset, steps, (steps, 1) if axis else (1, rows)):
+                yield Alignment(loss, predictions, sequence, enters, axis, offset, start, length, counted)
+
+
+def _items(contents: tuple[float, ...], width: int) -> list[object]:
+    return list(contents) if width == 1 else [contents[i : i + width] for i in range(0, len(contents), width)]
+
+
+def _matches(
+    inputs: list[object],
+    targets: list[object],
+    counted: dict[int, tuple[int, int]],
+    offset: int,
+    steps: int,
+    strides: tuple[int, int],
+) -> bool:
+    seen = []
+    for place, (row, position) in counted.items():
+        if 0 <= position + offset < steps:
+            if inputs[row * strides[0] + (position + offset) * strides[1]] != targets[place]:
+                return False
+            seen.append(targets[place])
+    return len(seen) >= MIN_MATCHES and len(set(seen)) > 1
+
+
+def _first_prediction(flow: Flow, predictions: Value, steps: int, length: int) -> int | None:
+    """From the slice that cut them down to the targets' length."""
+    for operator in paths.views_behind(flow, predictions):
+        whole, part = operator.inputs[0], operator.outputs[0]
+        for axis, sizes in enumerate(zip(whole.shape, part.shape, strict=False)):
+            if operator.name == "slice" and sizes == (steps, length):
+                return (part.offset - whole.offset) // whole.strides[axis]
+    return None

@@ -1,0 +1,279 @@
+"""One tape as two flows: where each value came from, and where a gradient can go back.
+
+Sets of parameters are bit masks, so that one sweep answers for every operator.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from gradsleuth.facts.base import Fact
+from gradsleuth.facts.subjects import Parameter, Site
+from gradsleuth.facts.tape import CustomCall, Operator, Phase, Tape, Value
+
+UNSEEN = 1
+"""The bit for a graph that was built where the tape could not see."""
+
+MAX_EARLIER_NODES = 30_000  # As many as one tape can hold.
+
+SAMPLERS = frozenset({"normal", "bernoulli", "poisson", "multinomial", "binomial"})
+STAIRCASES = frozenset({"round", "floor", "ceil", "trunc", "sign", "sgn", "heaviside", "floor_divide"})
+ESCAPES = {"_local_scalar_dense": ".item()", "numpy": ".numpy()", "tolist": ".tolist()"}
+LAYERS = frozenset({"addmm", "mm", "bmm", "baddbmm", "mv", "addmv", "matmul", "convolution"})
+_SHAPE_ONLY = ("_like", "new_zeros", "new_ones", "new_full", "new_empty")
+
+
+class CutKind(enum.Enum):
+    """How a gradient path ends."""
+
+    DETACH = enum.auto()
+    NO_GRAD = enum.auto()
+    CHECKPOINT = enum.auto()
+    DERIVATIVE = enum.auto()
+    ESCAPE = enum.auto()
+    REWRAP = enum.auto()
+    DISCRETE = enum.auto()
+    STAIRCASE = enum.auto()
+    SAMPLE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Cut:
+    """An operator that passes values on and no gradient back."""
+
+    kind: CutKind
+    index: int
+    name: str
+    site: Site | None
+    used_at: Site | None
+    """Where the operator itself ran, if the cut is elsewhere, or else where its result went next."""
+
+
+def is_distinctive(number: float) -> bool:
+    """Unlike 0.5 or 3.0, it does not turn up twice by chance."""
+    return number == number and float(f"{number:.4g}") != number and abs(number * 1024) % 1 != 0
+
+
+class Flow(Fact):
+    def __init__(self, tape: Tape, is_trained: Callable[[Parameter], bool], previous: Flow | None = None) -> None:
+        self.tape = tape
+        self.operators = tape.operators
+        self.parents: dict[int, list[int]] = {}
+        """For each operator ahead of the backward pass, those whose values it reads."""
+        self.depends: dict[int, int] = {}
+        """The trained parameters that its result is computed from."""
+        self.live: dict[int, int] = {}
+        """Those of them that a gradient can reach from it."""
+        self._is_trained = is_trained
+        self._bits: dict[Parameter, int] = {}
+        self._earlier: dict[int | None, int] = {}
+        """What the nodes of the tapes just before reach. A GAN makes its fakes one pass ahead of their use."""
+        if previous is not None and previous.tape.step + 1 == tape.step:
+            self._bits = dict(previous._bits)
+            nodes = {previous.operators[i].sequence: mask for i, mask in previous.live.items() if mask}
+            self._earlier = dict(list((previous._earlier | nodes).items())[-MAX_EARLIER_NODES:])
+            self._earlier.pop(None, None)
+        self._sweep()
+
+    def parameters(self, mask: int) -> list[Parameter]:
+        return [parameter for parameter, bit in self._bits.items() if bit & mask]
+
+    def mask(self, parameters: Iterable[Parameter]) -> int:
+        return sum(self._bits.get(parameter, 0) for parameter in set(parameters))
+
+    def producers(self, value: Value) -> list[int]:
+        """The operators that made or wrote to a value. A parameter starts afresh."""
+        if value.parameter is not None and (value.parameter.declared or value.parameter.optimizers):
+            return []
+        source = value.source
+        if source is None and value.storage is not None:
+            source = self.tape.storages[value.storage].born
+        return [i for i in dict.fromkeys((value.writer, source)) if i is not None and i in self.parents]
+
+    def producer(self, value: Value) -> int | None:
+        return max(self.producers(value), default=None)
+
+    def depends_of(self, value: Value) -> int:
+        mask = self._bit(value) | self._earlier.get(value.node, 0) & ~UNSEEN
+        for index in self.producers(value):
+            mask |= self.depends[index]
+        return mask
+
+    def live_of(self, value: Value) -> int:
+        if not value.requires_grad or value.leaf:
+            return self._bit(value)
+        mask = 0 if value.source in self.parents else self._earlier.get(value.node, UNSEEN)
+        for index in self.producers(value):
+            mask |= self.live[index]
+            # A graph on a result that was made without one is the work of a custom Function.
+            made_without = index == value.source and not self.operators[index].grad_enabled
+            if made_without or self.operators[index].call is not None:
+                mask |= UNSEEN
+        return mask
+
+    def behind(self, indices: Iterable[int]) -> set[int]:
+        """These operators, and all that their values come from."""
+        found = set(indices)
+        stack = list(found)
+        while stack:
+            for parent in self.parents[stack.pop()]:
+                if parent not in found:
+                    found.add(parent)
+                    stack.append(parent)
+        return found
+
+    def ahead(self, start: int, *, stop: Callable[[Operator], bool] | None = None) -> set[int]:
+        """The operators between this one and the loss, short of any for which `stop` is true."""
+        found = {start}
+        for index in self._in_order:
+            follows = index > start and not found.isdisjoint(self.parents[index])
+            if follows and not (stop is not None and stop(self.operators[index])):
+                found.add(index)
+        return found - {start}
+
+    @cached_property
+    def feeding(self) -> set[int]:
+        """The operators whose values reach the loss."""
+        return self.behind(index for root in self.tape.roots for index in self.producers(root))
+
+    @cached_property
+    def _in_order(self) -> list[int]:
+        return sorted(self.feeding)
+
+    @cached_property
+    def path(self) -> list[Operator]:
+        """The operators whose values reach the loss, in order."""
+        return [self.operators[index] for index in self._in_order]
+
+    @cached_property
+    def readers(self) -> dict[int, list[Operator]]:
+        """For each operator ahead of the backward pass, those that read its result."""
+        found: dict[int, list[Operator]] = {index: [] for index in self.parents}
+        for index, parents in self.parents.items():
+            for parent in dict.fromkeys(parents):
+                found[parent].append(self.operators[index])
+        return found
+
+    @cached_property
+    def head(self) -> set[int]:
+        """The operators between the last layers and the loss."""
+        layers = [operator.index for operator in self.path if operator.name in LAYERS]
+        return self.feeding - self.behind(layers)
+
+    def maker(self, value: Value) -> Operator | None:
+        index = self.producer(value)
+        return None if index is None else self.operators[index]
+
+    @cached_property
+    def sequences(self) -> set[int]:
+        """Of the nodes that backward walked."""
+        return {node.sequence for node in self.tape.nodes}
+
+    def cuts(self, start: Iterable[Value]) -> Iterator[tuple[Cut, int]]:
+        """The cuts behind these values, latest first, each with the parameters that it hides."""
+        values = list(start)
+        readers: dict[int, list[tuple[Value, Operator | None]]] = {}
+        for value in values:
+            for index in self.producers(value):
+                readers.setdefault(index, []).append((value, None))
+        for index in sorted(self.behind(readers), reverse=True):
+            operator = self.operators[index]
+            for value in operator.inputs:
+                for parent in self.producers(value):
+                    readers.setdefault(parent, []).append((value, operator))
+            offered = self._offered(operator)
+            for value, reader in readers.get(index, ()):
+                inside = reader is not None and reader.call is not None and reader.call is operator.call
+                hidden = offered & ~self.live_of(value) & ~UNSEEN
+                if hidden and not inside:
+                    yield self._cut(operator, reader), hidden
+                    break
+
+    def _offered(self, operator: Operator) -> int:
+        """The parameters that could have had a gradient through this operator."""
+        if operator.name.endswith(_SHAPE_ONLY):
+            return 0
+        if operator.call is not None:
+            return self.depends[operator.index] if operator.call.checkpoint else self.live[operator.index]
+        mask = 0
+        for value in operator.inputs:
+            mask |= self.live_of(value)
+        if operator.name == "lift_fresh":
+            for parent in self.parents[operator.index]:
+                mask |= self._offered(self.operators[parent])
+        return mask
+
+    def _cut(self, operator: Operator, reader: Operator | None) -> Cut:
+        name, site = operator.name.rstrip("_"), operator.site
+        used_at = reader.site if reader is not None else None
+        if operator.call is not None and operator.call.checkpoint:
+            kind, site, used_at = CutKind.CHECKPOINT, operator.call.site, site
+        elif operator.phase is Phase.BACKWARD:
+            kind = CutKind.DERIVATIVE
+        elif name in SAMPLERS:
+            kind = CutKind.SAMPLE
+        elif reader is not None and reader.name in SAMPLERS:  # `sample()` expands its arguments under no_grad.
+            kind, name, used_at = CutKind.SAMPLE, reader.name, None
+        elif name == "lift_fresh":
+            kind, source = CutKind.REWRAP, self.operators[self.parents[operator.index][0]]
+            if source.name in ESCAPES:
+                kind, name, site, used_at = CutKind.ESCAPE, source.name, source.site, site
+        elif not operator.grad_enabled:
+            kind, site, used_at = CutKind.NO_GRAD, operator.disabled_at or site, site
+        elif name in STAIRCASES:
+            kind = CutKind.STAIRCASE
+        elif any("float" not in v.dtype and "complex" not in v.dtype for v in operator.outputs):
+            kind = CutKind.DISCRETE
+        else:
+            kind = CutKind.DETACH
+        return Cut(kind, operator.index, name, site, used_at)
+
+    def _bit(self, value: Value) -> int:
+        parameter = value.parameter
+        if parameter is None or not value.requires_grad or not self._is_trained(parameter):
+            return 0
+        return self._bits.setdefault(parameter, 2 << len(self._bits))
+
+    def _sweep(self) -> None:
+        numbers: dict[float, int] = {}
+        calls: dict[CustomCall, tuple[int, int]] = {}
+        escape: int | None = None
+        # Backward operators before the loss belong to `torch.autograd.grad`, whose results are values too.
+        end = max((o.index for o in self.operators if o.phase is Phase.FORWARD), default=-1)
+        for operator in self.operators[: end + 1]:
+            if operator.phase is Phase.OPTIMIZER:
+                continue
+            index, call = operator.index, operator.call
+            inputs = [] if operator.name.endswith(_SHAPE_ONLY) else operator.inputs
+            parents = [parent for value in inputs for parent in self.producers(value)]
+            depends = live = 0
+            for value in inputs:
+                depends |= self.depends_of(value)
+                live |= self.live_of(value)
+            if operator.name == "lift_fresh":
+                parents = [numbers[number] for number in operator.values if number in numbers]
+                parents = parents or self._round_trip(operator, escape)
+                for parent in parents:
+                    depends |= self.depends[parent]
+            if call is not None:  # Whatever went into a custom forward may be in whatever comes out.
+                all_depends, all_live = calls.get(call, (0, 0))
+                depends, live = calls[call] = (depends | all_depends, live | all_live)
+                live = live if call.any_input_requires_grad else 0
+            elif not operator.grad_enabled or operator.name.rstrip("_") in SAMPLERS | STAIRCASES:
+                live = 0
+            elif operator.phase is Phase.BACKWARD:
+                live |= UNSEEN
+            self.parents[index], self.depends[index], self.live[index] = parents, depends, live
+            if depends and operator.name in ("numpy", "tolist"):
+                escape = index
+            if depends and len(operator.values) == 1 and is_distinctive(operator.values[0]):
+                known = numbers.setdefault(operator.values[0], index)
+                if operator.name in ESCAPES and self.operators[known].name not in ESCAPES:
+                    numbers[operator.values[0]] = index
+
+    def _round_trip(self, entry: Operator, escape: int | None) -> list[int]:
+        """A tensor built from Python data, on the very line where a result left PyTorch, is that result."""
+        return [escape] if escape is not None and self.operators[escape].site == entry.site else []

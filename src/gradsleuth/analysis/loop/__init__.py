@@ -1,0 +1,1 @@
+"""Follow gradients, updates, schedules and the loss from step to step."""

@@ -1,0 +1,79 @@
+"""How each learning-rate scheduler has been stepped, set against its optimizer's updates."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from gradsleuth.facts.base import on
+from gradsleuth.facts.loop import SchedulerBuilt, SchedulerRestored, SchedulerStep
+from gradsleuth.facts.subjects import Optimizer, Scheduler, Site
+
+MAX_SCHEDULES = 64  # A sweep builds one after another, and only the latest are kept.
+
+
+@dataclass(eq=False)
+class Schedule:
+    scheduler: Scheduler
+    optimizer: Optimizer
+    updates_before: int
+    """Of the optimizer, when the scheduler was built."""
+    start: int = 0
+    """The position that it was built or restored at."""
+    restored_at: Site | None = None
+    steps: int = 0
+    site: Site | None = None
+    rate: float = 0.0
+    """The highest of its groups, after its latest step."""
+    previous_rate: float = 0.0
+    peak: float = 0.0
+    has_fallen: bool = False
+
+    @property
+    def updates(self) -> int:
+        return self.optimizer.updates - self.updates_before
+
+
+class Schedules:
+    def __init__(self) -> None:
+        self._schedules: dict[Scheduler, Schedule] = {}
+        self._stepped: WeakKeyDictionary[Optimizer, Scheduler] = WeakKeyDictionary()
+
+    def __getitem__(self, scheduler: Scheduler) -> Schedule:
+        schedule = self._schedules.get(scheduler)
+        if schedule is None:
+            if len(self._schedules) >= MAX_SCHEDULES:
+                dropped = self._schedules.pop(next(iter(self._schedules)))
+                if self._stepped.get(dropped.optimizer) is dropped.scheduler:
+                    del self._stepped[dropped.optimizer]
+            optimizer = scheduler.optimizer
+            schedule = self._schedules[scheduler] = Schedule(scheduler, optimizer, optimizer.updates)
+        return schedule
+
+    def all(self) -> list[Schedule]:
+        return list(self._schedules.values())
+
+    def of(self, optimizer: Optimizer) -> list[Schedule]:
+        return [schedule for schedule in self._schedules.values() if schedule.optimizer is optimizer]
+
+    def latest_stepped(self, optimizer: Optimizer) -> Schedule | None:
+        scheduler = self._stepped.get(optimizer)
+        return None if scheduler is None else self._schedules.get(scheduler)
+
+    @on(SchedulerBuilt, SchedulerRestored)
+    def placed(self, fact: SchedulerBuilt | SchedulerRestored) -> None:
+        self[fact.scheduler].start = max(fact.position, 0)
+        if isinstance(fact, SchedulerRestored):
+            self[fact.scheduler].restored_at = fact.site
+
+    @on(SchedulerStep)
+    def stepped(self, fact: SchedulerStep) -> None:
+        schedule = self[fact.scheduler]
+        if fact.drives is not schedule.optimizer:
+            schedule.optimizer, schedule.updates_before = fact.drives, 0
+        self._stepped[fact.drives] = fact.scheduler
+        schedule.steps += 1
+        schedule.site = fact.site
+        schedule.previous_rate, schedule.rate = schedule.rate, max(fact.rates, default=schedule.rate)
+        schedule.has_fallen |= schedule.rate < schedule.previous_rate
+        schedule.peak = max(schedule.peak, schedule.rate)

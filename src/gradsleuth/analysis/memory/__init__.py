@@ -1,0 +1,1 @@
+"""Work out what holds memory, how it grows, and what would reduce it."""

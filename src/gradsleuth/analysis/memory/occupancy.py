@@ -1,0 +1,162 @@
+"""How many bytes are alive at each tick of a step, of what kind, and whose they are."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from gradsleuth.analysis.code import source
+from gradsleuth.facts.blocks import REFUSED, WEIGHT_KINDS, Block, MeteredStep, ModuleCall, TensorRole
+from gradsleuth.facts.findings import Place
+from gradsleuth.facts.memory_profile import Allocation, MemoryBreakdown
+from gradsleuth.facts.subjects import Site
+from gradsleuth.facts.tape import Phase
+
+MAX_HOLDERS = 5
+LEAST_SHARE = 0.01  # Of the total. A smaller holder is not worth a line.
+MAX_OF_IT = 0.9  # Of a holder's bytes, for one operator or layer to stand for it.
+
+K = TypeVar("K")
+Life = tuple[int, int, float]
+"""A first tick, the tick after the last, and bytes."""
+
+_WEIGHT_WORDS = {
+    TensorRole.PARAMETERS: "parameters",
+    TensorRole.GRADIENTS: "gradients",
+    TensorRole.STATE: "optimizer state",
+}
+
+
+def life(block: Block, factor: float = 1.0) -> Life:
+    return block.born, block.died, block.size * factor
+
+
+def levels(stretch: MeteredStep, lives: Iterable[Life]) -> list[float]:
+    """One for each tick of the stretch."""
+    start, count = stretch.start, stretch.end - stretch.start + 1
+    changes = [0.0] * (count + 1)
+    for born, died, size in lives:
+        first, last = max(born - start, 0), min(died - start, count)
+        if first < last:
+            changes[first] += size
+            changes[last] -= size
+    return list(itertools.accumulate(changes[:count]))
+
+
+def highest(stretch: MeteredStep, lives: Iterable[Life]) -> int:
+    return round(max(levels(stretch, lives)))
+
+
+def alive_at(blocks: Iterable[Block], tick: int) -> list[Block]:
+    return [block for block in blocks if block.born <= tick < block.died]
+
+
+def kind_at(block: Block, tick: int, start: int) -> TensorRole:
+    """`start` is the first tick of the step."""
+    kind = TensorRole.TEMPORARIES if block.kind is TensorRole.ACTIVATIONS and tick >= block.released else block.kind
+    return TensorRole.OTHER if kind is TensorRole.TEMPORARIES and block.born < start else kind
+
+
+def moment(name: str, blocks: Iterable[Block], tick: int, start: int) -> MemoryBreakdown:
+    kinds = {kind.value: 0 for kind in TensorRole}
+    for block in alive_at(blocks, tick):
+        kinds[kind_at(block, tick, start).value] += block.size
+    return MemoryBreakdown(name, sum(kinds.values()), kinds)
+
+
+def place(site: Site | None) -> Place | None:
+    return None if site is None else Place(site.file, site.line, "", source.line(site))
+
+
+def lines(blocks: Sequence[Block], divisor: int = 1) -> tuple[Allocation, ...]:
+    """The largest holders. Weights go to the line that made them, and tensors of no known line go by shape.
+
+    The blocks of `divisor` steps give the figures for one.
+    """
+    groups: dict[tuple[Site | None, Site | None, object], list[Block]] = defaultdict(list)
+    for block in blocks:
+        if block.kind in WEIGHT_KINDS:
+            groups[block.parameter.made_at if block.parameter else None, None, "weights"].append(block)
+        elif block.maker.site is not None:
+            groups[block.maker.site, block.maker.inner, block.dtype == REFUSED].append(block)
+        else:
+            groups[None, None, block.operator or block.shape].append(block)
+    holders = []
+    for (site, inner, _), group in _largest(groups, _bytes(blocks)):
+        count = max(len(group) // divisor, 1)
+        holders.append(Allocation(_bytes(group) // divisor, count, _what(group[-count:]), place(site), place(inner)))
+    return tuple(holders)
+
+
+def modules(blocks: Sequence[Block], calls: Iterable[ModuleCall]) -> tuple[Allocation, ...]:
+    """What each module holds itself, apart from its layers. Like layers of a stack go together."""
+    kinds = {call.name: call.kind for call in calls}
+    groups: dict[tuple[str, str], list[Block]] = defaultdict(list)
+    for block in blocks:
+        if name := _module(block):
+            groups[pattern(name), kinds.get(name, "")].append(block)
+    holders = []
+    for (_, kind), group in _largest(groups, _bytes(blocks)):
+        names: Counter[str] = Counter()
+        for block in group:
+            names[_module(block)] += block.size
+        name, share = names.most_common(1)[0]
+        if share >= MAX_OF_IT * _bytes(group):
+            group, names = [block for block in group if _module(block) == name], Counter([name])
+        holders.append(Allocation(_bytes(group), len(group), label(set(names), kind)))
+    return tuple(holders)
+
+
+def pattern(name: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+
+
+def label(names: set[str], kind: str) -> str:
+    """Such as "head (Linear)", or "blocks.*.attention (6 Attention layers)"."""
+    name = min(names)
+    if len(names) > 1:
+        return f"{pattern(name)} ({len(names)} {kind or 'such'} layers)"
+    return f"{name} ({kind})" if kind and kind != name else name
+
+
+def _module(block: Block) -> str:
+    if block.kind in WEIGHT_KINDS:
+        return block.parameter.layer if block.parameter is not None else ""
+    return block.module
+
+
+def _bytes(blocks: Iterable[Block]) -> int:
+    return sum(block.size for block in blocks)
+
+
+def _largest(groups: dict[K, list[Block]], total: int) -> list[tuple[K, list[Block]]]:
+    ordered = sorted(groups.items(), key=lambda entry: -_bytes(entry[1]))[:MAX_HOLDERS]
+    return [(key, group) for key, group in ordered if _bytes(group) >= max(LEAST_SHARE * total, 1)]
+
+
+def _what(group: list[Block]) -> str:
+    if group[0].kind in WEIGHT_KINDS:
+        kinds = {block.kind for block in group}
+        *first, last = [word for kind, word in _WEIGHT_WORDS.items() if kind in kinds]
+        return f"{', '.join(first)} and {last}" if first else last
+    if group[0].dtype == REFUSED:
+        return f"the request that failed, for {group[0].operator.strip('_')}"
+    shares: Counter[tuple[str, bool]] = Counter()
+    for block in group:
+        shares[block.operator, block.phase is Phase.BACKWARD and block.kind is not TensorRole.ACTIVATIONS] += block.size
+    (operator, backward), share = shares.most_common(1)[0]
+    alike = [block for block in group if block.operator == operator]
+    largest = max(alike, key=lambda block: block.size)
+    bound = "up to " if any(block.size < largest.size for block in alike) else ""
+    if operator[:1].isupper():  # Only the node that holds it is known.
+        origin = f" saved by {operator}"
+    else:
+        origin = f" from {operator.strip('_')}{' in backward' if backward else ''}" if operator else ""
+    if share < MAX_OF_IT * _bytes(group):
+        lead = f"{len(group):,} tensors, such as "
+    else:
+        lead = f"{len(alike):,} tensors of {bound}" if len(alike) > 1 else ""
+    return f"{lead}{largest.dtype}{list(largest.shape)}{origin}"

@@ -1,0 +1,1 @@
+"""Find where a NaN or an infinity first appeared."""

@@ -1,0 +1,1 @@
+"""The ways to use gradsleuth from Python: `watch()`, the checks, the cell magic and the callbacks."""

@@ -1,0 +1,103 @@
+"""Plan a model's FSDP units ahead of time, and lay the plan out as a table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+from torch.distributed.fsdp.wrap import CustomPolicy
+
+from gradsleuth.analysis.distributed.fsdp_units import Unit, UnitPlan, repeated_blocks
+from gradsleuth.api.fsdp_plan import FsdpPlan
+from gradsleuth.capture.core import module_inspection
+from gradsleuth.capture.core.frames import global_name
+from gradsleuth.capture.fsdp.survey import Survey, is_policy, is_unit
+from gradsleuth.facts.units import size
+from gradsleuth.rules.distributed import wrap_advice
+
+_HEADINGS = ("Unit", "Class", "Count", "Holds", "Dtype", "Size of each")
+
+
+def plan(model: nn.Module, policy: object, ignored_states: Iterable[object]) -> FsdpPlan:
+    ignored = _checked(model, policy, ignored_states)
+    survey = Survey(model)
+    survey.leave_out(ignored)
+    weights = [weight for layer in survey.model.walk() for weight in layer.weights]
+    if not weights:
+        raise ValueError("the model has no parameters for FSDP to shard")
+    whole = [weight.name for weight in weights if not survey.tensors[weight].is_floating_point()]
+    if whole:
+        raise ValueError(
+            f"FSDP shards only floating-point parameters; pass {wrap_advice.listing(whole)} as ignored_states"
+        )
+    survey.read_code()
+    if policy is not None:
+        survey.ask(policy)
+    made = UnitPlan(survey.model, list(repeated_blocks(survey.model)) if policy is None else ())
+    options = {survey.modules[layer]: survey.options.get(layer) or True for layer in made.chosen}
+    return FsdpPlan(
+        CustomPolicy(_Choice(options)),
+        any(unit.mixes_freezing for unit in made.units),
+        {unit.layer.name: tuple(weight.name for weight in unit.weights) for unit in made.units},
+        tuple(made.obstacles()),
+        "\n".join(_text(made, global_name(model) or "model")),
+    )
+
+
+class _Choice(dict[nn.Module, Any]):
+    """Not a closure, so that it is copied and pickled along with the model, as launchers do."""
+
+    def __call__(self, module: nn.Module) -> Any:
+        return self.get(module, False)
+
+
+def _checked(model: object, policy: object, ignored_states: object) -> list[object]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    if policy is not None and not is_policy(policy):
+        raise TypeError(
+            "policy must be what FSDP takes as auto_wrap_policy, such as ModuleWrapPolicy({Block}), "
+            "or a function of module, recurse and nonwrapped_numel"
+        )
+    ignored = list(ignored_states) if isinstance(ignored_states, Iterable) else [None]
+    if not all(isinstance(state, nn.Module | nn.Parameter) for state in ignored):
+        raise TypeError("ignored_states must be a list of modules or of parameters")
+    tensors = module_inspection.parameters(model)
+    if any(is_unit(layer) for _, layer in module_inspection.tree(model)) or any(
+        map(module_inspection.is_flattened, tensors)
+    ):
+        raise ValueError("the model is wrapped in FSDP already; plan before wrapping")
+    if any(map(nn.parameter.is_lazy, tensors)):
+        raise ValueError("the model has lazy parameters; run one forward pass first")
+    return ignored
+
+
+def _text(made: UnitPlan, variable: str) -> list[str]:
+    rows = [_HEADINGS, *map(_row, wrap_advice.alike(made.units))]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+    if made.mixed:
+        lines += ["", "Wrapping cannot separate these:", *(f"- {text}" for text in wrap_advice.obstacles(made))]
+        wasted = sum(weight.size for unit in made.mixed if unit.mixes_freezing for weight in unit.frozen)
+        lines.append(
+            f"What to do: {wrap_advice.remedy(made)}" + (f" ({size(wasted)} over all ranks)." if wasted else ".")
+        )
+    else:
+        lines += ["", "Every unit is of one sort."]
+    lines += [f"Note: {text}." for text in wrap_advice.remarks(made)]
+    return [*lines, "", "The policy, written out:", f"    {wrap_advice.policy(made, variable)}"]
+
+
+def _row(group: list[Unit]) -> tuple[str, ...]:
+    unit = group[0]
+    name = wrap_advice.title(unit.layer)
+    holds = "MIXED" if unit.mixes_freezing else "trainable" if unit.trainable else "frozen"
+    return (
+        name if len(group) == 1 else wrap_advice.pattern(name),
+        unit.layer.kind,
+        str(len(group)),
+        holds,
+        ", ".join(unit.dtypes),
+        size(sum(weight.size for weight in unit.weights)),
+    )

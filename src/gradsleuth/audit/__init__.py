@@ -1,1 +1,0 @@
-"""Check the results of operators against references computed on copies."""

@@ -1,0 +1,176 @@
+"""Tell the user's code from PyTorch's, ours and installed packages', and keep ours out of tracebacks."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Callable
+from types import CodeType, FrameType, TracebackType
+
+import torch
+
+import gradsleuth
+from gradsleuth.capture.core import internals
+from gradsleuth.facts.subjects import Site
+
+# `warnings` passes over frames whose file name holds both of these words when it counts `stacklevel`.
+# Our wrappers take this name, so that PyTorch's warnings still point at the user's line.
+WRAPPER_FILE = "<gradsleuth: as importlib._bootstrap>"
+OWN_FRAMES = 3  # At the least, from an observer of a call out to its caller: itself, the fuse and the wrapper.
+MAX_DECORATORS = 5  # Lines between the start of a function and its `def`.
+MAX_CALLERS = 4  # Enough to get from a model's call to the line that names the split.
+
+_OURS = os.path.dirname(gradsleuth.__file__) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_PACKAGE_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_GENERATED = ("<frozen", "<eval_with_key", "<torch")
+
+
+class Author(enum.Enum):
+    USER = enum.auto()
+    PACKAGE = enum.auto()
+    PLATFORM = enum.auto()
+    """PyTorch or Python itself."""
+    GRADSLEUTH = enum.auto()
+
+
+class _Authors(dict[str, Author]):
+    def __missing__(self, file: str) -> Author:
+        if file == WRAPPER_FILE or file.startswith(_OURS):
+            author = Author.GRADSLEUTH
+        elif file.startswith((_TORCH, *_GENERATED)) or f"{os.sep}torchinductor_" in file:
+            author = Author.PLATFORM
+        elif any(folder in file for folder in _PACKAGE_FOLDERS):
+            author = Author.PACKAGE
+        else:
+            author = Author.PLATFORM if file.startswith(_STANDARD_LIBRARY) else Author.USER
+        self[file] = author
+        return author
+
+
+authors = _Authors()
+_new = tuple.__new__  # A named tuple's own is a function of Python's.
+
+
+def user_site(frame: FrameType | None = None) -> Site | None:
+    """The innermost line of the user's own code or, in a wholly installed program, of a package."""
+    frame = frame or sys._getframe(1)
+    fallback = None
+    while frame is not None:
+        file = frame.f_code.co_filename
+        author = authors[file]
+        if author is Author.USER:
+            return _new(Site, (file, frame.f_lineno))
+        if author is Author.PACKAGE and fallback is None:
+            fallback = Site(file, frame.f_lineno)
+        frame = frame.f_back
+    return fallback
+
+
+def user_stack() -> tuple[Site, ...]:
+    """The innermost few lines of the user's own code."""
+    frame: FrameType | None = sys._getframe(1)
+    found: list[Site] = []
+    while frame is not None and len(found) < MAX_CALLERS:
+        if authors[frame.f_code.co_filename] is Author.USER:
+            found.append(Site(frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return tuple(found)
+
+
+def caller(frame: FrameType | None, past: tuple[str, ...] = ()) -> Author:
+    """Whose code called into PyTorch, directly or through overrides with these names."""
+    while frame is not None:
+        author = authors[frame.f_code.co_filename]
+        if author is Author.USER or (author is Author.PACKAGE and frame.f_code.co_name not in past):
+            return author
+        frame = frame.f_back
+    return Author.PLATFORM
+
+
+def is_within(function: str, frames: int) -> bool:
+    """Whether the name of one of the innermost few functions holds this text."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frames and function not in frame.f_code.co_name:
+        frame, frames = frame.f_back, frames - 1
+    return frame is not None and frames > 0
+
+
+def construction_site(instance: object) -> Site | None:
+    """The line that builds it, past the `super().__init__()` calls of the user's own subclasses."""
+    methods = (inspect.unwrap(kind.__init__) for kind in type(instance).__mro__)  # type: ignore[misc]
+    initialisers = {getattr(method, "__code__", None) for method in methods}
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (
+        frame.f_code in initialisers or authors[frame.f_code.co_filename] is Author.GRADSLEUTH
+    ):
+        frame = frame.f_back
+    return user_site(frame)
+
+
+def definition(function: Callable[..., object]) -> Site | None:
+    """The `def` line of a function that the user wrote."""
+    return code_site(getattr(inspect.unwrap(function), "__code__", None))
+
+
+def operator_definition(operator: torch._ops.OpOverload) -> Site | None:
+    """Likewise, for an operator made by `torch.library.custom_op`."""
+    made = (internals.find("torch._library.custom_ops.OPDEFS") or {}).get(operator.name())
+    function = getattr(made, "_init_fn", None)
+    return None if function is None else definition(function)
+
+
+def code_site(code: CodeType | None) -> Site | None:
+    if code is None or authors[code.co_filename] is not Author.USER:
+        return None
+    lines = range(code.co_firstlineno, code.co_firstlineno + MAX_DECORATORS)
+    starts = (n for n in lines if linecache.getline(code.co_filename, n).lstrip().startswith("def "))
+    return Site(code.co_filename, next(starts, code.co_firstlineno))
+
+
+def global_name(target: object) -> str | None:
+    """The name that the user's running modules have for `target`.
+
+    Locals are left alone: before Python 3.13, reading them keeps their values alive.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    seen = set()
+    while frame is not None:
+        if authors[frame.f_code.co_filename] is Author.USER and id(frame.f_globals) not in seen:
+            seen.add(id(frame.f_globals))
+            for name, value in list(frame.f_globals.items()):
+                if value is target and not name.startswith("_"):
+                    return name
+        frame = frame.f_back
+    return None
+
+
+def hide_our_frames(error: BaseException) -> None:
+    """Unlink gradsleuth's frames from the traceback of an error that is the user's to see."""
+    kept = []
+    entry = error.__traceback__
+    while entry is not None:
+        if authors[entry.tb_frame.f_code.co_filename] is not Author.GRADSLEUTH:
+            kept.append(entry)
+        entry = entry.tb_next
+    head = None
+    for entry in reversed(kept):
+        entry.tb_next, head = head, entry
+    error.__traceback__ = head
+
+
+def hide_in_final_traceback() -> None:
+    """Python 3.10 puts a frame back as it re-raises, so there ours are unlinked again before printing."""
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
+        hide_our_frames(error)
+        previous(kind, error, error.__traceback__)
+
+    if sys.version_info < (3, 11):
+        sys.excepthook = hook

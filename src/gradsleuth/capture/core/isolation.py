@@ -1,0 +1,73 @@
+"""Compute on copies from anywhere in the program, even inside an operator, and leave no trace."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from gradsleuth.capture.core import internals, patches, values
+
+_internals: Any = torch._C
+_IGNORE = ("ignore", None, Warning, None, 0)
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Plain eager PyTorch with gradients off: no mode, autocast, hook, warning or patch of ours takes part."""
+    # `catch_warnings` would reset every module's memory of the warnings that it has shown.
+    filters: Any = warnings.filters
+    filters.insert(0, _IGNORE)
+    try:
+        with (
+            patches.bypassed(),
+            _internals._InferenceMode(False),
+            _internals._ForceDispatchKeyGuard(*_usual_keys()),
+            values.unobserved(),
+            _without_saved_tensor_hooks(),
+        ):
+            yield
+    finally:
+        with contextlib.suppress(ValueError):  # Another thread has reset the filters.
+            filters.remove(_IGNORE)
+
+
+class _Showing(internals.TorchDispatchMode):
+    def __init__(self, observer: Callable[[Any, Any, Any], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._observer = observer
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # That would import Dynamo.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with isolated():
+            self._observer(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def shown_to(observer: Callable[[Any, Any, Any], None]) -> Iterator[None]:
+    """Inside `isolated`: the observer gets each operator and its arguments, before it runs."""
+    without_modes = torch.utils._python_dispatch._disable_current_modes()
+    with _internals._ForceDispatchKeyGuard(*_usual_keys()), without_modes, _Showing(observer):
+        yield
+
+
+@functools.cache
+def _usual_keys() -> tuple[Any, Any]:
+    """The dispatch keys that a new thread has included, and excluded."""
+    keys = _internals.DispatchKey
+    none = _internals.DispatchKeySet(keys.Undefined)
+    return none.add(keys.BackendSelect).add(keys.ADInplaceOrView), none
+
+
+def _without_saved_tensor_hooks() -> contextlib.AbstractContextManager[object]:
+    if _internals._autograd._top_saved_tensors_default_hooks(True) is None:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)

@@ -1,0 +1,180 @@
+"""Look inside a module or a container without calling any of its methods."""
+
+from __future__ import annotations
+
+import collections
+import dis
+import itertools
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradsleuth.capture.core.frames import Author, authors
+from gradsleuth.facts.subjects import Site
+
+LONGEST_CONTAINER = 512  # A longer list attribute holds data, not layers.
+MAX_TENSORS = 4  # Of one call's arguments or results.
+
+_WRAPPER_PARTS = {
+    "_orig_mod",
+    "_fsdp_wrapped_module",
+    "_checkpoint_wrapped_module",
+    "_forward_module",
+    "_original_module",
+}
+_FREEZE_LOOKALIKES = ("requires_grad", "requires_grad_", "require_grad", "required_grad", "requires_grads")
+
+
+def holds(parent: nn.Module, child: nn.Module) -> bool:
+    return any(each is child for each in parent._modules.values())
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """What it holds if it is a unit of FSDP1's, or else itself."""
+    inner = dict(module._modules.items()).get("_fsdp_wrapped_module")
+    return module if inner is None else inner
+
+
+def is_training(module: nn.Module) -> bool:
+    """A frozen TorchScript module has no mode."""
+    return bool(getattr(module, "training", False))
+
+
+def join(parts: list[str]) -> str:
+    return ".".join(part for part in parts if part not in _WRAPPER_PARTS)
+
+
+def tree(top: nn.Module, *, unregistered: bool = False) -> Iterator[tuple[tuple[str, ...], nn.Module]]:
+    """Walks `_modules` itself, because users override `named_modules` and wrappers make it costly."""
+    seen = set()
+    stack: list[tuple[tuple[str, ...], nn.Module]] = [((), top)]
+    hidden: list[tuple[tuple[str, ...], nn.Module]] = []
+    while stack or hidden:
+        path, module = stack.pop() if stack else hidden.pop(0)
+        if id(module) in seen or not hasattr(vars(module).get("_modules"), "items"):
+            continue
+        seen.add(id(module))
+        yield path, module
+        stack += [((*path, name), c) for name, c in reversed([*module._modules.items()]) if c is not None]
+        if unregistered:
+            attributes = _plain_attributes(module)
+            hidden += [((*path, n), c) for n, c in attributes if "[" in n and issubclass(type(c), nn.Module)]
+
+
+def named_parameters(top: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for path, layer in tree(top):
+        for name, tensor in layer._parameters.items():
+            if tensor is not None:
+                yield ".".join((*path, name)), tensor
+
+
+def parameters(top: nn.Module) -> list[Tensor]:
+    return [tensor for _, tensor in named_parameters(top)]
+
+
+def tensors(module: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
+    """A layer's own parameters, then the leaves behind its plain attributes, which are marked True."""
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            yield name, parameter, False
+    for name, value in _plain_attributes(module):
+        # `isinstance` would wake a proxy.
+        if issubclass(type(value), Tensor) and value.requires_grad:
+            leaf = _leaf_behind(value)
+            if leaf is not None:
+                yield name, leaf, True
+
+
+def _leaf_behind(tensor: Tensor) -> Tensor | None:
+    """The tensor itself, or the one leaf that it is a conversion of."""
+    if tensor._is_view():
+        return None  # Asking a stale view for its node would rebuild it.
+    node: Any = tensor.grad_fn
+    if node is None:
+        return tensor
+    while not hasattr(node, "variable"):
+        parents = [parent for parent, _ in node.next_functions if parent is not None]
+        if len(parents) != 1:
+            return None
+        node = parents[0]
+    leaf: Tensor = node.variable
+    return leaf
+
+
+def _plain_attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    for name, value in list(vars(module).items()):
+        if name.startswith("_"):
+            continue
+        if type(value) in (list, tuple, dict) and len(value) <= LONGEST_CONTAINER:
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                yield f"{name}[{repr(key) if type(key) in (str, int) else '...'}]", item
+        else:
+            yield name, value
+
+
+def assignment(module: object, attribute: str) -> Site | None:
+    """The line of the user's class that sets this attribute, in `__init__` if there is one."""
+    for kind in type(module).__mro__:
+        methods = [value for value in vars(kind).values() if isinstance(value, FunctionType)]
+        for method in sorted(methods, key=lambda method: method.__name__ != "__init__"):
+            code = method.__code__
+            if authors[code.co_filename] is not Author.USER or attribute not in code.co_names:
+                continue
+            starts, line = dict(dis.findlinestarts(code)), code.co_firstlineno
+            for instruction in dis.get_instructions(code):
+                line = starts.get(instruction.offset) or line
+                if instruction.opname == "STORE_ATTR" and instruction.argval == attribute:
+                    return Site(code.co_filename, line)
+    return None
+
+
+def freeze_lookalike(thing: object) -> str:
+    attributes = getattr(thing, "__dict__", {})
+    return next((name for name in _FREEZE_LOOKALIKES if attributes.get(name) is False), "")
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return type(tensor).__name__ == "DTensor" or is_flattened(tensor)
+
+
+def is_flattened(tensor: Tensor) -> bool:
+    """It is a flat parameter of FSDP1's, or a stretch of one."""
+    marks = vars(tensor)
+    return "_is_flat_param" in marks or "_fsdp_flattened" in marks
+
+
+def graphs_in(batch: object) -> int:
+    """How many graphs PyTorch Geometric has joined into this one. 0 for anything else."""
+    count = (_graph_store(batch) or {}).get("_num_graphs")
+    return count if type(count) is int else 0
+
+
+def _graph_store(thing: object) -> dict[str, Any] | None:
+    """The attributes of the object in which a graph of PyTorch Geometric's keeps its tensors."""
+    if not any(kind.__module__ == "torch_geometric.data.data" for kind in type(thing).__mro__):
+        return None
+    attributes = vars(thing)
+    return getattr(attributes.get("_store", attributes.get("_global_store")), "__dict__", None)
+
+
+def tensors_of(nest: object, depth: int = 3) -> list[Tensor]:
+    """The first few, looking only into containers that run none of the user's code to be read."""
+    if issubclass(type(nest), Tensor):
+        return [nest]  # type: ignore[list-item]
+    items: Any = ()
+    if issubclass(type(nest), dict):
+        items = dict.values(nest)  # type: ignore[arg-type]
+    elif issubclass(type(nest), collections.UserDict):
+        items = vars(nest).get("data", {}).values()
+    elif (store := _graph_store(nest)) is not None:
+        items = store.get("_mapping", {}).values()
+    elif issubclass(type(nest), tuple) or type(nest) is list:
+        items = itertools.islice((list if type(nest) is list else tuple).__iter__(nest), 4 * MAX_TENSORS)  # type: ignore[arg-type]
+    found: list[Tensor] = []
+    for item in items if depth else ():
+        found += tensors_of(item, depth - 1)
+        if len(found) >= MAX_TENSORS:
+            break
+    return found[:MAX_TENSORS]

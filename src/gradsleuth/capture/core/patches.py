@@ -1,0 +1,209 @@
+"""Wrap PyTorch's functions so that they behave as before, our faults stay ours, and all can be undone."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import operator
+import sys
+import threading
+from collections.abc import Callable, Container, Iterator
+from types import CodeType, ModuleType
+from typing import Any, TypeVar
+
+import torch
+from torch.compiler import is_compiling
+
+from gradsleuth.capture.core import internals
+from gradsleuth.capture.core.boundary import ErrorBoundary
+from gradsleuth.capture.core.frames import WRAPPER_FILE, hide_our_frames
+from gradsleuth.capture.core.imports import ImportHook
+
+T = TypeVar("T")
+Leave = Callable[[Any], None]
+Enter = Callable[[list[Any], dict[str, Any]], Leave | None]
+"""Sees a call's arguments. What it returns is called with the result, or with FAILED."""
+
+FAILED: Any = object()
+_ABSENT: Any = object()
+_bypassing: list[int] = []
+
+
+def observed(original: Callable[..., T], enter: Enter, boundary: ErrorBoundary) -> Callable[..., T]:
+    """`original`, with `enter` told of each call."""
+
+    def wrapper(*args: Any, **kwargs: Any) -> T:
+        if is_compiling() or "self" in kwargs or (_bypassing and threading.get_ident() in _bypassing):
+            return original(*args, **kwargs)
+        leave, result = None, FAILED
+        try:
+            try:
+                arguments = list(args)
+                leave = boundary.run(enter, arguments, kwargs)
+                result = original(*arguments, **kwargs)
+                return result
+            finally:
+                if leave is not None:
+                    boundary.run(leave, result)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+
+    disguise(wrapper)
+    functools.update_wrapper(wrapper, original)
+    if inspect.isfunction(original):  # `getfullargspec` does not follow `__wrapped__`.
+        vars(wrapper)["__signature__"] = _signature(original)
+    return wrapper
+
+
+def as_hook(function: Callable[..., None], boundary: ErrorBoundary) -> Callable[..., None]:
+    """`function`, as safe to hand to PyTorch as a wrapper."""
+
+    def hook(*args: Any) -> None:
+        if is_compiling() or (_bypassing and threading.get_ident() in _bypassing):
+            return
+        try:
+            boundary.run(function, *args)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+
+    disguise(hook)
+    return hook
+
+
+_signature = functools.lru_cache(maxsize=256)(inspect.signature)
+
+
+@contextlib.contextmanager
+def bypassed() -> Iterator[None]:
+    """On this thread, every wrapper only passes its calls on."""
+    _bypassing.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        _bypassing.remove(threading.get_ident())
+
+
+def disguise(function: Callable[..., Any]) -> None:
+    """Make a frame between the user and PyTorch invisible to `warnings` and to `torch.compile`."""
+    function.__code__ = _disguised(function.__code__)
+
+
+@functools.cache
+def _disguised(code: CodeType) -> CodeType:
+    renamed = code.replace(co_filename=WRAPPER_FILE)
+    never_compile(renamed, nor_its_callees=False)
+    return renamed
+
+
+def never_compile(code: CodeType, *, nor_its_callees: bool) -> None:
+    """After a graph break, Dynamo takes every new frame for one to compile. It must not take ours."""
+    if internals.lacks("frames"):
+        return  # Then capture ends if the program compiles.
+    frames: Any = torch._C._dynamo.eval_frame
+    action = frames._FrameAction
+    callees = action.SKIP if nor_its_callees else action.DEFAULT
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(action.SKIP, callees))
+
+
+def argument(args: list[Any], kwargs: dict[str, Any], position: int, name: str) -> Any:
+    return args[position] if len(args) > position else kwargs.get(name)
+
+
+class _Method:
+    """Acts as the wrapper, and pickles as the original."""
+
+    def __init__(self, original: Any, wrapper: Any, static: bool) -> None:
+        self._original, self._wrapper, self._static = original, wrapper, static
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self._wrapper if self._static else self._wrapper.__get__(instance, owner)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self._original], 0)
+
+
+class _Function(functools.partial[Any]):
+    """Likewise, for a function that a module exports. A partial adds no frame to a traceback or a warning."""
+
+    __wrapped__: Any
+    by_name = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("__wrapped__"), name)
+
+    def __reduce__(self) -> Any:
+        return self.__wrapped__.__name__ if self.by_name else (operator.getitem, ([self.__wrapped__], 0))
+
+
+class Patches:
+    """A set of changes to PyTorch that are undone together."""
+
+    def __init__(self, boundary: ErrorBoundary) -> None:
+        self.boundary = boundary
+        self._undo: list[Callable[[], object]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._undo)
+
+    def observe(self, owner: Any, name: str, enter: Enter) -> None:
+        self.replace(owner, name, observed(getattr(owner, name), enter, self.boundary))
+
+    def observe_some(self, owner: type, name: str, enter: Enter, chosen: Container[int]) -> None:
+        """Only calls on the instances with these identities, at the least cost to the others."""
+        original = getattr(owner, name)
+        general = observed(original, enter, self.boundary)
+
+        def wrapper(instance: object, /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return (general if id(instance) in chosen else original)(instance, *args, **kwargs)
+            except BaseException as error:
+                hide_our_frames(error)
+                raise
+
+        disguise(wrapper)
+        self.replace(owner, name, functools.update_wrapper(wrapper, general))
+
+    def observe_method(self, owner: type, name: str, enter: Enter) -> None:
+        """For a class that may be the user's, which cloudpickle and dill would copy with our wrapper in it."""
+        original = getattr(owner, name)
+        self.replace(owner, name, _Method(original, observed(original, enter, self.boundary), name == "__new__"))
+
+    def observe_function(self, module: Any, name: str, enter: Enter) -> None:
+        original = getattr(module, name)
+        function = _Function(observed(original, enter, self.boundary))
+        functools.update_wrapper(function, original)
+        # Pickle finds an original that lives under this very name only through its stand-in.
+        function.by_name = getattr(original, "__module__", "") == module.__name__ and not inspect.ismethod(original)
+        self.replace(module, name, function)
+
+    def once_imported(self, name: str, patch: Callable[[ModuleType], None]) -> None:
+        """Patch a module now, or else if the program comes to import it."""
+        if name in sys.modules:
+            patch(sys.modules[name])
+        else:
+            hook = ImportHook(name, lambda imported: self.boundary.run(patch, sys.modules[name]) if imported else None)
+            self.on_undo(hook.remove)
+
+    def replace(self, owner: Any, name: str, value: Any) -> None:
+        previous = vars(owner).get(name, _ABSENT)
+
+        def undo() -> None:
+            if vars(owner).get(name) is not value:
+                return  # Someone patched on top of us. Theirs stays, and ours only passes calls on.
+            if previous is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, previous)
+
+        self.on_undo(undo)  # First, since Ctrl-C may come in between.
+        setattr(owner, name, value)
+
+    def on_undo(self, undo: Callable[[], object]) -> None:
+        self._undo.append(undo)
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()

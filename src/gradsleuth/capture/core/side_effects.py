@@ -1,0 +1,150 @@
+"""Watch one call of the user's own code, to learn whether running it again could be noticed."""
+
+from __future__ import annotations
+
+import collections
+import dis
+import functools
+import sys
+import types
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import torch
+
+from gradsleuth.capture.core import generators, values
+from gradsleuth.capture.core.frames import Author, authors, code_site
+from gradsleuth.facts.subjects import Site
+
+MAX_OBJECTS = 2_000  # That the code can reach. With more, a change could go unseen.
+LARGEST_ARRAY = 8 << 20  # Bytes that are hashed.
+
+_OUTSIDE = frozenset({"_io", "io", "posix", "nt", "_socket", "_ssl", "select", "_thread", "_posixsubprocess", "mmap"})
+_NOTICEABLE = frozenset({"print", "input", "next", "exec", "setattr", "run_backward", "warn"})
+_CONTAINERS = (list, tuple, set, frozenset, collections.deque)
+
+
+class SideEffects:
+    """It is Python's profile function from `begin` to `end`."""
+
+    def __init__(self, given: Iterable[object], devices: Iterable[torch.device]) -> None:
+        self.definition: Site | None = None
+        """The first function of the user's that was called."""
+        self._reason = ""
+        self._codes: set[types.CodeType] = set()
+        self._devices = {torch.device("cpu"), *devices}
+        self._states: list[tuple[Callable[[], object], Hashable]] = []
+        roots = list(given)
+        self._remember(lambda: roots)
+        self._streams = self._random_streams()
+
+    def begin(self) -> None:
+        if sys.getprofile() is None:
+            sys.setprofile(self._event)
+        else:
+            self._reason = "a profiler is running"
+
+    def end(self) -> str:
+        """Why it must not run again, or nothing."""
+        if sys.getprofile() == self._event:
+            sys.setprofile(None)
+        if not self._reason and self._random_streams() != self._streams:
+            return "it draws random numbers"
+        if not self._reason and any(_fingerprint(read()) != before for read, before in self._states):
+            return "it changes state outside itself"
+        return self._reason
+
+    def _event(self, frame: types.FrameType, event: str, target: Any) -> None:
+        if self._reason:
+            return
+        if event == "call":
+            self._entered(frame)
+        elif event == "c_call":
+            owner = getattr(target, "__module__", None) or type(getattr(target, "__self__", None)).__module__
+            name = getattr(target, "__name__", "")
+            author = authors[frame.f_code.co_filename]
+            noticeable = name in _NOTICEABLE and (author is Author.USER or name == "run_backward")
+            if (owner in _OUTSIDE or noticeable) and not _is_for_us(frame):
+                self._reason = f"it calls {name}()"
+
+    def _entered(self, frame: types.FrameType) -> None:
+        code = frame.f_code
+        if code in self._codes:
+            return
+        self._codes.add(code)
+        author = authors[code.co_filename]
+        if code.co_name == "_call_impl" and author is Author.PLATFORM:
+            self._reason = "it calls a module"
+        if author is Author.USER or (author is Author.PACKAGE and not self._states[1:]):
+            self.definition = self.definition or code_site(code)
+            scope, enclosed = frame.f_globals, [frame.f_locals.get(name) for name in code.co_freevars]
+            self._remember(lambda: [*map(scope.get, code.co_names), *(enclosed if "<" not in code.co_name else ())])
+            if _rebinds(code):
+                self._reason = "it changes state outside itself"
+
+    def _remember(self, read: Callable[[], object]) -> None:
+        fingerprint = _fingerprint(read())
+        if fingerprint is None:
+            self._reason = "it reaches too much state to watch"
+        self._states.append((read, fingerprint))
+
+    def _random_streams(self) -> list[int | None]:
+        with values.unobserved():
+            states = [generators.state_for(device, None) for device in self._devices]
+            digests = [None if state is None else hash(bytes(state.tolist())) for state in states]
+        return digests + [generators.digest(each) for each in generators.global_generators().values()]
+
+
+def _is_for_us(frame: types.FrameType | None) -> bool:
+    while frame is not None and authors[frame.f_code.co_filename] is Author.PLATFORM:
+        frame = frame.f_back
+    return frame is None or authors[frame.f_code.co_filename] is Author.GRADSLEUTH
+
+
+@functools.lru_cache(maxsize=256)
+def _rebinds(code: types.CodeType) -> bool:
+    steps = dis.get_instructions(code)
+    return any(
+        s.opname == "STORE_GLOBAL" or (s.opname == "STORE_DEREF" and s.argval in code.co_freevars) for s in steps
+    )
+
+
+def _fingerprint(root: object) -> Hashable:
+    """It changes with anything that can be reached from `root`. None if that is too much."""
+    pending, seen = [root], set()
+    found: list[Hashable] = []
+    for item in pending:
+        if len(pending) > MAX_OBJECTS:
+            return None
+        if type(item) in (int, float, bool, str, bytes):
+            found.append(repr(item))
+        elif id(item) not in seen:
+            seen.add(id(item))
+            parts = _parts(item)
+            found.append((item is root or id(item), len(parts), _contents(item)))
+            pending += parts
+    return tuple(found)
+
+
+def _parts(item: Any) -> list[object]:
+    kind = type(item)
+    if issubclass(kind, dict):
+        return list(dict.values(item))
+    if issubclass(kind, _CONTAINERS):
+        return list(item)
+    home = item if kind is types.ModuleType else sys.modules.get((item if issubclass(kind, type) else kind).__module__)
+    file = vars(home).get("__file__") if home is not None else None
+    is_users = home is None or (authors[file] is Author.USER if file else home.__name__ == "__main__")
+    if is_users or issubclass(kind, torch.nn.Module | types.SimpleNamespace | types.FunctionType):
+        return [value for name, value in getattr(item, "__dict__", {}).items() if not str(name).startswith("__")]
+    return []
+
+
+def _contents(item: Any) -> Hashable:
+    if issubclass(type(item), torch.Tensor):
+        with values.unobserved():
+            part = values.sample(item)
+            return (item.is_inference() or item._version, values.checksum(item), part is None or repr(part.tolist()))
+    if type(item).__name__ == "ndarray":
+        return item.nbytes > LARGEST_ARRAY or hash(item.tobytes())
+    return generators.digest(item)

@@ -1,0 +1,178 @@
+"""Read numbers from the user's tensors without being noticed by autograd, modes or subclasses."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsleuth.capture.core import internals
+
+SAMPLE_SIZE = 2048  # Elements kept of a larger tensor: shares to about 1%, and 16 kB a copy.
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_internals: Any = torch._C
+
+gradient_of: Callable[[Tensor], Tensor | None] = internals.find("torch._C.TensorBase.grad.__get__")
+"""`tensor.grad`, past the property that notices the user's reads."""
+
+nodes_made: Callable[[], int] = internals.find("torch._C._autograd._get_sequence_nr") or (lambda: 0)
+"""The sequence number that this thread's next graph node will get."""
+
+
+set_grad_enabled: Callable[[bool], None] = internals.find("torch._C._set_grad_enabled")
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Everything else in this module must be called inside this."""
+    enabled = torch.is_grad_enabled()
+    with (
+        _internals.DisableTorchFunction(),
+        _internals._DisableTorchDispatch(),
+        _internals._DisableAutocast(),
+        _internals._DisableFuncTorch(),
+    ):
+        _internals._set_grad_enabled(False)
+        try:
+            yield
+        finally:
+            _internals._set_grad_enabled(enabled)
+
+
+def is_real_run() -> bool:
+    """False while PyTorch only pretends to compute, or records a CUDA graph, which a read would ruin."""
+    if _internals._get_dispatch_mode(_internals._TorchDispatchModeKey.FAKE) is not None:
+        return False
+    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def in_backward() -> bool:
+    return bool(_internals._current_graph_task_id() != -1)
+
+
+def running_node() -> int | None:
+    """The sequence number of the graph node that backward is in."""
+    node = _internals._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def has_plain_storage(tensor: Tensor) -> bool:
+    """Reading a wrapper subclass, or a storage that FSDP has freed, can crash the process."""
+    return (
+        (type(tensor) in _PLAIN_TYPES or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__)
+        and not torch.nn.parameter.is_lazy(tensor)
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor._is_zerotensor())
+        and _internals._has_storage(tensor)
+        and not _internals._functorch.is_functorch_wrapped_tensor(tensor)
+        and not torch._is_functional_tensor(tensor)
+        and (tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0)
+    )
+
+
+def shard(parameter: Tensor) -> Tensor:
+    """This rank's part of it, even while FSDP has the whole of a flat parameter gathered."""
+    part: Tensor = vars(parameter).get("_local_shard", parameter)
+    return part._local_tensor if type(part).__name__ == "DTensor" else part  # type: ignore[attr-defined]
+
+
+def readable(tensor: Tensor) -> Tensor | None:
+    """The real floating-point numbers that this process holds of `tensor`, if they are safe to read."""
+    if type(tensor).__name__ == "DTensor":
+        tensor = tensor._local_tensor  # type: ignore[attr-defined]
+    if tensor.layout is torch.sparse_coo and type(tensor) in _PLAIN_TYPES:
+        tensor = tensor._values()
+    if not has_plain_storage(tensor):
+        return None
+    if tensor.dtype in (torch.complex64, torch.complex128):
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return tensor if tensor.dtype in _FLOATS else None
+
+
+def norms(tensors: Sequence[Tensor]) -> list[float | None]:
+    """L2 norms. They are 0 only for all zeros, and not finite only if an element is not."""
+    parts = [readable(tensor) for tensor in tensors]
+    pending = [None if part is None else torch.linalg.vector_norm(part, dtype=_wide(part)) for part in parts]
+    results: list[float | None] = []
+    for part, norm in zip(parts, pending, strict=True):
+        value = None if norm is None else float(norm)
+        if part is not None and value in (0.0, math.inf) and part.numel():
+            low, high = torch.aminmax(part)  # Squares underflow from 1e-23 and overflow from 1e19.
+            value = max(-float(low), float(high)) + 0.0
+        results.append(value)
+    return results
+
+
+def number(value: object, *, anywhere: bool) -> float | None:
+    """`value` as a float. Unless `anywhere`, an accelerator is not made to wait for it."""
+    if value is None or type(value) is float:
+        return value
+    if type(value) is Tensor and _nobody_listens() and value.is_cpu and not value.ndim and value.dtype in _FLOATS:
+        return float(value.item())  # The loss, on every step.
+    if isinstance(value, Tensor):
+        with unobserved():
+            part = readable(value)
+            if part is None or part.numel() != 1 or not (anywhere or part.is_cpu):
+                return None
+            return float(part.item())
+    if isinstance(value, int | float) or type(value).__module__ == "numpy":
+        with contextlib.suppress(TypeError, ValueError):  # An array, not a number.
+            return float(value)  # type: ignore[arg-type]
+    return None
+
+
+def sample(tensor: Tensor) -> Tensor | None:
+    """A copy on the CPU of a fixed choice of elements: all of them, for a small tensor."""
+    part = readable(tensor) if tensor.layout is torch.strided else None
+    if part is None or part.numel() == 0:
+        return None
+    return (
+        torch.take(part, _positions(part.numel()).to(part.device)).cpu()
+        if _is_large(part)
+        else (part.detach().to("cpu", copy=True).reshape(-1))
+    )
+
+
+def checksum(tensor: Tensor) -> int | None:
+    """Changes when any element does, and needs no copy. None if `sample` is the whole tensor anyway."""
+    part = readable(tensor)
+    if part is None or not _is_large(part):
+        return None
+    bits = part.detach().view(_SAME_WIDTH[part.element_size()])
+    return int(bits.sum(dtype=bits.dtype))
+
+
+def same(first: Tensor, second: Tensor) -> bool:
+    """Whether two samples hold the same bits. NaN equals NaN."""
+    if first.dtype != second.dtype or first.shape != second.shape:
+        return False
+    bits = _SAME_WIDTH[first.element_size()]
+    return torch.equal(first.view(bits), second.view(bits))
+
+
+def _nobody_listens() -> bool:
+    modes = _internals._len_torch_dispatch_stack() + _internals._len_torch_function_stack()
+    return not modes and not _internals._are_functorch_transforms_active()
+
+
+def _is_large(tensor: Tensor) -> bool:
+    return tensor.numel() > SAMPLE_SIZE
+
+
+def _wide(tensor: Tensor) -> torch.dtype | None:
+    return torch.float32 if tensor.element_size() < 4 else None
+
+
+@functools.lru_cache(maxsize=256)
+def _positions(count: int) -> Tensor:
+    """One element from each of equal stretches, at an offset that no row length is in step with."""
+    order = torch.arange(SAMPLE_SIZE, dtype=torch.int64, device="cpu")
+    return order * count // SAMPLE_SIZE + order * 7919 % (count // SAMPLE_SIZE)

@@ -1,0 +1,1 @@
+"""Collect evidence about an exception that has ended the program."""

@@ -1,0 +1,205 @@
+"""Work out what lay behind an error that has ended the program, from its frames and from the graph that is left."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.core import values
+from gradsleuth.capture.core.boundary import DEAD_DEVICE
+from gradsleuth.capture.core.patches import Patches
+from gradsleuth.capture.crash import variables
+from gradsleuth.capture.crash.lookups import Lookups
+from gradsleuth.capture.crash.transfers import Transfers
+from gradsleuth.capture.loop.optimizers import Optimizers
+from gradsleuth.capture.memory.history import GraphHistory, PassRecord, address_of
+from gradsleuth.capture.tape import graph, saved_tensors
+from gradsleuth.facts import crashes
+from gradsleuth.facts.base import Fact
+from gradsleuth.facts.crashes import Crash, FailedNode
+
+MAX_NODES = 100_000
+MAX_CAUSES = 4  # Errors that a framework raised one from another.
+
+_WHOLE_VIEWS = ("TBackward", "Transpose", "Permute", "View", "ReshapeAlias", "Squeeze", "Unsqueeze")
+_FREED = "backward through the graph a second time"
+_CHANGED = "modified by an inplace operation"
+_NO_GRAPH = r"of tensors does not require grad"
+_MIXED = (
+    r"on the same device|at the same device|is on (cpu|\w+:\d+), but expected|Placeholder storage has not been"
+    r"|Input type \(torch\.(\w+\.)?(\w+)Tensor\) and weight type \(torch\.(\w+\.)?\3Tensor\)"
+    r"|Input type \((MPS\w+\) and weight type \(torch|torch\.\w+\) and weight type \(MPS)"
+)
+_RANGE = r"index out of range in self|is out of bounds|Class values must be|Index \d+ of input takes value"
+
+Stack = list[tuple[FrameType, int]]
+
+
+class Crashes:
+    def __init__(self, scene: Scene, timeline: GraphHistory) -> None:
+        self._scene, self._timeline, self._boundary = scene, timeline, scene.boundary.sibling("crashes")
+        self._transfers, self._lookups = Transfers(), Lookups(scene.boundary)
+        self._optimizers: Optimizers | None = None
+
+    def install(self, patches: Patches, optimizers: Optimizers) -> None:
+        self._optimizers = optimizers
+        self._transfers.install(patches)
+        patches.on_undo(self._lookups.patches.undo)
+        self._scene.attention.inspectors += [
+            functools.partial(self._boundary.run, self._lookups.inspect),
+            functools.partial(self._boundary.sibling("transfers").run, self._transfers.inspect),
+        ]
+
+    def explain(self, error: BaseException) -> None:
+        fact = self._boundary.run(self._examine, error)
+        if fact is not None:
+            self._scene.emit(fact)
+
+    def _examine(self, last: BaseException) -> Fact | None:
+        readers: list[tuple[str, Callable[[Crash, Stack], Fact | None]]] = [
+            (DEAD_DEVICE, self._out_of_range),
+            (_FREED, self._freed),
+            (_CHANGED, self._changed),
+            (_NO_GRAPH, self._no_graph),
+            (_MIXED, self._mixed),
+            (_RANGE, self._out_of_range),
+        ]
+        for error in _causes(last):
+            message = _message(error)
+            reader = next((reader for pattern, reader in readers if re.search(pattern, message)), None)
+            if reader is not None:
+                grad_enabled, scene = torch.is_grad_enabled(), self._scene
+                with values.unobserved():
+                    scene.models.describe([tracked for _, tracked in scene.registry.alive()])
+                    stack = variables.running(error)
+                    found = variables.Variables(scene.registry, self._timeline, device_is_dead=kills_the_device(last))
+                    fact = reader(Crash(message, found.frames(stack)), stack)
+                if isinstance(fact, crashes.NoGraph):
+                    fact.grad_enabled = grad_enabled
+                return fact
+        return None
+
+    def _mixed(self, crash: Crash, stack: Stack) -> Fact:
+        owners = (frame.f_locals.get("self") for frame, _ in stack)
+        optimizer = next((owner for owner in owners if isinstance(owner, torch.optim.Optimizer)), None)
+        behind = [
+            (tensor, name, entry)
+            for tensor, state in (optimizer.state.items() if optimizer is not None else ())
+            if isinstance(tensor, Tensor) and isinstance(state, dict)
+            for name, entry in state.items()
+            if isinstance(entry, Tensor) and name != "step" and entry.dim() and entry.device != tensor.device
+        ]
+        if not behind or optimizer is None or self._optimizers is None:
+            return crashes.MixedDevices(crash, self._transfers.moved_at)
+        (tensor, name, entry), fact = behind[0], self._optimizers.held(optimizer).fact
+        parameters = list(dict.fromkeys(self._scene.registry.track(each).parameter for each, _, _ in behind))
+        devices = str(entry.device), str(tensor.device)
+        return crashes.StateLeftBehind(
+            crash, fact.kind, parameters, name, *devices, self._transfers.moved_at, fact.built_at
+        )
+
+    def _freed(self, crash: Crash, stack: Stack) -> Fact | None:
+        """The engine runs the latest node first, so the latest that an earlier pass freed is the one that raised."""
+        nodes = _graph(stack)
+        passes = [each for each in reversed(self._timeline.passes) if not each.retained]
+        for node in nodes:
+            first_use = next((each for each in passes if _went_through(each, node._sequence_nr())), None)
+            refusal = saved_tensors.refusal(node) if first_use is not None else None
+            if first_use is not None and refusal is not None and _FREED in refusal[0]:
+                break
+        else:
+            return None
+        older = {each._sequence_nr() for each in nodes if each._sequence_nr() <= first_use.root}
+        edges = (edge for each in nodes if each._sequence_nr() not in older for edge in each.next_functions)
+        entries = [
+            (parent._sequence_nr(), type(parent).__name__, tuple(parent._input_metadata[output].shape))
+            for parent, output in edges
+            if parent is not None and parent._sequence_nr() in older
+        ]
+        return crashes.FreedGraph(crash, self._saver(node), first_use.site, not entries, older, entries)
+
+    def _changed(self, crash: Crash, stack: Stack) -> Fact | None:
+        for node in _graph(stack):
+            message, tensor = saved_tensors.refusal(node) or ("", None)
+            if _CHANGED in message:
+                break
+        else:
+            return None
+        sizes = re.search(r"\[([\d, ]*)\]\]", message)
+        shape = tuple(map(int, re.findall(r"\d+", sizes[1]))) if sizes else ()
+        tensor = _changed_leaf(node, message, shape) if tensor is None else tensor
+        address = None if tensor is None else address_of(tensor)
+        owners = (t.parameter for each, t in self._scene.registry.alive() if address and address_of(each) == address)
+        write = None if address is None else self._timeline.writer_of(address)
+        sites = self._timeline.taped_sites()
+        return crashes.SavedTensorChanged(crash, self._saver(node), shape, address, next(owners, None), write, sites)
+
+    def _no_graph(self, crash: Crash, stack: Stack) -> Fact:
+        alive = [(tensor, tracked.parameter) for tensor, tracked in self._scene.registry.alive()]
+        held = [pair for pair in alive if pair[1].optimizers] or [pair for pair in alive if pair[1].declared]
+        frozen = bool(held) and not any(tensor.requires_grad for tensor, _ in held)
+        return crashes.NoGraph(crash, True, [parameter for _, parameter in held], frozen, self._timeline.taped_sites())
+
+    def _out_of_range(self, crash: Crash, stack: Stack) -> Fact:
+        lookups, on_device = self._lookups, DEAD_DEVICE in crash.message
+        weights = [t.parameter for _, t in self._scene.registry.alive() if len(t.parameter.shape) > 1]
+        layers = {weight.shape[0]: weight for weight in sorted(weights, key=lambda weight: weight.serial)}
+        seen = lookups.offence
+        if seen is not None and seen[0].on_host and (on_device or seen[0].site != crash.site):
+            seen = None  # The program caught that one.
+        return crashes.OutOfRange(crash, on_device, seen, [*lookups.known.values()], layers, [*lookups.delivered])
+
+    def _saver(self, node: Any) -> FailedNode:
+        timeline = self._timeline
+        site, step = timeline.site_of(node), timeline.step_of(node._sequence_nr())
+        return FailedNode(type(node).__name__, step, site or timeline.likely_site_of(node), site is None)
+
+
+def kills_the_device(error: BaseException | None) -> bool:
+    return error is not None and any(DEAD_DEVICE in _message(each) for each in _causes(error))
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    """It, and those that it was raised from on purpose."""
+    found = [error]
+    while len(found) < MAX_CAUSES and found[-1].__cause__ is not None:
+        found.append(found[-1].__cause__)
+    return found[::-1]
+
+
+def _message(error: BaseException) -> str:
+    """Without calling the `__str__` of a class of the user's."""
+    known = isinstance(error, RuntimeError | IndexError)
+    return " ".join(part for part in error.args if isinstance(part, str)) if known else ""
+
+
+def _graph(stack: Stack) -> list[Any]:
+    """The nodes behind the pass that failed, latest first."""
+    roots = next((f.f_locals["t_outputs"] for f, _ in stack if f.f_code.co_name == "_engine_run_backward"), ())
+    nodes = [node for node in graph.walk(roots, MAX_NODES) if type(node).__name__ != "AccumulateGrad"]
+    return sorted(nodes, key=lambda node: -node._sequence_nr())
+
+
+def _changed_leaf(node: Any, message: str, shape: tuple[int, ...]) -> torch.Tensor | None:
+    """torch 2.9 does not show a saved tensor that has changed. If it is a leaf or a view of one, the two share the
+    version that the error names."""
+    version = re.search(r"is at version (\d+)", message)
+    parents = [parent for parent, _ in node.next_functions if parent is not None]
+    for parent in parents:
+        if type(parent).__name__.startswith(_WHOLE_VIEWS):
+            parents += [above for above, _ in parent.next_functions if above is not None]
+    leaves = [parent.variable for parent in parents if type(parent).__name__ == "AccumulateGrad"]
+    alike = [t for t in leaves if version and t._version == int(version[1]) and t.numel() == math.prod(shape)]
+    return alike[0] if len(alike) == 1 else None
+
+
+def _went_through(earlier: PassRecord, sequence: int) -> bool:
+    return sequence <= earlier.root if earlier.nodes is None else sequence in earlier.nodes

@@ -1,0 +1,86 @@
+"""Check indices and classes on taped steps, before an accelerator can stop at one and become unreadable."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import dataloader
+
+from gradsleuth.capture.core import internals, module_inspection, statistics, values
+from gradsleuth.capture.core.boundary import ErrorBoundary
+from gradsleuth.capture.core.patches import Patches
+from gradsleuth.capture.crash import variables
+from gradsleuth.facts.crashes import Lookup, Variable, VariableKind
+from gradsleuth.facts.subjects import Site
+from gradsleuth.facts.tape import Operator, Phase
+
+MAX_LOOKUPS = 64
+MAX_DELIVERED = 8  # Tensors: those of the last two or three batches, since the device runs behind the host.
+
+_ALONG_AN_AXIS = ("gather", "scatter", "scatter_add", "scatter_reduce", "index_select", "index_add", "index_copy")
+
+
+class Lookups:
+    def __init__(self, boundary: ErrorBoundary) -> None:
+        self.known: dict[tuple[Site | None, str, int], Lookup] = {}
+        self.offence: tuple[Lookup, int] | None = None
+        self.delivered: collections.deque[Variable] = collections.deque(maxlen=MAX_DELIVERED)
+        self.patches = Patches(boundary)
+        """In place only once an accelerator has been seen to take indices."""
+
+    def inspect(self, entry: Operator, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if entry.phase is not Phase.FORWARD:
+            return
+        for indices, lookup in _lookups(entry, args):
+            with values.unobserved():
+                extent = statistics.extent(indices)
+                if extent is None:
+                    continue
+                ends = (int(extent.low), int(extent.high))
+                inside = lookup.lowest <= ends[0] and ends[1] < lookup.limit
+                value = None if inside else lookup.offender(variables.integers(indices))
+            key = (entry.site, lookup.operator, lookup.limit)
+            if key in self.known or len(self.known) < MAX_LOOKUPS:
+                lookup = self.known.setdefault(key, lookup)
+            lookup.shape, lookup.on_host = tuple(indices.shape), entry.inputs[0].device == "cpu"
+            lookup.highest_seen = max(lookup.highest_seen, min(ends[1], lookup.limit - 1))
+            if value is not None and (lookup.on_host or self.offence is None):
+                self.offence = (lookup, value)
+            if not (lookup.on_host or self.patches or internals.lacks("loaders")):
+                self.patches.observe(dataloader._BaseDataLoaderIter, "__next__", lambda args, kwargs: self._delivered)
+
+    def _delivered(self, batch: object) -> None:
+        """The batch is still on the host, so this makes nothing wait."""
+        with torch._C.DisableTorchFunction():
+            tensors = [
+                each for each in module_inspection.tensors_of(batch) if each.dtype is torch.int64 and each.is_cpu
+            ]
+        for tensor in tensors:
+            with values.unobserved():
+                extent = statistics.extent(tensor)
+            if extent is not None:
+                ends = (int(extent.low), int(extent.high))
+                self.delivered.appendleft(Variable(VariableKind.TENSOR, shape=tuple(tensor.shape), integers=ends))
+
+
+def _lookups(entry: Operator, args: tuple[Any, ...]) -> Iterator[tuple[Tensor, Lookup]]:
+    name, sizes = entry.name.strip("_"), entry.inputs[0].shape if entry.inputs else ()
+    if not sizes:
+        return
+    if name.startswith("embedding") and "renorm" not in name:
+        yield args[1], Lookup("embedding", entry.site, sizes[0])
+    elif name in ("nll_loss_forward", "nll_loss2d_forward"):
+        function = entry.function.name if entry.function is not None else "nll_loss"
+        yield args[1], Lookup(function, entry.site, sizes[min(len(sizes) - 1, 1)], ignored=args[4])
+    elif name in _ALONG_AN_AXIS and -len(sizes) <= args[1] < len(sizes):
+        yield args[2], Lookup(name, entry.site, sizes[args[1]])
+    elif name in ("index", "index_put"):
+        for size, indices in zip(sizes, args[1], strict=False):
+            if indices is not None and indices.dtype in (torch.bool, torch.uint8):
+                return  # A mask takes up an axis for each of its own.
+            if indices is not None:
+                yield indices, Lookup("indexing", entry.site, size, lowest=-size)

@@ -1,0 +1,1 @@
+"""Observe dataloaders, batches, labels and seeds."""

@@ -1,0 +1,96 @@
+"""Describe the batch that a model is called with."""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.core import module_inspection, statistics, values
+from gradsleuth.capture.core.frames import user_stack
+from gradsleuth.capture.core.identity import IdentityMap
+from gradsleuth.capture.data.loaders import Loaders
+from gradsleuth.capture.model.modes import Modes, ModeSensitiveLayer
+from gradsleuth.facts.batches import Batch, Model
+from gradsleuth.facts.subjects import Site
+
+MAX_ROWS = 4096  # Of one batch. A longer one is a whole dataset, and its start stands for it.
+MAX_PENDING = 8  # Calls that wait for one backward pass.
+
+
+@dataclass
+class _Root:
+    fact: Model | None
+    """None for a module without parameters."""
+    survey: list[ModeSensitiveLayer] = field(default_factory=list)
+    changes: int = -1
+    latest: tuple[int, Site | None] = (-1, None)
+
+
+class Batches:
+    def __init__(self, scene: Scene, loaders: Loaders) -> None:
+        self.modes = Modes(scene)
+        self.pending: collections.deque[tuple[Batch, Tensor | None]] = collections.deque(maxlen=MAX_PENDING)
+        """The calls with gradients since the last backward pass, each with the rows of its first tensor."""
+        self._scene, self._loaders = scene, loaders
+        self._roots: IdentityMap[nn.Module, _Root] = IdentityMap()
+
+    def knows(self, module: nn.Module) -> bool:
+        """It has been called as a whole model before."""
+        root = self._roots.get(module)
+        return root is not None and root.fact is not None
+
+    def model_of(self, module: nn.Module) -> Model | None:
+        return self._root(module).fact
+
+    def begin(self, module: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Batch | None:
+        root, step, grad_enabled = self._root(module), self._scene.step, torch.is_grad_enabled()
+        if root.fact is None:
+            return None
+        stack = user_stack()
+        site = stack[0] if stack else None
+        if not grad_enabled or (root.latest[0] == step and root.latest[1] != site):
+            self.modes.note_evaluation(root.survey[0], stack)
+        root.latest = (step, site)
+        delivery = self._loaders.latest(step)
+        with values.unobserved():
+            layers = self.modes.snapshot(root.survey)
+            batch = Batch(
+                root.fact, step, stack, grad_enabled, layers[0], layers[1:], delivery.loader, delivery.companion
+            )
+            batch.graphs = delivery.graphs
+            table = _fingerprint(batch, module_inspection.tensors_of((args, kwargs)), delivery.sizes)
+        if grad_enabled:
+            self.pending.append((batch, table))
+        return batch
+
+    def _root(self, module: nn.Module) -> _Root:
+        root, scene = self._roots.get(module) or self._roots.set(module, _Root(None)), self._scene
+        if root.changes != scene.models.changes:
+            root.changes = scene.models.changes
+            parameters = [scene.registry.track(tensor).parameter for tensor in module_inspection.parameters(module)]
+            if parameters:
+                root.fact = root.fact or Model(scene.models.name_of(module))
+                root.fact.parameters, root.survey = parameters, self.modes.survey(module)
+        return root
+
+
+def _fingerprint(batch: Batch, tensors: list[Tensor], delivered: list[tuple[int, int]]) -> Tensor | None:
+    plain = [tensor for tensor in tensors if statistics.is_plain(tensor) and tensor.dim()]
+    if not plain or plain[0] is not tensors[0]:
+        return None
+    first = plain[0]
+    batch.tensors, batch.shape, batch.floating = len(plain), tuple(first.shape), first.is_floating_point()
+    batch.shaped_as_delivered = (len(first), first.numel()) in delivered
+    if any(tensor.requires_grad for tensor in plain):
+        return None
+    tables = [statistics.rows(tensor[:MAX_ROWS]) for tensor in plain]
+    digests = [statistics.digests(table) for table in tables]
+    parts = [part for part in digests if len(part) == len(digests[0])]
+    batch.rows = digests[0] if len(parts) == 1 else tuple(map(hash, zip(*parts, strict=True)))
+    batch.digest = hash(tuple(digests))
+    return tables[0]

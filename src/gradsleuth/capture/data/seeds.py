@@ -1,0 +1,108 @@
+"""Notice the global random generators being seeded while training is under way."""
+
+from __future__ import annotations
+
+import math
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.core import generators, internals
+from gradsleuth.capture.core.frames import user_site, user_stack
+from gradsleuth.capture.core.imports import ImportHook
+from gradsleuth.capture.core.patches import FAILED, Enter, Leave, Patches
+from gradsleuth.capture.data.batches import Batches
+from gradsleuth.facts.batches import Batch, Reseeded
+from gradsleuth.facts.subjects import Site
+
+MAX_SEEDINGS = 6  # Examined for each line: reading a state takes as long as a small step.
+
+
+@dataclass
+class _Seeding:
+    site: Site | None
+    callers: tuple[Site, ...]
+    seed: int
+    evaluations: int
+    every_step: bool
+    state: int | None
+    """Just after the seeding or, once a pass has followed, at that pass."""
+    repeat: int | None = None
+
+
+class Seeds:
+    def __init__(self, scene: Scene, batches: Batches) -> None:
+        self._scene, self._batches = scene, batches
+        self._open: dict[str, _Seeding] = {}
+        self._seen: dict[tuple[str, Site | None], tuple[int, int]] = {}
+        """On how many steps each line has seeded, and the latest of those."""
+
+    def install(self, patches: Patches) -> None:
+        # TorchScript knows `manual_seed` itself by identity, and Numba and Dynamo know the other two that way.
+        self._scene.appointments.append(lambda: 0 if self._open else math.inf)
+        if internals.offered("seeds", patches.boundary):
+            patches.observe(torch.random, "_seed_custom_device", self._seeding("torch"))
+        others = self._scene.attention.until_compiled
+        patches.on_undo(others.undo)
+
+        def observe(module: str, library: str) -> None:
+            if module in sys.modules and "numba" not in sys.modules:
+                others.observe_function(sys.modules[module], "seed", self._seeding(library))
+
+        observe("random", "random")
+        observe("numpy.random", "numpy")
+        patches.on_undo(ImportHook("numba", lambda _: None, before=others.undo).remove)
+        if "numpy.random" not in sys.modules:
+            hook = ImportHook("numpy.random", lambda _: patches.boundary.run(observe, "numpy.random", "numpy"))
+            patches.on_undo(hook.remove)
+
+    def pass_begins(self, batch: Batch | None) -> None:
+        for library, seeding in list(self._open.items()):
+            state = generators.digest(generators.global_generators()[library])
+            drawn = state != seeding.state
+            if seeding.repeat is None:
+                seeding.repeat = seeding.state = state
+                if not drawn or not self._drew_for(batch, library, seeding):
+                    continue  # The next pass shows whether training itself draws.
+                if not seeding.every_step and batch is not None and not (library == "torch" and _shuffles(batch)):
+                    seeding.repeat = hash((state, batch.digest))  # Draws that change nothing do no harm.
+            del self._open[library]
+            self._scene.emit(Reseeded(seeding.site, seeding.callers, library, seeding.seed, seeding.repeat or 0, drawn))
+
+    def _drew_for(self, batch: Batch | None, library: str, seeding: _Seeding) -> bool:
+        """An evaluation may draw too, and any loader takes a seed from torch, whether it shuffles or not."""
+        if library == "torch" and batch is not None and batch.loader is not None and not seeding.every_step:
+            return _shuffles(batch)
+        return self._batches.modes.evaluations == seeding.evaluations
+
+    def _seeding(self, library: str) -> Enter:
+        def enter(args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
+            scene, seed = self._scene, next(iter((*args, *kwargs.values())), None)
+            self._open.pop(library, None)
+            if type(seed) is not int or scene.attention.relaxed or not scene.on_our_thread():
+                return None
+            site = user_site()
+            count, step = self._seen.get((library, site), (0, -2))
+            if count >= MAX_SEEDINGS:
+                return None
+            self._seen[library, site] = (count + (step != scene.step), scene.step)
+
+            def leave(result: object) -> None:
+                if result is not FAILED and (library != "torch" or -(2**63) <= seed < 2**64):
+                    # torch's own generator is seeded last, after this returns.
+                    own = torch.Generator().manual_seed(seed) if library == "torch" else None
+                    state = generators.digest(own or generators.global_generators()[library])
+                    evaluations, every_step = self._batches.modes.evaluations, step + 1 == scene.step
+                    self._open[library] = _Seeding(site, user_stack()[1:], seed, evaluations, every_step, state)
+                    scene.attention.follow(True)
+
+            return leave
+
+        return enter
+
+
+def _shuffles(batch: Batch) -> bool:
+    return batch.loader is not None and batch.loader.shuffles and not batch.loader.own_generator

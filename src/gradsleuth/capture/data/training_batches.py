@@ -1,0 +1,154 @@
+"""Pair each followed backward pass with its batches, and read the labels from the loss's own graph node."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from gradsleuth.capture.core import statistics, values
+from gradsleuth.capture.data.batches import MAX_ROWS, Batches
+from gradsleuth.capture.tape import saved_tensors
+from gradsleuth.facts.batches import Batch, LossTargets, Model, Task, TrainingBatch
+from gradsleuth.facts.subjects import Site
+
+MAX_SPECIMENS = 2048  # Samples kept of one model's input: 4 MB at the most.
+MAX_MODELS = 4  # For which they are kept.
+MAX_NODES = 24  # Between the loss and the built-in losses that it adds up.
+MAX_ELEMENTS = 1 << 18  # Of a regression or binary target.
+
+_CARRIERS = ("Add", "Sub", "Mul", "Div", "Mean", "Sum", "ToCopy", "View", "Neg", "Sqrt", "Clone")
+_NUMBERS = {"MseLoss": functional.mse_loss, "SmoothL1": functional.l1_loss, "HuberLoss": functional.l1_loss}
+_LOSSES = ("NllLoss", "BinaryCrossEntropy", *_NUMBERS)
+
+
+@dataclass
+class LabelledSamples:
+    """The first distinct samples that a model was trained on, with their labels."""
+
+    task: Task
+    floating: bool
+    tables: list[Tensor] = field(default_factory=list)
+    labels: list[float] = field(default_factory=list)
+    seen: set[int] = field(default_factory=set)
+
+
+class TrainingBatches:
+    def __init__(self, batches: Batches) -> None:
+        self.specimens: WeakKeyDictionary[Model, LabelledSamples] = WeakKeyDictionary()
+        self._batches = batches
+
+    def take(self, step: int, site: Site | None, roots: Sequence[Any]) -> TrainingBatch:
+        pending = list(self._batches.pending)
+        self._batches.pending.clear()
+        with values.unobserved():
+            node, alone = _loss_node(roots)
+            samples = max((batch.shape[0] if batch.shape else MAX_ROWS for batch, _ in pending), default=0)
+            loss_targets = _supervision(node, alone, min(samples, MAX_ROWS)) if node is not None else None
+            if loss_targets is not None and _is_weighted(node):
+                loss_targets.baseline = math.nan
+            fed = [(batch, table) for batch, table in pending if table is not None]
+            if loss_targets is not None and fed:
+                self._keep(*fed[-1], loss_targets)
+        for batch, _ in pending[-1:]:
+            if batch.loader is not None:
+                batch.loader.trains = True
+        return TrainingBatch(step, site, [batch for batch, _ in pending], loss_targets)
+
+    def _keep(self, batch: Batch, table: Tensor, loss_targets: LossTargets) -> None:
+        if len(loss_targets.labels) != len(batch.rows):
+            return
+        if batch.model not in self.specimens and len(self.specimens) < MAX_MODELS:
+            self.specimens[batch.model] = LabelledSamples(loss_targets.task, batch.floating)
+        kept = self.specimens.get(batch.model)
+        if kept is None or len(kept.labels) >= MAX_SPECIMENS:
+            return
+        fresh = list({row: index for index, row in enumerate(batch.rows) if row not in kept.seen}.values())
+        if fresh and all(table.shape[1] == other.shape[1] for other in kept.tables[:1]):
+            kept.seen.update(batch.rows)
+            kept.tables.append(table[torch.tensor(fresh, device="cpu")])
+            kept.labels += [loss_targets.labels[index] for index in fresh]
+
+
+def _loss_node(roots: Sequence[Any]) -> tuple[Any, bool]:
+    """The one built-in loss under the sums and factors of a scalar, and whether nothing else is there."""
+    root = roots[0] if len(roots) == 1 else None
+    if type(root) is not Tensor or root.numel() != 1 or root.grad_fn is None:
+        return None, False
+    nodes: list[Any] = [root.grad_fn]
+    losses, others = [], []
+    for node in nodes:
+        name = type(node).__name__
+        if name.startswith(_LOSSES) and hasattr(node, "_saved_reduction"):
+            losses.append(node)
+        elif name.startswith(_CARRIERS) and len(nodes) < MAX_NODES:
+            nodes += [parent for parent, _ in node.next_functions if parent is not None and parent not in nodes]
+        else:
+            others.append(node)
+    if len(losses) != 1:
+        return None, False
+    source = losses[0].next_functions[0][0]  # Label smoothing reads the log-probabilities a second time.
+    return losses[0], losses[0]._saved_reduction != 0 and all(other is source for other in others)
+
+
+def _is_weighted(node: Any) -> bool:
+    return node._saved_reduction == 0 or any(
+        saved_tensors.saved(node, each) is not None for each in ("weight", "pos_weight")
+    )
+
+
+def _supervision(node: Any, alone: bool, samples: int) -> LossTargets | None:
+    name, predicted, target = (
+        type(node).__name__,
+        saved_tensors.saved(node, "self"),
+        saved_tensors.saved(node, "target"),
+    )
+    if predicted is None or target is None or not (statistics.is_plain(predicted) and statistics.is_plain(target)):
+        return None
+    if target.requires_grad or not target.dim() or target.numel() > MAX_ELEMENTS:
+        return None
+    predicted = predicted.detach()
+    if name.startswith("NllLoss"):
+        return _classes(predicted, target, node._saved_ignore_index, alone, samples) if predicted.dim() > 1 else None
+    predicted, target = predicted.float(), target.float()
+    labels = tuple(target.reshape(-1).tolist()) if target.numel() == len(target) <= samples else ()
+    mean = target.mean(0, keepdim=True).expand_as(target)
+    if name.startswith("BinaryCrossEntropy"):
+        logits = predicted if "Logits" in name else predicted.logit(1e-7)
+        loss = functional.binary_cross_entropy_with_logits(logits, target)
+        baseline = functional.binary_cross_entropy_with_logits(mean.logit(1e-7), target)
+        hard = set(labels) <= {0.0, 1.0}
+        return LossTargets(
+            Task.CLASSES, float(loss), float(baseline), len(target), _spread(logits), labels if hard else (), alone
+        )
+    measure = next(function for start, function in _NUMBERS.items() if name.startswith(start))
+    if predicted.shape != target.shape:
+        return None
+    constant = mean if measure is functional.mse_loss else target.quantile(0.5, 0, True).expand_as(target)
+    loss, baseline = measure(predicted, target), measure(constant, target)
+    return LossTargets(Task.NUMBERS, float(loss), float(baseline), len(target), _spread(predicted), labels, alone)
+
+
+def _classes(predicted: Tensor, target: Tensor, ignored: int, alone: bool, samples: int) -> LossTargets | None:
+    ignored -= (ignored >> 63) << 64  # The node gives a negative index as unsigned.
+    target = target.long()
+    counted = target[target != ignored]
+    total = len(counted)
+    if not total:
+        return None
+    loss = functional.nll_loss(predicted, target, ignore_index=ignored)
+    entropy = float(torch.special.entr(torch.bincount(counted).float() / total).sum())
+    labels = tuple(target.tolist()) if target.dim() == 1 and total == len(target) <= samples else ()
+    return LossTargets(Task.CLASSES, float(loss), entropy, len(target), _spread(predicted[:64, :64]), labels, alone)
+
+
+def _spread(predicted: Tensor) -> float:
+    if len(predicted) < 2:
+        return math.nan
+    return math.sqrt(predicted.float().var(0).mean())

@@ -1,0 +1,1 @@
+"""Observe collectives and `DistributedDataParallel`, and talk to the other ranks."""

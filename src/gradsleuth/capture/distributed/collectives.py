@@ -1,0 +1,127 @@
+"""The collectives that the program calls itself: how many, how long they take, and what they carry."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.core import values
+from gradsleuth.capture.core.frames import user_site
+from gradsleuth.capture.core.patches import FAILED, Leave, Patches, argument, observed
+from gradsleuth.capture.core.values import in_backward
+from gradsleuth.capture.distributed import store
+from gradsleuth.capture.tape.recorder import tensors_in
+from gradsleuth.facts.ranks import RankEvent, RankEventKind
+from gradsleuth.facts.subjects import Site
+
+EXAMINED_CALLS = 16  # Of one line: a loop over parameters has come to a matrix by then.
+LARGE_STEPS = 4  # On which one line's large collectives are told of. Weights that are averaged show it at once.
+MAX_LINES = 256
+
+_SUMS = ("all_reduce", "all_reduce_coalesced", "reduce", "reduce_scatter", "reduce_scatter_tensor")
+_COPIES = ("broadcast", "gather", "scatter", "all_gather", "all_gather_into_tensor", "all_gather_single")
+_EXCHANGES = ("send", "recv", "all_to_all", "all_to_all_single")
+_OBJECTS = ("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list", "recv_object_list")
+_FORWARD = ("_call_impl", "apply")
+
+
+@dataclass
+class _Line:
+    calls: int = 0
+    kind: RankEventKind | None = None
+    large: bool = False
+    large_steps: int = 0
+    latest_step: int = -1
+
+
+class Collectives:
+    def __init__(self, scene: Scene, on_large: Callable[[], None]) -> None:
+        """`on_large` is called before a collective that could carry weights."""
+        self.returned = 0
+        self.seconds = 0.0
+        self.events: dict[RankEventKind, RankEvent] = {}
+        self.reduced_over: tuple[int, ...] = ()
+        """The ranks that take part in the program's own reduction of gradients."""
+        self.awaits_update = False
+        """A backward pass has run, and no update since."""
+        self._scene, self._on_large = scene, on_large
+        self._lines: dict[tuple[str, Site | None], _Line] = {}
+
+    def install(self, patches: Patches) -> None:
+        """Inside each function's logging decorator, since programs and Dynamo know the outer one by identity."""
+        for name in (*_SUMS, *_COPIES, *_EXCHANGES, *_OBJECTS, "barrier"):
+            outer = getattr(torch.distributed, name, None)
+            cells = dict(zip(outer.__code__.co_freevars, outer.__closure__ or (), strict=True)) if outer else {}
+            if "func" in cells:
+                cell, inner = cells["func"], cells["func"].cell_contents
+                position = list(inspect.signature(inner).parameters).index("group")
+                cell.cell_contents = observed(inner, functools.partial(self._calling, name, position), patches.boundary)
+                patches.on_undo(functools.partial(setattr, cell, "cell_contents", inner))
+
+    def _calling(self, name: str, position: int, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
+        scene = self._scene
+        if not (scene.on_our_thread() or in_backward()):
+            return None
+        site = user_site()
+        line = self._lines.get((name, site))
+        if line is None and len(self._lines) < MAX_LINES:
+            line = self._lines[name, site] = _Line(large=name in _OBJECTS)
+        if line is not None and line.calls < EXAMINED_CALLS and values.is_real_run():
+            line.calls += 1
+            with values.unobserved():
+                self._examine(line, name, list(tensors_in((args, tuple(kwargs.values())))))
+            if line.kind is not None:
+                self.events.setdefault(line.kind, RankEvent(line.kind, site, scene.step))
+            if line.kind is RankEventKind.REDUCE:
+                self.reduced_over = store.members(argument(args, kwargs, position, "group"))
+        if line is not None and line.large and line.large_steps < LARGE_STEPS and line.latest_step != scene.step:
+            line.large_steps, line.latest_step = line.large_steps + 1, scene.step
+            self._on_large()
+        start, before = time.perf_counter(), self.seconds
+
+        def leave(result: object) -> None:
+            self.returned += result is not FAILED
+            if not in_backward():
+                self.seconds = before + time.perf_counter() - start
+
+        return leave
+
+    def _examine(self, line: _Line, name: str, given: list[Tensor]) -> None:
+        tensors = [t for t in given if values.has_plain_storage(t) and t.is_floating_point() and t.numel()]
+        if not tensors or (line.large and line.kind is not None):
+            return
+        weights = [t for t, _ in self._scene.registry.alive() if values.has_plain_storage(t) and t.is_leaf]
+        gradients = [g for g in map(values.gradient_of, weights) if g is not None and values.has_plain_storage(g)]
+        shapes = {weight.shape for weight in weights if weight.dim() > 1}
+        smallest = min((shape.numel() for shape in shapes), default=2)
+        large = any(t.shape in shapes or (t.dim() == 1 and t.numel() >= smallest) for t in tensors)
+        addresses = {tensor.data_ptr() for tensor in tensors}
+        line.large |= large
+        if any(weight.data_ptr() in addresses for weight in weights):
+            line.kind, line.large = RankEventKind.BROADCAST, True
+        elif any(gradient.data_ptr() in addresses for gradient in gradients):
+            line.kind = RankEventKind.REDUCE
+        elif name in _EXCHANGES or _in_forward() or any(t.requires_grad and t.numel() > 1 for t in tensors):
+            line.kind = RankEventKind.SPLIT_MODEL
+        elif large and name in _SUMS and (self.awaits_update or in_backward()):
+            line.kind = RankEventKind.REDUCE
+
+
+def _in_forward() -> bool:
+    """Inside a module or a custom Function, or that Function's backward."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name in _FORWARD and frame.f_globals.get("__name__", "").startswith("torch."):
+            return True
+        frame = frame.f_back
+    return False

@@ -1,0 +1,74 @@
+"""Tell from a thread's stack, or an error's, whether a rank waits for others, and on which line."""
+
+from __future__ import annotations
+
+import gc
+import linecache
+import os
+import re
+import sys
+import traceback
+from types import FrameType
+from typing import NamedTuple
+
+from gradsleuth.capture.core.frames import MAX_CALLERS, Author, authors
+from gradsleuth.capture.crash import variables
+from gradsleuth.facts.ranks import RankState
+from gradsleuth.facts.subjects import Site
+
+_DISTRIBUTED = os.path.join("torch", "distributed", "")
+_COLLECTIVES = os.path.join(_DISTRIBUTED, "distributed_c10d.py")
+_WRAPPER = os.path.join("torch", "nn", "parallel", "distributed.py")
+_TIMED_OUT = re.compile(r"timed out|timeout|failed to pass monitoredBarrier", re.IGNORECASE)
+_CUT_OFF = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Socket closed|remote process exited")
+
+
+class Position(NamedTuple):
+    stack: tuple[Site, ...]
+    call: str
+    """What it waits in, if it may be waiting for other ranks."""
+
+
+def of_thread(thread: int) -> Position:
+    """No frame is kept, nor any of its variables read."""
+    # Before 3.11.8, a collection that starts inside `_current_frames` can deadlock the interpreter.
+    unsafe = (3, 11) <= sys.version_info < (3, 11, 8) and gc.isenabled()
+    if unsafe:
+        gc.disable()
+    try:
+        frame = sys._current_frames().get(thread)
+    finally:
+        if unsafe:
+            gc.enable()
+    return _position([] if frame is None else [(each, line or 0) for each, line in traceback.walk_stack(frame)])
+
+
+def of_error(error: BaseException) -> tuple[RankState, Position]:
+    position = _position(variables.running(error))
+    message = " ".join(part for part in error.args if isinstance(part, str)) if isinstance(error, RuntimeError) else ""
+    if position.call and _CUT_OFF.search(message):
+        return RankState.CUT_OFF, position
+    return RankState.TIMED_OUT if position.call and _TIMED_OUT.search(message) else RankState.CRASHED, position
+
+
+def _position(frames: list[tuple[FrameType, int]]) -> Position:
+    frames = [entry for entry in frames if authors[entry[0].f_code.co_filename] is not Author.GRADSLEUTH]
+    stack = tuple(variables.user_lines(frames)[:MAX_CALLERS])
+    if not frames:
+        return Position(stack, "")
+    innermost, line = frames[0][0].f_code, frames[0][1]
+    codes = [frame.f_code for frame, _ in frames]
+    public = [c.co_name for c in codes if c.co_filename.endswith(_COLLECTIVES) and not c.co_name.startswith("_")]
+    wrapper = [code.co_name for code in codes if code.co_filename.endswith(_WRAPPER)]
+    if public:
+        return Position(stack, f"{public[-1]}()")
+    if innermost.co_name == "_engine_run_backward":
+        return Position(stack, "backward()")
+    if wrapper and (_DISTRIBUTED in innermost.co_filename or innermost.co_filename.endswith(_WRAPPER)):
+        return Position(stack, f"DistributedDataParallel.{wrapper[-1]}()")
+    if _DISTRIBUTED in innermost.co_filename:
+        return Position(stack, f"{innermost.co_name}()")
+    handle = re.search(
+        r"(work|handle|req|fut|async_op|isend|irecv).*\.wait\(", linecache.getline(innermost.co_filename, line)
+    )
+    return Position(stack, "wait()" if handle and authors[innermost.co_filename] is Author.USER else "")

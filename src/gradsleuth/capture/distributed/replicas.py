@@ -1,0 +1,333 @@
+"""Take snapshots of the parameters on a schedule that is the same on every rank, with what could set them apart."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import math
+import time
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.core import module_inspection, values
+from gradsleuth.capture.core.patches import Patches, argument, as_hook
+from gradsleuth.capture.core.values import in_backward
+from gradsleuth.capture.distributed import store
+from gradsleuth.capture.distributed.collectives import Collectives
+from gradsleuth.capture.distributed.data_parallel import DdpWrapper, DdpWrappers
+from gradsleuth.capture.fingerprint import conditions
+from gradsleuth.capture.model.registry import TrackedParameter
+from gradsleuth.facts.base import Fact
+from gradsleuth.facts.batches import Batch, TrainingBatch
+from gradsleuth.facts.loop import Backward, Clip, SchedulerStep, StateLoaded, Update, WeightsLoaded
+from gradsleuth.facts.ranks import (
+    DdpMembership,
+    ParameterReplica,
+    RankCoverage,
+    RankEvent,
+    RankEventKind,
+    RankSnapshot,
+    ReplicaSketch,
+    SamplerStarted,
+    WeightsAveraged,
+)
+from gradsleuth.facts.subjects import Optimizer, Parameter, Site
+from gradsleuth.facts.tape import Phase, Tape
+
+FIRST_UPDATES = 12  # Each is compared: as many as the governor measures.
+LONGEST_INTERVAL = 512  # Updates between two snapshots. Up to there, there are four for each doubling.
+WRAPPER_PASSES = (8, 16)  # At which a wrapper's weights are compared, since a rank may never step at all.
+MAX_PARAMETERS = 256  # In one snapshot, which is then 40 kB.
+MAX_PROBED = 4  # Parameters that are sampled to see whether weights were averaged.
+MAX_TRACKS = 64
+MAX_GROUPS = 4  # Whose options are compared.
+
+
+def is_due(update: int) -> bool:
+    return update <= FIRST_UPDATES or update % min(1 << (update.bit_length() - 3), LONGEST_INTERVAL) == 0
+
+
+@dataclass(eq=False)
+class _Track:
+    """The parameters of one optimizer. Another that is built over the same ones carries on with it."""
+
+    key: str
+    group: list[TrackedParameter]
+    wrapper: DdpWrapper | None
+    updates: int = 0
+    step: int = 0
+    forwards: int = 0
+    passes: int = 0
+    """These three as of its latest update."""
+    rhythm: int = 0
+    step_at: Site | None = None
+    events: dict[RankEventKind, RankEvent] = field(default_factory=dict)
+    """Since its latest snapshot."""
+    taken: tuple[tuple[ParameterReplica, ...], tuple[tuple[str, ...], ...]] | None = None
+    probe: list[ReplicaSketch | None] | None = None
+
+
+class Replicas:
+    on = frozenset(
+        {Backward, Update, TrainingBatch, Clip, SchedulerStep, StateLoaded, WeightsLoaded, SamplerStarted, Tape}
+    )
+
+    def __init__(
+        self, scene: Scene, coverage: RankCoverage, post: Callable[[RankSnapshot, Sequence[int]], None]
+    ) -> None:
+        """`post` gets each snapshot, and the ranks that should hold the same weights."""
+        self.collectives = Collectives(scene, self._probe)
+        self.wrappers = DdpWrappers(scene, self._forwarding)
+        self.rank = 0
+        self._scene, self._coverage, self._post = scene, coverage, post
+        self._tracks: dict[str, _Track] = {}
+        self._known: weakref.WeakKeyDictionary[Optimizer, tuple[object, _Track | None]] = weakref.WeakKeyDictionary()
+        self._loads: weakref.WeakKeyDictionary[Parameter, RankEvent] = weakref.WeakKeyDictionary()
+        self._events: dict[RankEventKind, RankEvent] = {}
+        self._pass: Backward | None = None
+        self._batches: list[Batch] = []
+        self._started = self._pass_began = time.perf_counter()
+        self._in_passes = 0.0
+
+    def install(self, patches: Patches) -> None:
+        self.collectives.install(patches)
+        self.wrappers.install(patches)
+        patches.on_undo(register_optimizer_step_pre_hook(as_hook(self._stepping, patches.boundary)).remove)
+        self._scene.before_pass.append(self._pass_begins)
+        self._scene.appointments.append(lambda: 0)  # Ranks are compared as they go.
+
+    def settle(self) -> None:
+        """The training is over."""
+        for track in self._tracks.values():
+            self._read_probe(track)
+
+    def hear(self, fact: Fact) -> None:
+        if isinstance(fact, Backward):
+            self._pass, self.collectives.awaits_update = fact, True
+            self._in_passes += time.perf_counter() - self._pass_began
+        elif isinstance(fact, Update):
+            self._updated(fact)
+        elif isinstance(fact, TrainingBatch):
+            self._batches = fact.batches
+        elif isinstance(fact, WeightsLoaded) and not fact.onto_itself:
+            self._loads.update(
+                dict.fromkeys(fact.parameters, RankEvent(RankEventKind.LOAD, fact.site, self._scene.step))
+            )
+        elif isinstance(fact, Clip):
+            self._note(RankEventKind.CLIP, fact.site)
+        elif isinstance(fact, SchedulerStep):
+            self._note(RankEventKind.SCHEDULE, fact.site)
+        elif isinstance(fact, StateLoaded):
+            self._note(RankEventKind.LOAD_STATE, fact.site)
+        elif isinstance(fact, SamplerStarted) and fact.replicas > 1:
+            self._note(RankEventKind.SPLIT_DATA, fact.built_at)
+        elif isinstance(fact, Tape):
+            self._find_edits(fact)
+
+    def _note(self, kind: RankEventKind, site: Site | None) -> None:
+        self._events[kind] = RankEvent(kind, site, self._scene.step)
+
+    def _pass_begins(self, site: Site | None, roots: Sequence[Any]) -> None:
+        self._pass_began = time.perf_counter()
+
+    def _find_edits(self, tape: Tape) -> None:
+        """Lines outside the optimizer that write to trained weights, or to what the optimizer then reads."""
+        weights = {v.storage for o in tape.operators for v in o.inputs if v.parameter and v.parameter.optimizers}
+        stepping = [operator for operator in tape.operators if operator.phase is Phase.OPTIMIZER]
+        read = {value.storage for operator in stepping for value in operator.inputs} - weights - {None}
+        clip = self._events.get(RankEventKind.CLIP)
+        for operator in tape.operators:
+            writes = operator.name.endswith("_") and "c10d" not in operator.name and operator.inputs
+            storage = operator.inputs[0].storage if writes and operator.phase is Phase.FORWARD else None
+            if storage is not None and storage in weights:
+                self._note(RankEventKind.EDIT, operator.site)
+            elif storage in read and operator.index < stepping[0].index and not (clip and clip.site == operator.site):
+                self._note(RankEventKind.EDIT_GRADIENT, operator.site)
+
+    def _stepping(self, optimizer: Any, step_args: tuple[Any, ...], step_kwargs: dict[str, Any]) -> None:
+        scene, fact = self._scene, self._scene.optimizers.get(optimizer)
+        if fact is None or not scene.boundary.enabled or in_backward() or not scene.is_ours():
+            return
+        layout = (self.wrappers.built, sum([len(group["params"]) for group in optimizer.param_groups]))
+        known, track = self._known.get(fact, (None, None))
+        if known != layout:
+            with values.unobserved():
+                track = self._track([tensor for group in optimizer.param_groups for tensor in group["params"]])
+            self._known[fact] = layout, track
+        if track is None:
+            return
+        self._read_probe(track)
+        if is_due(track.updates + 1):
+            closure = argument(list(step_args), step_kwargs, 1, "closure")
+            groups = [conditions.options(group) for group in optimizer.param_groups[:MAX_GROUPS]]
+            options = tuple(tuple(f"{name}={value}" for name, value in group.items()) for group in groups)
+            track.taken = self._replicas(track.group, gradients=closure is None), options
+
+    def _track(self, tensors: list[Tensor]) -> _Track | None:
+        group = [self._scene.registry.track(tensor) for tensor in tensors if not module_inspection.is_sharded(tensor)]
+        self._scene.models.describe(group)
+        standings = self.wrappers.standings()
+        wrapper = next((standings[tracked][0] for tracked in group if tracked in standings), None)
+        layout = repr([(tracked.parameter.name, tracked.parameter.shape) for tracked in group])
+        key = f"{wrapper.number if wrapper else 0}-{zlib.crc32(layout.encode()):x}"
+        if not group:
+            self._coverage.skip_reason = "the parameters are sharded"
+        elif key not in self._tracks and len(self._tracks) < MAX_TRACKS:
+            self._tracks[key] = _Track(key, group, wrapper)
+        track = self._tracks.get(key)
+        if track is not None:
+            track.group = group
+        return track
+
+    def _updated(self, fact: Update) -> None:
+        self.collectives.awaits_update = False
+        _, track = self._known.get(fact.optimizer, (None, None))
+        if track is None or self._pass is None:
+            return
+        step, wrapper = self._scene.step, track.wrapper
+        track.updates, track.step_at, track.probe = track.updates + 1, fact.site, None
+        track.passes = step if wrapper is None else wrapper.synchronised
+        track.rhythm = hash((track.rhythm, track.passes))
+        if wrapper is not None and step != track.step and (lapse := self._lapse(track, wrapper)) is not None:
+            track.events.setdefault(lapse.kind, lapse)
+        track.step, track.forwards = step, wrapper.forwards if wrapper is not None else 0
+        taken, track.taken = track.taken, None
+        if taken is None or self._is_exempt(wrapper):
+            return
+        events, track.events = self._events | self.collectives.events | track.events, {}
+        if wrapper is None and self.wrappers.built:
+            events.setdefault(RankEventKind.WRAP, RankEvent(RankEventKind.WRAP, None, step))
+        if wrapper is None:  # Weights may also travel by routes that are not seen, such as `isend`.
+            track.probe = _probed(track.group)
+        digests = tuple(batch.digest for batch in self._batches if batch.step == step - 1 and batch.digest is not None)
+        elapsed = time.perf_counter() - self._started
+        snapshot = RankSnapshot(
+            self.rank,
+            track.key,
+            track.updates,
+            step,
+            track.updates,
+            taken[0],
+            wrapper.site if wrapper else None,
+            fact.site,
+            fact.optimizer.built_at,
+            self._pass.site,
+            (*events.values(), *filter(None, [wrapper.hook if wrapper else None])),
+            taken[1],
+            track.passes,
+            track.rhythm,
+            hash(digests) if digests else None,
+            self._pass.loss if self._pass.loss is not None and math.isfinite(self._pass.loss) else None,
+            elapsed - self._in_passes - self.collectives.seconds - self.wrappers.seconds,
+            elapsed,
+        )
+        self._post(snapshot, wrapper.ranks if wrapper else self.collectives.reduced_over or store.members(None))
+
+    def _lapse(self, track: _Track, wrapper: DdpWrapper) -> RankEvent | None:
+        """Why the wrapper may not have averaged the gradients of this update."""
+        step, backward_at = self._scene.step, self._pass.site if self._pass else None
+        if wrapper.forwards == track.forwards:
+            own = {tracked.parameter for tracked in track.group} if RankEventKind.BYPASS not in track.events else set()
+            calls = [batch.stack for batch in self._batches if own and not own.isdisjoint(batch.model.parameters)]
+            return RankEvent(RankEventKind.BYPASS, _entry(calls[0]) if calls and calls[0] else backward_at, step)
+        if wrapper.unsynchronised is None and step - wrapper.forward_step > 1:
+            return RankEvent(RankEventKind.EXTRA_PASS, backward_at, step)
+        return wrapper.unsynchronised
+
+    def _forwarding(self, wrapper: DdpWrapper) -> None:
+        scene = self._scene
+        if wrapper.synchronised in WRAPPER_PASSES and values.is_real_run() and not self._is_exempt(wrapper):
+            tracks = [track for track in self._tracks.values() if track.wrapper is wrapper]
+            snapshot = RankSnapshot(
+                self.rank,
+                f"{wrapper.number}-wrapper",
+                wrapper.synchronised,
+                scene.step,
+                sum(track.updates for track in tracks),
+                self._replicas(wrapper.held, gradients=False),
+                wrapper.site,
+                tracks[0].step_at if tracks else None,
+                events=tuple((self._events | self.collectives.events).values()),
+            )
+            self._post(snapshot, wrapper.ranks)
+
+    def _is_exempt(self, wrapper: DdpWrapper | None) -> bool:
+        if wrapper is not None and wrapper.exempt:
+            self._coverage.skip_reason = wrapper.exempt
+        return wrapper is not None and bool(wrapper.exempt)
+
+    def _replicas(self, group: list[TrackedParameter], *, gradients: bool) -> tuple[ParameterReplica, ...]:
+        found = []
+        with values.unobserved():
+            standings, chosen = self.wrappers.standings(), []
+            for tracked in group:
+                _, standing = standings.get(tracked, (None, (DdpMembership.OUTSIDE, None)))
+                tensor = tracked.get()
+                if standing is not None and tensor is not None and tensor.requires_grad and tensor.is_leaf:
+                    chosen.append((tracked, tensor, *standing))
+            held = [entry for entry in chosen if entry[2] is DdpMembership.HELD]
+            others = [entry for entry in chosen if entry[2] is not DdpMembership.HELD]
+            chosen = _spread(others, MAX_PARAMETERS // (2 if held else 1))
+            chosen = _spread(held, MAX_PARAMETERS - len(chosen)) + chosen
+            self._scene.models.describe(entry[0] for entry in chosen if not entry[0].parameter.name)
+            for tracked, tensor, tie, site in chosen:
+                parameter, weights = tracked.parameter, _sketch(tensor)
+                gradient = _sketch(values.gradient_of(tensor)) if gradients else None
+                if weights is not None:
+                    site = site or parameter.made_at
+                    found.append(
+                        ParameterReplica(parameter.name, weights, gradient, tie, site, self._loads.get(parameter))
+                    )
+        return tuple(found)
+
+    def _probe(self) -> None:
+        for track in self._tracks.values():
+            if track.probe is None and values.is_real_run():
+                track.probe = _probed(track.group)
+
+    def _read_probe(self, track: _Track) -> None:
+        before, track.probe = track.probe, None
+        if before is not None and before != _probed(track.group):
+            self._scene.emit(WeightsAveraged(track.key))
+
+
+def _entry(stack: Sequence[Site]) -> Site:
+    """The line that goes into the model from outside, and not one of a method's own that calls a layer."""
+    texts = {site: linecache.getline(*site) for site in stack}
+    return min(stack, key=lambda site: (".module" not in texts[site], "self." in texts[site]))
+
+
+def _spread(items: list[Any], most: int) -> list[Any]:
+    return items if len(items) <= most else [items[index * len(items) // most] for index in range(most)]
+
+
+def _probed(group: Iterable[TrackedParameter]) -> list[ReplicaSketch | None]:
+    with values.unobserved():
+        tensors = [tensor for tracked in group if (tensor := tracked.get()) is not None and tensor.requires_grad]
+        return [_sketch(tensor) for tensor in _spread(tensors, MAX_PROBED)]
+
+
+def _sketch(tensor: Tensor | None) -> ReplicaSketch | None:
+    sample = None if tensor is None else values.sample(tensor)
+    if sample is None:
+        return None
+    sample = sample.double()
+    sketch = ReplicaSketch(
+        float(torch.linalg.vector_norm(sample)), *(_directions()[:, : len(sample)] @ sample).tolist()
+    )
+    return sketch if math.isfinite(sketch.norm) else None
+
+
+@functools.cache
+def _directions() -> Tensor:
+    """Two rows that look random and draw nothing, scaled so that a vector's image is about as long as it is."""
+    order = torch.arange(1, 2 * values.SAMPLE_SIZE + 1, dtype=torch.int64, device="cpu")
+    return ((order**3 * 7919 % 10007).double() / 10007 - 0.5).view(2, -1) * math.sqrt(6)

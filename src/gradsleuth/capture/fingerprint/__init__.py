@@ -1,0 +1,1 @@
+"""Summarise tensors and settings, so that `gradsleuth compare` can compare two runs."""

@@ -1,0 +1,86 @@
+"""Read the conditions that a run trains under: PyTorch's build and flags, the seed, autocast, optimizers' options."""
+
+from __future__ import annotations
+
+import os
+import platform
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsleuth.capture.core import generators, internals, values
+from gradsleuth.facts.run_trace import Plain
+
+_IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
+_NO_OPTIONS = ("params", "param_names", "initial_lr", *_IMPLEMENTATION)
+_backends: Any = torch.backends
+
+
+def environment(weights: Iterable[Tensor]) -> dict[str, Plain]:
+    """What may change the rounding, and should change nothing else."""
+    devices = sorted({tensor.device for tensor in weights}, key=str)
+    kinds = {device.type for device in devices}
+    found: dict[str, Plain] = {
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "device": ", ".join(map(_device_name, devices)) or None,
+        "processor": f"{platform.machine()} {_backends.cpu.get_cpu_capability()}",
+        "threads": torch.get_num_threads(),
+        "oneDNN": _backends.mkldnn.enabled,
+        "deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
+        "cudnn.deterministic": _backends.cudnn.deterministic,
+        "cudnn.benchmark": _backends.cudnn.benchmark,
+    }
+    # The older flags raise once these have been set, and these can always be read.
+    backend = "cuda" if "cuda" in kinds else "mkldnn"
+    precision_of = internals.find("torch._C._get_fp32_precision_getter")
+    for label, operator in (("float32 matmul", "matmul"), ("float32 convolution", "conv")):
+        precision = None if precision_of is None else precision_of(backend, operator)
+        found[label] = "ieee" if precision == "none" else precision
+    return found
+
+
+def rank() -> int | None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    given = os.environ.get("RANK", "")
+    return int(given) if given.isdecimal() else None
+
+
+def seed() -> int:
+    return torch.default_generator.initial_seed()
+
+
+def generator() -> int | None:
+    return generators.digest(torch.default_generator)
+
+
+def autocast() -> str:
+    kinds = [kind for kind in ("cpu", "cuda", "mps", "xpu") if torch.is_autocast_enabled(kind)]
+    return str(torch.get_autocast_dtype(kinds[0])).removeprefix("torch.") if kinds else "off"
+
+
+def options(group: dict[str, Any]) -> dict[str, Plain]:
+    """Those of an optimizer's group that decide what it computes."""
+    found = {key: _option(value) for key, value in group.items() if isinstance(key, str) and key not in _NO_OPTIONS}
+    return dict(sorted(found.items()))
+
+
+def implementation(group: dict[str, Any]) -> str:
+    chosen = [f"{key}={group[key]}" for key in _IMPLEMENTATION[:2] if type(group.get(key)) is bool]
+    return ", ".join(chosen) or "default"
+
+
+def _option(value: object) -> Plain:
+    if value is None or type(value) in (bool, str):
+        return value  # type: ignore[return-value]
+    if isinstance(value, tuple | list) and len(value) <= 4:
+        return f"({', '.join(str(_option(each)) for each in value)})"
+    number = values.number(value, anywhere=True)
+    return None if number is None else float(f"{number:.6g}")  # A rate may be kept in a float32 tensor.
+
+
+def _device_name(device: torch.device) -> str:
+    return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type

@@ -1,0 +1,146 @@
+"""Sketch what goes into and comes out of each operator of one tape."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradsleuth.capture.core import values
+from gradsleuth.capture.core.patches import Leave
+from gradsleuth.capture.fingerprint import sketches
+from gradsleuth.capture.tape import annotations as notes
+from gradsleuth.capture.tape.recorder import tensors_in
+from gradsleuth.facts.run_trace import Plain, TracedOperation, TracedTensor
+from gradsleuth.facts.subjects import Parameter
+from gradsleuth.facts.tape import Operator, Phase, Value
+
+_TAKES_ONLY_A_SHAPE = ("_like", "new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided")
+_OVERWRITES = frozenset({"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"})
+_IGNORED = frozenset({"_local_scalar_dense", "record_stream", "set_", "resize_", "is_pinned", "_pin_memory"})
+_PLACEMENT = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking", "generator"})
+_MAY_DROP_OUT = ("attention", "rnn", "lstm")
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _Begun(NamedTuple):
+    position: int
+    target: Tensor | None
+    """The tensor that it changes."""
+    wanted: list[bool]
+    """A backward kernel's choice of results."""
+
+
+class Operations:
+    def __init__(self, taped: list[Operator], most: int | None) -> None:
+        self.taped = taped
+        self.cut = False
+        self._most = most
+        self._sketcher = sketches.Sketcher()
+        self._found: list[tuple[Operator, TracedOperation]] = []
+        self._origins: dict[int | None, int] = {}
+        self._named: list[tuple[TracedTensor, Parameter]] = []
+
+    @property
+    def elements(self) -> int:
+        return self._sketcher.elements
+
+    def before(self, entry: Operator, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
+        if entry.is_view or entry.name in _IGNORED or not isinstance(operator, torch._ops.OpOverload):
+            return None
+        self.cut = self._most is not None and len(self._found) >= self._most
+        if self.cut:
+            return None
+        known = dict(zip(map(id, tensors_in((args, tuple(kwargs.values())))), entry.inputs, strict=False))
+        with values.unobserved():
+            begun = [self._begin(entry, operator, call, known) for call in _each_tensor(entry.name, args, kwargs)]
+        return functools.partial(self._after, entry, begun, known)
+
+    def finish(self, roots: list[Value]) -> list[tuple[Operator, TracedOperation]]:
+        for root in roots:
+            if root.storage is not None and root.storage in self._origins:
+                self._found[self._origins[root.storage]][1].root = True
+        with values.unobserved():
+            self._sketcher.fetch()
+        for operand, parameter in self._named:
+            operand.name = parameter.name or f"tensor{list(operand.shape)}"
+        return self._found
+
+    def _begin(self, entry: Operator, operator: Any, call: Call, known: dict[int, Value]) -> _Begun:
+        name, (args, kwargs), (writes_first, outs) = entry.name, call, _written(operator)
+        kwargs = {key: value for key, value in kwargs.items() if key not in _PLACEMENT and key not in outs}
+        arguments = tuple(_plain((args, [kwargs[key] for key in sorted(kwargs)])))
+        drops = any(type(each) is float and 0 < each < 1 for each in (*args, kwargs.get("dropout_p")))
+        random = notes.traits(operator)[1] and (drops or not any(word in name for word in _MAY_DROP_OUT))
+        target = args[0] if writes_first and isinstance(args[0], Tensor) else None
+        blind = name in _OVERWRITES or name.endswith(_TAKES_ONLY_A_SHAPE) or (random and target is not None)
+        tensors = tensors_in((args[1:] if blind else args, tuple(kwargs.values()))) if _is_read(name) else ()
+        workspace = torch.uint8 if "rnn" in name else None
+        inputs = [self._take(entry, tensor, known) for tensor in tensors if tensor.dtype is not workspace]
+        operation = TracedOperation(name, entry.phase, arguments, inputs, [], target is not None and not blind, random)
+        operation.differentiated = entry.sequence is not None
+        self._found.append((entry, operation))
+        is_mask = bool(args) and type(args[-1]) is list and all(type(each) is bool for each in args[-1])
+        return _Begun(len(self._found) - 1, target, args[-1] if is_mask else [])
+
+    def _after(self, entry: Operator, begun: list[_Begun], known: dict[int, Value], result: Any) -> None:
+        known = dict(zip(map(id, tensors_in(result)), entry.outputs, strict=False)) | known
+        results = result if entry.name.startswith("_foreach_") and result else [result] * len(begun)
+        with values.unobserved():
+            for (position, target, wanted), given in zip(begun, results, strict=False):
+                # Further results of a forward operator are workspaces, which need not be initialised.
+                several = entry.phase is Phase.BACKWARD and "backward" in entry.name
+                returned = given if isinstance(given, tuple | list) else (given,)
+                for index, tensor in enumerate(returned if target is None else (target,)):
+                    if not isinstance(tensor, Tensor):
+                        continue
+                    if id(tensor) in known:
+                        self._origins[known[id(tensor)].storage] = position
+                    if _is_read(entry.name) and (index == 0 or several) and wanted[index : index + 1] != [False]:
+                        self._found[position][1].outputs.append(self._take(entry, tensor, known))
+
+    def _take(self, entry: Operator, tensor: Tensor, known: dict[int, Value]) -> TracedTensor:
+        value = known.get(id(tensor))
+        parameter = value.parameter if value is not None else None
+        parameter = parameter if parameter is not None and (parameter.declared or parameter.optimizers) else None
+        stepping = entry.phase is Phase.OPTIMIZER
+        largest = notes.LARGEST_IN_OPTIMIZER if stepping else sketches.LARGEST
+        operand = self._sketcher.take(tensor, data=parameter is None and not stepping, largest=largest)
+        operand.origin = self._origins.get(value.storage) if value is not None and value.storage is not None else None
+        if parameter is not None:
+            self._named.append((operand, parameter))
+        return operand
+
+
+def _is_read(name: str) -> bool:
+    """An empty tensor holds anything, and a collective's tensors are still being written."""
+    return "empty" not in name and "c10d" not in name
+
+
+def _each_tensor(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Call]:
+    if not name.startswith(("_foreach_", "_fused_")) or not args or not isinstance(args[0], list):
+        return [(args, kwargs)]
+    count = len(args[0])
+    return [(tuple(a[k] if type(a) is list and len(a) == count else a for a in args), kwargs) for k in range(count)]
+
+
+def _plain(nest: Any) -> Iterator[Plain]:
+    if isinstance(nest, list | tuple):
+        for item in nest:
+            yield from _plain(item)
+    elif type(nest) in (bool, int, float, str):
+        yield nest
+    elif isinstance(nest, torch.dtype | complex):
+        yield str(nest).removeprefix("torch.")
+
+
+@functools.lru_cache(maxsize=4096)
+def _written(operator: Any) -> tuple[bool, frozenset[str]]:
+    """Whether it changes its first argument, and the names of its `out` arguments."""
+    arguments = operator._schema.arguments
+    first = arguments[0].alias_info if arguments and not arguments[0].kwarg_only else None
+    return first is not None and first.is_write, frozenset(each.name for each in arguments if each.is_out)

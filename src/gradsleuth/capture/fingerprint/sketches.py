@@ -1,0 +1,142 @@
+"""Reduce tensors to sketches where they lie, and fetch many at a time. Call all of it inside `values.unobserved`."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from gradsleuth.capture.core import statistics, values
+from gradsleuth.facts.run_trace import Sketch, TracedTensor
+
+SUMS = 32  # They give a distance to within a quarter, 19 times in 20.
+FEW_SUMS = 8  # Kept of an operator's tensor. They give it to within a factor of two, 49 times in 50.
+CHUNK = 1 << 18  # Elements at a time: 2 MB of patterns and at most 3 MB of copies, whatever the tensor's size.
+LARGEST = 1 << 26  # Elements. A larger tensor is a dataset or a table, of which a step uses little.
+MAX_WAITING = 1024  # Chunks whose results wait on a device. Fetching them makes its queue drain.
+ELEMENTS_PER_SUM = 4  # At the least, in a tensor that may be data, so that the sums do not spell it out.
+SMALLEST_NORM = 1e-17  # Below this, squares underflow.
+
+
+@dataclass(slots=True)
+class _Waiting:
+    operand: TracedTensor
+    device: torch.device
+    width: int
+    """How many sums to keep."""
+    chunks: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)
+
+
+class Sketcher:
+    def __init__(self) -> None:
+        self.elements = 0
+        """That it has read."""
+        self._waiting: list[_Waiting] = []
+        self._chunks = 0
+
+    def take(self, tensor: Tensor, *, sums: int = FEW_SUMS, data: bool = False, largest: int = LARGEST) -> TracedTensor:
+        """Its sketch is filled in by `fetch`."""
+        part = _numbers(tensor)
+        operand = TracedTensor(() if part is None else tuple(part.shape), str(tensor.dtype).removeprefix("torch."))
+        if part is None or part.numel() > largest:
+            return operand
+        if not part.numel():
+            operand.sketch = Sketch(0, 0.0, ())
+            return operand
+        self.elements += part.numel()
+        width = min(sums, max(part.numel() // ELEMENTS_PER_SUM, 1)) if data else sums
+        width = width if part.is_floating_point() else 0
+        if part.is_cpu:  # Small results that wait would split the heap's large free blocks, and it would grow.
+            reduced = map(_reduce, _chunks(part))
+            operand.sketch = _combine([(int(a), float(b), c.tolist()) for a, b, c in reduced], width)
+            return operand
+        chunks = [_reduce(chunk) for chunk in _chunks(part)]
+        self._waiting.append(_Waiting(operand, part.device, width, chunks))
+        self._chunks += len(chunks)
+        if self._chunks >= MAX_WAITING:
+            self.fetch()
+        return operand
+
+    def take_weight(self, tensor: Tensor, sums: int) -> TracedTensor:
+        """Evenly spaced rows stand for a very large one."""
+        part = _numbers(tensor)
+        if part is None or part.numel() <= LARGEST:
+            return self.take(tensor, sums=sums)
+        operand = self.take(part[:: -(-2 * part.numel() // LARGEST)], sums=sums)
+        operand.shape = tuple(part.shape)
+        return operand
+
+    def fetch(self) -> None:
+        waiting, self._waiting, self._chunks = self._waiting, [], 0
+        for device in {each.device for each in waiting}:
+            group = [each for each in waiting if each.device == device]
+            columns = zip(*(chunk for each in group for chunk in each.chunks), strict=True)
+            rows = zip(*(torch.stack(column).tolist() for column in columns), strict=True)
+            for each in group:
+                each.operand.sketch = _combine([next(rows) for _ in each.chunks], each.width)
+
+
+def _numbers(tensor: Tensor) -> Tensor | None:
+    if tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
+        return None
+    if values.has_plain_storage(tensor) and (statistics.is_plain(tensor) or not tensor.numel()):
+        return tensor
+    return values.readable(tensor)
+
+
+def _chunks(tensor: Tensor) -> Iterator[Tensor]:
+    """Views, in the order of the indices. They depend on the shape alone."""
+    if tensor.numel() <= CHUNK:
+        yield tensor
+        return
+    rows = CHUNK // (tensor.numel() // len(tensor))
+    for part in tensor.split(rows) if rows else tensor.unbind():
+        yield from _chunks(part)
+
+
+def _reduce(chunk: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """No matrix product is used, since TF32 would round it."""
+    floating = chunk.is_floating_point()
+    flat = chunk.to(torch.float32 if floating else torch.int32).contiguous()
+    if flat.numel() % SUMS:
+        flat = torch.constant_pad_nd(flat.view(-1), (0, -flat.numel() % SUMS))
+    table = flat.view(-1, SUMS)
+    multipliers, signs = _patterns(table.device, len(table))
+    digest = (table.view(torch.int32) * multipliers).sum(dtype=torch.int32)
+    table = table if floating else table.float()
+    return digest, torch.linalg.vector_norm(table), (table * signs).sum(0)
+
+
+def _combine(chunks: list[tuple[int, float, list[float]]], width: int) -> Sketch:
+    """Chunks share their patterns, so each is turned and signed by its place."""
+    digest, norm, sums = chunks[0]
+    for place, (chunk_digest, chunk_norm, chunk_sums) in enumerate(chunks[1:]):
+        digest, norm = (digest * 1_000_003 + chunk_digest) % (1 << 32), math.hypot(norm, chunk_norm)
+        turn, *flips = _shuffle(place)
+        sums = [sums[k] + chunk_sums[(k + turn) % SUMS] * (1 if flips[k] & 1 else -1) for k in range(SUMS)]
+    norm = math.hypot(*sums) if norm < SMALLEST_NORM else norm
+    return Sketch(digest % (1 << 32), norm, tuple([sum(sums[k::width]) for k in range(width)]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _shuffle(place: int) -> bytes:
+    return hashlib.shake_128(str(place).encode()).digest(SUMS + 1)
+
+
+@functools.lru_cache(maxsize=256)
+def _patterns(device: torch.device, rows: int) -> tuple[Tensor, Tensor]:
+    multipliers, signs = _whole_patterns(device)
+    return multipliers[:rows], signs[:rows]
+
+
+@functools.cache
+def _whole_patterns(device: torch.device) -> tuple[Tensor, Tensor]:
+    """Odd multipliers, and signs. They come from a hash, so no generator is involved and every release agrees."""
+    noise = bytearray(hashlib.shake_128(b"gradsleuth").digest(4 * CHUNK))
+    multipliers = torch.frombuffer(noise, dtype=torch.int32).bitwise_or_(1).view(-1, SUMS)
+    return multipliers.to(device), multipliers.float().sign_().to(device)

@@ -1,0 +1,81 @@
+"""Sketch an optimizer's step as a whole, so that two ways of computing it can be compared."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.core import values
+from gradsleuth.capture.fingerprint import conditions
+from gradsleuth.capture.fingerprint.sketches import FEW_SUMS, SUMS, Sketcher
+from gradsleuth.facts.run_trace import TracedOperation, TracedTensor
+from gradsleuth.facts.tape import Phase
+
+MAX_PARAMETERS = 768  # Sketched at one time. An even spread of them stands for more.
+MAX_IN_DETAIL = 192  # With more parameters each gets fewer sums, so that one look stays under 50 kB.
+
+T = TypeVar("T")
+
+
+def weights(scene: Scene) -> tuple[list[TracedTensor], list[Tensor]]:
+    """The sketches of the parameters in training, and the parameters."""
+    active = [t for t in list(scene.registry.active) if t.parameter.declared or t.parameter.optimizers]
+    group = _spread(sorted(active, key=lambda tracked: tracked.parameter.serial))
+    sketcher, operands, tensors = Sketcher(), [], []
+    with values.unobserved():
+        scene.models.describe(tracked for tracked in group if not tracked.parameter.name)
+        for tracked in group:
+            if (tensor := tracked.get()) is not None:
+                operands.append(sketcher.take_weight(tensor, SUMS if len(group) <= MAX_IN_DETAIL else FEW_SUMS))
+                operands[-1].name = tracked.parameter.name
+                tensors.append(tensor)
+        sketcher.fetch()
+    return operands, tensors
+
+
+class WholeStep:
+    """For each parameter: its weights, gradient and state before the step, and its weights after."""
+
+    def __init__(self, scene: Scene, optimizer: Any) -> None:
+        self._scene, self._sketcher = scene, Sketcher()
+        self._found: list[tuple[Any, TracedOperation]] = []
+        name = f"{type(optimizer).__name__}.step"
+        with values.unobserved():
+            for group in optimizer.param_groups:
+                arguments = tuple(f"{key}={value}" for key, value in conditions.options(group).items() if value)
+                for tensor in _spread(group["params"])[: MAX_PARAMETERS - len(self._found)]:
+                    gradient = values.gradient_of(tensor) if tensor.is_leaf else None
+                    if gradient is not None:
+                        given = (tensor, gradient, *_state(optimizer, tensor))
+                        inputs = [self._sketcher.take(each) for each in given]
+                        operation = TracedOperation(name, Phase.OPTIMIZER, arguments, inputs, in_place=True)
+                        operation.random = not _is_a_formula(optimizer)
+                        self._found.append((scene.registry.track(tensor), operation))
+
+    def finish(self) -> list[TracedOperation]:
+        with values.unobserved():
+            for tracked, operation in self._found:
+                if (tensor := tracked.get()) is not None:
+                    operation.outputs.append(self._sketcher.take(tensor))
+                operation.inputs[0].name = tracked.parameter.name
+            self._sketcher.fetch()
+        return [operation for _, operation in self._found]
+
+
+def _is_a_formula(optimizer: Any) -> bool:
+    """Any other may depend on more than we see, as if it drew random numbers."""
+    return type(optimizer).__module__.startswith("torch.optim") and not isinstance(optimizer, torch.optim.LBFGS)
+
+
+def _state(optimizer: Any, tensor: Tensor) -> list[Tensor]:
+    state = getattr(optimizer, "state", {}).get(tensor)
+    entries = sorted(state.items(), key=lambda entry: str(entry[0])) if isinstance(state, dict) else []
+    return [value for _, value in entries if isinstance(value, Tensor)]
+
+
+def _spread(items: Sequence[T]) -> Sequence[T]:
+    return items[:: max(-(-len(items) // MAX_PARAMETERS), 1)]

@@ -1,0 +1,1 @@
+"""Recognise the user's parameters and modules under FSDP."""

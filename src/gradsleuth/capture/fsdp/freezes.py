@@ -1,0 +1,50 @@
+"""Note the line that freezes each parameter, for when FSDP refuses the mix.
+
+This sees every assignment to an attribute of a parameter, so it is on only in a distributed program, and only until
+the first backward pass or compiled call.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.core import internals
+from gradsleuth.capture.core.frames import user_site
+from gradsleuth.capture.core.patches import Patches, argument
+
+
+class Freezes:
+    def __init__(self, scene: Scene) -> None:
+        self._scene = scene
+        self._patches = Patches(scene.boundary)
+
+    def install(self, patches: Patches) -> None:
+        if not dist.is_available() or internals.lacks("ranks"):
+            return
+        patches.on_undo(self._patches.undo)
+        self._scene.before_pass.append(lambda site, roots: self._patches.undo())
+        patches.observe(dist.distributed_c10d, "_update_default_pg", lambda args, kwargs: self._begin())
+        if "WORLD_SIZE" in os.environ or dist.is_initialized():
+            self._begin()
+
+    def _begin(self) -> None:
+        if not (self._patches or self._scene.step or self._scene.attention.pauses):
+            self._patches.observe(nn.Parameter, "__setattr__", self._assigning)
+            self._patches.observe(nn.Parameter, "requires_grad_", self._calling)
+            self._scene.attention.until_compiled.on_undo(self._patches.undo)
+
+    def _assigning(self, args: list[Any], _: dict[str, Any]) -> None:
+        if args[1] == "requires_grad":
+            self._note(args[0], args[2])
+
+    def _calling(self, args: list[Any], kwargs: dict[str, Any]) -> None:
+        self._note(args[0], argument(args, kwargs, 1, "requires_grad"))
+
+    def _note(self, tensor: nn.Parameter, requires_grad: object) -> None:
+        if requires_grad is False:
+            self._scene.registry.track(tensor).parameter.frozen_at = user_site()

@@ -1,0 +1,137 @@
+"""Recognise the user's parameters under FSDP, which computes with other tensors than those that an optimizer holds.
+
+FSDP1 lays a unit's parameters end to end in one flat tensor, and gives the layers views of it. The optimizer holds
+the flat tensor or, with `use_orig_params=True`, this rank's stretch of each parameter. FSDP2 gives the optimizer a
+DTensor and the layer a gathered twin. Only what this rank holds is ever read, so no collective runs for us.
+"""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.core import internals, module_inspection, values
+from gradsleuth.capture.core.frames import user_site
+from gradsleuth.capture.core.patches import FAILED, Leave, Patches, argument
+from gradsleuth.capture.model.registry import TrackedParameter
+from gradsleuth.facts.subjects import Parameter, ParameterOrigin, Site
+
+FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel"
+_PACKAGE = "torch.distributed.fsdp"
+_FLAT = f"{_PACKAGE}._flat_param.FlatParamHandle"
+_FSDP2 = f"{_PACKAGE}._fully_shard._fsdp_param.FSDPParam"
+
+
+class Shards:
+    def __init__(self, scene: Scene) -> None:
+        self._scene, self._registry = scene, scene.registry
+
+    def install(self, patches: Patches) -> None:
+        patches.once_imported(_PACKAGE, lambda fsdp: self._follow(patches, fsdp))
+
+    def _follow(self, patches: Patches, fsdp: ModuleType) -> None:
+        """Shards that are not recognised would mislead every rule, so using an FSDP that has changed ends capture.
+
+        Importing it does not: frameworks do so whether they shard or not.
+        """
+        if internals.lacks("FSDP1"):
+            if hasattr(fsdp, "FullyShardedDataParallel"):
+                patches.observe(fsdp.FullyShardedDataParallel, "__init__", lambda *_: internals.require("FSDP1"))
+        else:
+            patches.observe(internals.find(_FLAT), "_use_unsharded_views", self._viewing)
+            patches.observe(nn.Module, "load_state_dict", self._loading)
+        if internals.lacks("FSDP2"):
+            kinds = fsdp.FSDPModule.__subclasses__  # `fully_shard` makes one for each class that it is applied to.
+            self._scene.before_pass.append(lambda *_: internals.require("FSDP2") if kinds() else None)
+        else:
+            patches.observe(internals.find(_FSDP2), "_init_sharded_param", self._sharding)
+            patches.observe(internals.find(_FSDP2), "to_unsharded", self._gathering)
+
+    def _viewing(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
+        """A unit does this when it is made, and before each use."""
+        flat = args[0].flat_param
+        unit = self._registry.track(flat)
+        if not unit.members:
+            with values.unobserved():
+                self._learn(flat, unit)
+        if not self._scene.attention.active or argument(args, kwargs, 1, "as_params"):
+            return None
+
+        def leave(result: object) -> None:
+            members = () if result is FAILED else filter(None, unit.members)
+            for member, (name, layer, _) in zip(members, flat._param_infos, strict=False):
+                view = layer._parameters.get(name, vars(layer).get(name))
+                if isinstance(view, Tensor):
+                    self._registry.alias(view, member)
+
+        return leave
+
+    def _learn(self, flat: Any, unit: TrackedParameter) -> None:
+        registry, site, whole = self._registry, user_site(), unit.parameter
+        whole.sharded, whole.shape = True, tuple(flat._unpadded_unsharded_size)
+        members = []
+        for index, (name, layer, _) in enumerate(flat._param_infos):
+            if flat._params is not None:
+                member = registry.track(flat._params[index])
+            else:
+                original = layer._parameters.get(name)
+                old = None if original is None else registry.track(original).parameter
+                member = TrackedParameter(Parameter(next(registry.serials), declared=True, share=0.0), None)
+                member.parameter.optimizers = whole.optimizers
+                if old is not None:
+                    self._succeed(old, member.parameter, site, layer, name)
+                whole.parts.append(member.parameter)
+            member.parameter.sharded, member.parameter.shape = True, tuple(flat._shapes[index])
+            self._scene.models.lodge(layer, name, member)
+            members.append(member)
+        for name, layer, *_ in flat._shared_param_infos if whole.parts else ():
+            if (original := layer._parameters.get(name)) is not None:
+                registry.track(original).parameter.replaced_at = site
+        in_order = iter(members)
+        unit.members = [None if padding else next(in_order) for padding in flat._is_padding_mask]
+        whole.declared = bool(whole.parts)
+        if whole.parts:
+            fresh = all(part.origin is ParameterOrigin.INITIALISED for part in whole.parts)
+            whole.origin = ParameterOrigin.INITIALISED if fresh else ParameterOrigin.UNKNOWN
+            whole.made_at, whole.attached_at = whole.parts[0].made_at, site
+
+    def _loading(self, args: list[Any], _: dict[str, Any]) -> None:
+        """FSDP's keys are not its parameters' names, so there is no telling which of them are loaded."""
+        for tensor in module_inspection.parameters(args[0]):
+            if module_inspection.is_flattened(tensor):
+                parameter = self._registry.track(tensor).parameter
+                for each in (parameter, *parameter.parts):
+                    each.origin = ParameterOrigin.LOADED
+
+    def _sharding(self, args: list[Any], kwargs: dict[str, Any]) -> Leave:
+        state, original = args[0], argument(args, kwargs, 1, "param")
+
+        def leave(result: object) -> None:
+            if result is not FAILED:
+                shard = self._registry.track(state.sharded_param)
+                old, place = self._registry.track(original).parameter, state._module_info
+                self._succeed(old, shard.parameter, user_site(), place.module, place.param_name)
+                self._settle(state, shard)
+
+        return leave
+
+    def _gathering(self, args: list[Any], _: dict[str, Any]) -> None:
+        state = args[0]
+        shard = self._registry.track(state.sharded_param)
+        if self._registry.find(state._unsharded_param) is not shard:
+            self._registry.alias(state._unsharded_param, shard)
+            self._settle(state, shard)
+
+    def _settle(self, state: Any, shard: TrackedParameter) -> None:
+        shard.parameter.sharded = True
+        self._scene.models.lodge(state._module_info.module, state._module_info.param_name, shard)
+
+    def _succeed(self, old: Parameter, new: Parameter, site: Site | None, layer: nn.Module, name: str) -> None:
+        """To the user, the two are one parameter."""
+        new.origin, new.made_at, new.cast_at, new.frozen_at = old.origin, old.made_at, old.cast_at, old.frozen_at
+        old.replaced_at = new.attached_at = site
+        if old.optimizers and not old.name:
+            old.name = f"{self._scene.models.path_of(layer)}.{name}".lstrip(".")

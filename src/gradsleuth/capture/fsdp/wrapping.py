@@ -1,0 +1,98 @@
+"""See what becomes of a model that is passed to FSDP1, also when FSDP refuses it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import io
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.core.frames import global_name, user_site
+from gradsleuth.capture.core.patches import FAILED, Leave, Patches
+from gradsleuth.capture.fsdp.shards import FSDP1
+from gradsleuth.capture.fsdp.survey import Survey
+from gradsleuth.facts.base import Fact
+from gradsleuth.facts.fsdp import Wrapped, WrapRefused
+from gradsleuth.facts.subjects import Site
+
+_MIXED_FREEZING = ("uniform `requires_grad`", "has both parameters with requires_grad=True and False")
+_MIXED_DTYPES = "Must flatten tensors with uniform dtype"
+
+
+class Wrapping:
+    def __init__(self, scene: Scene) -> None:
+        self._scene, self._boundary = scene, scene.boundary.sibling("FSDP wrapping")
+        self._under_way = False
+
+    def install(self, patches: Patches) -> None:
+        def follow(module: Any) -> None:
+            unit = module.FullyShardedDataParallel
+            enter = functools.partial(self._boundary.run, self._wrapping, inspect.signature(unit.__init__))
+            patches.observe(unit, "__init__", enter)
+
+        patches.once_imported(FSDP1, follow)
+
+    def _wrapping(self, signature: inspect.Signature, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
+        """A policy makes FSDP call itself for each unit. Only the program's own call counts."""
+        given = dict(zip(signature.parameters, args, strict=False)) | kwargs
+        model = given.get("module")
+        if self._under_way or not isinstance(model, nn.Module):
+            return None
+        scene, site, variable = self._scene, user_site(), global_name(model) or ""
+        with torch._C.DisableTorchFunction():
+            survey = Survey(model, scene.models.path_of(model))
+        self._note_lines(survey)
+        self._under_way = True
+
+        def leave(result: object) -> None:
+            self._under_way = False
+            error = sys.exc_info()[1] if result is FAILED else None
+            fact = self._boundary.run(self._outcome, survey, given, site, variable, result is FAILED, error)
+            if fact is not None:
+                scene.emit(fact)
+
+        return leave
+
+    def _note_lines(self, survey: Survey) -> None:
+        """And let the tensors go, since FSDP frees each as it shards it."""
+        for weight, tensor in survey.tensors.items():
+            if (tracked := self._scene.registry.find(tensor)) is not None:
+                known = tracked.parameter
+                weight.made_at, weight.frozen_at, weight.cast_at = known.made_at, known.frozen_at, known.cast_at
+                weight.attached_at = known.attached_at
+        survey.tensors.clear()
+
+    def _outcome(
+        self,
+        survey: Survey,
+        given: dict[str, Any],
+        site: Site | None,
+        variable: str,
+        failed: bool,
+        error: BaseException | None,
+    ) -> Fact | None:
+        unit, policy = given["self"], given.get("auto_wrap_policy")
+        keeps_originals = bool(given.get("use_orig_params"))
+        message = " ".join(part for part in error.args if type(part) is str) if type(error) is ValueError else ""
+        if failed and not any(text in message for text in (*_MIXED_FREEZING, _MIXED_DTYPES)):
+            return None
+        # Not from the arguments, which may be iterators.
+        survey.leave_out([*unit._ignored_modules, *unit._ignored_params])
+        if not failed and survey.is_simple:
+            return Wrapped(site, None, variable, 1, keeps_originals)
+        survey.note_units()
+        survey.read_code()
+        if not failed:
+            ranks = 1 if unit.sharding_strategy.name == "NO_SHARD" else unit.world_size
+            return Wrapped(site, survey.model, variable, ranks, keeps_originals)
+        if policy is not None:
+            with contextlib.redirect_stdout(io.StringIO()):  # What a policy prints, it has printed.
+                survey.ask(policy)
+            survey.choose_classes(getattr(given.get("mixed_precision"), "_module_classes_to_ignore", ()))
+        return WrapRefused(site, survey.model, variable, _MIXED_DTYPES in message, keeps_originals)

@@ -1,0 +1,1 @@
+"""Measure memory, and find the tensors and graphs that outlive their step."""

@@ -1,0 +1,224 @@
+"""Walk from the program's variables to the objects that they hold, without running any of its code."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import gc
+import itertools
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from gradsleuth.capture.core import module_inspection, values
+from gradsleuth.capture.core.frames import Author, authors
+from gradsleuth.capture.core.object_inspection import AttributeLayout, local_variables, users
+from gradsleuth.facts.subjects import Site
+
+MAX_OBJECTS = 20_000  # About 0.3 s, and enough for a model of two thousand layers.
+ENDS = 48  # Items taken from each end of a long container. They stand for the rest.
+MAX_FOREIGN = 3  # Objects of installed packages in a row. Further in lie only loggers and registries.
+LONGEST_PATH = 200  # Characters. A linked list goes on and on.
+KEY = ".keys()[*]"
+
+# By identity, since hashing a class runs its metaclass's code.
+_ATOMS = frozenset(map(id, (int, float, complex, bool, str, bytes, type(None), range, types.BuiltinFunctionType)))
+_PLAIN = frozenset(map(id, (dict, collections.OrderedDict, list, tuple, set)))
+_SEQUENCES = (list, tuple, collections.deque, set, frozenset)
+_OPAQUE = frozenset(map(id, (functools.partial, type(functools.cache(print)), itertools.cycle)))
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+
+Edge = tuple[str, str, Any]
+"""How an object is reached from its owner: exactly, with any index as `*`, and the object."""
+
+
+class HeapObject(NamedTuple):
+    thing: Any
+    path: str
+    pattern: str
+    scope: Site | None
+    weight: float = 1.0
+    """How many objects like it this one stands for."""
+    capacity: int | None = None
+    foreign: int = 0
+    keyed: bool = False
+    """A mapping on the way has tensors for keys."""
+
+
+class HeapWalk:
+    """Breadth first, so that each object is found by its shortest name. Call it inside `values.unobserved`."""
+
+    def __init__(self, most: int = MAX_OBJECTS) -> None:
+        self.seen: dict[int, str] = {}
+        """The pattern of each object but tensors, by identity."""
+        self.aliases: dict[str, set[str]] = collections.defaultdict(set)
+        self.files: dict[str, None] = {}
+        self.left = most
+        self._layouts: dict[int, AttributeLayout] = {}
+
+    def objects(self, roots: Iterable[HeapObject]) -> Iterator[HeapObject]:
+        queue = collections.deque(roots)
+        while queue and self.left > 0:
+            found = queue.popleft()
+            thing, self.left = found.thing, self.left - 1
+            kind = type(thing)
+            if not issubclass(kind, Tensor):
+                if id(thing) in self.seen:
+                    self.aliases[self.seen[id(thing)]].add(found.pattern.rpartition(".")[2])
+                    continue
+                self.seen[id(thing)] = found.pattern
+            yield found
+            layout = self._layouts.get(id(kind)) or self._layouts.setdefault(id(kind), AttributeLayout(kind))
+            file = layout.file or _file_of(thing)
+            if file is not None:
+                self.files[file] = None
+            if len(found.path) < LONGEST_PATH:
+                queue.extend(self._children(found, kind, layout, file is not None))
+
+    def _children(self, found: HeapObject, kind: type, layout: AttributeLayout, is_users: bool) -> list[HeapObject]:
+        thing, path, pattern, scope, weight, capacity, foreign, keyed = found
+        edges: list[Edge]
+        if issubclass(kind, Tensor):
+            gradient = values.gradient_of(thing) if thing._base is None and thing.is_leaf else None
+            edges = [(".grad", ".grad", gradient)] if gradient is not None and gradient.requires_grad else []
+        elif issubclass(kind, (types.ModuleType, type, types.FunctionType)):
+            edges = _definitions(thing, layout) if is_users else _closure(thing) if foreign < MAX_FOREIGN else []
+            foreign = 0 if is_users else foreign + 1
+        elif issubclass(kind, (dict, *_SEQUENCES)):
+            edges, share = _items(thing, kind)
+            weight *= share
+            keyed = keyed or any(exact is KEY and _has_passing_tensor(key) for exact, _, key in edges[-1:])
+            if kind is collections.deque and thing.maxlen is not None:
+                capacity = thing.maxlen
+            edges += _attributes(thing, kind, layout) if is_users else []
+        else:
+            foreign = 0 if is_users or issubclass(kind, nn.Module) else foreign + 1
+            edges = _attributes(thing, kind, layout) if foreign <= MAX_FOREIGN else []
+            edges += [(".__class__", ".__class__", kind)] if is_users else []
+        return [
+            HeapObject(child, path + exact, pattern + general, scope, weight, capacity, foreign, keyed)
+            for exact, general, child in edges
+        ]
+
+
+def variables(frame: types.FrameType | None) -> list[HeapObject]:
+    """The globals, then the locals from the outside in, of the user's frames from this one up, and of `__main__`."""
+    frames: list[types.FrameType] = []
+    unnamed: list[HeapObject] = []
+    while frame is not None:
+        author = authors[frame.f_code.co_filename]
+        if author is Author.USER:
+            frames.insert(0, frame)
+        elif author is Author.PACKAGE and frame.f_code.co_varnames[:1] == ("self",):
+            unnamed[:0] = _entrusted(frame)
+        frame = frame.f_back
+    main = sys.modules.get("__main__")
+    file = _file_of(main)
+    spaces = {id(vars(main)): (vars(main), Site(file, 1))} if file is not None and not frames else {}
+    for each in frames:
+        spaces.setdefault(id(each.f_globals), (each.f_globals, Site(each.f_code.co_filename, each.f_lineno)))
+    scopes = [
+        *spaces.values(),
+        *((local_variables(each), Site(each.f_code.co_filename, each.f_lineno)) for each in frames),
+    ]
+    return [found for names, site in scopes for found in named(names, site)] + unnamed
+
+
+def _entrusted(frame: types.FrameType) -> list[HeapObject]:
+    """The user's objects that a framework works on, which may have no name: `Trainer().fit(Model())`."""
+    kinds = ((thing, type(thing)) for thing in local_variables(frame).values())
+    files = ((thing, kind.__name__, AttributeLayout(kind).file) for thing, kind in kinds)
+    return [HeapObject(each, name, name, Site(file, 1)) for each, name, file in files if file]
+
+
+def named(names: dict[str, Any], scope: Site | None) -> list[HeapObject]:
+    # IPython keeps each cell's result under an underscore and its number.
+    items = [(name, thing) for name, thing in list(names.items()) if type(name) is str and _may_hold(thing)]
+    return [
+        HeapObject(thing, name, name, scope)
+        for name, thing in items
+        if name.strip("_0123456789")[:1] and name[:2] != "__"
+    ]
+
+
+def _has_passing_tensor(key: Any) -> bool:
+    """A parameter is rightly known by its identity, as in an optimizer's state."""
+    return any(not isinstance(tensor, nn.Parameter) for tensor in module_inspection.tensors_of(key))
+
+
+def _may_hold(thing: Any) -> bool:
+    kind = id(type(thing))
+    return kind not in _ATOMS and (kind not in _PLAIN or len(thing) > 0)
+
+
+def _file_of(thing: Any) -> str | None:
+    """The user's file that defines this function, module or class."""
+    if type(thing) is types.FunctionType:
+        return users(thing.__code__.co_filename)
+    if type(thing) is types.ModuleType:
+        return users(vars(thing).get("__file__"))
+    return AttributeLayout(thing).file if issubclass(type(thing), type) else None
+
+
+def _definitions(thing: Any, layout: AttributeLayout) -> list[Edge]:
+    if type(thing) is types.FunctionType:
+        code, defaults = thing.__code__, thing.__defaults__ or ()
+        given = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(defaults), strict=False)
+        return _closure(thing) + _dotted([*given, *vars(thing).items()])
+    # A module may be of a subclass, such as a lazy importer, which acts when it is asked for an attribute.
+    members = type.__getattribute__(thing, "__dict__") if issubclass(type(thing), type) else layout.members(thing)
+    return _dotted(list(members.items()))
+
+
+def _closure(thing: Any) -> list[Edge]:
+    if type(thing) is not types.FunctionType or not thing.__closure__:
+        return []
+    cells = zip(thing.__code__.co_freevars, thing.__closure__, strict=True)
+    return _dotted([(name, content) for name, cell in cells for content in gc.get_referents(cell)])
+
+
+def _dotted(members: Iterable[tuple[Any, Any]]) -> list[Edge]:
+    shown = ((name, thing) for name, thing in members if _may_hold(thing) and type(name) is str and name[:2] != "__")
+    return [(f"[{name}]", "[*]", each) if name.isdigit() else (f".{name}", f".{name}", each) for name, each in shown]
+
+
+def _items(thing: Any, kind: type) -> tuple[list[Edge], float]:
+    """Each end is copied in one call, which another thread cannot interrupt."""
+    base: Any = dict if issubclass(kind, dict) else next(each for each in _SEQUENCES if issubclass(kind, each))
+    count = base.__len__(thing)
+    extra = min(max(count - ENDS, 0), ENDS)
+    head = list(itertools.islice(dict.items(thing) if base is dict else base.__iter__(thing), ENDS))
+    if not extra or base in (set, frozenset):
+        tail = []
+    elif base is tuple:
+        tail = list(tuple.__getitem__(thing, slice(count - extra, None)))
+    else:
+        tail = list(itertools.islice(reversed(dict.items(thing)) if base is dict else base.__reversed__(thing), extra))
+        tail.reverse()
+    share = count / max(len(head) + len(tail), 1)
+    if base is dict:
+        keys = [(KEY, KEY, key) for key, _ in head + tail if id(type(key)) not in _ATOMS]
+        return [(_subscript(key), "[*]", item) for key, item in head + tail if _may_hold(item)] + keys, share
+    placed = itertools.chain(enumerate(head), enumerate(tail, count - len(tail)))
+    return [(f"[{index}]", "[*]", item) for index, item in placed if _may_hold(item)], share
+
+
+def _subscript(key: Any) -> str:
+    return f"[{key!r}]" if type(key) is str or (type(key) is int and key.bit_length() < 64) else "[...]"
+
+
+def _attributes(thing: Any, kind: type, layout: AttributeLayout) -> list[Edge]:
+    if kind is types.MethodType:
+        return [(".__self__", ".__self__", thing.__self__), ("", "", thing.__func__)]
+    if kind is types.GeneratorType:
+        return [] if thing.gi_running or thing.gi_frame is None else _dotted(local_variables(thing.gi_frame).items())
+    if id(kind) in _OPAQUE:
+        return [("", "", each) for each in gc.get_referents(thing)[: 2 * ENDS] if not issubclass(type(each), type)]
+    members = layout.members(thing)
+    if issubclass(kind, nn.Module):
+        parts = [part for name in _MODULE_PARTS if issubclass(type(part := members.pop(name, None)), dict)]
+        members |= {name: each for part in parts for name, each in list(dict.items(part))}
+    return _dotted(members.items())

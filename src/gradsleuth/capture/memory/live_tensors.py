@@ -1,0 +1,109 @@
+"""Find the tensors that are alive, and what each is for, without having seen them made."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import gc
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.core import values
+from gradsleuth.capture.tape import graph, saved_tensors
+from gradsleuth.capture.tape.recorder import tensors_in
+from gradsleuth.capture.tape.storages import Storages, plain
+from gradsleuth.facts.blocks import TensorRole
+from gradsleuth.facts.subjects import Parameter
+
+MAX_TENSORS = 200_000  # About a second to go through, as are the nodes.
+MAX_NODES = 500_000
+
+_PREFIX = "_raw_saved_"
+_CONTAINERS = {list, tuple, dict, collections.deque, collections.defaultdict, types.MethodType, functools.partial}
+_WITHOUT_TENSORS = ("facts", "analysis", "rules", "record")
+
+
+class LiveTensor(NamedTuple):
+    tensor: Tensor
+    kind: TensorRole
+    parameter: Parameter | None = None
+    node: str = ""
+    """The kind of graph node that saved it."""
+
+
+def weights(scene: Scene) -> Iterator[LiveTensor]:
+    """Parameters, their gradients and the optimizers' state. Like `everything`, it needs `values.unobserved`."""
+    for tensor, tracked in scene.registry.alive():
+        parameter = tracked.parameter
+        if (parameter.declared or parameter.optimizers or not scene.optimizers) and tensor.is_leaf:
+            yield from (LiveTensor(part, TensorRole.PARAMETERS, parameter) for part in plain([tensor]))
+            gradient = tensors_in(values.gradient_of(tensor))
+            yield from (LiveTensor(part, TensorRole.GRADIENTS, parameter) for part in plain(gradient))
+    for optimizer, _ in scene.optimizers.items():
+        state = vars(optimizer).get("state")
+        for key, entry in list(state.items()) if isinstance(state, dict) else ():
+            owner = scene.registry.find(key)
+            parts = plain(tensors_in(list(entry.values()) if isinstance(entry, dict) else entry))
+            yield from (
+                LiveTensor(part, TensorRole.STATE, None if owner is None else owner.parameter) for part in parts
+            )
+
+
+def saved(roots: Iterable[Any]) -> Iterator[LiveTensor]:
+    for node in graph.walk(roots, MAX_NODES):
+        yield from (LiveTensor(part, TensorRole.ACTIVATIONS, None, type(node).__name__) for part in plain(_saved(node)))
+
+
+def everything(scene: Scene, *, graphs: bool = True) -> Iterator[LiveTensor]:
+    """The weights, then what graphs have saved, then the rest. One storage may come several times."""
+    yield from weights(scene)
+    # Instances refer to their class. Unlike `get_objects`, this lays hold of nothing that another thread is building.
+    kinds = (Tensor, torch.nn.Parameter)
+    tensors = [each for each in gc.get_referrers(*kinds) if type(each) in kinds][:MAX_TENSORS]
+    # Asking a stale view for its node would rebuild it.
+    bases = (tensor if tensor._base is None else tensor._base for tensor in tensors if tensor.requires_grad)
+    yield from saved([graph.Edge(base.grad_fn) for base in bases if graphs])
+    ours = _our_copies(scene)
+    for part in plain(tensor for tensor in tensors if id(tensor) not in ours):
+        yield LiveTensor(part, TensorRole.PARAMETERS if type(part) is torch.nn.Parameter else TensorRole.OTHER)
+
+
+def _our_copies(scene: Scene) -> set[int]:
+    """The identities of the tensors that gradsleuth's own objects hold, such as samples and inputs for replay."""
+    found: set[int] = set()
+    seen, front = {id(scene)}, [scene]
+    while front:
+        reached = {id(each): each for each in gc.get_referents(*front) if id(each) not in seen}
+        found.update(key for key, each in reached.items() if type(each) is Tensor)
+        front = [each for each in reached.values() if type(each) in _CONTAINERS or _is_ours(each)]
+        seen.update(map(id, front))
+    return found
+
+
+def _is_ours(thing: object) -> bool:
+    package, _, rest = str(type(thing).__module__).partition(".")
+    return package == "gradsleuth" and not rest.startswith(_WITHOUT_TENSORS) and type(thing) is not Storages
+
+
+def _saved(node: Any) -> Iterator[Tensor]:
+    kind: Any = type(node)
+    for name in _saved_names(kind):
+        try:
+            raw = getattr(node, _PREFIX + name)
+        except RuntimeError:  # A list of saved tensors that backward has freed.
+            continue
+        if isinstance(raw, tuple):
+            yield from tensors_in(saved_tensors.saved_list(node, name))
+        else:
+            yield from tensors_in(saved_tensors.saved(node, name))
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(kind: type) -> tuple[str, ...]:
+    """With those that a custom Function's node inherits."""
+    return tuple(name.removeprefix(_PREFIX) for name in dir(kind) if name.startswith(_PREFIX))

@@ -1,0 +1,264 @@
+"""Note what every operator allocates, for `gradsleuth memory`. Unlike a tape, it reads no values and has no cap."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.core import internals, module_inspection, values
+from gradsleuth.capture.core.boundary import ErrorBoundary
+from gradsleuth.capture.core.frames import Author, authors, user_stack
+from gradsleuth.capture.core.patches import Leave, Patches
+from gradsleuth.capture.core.values import in_backward
+from gradsleuth.capture.memory import live_tensors
+from gradsleuth.capture.tape import exactness, graph, interceptor
+from gradsleuth.capture.tape.recorder import tensors_in
+from gradsleuth.capture.tape.storages import Storages, plain
+from gradsleuth.facts.blocks import (
+    NEVER,
+    REFUSED,
+    WEIGHT_KINDS,
+    AllocationSite,
+    Block,
+    ModuleCall,
+    TensorRole,
+    WeightUse,
+)
+from gradsleuth.facts.subjects import Site
+from gradsleuth.facts.tape import Phase
+
+_LOWERED = ("addmm", "mm", "bmm", "baddbmm", "convolution", "_scaled_dot_product", "mkldnn_rnn", "_cudnn_rnn")
+_KEPT_WIDE = ("softmax", "layer_norm", "group_norm", "loss", "exp", "log", "pow", "sum")
+_internals: Any = torch._C
+
+
+class Meter:
+    def __init__(
+        self, scene: Scene, storages: Storages, boundary: ErrorBoundary, allocated: Callable[[Phase], None]
+    ) -> None:
+        """`allocated` is called after each operator that returned new memory."""
+        self.calls: list[ModuleCall] = []
+        self.uses: list[WeightUse] = []
+        self.running = self.saw_compiled = False
+        self.first_graph = 0
+        """The tick at which a graph was first built. What came before is set-up."""
+        self.retains_graph = False
+        """The latest backward pass was told to."""
+        self.stepping = False
+        """An optimizer's step is under way."""
+        self._scene, self._storages, self._boundary, self._allocated = scene, storages, boundary, allocated
+        self._interceptor = interceptor.Interceptor(self, boundary)
+        self._thread = 0
+        self._within: ModuleCall | None = None
+        self._latest: tuple[str, Phase, AllocationSite, ModuleCall | None] = ("", Phase.FORWARD, AllocationSite(), None)
+        self._node = (-1, 0)
+        """The sequence number of the node that backward is running, and its first tick."""
+        self._creators: dict[int, tuple[AllocationSite, ModuleCall | None]] = {}
+        """By the sequence number of a graph node."""
+
+    def arm(self) -> None:
+        """Start at the first call of a module that may build a graph."""
+        self._scene.attention.on_compiled_call = self._compiled
+        self._scene.attention.host(self._patch, self._boundary)
+
+    def start(self) -> None:
+        if not self.running:
+            self.running, self._thread, self._storages.log = True, threading.get_ident(), []
+            self.take_stock(found=TensorRole.OTHER)
+        self.arm()
+
+    def stop(self) -> None:
+        self.running, self._scene.attention.on_compiled_call = False, None
+        self._scene.attention.host(None, self._boundary)
+        self._storages.log = None
+
+    def take_stock(self, roots: Sequence[Any] | None = None, found: TensorRole = TensorRole.TEMPORARIES) -> list[Block]:
+        """Learn what each block is for, and return those that graphs hold. Any that is new gets the kind `found`.
+
+        Given `roots`, it looks only at the weights and behind those. Otherwise it searches the heap, which is slow.
+        """
+        scene, storages, saved = self._scene, self._storages, []
+        for block in storages.alive():
+            block.attached = False
+        with values.unobserved():
+            known = itertools.chain(live_tensors.weights(scene), live_tensors.saved(roots or ()))
+            for tensor, kind, parameter, _ in live_tensors.everything(scene) if roots is None else known:
+                seen = storages.find(tensor)
+                if seen is None and kind is TensorRole.OTHER and found is not kind and not tensor.requires_grad:
+                    continue  # No operator of the program has touched it, so it is a copy of ours.
+                block = seen or storages.add(tensor, found)
+                if kind in WEIGHT_KINDS and block.kind is not TensorRole.PARAMETERS:
+                    block.kind, block.parameter = kind, parameter or block.parameter
+                elif kind is TensorRole.ACTIVATIONS and block.kind in (kind, TensorRole.TEMPORARIES):
+                    block.kind, block.released = kind, NEVER
+                    saved.append(block)
+                block.attached |= kind is TensorRole.ACTIVATIONS or tensor.requires_grad
+        return saved
+
+    def note_refusal(self, size: int, device: str) -> None:
+        """The latest operator asked for this much in vain. It is part of what the step needs."""
+        name, phase, maker, call = self._latest
+        block = Block(size, device, (size,), REFUSED, self._storages.tick, phase=phase, operator=name, maker=maker)
+        block.call, block.module = call, call.name if call is not None else ""
+        if self._storages.log is not None:
+            self._storages.log.append(block)
+
+    def forget_graph(self) -> None:
+        self._creators.clear()
+
+    def before(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
+        if not values.is_real_run():
+            return None
+        storages, node, grad_enabled = self._storages, _internals._current_autograd_node(), torch.is_grad_enabled()
+        tick, call, name = storages.advance(), self._within, _name(operator)
+        phase = Phase.FORWARD if node is None else Phase.BACKWARD
+        if self.stepping and not grad_enabled and call is None and node is None:
+            phase = Phase.OPTIMIZER
+        if node is not None and node._sequence_nr() != self._node[0]:
+            self._node = (node._sequence_nr(), tick)
+        twin = self._creators.get(self._node[0]) if node is not None and call is None else None
+        maker, call = twin or (_maker(sys._getframe(1)), call)
+        inputs, builds = [], False
+        with _internals._DisableTorchDispatch():
+            for tensor in plain(tensors_in((args, tuple(kwargs.values())))):
+                block = storages.find(tensor)
+                if block is None:  # A loader's worker, NumPy or compiled code made it.
+                    block = storages.add(tensor)
+                    block.maker, block.phase = maker, phase
+                inputs.append(block)
+                builds |= tensor.requires_grad
+                if phase is Phase.FORWARD:
+                    block.last_use = tick
+                    if grad_enabled and tensor.requires_grad and _is_weight(block) and name.startswith(_LOWERED):
+                        self.uses.append(WeightUse(tick, (id(block), int(tensor.storage_offset())), maker, call))
+        if name == "add" and node is not None and not grad_enabled and len(inputs) == 2:
+            self._note_accumulation(args[0], inputs[0])
+        if builds and grad_enabled and name != "detach":
+            self.first_graph = self.first_graph or tick
+            self._creators.setdefault(values.nodes_made() - 1, (maker, call))
+        # With gradients on inside backward, a checkpoint is run again or a second graph is built.
+        kind = TensorRole.ACTIVATIONS if node is not None and grad_enabled else TensorRole.TEMPORARIES
+        self._latest = (name, phase, maker, call)
+        return functools.partial(self._after, name, phase, kind, maker, call, inputs)
+
+    def _note_accumulation(self, gradient: torch.Tensor, block: Block) -> None:
+        """The engine adds to a waiting gradient in place if no one else holds it, but not while it is intercepted."""
+        if block.born < self._node[1] and not gradient._is_view():
+            self._storages.overwritten = block
+
+    def _after(
+        self,
+        name: str,
+        phase: Phase,
+        kind: TensorRole,
+        maker: AllocationSite,
+        call: ModuleCall | None,
+        inputs: list[Block],
+        result: Any,
+    ) -> None:
+        storages, block = self._storages, None
+        with _internals._DisableTorchDispatch():
+            for tensor in plain(tensors_in(result)):
+                if storages.find(tensor) is None:
+                    block = storages.add(tensor, kind)
+                    block.operator, block.phase, block.maker, block.call = name, phase, maker, call
+                    block.module = call.name if call is not None else ""
+                    block.from_weights = bool(inputs) and all(map(_is_weight, inputs))
+                    block.lowers = block.dtype == "float32" and _lowers(name, inputs)
+        if block is not None:
+            self._allocated(phase)
+
+    def _patch(self, patches: Patches) -> None:
+        patches.observe(nn.Module, "_call_impl", self._called)
+        if self.running and self._thread == threading.get_ident() and interceptor.is_untraced():
+            exactness.install()
+            exactness.protect_constructors(patches)
+            patches.observe(torch.autograd, "_engine_run_backward", self._protect)
+            interceptor.stop()
+            interceptor.start(self._interceptor)
+            patches.on_undo(interceptor.stop)
+
+    def _protect(self, args: list[Any], _: dict[str, Any]) -> Leave:
+        if not in_backward():
+            self.retains_graph = bool(args[2])
+        hooks = graph.Graph(self._scene.registry, self._boundary, None, {})
+        with values.unobserved():
+            hooks.protect(graph.walk(args[0]))
+        return lambda _: hooks.release()
+
+    def _compiled(self) -> None:
+        self.saw_compiled = True
+        if not self.running and torch.is_grad_enabled():
+            self.start()
+
+    def _called(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
+        scene, module, storages, parent = self._scene, args[0], self._storages, self._within
+        if not self.running and torch.is_grad_enabled() and values.is_real_run() and interceptor.is_untraced():
+            self.start()
+        recomputed, grad_enabled = in_backward(), torch.is_grad_enabled()
+        if not self.running or not (recomputed or self._thread == threading.get_ident()):
+            return None
+        with values.unobserved():
+            if parent is None:
+                scene.models.note_called(module)
+            tensors = list(plain(module_inspection.tensors_of((args[1:], kwargs))))
+            name = scene.models.name_of(module)
+            call = ModuleCall(name, type(module).__name__, parent, user_stack(), grad_enabled, storages.tick + 1)
+            call.inputs = [block for block in map(storages.find, tensors) if block is not None]
+            call.shape = next((tuple(tensor.shape) for tensor in tensors if tensor.dim()), ())
+        call.time_first = vars(module).get("batch_first") is False and len(call.shape) == 3
+        call.mixes_samples = isinstance(module, internals.BATCH_NORMS) and module_inspection.is_training(module)
+        self._within = call
+        if not recomputed:
+            self.calls.append(call)
+
+        def leave(result: object) -> None:
+            self._within, call.end = parent, storages.tick
+            with values.unobserved():
+                for block in map(storages.find, plain(module_inspection.tensors_of(result))):
+                    if block is not None and not recomputed:
+                        block.last_use = storages.tick + 1
+
+        return leave
+
+
+def has_peers() -> bool:
+    """Other processes train in step with this one, and would wait for it in vain if it stopped alone."""
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
+def _is_weight(block: Block) -> bool:
+    return block.from_weights or block.kind in WEIGHT_KINDS
+
+
+def _lowers(name: str, inputs: list[Block]) -> bool:
+    floats = [b.lowers for b in inputs if b.dtype == "float32" and len(b.shape) > 1 and not _is_weight(b)]
+    return name.startswith(_LOWERED) or (bool(floats) and all(floats) and not any(w in name for w in _KEPT_WIDE))
+
+
+@functools.lru_cache(maxsize=4096)
+def _name(operator: Any) -> str:
+    return str(operator.__name__).partition(".")[0]
+
+
+def _maker(frame: FrameType | None) -> AllocationSite:
+    """The user's innermost line, and the innermost line of a package that it called."""
+    inner, instruction = None, 0
+    while frame is not None:
+        file = frame.f_code.co_filename
+        author = authors[file]
+        if author is Author.USER:
+            return AllocationSite(Site(file, frame.f_lineno), inner, instruction or frame.f_lasti)
+        if author is Author.PACKAGE and inner is None:
+            inner, instruction = Site(file, frame.f_lineno), frame.f_lasti
+        frame = frame.f_back
+    return AllocationSite(inner, None, instruction)

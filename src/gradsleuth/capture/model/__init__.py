@@ -1,0 +1,1 @@
+"""Track the program's parameters and modules."""

@@ -1,0 +1,1 @@
+"""Detect NaN and infinity on every step."""

@@ -1,0 +1,1 @@
+"""Record the operators and the autograd graph of one step."""

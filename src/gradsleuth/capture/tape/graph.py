@@ -1,0 +1,262 @@
+"""Walk the graph of one backward pass, and watch the gradients go through it."""
+
+from __future__ import annotations
+
+import functools
+import heapq
+import itertools
+import math
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradsleuth.capture.core import values
+from gradsleuth.capture.core.boundary import ErrorBoundary
+from gradsleuth.capture.model.registry import ParameterRegistry, TrackedParameter
+from gradsleuth.capture.tape import exactness
+from gradsleuth.capture.tape.recorder import Recorder
+from gradsleuth.facts.measurements import ParameterUse
+from gradsleuth.facts.tape import CustomBackward, CustomCall, Node, Operator, Value
+
+Gradients = tuple[Tensor | None, ...]
+
+# PyTorch frees a node that Python has seen by recursion, at some 250 bytes of stack each. 8 MB end near 35,000.
+MAX_DEPTH = 6_000
+MAX_NODES = 100_000
+
+_UNFLATTENING = ("ViewBackward0", "AsStridedBackward0")
+
+
+class Edge(NamedTuple):
+    """A root for `walk` that is a bare node."""
+
+    node: Any
+
+
+class Nodes(list[Any]):
+    whole = True
+    """False for a graph beyond the caps, of which these are the latest nodes."""
+
+
+def walk(roots: Iterable[Any], most: int = sys.maxsize) -> Nodes:
+    """Every node behind these tensors or gradient edges, each once, or at least the first `most`."""
+    heads = list(dict.fromkeys(node for node in map(_node_of, roots) if node is not None))
+    found = _by_breadth(heads, min(most, MAX_DEPTH))
+    if len(found) < MAX_DEPTH or most <= MAX_DEPTH:
+        return found
+    found = _latest_first(heads)
+    return _by_breadth(heads, most) if found.whole else found
+
+
+def _by_breadth(heads: list[Any], most: int) -> Nodes:
+    found, seen = Nodes(heads), set(heads)
+    for node in found:
+        if len(found) >= most:
+            break
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen:
+                seen.add(parent)
+                found.append(parent)
+    return found
+
+
+def _latest_first(heads: list[Any]) -> Nodes:
+    """In this order a node comes after all that use it, so the longest way to it is known."""
+    depths, order, found = dict.fromkeys(heads, 0), itertools.count(), Nodes()
+    queue = sorted((-node._sequence_nr(), next(order), node) for node in heads)
+    while queue and found.whole:
+        node = heapq.heappop(queue)[2]
+        found.append(node)
+        found.whole = depths[node] < MAX_DEPTH and len(found) < MAX_NODES
+        for parent, _ in node.next_functions:
+            if parent is not None:
+                if parent not in depths:
+                    heapq.heappush(queue, (-parent._sequence_nr(), next(order), parent))
+                depths[parent] = max(depths.get(parent, 0), depths[node] + 1)
+    return found
+
+
+def may_hook() -> bool:
+    """Compiled autograd would trace our hooks into the user's backward."""
+    return not getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)
+
+
+def edge_of(tensor: Tensor) -> tuple[Any, int] | None:
+    """As it stands in the `next_functions` of the nodes that use the tensor."""
+    node = _node_of(tensor) if tensor.requires_grad else None
+    return None if node is None else (node, tensor.output_nr)
+
+
+def _node_of(root: Any) -> Any:
+    if not isinstance(root, Tensor):
+        return root.node
+    if type(root) is Tensor and root.grad_fn is not None:
+        return root.grad_fn
+    if not root.requires_grad or (root.is_leaf and torch.is_inference_mode_enabled()):
+        return None  # A leaf's node cannot be asked for in inference mode.
+    return torch.autograd.graph.get_gradient_edge(root).node
+
+
+def _leaf(node: Any) -> Tensor | None:
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None
+
+
+class Graph:
+    """Hooks on the nodes of one outermost pass and of those nested in it, until `release`."""
+
+    def __init__(
+        self,
+        registry: ParameterRegistry,
+        boundary: ErrorBoundary,
+        recorder: Recorder | None,
+        earlier: dict[int, Operator],
+    ):
+        self.reached: dict[TrackedParameter, ParameterUse] = {}
+        self.written: set[TrackedParameter] = set()
+        self.sequences: set[int] = set()
+        self.tapped, self.whole = False, True
+        self.nodes: list[Node] = []
+        self.custom_backwards: list[CustomBackward] = []
+        self._registry, self._boundary, self._recorder, self._earlier = registry, boundary, recorder, earlier
+        self._handles: list[Any] = []
+        self._leaves: dict[Any, TrackedParameter] = {}
+        self.hooked = may_hook()
+
+    def add(self, roots: Iterable[Any]) -> None:
+        nodes = walk(roots)
+        self.whole &= nodes.whole
+        for node in nodes:
+            tracked = None if node in self._leaves else self._parameter_at(node)
+            if tracked is not None:
+                self._leaves[node] = tracked
+                self.reached.setdefault(tracked, ParameterUse(sys.maxsize, -1, ""))
+                self._hook(node.register_prehook, self._accumulating, tracked)
+        for node in nodes:
+            if _leaf(node) is None:
+                self._note_uses(node)
+        if self._recorder is not None and self.whole:
+            self._describe(nodes, self._recorder)
+
+    def protect(self, nodes: Iterable[Any]) -> None:
+        for node in nodes:
+            if self.hooked and type(node).__name__.startswith(exactness.SENSITIVE_NODES):
+                hook = functools.partial(self._boundary.sibling(exactness.PART).run, exactness.step_aside_for_node)
+                self._handles.append(node.register_prehook(hook))
+
+    def release(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._handles.clear()
+        self._leaves.clear()
+
+    def _parameter_at(self, node: Any) -> TrackedParameter | None:
+        """A leaf, or FSDP1's view of one of the stretches that it splits a flat parameter into."""
+        leaf = _leaf(node)
+        if leaf is not None:
+            known = self._registry.find(leaf)
+            unheld = known is not None and known.members and not known.parameter.parts
+            return None if unheld else self._registry.activate(leaf)
+        if type(node).__name__ not in _UNFLATTENING:
+            return None
+        split, position = node.next_functions[0]
+        flat = _leaf(split.next_functions[0][0]) if type(split).__name__ == "SplitWithSizesBackward0" else None
+        unit = None if flat is None else self._registry.find(flat)
+        member = unit.members[position] if unit is not None and position < len(unit.members) else None
+        tensor = None if member is None else member.get()
+        if tensor is None:
+            return member
+        return self._registry.activate(tensor) if tensor.requires_grad else None
+
+    def _hook(self, register: Callable[[Any], Any], function: Callable[..., None], *args: Any) -> None:
+        if self.hooked:
+            self._handles.append(register(functools.partial(self._boundary.run, function, *args)))
+
+    def _note_uses(self, node: Any) -> None:
+        sequence = node._sequence_nr()
+        self.sequences.add(sequence)
+        self.tapped |= type(node).__name__ == "BackwardHookFunctionBackward"
+        for position, (parent, _) in enumerate(node.next_functions):
+            tracked = self._leaves.get(parent)
+            if tracked is None:
+                continue
+            use = self.reached[tracked]
+            use.first = min(use.first, sequence)
+            if sequence > use.last:
+                use.last, use.node = sequence, type(node).__name__
+            if (
+                not tracked.parameter.sharded and parent.variable._backward_hooks
+            ):  # They may mask the gradient before it is stored.
+                self.tapped = True
+                self._hook(node.register_hook, self._produced, tracked, position)
+
+    def _accumulating(self, tracked: TrackedParameter, gradients: Gradients) -> None:
+        if gradients[0] is not None:
+            self.written.add(tracked)
+
+    def _produced(self, tracked: TrackedParameter, position: int, outgoing: Gradients, _: Gradients) -> None:
+        gradient = outgoing[position]
+        if gradient is not None:
+            with values.unobserved():
+                tracked.mask.note_computed(gradient)
+
+    def _describe(self, nodes: list[Any], recorder: Recorder) -> None:
+        self.protect(nodes)
+        index = {node: len(self.nodes) + position for position, node in enumerate(nodes)}
+        for node in nodes:
+            fact = Node(type(node).__name__, node._sequence_nr())
+            self.nodes.append(fact)
+            if node in self._leaves:
+                fact.parameter = self._leaves[node].parameter
+            if _leaf(node) is not None:
+                continue
+            fact.edges = [index.get(parent) for parent, _ in node.next_functions]
+            creator = recorder.creators.get(fact.sequence) or self._earlier.get(fact.sequence)
+            if creator is not None:
+                fact.site, fact.module = creator.site, creator.module
+                if creator.call is not None and fact.name == f"{creator.call.name}Backward":
+                    fact.call, fact.site = creator.call, creator.call.site
+            self._hook(node.register_hook, self._ran, fact)
+            if fact.call is not None and fact.call.backward_at is not None:
+                entered: list[CustomBackward] = []
+                self._hook(node.register_prehook, self._custom_entered, recorder, fact.call, entered)
+                self._hook(node.register_hook, self._custom_left, recorder, entered)
+
+    def _ran(self, fact: Node, outgoing: Gradients, incoming: Gradients) -> None:
+        with values.unobserved():
+            present = [gradient for gradient in (*incoming, *outgoing) if gradient is not None]
+            norms = iter([math.nan if norm is None else norm for norm in values.norms(present)])
+            fact.incoming = math.hypot(*(next(norms) for gradient in incoming if gradient is not None))
+            fact.outgoing = [0.0 if gradient is None else next(norms) for gradient in outgoing]
+            if incoming and incoming[0] is not None and not incoming[0].is_nested:
+                fact.incoming_shape = tuple(incoming[0].shape)
+
+    def _custom_entered(
+        self, recorder: Recorder, call: CustomCall, entered: list[CustomBackward], incoming: Gradients
+    ) -> None:
+        with values.unobserved():
+            parts = [values.readable(gradient) for gradient in incoming if gradient is not None]
+            all_ones = all(part is None or bool((part == 1).all()) for part in parts)
+            start = len(recorder.operators)
+            entered[:] = [CustomBackward(call, range(start, start), _values(recorder, incoming), [], all_ones)]
+        recording = recorder.custom.recordings.get(call)
+        if recording is not None:
+            recording.incoming = recorder.custom.copies(recording, incoming)
+
+    def _custom_left(
+        self, recorder: Recorder, entered: list[CustomBackward], outgoing: Gradients, _: Gradients
+    ) -> None:
+        backward = entered.pop()
+        backward.operators = range(backward.operators.start, len(recorder.operators))
+        with values.unobserved():
+            backward.returned = _values(recorder, outgoing)
+        self.custom_backwards.append(backward)
+        recording = recorder.custom.recordings.get(backward.call)
+        if recording is not None:
+            recording.returned = recorder.custom.copies(recording, outgoing)
+
+
+def _values(recorder: Recorder, gradients: Gradients) -> list[Value]:
+    return [recorder.describe(gradient) for gradient in gradients if gradient is not None]

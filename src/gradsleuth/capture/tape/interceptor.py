@@ -1,0 +1,188 @@
+"""The one interceptor: a `TorchDispatchMode` that shows each operator to an observer and changes nothing."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+
+from gradsleuth.capture.core import internals
+from gradsleuth.capture.core.boundary import ErrorBoundary
+from gradsleuth.capture.core.frames import hide_our_frames
+from gradsleuth.capture.core.patches import Leave, Patches, disguise, never_compile
+
+_internals: Any = torch._C
+_Key = internals.find("torch._C.DispatchKey")
+
+SPARE_KEY_NAME = "TESTING_ONLY_GenericMode"
+SPARE_KEY: Any = None if internals.lacks("tape") else _internals._parse_dispatch_key(SPARE_KEY_NAME)
+"""Above autograd, and on while the mode is. `exactness` uses it to see a few operators undecomposed."""
+
+_KEYS = {} if _Key is None else _Key.__members__
+_LAZY_VALUE_KEYS = tuple(map(_KEYS.get, ("Conjugate", "Negative", "ZeroTensor")))
+_AUTOCAST_KEYS = tuple(key for name, key in _KEYS.items() if name.startswith("Autocast"))
+
+
+class Observer(Protocol):
+    def before(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None: ...
+
+
+class Interceptor(internals.TorchDispatchMode):
+    """Pushed without `__enter__`, so PyTorch's Python-side flags never say that a mode is on."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, observer: Observer, boundary: ErrorBoundary) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.observer: Observer | None = observer
+        self.boundary = boundary
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # That would import Dynamo. `never_compile` below has the same effect.
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        try:
+            with _internals.DisableTorchFunction():
+                observer = self.observer
+                leave = None if observer is None else self.boundary.run(observer.before, func, args, kwargs)
+                with _as_without_a_mode(func):
+                    # `_op` is what calling an overload does, less one frame in the user's traceback.
+                    result = (func._op if type(func) is torch._ops.OpOverload else func)(*args, **kwargs)
+                if leave is not None:
+                    self.boundary.run(leave, result)
+                return result
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+
+
+disguise(Interceptor.__torch_dispatch__)
+never_compile(Interceptor.__torch_dispatch__.__code__, nor_its_callees=True)
+
+
+def _as_without_a_mode(func: Any) -> Any:
+    """A mode's handler runs with every higher dispatch key off, but kernels rely on some of them."""
+    if not isinstance(func, torch._ops.OpOverload):
+        return contextlib.nullcontext()
+    keys: tuple[Any, ...] = _LAZY_VALUE_KEYS
+    name = func.__name__
+    if name.startswith("_foreach_"):
+        keys += (_Key.ADInplaceOrView,)  # Bumps `_version`.
+    elif getattr(func, "namespace", "aten") not in ("aten", "profiler", "prim"):
+        with _internals._RestorePythonTLSSnapshot():
+            excluded = _internals._dispatch_tls_local_exclude_set()
+        keys += tuple(key for key in _AUTOCAST_KEYS if not excluded.has(key))
+    excluded = _internals._dispatch_tls_local_exclude_set()
+    for key in keys:
+        excluded = excluded.remove(key)
+    return _internals._ForceDispatchKeyGuard(_internals._dispatch_tls_local_include_set(), excluded)
+
+
+def rehearse() -> None:
+    """What the handlers do outside any fuse. If PyTorch has changed it, it fails here and not in a user's operator."""
+    spare = _internals.DispatchKeySet(SPARE_KEY)
+    with _internals._ExcludeDispatchKeyGuard(spare), _as_without_a_mode(torch.ops.aten._foreach_add.List):
+        pass
+
+
+def is_profiled() -> bool:
+    """The profiler would count each intercepted operator twice."""
+    return bool(_internals._autograd._profiler_enabled())
+
+
+def can_start() -> bool:
+    return not internals.lacks("tape") and is_untraced() and not is_profiled()
+
+
+def is_untraced() -> bool:
+    """False while PyTorch traces or transforms the program, instead of running it."""
+    infrastructure = _internals._TorchDispatchModeKey.__members__.values()
+    return not (
+        any(_internals._get_dispatch_mode(key) is not None for key in infrastructure)
+        or _internals._are_functorch_transforms_active()
+        or _internals._get_tracing_state()
+    )
+
+
+def start(interceptor: Interceptor) -> None:
+    """Put it under any modes of the user's on this thread, because their `__exit__` pops the top one."""
+    _restack([interceptor, *_unstack()])
+
+
+def stop() -> Interceptor | None:
+    """Take ours off this thread's stack, and return it."""
+    ours = current()
+    if ours is not None:
+        _restack([mode for mode in _unstack() if not isinstance(mode, Interceptor)])
+    return ours
+
+
+def current() -> Interceptor | None:
+    return next((mode for mode in reversed(_modes()) if isinstance(mode, Interceptor)), None)
+
+
+@contextlib.contextmanager
+def aside() -> Iterator[Interceptor | None]:
+    ours = stop()
+    try:
+        yield ours
+    finally:
+        if ours is not None:
+            start(ours)
+
+
+def install(patches: Patches) -> None:
+    """Leaving `inference_mode` puts back the dispatch keys of its entry, when our mode may have differed."""
+    if not internals.offered("tape", patches.boundary):
+        return
+    repair = Patches(patches.boundary.sibling("inference mode"))  # Needed most when capture has just failed.
+    repair.observe(torch.inference_mode, "__exit__", lambda args, kwargs: leave)
+    undone = False
+
+    def leave(_: object) -> None:
+        _match_keys_to_stack()
+        if undone and not torch.is_inference_mode_enabled():
+            repair.undo()
+
+    def undo() -> None:
+        nonlocal undone
+        undone = True
+        repair.boundary.run(leave, None)
+        if not repair.boundary.enabled:
+            repair.undo()
+
+    patches.on_undo(undo)
+
+
+def _modes() -> list[Any]:
+    count = 0 if internals.lacks("tape") else _internals._len_torch_dispatch_stack()
+    return [_internals._get_dispatch_stack_at(index) for index in range(count)]
+
+
+def _unstack() -> list[Any]:
+    """Pop all but PyTorch's infrastructure modes, which have slots of their own."""
+    count = sum(not hasattr(mode, "_mode_key") for mode in _modes())
+    return [_internals._pop_torch_dispatch_stack(None) for _ in range(count)][::-1]
+
+
+def _restack(modes: list[Any]) -> None:
+    for mode in modes:
+        _internals._push_on_torch_dispatch_stack(mode)
+    _match_keys_to_stack()
+
+
+def _match_keys_to_stack() -> None:
+    any_mode = _internals._len_torch_dispatch_stack() > 0
+    _internals._dispatch_tls_set_dispatch_key_included(_Key.Python, any_mode)
+    _internals._dispatch_tls_set_dispatch_key_included(_Key.PythonTLSSnapshot, any_mode)
+    _internals._dispatch_tls_set_dispatch_key_included(SPARE_KEY, current() is not None)

@@ -1,0 +1,355 @@
+"""Write the operators of one deep step to a tape."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsleuth.capture.core import generators, statistics, values
+from gradsleuth.capture.core.frames import user_site
+from gradsleuth.capture.core.patches import Leave
+from gradsleuth.capture.model.registry import ParameterRegistry
+from gradsleuth.capture.tape import annotations as notes
+from gradsleuth.capture.tape.custom_functions import CustomFunctions, Instruction
+from gradsleuth.capture.tape.program import Program, Step
+from gradsleuth.facts.subjects import Site
+from gradsleuth.facts.tape import FunctionCall, LayerCall, ModelCall, Operator, Phase, Storage, Value
+
+MAX_OPERATORS = 30_000  # A few seconds to record, at the most.
+MAX_IDLE_OPERATORS = 2_000  # This many with no graph being built is evaluation, or acting, not a step.
+FIRST_VALUES = 4  # Kept of a tensor built from Python numbers: enough to recognise where they came from.
+
+_GRAPHLESS = frozenset({"detach", "_local_scalar_dense", "numpy", "tolist"})
+_WITHOUT_READING = ("_like", "new_zeros", "new_ones", "new_full", "new_empty", "index", "index_select", "embedding")
+_internals: Any = torch._C
+
+Inspector = Callable[[Operator, Any, tuple[Any, ...], dict[str, Any]], Leave | None]
+"""Sees each taped operator's entry, overload and arguments before it runs. What it returns gets the result."""
+
+
+@dataclass(slots=True)
+class _Running:
+    """An operator that has been called and has not returned."""
+
+    entry: Operator
+    operator: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    targets: list[Tensor]
+    written: list[int]
+    instruction: Instruction | None
+    generator_state: Tensor | None = None
+    inspections: Sequence[Leave | None] = ()
+
+
+class Recorder:
+    def __init__(
+        self, registry: ParameterRegistry, elders: dict[int, weakref.ref[Any]], inspectors: Sequence[Inspector]
+    ) -> None:
+        self.operators: list[Operator] = []
+        self.storages: list[Storage] = []
+        self.model_calls: list[ModelCall] = []
+        self.creators: dict[int, Operator] = {}
+        """The forward operator behind each graph node, by sequence number."""
+        self.custom = CustomFunctions()
+        self.functions: list[FunctionCall] = []
+        self.within: LayerCall | None = None
+        self.program: Program | None = None
+        self.most_operators = MAX_OPERATORS
+        self.beyond: Callable[..., Leave | None] | None = None
+        """An inspector that goes on, without entries, once the tape has given up."""
+        self.in_optimizer = False
+        self.disabled_at: Site | None = None
+        self.overflowed = False
+        self.elders = elders
+        """The storages that the previous tape found already there. Once closed, those that this one did."""
+        self._registry, self._inspectors = registry, inspectors
+        self._idle: int | None = 0
+        self._live: dict[int, tuple[int, weakref.ref[Any]]] = {}
+        self._sources: dict[int, tuple[int | None, int]] = {}
+        self._writers: dict[int, int] = {}
+        self._extents = notes.Extents()
+        self._function: object = None
+
+    @property
+    def dormant(self) -> bool:
+        """It has given up on this stretch of the program."""
+        return self.overflowed or (self._idle is not None and self._idle > MAX_IDLE_OPERATORS)
+
+    def close(self) -> None:
+        self.custom.leave()
+        found = ((key, link()) for key, (index, link) in list(self._live.items()) if self.storages[index].born is None)
+        self.elders = {key: weakref.ref(storage) for key, storage in found if storage is not None}
+        self._live.clear()
+        self.program = None
+
+    def allocated(self) -> int:
+        """The bytes of all that the taped operators have made."""
+        return sum(storage.size for storage in self.storages if storage.born is not None)
+
+    def take_program(self, roots: list[Value]) -> Program | None:
+        """The forward pass is over."""
+        program, self.program = self.program, None
+        if program is not None:
+            program.finish(roots, self.allocated())
+        return program
+
+    def before(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
+        if not values.is_real_run():
+            return None
+        if self.dormant:
+            return None if self.beyond is None else self.beyond(None, operator, args, kwargs)
+        name, written = _signature(operator)
+        if name is None:
+            return None
+        tensors = list(tensors_in((args, tuple(kwargs.values()))))
+        entry = self._begin(name, tensors)
+        entry.numbers = tuple(float(a) for a in args if type(a) in (int, float))
+        entry.is_view, seeded = notes.traits(operator)
+        targets = [t for at, key in written for t in tensors_in(args[at] if at < len(args) else kwargs.get(key))]
+        storages = [storage for tensor in targets if (storage := self._storage(tensor, None)) is not None]
+        if name == "_local_scalar_dense":
+            self.custom.note_escape()
+        instruction = self.custom.note_operator(operator, args, kwargs)
+        running = _Running(entry, operator, args, kwargs, targets, storages, instruction)
+        if entry.phase is not Phase.BACKWARD and not entry.is_view:
+            with values.unobserved():
+                self._measure_inputs(entry, tensors)
+                running.generator_state = _generator_state(running) if seeded else None
+        if self.program is not None and entry.phase is Phase.FORWARD:
+            self.program.note_inputs(tensors, entry.inputs, storages)
+        for storage in storages:
+            self._writers[storage] = entry.index
+        running.inspections = [inspect(entry, operator, args, kwargs) for inspect in self._inspectors]
+        return functools.partial(self._after, running)
+
+    def inspect(self, tensor: Tensor, *, contents: bool = False) -> Value:
+        """`describe`, with its extent."""
+        with values.unobserved():
+            value = self.describe(tensor)
+            self._measure(tensor, value, Phase.FORWARD)
+            if contents:
+                notes.keep_contents(tensor, value)
+        return value
+
+    def escape(self, name: str, tensor: Tensor) -> None:
+        """A tensor's values leave PyTorch by a route that dispatches no operator."""
+        if not self.dormant:
+            with _internals.DisableTorchFunction():
+                self._begin(name, [tensor])
+            self.custom.note_escape()
+
+    def describe(self, tensor: Tensor, born: int | None = None) -> Value:
+        storage = self._storage(tensor, born)
+        plain = storage is not None
+        requires_grad = tensor.requires_grad
+        # `is_leaf` rebuilds the node of a stale view, and no view is a leaf that we follow.
+        leaf = not requires_grad or (not tensor._is_view() and tensor.is_leaf)
+        value = Value(
+            storage,
+            () if tensor.is_nested or torch.nn.parameter.is_lazy(tensor) else tuple(tensor.shape),
+            tensor.stride() if plain else (),
+            int(tensor.storage_offset()) if plain else 0,
+            _text(tensor.dtype),
+            _text(tensor.device),
+            requires_grad,
+            leaf,
+        )
+        if born is None and (sharded := self._registry.stood_for(tensor)) is not None:
+            own = sharded.get()
+            value.parameter, value.leaf = sharded.parameter, True
+            value.requires_grad = requires_grad and (own is None or own.requires_grad)
+        elif born is None:
+            known = self._sources.get(tensor._cdata)
+            value.source = known[1] if known is not None and known[0] == storage else None
+            value.writer = self._writers.get(storage) if storage is not None else None
+            if not leaf and value.source is None and plain:
+                node: Any = (tensor if tensor._base is None else tensor._base).grad_fn
+                value.node = None if node is None else node._sequence_nr()
+            tracked = self._registry.track(tensor) if requires_grad and leaf else self._registry.find(tensor)
+            value.parameter = tracked.parameter if tracked is not None else None
+        return value
+
+    def _begin(self, name: str, tensors: list[Tensor]) -> Operator:
+        frame = sys._getframe(1)
+        node = _internals._current_autograd_node()
+        grad_enabled = torch.is_grad_enabled()
+        if not grad_enabled or self.custom.current is not None:
+            self.custom.follow(frame)
+        phase = Phase.BACKWARD if node is not None else Phase.FORWARD
+        if self.in_optimizer and not grad_enabled and self.within is None and node is None:
+            phase = Phase.OPTIMIZER
+        inputs = [self.describe(tensor) for tensor in tensors]
+        module = self.within.name if self.within is not None else ""
+        entry = Operator(len(self.operators), name, user_site(frame), module, phase, inputs, [], (), grad_enabled)
+        entry.call, entry.within = self.custom.current, self.within
+        if phase is Phase.FORWARD:
+            self._follow_function(entry, notes.functional_frame(frame))
+        entry.disabled_at = None if grad_enabled else self.disabled_at
+        builds_graph = entry.call is not None or (
+            grad_enabled and name not in _GRAPHLESS and any(v.requires_grad for v in inputs)
+        )
+        if builds_graph:
+            sequence = entry.call.sequence if entry.call else values.nodes_made() - 1
+            entry.sequence = sequence
+            self.creators.setdefault(sequence, entry)
+        if node is not None:
+            entry.sequence = node._sequence_nr()
+        if builds_graph or node is not None:
+            self._idle = None
+        elif self._idle is not None and phase is Phase.FORWARD:
+            self._idle += 1
+        self.operators.append(entry)
+        self.overflowed = len(self.operators) >= self.most_operators
+        return entry
+
+    def _follow_function(self, entry: Operator, frame: FrameType | None) -> None:
+        given = frame.f_locals if frame is not None else {}
+        first, target = given.get("input", given.get("log_probs")), given.get("target", given.get("targets"))
+        if frame is None or not isinstance(first, Tensor):
+            self._function = None
+            return
+        identity = (id(frame), frame.f_code, id(first), id(target))
+        if identity != self._function:
+            self._function = identity
+            options = {name: given[name] for name in notes.OPTIONS if type(given.get(name)) in (bool, int, float, str)}
+            options["weighted"] = isinstance(given.get("weight"), Tensor)
+            described = self.inspect(target, contents=True) if isinstance(target, Tensor) else None
+            name, index = frame.f_code.co_name, entry.index
+            self.functions.append(
+                FunctionCall(name, entry.site, self.within, index, index, self.inspect(first), described, options)
+            )
+        entry.function = self.functions[-1]
+        entry.function.last = entry.index
+
+    def _measure_inputs(self, entry: Operator, tensors: list[Tensor]) -> None:
+        if not entry.name.endswith(_WITHOUT_READING):
+            for tensor, value in zip(tensors, entry.inputs, strict=True):
+                self._measure(tensor, value, entry.phase)
+        if entry.name == "embedding":
+            notes.keep_contents(tensors[1], entry.inputs[1])
+
+    def _measure(self, tensor: Tensor, value: Value, phase: Phase) -> None:
+        born = self.storages[value.storage].born if value.storage is not None else None
+        outside = born is None or self.operators[born].name == "lift_fresh"
+        self._extents.measure(tensor, value, phase, outside=outside and value.writer is None)
+
+    def _after(self, running: _Running, result: Any) -> None:
+        entry = running.entry
+        if running.instruction is not None:
+            self.custom.note_result(running.instruction, result)
+        outputs = list(tensors_in(result)) or (running.targets if entry.phase is Phase.OPTIMIZER else [])
+        for tensor in outputs:
+            value = self.describe(tensor, born=entry.index)
+            entry.outputs.append(value)
+            self._sources[tensor._cdata] = (value.storage, entry.index)
+        for storage in running.written:
+            self._extents.forget(storage)
+        if entry.name == "_local_scalar_dense" and isinstance(result, float):
+            entry.values = (result,)
+        elif entry.phase is not Phase.BACKWARD and outputs and "empty" not in entry.name:
+            with values.unobserved():
+                self._measure_outputs(running, outputs)
+        if self.program is not None and entry.phase is Phase.FORWARD:
+            step = Step(entry, running.operator, running.args, running.kwargs, running.written, running.generator_state)
+            self.program.note_step(step, outputs)
+        for leave in filter(None, running.inspections):
+            leave(result)
+
+    def _measure_outputs(self, running: _Running, outputs: list[Tensor]) -> None:
+        entry, before = running.entry, running.generator_state
+        if not entry.is_view:
+            # Further outputs are workspaces and statistics, which need not be initialised.
+            count = len(outputs) if entry.phase is Phase.OPTIMIZER else 1
+            for tensor, value in zip(outputs[:count], entry.outputs, strict=False):
+                self._extents.measure(tensor, value, entry.phase, outside=False)
+        if entry.phase is Phase.FORWARD:
+            entry.values = _first_values(outputs[0], entry)
+            notes.note_flatness(entry, outputs[0])
+        after = _generator_state(running) if before is not None else None
+        if before is not None and after is not None and not torch.equal(before, after):
+            entry.draw = statistics.digest_of_state(before)
+
+    def _storage(self, tensor: Tensor, born: int | None) -> int | None:
+        if not values.has_plain_storage(tensor):
+            return None
+        storage = tensor.untyped_storage()
+        address = storage._cdata
+        known = self._live.get(address)
+        if known is not None:
+            return known[0]
+        index, record, live, operators = (
+            len(self.storages),
+            Storage(storage.nbytes(), born),
+            self._live,
+            self.operators,
+        )
+
+        def freed(_: object) -> None:
+            record.died = len(operators)
+            live.pop(address, None)
+
+        record.lasting = address in self.elders and self.elders[address]() is storage
+        self.storages.append(record)
+        live[address] = (index, weakref.ref(storage, freed))
+        return index
+
+
+def _first_values(result: Tensor, entry: Operator) -> tuple[float, ...]:
+    output = entry.outputs[0]
+    if output.storage is None or not result.is_floating_point():
+        return ()
+    if result.numel() != 1 and entry.name != "lift_fresh":
+        return ()
+    part = values.readable(result)
+    if part is None or not part.is_contiguous():
+        return ()
+    return tuple(float(value) for value in part.view(-1)[:FIRST_VALUES])
+
+
+def _generator_state(running: _Running) -> Tensor | None:
+    first = next(tensors_in(running.args), None)
+    device = running.kwargs.get("device") or (first.device if first is not None else torch.device("cpu"))
+    given = (each for each in (*running.args, *running.kwargs.values()) if isinstance(each, torch.Generator))
+    return generators.state_for(device, next(given, None))
+
+
+def tensors_in(nest: Any) -> Iterator[Tensor]:
+    if isinstance(nest, Tensor):
+        yield nest
+    elif isinstance(nest, list | tuple):
+        for item in nest:
+            if isinstance(item, Tensor):
+                yield item
+            elif isinstance(item, list | tuple):
+                yield from tensors_in(item)
+
+
+@functools.lru_cache(maxsize=4096)
+def _signature(operator: Any) -> tuple[str | None, tuple[tuple[int, str], ...]]:
+    """An operator's name, and the arguments that it writes to. No name for one that computes nothing."""
+    schema = getattr(operator, "_schema", None)
+    if schema is None:
+        return str(operator.__name__), ()
+    namespace, _, name = schema.name.partition("::")
+    if namespace in ("profiler", "prim"):
+        return None, ()
+    written = tuple(
+        (position, argument.name)
+        for position, argument in enumerate(schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    )
+    return (name if namespace == "aten" else f"{namespace}.{name}"), written
+
+
+@functools.lru_cache(maxsize=256)
+def _text(dtype_or_device: object) -> str:
+    return str(dtype_or_device).removeprefix("torch.")

@@ -1,0 +1,93 @@
+"""Follow storages from the operator that allocates them to their release. None is kept alive."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsleuth.capture.core import values
+from gradsleuth.facts.blocks import Block, TensorRole
+
+MAX_ALIVE = 500_000  # About 200 MB of ours. Storages beyond these are not followed.
+
+
+class Storages:
+    def __init__(self) -> None:
+        self.tick = 0
+        self.total = 0
+        """The bytes alive, on all devices."""
+        self.log: list[Block] | None = None
+        """While it is a list, each new block is added to it."""
+        self.just_freed: list[Block] = []
+        """Since the latest tick. If that operator failed, these were alive at the time."""
+        self.overwritten: Block | None = None
+        """If this is freed before the next tick, the latest result counts as having taken its place."""
+        self.overflowed = False
+        self._alive: dict[int, tuple[Block, weakref.ref[Any]]] = {}
+
+    def advance(self) -> int:
+        self.tick += 1
+        self.just_freed.clear()
+        self.overwritten = None
+        return self.tick
+
+    def alive(self) -> list[Block]:
+        return [block for block, _ in list(self._alive.values())]
+
+    def find(self, tensor: Tensor) -> Block | None:
+        """`tensor` is one of `plain`'s."""
+        storage = tensor.untyped_storage()
+        known = self._alive.get(storage._cdata)
+        if known is not None and known[0].size != storage.nbytes():  # Resized in place.
+            self._freed(storage._cdata, None)
+            return None
+        return known[0] if known is not None else None
+
+    def add(self, tensor: Tensor, kind: TensorRole = TensorRole.TEMPORARIES) -> Block:
+        storage, block = tensor.untyped_storage(), describe(tensor, self.tick, kind)
+        if len(self._alive) >= MAX_ALIVE:
+            self.overflowed = True
+            return block
+        self._alive[storage._cdata] = (block, weakref.ref(storage, functools.partial(self._freed, storage._cdata)))
+        self.total += block.size
+        if self.log is not None:
+            self.log.append(block)
+        return block
+
+    def forget(self) -> None:
+        self._alive.clear()
+        self.total, self.log = 0, None
+
+    def _freed(self, address: int, _: object) -> None:
+        known = self._alive.pop(address, None)
+        if known is not None:
+            block = known[0]
+            block.died = self.tick + (block is not self.overwritten)
+            self.total -= block.size
+            self.just_freed.append(block)
+
+
+def describe(tensor: Tensor, born: int, kind: TensorRole) -> Block:
+    size = tensor.untyped_storage().nbytes()
+    return Block(size, _text(tensor.device), tuple(tensor.shape), _text(tensor.dtype), born, kind)
+
+
+def plain(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """The tensors that hold the memory of these. Call it inside `values.unobserved`."""
+    for tensor in tensors:
+        if type(tensor).__name__ == "DTensor":
+            tensor = tensor._local_tensor  # type: ignore[attr-defined]
+        if values.has_plain_storage(tensor):
+            yield tensor
+        elif type(tensor) is Tensor and tensor.layout is torch.sparse_coo:
+            yield from plain((tensor._indices(), tensor._values()))
+
+
+@functools.lru_cache(maxsize=256)
+def _text(dtype_or_device: object) -> str:
+    return str(dtype_or_device).removeprefix("torch.")

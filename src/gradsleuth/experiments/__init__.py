@@ -1,1 +1,0 @@
-"""Answers a rule's request by computing on copies."""

@@ -1,0 +1,1 @@
+"""Start the user's program as a child process. Nothing here imports torch or click."""

@@ -1,0 +1,1 @@
+"""Tests that compute on copies of tensors, inside the watched process."""

@@ -1,0 +1,1 @@
+"""Compare the gradients that autograd gives with the true derivatives."""

@@ -1,0 +1,83 @@
+"""The true gradient of a custom Function: replay its forward's operators on copies, with autograd on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsleuth.capture.core.internals import tree_leaves, tree_map_only
+from gradsleuth.capture.tape.custom_functions import Recording, Slot
+from gradsleuth.facts.requests import BackwardAudit, GradientMismatch
+
+
+def audit(recording: Recording) -> BackwardAudit:
+    names = frozenset(step.operator.overloadpacket.__name__ for step in recording.program)
+    result = BackwardAudit(
+        recording.call, recording.skip_reason, forward_operators=names, spare_argument=bool(recording.unread)
+    )
+    if not result.skip_reason and not (recording.outputs and recording.returned):
+        result.skip_reason = "its outputs were not made by operators that could be seen"
+    if not result.skip_reason and any("empty" in name for name in names):
+        result.skip_reason = "its forward fills uninitialised memory, perhaps with a kernel of its own"
+    if not result.skip_reason:
+        try:
+            with torch.inference_mode(False), torch.enable_grad():
+                _compare(recording, result)
+        except (RuntimeError, NotImplementedError) as error:
+            result.skip_reason = f"autograd cannot differentiate its forward ({str(error).splitlines()[0]})"
+    return result
+
+
+def _compare(recording: Recording, result: BackwardAudit) -> None:
+    leaves = {slot: recording.given[slot].detach().requires_grad_() for slot in recording.arguments if slot}
+    tensors = _replay(recording, leaves)
+    pairs = [(tensors[slot], recording.incoming[index]) for index, slot in recording.outputs.items()]
+    live = [(output, seed) for output, seed in pairs if seed is not None and output.requires_grad]
+    if not live:
+        return
+    outputs, seeds = zip(*live, strict=True)
+    true = dict(zip(leaves, torch.autograd.grad(outputs, list(leaves.values()), seeds, allow_unused=True), strict=True))
+    result.identity = any(_equal(output, leaf) for output in outputs for leaf in leaves.values())
+    dtypes = {t.dtype for t in (*tensors.values(), *seeds) if t.is_floating_point() or t.is_complex()}
+    result.epsilon = max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
+    for position, (slot, returned) in enumerate(zip(recording.arguments, recording.returned, strict=False)):
+        expected = true[slot] if slot is not None and recording.arguments.count(slot) == 1 else None
+        if expected is None or returned is None or returned.shape != expected.shape:
+            continue
+        if any(_equal(returned, seed) for seed in seeds) and len(leaves) == 1:
+            result.identity = True
+        mismatch = _mismatch(position, returned, expected)
+        if mismatch is not None and (result.worst is None or mismatch.error > result.worst.error):
+            result.worst = mismatch
+
+
+def _replay(recording: Recording, leaves: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
+    tensors = {slot: leaves.get(slot, tensor).clone() for slot, tensor in recording.given.items()}
+    for step in recording.program:
+        args, kwargs = tree_map_only(Slot, tensors.__getitem__, (step.args, step.kwargs))
+        # A forward may detach freely, since autograd is off in it. The values still flow.
+        operator: Any = torch.ops.aten.alias if step.operator is torch.ops.aten.detach.default else step.operator
+        outputs = [leaf for leaf in tree_leaves(operator(*args, **kwargs)) if isinstance(leaf, Tensor)]
+        tensors.update(zip(step.results, outputs, strict=True))
+    return tensors
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    return first.numel() == second.numel() and torch.equal(first.flatten().to(second), second.flatten())
+
+
+def _mismatch(position: int, returned: Tensor, expected: Tensor) -> GradientMismatch | None:
+    """Where the true gradient is zero, any other value is a surrogate, and is left alone."""
+    if expected.is_complex():
+        returned, expected = (torch.view_as_real(t.to(expected.dtype).resolve_conj()) for t in (returned, expected))
+    if not expected.isfinite().all():
+        return None  # A stable backward for an unstable forward is the usual reason to write one.
+    keep = expected != 0
+    got, want = returned.detach()[keep].cpu().double(), expected[keep].cpu().double()
+    size, got_size = float(want.norm()), float(got.norm())
+    if not size or not got.isfinite().all():
+        return None
+    cosine = float(got @ want) / (size * got_size) if got_size else 0.0
+    return GradientMismatch(position, float(torch.dist(got, want)) / size, cosine, got_size / size)

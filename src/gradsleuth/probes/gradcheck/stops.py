@@ -1,0 +1,110 @@
+"""Find where a forward pass stops gradients, and hold the stopped values still.
+
+To a backward pass those values are constants, so finite differences match it only while they are held.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from gradsleuth.capture.core.frames import Author, authors, user_site
+from gradsleuth.capture.core.values import in_backward
+from gradsleuth.facts.subjects import Site
+from gradsleuth.probes.gradcheck.widening import tensors_in
+
+_ESCAPES = {"item": ".item()", "tolist": ".tolist()", "__float__": "float()"}
+_SPELLINGS = {"detach": ".detach()", "data": ".data", "grad": "autograd.grad() without create_graph=True", **_ESCAPES}
+_STAIRCASES = frozenset({"round", "floor", "ceil", "trunc", "sign", "sgn", "argmax", "argmin", "bucketize"})
+_MODULE_CALL = "_call_impl"
+_internals: Any = torch._C
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A line that changes gradients on purpose, or by accident."""
+
+    what: str
+    site: Site | None
+    module: nn.Module | None
+    in_torch: bool = False
+    """It is a part of one of PyTorch's layers, such as the power iteration of spectral norm."""
+
+
+class Stops:
+    def __init__(self) -> None:
+        self.values: dict[Stop, list[Any]] = {}
+        """What came out of each, call by call, in the recorded pass."""
+        self.surrogates: dict[Stop, None] = {}
+        """Hooks and operators that replace a gradient with another."""
+        self.staircases = 0
+        self._recording = False
+        self._held: Collection[Stop] = ()
+        self._calls: Counter[Stop] = Counter()
+
+    def begin(self, *, record: bool = False, held: Collection[Stop] = ()) -> None:
+        self._recording, self._held = record, held
+        self._calls.clear()
+
+    def see(self, name: str, tensors: list[Tensor], keywords: dict[str, Any], result: Any) -> Any:
+        self.staircases += name.rstrip("_") in _STAIRCASES
+        if not (self._recording or self._held) or in_backward() or _in_custom_forward():
+            return result
+        if _internals._are_functorch_transforms_active() or not any(tensor.requires_grad for tensor in tensors):
+            return result
+        if self._recording and (name == "register_hook" or "fake_quant" in name or keywords.get("hard")):
+            self.surrogates[_here(f"{name}()")] = None
+        if not _is_stopped(name, result):
+            return result
+        stop = _here(_SPELLINGS.get(name, f"{name}()" if torch.is_grad_enabled() else "running without gradients"))
+        if self._recording:
+            self.values.setdefault(stop, []).append(_copy(result))
+        elif stop in self._held and self._calls[stop] < len(self.values[stop]):
+            held = self.values[stop][self._calls[stop]]
+            self._calls[stop] += 1
+            if [t.shape for t in tensors_in(held)] == [t.shape for t in tensors_in(result)]:
+                return _copy(held)
+        return result
+
+
+def running_module() -> nn.Module | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not (frame.f_code.co_name == _MODULE_CALL and "self" in frame.f_code.co_varnames):
+        frame = frame.f_back
+    module: nn.Module | None = None if frame is None else frame.f_locals["self"]
+    return module
+
+
+def _here(what: str) -> Stop:
+    frame = sys._getframe(1)
+    while frame.f_back is not None and authors[frame.f_code.co_filename] is Author.GRADSLEUTH:
+        frame = frame.f_back
+    in_torch = str(frame.f_globals.get("__name__")).startswith("torch.nn.utils.")
+    return Stop(what, user_site(frame), running_module(), in_torch)
+
+
+def _in_custom_forward() -> bool:
+    """Forward-mode gradients are off inside an autograd Function, and `no_grad` leaves them on."""
+    return not _internals._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def _is_stopped(name: str, result: object) -> bool:
+    if name in _ESCAPES:
+        return True
+    if name.endswith("_like") or name.startswith("new_"):  # These take only the shape.
+        return False
+    outputs = [tensor for tensor in tensors_in(result) if tensor.is_floating_point() or tensor.is_complex()]
+    # A view that is taken under `no_grad` says that it requires a gradient, and passes none on.
+    return bool(outputs) and not any(t.requires_grad and (t.grad_fn or not t._is_view()) for t in outputs)
+
+
+def _copy(result: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), result)

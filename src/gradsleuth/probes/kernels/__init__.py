@@ -1,0 +1,1 @@
+"""The kernel audit, which compares the results of PyTorch's operators with references."""

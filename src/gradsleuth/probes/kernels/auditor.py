@@ -1,0 +1,212 @@
+"""Audit the calls that a run makes while it is taped."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.core import values
+from gradsleuth.capture.core.boundary import ErrorBoundary
+from gradsleuth.capture.core.frames import definition, operator_definition, user_site
+from gradsleuth.capture.core.isolation import isolated
+from gradsleuth.capture.core.patches import Leave
+from gradsleuth.capture.core.values import running_node
+from gradsleuth.capture.tape.function_calls import FunctionInvocation
+from gradsleuth.capture.tape.recorder import Recorder
+from gradsleuth.facts.kernels import CallContext, KernelFault, Symptom
+from gradsleuth.facts.subjects import Optimizer, Parameter, Site
+from gradsleuth.facts.tape import Operator, Phase
+from gradsleuth.probes.kernels import extensions
+from gradsleuth.probes.kernels.examiner import Examination, Fault
+from gradsleuth.probes.kernels.extensions import ExtensionCall
+from gradsleuth.probes.kernels.op_calls import OpCall
+from gradsleuth.probes.kernels.writes import Writes
+
+MAX_ITEMS = 8  # Checked at once of a list, as an optimizer passes for all its parameters.
+MAX_FAULTS = 16  # Operators at fault. A backend with more is beyond a report, and `gradsleuth backend` lists them.
+
+
+class AuditPolicy(Protocol):
+    is_thrifty: bool
+    """Nothing is under suspicion, so a corner will do for a large call of a well-trodden kind."""
+
+    def wants(self, kind: Hashable, phase: Phase, *, risky: bool) -> bool: ...
+
+    def most_elements(self, *, risky: bool) -> int: ...
+
+    def spent(self, kinds: list[Hashable], phase: Phase, seconds: float, *, concluded: bool) -> None: ...
+
+
+class Auditor:
+    def __init__(
+        self, scene: Scene, agenda: AuditPolicy, keep: Callable[[str, str], Path], boundary: ErrorBoundary
+    ) -> None:
+        """`keep` saves the reproducer of an operator."""
+        self.optimizer: Optimizer | None = None
+        """The latest to begin a step."""
+        self.checks_pytorch = self.reruns_extensions = self.may_rerun = False
+        self._scene, self._agenda, self._keep, self._boundary = scene, agenda, keep, boundary
+        self._faults: dict[tuple[str, bool], KernelFault] = {}
+        self._writes = Writes()
+        self._faulty: dict[Hashable, KernelFault] = {}
+
+    def operator_called(self, entry: Operator | None, operator: Any, args: Any, kwargs: Any) -> Leave | None:
+        """`entry` is None beyond the end of a tape."""
+        leave = self._boundary.run(self._operator_called, operator, args, kwargs)
+        return None if leave is None else functools.partial(self._boundary.run, leave)
+
+    def function_called(self, call: FunctionInvocation) -> Leave | None:
+        leave = self._boundary.run(self._function_called, call)
+        return None if leave is None else functools.partial(self._boundary.run, leave)
+
+    def _operator_called(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
+        sighting = OpCall.of(operator, args, kwargs)
+        recorder = self._scene.attention.recorder
+        if sighting is None or recorder is None:
+            return None
+        if not sighting.traits.ours:
+            return self._extension_called(sighting, recorder, lambda: operator_definition(operator))
+        if not self.checks_pytorch or len(self._faults) >= MAX_FAULTS:
+            return None
+        phase = _phase(recorder)
+        chosen: dict[Hashable, OpCall] = {}
+        for part in sighting.parts():
+            kind = part.kind()
+            if kind in self._faulty:
+                self._implicate(self._faulty[kind], part)
+                continue
+            is_open = kind not in chosen and len(chosen) < MAX_ITEMS and part.has_other_form()
+            if is_open and self._agenda.wants(kind, phase, risky=_is_risky(part)):
+                chosen[kind] = part
+        if not chosen:
+            return None
+        start = time.thread_time()  # A system call, so it is not made for every operator.
+        whole, builds_graph = sighting, torch.is_grad_enabled()
+        if sighting.traits.listwise:
+            sighting = sighting.only(tuple(item for part in chosen.values() for item in part.items or ()))
+        with isolated():
+            risky = any(map(_is_risky, chosen.values()))
+            most, thrifty = self._agenda.most_elements(risky=risky), self._agenda.is_thrifty and not risky
+            examination = Examination(sighting, most, thrifty=thrifty)
+        copying = time.thread_time() - start
+
+        def leave(returned: object) -> None:
+            start = time.thread_time() - copying
+            with isolated():
+                fault = examination.conclude(returned) or (examination.differentiate() if builds_graph else None)
+            self._spent(list(chosen), phase, start, concluded=examination.concluded)
+            if fault is not None:
+                kind = list(chosen)[fault.item if sighting.traits.listwise else 0]
+                self._faulty[kind] = found = self._found(fault, recorder)
+                for part in whole.parts():
+                    if part.kind() == kind:
+                        self._implicate(found, part)
+
+        return leave
+
+    def _function_called(self, call: FunctionInvocation) -> Leave | None:
+        attention = self._scene.attention
+        recorder = attention.recorder
+        if recorder is None or not attention.is_intercepting() or not values.is_real_run():
+            return None
+        with values.unobserved():
+            sighting = extensions.sighting_of(call)
+            return (
+                None
+                if sighting is None
+                else self._extension_called(sighting, recorder, lambda: definition(call.method))
+            )
+
+    def _extension_called(self, sighting: OpCall, recorder: Recorder, defined: Callable[[], Site | None]) -> Leave:
+        kind, phase, start = sighting.kind(), _phase(recorder), time.thread_time()
+        wanted = self._agenda.wants(kind, phase, risky=True)
+        writes = self._writes.watch(sighting, recorder, lambda: self._circumstances(recorder, defined()))
+        most = self._agenda.most_elements(risky=True)
+        call = ExtensionCall(sighting, most, rerun=self.reruns_extensions, may_rerun=self.may_rerun) if wanted else None
+        copying = time.thread_time() - start
+
+        def leave(returned: object) -> None:
+            start, facts = time.thread_time() - copying, []
+            if call is not None:
+                facts = call.conclude(returned, lambda found: self._circumstances(recorder, defined() or found))
+                self._spent([kind], phase, start, concluded=call.concluded)
+            for fact in (*facts, *writes(returned, call.copies if call is not None else None)):
+                self._scene.emit(fact)
+
+        return leave
+
+    def _spent(self, kinds: list[Hashable], phase: Phase, start: float, *, concluded: bool) -> None:
+        seconds, recorder = time.thread_time() - start, self._scene.attention.recorder
+        self._agenda.spent(kinds, phase, seconds, concluded=concluded)
+        if recorder is not None and recorder.program is not None:
+            recorder.program.excuse(seconds)
+
+    def _found(self, fault: Fault, recorder: Recorder) -> KernelFault:
+        """One for each operator, however many lines and shapes it fails on."""
+        key = (fault.mismatch.operator, fault.mismatch.symptom is Symptom.SMEARED)
+        if key not in self._faults:
+            found = self._faults[key] = KernelFault(fault.mismatch, self._circumstances(recorder), [])
+            if fault.mismatch.symptom is not Symptom.SMEARED:  # That is the program's fault, not PyTorch's.
+                self._reproduce(fault, found)
+            if found.context.phase is not Phase.OPTIMIZER:
+                self._scene.emit(found)
+        return self._faults[key]
+
+    def _reproduce(self, fault: Fault, found: KernelFault) -> None:
+        with isolated():
+            reproducer = fault.reproducer(True)
+        try:
+            found.reproducer = str(self._keep(fault.mismatch.operator, reproducer.text))
+            found.own_values = reproducer.own_values
+        except OSError as error:
+            found.trouble = f"no reproducer could be written: {error.strerror}"
+
+    def _implicate(self, fault: KernelFault, call: OpCall) -> None:
+        """Name the parameter that an optimizer passes to a call which is known to fail."""
+        if fault.context.phase is Phase.OPTIMIZER:
+            is_first, owner = not fault.is_told, self._owner(call.tensors)
+            is_new = owner is not None and owner not in fault.parameters
+            fault.parameters += [owner] if owner is not None and is_new else []
+            if is_first or is_new:
+                fault.is_told = True
+                self._scene.emit(fault)
+
+    def _owner(self, tensors: list[Tensor]) -> Parameter | None:
+        places = {tensor.data_ptr() for tensor in tensors}
+        for tracked in list(self._scene.registry.active):
+            tensor = tracked.get()
+            for each in (tensor, values.gradient_of(tensor)) if tensor is not None and tensor.is_leaf else ():
+                if each is not None and values.has_plain_storage(each) and each.data_ptr() in places:
+                    return tracked.parameter
+        return None
+
+    def _circumstances(self, recorder: Recorder, defined_at: Site | None = None) -> CallContext:
+        creators = {**self._scene.attention.earlier_creators, **recorder.creators}
+        where = CallContext(
+            _phase(recorder), user_site(), recorder.within, defined_at, list(recorder.operators), creators
+        )
+        node = running_node()
+        creator = None if node is None else creators.get(node)
+        if where.phase is Phase.OPTIMIZER and self.optimizer is not None and defined_at is None:
+            where.built_at = self.optimizer.built_at
+        elif creator is not None and recorder.within is None:
+            where.site, where.layer = creator.call.site if creator.call else creator.site, creator.within
+        return where
+
+
+def _phase(recorder: Recorder) -> Phase:
+    if running_node() is not None:
+        return Phase.BACKWARD
+    in_step = recorder.in_optimizer and recorder.within is None and not torch.is_grad_enabled()
+    return Phase.OPTIMIZER if in_step else Phase.FORWARD
+
+
+def _is_risky(call: OpCall) -> bool:
+    return call.traits.listwise or call.is_off_the_beaten_track()

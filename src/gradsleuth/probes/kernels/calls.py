@@ -1,0 +1,165 @@
+"""One call of an operator, on copies, and the ways to vary it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradsleuth.probes.kernels import host_tensors
+from gradsleuth.probes.kernels.host_tensors import FLOATS, HOST, HostTensor
+from gradsleuth.probes.kernels.operators import Traits
+
+Formula = Callable[..., Any]
+"""Takes the operator, and then its arguments."""
+
+# What a kernel, a decomposition or the user's code raises for a dtype, device or argument that it does not take.
+REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError, AssertionError, ArithmeticError)
+
+
+class Address(NamedTuple):
+    """Where a result is found: in an argument or, if that is None, in what the operator returns."""
+
+    argument: str | None
+    position: int | None
+
+    def __str__(self) -> str:
+        if self.argument is not None:
+            return "the destination" if self.argument in ("self", "out") else self.argument
+        return "the result" if self.position is None else f"output {self.position + 1}"
+
+
+Results = dict[Address, Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class CopiedCall:
+    operator: Any
+    traits: Traits
+    arguments: Mapping[str, Any]
+    """By name. Each tensor is a `Specimen`."""
+    positional: int
+    shrunk: bool = False
+
+    @classmethod
+    def of(cls, operator: Any, traits: Traits, arguments: Mapping[str, Any], positional: int) -> CopiedCall:
+        def copy(name: str, item: Any) -> Any:
+            return HostTensor.of(item, host_tensors.describe(name, item)) if isinstance(item, Tensor) else item
+
+        return cls(operator, traits, map_items(copy, arguments), positional)
+
+    @property
+    def specimens(self) -> list[HostTensor]:
+        return [item for _, item in items_of(self.arguments) if isinstance(item, HostTensor)]
+
+    @property
+    def devices(self) -> list[torch.device]:
+        """Of its tensors, and then of its result. A number on the host goes with any device."""
+        tensors = [each for each in self.specimens if each.values.ndim or each.device != HOST] or self.specimens
+        places = [each.device for each in (tensors[::-1] if self.traits.name == "copy_" else tensors)]
+        places += [item for item in self.arguments.values() if isinstance(item, torch.device)]
+        return list({(place.type, place.index or 0): place for place in places}.values()) or [HOST]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The coarsest that it computes with."""
+        dtypes = [each.values.dtype for each in self.specimens]
+        dtypes += [item for item in self.arguments.values() if isinstance(item, torch.dtype)]
+        floats = [dtype for dtype in dtypes if dtype in FLOATS]
+        return max(floats, key=lambda dtype: torch.finfo(dtype).eps) if floats else next(iter(dtypes), torch.float32)
+
+    def before(self) -> Results:
+        """What its destinations hold."""
+        return {address: each.values for address, each in _written(self.traits, self.arguments, HostTensor)}
+
+    def replaced(self, /, **arguments: Any) -> CopiedCall:
+        return dataclasses.replace(self, arguments={**self.arguments, **arguments})
+
+    def varied(self, change: Callable[[HostTensor], HostTensor]) -> CopiedCall:
+        return self.replaced(**map_items(lambda _, x: change(x) if isinstance(x, HostTensor) else x, self.arguments))
+
+    def contiguous(self, names: Collection[str] | None = None) -> CopiedCall:
+        return self.varied(lambda each: each.contiguous() if names is None or each.original.name in names else each)
+
+    def on_host(self) -> CopiedCall:
+        moved = self.varied(lambda each: dataclasses.replace(each, device=HOST))
+        return moved.replaced(**{name: HOST for name, item in self.arguments.items() if isinstance(item, torch.device)})
+
+    def widened(self, dtype: torch.dtype) -> CopiedCall:
+        def is_narrower(other: object) -> bool:
+            return isinstance(other, torch.dtype) and other in FLOATS and other.itemsize < dtype.itemsize
+
+        wide = self.varied(lambda each: each.holding(each.values.to(dtype)) if is_narrower(each.values.dtype) else each)
+        options: dict[str, Any] = {name: dtype for name, item in self.arguments.items() if is_narrower(item)}
+        return wide.replaced(**options, **({"half_to_float": False} if "half_to_float" in self.arguments else {}))
+
+    def split(self, given: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Into positional and keyword arguments."""
+        pairs = list(given.items())
+        return [value for _, value in pairs[: self.positional]], dict(pairs[self.positional :])
+
+    def run(self, formula: Formula | None = None) -> Results | None:
+        """None if the operator refuses these arguments, or memory is short."""
+        try:
+            given = map_items(lambda _, item: item.make() if isinstance(item, HostTensor) else item, self.arguments)
+            args, kwargs = self.split(given)
+            returned = self.operator(*args, **kwargs) if formula is None else formula(self.operator, *args, **kwargs)
+            return self.results(given, returned, own=True)
+        except (*REFUSALS, MemoryError):
+            return None
+
+    def results(self, arguments: Mapping[str, Any], returned: Any, *, own: bool = False) -> Results:
+        """Copies on the host of all that a call with these arguments has computed. Our `own` may need no copying."""
+        found = dict(result_tensors(self.traits, arguments, returned))
+        if arguments.get("non_blocking"):
+            for device in self.devices:
+                if device != HOST:
+                    torch.empty(1, device=device).to(HOST)  # Waits for the stream.
+        own = own and self.traits.ours  # An extension may write to its result again.
+        return {
+            address: tensor if own and host_tensors.is_as_read(tensor) else host_tensors.read(tensor)
+            for address, tensor in found.items()
+        }
+
+
+def result_tensors(traits: Traits, arguments: Mapping[str, Any], returned: Any) -> Iterator[tuple[Address, Tensor]]:
+    several = isinstance(returned, list | tuple)
+    for position, item in enumerate((list(returned) if several else [returned])[: traits.results]):
+        if isinstance(item, Tensor) and host_tensors.can_copy(item):
+            yield Address(None, position if several else None), item
+    yield from _written(traits, arguments, Tensor)
+
+
+def _written(traits: Traits, arguments: Mapping[str, Any], kind: type) -> Iterator[tuple[Address, Any]]:
+    for name in traits.written:
+        value = arguments.get(name)
+        if isinstance(value, kind):
+            yield Address(name, None), value
+        elif isinstance(value, list | tuple):
+            yield from ((Address(name, position), item) for position, item in enumerate(value))
+
+
+def by_name(traits: Traits, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return {**dict(zip(traits.arguments, args, strict=False)), **kwargs}
+
+
+def items_of(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Each argument, with the items of a list one by one."""
+    for name, value in arguments.items():
+        if type(value) in (list, tuple):
+            yield from ((name, item) for item in value)
+        else:
+            yield name, value
+
+
+def map_items(function: Callable[[str, Any], Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    def convert(name: str, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(function(name, item) for item in value)
+        return function(name, value)
+
+    return {name: convert(name, value) for name, value in arguments.items()}

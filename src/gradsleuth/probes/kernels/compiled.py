@@ -1,0 +1,209 @@
+"""Compare what a compiled graph returns, and the gradients that it passes back, with the same graph run eagerly.
+
+The compiled code runs only when the program calls it. The eager runs are on copies.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsleuth.capture.core import generators, values
+from gradsleuth.capture.core.boundary import ErrorBoundary
+from gradsleuth.capture.core.frames import user_site
+from gradsleuth.capture.core.isolation import isolated
+from gradsleuth.capture.core.patches import FAILED, Leave
+from gradsleuth.capture.tape import graph, interceptor
+from gradsleuth.capture.tape.regions import Region
+from gradsleuth.facts.base import Fact
+from gradsleuth.facts.kernels import RegionMismatch, Unaudited
+from gradsleuth.probes.kernels import host_tensors, operators
+from gradsleuth.probes.kernels.calls import REFUSALS
+from gradsleuth.probes.kernels.host_tensors import FLOATS, HOST
+from gradsleuth.probes.kernels.references import MARGIN, NEGLIGIBLE
+
+CALLS = 3  # Of each graph. A layer that starts at zero hides the first.
+STRIKES = 2  # One mismatch may be a tie that rounding has broken the other way.
+ERROR = 0.05  # Of the eager result's norm. Fusion changes the rounding by far less.
+MAX_BYTES = 128 << 20  # Of a graph's tensors, all of which an eager backward keeps.
+
+Compute = Callable[[list[Any]], Sequence[Any]]
+
+
+class _Obstacle(Exception):
+    pass
+
+
+class RegionAudit:
+    def __init__(
+        self, region: Region, emit: Callable[[Fact], None], boundary: ErrorBoundary, *, may_rerun: bool
+    ) -> None:
+        self._region, self._emit, self._boundary, self._may_rerun = region, emit, boundary, may_rerun
+        self._calls = 0
+        self._strikes: Counter[str] = Counter()
+
+    def enter(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
+        if self._calls >= CALLS:
+            return None
+        if not (values.is_real_run() and interceptor.can_start()):
+            return None
+        self._calls += 1
+        with self._obstacles():
+            self._admit(args)
+            return _Call(self, self._region, args).leave
+        return None
+
+    def compare(self, call: _Call, compute: Compute, found: dict[int, Tensor], *, gradients: bool) -> None:
+        with self._obstacles():
+            with isolated():
+                worst = call.worst(compute, found)
+            if worst is None:
+                return
+            position, error, rounding = worst
+            name, site = self._region.input(position) if gradients else ("", self._region.site_of_output(position))
+            what = f"the gradient of {name}" if gradients else f"output {position + 1}"
+            self._strikes[str(gradients)] += 1
+            # Wrong outputs make wrong gradients.
+            if self._strikes[str(gradients)] == STRIKES and not (gradients and self._strikes[str(False)]):
+                self._emit(RegionMismatch(site, call.site, self._region.backend, what, error, rounding))
+
+    def hook(self, register: Callable[[Any], object], function: Callable[..., None]) -> None:
+        register(functools.partial(self._boundary.run, function))
+
+    def _admit(self, args: list[Any]) -> None:
+        region = self._region
+        if region.stateful:
+            raise _Obstacle(f"it calls {region.stateful}, which must not run twice")
+        if region.foreign and not self._may_rerun:
+            raise _Obstacle(f"{region.foreign} would run again, which takes --audit compiled")
+        if region.size > MAX_BYTES and not self._may_rerun:
+            raise _Obstacle(f"its tensors exceed {MAX_BYTES >> 20} MB, which takes --audit compiled")
+        with values.unobserved():
+            if not all(host_tensors.can_copy(a) if isinstance(a, Tensor) else isinstance(a, int | float) for a in args):
+                raise _Obstacle("its inputs cannot be copied")
+
+    @contextlib.contextmanager
+    def _obstacles(self) -> Iterator[None]:
+        try:
+            yield
+        except _Obstacle as skip_reason:
+            self._calls, site = CALLS, self._region.site
+            name = f"the compiled region at line {site.line}" if site is not None else "a compiled region"
+            self._emit(Unaudited(name, str(skip_reason), compiled=True))
+
+
+class _Call:
+    """One call of a compiled graph, from before it runs until its backward has."""
+
+    def __init__(self, audit: RegionAudit, region: Region, args: list[Any]) -> None:
+        self.site = user_site()
+        self._audit, self._region = audit, region
+        self._grad_enabled = torch.is_grad_enabled()
+        self._edges = {
+            at: graph.edge_of(a) for at, a in enumerate(args) if isinstance(a, Tensor) and self._grad_enabled
+        }
+        with isolated():
+            tensors = [each for each in args if isinstance(each, Tensor)]
+            self._devices = {HOST, *(tensor.device for tensor in tensors)}
+            self._aliased = len({tensor.untyped_storage().data_ptr() for tensor in tensors}) < len(tensors)
+            self._inputs = [each.detach().clone() if isinstance(each, Tensor) else each for each in args]
+        kinds = {device.type for device in self._devices if torch.amp.is_autocast_available(device.type)}
+        self._casts = {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
+        self._epsilon = max(operators.reduced_precision({device.type for device in self._devices}), region.epsilon)
+        self._seeds: dict[int, Tensor] = {}
+
+    def leave(self, returned: Any) -> None:
+        edges, self._edges = self._edges, {}
+        if returned is FAILED or not isinstance(returned, list | tuple):
+            return
+        with values.unobserved():
+            outputs = {
+                at: each for at, each in enumerate(returned) if isinstance(each, Tensor) and host_tensors.can_copy(each)
+            }
+        self._audit.compare(self, self._forward, outputs, gradients=False)
+        ends = {at: edge for at, output in outputs.items() if (edge := graph.edge_of(output)) is not None}
+        nodes = {node for node, _ in ends.values()}
+        # Any other backward is made of ordinary operators, which are audited as such.
+        if len(nodes) == 1 and type(node := nodes.pop()).__name__ == "CompiledFunctionBackward" and graph.may_hook():
+            onward = list(node.next_functions)
+            starts = {at: onward.index(edge) for at, edge in edges.items() if edge and onward.count(edge) == 1}
+            numbers = {number: at for at, (_, number) in ends.items()}
+            self._audit.hook(node.register_prehook, functools.partial(self._backward_begins, numbers))
+            self._audit.hook(node.register_hook, functools.partial(self._backward_ends, starts))
+
+    def worst(self, compute: Compute, found: dict[int, Tensor]) -> tuple[int, float, float] | None:
+        """The position of the result that is furthest off, if that is beyond rounding, with both figures."""
+        expected = self._eagerly(compute, 0)
+        errors = {at: _error(result, expected[at]) for at, result in found.items()}
+        if max(errors.values(), default=0) < ERROR:
+            return None
+        jittered = [self._eagerly(compute, size) for size in (self._epsilon, -self._epsilon)]
+        rounding = {at: max(self._epsilon, *(_error(each[at], expected[at]) for each in jittered)) for at in errors}
+        wrong = [at for at, error in errors.items() if error > max(ERROR, MARGIN * rounding[at])]
+        at = max(wrong, key=errors.__getitem__, default=None)
+        return None if at is None else (at, errors[at], rounding[at])
+
+    def _backward_begins(self, numbers: dict[int, int], incoming: Sequence[Tensor | None]) -> None:
+        with isolated():
+            given = {at: incoming[number] for number, at in numbers.items()} if self._inputs else {}
+            self._seeds = {at: seed.detach().clone() for at, seed in given.items() if seed is not None}
+
+    def _backward_ends(self, starts: dict[int, int], outgoing: Sequence[Tensor | None], _: object) -> None:
+        found = {at: gradient for at, number in starts.items() if (gradient := outgoing[number]) is not None}
+        if self._seeds and found:
+            self._audit.compare(self, functools.partial(self._backward, list(found)), found, gradients=True)
+        self._inputs, self._seeds = [], {}
+
+    def _forward(self, inputs: list[Any]) -> list[Any]:
+        with contextlib.ExitStack() as stack, torch.set_grad_enabled(self._grad_enabled):
+            for kind, dtype in self._casts.items():
+                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+            outputs = self._region.run_eagerly(inputs)
+        if self._aliased and any(isinstance(each, Tensor) and each._version for each in inputs):
+            raise _Obstacle("it writes to inputs that share memory")
+        return outputs
+
+    def _backward(self, wanted: list[int], inputs: list[Any]) -> list[Any]:
+        leaves = {at: inputs[at].requires_grad_() for at in wanted}
+        outputs = self._forward(inputs)
+        seeds = {at: seed for at, seed in self._seeds.items() if outputs[at].requires_grad}
+        found = torch.autograd.grad(
+            [outputs[at] for at in seeds], [*leaves.values()], [*seeds.values()], allow_unused=True
+        )
+        return [dict(zip(leaves, found, strict=True)).get(at) for at in range(len(inputs))]
+
+    def _eagerly(self, compute: Compute, jitter: float) -> Sequence[Any]:
+        generator = torch.Generator().manual_seed(0)
+
+        def copy(item: Any) -> Any:
+            if not isinstance(item, Tensor) or not (jitter and item.dtype in FLOATS):
+                return item.clone() if isinstance(item, Tensor) else item
+            signs = torch.randint(2, item.shape, generator=generator, device=HOST).to(item) * 2 - 1
+            return item + item * (jitter * signs)
+
+        with generators.kept(self._devices) as have_moved:
+            try:
+                results = compute([copy(item) for item in self._inputs])
+            except (*REFUSALS, MemoryError) as error:
+                raise _Obstacle(f"its graph does not run eagerly: {type(error).__name__}") from error
+            if have_moved():
+                raise _Obstacle("it draws random numbers, which a compiler draws in its own way")
+        return results
+
+
+def _error(got: Any, expected: Any) -> float:
+    if not (isinstance(got, Tensor) and isinstance(expected, Tensor)) or got.shape != expected.shape:
+        return 0.0
+    if expected.dtype not in FLOATS or not host_tensors.can_copy(got) or not host_tensors.can_copy(expected):
+        return 0.0
+    got, expected = host_tensors.read(got).double(), host_tensors.read(expected).double()
+    sound = expected.isfinite()
+    error = float((got - expected)[sound].norm()) / (float(expected[sound].norm()) + NEGLIGIBLE)
+    return math.inf if math.isnan(error) else error

@@ -1,0 +1,119 @@
+"""A call that is about to run, and what can be told of it without copying anything."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsleuth.facts.kernels import Layout, layout_of
+from gradsleuth.probes.kernels import formulas, host_tensors
+from gradsleuth.probes.kernels.calls import by_name, items_of
+from gradsleuth.probes.kernels.operators import Traits, traits_of
+
+_SMALL = 8  # An integer below this is an axis, a mode or a window's size. A larger one is a length.
+
+
+@dataclass(frozen=True)
+class OpCall:
+    operator: Any
+    traits: Traits
+    arguments: Mapping[str, Any]
+    positional: int
+    items: tuple[int, ...] | None = None
+    """The positions in the original's lists that this part of a call has."""
+    identity: object = None
+    """What is called, if `operator` is made anew each time."""
+
+    @classmethod
+    def of(cls, operator: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> OpCall | None:
+        """None if it has nothing to check."""
+        traits = traits_of(operator)
+        if traits is None:
+            return None
+        sighting = cls(operator, traits, by_name(traits, args, kwargs), len(args))
+        return sighting if sighting.is_plain() else None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [item for _, item in items_of(self.arguments) if isinstance(item, Tensor)]
+
+    def is_plain(self) -> bool:
+        others = (item for _, item in items_of(self.arguments) if isinstance(item, torch.device | torch.layout))
+        special = any(item is not torch.strided and getattr(item, "type", "meta") == "meta" for item in others)
+        return not special and all(map(host_tensors.can_copy, self.tensors))
+
+    def parts(self) -> list[OpCall]:
+        """One for each tensor of its lists, or else itself."""
+        if not self.traits.listwise:
+            return [self]
+        count = max(len(value) for value in self.arguments.values() if isinstance(value, list))
+        return [self.only((position,)) for position in range(count)]
+
+    def only(self, items: tuple[int, ...]) -> OpCall:
+        arguments = {
+            name: [value[item] for item in items] if isinstance(value, list) and value else value
+            for name, value in self.arguments.items()
+        }
+        return OpCall(self.operator, self.traits, arguments, self.positional, items)
+
+    def kind(self) -> Hashable:
+        """The same for calls that take the same route through a kernel."""
+        return (
+            self.identity or self.operator,
+            self.overlaps(),
+            *((name, _kind(item)) for name, item in items_of(self.arguments)),
+        )
+
+    def overlaps(self) -> bool:
+        """Whether a destination and a source are different views of one storage."""
+        if not self.traits.written or self.traits.listwise or not self.traits.ours:
+            return False
+        views = {
+            (t.untyped_storage().data_ptr(), t.data_ptr(), t.stride()): name
+            for name, t in items_of(self.arguments)
+            if isinstance(t, Tensor)
+        }
+        written = [storage for (storage, *_), name in views.items() if name in self.traits.written]
+        return any(storage in written for (storage, *_), name in views.items() if name not in self.traits.written)
+
+    def is_private(self) -> bool:
+        """No other process can write to its tensors."""
+        return not any(tensor.is_cpu and tensor.is_shared() for tensor in self.tensors)
+
+    def has_odd_layout(self) -> bool:
+        return any(_layout(tensor) is not Layout.CONTIGUOUS for tensor in self.tensors)
+
+    def is_off_the_beaten_track(self) -> bool:
+        """Contiguous float32 on the CPU is what PyTorch's own tests cover best."""
+        unusual = any(not t.is_cpu or (t.is_floating_point() and t.element_size() < 4) for t in self.tensors)
+        moves = any(isinstance(item, torch.device) and item.type != "cpu" for item in self.arguments.values())
+        return unusual or moves or self.has_odd_layout()
+
+    def has_other_form(self) -> bool:
+        """Whether any reference would differ from the call itself."""
+        if self.traits.random_fill:
+            return self.has_odd_layout()
+        narrow = any(tensor.dtype is torch.float32 for tensor in self.tensors)
+        return narrow or self.is_off_the_beaten_track() or formulas.find(self.operator) is not None
+
+
+def _layout(tensor: Tensor) -> Layout:
+    return layout_of(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+
+def _kind(item: object) -> Hashable:
+    if isinstance(item, Tensor):
+        singletons = tuple(size == 1 for size in item.shape)
+        return item.dtype, item.device.type, _layout(item), singletons, item.numel().bit_length() // 3
+    if isinstance(item, float):
+        return item if item in (0.0, 1.0) else math.copysign(0.5, item)
+    if isinstance(item, int):
+        return item if abs(item) < _SMALL else _SMALL
+    return (
+        item if isinstance(item, str | torch.dtype | torch.device | torch.memory_format | None) else type(item).__name__
+    )

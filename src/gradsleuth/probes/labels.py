@@ -1,0 +1,91 @@
+"""Can the labels be told from their inputs at all? Ask a few simple predictors, each against chance."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from gradsleuth.capture.core import values
+from gradsleuth.capture.data.training_batches import MAX_SPECIMENS, LabelledSamples
+from gradsleuth.facts.batches import Model, Task
+from gradsleuth.facts.requests import LabelProbe
+
+MAX_CLASSES = 64  # Further ones share a column.
+BUCKETS = 256  # For counting a sequence's tokens.
+NEIGHBOURS = 5
+BLOCK = 64  # Samples whose distances to all others are held at once.
+
+
+def probe(model: Model, specimens: LabelledSamples) -> LabelProbe:
+    with values.unobserved(), torch.device("cpu"):
+        inputs = torch.cat(specimens.tables)[:MAX_SPECIMENS]
+        labels = torch.tensor(specimens.labels[:MAX_SPECIMENS], dtype=torch.float32)
+        features = inputs.nan_to_num(0.0, 0.0, 0.0) if specimens.floating else _counts(inputs)
+        targets = _standardised(_one_hot(labels) if specimens.task is Task.CLASSES else _ranks(labels))
+        scaled = _standardised(features)
+        distances, neighbours = _nearest(features - features.mean(0))
+        guesses = (
+            targets[neighbours].mean(1),
+            targets[_nearest(scaled)[1]].mean(1),
+            *(_correlations(each, targets) for each in (scaled, _standardised(scaled.abs()), _summaries(features))),
+        )
+        evidence = max(_deviations(guess, targets) for guess in guesses)
+        order = torch.rand(features.shape, generator=torch.Generator().manual_seed(0)).argsort(0)
+        apart = float(_nearest((features - features.mean(0)).gather(0, order))[0].mean())
+        main, chance = (float(torch.linalg.matrix_norm(each, 2)) for each in (scaled, scaled.gather(0, order)))
+        clustering = float(distances.mean()) / apart if apart else 1.0
+        return LabelProbe(model, len(labels), evidence, clustering, main / chance if chance else 1.0)
+
+
+def _counts(tokens: Tensor) -> Tensor:
+    buckets = tokens.long() % BUCKETS
+    return torch.zeros(len(tokens), BUCKETS, dtype=torch.float32).scatter_add_(
+        1, buckets, torch.ones_like(buckets).float()
+    )
+
+
+def _one_hot(labels: Tensor) -> Tensor:
+    return torch.nn.functional.one_hot(labels.long() % MAX_CLASSES).float()
+
+
+def _ranks(labels: Tensor) -> Tensor:
+    ranks: Tensor = labels.unique(return_inverse=True)[1]
+    return ranks.float()[:, None]
+
+
+def _standardised(table: Tensor) -> Tensor:
+    centred = table - table.mean(0)
+    return centred / centred.square().mean(0).sqrt().clamp_min(1e-12)
+
+
+def _summaries(features: Tensor) -> Tensor:
+    """What survives a shift or a permutation of a sample's elements."""
+    steps = (features - features.roll(1, 1)).abs()
+    parts = (features.mean(1), features.abs().mean(1), features.amax(1), features.amin(1), steps.mean(1))
+    return _standardised(torch.stack(parts, 1))
+
+
+def _nearest(features: Tensor) -> tuple[Tensor, Tensor]:
+    """Each sample's distance to its nearest other, and the indices of its nearest few."""
+    distances, indices = features.new_empty(len(features)), torch.empty(len(features), NEIGHBOURS, dtype=torch.int64)
+    for start in range(0, len(features), BLOCK):
+        block = torch.cdist(features[start : start + BLOCK], features)
+        block.diagonal(start).fill_(math.inf)
+        nearest = block.topk(NEIGHBOURS, largest=False)
+        distances[start : start + BLOCK], indices[start : start + BLOCK] = nearest.values[:, 0], nearest.indices
+        del block, nearest  # Small results that outlive a block would split its place in the heap.
+    return distances, indices
+
+
+def _correlations(features: Tensor, targets: Tensor) -> Tensor:
+    """Each sample's label as all the others' correlations predict it."""
+    return features @ (features.T @ targets) - features.square().sum(1, keepdim=True) * targets
+
+
+def _deviations(guesses: Tensor, targets: Tensor) -> float:
+    """Each pair of samples can count twice, once from either side, which doubles the variance."""
+    scores = (guesses * targets).sum(1)
+    spread = float(scores.std()) * math.sqrt(2)
+    return float(scores.mean()) * math.sqrt(len(scores)) / spread if spread else 0.0

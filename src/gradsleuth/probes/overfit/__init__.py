@@ -1,0 +1,1 @@
+"""Train on one batch, to see whether the model can fit it."""

@@ -1,0 +1,149 @@
+"""A plan for FSDP's units in words, and as a policy that can be pasted into the program."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from gradsleuth.analysis.code import source
+from gradsleuth.analysis.distributed.fsdp_units import Unit, UnitPlan, chosen_by_user, units
+from gradsleuth.facts.fsdp import FsdpLayer, FsdpWeight
+from gradsleuth.facts.subjects import Site
+
+MAX_NAMED = 6  # Kinds of unit, or of obstacle, that are spelled out in one list.
+MAX_PARAMETERS = 24  # Kinds, in one unit. A transformer block has up to 16.
+
+_NUMBER = re.compile(r"(?<![^.\s])\d+(?![^.\s,:])")
+
+
+def pattern(name: str) -> str:
+    """Such as "blocks.*.attention"."""
+    return _NUMBER.sub("*", name)
+
+
+def listing(names: Iterable[str], most: int = MAX_NAMED) -> str:
+    """Names that differ only in their numbers count as one."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(pattern(name), []).append(name)
+    parts = [", ".join(same) if len(same) <= 2 else f"{key} ({len(same)})" for key, same in groups.items()]
+    more = sum(map(len, list(groups.values())[most:]))
+    return ", ".join(parts[:most]) + (f" and {more} more" if more else "")
+
+
+def title(layer: FsdpLayer) -> str:
+    return layer.name or "the root"
+
+
+def alike(found: Iterable[Unit]) -> list[list[Unit]]:
+    """Units that differ only in their numbers."""
+    groups: dict[object, list[Unit]] = {}
+    for unit in found:
+        weights = tuple((inner(weight, unit), weight.trainable, weight.dtype, weight.count) for weight in unit.weights)
+        groups.setdefault((pattern(unit.layer.name), unit.layer.kind, weights), []).append(unit)
+    return list(groups.values())
+
+
+def inner(weight: FsdpWeight, unit: Unit) -> str:
+    return weight.name.removeprefix(f"{unit.layer.name}.")
+
+
+def contents(found: Sequence[Unit], *, by_dtype: bool) -> list[str]:
+    """One line for each set of like units, with their parameters by sort."""
+    lines = []
+    for group in alike(found):
+        unit, sorts = group[0], dict[str, list[str]]()
+        for weight in unit.weights:
+            sort = weight.dtype if by_dtype else "trainable" if weight.trainable else "frozen"
+            sorts.setdefault(sort, []).append(inner(weight, unit))
+        parts = "; ".join(f"{sort} {listing(names, MAX_PARAMETERS)}" for sort, names in sorts.items())
+        lines.append(f"{listing(title(each.layer) for each in group)} [{unit.layer.kind}]: {parts}")
+    return lines
+
+
+def obstacles(plan: UnitPlan) -> list[str]:
+    groups: dict[str, list[str]] = {}
+    for text in plan.obstacles():
+        groups.setdefault(pattern(text), []).append(text)
+    lines = [same[0] + (f" (and {len(same) - 1} more like it)" if len(same) > 1 else "") for same in groups.values()]
+    return lines[:MAX_NAMED] + ([f"and {len(lines) - MAX_NAMED} more kinds"] if len(lines) > MAX_NAMED else [])
+
+
+def remedy(plan: UnitPlan) -> str:
+    """For what no policy can separate."""
+    if any(unit.mixes_dtypes for unit in plan.mixed):
+        return "cast those to one dtype, or pass the frozen ones among them as ignored_states"
+    return (
+        "pass use_orig_params=True, which costs a gradient for the frozen parameters that stay in mixed units"
+        if plan.mixed
+        else ""
+    )
+
+
+def remarks(plan: UnitPlan) -> list[str]:
+    reasons = dict.fromkeys(plan.barred[layer] for layer in plan.dropped)
+    dropped = f"{listing(title(layer) for layer in plan.dropped)} must not be wrapped: {next(iter(reasons), '')}"
+    return [dropped] * bool(reasons) + plan.cautions()
+
+
+def policy(plan: UnitPlan, variable: str) -> str:
+    """An expression that needs `CustomPolicy` and, unless classes tell the units apart, `re` and the model."""
+    layers = [layer for layer in plan.model.walk() if layer is not plan.model]
+    kinds = list(dict.fromkeys(layer.kind for layer in layers if layer in plan.chosen))
+    by_kind = {layer for layer in layers if layer.kind in kinds}
+    same = [unit.weights for unit in units(plan.model, by_kind)] == [unit.weights for unit in plan.units]
+    if same and by_kind.isdisjoint(plan.barred):
+        names = ", ".join(f'"{kind}"' for kind in kinds)
+        return f"CustomPolicy(lambda m: type(m).__name__ in [{names}])"
+    others = {pattern(layer.path) for layer in layers if layer not in plan.chosen}
+    endings = {path[dot.start() :] for path in (f".{other}" for other in others) for dot in re.finditer(r"\.", path)}
+    paths = (layer.path for layer in layers if layer in plan.chosen)
+    expression = "|".join(dict.fromkeys(_expression(path, others, endings) for path in paths))
+    found = f'{{m for n, m in {variable}.named_modules() if re.fullmatch(r"{expression}", n)}}'
+    return f"CustomPolicy({found}.__contains__)"
+
+
+def _expression(path: str, others: set[str], endings: set[str]) -> str:
+    """The shortest that matches this path and its like, and none of the others, whose endings are given."""
+    general = pattern(path)
+    if general in others:
+        return re.escape(path)
+    own = [general[dot.start() :] for dot in re.finditer(r"\.(?!\*)", general)]
+    ending = next((each for each in reversed(own) if each not in endings), None)
+    return (re.escape(general) if ending is None else ".*" + re.escape(ending)).replace(r"\*", r"\d+")
+
+
+def how_to_wrap(plan: UnitPlan, variable: str, *, has_orig_params: bool = False) -> str:
+    """The whole fix."""
+    if plan.chosen == chosen_by_user(plan.model):
+        return remedy(plan)
+    text = policy(plan, variable)
+    imports = "re, and " if "re.fullmatch" in text else ""
+    steps = [remedy(plan)] * bool(plan.mixed and not has_orig_params)
+    if any(layer.wrapped for layer in plan.model.walk()):
+        steps.append("drop the FSDP calls on the inner layers")
+    steps.append(f"import {imports}CustomPolicy from torch.distributed.fsdp.wrap, and pass auto_wrap_policy={text}")
+    return "; ".join(steps)
+
+
+def variable(site: Site | None, known: str) -> str:
+    """What the model is called on the line that wraps it."""
+    for call in source.calls(site):
+        given = [*call.args[:1], *(keyword.value for keyword in call.keywords if keyword.arg == "module")]
+        name = source.last_name(call.func) or ""
+        wraps = "FSDP" in name or "FullySharded" in name
+        if wraps and given and isinstance(given[0], ast.Name | ast.Attribute | ast.Subscript):
+            return ast.unparse(given[0])
+    return known or "model"
+
+
+def frozen_at(weights: Iterable[FsdpWeight], site: Site | None) -> list[Site]:
+    """The lines that freeze these, the one that freezes most first."""
+    frozen = [weight for weight in weights if not weight.trainable]
+    born = {weight: weight.made_at for weight in frozen if "requires_grad" in source.line(weight.made_at)}
+    lines = Counter(weight.frozen_at or born.get(weight) for weight in frozen)
+    files = {place.file for place in (site, *(weight.made_at for weight in frozen)) if place is not None}
+    found = [line for line, _ in lines.most_common() if line is not None]
+    return found or list(filter(None, [source.freeze(files, "requires_grad", calls_too=True)]))

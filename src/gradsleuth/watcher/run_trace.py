@@ -1,0 +1,210 @@
+"""Keep the figures that `gradsleuth compare` lines up, at steps that do not depend on how fast the run is."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+from gradsleuth.analysis.code import source
+from gradsleuth.analysis.run import Run
+from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.core.identity import IdentityMap
+from gradsleuth.capture.core.patches import Leave
+from gradsleuth.capture.fingerprint import conditions, updates
+from gradsleuth.capture.fingerprint.operations import Operations
+from gradsleuth.facts.base import Fact
+from gradsleuth.facts.batches import Batch
+from gradsleuth.facts.findings import Place
+from gradsleuth.facts.loop import Backward, End, LateLosses, Update
+from gradsleuth.facts.run_trace import Plain
+from gradsleuth.facts.subjects import Site
+from gradsleuth.facts.tape import Operator, Phase, Tape
+from gradsleuth.record.trace_writer import TraceWriter
+from gradsleuth.record.writer import Writer
+from gradsleuth.watcher.sampling import GUARANTEED_TAPES, TAPES
+from gradsleuth.watcher.series import SeriesRecorder
+
+MAX_OPERATIONS = 10_000  # Over the tapes that were not asked for: about 2 MB and a few seconds.
+MAX_ELEMENTS = 1 << 25  # Once so many have been sketched, no tape is begun that was not asked for.
+SPARE_OPERATIONS = 1_000  # While there are fewer, the opening tapes after the owed ones are kept too.
+OPENING_UPDATES = 2  # Of each optimizer: one that makes its state, and one that uses it.
+MAX_OPTIMIZERS = 8
+MAX_GROUPS = 8  # Of one optimizer, whose options are kept.
+MAX_WAITING = 4096
+DIGEST_STEPS = 1 << 14  # Batches are followed for longer only by chance.
+
+
+class TraceRecorder:
+    def __init__(self, scene: Scene, run: Run, writer: Writer, deep_at: tuple[int, ...]) -> None:
+        self._scene, self._writer = scene, writer
+        self._asked = frozenset(deep_at)
+        self._boundary = scene.boundary.sibling("trail")
+        self._file: TraceWriter | None = None
+        self._operations: Operations | None = None
+        self._kept = self._elements = self._optimizers = self._next_weights = 0
+        self._tape: Tape | None = None
+        self._updates: IdentityMap[Any, int] = IdentityMap()
+        self._stepping: updates.WholeStep | None = None
+        self._settings: dict[str, Plain] = {}
+        self._generator: int | None = None
+        self._rate: float | None = None
+        self._batch: int | None = None
+        self._waiting: list[tuple[Any, ...]] = []
+        """Readings whose losses are still on an accelerator."""
+        self._hearers: dict[type, Callable[[Any], None]] = {
+            Backward: self._passed,
+            LateLosses: self._write_waiting,
+            Update: self._updated,
+            Batch: self._called,
+            Tape: self._taped,
+            End: self._ended,
+        }
+        self._plotters, self._plotting = SeriesRecorder(scene, run, self._open).hearers, scene.boundary.sibling("plots")
+        scene.attention.inspectors.append(self._inspect)
+        scene.after_pass.append(self._after_pass)
+        scene.before_update.append(functools.partial(self._boundary.run, self._update_begins))
+        scene.appointments.append(self._next_step)
+
+    def hear(self, fact: Fact) -> None:
+        plotter = self._plotters.get(type(fact))
+        if plotter is not None and self._writer.folder is not None:
+            self._plotting.run(plotter, fact)
+        hearer = self._hearers.get(type(fact))
+        if hearer is not None and self._writer.folder is not None:
+            self._boundary.run(hearer, fact)
+
+    def _next_step(self) -> float:
+        return self._next_weights + 1 if self._is_on() and self._boundary.enabled else math.inf
+
+    def _open(self) -> TraceWriter:
+        """Only training opens a file, so a loader's worker has none."""
+        if self._file is None or self._file.pid != os.getpid():
+            assert self._writer.folder is not None
+            self._file, self._next_weights = TraceWriter(self._writer.folder, conditions.rank()), 0
+        return self._file
+
+    def _clock(self) -> int:
+        """A loop that gets its gradients some other way has only its updates to count."""
+        return self._scene.step or self._scene.updates
+
+    def _is_on(self) -> bool:
+        return self._writer.folder is not None and (self._file is None or self._file.working)
+
+    def _called(self, batch: Batch) -> None:
+        if not batch.grad_enabled:
+            return
+        if self._batch is None and not batch.step and not self._settings:
+            self._settings = {"batch shape": str(list(batch.shape)), "autocast": conditions.autocast()}
+            self._generator = conditions.generator()
+        if self._batch is None and batch.step < DIGEST_STEPS:
+            self._batch = batch.digest
+
+    def _passed(self, fact: Backward) -> None:
+        digest = None if self._batch is None else float(self._batch % 16_777_213)  # Exact in float32.
+        line = None if fact.site is None else fact.site.line
+        if (self._waiting or (fact.on_device and fact.loss is None)) and len(self._waiting) < MAX_WAITING:
+            self._waiting.append((fact.step, fact.loss, self._rate, digest, line))
+        else:
+            if self._waiting:
+                self._write_waiting(LateLosses([]))
+            self._open().reading(fact.step, fact.loss, self._rate, digest, line)
+        self._rate = self._batch = None
+
+    def _write_waiting(self, fact: LateLosses) -> None:
+        waiting, self._waiting, late = self._waiting, [], {each.step: each.loss for each in fact.losses}
+        for step, loss, *others in waiting:
+            self._open().reading(step, late.get(step, loss), *others)
+
+    def _taped(self, tape: Tape) -> None:
+        self._tape = None if tape.refused else tape
+
+    def _after_pass(self) -> None:
+        """The larger jobs wait until here, so that their time is not taken from the rules' allowance."""
+        tape, operations, self._tape, self._operations = self._tape, self._operations, None, None
+        if tape is not None and operations is not None and operations.taped is tape.operators and self._is_on():
+            self._boundary.run(self._write_tape, tape, operations)
+        step = self._scene.step
+        if (step > self._next_weights or step in self._asked) and self._is_on():
+            self._boundary.run(self._write_weights, step - 1)
+
+    def _write_weights(self, steps: int) -> None:
+        """After 0, 1, 2, 3, 4, 6, 8, 12, 16 steps and so on."""
+        file = self._open()
+        operands, tensors = updates.weights(self._scene)
+        if not self._next_weights:
+            settings = self._settings | {"seed": conditions.seed()}
+            file.conditions(1, conditions.environment(tensors), settings, generator=self._generator)
+        if operands:
+            file.weights(steps, operands)
+        spacing = 1 << max(steps.bit_length() - 2, 0)
+        self._next_weights = (steps // spacing + 1) * spacing
+
+    def _inspect(self, entry: Operator, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
+        attention = self._scene.attention
+        if attention.recorder is None or attention.aside or not self._is_on():
+            return None
+        if self._operations is None or self._operations.taped is not attention.recorder.operators:
+            step = self._scene.step + 1
+            opening = step <= GUARANTEED_TAPES or (step <= TAPES and self._kept < SPARE_OPERATIONS)
+            has_room = self._kept < MAX_OPERATIONS and self._elements < MAX_ELEMENTS
+            if step not in self._asked and not (opening and has_room):
+                return None
+            most = None if step in self._asked else MAX_OPERATIONS - self._kept
+            self._operations = Operations(attention.recorder.operators, most)
+        leave = self._boundary.run(self._operations.before, entry, operator, args, kwargs)
+        return None if leave is None else functools.partial(self._boundary.run, leave)
+
+    def _write_tape(self, tape: Tape, operations: Operations) -> None:
+        nodes, found = {node.sequence: node for node in tape.nodes}, operations.finish(tape.roots)
+        for entry, operation in found:
+            node = nodes.get(entry.sequence or 0) if entry.phase is Phase.BACKWARD else None
+            made = node if node is not None and node.site is not None else entry
+            operation.place, operation.module = _place(made.site), made.module
+        self._kept, self._elements = self._kept + len(found), self._elements + operations.elements
+        self._open().tape(tape.step, [operation for _, operation in found], cut=operations.cut)
+
+    def _update_begins(self, optimizer: Any) -> None:
+        scene, count = self._scene, self._updates.get(optimizer)
+        self._stepping = None
+        if count is None and self._optimizers >= MAX_OPTIMIZERS:
+            return
+        asked = self._clock() in self._asked or self._clock() + 1 in self._asked
+        if ((count or 0) < OPENING_UPDATES or asked) and self._is_on():
+            if count is None:
+                self._write_options(optimizer)
+            self._updates.set(optimizer, (count or 0) + 1)
+            self._stepping = updates.WholeStep(scene, optimizer)
+
+    def _write_options(self, optimizer: Any) -> None:
+        self._optimizers += 1
+        label = "optimizer" if self._optimizers == 1 else f"optimizer {self._optimizers}"
+        groups = optimizer.param_groups[:MAX_GROUPS]
+        settings: dict[str, Plain] = {label: type(optimizer).__name__}
+        for number, group in enumerate(groups):
+            prefix = f"{label}, group {number + 1}" if number else label
+            settings |= {f"{prefix}: {key}": value for key, value in conditions.options(group).items()}
+        ways = ", ".join(dict.fromkeys(map(conditions.implementation, groups)))
+        self._open().conditions(max(self._scene.step, 1), {f"{label} implementation": ways}, settings)
+
+    def _updated(self, fact: Update) -> None:
+        if fact.rates:
+            self._rate = (self._rate or 0.0) + sum(fact.rates)
+        stepping, self._stepping = self._stepping, None
+        if stepping is not None:
+            operations, place = stepping.finish(), _place(fact.site)
+            for operation in operations:
+                operation.place = place
+            self._open().update(self._clock(), operations)
+
+    def _ended(self, _: End) -> None:
+        if self._file is not None and self._is_on():
+            self._write_waiting(LateLosses([]))
+            self._write_weights(self._clock())
+            self._open().end(self._clock())
+
+
+def _place(site: Site | None) -> Place | None:
+    return None if site is None else Place(site.file, site.line, source=source.line(site))

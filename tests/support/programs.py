@@ -1,0 +1,157 @@
+"""Run small training programs: in this process under `watch()`, or in a child under the command line."""
+
+import copy
+import functools
+import importlib
+import itertools
+import json
+import linecache
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import types
+import warnings
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import gradsleuth
+
+ROOT = Path(__file__).parents[2]
+PRELUDE = """\
+torch.manual_seed(0)
+inputs = torch.randn(640, 8)
+labels = (inputs @ torch.randn(8, 3)).argmax(1)
+batches = list(zip(inputs.split(16), labels.split(16)))
+model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 3))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+loss_fn = nn.CrossEntropyLoss()
+def train_on(x, y):
+    optimizer.zero_grad()
+    loss_fn(model(x), y).backward()
+    optimizer.step()
+"""
+IMPORTS = "import copy, sys\nimport torch\nfrom torch import nn\n"
+LOOP = "for x, y in batches:\n    train_on(x, y)\n"
+DEFAULTS = {}
+"""Options of `watch()`."""
+
+_numbers = itertools.count()
+
+
+def execute(code, **names):
+    """Run `code` after the prelude, as a file of the user's. Returns its globals."""
+    if "torch.jit." in code and not hasattr(torch.jit, "script"):
+        importlib.import_module("pytest").skip("this torch has no TorchScript")
+    name, text = f"/project/train{next(_numbers)}.py", PRELUDE + textwrap.dedent(code)
+    linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
+    scope = {"torch": torch, "nn": nn, "copy": copy, "__name__": "train", **names}
+    exec(compile(text, name, "exec"), scope)
+    return scope
+
+
+def watched(code, **options):
+    with warnings.catch_warnings(), gradsleuth.watch(quiet=True, **DEFAULTS | options) as run:
+        warnings.simplefilter("ignore")
+        execute(code)
+    assert not run.internal_errors, run.internal_errors[0].traceback
+    return run
+
+
+def outcome(code, **names):
+    """Watch a program that may raise. The result can be pickled, and `error` is the text of what was raised."""
+    error = None
+    try:
+        with warnings.catch_warnings(), gradsleuth.watch(quiet=True, **DEFAULTS) as run:
+            warnings.simplefilter("ignore")
+            execute(code, **names)
+    except (RuntimeError, IndexError) as raised:
+        error = str(raised)
+    assert not run.internal_errors, run.internal_errors[0].traceback
+    return types.SimpleNamespace(findings=run.findings, error=error)
+
+
+def need_simulator():
+    if not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"):
+        importlib.import_module("pytest").skip("the simulated device needs a torch that takes backends in Python")
+
+
+@functools.cache
+def on_device(kind, codes):
+    """The outcomes of these programs, by their code, from one child in which `device` is "sim" or "cuda"."""
+    if kind == "sim":
+        need_simulator()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "codes").write_bytes(pickle.dumps(codes))
+        start = f"import programs; programs._run_on_device({kind!r})"
+        result = python(folder, "-c", start, env=environment(PYTHONPATH=str(ROOT / "tests" / "support")))
+        assert result.returncode == 0, result.stderr
+        return pickle.loads(Path(folder, "outcomes").read_bytes())
+
+
+def _run_on_device(kind):
+    simulator = importlib.import_module("simulator") if kind == "sim" else types.SimpleNamespace()
+    # So that `Module.to` keeps the parameter objects, as it does between the CPU and CUDA.
+    torch.__future__.set_swap_module_params_on_conversion(kind == "sim")
+    outcomes = {}
+    for code in pickle.loads(Path("codes").read_bytes()):
+        simulator.failure = None
+        outcomes[code] = outcome(code, device=torch.device(kind, 0))
+    Path("outcomes").write_bytes(pickle.dumps(outcomes))
+
+
+def alarms(run):
+    return [finding for finding in run.findings if finding.severity != "note"]
+
+
+def assert_found(code, rule):
+    """The one alarm is of this rule, and is at the line marked `# here`."""
+    run = watched(code)
+    assert [finding.rule for finding in alarms(run)] == [rule], str(run)
+    assert alarms(run)[0].location.source.endswith("# here"), str(run)
+    return alarms(run)[0]
+
+
+def assert_silent(code):
+    run = watched(code)
+    assert not alarms(run), str(run)
+    assert "no training was seen" not in str(run)
+    return run
+
+
+def script(folder, code, name="train.py"):
+    (folder / name).write_text(IMPORTS + PRELUDE + textwrap.dedent(code))
+    return name
+
+
+def port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def environment(**more):
+    return {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **more}
+
+
+def python(folder, *arguments, **options):
+    options.setdefault("env", environment())
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=folder, capture_output=True, text=True, timeout=600, **options
+    )
+
+
+def command_line(folder, *arguments, **options):
+    return python(folder, "-m", "gradsleuth", *arguments, **options)
+
+
+def run_with_report(folder, *arguments, **options):
+    result = command_line(folder, "run", "--json", "report.json", *arguments, **options)
+    report = json.loads((folder / "report.json").read_text())
+    assert not report["internal_errors"]
+    return result, report

@@ -1,0 +1,104 @@
+"""Run small programs on real gloo ranks. Starting ranks costs seconds, so one set of them runs many programs."""
+
+import contextlib
+import datetime
+import functools
+import gc
+import itertools
+import pickle
+import subprocess
+import sys
+import tempfile
+import types
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from programs import ROOT, environment, execute
+from torch.nn.parallel import DistributedDataParallel
+
+import gradsleuth
+from gradsleuth.record.state import Record
+
+TIMEOUT = datetime.timedelta(seconds=120)
+
+_groups = itertools.count()
+
+
+@functools.cache
+def on_ranks(codes, world=2, **options):
+    """The outcome of each program in the tuple `codes`, by its code.
+
+    Each runs after the prelude of `programs`, in a new process group, with the names `dist`, `rank` and
+    `DistributedDataParallel`. An outcome has the merged `findings` and `not_checked`, the text of the first `error`
+    that a rank raised, and `results`, which is each rank's global `result`. `options` are for `watch()`.
+    """
+    each = launch(_run_all, (codes, options), world)
+    return {code: _merge([outcomes[code] for outcomes in each]) for code in codes}
+
+
+def launch(function, arguments, world=2):
+    """What `function(rank, world, *arguments)` returns on each rank. The ranks share an empty working folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "task").write_bytes(pickle.dumps((function, arguments)))
+        with Path(folder, "output").open("w") as output:
+            ranks = [
+                subprocess.Popen(
+                    [sys.executable, "-c", f"import ranks; ranks._serve({rank}, {world})"],
+                    cwd=folder,
+                    env=environment(PYTHONPATH=str(ROOT / "tests" / "support")),
+                    stdout=output,
+                    stderr=output,
+                )
+                for rank in range(world)
+            ]
+            try:
+                statuses = [process.wait(900) for process in ranks]
+            finally:
+                for process in ranks:
+                    process.kill()
+        assert not any(statuses), Path(folder, "output").read_text()
+        return [pickle.loads(Path(folder, f"outcomes-{rank}").read_bytes()) for rank in range(world)]
+
+
+def _merge(outcomes):
+    record = Record([outcome.process for outcome in outcomes])
+    assert not record.internal_errors, record.internal_errors[0].traceback
+    return types.SimpleNamespace(
+        findings=record.findings,
+        not_checked=record.not_checked,
+        error=next((outcome.error for outcome in outcomes if outcome.error is not None), None),
+        results=[outcome.result for outcome in outcomes],
+        record=record,
+    )
+
+
+def _serve(rank, world):
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    function, arguments = pickle.loads(Path("task").read_bytes())
+    Path(f"outcomes-{rank}").write_bytes(pickle.dumps(function(rank, world, *arguments)))
+
+
+def _run_all(rank, world, codes, options):
+    return {code: run_in_group(code, rank, world, options) for code in codes}
+
+
+def run_in_group(code, rank, world, options):
+    """In a new process group. With None for `options`, it is not watched."""
+    error = result = None
+    store = Path(f"store-{next(_groups)}").absolute()
+    try:
+        with contextlib.nullcontext() if options is None else gradsleuth.watch(quiet=True, **options) as run:
+            dist.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=world, timeout=TIMEOUT)
+            result = execute(code, dist=dist, rank=rank, DistributedDataParallel=DistributedDataParallel).get("result")
+            dist.barrier()
+    except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as raised:
+        error = str(raised)
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+    if error is not None:
+        gc.collect()  # A wrapper keeps the group's connections open, and the other rank waiting.
+    return types.SimpleNamespace(process=None if run is None else run._writer.process, error=error, result=result)
