@@ -119,3 +119,5 @@ class Summary:
     """The rule whose finding made `--stop-on` end the training."""
     sampled: str = ""
     """What was too large to look at whole."""
+    loss_file: str | None = None
+    """The file of `loss_line`. Records of the first release do not have it."""

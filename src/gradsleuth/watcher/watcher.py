@@ -270,6 +270,7 @@ class Watcher:
             ignored=self._engine.ignored,
             stopped_by=self._stopping.cause,
             sampled="; ".join(self._instrumentation.sampled),
+            loss_file=run.loss_site.file if run.loss_site is not None else None,
         )
         self.writer.status(summary, not_checked)
         self._resources.write(running=ending == "running")
