@@ -1,4 +1,4 @@
-"""`gradsleuth backend`."""
+"""`gradsleuth backend` sweeps a device's kernels, and reports mismatches and crashes as rows."""
 
 import json
 
@@ -21,7 +21,7 @@ simulator.faults["erf.default"] = faults.dies_on_strides
 """
 
 
-def trial(folder):
+def case_runner(folder):
     rows = []
     exactness.install()
     return CaseRunner(CPU, folder, rows.append), rows
@@ -33,7 +33,7 @@ def backend(folder, *arguments):
 
 
 def test_every_case_runs_and_they_reach_150_operators(tmp_path):
-    sweep, _ = trial(tmp_path)
+    sweep, _ = case_runner(tmp_path)
     cases = functions.cases() | optimizers.cases()
     refused = [name for name, case in cases.items() if not sweep.attempt(name, case, Tensors(CPU, torch.float32))]
     assert not refused
@@ -49,7 +49,7 @@ def test_every_optimizer_is_swept_in_every_form():
 
 @pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="these are faults of torch 2.13")
 def test_finds_the_faults_of_the_fused_optimizers(tmp_path):
-    sweep, rows = trial(tmp_path)
+    sweep, rows = case_runner(tmp_path)
     for name in ("SGD(fused)", "Adam(fused)", "Adam(foreach)"):
         for dtype in DTYPES[:2]:
             sweep.run(name, optimizers.cases()[name], dtype)
@@ -62,7 +62,6 @@ def test_finds_the_faults_of_the_fused_optimizers(tmp_path):
     assert all(faults.fails(row.reproducer) for row in rows if row.reproducer)
 
 
-@pytest.mark.thorough
 def test_sound_kernels_give_status_0_and_leave_no_folder(tmp_path):
     result, sweep = backend(tmp_path, "--only", "conv2d,RMSprop")
     assert result.returncode == 0

@@ -1,4 +1,4 @@
-"""Faulty kernels, planted below the dispatcher. Tests and the reproducers that they run both import this."""
+"""Faulty kernels that replace real ones below the dispatcher. Tests and their child processes both import this."""
 
 import contextlib
 import os
@@ -40,7 +40,7 @@ def dies_on_strides(kernel, first, *args, **kwargs):
 
 
 def plant(library, name, fault):
-    """`fault(kernel, *args, **kwargs)` runs in place of the CPU kernel of an operator such as "mm" or "add.Tensor"."""
+    """Run `fault(kernel, *args, **kwargs)` in place of the CPU kernel of an operator such as "mm" or "add.Tensor"."""
     native = torch.library.get_kernel(f"aten::{name}", "CPU")
 
     def run(keys, *args, **kwargs):
@@ -59,7 +59,7 @@ def planted(name, fault):
 
 
 def fails(reproducer):
-    """Whether a reproducer finds its fault in this process."""
+    """Return whether a reproducer finds its fault in this process."""
     try:
         runpy.run_path(str(reproducer), run_name="__main__")
     except AssertionError:

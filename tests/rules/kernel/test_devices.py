@@ -40,8 +40,8 @@ for label, name, fault in [
     found = programs.watched(TRAIN, select="kernel").findings
     shown = [faults.fails(each.evidence["reproducer"]) for each in found]
     del simulator.faults[name]
-    mended = [not faults.fails(each.evidence["reproducer"]) for each in found]
-    results[label] = [[f.message, f.evidence["trigger"], f.fix, a and b] for f, a, b in zip(found, shown, mended)]
+    fixed = [not faults.fails(each.evidence["reproducer"]) for each in found]
+    results[label] = [[f.message, f.evidence["trigger"], f.fix, a and b] for f, a, b in zip(found, shown, fixed)]
 print(json.dumps(results))
 """
 
@@ -57,7 +57,7 @@ def simulated(tmp_path_factory):
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def test_sound_device_is_silent(simulated):
+def test_correct_device_is_silent(simulated):
     assert simulated["healthy"] == []
 
 

@@ -1,4 +1,4 @@
-"""Custom operators, custom Functions and compiled regions."""
+"""The audit checks custom operators, custom Functions and compiled regions, without repeating their side effects."""
 
 import itertools
 
@@ -67,7 +67,7 @@ def test_operator_that_ignores_strides():
 
 
 @pytest.mark.parametrize("effect", EFFECTS)
-def test_code_with_effects_does_not_run_again(effect, capsys):
+def test_code_with_side_effects_does_not_run_again(effect, capsys):
     code = FUNCTION.format(effect=EFFECTS[effect], order="K")
     ending = "print(state['calls'], len(state['seen']), state['random'].random(), torch.rand(1))"
     execute(code + ending)
@@ -78,7 +78,7 @@ def test_code_with_effects_does_not_run_again(effect, capsys):
     assert "--audit compiled" in reasons(run)["kernel/ignores-layout"]
 
 
-def test_code_with_effects_runs_again_when_allowed():
+def test_code_with_side_effects_runs_again_when_allowed():
     run = watched(FUNCTION.format(effect=EFFECTS["counter"], order="K"), select="kernel", audit="compiled")
     assert [finding.rule for finding in run.findings] == ["kernel/ignores-layout"]
 
@@ -169,7 +169,7 @@ def test_miscompiled_backward():
     assert "the gradient of" in finding.message
 
 
-def test_sound_region_is_checked():
+def test_correct_region_is_checked():
     assert "kernel/miscompiled" not in reasons(assert_silent(compiled()))
 
 

@@ -1,4 +1,4 @@
-"""Rounding, ties and legitimate freedom are never reported, even when every call is checked."""
+"""Rounding, ties and results with several right values are never reported, even when every call is checked."""
 
 import pytest
 from programs import watched
@@ -17,7 +17,7 @@ PROGRAMS = {
     "uninitialised memory": "torch.addmm(torch.empty(16, 16), h, h.T, beta=0)",
     "kinks": "h.relu().abs().sqrt().nan_to_num().detach() + torch.maximum(h, h.detach()) + h.relu().amax(1, True)",
     "separate parts of one tensor": "(lambda z: (z[:, :8].copy_(z[:, 8:]), z)[1])(h.clone())",
-    "a wave shorter than a difference's step": "(h * 1e9).sin() * 1e-9",
+    "an oscillation shorter than the finite-difference step": "(h * 1e9).sin() * 1e-9",
     "lstm": "nn.LSTM(16, 4, bidirectional=True, bias=False)(h[:, None])[0]",
 }
 

@@ -45,7 +45,7 @@ def scratch(tmp_path, monkeypatch):
 
 
 def diagnosis(name, fault, code):
-    """The finding, once its reproducer has been seen to fail with the fault and to pass without."""
+    """Return the finding, after checking that its reproducer fails with the fault and passes without it."""
     with planted(name, fault):
         finding = assert_found(code, RULE)
         assert faults.fails(finding.evidence["reproducer"])
@@ -108,7 +108,7 @@ def test_kernel_that_is_always_wrong_is_a_warning():
     assert "simpler operators" in finding.fix
 
 
-def test_backward_without_a_formula_is_held_to_the_slope():
+def test_backward_without_a_formula_is_checked_by_finite_differences():
     finding = diagnosis("softshrink_backward", faults.doubles, through("nn.functional.softshrink(h, 0.1)"))
     assert "derivative" in finding.message
 
@@ -159,7 +159,7 @@ def test_evaluation_is_audited():
 
 
 def test_suspicion_reopens_the_audit(monkeypatch):
-    """The fault needs a large step, which the warm-up hides from every opening check."""
+    """The fault needs a large update, which the warm-up hides from all the early checks."""
     monkeypatch.setattr(auditing, "REPEAT_SECONDS", 0)
     monkeypatch.setattr(auditing, "SHARE", 0)
     code = ADAM.format(setup=TRANSPOSED, foreach=False)
@@ -180,12 +180,12 @@ def test_audit_all_sees_a_fault_of_one_late_call():
     assert (finding.rule, finding.step) == (RULE, 25)
 
 
-def test_call_too_large_to_copy_is_checked_on_a_corner(monkeypatch):
+def test_call_too_large_to_copy_is_checked_on_a_slice(monkeypatch):
     monkeypatch.setattr(auditing, "RISKY_ELEMENTS", 20_000)
     setup = "model = nn.Sequential(nn.Linear(8, 200), nn.Linear(200, 300))\n"
     setup += "model[1].weight = nn.Parameter(torch.randn(200, 300).T / 10)"
     finding = diagnosis("addcdiv_", faults.drops_strided_writes, ADAM.format(setup=setup, foreach=False))
-    assert "a corner of it" in finding.details[0]
+    assert "too large to copy" in finding.details[0]
 
 
 def test_reproducer_needs_only_torch_and_holds_no_data():

@@ -1,4 +1,4 @@
-"""Where an operator may rightly give any of several answers."""
+"""Recognise the calls for which an operator may correctly return any of several results."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gradsleuth.probes.kernels.host_tensors import FLOATS, HostTensor
 
 
 def is_undefined(call: CopiedCall) -> bool:
-    """Several values race for one element, a cast is out of range, or one number is normalised by its own spread."""
+    """Return whether the call has racing writes, casts a value out of range, or normalises a single number."""
     if any(
         each.layout in (Layout.EXPANDED, Layout.OVERLAPPING)
         for each in call.specimens
@@ -26,8 +26,8 @@ def is_undefined(call: CopiedCall) -> bool:
         return True
 
 
-def settled(call: CopiedCall, results: Results) -> Results:
-    """With each index replaced by the value that it points at, so that ties do not matter."""
+def indices_to_values(call: CopiedCall, results: Results) -> Results:
+    """Return the results with each index replaced by the value that it points at, so that ties do not matter."""
     source = next(iter(call.arguments.values()), None)
     if not call.traits.selects or not isinstance(source, HostTensor):
         return results
@@ -39,14 +39,14 @@ def settled(call: CopiedCall, results: Results) -> Results:
         values, dim = values.flatten(-int(call.traits.name.partition("pool")[2][0])), -1
     elif dim is None or not values.ndim:
         values, dim = values.flatten(), 0
-    last = list(results)[-1:] if len(results) > 1 or call.traits.name.startswith("arg") else []
-    found = {address: _pointed_at(values, dim, each) if address in last else each for address, each in results.items()}
+    indices = list(results)[-1:] if len(results) > 1 or call.traits.name.startswith("arg") else []
+    found = {key: _values_at(values, dim, result) if key in indices else result for key, result in results.items()}
     if call.arguments.get("sorted") is False:
         return {address: each.sort(dim).values if each.ndim else each for address, each in found.items()}
     return found
 
 
-def _pointed_at(values: Tensor, dim: int, indices: Tensor) -> Tensor:
+def _values_at(values: Tensor, dim: int, indices: Tensor) -> Tensor:
     shape, size = list(values.shape), values.shape[dim]
     shape[dim] = -1
     flat = indices.reshape(shape)
@@ -83,7 +83,5 @@ def _writes_twice(call: CopiedCall) -> bool:
         index = torch.ops.aten.index(torch.arange(shape.numel(), device="cpu").view(shape), indices)
         return bool(index.unique().numel() < index.numel())
     index = given["index"].values
-    ordered = (
-        index.sort(given["dim"]).values.movedim(given["dim"], 0) if name == "scatter" else index.flatten().sort()[0]
-    )
+    ordered = index.sort(given["dim"])[0].movedim(given["dim"], 0) if name == "scatter" else index.flatten().sort()[0]
     return "value" not in given and bool(ordered.ndim and (ordered[1:] == ordered[:-1]).any())

@@ -1,4 +1,4 @@
-"""One call of an operator, on copies, and the ways to vary it."""
+"""An operator call whose tensors have been copied, so that it can be run again with one thing changed."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from gradsleuth.probes.kernels.host_tensors import FLOATS, HOST, HostTensor
 from gradsleuth.probes.kernels.operators import Traits
 
 Formula = Callable[..., Any]
-"""Takes the operator, and then its arguments."""
+"""A formula computes an operator's result in another way. It takes the operator and then the operator's arguments."""
 
-# What a kernel, a decomposition or the user's code raises for a dtype, device or argument that it does not take.
+# A kernel, a decomposition or the user's code raises one of these for an unsupported dtype, device or argument.
 REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError, AssertionError, ArithmeticError)
 
 
-class Address(NamedTuple):
-    """Where a result is found: in an argument or, if that is None, in what the operator returns."""
+class ResultKey(NamedTuple):
+    """The location of a result: the argument that receives it, or the return value if `argument` is None."""
 
     argument: str | None
     position: int | None
@@ -33,7 +33,7 @@ class Address(NamedTuple):
         return "the result" if self.position is None else f"output {self.position + 1}"
 
 
-Results = dict[Address, Tensor]
+Results = dict[ResultKey, Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,9 +41,9 @@ class CopiedCall:
     operator: Any
     traits: Traits
     arguments: Mapping[str, Any]
-    """By name. Each tensor is a `Specimen`."""
-    positional: int
-    shrunk: bool = False
+    """The arguments are keyed by name, and each tensor is replaced by a `HostTensor`."""
+    positional: int  # This many of the arguments are passed by position.
+    shrunk: bool = False  # The tensors are only slices of the real call's tensors.
 
     @classmethod
     def of(cls, operator: Any, traits: Traits, arguments: Mapping[str, Any], positional: int) -> CopiedCall:
@@ -58,22 +58,22 @@ class CopiedCall:
 
     @property
     def devices(self) -> list[torch.device]:
-        """Of its tensors, and then of its result. A number on the host goes with any device."""
+        """Return the devices of the inputs and then of the result. A CPU scalar is ignored beside other tensors."""
         tensors = [each for each in self.specimens if each.values.ndim or each.device != HOST] or self.specimens
-        places = [each.device for each in (tensors[::-1] if self.traits.name == "copy_" else tensors)]
-        places += [item for item in self.arguments.values() if isinstance(item, torch.device)]
-        return list({(place.type, place.index or 0): place for place in places}.values()) or [HOST]
+        devices = [each.device for each in (tensors[::-1] if self.traits.name == "copy_" else tensors)]
+        devices += [item for item in self.arguments.values() if isinstance(item, torch.device)]
+        return list({(device.type, device.index or 0): device for device in devices}.values()) or [HOST]
 
     @property
     def dtype(self) -> torch.dtype:
-        """The coarsest that it computes with."""
+        """Return the least precise dtype that the call computes with."""
         dtypes = [each.values.dtype for each in self.specimens]
         dtypes += [item for item in self.arguments.values() if isinstance(item, torch.dtype)]
         floats = [dtype for dtype in dtypes if dtype in FLOATS]
         return max(floats, key=lambda dtype: torch.finfo(dtype).eps) if floats else next(iter(dtypes), torch.float32)
 
     def before(self) -> Results:
-        """What its destinations hold."""
+        """Return the values that the call's destinations hold before it runs."""
         return {address: each.values for address, each in _written(self.traits, self.arguments, HostTensor)}
 
     def replaced(self, /, **arguments: Any) -> CopiedCall:
@@ -93,54 +93,54 @@ class CopiedCall:
         def is_narrower(other: object) -> bool:
             return isinstance(other, torch.dtype) and other in FLOATS and other.itemsize < dtype.itemsize
 
-        wide = self.varied(lambda each: each.holding(each.values.to(dtype)) if is_narrower(each.values.dtype) else each)
+        wide = self.varied(lambda x: x.with_values(x.values.to(dtype)) if is_narrower(x.values.dtype) else x)
         options: dict[str, Any] = {name: dtype for name, item in self.arguments.items() if is_narrower(item)}
         return wide.replaced(**options, **({"half_to_float": False} if "half_to_float" in self.arguments else {}))
 
     def split(self, given: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """Into positional and keyword arguments."""
+        """Split the given arguments into positional and keyword arguments."""
         pairs = list(given.items())
         return [value for _, value in pairs[: self.positional]], dict(pairs[self.positional :])
 
     def run(self, formula: Formula | None = None) -> Results | None:
-        """None if the operator refuses these arguments, or memory is short."""
+        """Run the operator, or `formula`, on fresh tensors. Return None if it rejects them or memory runs out."""
         try:
             given = map_items(lambda _, item: item.make() if isinstance(item, HostTensor) else item, self.arguments)
             args, kwargs = self.split(given)
             returned = self.operator(*args, **kwargs) if formula is None else formula(self.operator, *args, **kwargs)
-            return self.results(given, returned, own=True)
+            return self.results(given, returned, fresh=True)
         except (*REFUSALS, MemoryError):
             return None
 
-    def results(self, arguments: Mapping[str, Any], returned: Any, *, own: bool = False) -> Results:
-        """Copies on the host of all that a call with these arguments has computed. Our `own` may need no copying."""
+    def results(self, arguments: Mapping[str, Any], returned: Any, *, fresh: bool = False) -> Results:
+        """Return CPU copies of the call's results. With `fresh`, the tensors are the audit's and may need no copy."""
         found = dict(result_tensors(self.traits, arguments, returned))
         if arguments.get("non_blocking"):
             for device in self.devices:
                 if device != HOST:
-                    torch.empty(1, device=device).to(HOST)  # Waits for the stream.
-        own = own and self.traits.ours  # An extension may write to its result again.
+                    torch.empty(1, device=device).to(HOST)  # This blocking copy waits for the stream.
+        fresh = fresh and self.traits.ours  # An extension may write to its result again.
         return {
-            address: tensor if own and host_tensors.is_as_read(tensor) else host_tensors.read(tensor)
+            address: tensor if fresh and host_tensors.is_host_copy(tensor) else host_tensors.read(tensor)
             for address, tensor in found.items()
         }
 
 
-def result_tensors(traits: Traits, arguments: Mapping[str, Any], returned: Any) -> Iterator[tuple[Address, Tensor]]:
+def result_tensors(traits: Traits, arguments: Mapping[str, Any], returned: Any) -> Iterator[tuple[ResultKey, Tensor]]:
     several = isinstance(returned, list | tuple)
     for position, item in enumerate((list(returned) if several else [returned])[: traits.results]):
         if isinstance(item, Tensor) and host_tensors.can_copy(item):
-            yield Address(None, position if several else None), item
+            yield ResultKey(None, position if several else None), item
     yield from _written(traits, arguments, Tensor)
 
 
-def _written(traits: Traits, arguments: Mapping[str, Any], kind: type) -> Iterator[tuple[Address, Any]]:
+def _written(traits: Traits, arguments: Mapping[str, Any], kind: type) -> Iterator[tuple[ResultKey, Any]]:
     for name in traits.written:
         value = arguments.get(name)
         if isinstance(value, kind):
-            yield Address(name, None), value
+            yield ResultKey(name, None), value
         elif isinstance(value, list | tuple):
-            yield from ((Address(name, position), item) for position, item in enumerate(value))
+            yield from ((ResultKey(name, position), item) for position, item in enumerate(value))
 
 
 def by_name(traits: Traits, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -148,7 +148,7 @@ def by_name(traits: Traits, args: tuple[Any, ...], kwargs: Mapping[str, Any]) ->
 
 
 def items_of(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Each argument, with the items of a list one by one."""
+    """Yield the name and value of each argument. The items of a list are yielded one by one."""
     for name, value in arguments.items():
         if type(value) in (list, tuple):
             yield from ((name, item) for item in value)

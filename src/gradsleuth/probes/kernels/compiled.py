@@ -10,6 +10,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,78 +30,78 @@ from gradsleuth.probes.kernels.calls import REFUSALS
 from gradsleuth.probes.kernels.host_tensors import FLOATS, HOST
 from gradsleuth.probes.kernels.references import MARGIN, NEGLIGIBLE
 
-CALLS = 3  # Of each graph. A layer that starts at zero hides the first.
-STRIKES = 2  # One mismatch may be a tie that rounding has broken the other way.
-ERROR = 0.05  # Of the eager result's norm. Fusion changes the rounding by far less.
-MAX_BYTES = 128 << 20  # Of a graph's tensors, all of which an eager backward keeps.
+AUDITED_CALLS = 3  # Each graph is audited this often, since a layer that starts at zero hides a fault at first.
+MIN_MISMATCHES = 2  # A single mismatch may be a tie that rounding has broken the other way.
+TOLERANCE = 0.05  # A smaller error, as a fraction of the eager result's norm, passes. Fusion causes far less.
+MAX_BYTES = 128 << 20  # This limits the size of a graph's tensors, all of which an eager backward pass keeps.
 
 Compute = Callable[[list[Any]], Sequence[Any]]
 
 
-class _Obstacle(Exception):
-    pass
+class _CannotAudit(Exception):
+    """The compiled region cannot be audited. The message gives the reason to the user."""
 
 
 class RegionAudit:
+    """Audits the first calls of one compiled region."""
+
     def __init__(
         self, region: Region, emit: Callable[[Fact], None], boundary: ErrorBoundary, *, may_rerun: bool
     ) -> None:
         self._region, self._emit, self._boundary, self._may_rerun = region, emit, boundary, may_rerun
         self._calls = 0
-        self._strikes: Counter[str] = Counter()
+        self._mismatches: Counter[bool] = Counter()  # The key is True for gradients and False for outputs.
 
     def enter(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
-        if self._calls >= CALLS:
-            return None
-        if not (values.is_real_run() and interceptor.can_start()):
+        if self._calls >= AUDITED_CALLS or not (values.is_real_run() and interceptor.can_start()):
             return None
         self._calls += 1
-        with self._obstacles():
-            self._admit(args)
-            return _Call(self, self._region, args).leave
+        with self._reporting_skips():
+            self._check_auditable(args)
+            return _CompiledCall(self, self._region, args).leave
         return None
 
-    def compare(self, call: _Call, compute: Compute, found: dict[int, Tensor], *, gradients: bool) -> None:
-        with self._obstacles():
+    def compare(self, call: _CompiledCall, compute: Compute, found: dict[int, Tensor], *, gradients: bool) -> None:
+        with self._reporting_skips():
             with isolated():
-                worst = call.worst(compute, found)
+                worst = call.worst_result(compute, found)
             if worst is None:
                 return
             position, error, rounding = worst
             name, site = self._region.input(position) if gradients else ("", self._region.site_of_output(position))
             what = f"the gradient of {name}" if gradients else f"output {position + 1}"
-            self._strikes[str(gradients)] += 1
-            # Wrong outputs make wrong gradients.
-            if self._strikes[str(gradients)] == STRIKES and not (gradients and self._strikes[str(False)]):
+            self._mismatches[gradients] += 1
+            # Wrong gradients are not reported after a wrong output, which would explain them.
+            if self._mismatches[gradients] == MIN_MISMATCHES and not (gradients and self._mismatches[False]):
                 self._emit(RegionMismatch(site, call.site, self._region.backend, what, error, rounding))
 
     def hook(self, register: Callable[[Any], object], function: Callable[..., None]) -> None:
         register(functools.partial(self._boundary.run, function))
 
-    def _admit(self, args: list[Any]) -> None:
+    def _check_auditable(self, args: list[Any]) -> None:
         region = self._region
         if region.stateful:
-            raise _Obstacle(f"it calls {region.stateful}, which must not run twice")
+            raise _CannotAudit(f"it calls {region.stateful}, which must not run twice")
         if region.foreign and not self._may_rerun:
-            raise _Obstacle(f"{region.foreign} would run again, which takes --audit compiled")
+            raise _CannotAudit(f"the check would run {region.foreign} again; pass --audit compiled to allow that")
         if region.size > MAX_BYTES and not self._may_rerun:
-            raise _Obstacle(f"its tensors exceed {MAX_BYTES >> 20} MB, which takes --audit compiled")
+            raise _CannotAudit(f"its tensors exceed {MAX_BYTES >> 20} MB; pass --audit compiled to check it anyway")
         with values.unobserved():
             if not all(host_tensors.can_copy(a) if isinstance(a, Tensor) else isinstance(a, int | float) for a in args):
-                raise _Obstacle("its inputs cannot be copied")
+                raise _CannotAudit("its inputs cannot be copied")
 
     @contextlib.contextmanager
-    def _obstacles(self) -> Iterator[None]:
+    def _reporting_skips(self) -> Iterator[None]:
         try:
             yield
-        except _Obstacle as skip_reason:
-            self._calls, site = CALLS, self._region.site
-            name = f"the compiled region at line {site.line}" if site is not None else "a compiled region"
+        except _CannotAudit as skip_reason:
+            self._calls, site = AUDITED_CALLS, self._region.site
+            name = f"the compiled region at {Path(site.file).name}:{site.line}" if site else "a compiled region"
             self._emit(Unaudited(name, str(skip_reason), compiled=True))
 
 
-class _Call:
-    """One call of a compiled graph, from before it runs until its backward has."""
+class _CompiledCall:
+    """One call of a compiled graph, tracked from just before its forward pass to the end of its backward pass."""
 
     def __init__(self, audit: RegionAudit, region: Region, args: list[Any]) -> None:
         self.site = user_site()
@@ -115,9 +116,9 @@ class _Call:
             self._aliased = len({tensor.untyped_storage().data_ptr() for tensor in tensors}) < len(tensors)
             self._inputs = [each.detach().clone() if isinstance(each, Tensor) else each for each in args]
         kinds = {device.type for device in self._devices if torch.amp.is_autocast_available(device.type)}
-        self._casts = {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
+        self._autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
         self._epsilon = max(operators.reduced_precision({device.type for device in self._devices}), region.epsilon)
-        self._seeds: dict[int, Tensor] = {}
+        self._grad_outputs: dict[int, Tensor] = {}
 
     def leave(self, returned: Any) -> None:
         edges, self._edges = self._edges, {}
@@ -130,7 +131,7 @@ class _Call:
         self._audit.compare(self, self._forward, outputs, gradients=False)
         ends = {at: edge for at, output in outputs.items() if (edge := graph.edge_of(output)) is not None}
         nodes = {node for node, _ in ends.values()}
-        # Any other backward is made of ordinary operators, which are audited as such.
+        # Any other backward pass consists of ordinary operators, which are audited one by one.
         if len(nodes) == 1 and type(node := nodes.pop()).__name__ == "CompiledFunctionBackward" and graph.may_hook():
             onward = list(node.next_functions)
             starts = {at: onward.index(edge) for at, edge in edges.items() if edge and onward.count(edge) == 1}
@@ -138,48 +139,48 @@ class _Call:
             self._audit.hook(node.register_prehook, functools.partial(self._backward_begins, numbers))
             self._audit.hook(node.register_hook, functools.partial(self._backward_ends, starts))
 
-    def worst(self, compute: Compute, found: dict[int, Tensor]) -> tuple[int, float, float] | None:
-        """The position of the result that is furthest off, if that is beyond rounding, with both figures."""
-        expected = self._eagerly(compute, 0)
+    def worst_result(self, compute: Compute, found: dict[int, Tensor]) -> tuple[int, float, float] | None:
+        """Return the position, error and expected rounding of the worst result, or None if rounding explains all."""
+        expected = self._run_eagerly(compute, 0)
         errors = {at: _error(result, expected[at]) for at, result in found.items()}
-        if max(errors.values(), default=0) < ERROR:
+        if max(errors.values(), default=0) < TOLERANCE:
             return None
-        jittered = [self._eagerly(compute, size) for size in (self._epsilon, -self._epsilon)]
+        jittered = [self._run_eagerly(compute, size) for size in (self._epsilon, -self._epsilon)]
         rounding = {at: max(self._epsilon, *(_error(each[at], expected[at]) for each in jittered)) for at in errors}
-        wrong = [at for at, error in errors.items() if error > max(ERROR, MARGIN * rounding[at])]
+        wrong = [at for at, error in errors.items() if error > max(TOLERANCE, MARGIN * rounding[at])]
         at = max(wrong, key=errors.__getitem__, default=None)
         return None if at is None else (at, errors[at], rounding[at])
 
     def _backward_begins(self, numbers: dict[int, int], incoming: Sequence[Tensor | None]) -> None:
         with isolated():
             given = {at: incoming[number] for number, at in numbers.items()} if self._inputs else {}
-            self._seeds = {at: seed.detach().clone() for at, seed in given.items() if seed is not None}
+            self._grad_outputs = {at: grad.detach().clone() for at, grad in given.items() if grad is not None}
 
     def _backward_ends(self, starts: dict[int, int], outgoing: Sequence[Tensor | None], _: object) -> None:
         found = {at: gradient for at, number in starts.items() if (gradient := outgoing[number]) is not None}
-        if self._seeds and found:
+        if self._grad_outputs and found:
             self._audit.compare(self, functools.partial(self._backward, list(found)), found, gradients=True)
-        self._inputs, self._seeds = [], {}
+        self._inputs, self._grad_outputs = [], {}
 
     def _forward(self, inputs: list[Any]) -> list[Any]:
         with contextlib.ExitStack() as stack, torch.set_grad_enabled(self._grad_enabled):
-            for kind, dtype in self._casts.items():
+            for kind, dtype in self._autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
             outputs = self._region.run_eagerly(inputs)
         if self._aliased and any(isinstance(each, Tensor) and each._version for each in inputs):
-            raise _Obstacle("it writes to inputs that share memory")
+            raise _CannotAudit("it writes to inputs that share memory")
         return outputs
 
     def _backward(self, wanted: list[int], inputs: list[Any]) -> list[Any]:
         leaves = {at: inputs[at].requires_grad_() for at in wanted}
         outputs = self._forward(inputs)
-        seeds = {at: seed for at, seed in self._seeds.items() if outputs[at].requires_grad}
+        grad_outputs = {at: gradient for at, gradient in self._grad_outputs.items() if outputs[at].requires_grad}
         found = torch.autograd.grad(
-            [outputs[at] for at in seeds], [*leaves.values()], [*seeds.values()], allow_unused=True
+            [outputs[at] for at in grad_outputs], [*leaves.values()], [*grad_outputs.values()], allow_unused=True
         )
         return [dict(zip(leaves, found, strict=True)).get(at) for at in range(len(inputs))]
 
-    def _eagerly(self, compute: Compute, jitter: float) -> Sequence[Any]:
+    def _run_eagerly(self, compute: Compute, jitter: float) -> Sequence[Any]:
         generator = torch.Generator().manual_seed(0)
 
         def copy(item: Any) -> Any:
@@ -192,18 +193,19 @@ class _Call:
             try:
                 results = compute([copy(item) for item in self._inputs])
             except (*REFUSALS, MemoryError) as error:
-                raise _Obstacle(f"its graph does not run eagerly: {type(error).__name__}") from error
+                raise _CannotAudit(f"its graph does not run eagerly: {type(error).__name__}") from error
             if have_moved():
-                raise _Obstacle("it draws random numbers, which a compiler draws in its own way")
+                raise _CannotAudit("it draws random numbers, which differ between compiled and eager code")
         return results
 
 
 def _error(got: Any, expected: Any) -> float:
+    """Return the norm of the difference as a fraction of the norm of `expected`, or 0 if they are not comparable."""
     if not (isinstance(got, Tensor) and isinstance(expected, Tensor)) or got.shape != expected.shape:
         return 0.0
     if expected.dtype not in FLOATS or not host_tensors.can_copy(got) or not host_tensors.can_copy(expected):
         return 0.0
     got, expected = host_tensors.read(got).double(), host_tensors.read(expected).double()
-    sound = expected.isfinite()
-    error = float((got - expected)[sound].norm()) / (float(expected[sound].norm()) + NEGLIGIBLE)
+    finite = expected.isfinite()
+    error = float((got - expected)[finite].norm()) / (float(expected[finite].norm()) + NEGLIGIBLE)
     return math.inf if math.isnan(error) else error

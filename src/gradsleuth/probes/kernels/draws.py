@@ -1,4 +1,4 @@
-"""A random fill has no reference, but it must write to its destination."""
+"""Check that a random fill, such as `normal_()`, writes to its destination. Its values have no reference."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from gradsleuth.probes.kernels.calls import CopiedCall, Results
 from gradsleuth.probes.kernels.host_tensors import FLOATS, HOST, dtype_name
 from gradsleuth.probes.kernels.references import MIN_UNWRITTEN
 
-MARK = -77.0  # Filled in beforehand. Every dtype holds it, and no draw is likely to give it.
+SENTINEL = -77.0  # The destination is filled with this first. Every dtype holds it, and a draw is unlikely to.
 
 
 def examine(call: CopiedCall, results: Results) -> KernelMismatch | None:
@@ -19,11 +19,11 @@ def examine(call: CopiedCall, results: Results) -> KernelMismatch | None:
         return None
     if 2 * int(((results[address] == before) | results[address].isnan()).sum()) < before.numel():
         return None
-    marked = call.replaced(self=destination.holding(torch.full_like(before, MARK)), generator=_generator(call))
-    as_it_was, contiguous = marked.run(), marked.contiguous().run()
-    if as_it_was is None or contiguous is None or (contiguous[address] == MARK).any():
+    marked = call.replaced(self=destination.with_values(torch.full_like(before, SENTINEL)), generator=_generator(call))
+    strided, contiguous = marked.run(), marked.contiguous().run()
+    if strided is None or contiguous is None or (contiguous[address] == SENTINEL).any():
         return None
-    unwritten = as_it_was[address] == MARK
+    unwritten = strided[address] == SENTINEL
     if not unwritten.any():
         return None
     return KernelMismatch(
@@ -34,7 +34,7 @@ def examine(call: CopiedCall, results: Results) -> KernelMismatch | None:
         Symptom.UNWRITTEN,
         int(unwritten.sum()),
         before.numel(),
-        MARK,
+        SENTINEL,
         float(contiguous[address][unwritten][0]),
         "the same draw into a contiguous tensor",
         proved=True,
@@ -43,8 +43,8 @@ def examine(call: CopiedCall, results: Results) -> KernelMismatch | None:
 
 
 def _generator(call: CopiedCall) -> torch.Generator:
-    """Our own, so that the program's random stream stays as it is."""
+    """Return a private generator, so that the program's random stream is not disturbed."""
     try:
         return torch.Generator(call.devices[0])
-    except RuntimeError:  # A backend without generators of its own.
+    except RuntimeError:  # The backend has no generators of its own.
         return torch.Generator(HOST)

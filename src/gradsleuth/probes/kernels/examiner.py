@@ -1,4 +1,4 @@
-"""Copy a call before it runs, and judge it afterwards. A run and the sweep both go through here."""
+"""Copy an operator call before it runs, and judge its result afterwards. Both the auditor and the sweep use this."""
 
 from __future__ import annotations
 
@@ -13,30 +13,29 @@ from gradsleuth.probes.kernels.calls import CopiedCall, Results, result_tensors
 from gradsleuth.probes.kernels.op_calls import OpCall
 from gradsleuth.probes.kernels.reproducers import Reproducer
 
-THRIFT = 4
+THRIFT_DIVISOR = 4  # A thrifty examination divides the limit on elements by this, if the call can be shrunk.
 
 
 @dataclass(frozen=True)
 class Fault:
     mismatch: KernelMismatch
     reproducer: Callable[[bool], Reproducer]
-    """It costs as much again as the verdict, so it is made on demand. Tell it whether the values are private."""
-    item: int = 0
-    """Of the call's lists."""
+    """This builds the reproducer, which is as slow as the check. Its argument says if the values are the user's."""
+    item: int = 0  # For a foreach or fused operator, this is the position of the faulty tensor in the lists.
 
 
 class Examination:
-    """Make one before the call, and conclude it after. Both only inside `isolated()`."""
+    """The check of one call. Create it before the call and conclude it afterwards, both inside `isolated()`."""
 
-    def __init__(self, sighting: OpCall, most: int, *, thrifty: bool = False) -> None:
-        """`most` is the number of elements that may be copied. A `thrifty` one cuts down even a call that fits."""
-        self._sighting, self._most = sighting, most
-        given = (sighting.operator, sighting.traits, sighting.arguments, sighting.positional)
-        elements = shrinking.elements(sighting.arguments)
-        corner = shrinking.corner(*given, most) if elements > (most // THRIFT if thrifty else most) else None
-        self.call = corner or (CopiedCall.of(*given) if elements <= most else None)
-        self.concluded = False
-        """The result was compared with a reference."""
+    def __init__(self, op_call: OpCall, max_elements: int, *, thrifty: bool = False) -> None:
+        """Copy at most `max_elements` elements. With `thrifty`, shrink a large call even if it would fit."""
+        self._op_call, self._max_elements = op_call, max_elements
+        given = (op_call.operator, op_call.traits, op_call.arguments, op_call.positional)
+        elements = shrinking.elements(op_call.arguments)
+        limit = max_elements // THRIFT_DIVISOR if thrifty else max_elements
+        shrunk = shrinking.shrink(*given, max_elements) if elements > limit else None
+        self.call = shrunk or (CopiedCall.of(*given) if elements <= max_elements else None)
+        self.concluded = False  # This becomes True once the result has been compared with a reference.
 
     def conclude(self, returned: Any) -> Fault | None:
         results = self._results(returned)
@@ -45,36 +44,36 @@ class Examination:
             return None
         if call.traits.random_fill:
             self.concluded, unwritten = True, draws.examine(call, results)
-            return None if unwritten is None else Fault(unwritten, lambda _: reproducers.of_fill(call))
-        overlaps = self._sighting.overlaps()
-        undisturbed = not call.shrunk and (overlaps or len(call.devices) > 1) and self._sighting.is_private()
+            return None if unwritten is None else Fault(unwritten, lambda _: reproducers.for_random_fill(call))
+        overlaps = self._op_call.overlaps()
+        is_undisturbed = not call.shrunk and (overlaps or len(call.devices) > 1) and self._op_call.is_private()
         try:
-            verdict = judge.examine(call, results, undisturbed=undisturbed, overlaps=overlaps)
+            verdict = judge.examine(call, results, undisturbed=is_undisturbed, overlaps=overlaps)
         except judge.NoReference:
             return None
         self.concluded = True
         if verdict is None:
             return None
-        reproducer = functools.partial(reproducers.of_verdict, verdict)
+        reproducer = functools.partial(reproducers.for_verdict, verdict)
         return Fault(verdict.mismatch, reproducer, verdict.flaw.address.position or 0)
 
     def differentiate(self) -> Fault | None:
         """Check autograd's gradient of each argument that needs one."""
         call = self.call
-        wanted = [name for name, item in self._sighting.arguments.items() if getattr(item, "requires_grad", False)]
+        wanted = [name for name, item in self._op_call.arguments.items() if getattr(item, "requires_grad", False)]
         if call is not None and wanted and slopes.applies_to(call):
             for name in wanted:
                 if (found := slopes.examine(call, name)) is not None:
-                    return Fault(found, functools.partial(reproducers.of_slope, call, name))
+                    return Fault(found, functools.partial(reproducers.for_gradient, call, name))
         return None
 
     def _results(self, returned: Any) -> Results | None:
-        sighting = self._sighting
+        op_call = self._op_call
         if self.call is None or self.call.shrunk:
             return None if self.call is None else self.call.run()
-        if sighting.items is not None and isinstance(returned, list | tuple) and returned:
-            returned = [returned[item] for item in sighting.items]
-        found = result_tensors(sighting.traits, sighting.arguments, returned)
-        if sum(tensor.numel() for _, tensor in found) > self._most:
+        if op_call.items is not None and isinstance(returned, list | tuple) and returned:
+            returned = [returned[item] for item in op_call.items]
+        found = result_tensors(op_call.traits, op_call.arguments, returned)
+        if sum(tensor.numel() for _, tensor in found) > self._max_elements:
             return None
-        return self.call.results(sighting.arguments, returned)
+        return self.call.results(op_call.arguments, returned)

@@ -1,4 +1,4 @@
-"""Audit custom operators and Functions. Their code runs again only if its real call was seen to have no effects."""
+"""Audit custom operators and Functions. Their code is run again only if the real call had no side effects."""
 
 from __future__ import annotations
 
@@ -24,28 +24,28 @@ from gradsleuth.probes.kernels.operators import Traits
 
 def sighting_of(call: FunctionInvocation) -> OpCall | None:
     traits = Traits(call.name, tuple(call.arguments), (), None, ours=False)
-    sighting = OpCall(call.again, traits, call.arguments, len(call.arguments), identity=call.method)
-    return sighting if sighting.is_plain() else None
+    op_call = OpCall(call.again, traits, call.arguments, len(call.arguments), identity=call.method)
+    return op_call if op_call.is_plain() else None
 
 
 class ExtensionCall:
-    """Make it just before the call, and conclude it at once after."""
+    """The check of one call of the user's own code. Create it just before the call, and conclude it just after."""
 
-    def __init__(self, sighting: OpCall, most: int, *, rerun: bool, may_rerun: bool) -> None:
-        """With `may_rerun`, the user has agreed to their code being run again whatever it does."""
+    def __init__(self, op_call: OpCall, max_elements: int, *, rerun: bool, may_rerun: bool) -> None:
+        """With `may_rerun`, the user has agreed that their code may be run again despite its side effects."""
         self.concluded = False
-        self._name, self._may_rerun = sighting.traits.name, may_rerun
+        self._name, self._may_rerun = op_call.traits.name, may_rerun
         self._effects: SideEffects | None = None
         with isolated():
-            self._rerun = rerun and sighting.has_odd_layout()
-            self._examination = Examination(sighting, most)
+            self._rerun = rerun and op_call.has_odd_layout()
+            self._examination = Examination(op_call, max_elements)
             self.copies = self._examination.call
             self._skip_reason = "its tensors are too large to copy" if self.copies is None else ""
             if _is_distributed():
-                self._skip_reason = "it may talk to other processes"
+                self._skip_reason = "it may communicate with other processes, so it is not run again"
             if self._rerun and not self._skip_reason:
-                others = (item for _, item in items_of(sighting.arguments) if not isinstance(item, Tensor))
-                self._effects = SideEffects(others, (tensor.device for tensor in sighting.tensors))
+                others = (item for _, item in items_of(op_call.arguments) if not isinstance(item, Tensor))
+                self._effects = SideEffects(others, (tensor.device for tensor in op_call.tensors))
         if self._effects is not None:
             self._effects.begin()
 
@@ -55,7 +55,7 @@ class ExtensionCall:
         if returned is FAILED or not self._rerun:
             return []
         if self._effects is None or (effect and not self._may_rerun):
-            return [Unaudited(self._name, self._skip_reason or f"{effect}, so running it again takes --audit compiled")]
+            return [Unaudited(self._name, self._skip_reason or f"{effect}; pass --audit compiled to rerun it anyway")]
         with isolated():
             fault = self._examination.conclude(returned)
         self.concluded = self._examination.concluded
@@ -65,5 +65,5 @@ class ExtensionCall:
 
 
 def _is_distributed() -> bool:
-    """A collective that one rank repeats would hang them all, and compiled code can start one unseen."""
+    """Return whether other ranks may exist. Compiled code can hide a collective, and repeating it would hang them."""
     return "horovod" in sys.modules or (torch.distributed.is_available() and torch.distributed.is_initialized())

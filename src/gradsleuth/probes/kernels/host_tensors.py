@@ -1,4 +1,4 @@
-"""A copy of a tensor on the host, from which it can be made again in any layout, dtype or place."""
+"""A CPU copy of a tensor, from which the tensor can be rebuilt in any layout and dtype, and on any device."""
 
 from __future__ import annotations
 
@@ -14,15 +14,14 @@ from gradsleuth.facts.kernels import KernelOperand, Layout, contiguous_strides, 
 
 HOST = torch.device("cpu")
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-SLACK = 4096  # Elements around and between a tensor's own that are copied without a thought.
+SPARE_ELEMENTS = 4096  # This many unused elements around and between a tensor's own are always cheap to copy.
 
 _DTYPES = (*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class HostTensor:
-    values: Tensor
-    """Contiguous, and on the host."""
+    values: Tensor  # The values are contiguous and on the CPU. The next three fields describe the rebuilt tensor.
     strides: tuple[int, ...]
     offset: int
     device: torch.device
@@ -31,10 +30,10 @@ class HostTensor:
     @classmethod
     def of(cls, tensor: Tensor, original: KernelOperand) -> HostTensor:
         strides, offset = tensor.stride(), int(tensor.storage_offset())
-        if not _is_modest(_span(tensor.shape, strides), tensor.numel()):
+        if not _is_cheap_to_copy(_span(tensor.shape, strides), tensor.numel()):
             strides = _compacted(tensor.shape, strides, gaps=original.layout is Layout.SLICED)
         # A large offset keeps its alignment, which is all that a kernel can depend on.
-        offset = offset if offset < SLACK else SLACK + offset % 256
+        offset = offset if offset < SPARE_ELEMENTS else SPARE_ELEMENTS + offset % 256
         return cls(read(tensor), strides, offset, tensor.device, original)
 
     @property
@@ -45,15 +44,15 @@ class HostTensor:
         return dataclasses.replace(self, strides=contiguous_strides(self.values.shape), offset=0)
 
     def compacted(self) -> HostTensor:
-        """For a corner of a tensor: the layout that the whole has, at this size."""
+        """Return a copy whose strides are scaled down to its shape. This gives a slice the whole tensor's layout."""
         strides = _compacted(self.values.shape, self.strides, gaps=self.original.layout is Layout.SLICED)
         return dataclasses.replace(self, strides=strides)
 
-    def holding(self, new: Tensor) -> HostTensor:
+    def with_values(self, new: Tensor) -> HostTensor:
         return dataclasses.replace(self, values=new)
 
     def memory(self) -> Tensor:
-        """Its storage. There is room for a kernel that ignores the strides."""
+        """Return the tensor's storage as a flat tensor, with enough room for a kernel that ignores the strides."""
         shape = self.values.shape
         memory = self.values.new_zeros(self.offset + max(_span(shape, self.strides), self.values.numel()))
         once = tuple(slice(None) if stride else slice(1) for stride in self.strides)
@@ -80,19 +79,19 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def read(tensor: Tensor) -> Tensor:
-    """Its values on the host. A device only hands over a stretch of memory, since its strided copies are on trial."""
+    """Return a contiguous CPU copy. Devices transfer flat memory, as their strided copies are also under test."""
     tensor = tensor.detach()
     if not tensor.is_cpu and tensor.numel():
         shape, strides, offset = tensor.shape, tensor.stride(), int(tensor.storage_offset())
         span = _span(shape, strides)
-        if _is_modest(offset + span, tensor.numel()):
+        if _is_cheap_to_copy(offset + span, tensor.numel()):
             tensor = tensor.as_strided((offset + span,), (1,), 0).to(HOST).as_strided(shape, strides, offset)
         else:
             tensor = tensor.clone(memory_format=torch.contiguous_format).to(HOST)
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=HOST).copy_(tensor)
 
 
-def is_as_read(tensor: Tensor) -> bool:
+def is_host_copy(tensor: Tensor) -> bool:
     return tensor.is_cpu and not tensor.requires_grad and tensor.stride() == contiguous_strides(tensor.shape)
 
 
@@ -100,12 +99,12 @@ def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-def _is_modest(span: int, elements: int) -> bool:
-    return span <= 4 * elements + SLACK
+def _is_cheap_to_copy(span: int, elements: int) -> bool:
+    return span <= 4 * elements + SPARE_ELEMENTS
 
 
 def _compacted(shape: Sequence[int], strides: Sequence[int], *, gaps: bool) -> tuple[int, ...]:
-    """Strides in the same order, with the least gap that keeps a sliced tensor sliced."""
+    """Return dense strides in the same order. With `gaps`, leave the smallest gaps that keep a tensor sliced."""
     result, reach = [0] * len(shape), 1
     for axis in sorted(range(len(shape)), key=lambda axis: (strides[axis], -axis)):
         if strides[axis]:

@@ -1,4 +1,4 @@
-"""A call that is about to run, and what can be told of it without copying anything."""
+"""An operator call that is about to run, and what can be known about it without copying its tensors."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gradsleuth.probes.kernels import formulas, host_tensors
 from gradsleuth.probes.kernels.calls import by_name, items_of
 from gradsleuth.probes.kernels.operators import Traits, traits_of
 
-_SMALL = 8  # An integer below this is an axis, a mode or a window's size. A larger one is a length.
+_SMALL_INTEGER = 8  # A smaller integer is taken for an axis, a mode or a window size, and any other for a length.
 
 
 @dataclass(frozen=True)
@@ -25,18 +25,18 @@ class OpCall:
     arguments: Mapping[str, Any]
     positional: int
     items: tuple[int, ...] | None = None
-    """The positions in the original's lists that this part of a call has."""
+    """For a part of a foreach or fused call, these are the positions of its tensors in the whole call's lists."""
     identity: object = None
-    """What is called, if `operator` is made anew each time."""
+    """This identifies the called function when `operator` is a new object on every call."""
 
     @classmethod
     def of(cls, operator: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> OpCall | None:
-        """None if it has nothing to check."""
+        """Return the call, or None if it has no result to check or its tensors cannot be copied."""
         traits = traits_of(operator)
         if traits is None:
             return None
-        sighting = cls(operator, traits, by_name(traits, args, kwargs), len(args))
-        return sighting if sighting.is_plain() else None
+        op_call = cls(operator, traits, by_name(traits, args, kwargs), len(args))
+        return op_call if op_call.is_plain() else None
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -48,7 +48,7 @@ class OpCall:
         return not special and all(map(host_tensors.can_copy, self.tensors))
 
     def parts(self) -> list[OpCall]:
-        """One for each tensor of its lists, or else itself."""
+        """Split a foreach or fused call into one call for each position in its lists. Any other call stays whole."""
         if not self.traits.listwise:
             return [self]
         count = max(len(value) for value in self.arguments.values() if isinstance(value, list))
@@ -62,7 +62,7 @@ class OpCall:
         return OpCall(self.operator, self.traits, arguments, self.positional, items)
 
     def kind(self) -> Hashable:
-        """The same for calls that take the same route through a kernel."""
+        """Return a key that is equal for calls that should take the same code path through a kernel."""
         return (
             self.identity or self.operator,
             self.overlaps(),
@@ -70,7 +70,7 @@ class OpCall:
         )
 
     def overlaps(self) -> bool:
-        """Whether a destination and a source are different views of one storage."""
+        """Return whether a destination and a source are different views of one storage."""
         if not self.traits.written or self.traits.listwise or not self.traits.ours:
             return False
         views = {
@@ -82,20 +82,20 @@ class OpCall:
         return any(storage in written for (storage, *_), name in views.items() if name not in self.traits.written)
 
     def is_private(self) -> bool:
-        """No other process can write to its tensors."""
+        """Return whether the call's tensors are safe from writes by other processes."""
         return not any(tensor.is_cpu and tensor.is_shared() for tensor in self.tensors)
 
     def has_odd_layout(self) -> bool:
         return any(_layout(tensor) is not Layout.CONTIGUOUS for tensor in self.tensors)
 
     def is_off_the_beaten_track(self) -> bool:
-        """Contiguous float32 on the CPU is what PyTorch's own tests cover best."""
+        """Return whether the call is anything but contiguous full precision on the CPU, which PyTorch tests best."""
         unusual = any(not t.is_cpu or (t.is_floating_point() and t.element_size() < 4) for t in self.tensors)
         moves = any(isinstance(item, torch.device) and item.type != "cpu" for item in self.arguments.values())
         return unusual or moves or self.has_odd_layout()
 
     def has_other_form(self) -> bool:
-        """Whether any reference would differ from the call itself."""
+        """Return whether a reference exists that differs from the call itself."""
         if self.traits.random_fill:
             return self.has_odd_layout()
         narrow = any(tensor.dtype is torch.float32 for tensor in self.tensors)
@@ -106,14 +106,13 @@ def _layout(tensor: Tensor) -> Layout:
     return layout_of(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
 
-def _kind(item: object) -> Hashable:
+def _kind(item: Any) -> Hashable:
     if isinstance(item, Tensor):
         singletons = tuple(size == 1 for size in item.shape)
         return item.dtype, item.device.type, _layout(item), singletons, item.numel().bit_length() // 3
     if isinstance(item, float):
         return item if item in (0.0, 1.0) else math.copysign(0.5, item)
     if isinstance(item, int):
-        return item if abs(item) < _SMALL else _SMALL
-    return (
-        item if isinstance(item, str | torch.dtype | torch.device | torch.memory_format | None) else type(item).__name__
-    )
+        return item if abs(item) < _SMALL_INTEGER else _SMALL_INTEGER
+    is_option = isinstance(item, str | torch.dtype | torch.device | torch.memory_format | None)
+    return item if is_option else type(item).__name__

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-# Their results are not a function of their arguments' values, or are one of many right answers.
+# The results of these operators do not depend on the arguments' values alone, or several results are right.
 _UNSPECIFIED = re.compile(
     r"empty|resize|^set_|as_strided|_local_scalar_dense|record_stream|pin_memory|is_pinned|_assert|_print|^lift|"
     r"_check_errors|^_?has_|^is_|^sym_|unique|^mode$|unpool|sparse|nested|quantize|_fake_quant|fused_moving_avg|fft|"
@@ -22,7 +22,7 @@ _NOT_COMPUTING = re.compile(
 _RANDOM_FILLS = frozenset(
     {"normal_", "uniform_", "bernoulli_", "exponential_", "random_", "log_normal_", "cauchy_", "geometric_"}
 )
-_SEEDED_WITHOUT_NEED = ("_scaled_dot_product_flash_attention_for_cpu", "mkldnn_rnn_layer")
+_TAGGED_RANDOM_BUT_CHECKABLE = ("_scaled_dot_product_flash_attention_for_cpu", "mkldnn_rnn_layer")
 _LISTWISE = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_")
 _ALSO_POINTWISE = re.compile(
     r"^_foreach_(?!norm|max$|powsum)|^_fused_(adam|sgd|adagrad)|^(copy_|_to_copy|fill_|zero_)$"
@@ -32,7 +32,7 @@ _SUMS = re.compile(r"sum|mean|add|put|norm|mm_?$|mv_?$|dot$|embedding|backward|a
 _SELECTORS = re.compile(
     r"^(arg(max|min)|max|min|topk|sort|kthvalue|(nan)?median|cum(max|min))$|max_pool\dd(_with_ind|$)"
 )
-# Beyond their first, the outputs of other forward operators are workspaces, whose meaning is the backend's.
+# Only these operators have several real results. The extra outputs of the others are backend workspaces.
 _SEVERAL_RESULTS = re.compile(
     r"backward|^_foreach_|^(var_mean|std_mean|aminmax|frexp)$|^native_(layer|group)_norm$|split"
 )
@@ -41,35 +41,31 @@ _RUNNING_STATISTICS = re.compile(r"^(native|cudnn|miopen)_batch_norm$")
 
 @dataclass(frozen=True, slots=True)
 class Traits:
+    """The properties of an operator that decide how its result is checked."""
+
     name: str
     arguments: tuple[str, ...]
     written: tuple[str, ...]
-    results: int | None
-    """How many of the tensors that it returns have a meaning. None for all."""
-    ours: bool = True
-    """It is PyTorch's own."""
+    results: int | None  # This many of the returned tensors are meaningful. None means all of them.
+    ours: bool = True  # The operator is PyTorch's own, and not an extension.
     pointwise: bool = False
-    listwise: bool = False
-    """It does the same to each tensor of its lists."""
-    multiplies: bool = False
-    """Settings such as TF32 lower its precision."""
+    listwise: bool = False  # The operator does the same to each tensor of its lists, as foreach operators do.
+    multiplies: bool = False  # The operator multiplies matrices, so settings such as TF32 lower its precision.
     sums: bool = False
-    selects: bool = False
-    """It returns indices into its first argument, which ties leave open."""
-    steps: bool = False
-    """It rounds coordinates, so a few elements may fall on either side."""
+    selects: bool = False  # The operator returns indices into its first argument, and a tie allows several.
+    rounds_coordinates: bool = False  # A few coordinates may be rounded to either side of a pixel's edge.
     random_fill: bool = False
 
 
 @functools.lru_cache(maxsize=4096)
 def traits_of(operator: Any) -> Traits | None:
-    """None for an operator that has no result to check."""
+    """Return the operator's traits, or None if it has no result to check."""
     if not isinstance(operator, torch._ops.OpOverload) or operator.is_view or torch.Tag.inplace_view in operator.tags:
         return None
     schema, name = operator._schema, operator._opname
     arguments = tuple(argument.name for argument in schema.arguments)
     written = tuple(a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write)
-    random = torch.Tag.nondeterministic_seeded in operator.tags and not name.startswith(_SEEDED_WITHOUT_NEED)
+    random = torch.Tag.nondeterministic_seeded in operator.tags and not name.startswith(_TAGGED_RANDOM_BUT_CHECKABLE)
     if operator.namespace != "aten":
         skipped = random or _NOT_COMPUTING.match(operator.namespace)
         return None if skipped else Traits(f"{operator.namespace}::{name}", arguments, written, None, ours=False)
@@ -78,7 +74,7 @@ def traits_of(operator: Any) -> Traits | None:
     selects = bool(_SELECTORS.search(name))
     results = None if selects or _SEVERAL_RESULTS.search(name) else 3 if name == "mkldnn_rnn_layer" else 1
     if any(each.alias_info is not None for each in schema.returns):
-        # It returns its destinations.
+        # The operator returns its destinations, which need to be checked only once.
         written, results = written[:results] if "self" not in written else written, 0
     if _RUNNING_STATISTICS.match(name):
         written += ("running_mean", "running_var")
@@ -93,17 +89,17 @@ def traits_of(operator: Any) -> Traits | None:
         multiplies=not pointwise and bool(_PRODUCTS.search(name)),
         sums=not pointwise and bool(_SUMS.search(name)),
         selects=selects,
-        steps="grid_sampler" in name or "nearest" in name,
+        rounds_coordinates="grid_sampler" in name or "nearest" in name,
         random_fill=random,
     )
 
 
 def reduced_precision(devices: set[str]) -> float:
-    """The epsilon that float32 products may have been computed with on these kinds of device, or 0."""
+    """Return the epsilon of float32 matrix products on these device types if it is coarser than usual, or else 0."""
     if devices - {"cpu"}:
         backends: Any = torch.backends.cudnn
         settings = [torch.backends.cuda.matmul, backends.conv, backends.rnn]
-        # Other accelerators lower the precision of products by settings of their own.
+        # Other accelerators have their own settings for reduced precision, so float16's precision is assumed.
         if devices - {"cpu", "cuda", "mps"}:
             return torch.finfo(torch.float16).eps
     else:

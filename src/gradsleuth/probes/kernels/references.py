@@ -1,4 +1,4 @@
-"""What a call should give, and how far rounding alone can take a result from that."""
+"""Compute what a call should return, and how far rounding alone can move a result away from that."""
 
 from __future__ import annotations
 
@@ -10,29 +10,31 @@ import torch
 from torch import Tensor
 
 from gradsleuth.probes.kernels import ambiguity, formulas, operators
-from gradsleuth.probes.kernels.calls import Address, CopiedCall, Formula, Results
+from gradsleuth.probes.kernels.calls import CopiedCall, Formula, ResultKey, Results
 from gradsleuth.probes.kernels.host_tensors import FLOATS, HOST, HostTensor, dtype_name
 
-MARGIN = 16  # Times the rounding that is expected. PyTorch's own operator samples need about 4.
-SIGNIFICANT = 0.01  # Of the largest result, or change. Fast approximations and Winograd convolutions stay below it.
-JITTER = 4  # Epsilons by which the inputs are moved: past any threshold that rounding could cross.
-JITTERS = 2  # Directions, each taken both ways.
-MIN_UNWRITTEN = 8  # Elements, and half of those that had to change.
-FLIPPED = 0.05  # The share of coordinates that bfloat16 may round across a pixel's edge.
-CANCELLED = 1e-12  # Of the inputs. It is zero but for float64's own rounding.
-PIECE = 1 << 15  # Elements of the first, rough comparison at a time, so that its copies stay small.
+MARGIN = 16  # An error must be this many times the expected rounding. PyTorch's own operator samples need about 4.
+# An error must exceed this fraction of the largest result, or of the largest in-place change. Fast approximations and
+# Winograd convolutions stay below it.
+MIN_ERROR = 0.01
+JITTER_EPSILONS = 4  # Inputs are moved by this many epsilons, which passes any threshold that rounding could.
+JITTER_DIRECTIONS = 2  # Inputs are moved both ways along this many random directions.
+MIN_UNWRITTEN = 8  # A write is lost if this many elements, and half of those that had to change, did not change.
+MAX_FLIPPED = 0.05  # bfloat16 may round this fraction of the coordinates across a pixel's edge.
+CANCELLED = 1e-12  # A result below this fraction of the inputs is zero, apart from float64's own rounding.
+CHUNK_SIZE = 1 << 15  # The quick comparison takes this many elements at a time, to keep its copies small.
 NEGLIGIBLE = 1e-15  # Squares underflow in float32 not far below this.
 
 
 @dataclass(frozen=True)
 class Flaw:
-    address: Address
+    """The elements of one result that differ from the reference by more than rounding."""
+
+    address: ResultKey
     got: Tensor
-    expected: Tensor
-    """Both in float64."""
-    wrong: Tensor
-    scale: float
-    """The largest magnitude expected or, in a destination, the largest change."""
+    expected: Tensor  # Both `got` and `expected` are in float64.
+    wrong: Tensor  # This mask marks the wrong elements.
+    scale: float  # This is the largest expected magnitude or, for a destination, the largest expected change.
     unwritten: bool
 
     @functools.cached_property
@@ -50,24 +52,26 @@ class Flaw:
 
 
 class Reference:
+    """The expected results of the `original` call, computed by running `call` or applying `formula` to it."""
+
     def __init__(self, original: CopiedCall, call: CopiedCall, formula: Formula | None, results: Results) -> None:
         self.original, self.call, self.formula = original, call, formula
-        self.results = ambiguity.settled(original, results)
+        self.results = ambiguity.indices_to_values(original, results)
         self._before = original.before()
         self._jittered: dict[str | None, list[Results]] = {}
         self._epsilon = torch.finfo(original.dtype).eps if original.dtype in FLOATS else 0.0
         if original.traits.multiplies and original.dtype is torch.float32:
             self._epsilon = max(self._epsilon, operators.reduced_precision({each.type for each in original.devices}))
-        # Long sums are accumulated in float32 at least, and their error grows as the root of their length.
+        # Long sums are accumulated in at least float32, and their error grows with the square root of their length.
         terms = 1 if original.traits.pointwise else max((each.values.numel() for each in call.specimens), default=1)
         self._accumulation = min(self._epsilon, torch.finfo(torch.float32).eps) * math.sqrt(terms)
 
     @classmethod
     def of(cls, original: CopiedCall, *, exact: bool = False) -> Reference | None:
-        """The most independent one that can be had. An `exact` result, such as a comparison's, keeps its dtype."""
+        """Return the most independent reference that runs. With `exact`, as for a comparison, dtypes are kept."""
         if not original.traits.ours:
-            plain, results = original.contiguous(), original.contiguous().run()
-            return None if results is None else cls(original, plain, None, results)
+            plain = original.contiguous()
+            return None if (results := plain.run()) is None else cls(original, plain, None, results)
         plain = original.on_host().contiguous()
         formula = formulas.find(original.operator)
         wide = [] if exact else [plain.widened(torch.float64)]
@@ -84,8 +88,8 @@ class Reference:
         return f"{source} on contiguous {dtype_name(self.call.dtype)} copies on the CPU"
 
     def flaw(self, results: Results | None, *, finite_only: bool = False) -> Flaw | None:
-        """The first result that is off by more than rounding."""
-        for address, result in ambiguity.settled(self.original, results or {}).items():
+        """Return the error of the first result that is off by more than rounding, or None if there is none."""
+        for address, result in ambiguity.indices_to_values(self.original, results or {}).items():
             expected = self.results.get(address)
             comparable = expected is not None and expected.shape == result.shape and result.numel()
             if comparable and (flaw := self._compare(address, result, finite_only)) is not None:
@@ -93,14 +97,14 @@ class Reference:
         return None
 
     def distance(self, results: Results | None, flaw: Flaw) -> float:
-        """How far other results are off where `flaw` is."""
-        result = ambiguity.settled(self.original, results or {}).get(flaw.address)
+        """Return the largest error of `results` at the elements that `flaw` marks as wrong."""
+        result = ambiguity.indices_to_values(self.original, results or {}).get(flaw.address)
         if result is None or result.shape != flaw.expected.shape:
             return math.inf
         return float((result.double() - flaw.expected)[flaw.wrong].abs().nan_to_num(math.inf, math.inf).max())
 
-    def _compare(self, address: Address, result: Tensor, finite_only: bool) -> Flaw | None:
-        if _plainly_agree(result, self.results[address], self._before.get(address)):
+    def _compare(self, address: ResultKey, result: Tensor, finite_only: bool) -> Flaw | None:
+        if _clearly_agree(result, self.results[address], self._before.get(address)):
             return None
         got, expected = result.double(), self.results[address].double()
         if torch.equal(got, expected):
@@ -111,96 +115,91 @@ class Reference:
             wrong = result != self.results[address]
             return Flaw(address, got, expected, wrong, 1.0, before is not None and torch.equal(got, before))
         limits = torch.finfo(result.dtype)
-        sound = expected.abs() < limits.max / 2
+        comparable = expected.abs() < limits.max / 2
         if finite_only:
-            sound &= got.isfinite()
-        expected, got = expected.masked_fill(~sound, 0), got.masked_fill(~sound, 0)
+            comparable &= got.isfinite()
+        expected, got = expected.masked_fill(~comparable, 0), got.masked_fill(~comparable, 0)
         errors = (got - expected).abs_().nan_to_num_(math.inf, math.inf)
         scale = largest = float(expected.abs().max())
         epsilon, least = max(self._epsilon, limits.eps), max(NEGLIGIBLE, limits.tiny / 4)
         floor = MARGIN * ((epsilon + self._accumulation) * largest + least)
-        kept = None
+        unchanged = None
         if before is not None:
-            change = (expected - before).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(~sound, 0)
-            scale, kept = min(largest, float(change.max())), (got == before) | (got.isnan() & before.isnan())
-            due = change > epsilon * before.abs().nan_to_num_(0, 0, 0) + 4 * least
-            stuck = due & kept
-            if stuck.sum() >= max(MIN_UNWRITTEN, int(due.sum()) / 2):
-                # Rounding in the other arguments must not account for the change that is missing.
-                stuck &= change > self._movement(address, spare=address.argument) * JITTER
-                if stuck.sum() >= max(MIN_UNWRITTEN, int(due.sum()) / 2):
-                    return Flaw(address, got, expected, stuck, scale, unwritten=True)
-        floor = max(floor, SIGNIFICANT * scale)
+            change = (expected - before).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(~comparable, 0)
+            scale, unchanged = min(largest, float(change.max())), (got == before) | (got.isnan() & before.isnan())
+            must_change = change > epsilon * before.abs().nan_to_num_(0, 0, 0) + 4 * least
+            unwritten = must_change & unchanged
+            if unwritten.sum() >= max(MIN_UNWRITTEN, int(must_change.sum()) / 2):
+                # Leave out the elements whose missing change could come from rounding in the other arguments.
+                unwritten &= change > self._sensitivity(address, fixed=address.argument) * JITTER_EPSILONS
+                if unwritten.sum() >= max(MIN_UNWRITTEN, int(must_change.sum()) / 2):
+                    return Flaw(address, got, expected, unwritten, scale, unwritten=True)
+        floor = max(floor, MIN_ERROR * scale)
         if float(errors.max()) <= floor:
             return None
-        if (
-            largest <= CANCELLED * self._largest_input
-        ):  # The result gives no scale, and may be zero whatever the inputs.
-            floor = max(floor, SIGNIFICANT * self._largest_input)
-        movement = self._movement(address)
+        if largest <= CANCELLED * self._largest_input:  # The result is zero, so the inputs must give the scale.
+            floor = max(floor, MIN_ERROR * self._largest_input)
+        movement = self._sensitivity(address)
         typical = float(movement.nan_to_num(0, 0).mean()) * (1 + self._accumulation / epsilon)
         wrong = errors > floor + MARGIN * (movement + typical)
-        if int(wrong.sum()) <= FLIPPED * wrong.numel() * self.original.traits.steps:
+        if int(wrong.sum()) <= MAX_FLIPPED * wrong.numel() * self.original.traits.rounds_coordinates:
             return None
-        return Flaw(address, got, expected, wrong, scale, kept is not None and bool(kept[wrong].all()))
+        return Flaw(address, got, expected, wrong, scale, unchanged is not None and bool(unchanged[wrong].all()))
 
     @functools.cached_property
     def _largest_input(self) -> float:
         written = self.original.traits.written
         inputs = (each.values for each in self.call.specimens if each.original.name not in written)
-        return max(
-            (float(x.nan_to_num(0, 0, 0).abs().max()) for x in inputs if x.dtype in FLOATS and x.numel()), default=0
-        )
+        return max((_magnitude(x.nan_to_num(0, 0, 0)) for x in inputs if x.dtype in FLOATS and x.numel()), default=0)
 
-    def _movement(self, address: Address, spare: str | None = None) -> Tensor:
-        """How much each element moves when the inputs, but for `spare`, are rounded differently."""
-        if spare not in self._jittered:
-            self._jittered[spare] = self._jitter(spare)
+    def _sensitivity(self, address: ResultKey, fixed: str | None = None) -> Tensor:
+        """Return how far each element moves when all inputs except the `fixed` one are rounded differently."""
+        if fixed not in self._jittered:
+            self._jittered[fixed] = self._jitter(fixed)
         expected = self.results[address].double()
         movement = torch.zeros_like(expected)
-        for results in self._jittered[spare]:
+        for results in self._jittered[fixed]:
             moved = results.get(address)
             if moved is None or moved.shape != expected.shape:
                 return movement.fill_(math.inf)
             movement = torch.maximum(movement, (moved.double() - expected).abs().nan_to_num(math.inf, math.inf))
-        return movement / JITTER
+        return movement / JITTER_EPSILONS
 
-    def _jitter(self, spare: str | None) -> list[Results]:
+    def _jitter(self, fixed: str | None) -> list[Results]:
         found = []
-        for direction in range(JITTERS):
-            for size in (JITTER * self._epsilon, -JITTER * self._epsilon):
-                call = self.call.varied(
-                    functools.partial(_jittered, torch.Generator().manual_seed(direction), size, spare)
-                )
-                found.append(ambiguity.settled(call, call.run(self.formula) or {}))
+        for direction in range(JITTER_DIRECTIONS):
+            for size in (JITTER_EPSILONS * self._epsilon, -JITTER_EPSILONS * self._epsilon):
+                generator = torch.Generator().manual_seed(direction)
+                call = self.call.varied(functools.partial(_jittered, generator, size, fixed))
+                found.append(ambiguity.indices_to_values(call, call.run(self.formula) or {}))
         return found
 
 
-def _plainly_agree(result: Tensor, expected: Tensor, before: Tensor | None) -> bool:
-    """A quick test that nearly every call passes. Whatever passes it would pass the full one."""
+def _clearly_agree(result: Tensor, expected: Tensor, before: Tensor | None) -> bool:
+    """Return True if the result passes a quick test, as nearly all do. It would then pass the full test too."""
     if result.dtype not in FLOATS or (before is not None and before.shape != result.shape):
         return False
-    pieces = [each.reshape(-1).split(PIECE) for each in (result, expected, *([] if before is None else [before]))]
+    chunks = [each.reshape(-1).split(CHUNK_SIZE) for each in (result, expected, *([] if before is None else [before]))]
     error = largest = change = 0.0
-    for got, wanted, *earlier in zip(*pieces, strict=True):
+    for got, wanted, *earlier in zip(*chunks, strict=True):
         wanted = wanted.double()
         sizes = [_magnitude(got - wanted), _magnitude(wanted), *(_magnitude(wanted - each) for each in earlier)]
         if not all(size < torch.finfo(result.dtype).max / 2 for size in sizes):
             return False
         if earlier and bool(((got == earlier[0]) & (wanted.to(got.dtype) != got)).any()):
-            return False  # It may have been left unwritten.
+            return False  # The destination may have been left unwritten.
         error, largest, change = max(error, sizes[0]), max(largest, sizes[1]), max(change, sizes[-1])
-    return error <= SIGNIFICANT * min(largest, change)
+    return error <= MIN_ERROR * min(largest, change)
 
 
 def _magnitude(tensor: Tensor) -> float:
     return float(tensor.abs().max())
 
 
-def _jittered(generator: torch.Generator, size: float, spare: str | None, specimen: HostTensor) -> HostTensor:
-    values = specimen.values
-    # A lone whole number is a count, such as an optimizer's step.
-    if values.dtype not in FLOATS or specimen.original.name == spare or (not values.ndim and not values.frac()):
-        return specimen
+def _jittered(generator: torch.Generator, size: float, fixed: str | None, tensor: HostTensor) -> HostTensor:
+    values = tensor.values
+    # A scalar that is a whole number is a count, such as an optimizer's step, and must stay exact.
+    if values.dtype not in FLOATS or tensor.original.name == fixed or (not values.ndim and not values.frac()):
+        return tensor
     signs = torch.randint(2, values.shape, generator=generator, device=HOST).double() * 2 - 1
-    return specimen.holding((values * (1 + size * signs)).to(values.dtype))
+    return tensor.with_values((values * (1 + size * signs)).to(values.dtype))

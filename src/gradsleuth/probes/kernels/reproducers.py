@@ -1,4 +1,4 @@
-"""Write a miscalculation up as a script that needs only torch."""
+"""Write a reproducer: a script that shows a kernel's fault and needs only torch."""
 
 from __future__ import annotations
 
@@ -15,91 +15,89 @@ import torch
 
 from gradsleuth.facts.kernels import Layout
 from gradsleuth.probes.kernels import draws, host_tensors, judge, slopes, templates
-from gradsleuth.probes.kernels.calls import Address, CopiedCall, Formula, by_name, map_items
+from gradsleuth.probes.kernels.calls import CopiedCall, Formula, ResultKey, by_name, map_items
 from gradsleuth.probes.kernels.host_tensors import FLOATS, HostTensor
 from gradsleuth.probes.kernels.judge import KernelVerdict
 
 T = TypeVar("T")
 
-LONGEST_LIST = 128  # Of the run's own values that are spelled out. More are compressed.
+MAX_LISTED_VALUES = 128  # A script lists up to this many of the run's own values for a tensor, and compresses more.
 
-# Any values within the range that the run used are valid for these. Offsets and lengths must agree with each other.
+# Any values in the run's range are valid for these arguments. Offsets and lengths, by contrast, must be consistent.
 _INDICES = ("index", "indices", "target", "mask", "condition")
 
 
 @dataclass(frozen=True)
 class Reproducer:
     text: str
-    own_values: tuple[str, ...] = ()
+    own_values: tuple[str, ...] = ()  # The script holds the user's data for these arguments.
 
 
-def of_verdict(verdict: KernelVerdict, private: bool) -> Reproducer:
-    """With as few of the run's own values as still show the same fault. They are `private` unless generated."""
+def for_verdict(verdict: KernelVerdict, private: bool) -> Reproducer:
+    """Reproduce the fault with as few of the run's values as possible. With `private`, warn about any that remain."""
 
     def same_fault(generated: CopiedCall) -> KernelVerdict | None:
         results = generated.run()
         found = None if results is None else judge.examine(generated, results)
-        remedies = [each and [trial.change for trial in each.mismatch.remedies[:1]] for each in (found, verdict)]
+        remedies = [each and [variant.change for variant in each.mismatch.remedies[:1]] for each in (found, verdict)]
         return found if remedies[0] == remedies[1] else None
 
     call = verdict.reference.original
-    found, kept = _least_kept(call, same_fault)
-    if found is None:  # Terms of one sign and size make a sum saturate.
-        steady = call.varied(lambda each: each.holding(_steady(each.values)) if each.values.dtype in FLOATS else each)
-        found, fewer = _least_kept(steady, same_fault)
-        call, kept = (call, kept) if found is None else (steady, fewer)
+    found, kept = _generate_values(call, same_fault)
+    if found is None:  # A sum saturates most readily when its terms have the same sign and similar sizes.
+        uniform = call.varied(lambda x: x.with_values(_similar_sizes(x.values)) if x.values.dtype in FLOATS else x)
+        found, fewer = _generate_values(uniform, same_fault)
+        call, kept = (call, kept) if found is None else (uniform, fewer)
     verdict = found or verdict
     reference, flaw = verdict.reference, verdict.flaw
     wide = reference.call.dtype
     formula = reference.formula
     ending = templates.COMPARISON.format(
         widened=f"tensor.to({wide}) if tensor.is_floating_point() else tensor" if wide != call.dtype else "tensor",
-        formulas="".join(f"\n{source}\n" for source in _sources(formula)),
+        formulas="".join(f"\n{source}\n" for source in _formula_sources(formula)),
         assignment="returned = " if flaw.address.argument is None else "",
         address=_address(call, flaw.address),
-        reference="OPERATOR"
-        if formula is None
-        else f"lambda *args, **kwargs: {formula.__name__}(OPERATOR, *args, **kwargs)",
+        reference=f"lambda *args, **kwargs: {formula.__name__}(OPERATOR, *args, **kwargs)" if formula else "OPERATOR",
         wrong=(templates.UNWRITTEN if flaw.unwritten else templates.BEYOND_ROUNDING).format(
             tolerance=_tolerance(verdict), epsilon=torch.finfo(call.dtype).eps if call.dtype in FLOATS else 0
         ),
     )
-    found_wrong = verdict.mismatch
-    title = f"{call.operator} is wrong in {found_wrong.dtype} on {' to '.join(found_wrong.devices)}."
-    title += "".join(f"\nIt is right {trial.change}." for trial in found_wrong.remedies)
+    mismatch = verdict.mismatch
+    title = f"{call.operator} is wrong in {mismatch.dtype} on {' to '.join(mismatch.devices)}."
+    title += "".join(f"\nIt is right {variant.change}." for variant in mismatch.remedies)
     own = tuple(sorted(kept)) if private else ()
     return Reproducer(_script(call, reference.call, kept, title, own, ending), own)
 
 
-def of_slope(call: CopiedCall, name: str, private: bool) -> Reproducer:
-    _, kept = _least_kept(call, lambda generated: slopes.examine(generated, name))
+def for_gradient(call: CopiedCall, name: str, private: bool) -> Reproducer:
+    _, kept = _generate_values(call, lambda generated: slopes.examine(generated, name))
     own = tuple(sorted(kept)) if private else ()
     ending = templates.SLOPES.format(
         source=inspect.getsource(slopes.slopes),
-        address=_address(call, Address(name, None)),
+        address=_address(call, ResultKey(name, None)),
         directions=slopes.DIRECTIONS,
         error=slopes.ERROR,
     )
-    title = f"The gradient of {call.operator} for {name} is not its slope."
+    title = f"The gradient of {call.operator} for {name} disagrees with finite differences."
     return Reproducer(_script(call, call.on_host().widened(torch.float64), kept, title, own, ending), own)
 
 
-def of_fill(call: CopiedCall) -> Reproducer:
+def for_random_fill(call: CopiedCall) -> Reproducer:
     destination = call.specimens[0]
-    call = call.replaced(self=destination.holding(torch.full_like(destination.values, draws.MARK)))
+    call = call.replaced(self=destination.with_values(torch.full_like(destination.values, draws.SENTINEL)))
     title = f"{call.operator} leaves a {destination.layout.value} tensor unwritten on {destination.device}."
-    return Reproducer(_script(call, call, (), title, (), templates.FILL.format(mark=draws.MARK)))
+    return Reproducer(_script(call, call, (), title, (), templates.FILL.format(mark=draws.SENTINEL)))
 
 
-def of_crash(call: CopiedCall) -> Reproducer:
-    """For a call of the sweep's, whose values are nobody's data."""
+def for_crash(call: CopiedCall) -> Reproducer:
+    """Reproduce a crash in the sweep. The sweep's values are nobody's data, so the script keeps them all."""
     names = {each.original.name for each in call.specimens}
-    title = f"{call.operator} ends its process on {call.devices[0]}."
+    title = f"{call.operator} crashes the process on {call.devices[0]}."
     return Reproducer(_script(call, call, names, title, (), templates.CRASH))
 
 
-def _least_kept(call: CopiedCall, shows: Callable[[CopiedCall], T | None]) -> tuple[T | None, set[str]]:
-    """What shows with generated values, and the arguments that must keep their own for it."""
+def _generate_values(call: CopiedCall, shows: Callable[[CopiedCall], T | None]) -> tuple[T | None, set[str]]:
+    """Return the fault that `shows` finds on generated values, and the arguments that must keep their real values."""
     needed = {each.original.name for each in call.specimens if not _can_generate(each)}
     integers = {each.original.name for each in call.specimens if each.values.dtype not in FLOATS}
     for kept in (needed, needed | integers):
@@ -108,25 +106,25 @@ def _least_kept(call: CopiedCall, shows: Callable[[CopiedCall], T | None]) -> tu
     return None, {each.original.name for each in call.specimens}
 
 
-def _steady(values: torch.Tensor) -> torch.Tensor:
+def _similar_sizes(values: torch.Tensor) -> torch.Tensor:
     sizes = values.abs().nan_to_num(0, 0)
     return sizes.clamp(min=sizes.max() / 2) if values.numel() else values
 
 
 def _as_scripted(call: CopiedCall, kept: Collection[str]) -> CopiedCall:
-    """With the very tensors that the script would make."""
+    """Return the call with exactly the tensors that its script would create."""
     scope: dict[str, Any] = {}
     exec(_script(call, call, kept, "", (), ""), scope)
     originals = iter(call.specimens)
 
-    def specimen(memory: torch.Tensor, shape: Any, strides: Any, offset: int, _: str) -> HostTensor:
-        return next(originals).holding(host_tensors.read(memory.as_strided(shape, strides, offset)))
+    def rebuild(memory: torch.Tensor, shape: Any, strides: Any, offset: int, _: str) -> HostTensor:
+        return next(originals).with_values(host_tensors.read(memory.as_strided(shape, strides, offset)))
 
-    return call.replaced(**by_name(call.traits, *scope["arguments"](specimen)))
+    return call.replaced(**by_name(call.traits, *scope["arguments"](rebuild)))
 
 
 def _tolerance(verdict: KernelVerdict) -> float:
-    """Below most of the errors that were seen, all of which lie beyond rounding."""
+    """Return a tolerance that is below most of the observed errors, all of which exceed rounding."""
     flaw = verdict.flaw
     typical = float(flaw.errors[flaw.wrong].median())
     return typical * (0.25 if flaw.unwritten else 0.75) if math.isfinite(typical) else flaw.scale
@@ -135,14 +133,14 @@ def _tolerance(verdict: KernelVerdict) -> float:
 def _script(
     call: CopiedCall, reference: CopiedCall, kept: Collection[str], title: str, own: Collection[str], ending: str
 ) -> str:
-    def spell(name: str, item: Any) -> str:
+    def as_source(name: str, item: Any) -> str:
         if not isinstance(item, HostTensor):
             return _constant(item)
         memory = _literal(item.memory()) if name in kept else _generated(item)
         return f"tensor({memory}, {tuple(item.values.shape)}, {item.strides}, {item.offset}, {str(item.device)!r})"
 
     lines = []
-    for position, (name, text) in enumerate(map_items(spell, call.arguments).items()):
+    for position, (name, text) in enumerate(map_items(as_source, call.arguments).items()):
         text = text if isinstance(text, str) else f"[{', '.join(text)}]"
         item, other = call.arguments[name], reference.arguments[name]
         if isinstance(item, torch.dtype | torch.device | bool) and item != other:
@@ -150,7 +148,7 @@ def _script(
         lines.append(f"        {text},  # {name}\n" if position < call.positional else f"        {name!r}: {text},\n")
     body = "".join(lines) + ending
     modules = [name for name in ("base64", "importlib", "itertools", "math", "zlib") if f"{name}." in body]
-    warning = f"IT HOLDS DATA FROM YOUR RUN: the values of {', '.join(own)}. Look before you share it."
+    warning = f"THIS SCRIPT HOLDS DATA FROM YOUR RUN: the values of {', '.join(own)}. Check them before you share it."
     head = templates.HEAD.format(
         title=title,
         version=torch.__version__,
@@ -163,24 +161,24 @@ def _script(
     return head + ending
 
 
-def _can_generate(specimen: HostTensor) -> bool:
-    values = specimen.values
+def _can_generate(tensor: HostTensor) -> bool:
+    values = tensor.values
     if values.dtype in FLOATS or not values.numel():
         return True
-    # A mask must keep its count, which it cannot where some of its memory is unused.
-    countable = values.dtype is not torch.bool or specimen.layout not in (Layout.SLICED, Layout.OVERLAPPING)
-    return specimen.original.name in _INDICES and countable and values.dtype is not torch.uint8
+    # A mask must keep its number of true elements, which is impossible if some of its memory is unused.
+    countable = values.dtype is not torch.bool or tensor.layout not in (Layout.SLICED, Layout.OVERLAPPING)
+    return tensor.original.name in _INDICES and countable and values.dtype is not torch.uint8
 
 
-def _generated(specimen: HostTensor) -> str:
-    values, memory = specimen.values, specimen.memory()
+def _generated(tensor: HostTensor) -> str:
+    values, memory = tensor.values, tensor.memory()
     count, dtype = len(memory), values.dtype
     if not values.numel():
         return f"torch.zeros({count}, dtype={dtype})"
     if dtype is torch.bool:
-        used = math.prod(size for size, stride in zip(values.shape, specimen.strides, strict=True) if stride)
+        used = math.prod(size for size, stride in zip(values.shape, tensor.strides, strict=True) if stride)
         mask = f"torch.randperm({used}, generator=generator) < {int(memory.sum())}"
-        return f"torch.nn.functional.pad({mask}, {(specimen.offset, count - specimen.offset - used)})"
+        return f"torch.nn.functional.pad({mask}, {(tensor.offset, count - tensor.offset - used)})"
     if dtype not in FLOATS:
         limits = f"{int(values.min())}, {int(values.max()) + 1}"
         return f"torch.randint({limits}, ({count},), generator=generator, dtype={dtype})"
@@ -191,7 +189,7 @@ def _generated(specimen: HostTensor) -> str:
 
 
 def _literal(memory: torch.Tensor) -> str:
-    if len(memory) <= LONGEST_LIST:
+    if len(memory) <= MAX_LISTED_VALUES:
         return f"torch.tensor([{', '.join(map(_constant, memory.tolist()))}], dtype={memory.dtype})"
     packed = base64.b64encode(zlib.compress(bytes(memory.view(torch.uint8).tolist()))).decode()
     return f"torch.frombuffer(bytearray(zlib.decompress(base64.b64decode({packed!r}))), dtype={memory.dtype})"
@@ -205,7 +203,7 @@ def _constant(item: object) -> str:
     return "None" if isinstance(item, torch.Generator) else repr(item)
 
 
-def _address(call: CopiedCall, address: Address) -> str:
+def _address(call: CopiedCall, address: ResultKey) -> str:
     index = "" if address.position is None else f"[{address.position}]"
     if address.argument is None:
         return f"returned{index}"
@@ -213,8 +211,8 @@ def _address(call: CopiedCall, address: Address) -> str:
     return f"args[{position}]{index}" if position < call.positional else f"kwargs[{address.argument!r}]{index}"
 
 
-def _sources(formula: Formula | None) -> list[str]:
-    """Of a formula, and of those that it calls."""
+def _formula_sources(formula: Formula | None) -> list[str]:
+    """Return the source of a formula and of the functions that it calls, with the formula last."""
     found: list[Callable[..., Any]] = [formula] if formula is not None else []
     for function in found:
         source = inspect.getsource(function)

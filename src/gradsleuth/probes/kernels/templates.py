@@ -1,9 +1,9 @@
-"""The text of reproducers: a head that makes the arguments, and an ending for each kind of fault."""
+"""The text of reproducers: a head that creates the arguments, and an ending for each kind of fault."""
 
 HEAD = '''\
 """{title}
 
-Found by gradsleuth with torch {version}. It needs only torch, and fails while the fault is there.
+gradsleuth found this with torch {version}. This script needs only torch, and fails as long as the fault exists.
 {values}
 """
 
@@ -15,7 +15,7 @@ OPERATOR = torch.ops.{operator}
 
 
 def arguments(tensor, for_reference=False):
-    """Each tensor is given as its memory, shape, strides, storage offset and device."""
+    """Return the call's arguments. `tensor` builds each tensor from its memory, shape, strides, offset and device."""
     generator = torch.Generator().manual_seed(0)
 
     def uniform(count, low, high, dtype):
@@ -33,7 +33,7 @@ def as_in_the_run(memory, shape, strides, offset, device):
 
 '''
 COMPARISON = """
-def plain(memory, shape, strides, offset, device):
+def contiguous_on_cpu(memory, shape, strides, offset, device):
     tensor = memory.as_strided(shape, strides, offset).clone(memory_format=torch.contiguous_format)
     return {widened}
 
@@ -44,7 +44,7 @@ def result(function, args, kwargs):
 
 
 got = result(OPERATOR, *arguments(as_in_the_run))
-expected = result({reference}, *arguments(plain, for_reference=True))
+expected = result({reference}, *arguments(contiguous_on_cpu, for_reference=True))
 {wrong}
 print(f"torch {{torch.__version__}}: {{int(wrong.sum())}} of {{wrong.numel()}} elements are wrong")
 print("got     ", got[wrong][:5].tolist())
@@ -53,22 +53,22 @@ assert not wrong.any()
 """
 BEYOND_ROUNDING = "wrong = ((got - expected).abs().nan_to_num(torch.inf) > {tolerance:.3g}) & expected.isfinite()"
 UNWRITTEN = """\
-before = result(lambda *args, **kwargs: None, *arguments(plain, for_reference=True))
+before = result(lambda *args, **kwargs: None, *arguments(contiguous_on_cpu, for_reference=True))
 wrong = (got == before) & ((expected - before).abs() > {epsilon:.3g} * before.abs() + {tolerance:.3g})"""
 SLOPES = """
-def plain(memory, shape, strides, offset, device):
+def contiguous_on_cpu(memory, shape, strides, offset, device):
     tensor = memory.as_strided(shape, strides, offset).clone(memory_format=torch.contiguous_format)
     return tensor.double() if tensor.is_floating_point() else tensor
 
 
 {source}
 
-args, kwargs = arguments(plain, for_reference=True)
+args, kwargs = arguments(contiguous_on_cpu, for_reference=True)
 rows = [slopes(OPERATOR, args, kwargs, {address}, seed) for seed in range({directions})]
 autograd, right, left = torch.tensor(rows).T
-print(f"torch {{torch.__version__}}: slopes along random directions")
-print("autograd   ", autograd.tolist())
-print("differences", right.tolist())
+print(f"torch {{torch.__version__}}: derivatives along random directions")
+print("autograd          ", autograd.tolist())
+print("finite differences", right.tolist())
 assert (autograd - (right + left) / 2).norm() <= {error} * right.norm()
 """
 FILL = """
@@ -81,5 +81,5 @@ assert not wrong.any()
 CRASH = """
 args, kwargs = arguments(as_in_the_run)
 OPERATOR(*args, **kwargs)
-print(f"torch {torch.__version__}: it returned")
+print(f"torch {torch.__version__}: the operator returned without crashing")
 """

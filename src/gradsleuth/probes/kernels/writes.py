@@ -1,4 +1,4 @@
-"""Notice a custom operator or Function changing a tensor that is not its to change."""
+"""Detect a custom operator or Function that changes a tensor without declaring the write to PyTorch."""
 
 from __future__ import annotations
 
@@ -19,33 +19,31 @@ from gradsleuth.probes.kernels.calls import CopiedCall
 from gradsleuth.probes.kernels.op_calls import OpCall
 
 Conclude = Callable[[Any, CopiedCall | None], list[UndeclaredWrite]]
-"""Takes the call's result and, if they were made, copies of its arguments from before."""
+"""This callback takes the call's result and, if there are any, copies of its arguments from before the call."""
 
 
 class Writes:
+    """Checks calls of custom operators and Functions for undeclared writes."""
+
     def __init__(self) -> None:
         self._results: weakref.WeakKeyDictionary[Recorder, dict[str, tuple[weakref.ref[Any], int | None]]]
         self._results = weakref.WeakKeyDictionary()
-        """On each tape, the storage that each extension last returned."""
+        """For each tape, this holds the storage that each extension returned last, and that storage's index."""
 
-    def watch(self, sighting: OpCall, recorder: Recorder, context: Callable[[], CallContext]) -> Conclude:
-        name, node = sighting.traits.name, running_node()
+    def watch(self, op_call: OpCall, recorder: Recorder, context: Callable[[], CallContext]) -> Conclude:
+        name, node = op_call.traits.name, running_node()
         sequence = values.nodes_made() - 1 if node is None else node
-        versions = [_version(tensor) for tensor in sighting.tensors]
+        versions = [_version(tensor) for tensor in op_call.tensors]
 
         def conclude(returned: Any, copies: CopiedCall | None) -> list[UndeclaredWrite]:
             with isolated():
-                results = [
-                    tensor for tensor in tensors_in(returned) if host_tensors.can_copy(tensor) and tensor.numel()
-                ]
+                results = [each for each in tensors_in(returned) if host_tensors.can_copy(each) and each.numel()]
                 storages = [recorder.describe(tensor).storage for tensor in results]
-                changed = [] if copies is None else _changed(sighting, copies, versions, in_backward=node is not None)
+                changed = [] if copies is None else _changed(op_call, copies, versions, in_backward=node is not None)
                 found: list[tuple[KernelOperand, int | None, int | None]]
                 found = [(operand, count, recorder.describe(tensor).storage) for tensor, operand, count in changed]
-                if results and (earlier := self._reused(name, recorder, results[0], sighting)) not in (
-                    None,
-                    storages[0],
-                ):
+                earlier = self._reused(name, recorder, results[0], op_call) if results else None
+                if earlier is not None and earlier != storages[0]:
                     found.append((host_tensors.describe("its previous result", results[0]), None, earlier))
             after = len(recorder.operators)
             return [
@@ -56,27 +54,30 @@ class Writes:
 
         return conclude
 
-    def _reused(self, name: str, recorder: Recorder, result: Tensor, sighting: OpCall) -> int | None:
-        """The storage of the previous result, if that is still alive and this one lies in the same memory."""
+    def _reused(self, name: str, recorder: Recorder, result: Tensor, op_call: OpCall) -> int | None:
+        """Return the storage index of the previous result, if that is still alive and `result` uses its memory."""
         results, memory = self._results.setdefault(recorder, {}), result.untyped_storage()
-        link, index = results.get(name, (lambda: None, None))
-        previous, results[name] = link(), (weakref.ref(memory), recorder.describe(result).storage)
-        is_view = any(tensor.untyped_storage().data_ptr() == memory.data_ptr() for tensor in sighting.tensors)
+        reference, index = results.get(name, (lambda: None, None))
+        previous, results[name] = reference(), (weakref.ref(memory), recorder.describe(result).storage)
+        is_view = any(tensor.untyped_storage().data_ptr() == memory.data_ptr() for tensor in op_call.tensors)
         return index if previous is not None and previous.data_ptr() == memory.data_ptr() and not is_view else None
 
 
 def _changed(
-    sighting: OpCall, copies: CopiedCall, versions: list[int], *, in_backward: bool
+    op_call: OpCall, copies: CopiedCall, versions: list[int], *, in_backward: bool
 ) -> Iterator[tuple[Tensor, KernelOperand, int]]:
-    """A Function may keep statistics in a buffer, or clamp a weight, and has no way to declare that."""
-    is_operator = isinstance(sighting.operator, torch._ops.OpOverload)
-    for tensor, copy, version in zip(sighting.tensors, copies.specimens, versions, strict=True):
+    """Yield each argument that the call changed without declaring it, with the number of changed elements.
+
+    A Function's buffers and weights are exempt: it may keep statistics or clamp a weight, and cannot declare that.
+    """
+    is_operator = isinstance(op_call.operator, torch._ops.OpOverload)
+    for tensor, copy, version in zip(op_call.tensors, copies.specimens, versions, strict=True):
         if in_backward:
             is_suspect = not copy.original.name.startswith("ctx.")
         else:
             is_activation = tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter)
             is_suspect = (is_operator or is_activation) and _version(tensor) == version
-        if is_suspect and copy.original.name not in sighting.traits.written:
+        if is_suspect and copy.original.name not in op_call.traits.written:
             count = int((host_tensors.read(tensor).nan_to_num() != copy.values.nan_to_num()).sum())
             if count:
                 yield tensor, copy.original, count

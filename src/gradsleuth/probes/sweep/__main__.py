@@ -1,4 +1,4 @@
-"""One of the sweep's processes. It takes its orders as JSON, and appends its progress to a JSON Lines file."""
+"""A worker process of the sweep. It takes its options as JSON, and appends its progress to a JSON Lines file."""
 
 from __future__ import annotations
 
@@ -21,61 +21,55 @@ from gradsleuth.probes.sweep.cases import CaseRunner
 from gradsleuth.probes.sweep.tensors import DTYPES
 
 
-def main(orders: dict[str, Any]) -> None:
-    def say(kind: str, **fields: Any) -> None:
-        with open(orders["log"], "a", encoding="utf-8") as file:
+def main(options: dict[str, Any]) -> None:
+    def log(kind: str, **fields: Any) -> None:
+        with open(options["log"], "a", encoding="utf-8") as file:
             file.write(json.dumps({"kind": kind, **fields}) + "\n")
 
-    def suspect(operator: str, reproducer: Reproducer) -> None:
-        say("suspect", operator=operator, text=reproducer.text)
+    def log_suspect(operator: str, reproducer: Reproducer) -> None:
+        log("suspect", operator=operator, text=reproducer.text)
 
     warnings.simplefilter("ignore")
     if sys.platform != "win32":
         import resource
 
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A crash is expected, and is only a row.
-    torch.set_num_threads(max(torch.get_num_threads() // orders["shares"], 1))  # Idle threads spin.
-    lacking = internals.lacks("capture") or internals.lacks("tape") or internals.lacks("kernel audit")
-    trouble = lacking or _trouble(orders["device"], orders["imports"])
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A crash is an expected result, so dump no core.
+    torch.set_num_threads(max(torch.get_num_threads() // options["shares"], 1))  # Idle threads would spin.
+    missing = internals.lacks("capture") or internals.lacks("tape") or internals.lacks("kernel audit")
+    trouble = missing or _setup_error(options["device"], options["imports"])
     cases = {**functions.cases(), **optimizers.cases()}
-    wanted = [word.lower() for word in orders["only"]]
+    wanted = [word.lower() for word in options["only"]]
     cases = {name: case for name, case in cases.items() if not wanted or _function(name) in wanted}
     unknown = [word for word in wanted if not any(_function(name) == word for name in cases)]
     if trouble or unknown:
-        say("trouble", message=trouble or f"the sweep has no function or optimizer called '{unknown[0]}'")
+        log("trouble", message=trouble or f"the sweep has no function or optimizer called '{unknown[0]}'")
         return
-    importlib.import_module("torch._dynamo")  # Lets the audit use PyTorch's decompositions.
+    importlib.import_module("torch._dynamo")  # The audit uses PyTorch's decompositions only once this is imported.
     exactness.install()
     units = [(name, dtype) for name in cases for dtype in DTYPES]
-    stepped = [kind for kind in optimizers.classes() if f"{kind.__name__}()" in cases]
-    say("start", torch=torch.__version__, units=len(units), cases=len(cases), optimizers=len(stepped))
-    trial = CaseRunner(
-        torch.device(orders["device"]), Path(orders["folder"]), lambda r: say("row", row=dataclasses.asdict(r))
-    )
-    # The forms of one function go to one process, which audits the calls that they share only once.
-    ours = list(dict.fromkeys(map(_function, cases)))[orders["share"] :: orders["shares"]]
-    for number, (name, dtype) in list(enumerate(units))[orders["first"] :]:
-        if _function(name) not in ours:
+    optimizer_classes = [kind for kind in optimizers.classes() if f"{kind.__name__}()" in cases]
+    log("start", torch=torch.__version__, units=len(units), cases=len(cases), optimizers=len(optimizer_classes))
+    device, folder = torch.device(options["device"]), Path(options["folder"])
+    runner = CaseRunner(device, folder, lambda row: log("row", row=dataclasses.asdict(row)))
+    # All cases of one function go to the same process, so that the calls that they share are audited only once.
+    assigned = list(dict.fromkeys(map(_function, cases)))[options["share"] :: options["shares"]]
+    for number, (name, dtype) in list(enumerate(units))[options["first"] :]:
+        if _function(name) not in assigned:
             continue
-        say(
-            "begin",
-            unit=number,
-            next_case=number + len(DTYPES) - DTYPES.index(dtype),
-            case=name,
-            dtype=dtype_name(dtype),
-        )
-        trial.before_each = suspect if number == orders["crashed"] else None
-        trial.calls, trial.operators = 0, set()
-        taken = trial.run(name, cases[name], dtype)
-        say("done", taken=taken, calls=trial.calls, operators=sorted(trial.operators))
-    say("end")
+        next_case = number + len(DTYPES) - DTYPES.index(dtype)
+        log("begin", unit=number, next_case=next_case, case=name, dtype=dtype_name(dtype))
+        runner.before_each = log_suspect if number == options["crashed"] else None
+        runner.calls, runner.operators = 0, set()
+        supported = runner.run(name, cases[name], dtype)
+        log("done", taken=supported, calls=runner.calls, operators=sorted(runner.operators))
+    log("end")
 
 
 def _function(case: str) -> str:
     return case.partition("(")[0].lower()
 
 
-def _trouble(device: str, imports: list[str]) -> str:
+def _setup_error(device: str, imports: list[str]) -> str:
     for name in imports:
         try:
             importlib.import_module(name)

@@ -25,74 +25,76 @@ from gradsleuth.probes.sweep.functions import Case
 from gradsleuth.probes.sweep.tensors import LAYOUTS, LayoutTarget, Tensors, laid_out
 from gradsleuth.record import folders
 
-MAX_ELEMENTS = 1 << 20  # No case comes near it.
+MAX_ELEMENTS = 1 << 20  # The audit may copy this many elements for one call, which is far more than any case has.
 
 
 class CaseRunner:
-    def __init__(self, device: torch.device, folder: Path, tell: Callable[[Row], None]) -> None:
+    """Runs the sweep's cases under the audit, and passes a row to `on_row` for each fault."""
+
+    def __init__(self, device: torch.device, folder: Path, on_row: Callable[[Row], None]) -> None:
         self.calls = 0
         self.operators: set[str] = set()
         self.before_each: Callable[[str, reproducers.Reproducer], None] | None = None
-        """Set to find the call that ends the process."""
-        self._device, self._folder, self._tell = device, folder, tell
+        """If set, this receives a reproducer before each call, so that a call that crashes can be identified."""
+        self._device, self._folder, self._on_row = device, folder, on_row
         self._seen: set[Hashable] = set()
-        self._written: set[Hashable] = set()
+        self._reproduced: set[Hashable] = set()
         self._broken: set[Hashable] = set()
-        """Calls that are wrong even when contiguous, so that their other layouts would show nothing."""
+        """These calls are wrong even on contiguous tensors, so their other layouts would show nothing new."""
         self._case = ""
         self._errors: list[Exception] = []
 
     def run(self, name: str, case: Case, dtype: torch.dtype) -> bool:
-        """Returns whether the device takes the case in this dtype."""
+        """Run the case in every layout. Return whether the device supports the case in this dtype."""
         plain = Tensors(self._device, dtype)
         if not self.attempt(name, case, plain, (Layout.CONTIGUOUS, *LAYOUTS)):
             return False
-        # How a kernel reconciles different layouts does not depend on the dtype.
-        mixtures = list(LayoutTarget) if plain.made > 1 and dtype is torch.float32 else [LayoutTarget.ALL]
-        for layout, whom in itertools.product(LAYOUTS, mixtures):
-            gradients = (Layout.CONTIGUOUS, layout) if whom is LayoutTarget.ALL else (Layout.CONTIGUOUS,)
-            self.attempt(name, case, Tensors(self._device, dtype, layout, whom), gradients)
+        # Mixed layouts are tried only in float32, because the way that a kernel handles them ignores the dtype.
+        targets = list(LayoutTarget) if plain.made > 1 and dtype is torch.float32 else [LayoutTarget.ALL]
+        for layout, target in itertools.product(LAYOUTS, targets):
+            gradients = (Layout.CONTIGUOUS, layout) if target is LayoutTarget.ALL else (Layout.CONTIGUOUS,)
+            self.attempt(name, case, Tensors(self._device, dtype, layout, target), gradients)
         return True
 
     def before(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
-        sighting = OpCall.of(operator, args, kwargs)
-        if sighting is None or not sighting.traits.ours or (kind := sighting.kind()) in self._seen:
+        op_call = OpCall.of(operator, args, kwargs)
+        if op_call is None or not op_call.traits.ours or (kind := op_call.kind()) in self._seen:
             return None
         self._seen.add(kind)
-        form = (self._case, operator, *(tensor.dtype for tensor in sighting.tensors))
+        form = (self._case, operator, *(tensor.dtype for tensor in op_call.tensors))
         if form in self._broken:
             return None
-        builds_graph = torch.is_grad_enabled() and not sighting.has_odd_layout()
+        builds_graph = torch.is_grad_enabled() and not op_call.has_odd_layout()
         with isolated():
-            examination = Examination(sighting, MAX_ELEMENTS)
+            examination = Examination(op_call, MAX_ELEMENTS)
             if self.before_each is not None and examination.call is not None:
-                self.before_each(sighting.traits.name, reproducers.of_crash(examination.call))
+                self.before_each(op_call.traits.name, reproducers.for_crash(examination.call))
 
         def leave(returned: object) -> None:
             with isolated():
                 fault = examination.conclude(returned) or (examination.differentiate() if builds_graph else None)
                 if fault is not None:
-                    self._tell(self._row(fault))
-                    if not sighting.has_odd_layout():
+                    self._on_row(self._row(fault))
+                    if not op_call.has_odd_layout():
                         self._broken.add(form)
             if examination.concluded:
                 self.calls += 1
-                self.operators.add(sighting.traits.name)
+                self.operators.add(op_call.traits.name)
 
         return leave
 
     def attempt(
         self, name: str, case: Case, tensors: Tensors, gradients: tuple[Layout, ...] = (Layout.CONTIGUOUS,)
     ) -> bool:
-        """A loud refusal is no silent fault."""
+        """Run the case forward and backward. Return False if PyTorch raises, which does not count as a fault."""
         self._case = name
         try:
             with self._audited():
                 results = [each for each in tensors_in(case(tensors)) if each.requires_grad and not each.is_leaf]
             for layout in gradients if results else ():
-                seeds = [self._gradient(result, layout, tensors) for result in results]
+                grad_outputs = [self._gradient(result, layout, tensors) for result in results]
                 with self._audited():
-                    torch.autograd.grad(results, tensors.leaves, seeds, retain_graph=True, allow_unused=True)
+                    torch.autograd.grad(results, tensors.leaves, grad_outputs, retain_graph=True, allow_unused=True)
         except (RuntimeError, TypeError):
             return False
         finally:
@@ -105,10 +107,9 @@ class CaseRunner:
 
     @contextlib.contextmanager
     def _audited(self) -> Iterator[None]:
-        """A fault of ours must not pass for the device's refusal, so it is raised again outside."""
-        interceptor.start(
-            interceptor.Interceptor(self, ErrorBoundary("sweep", lambda _, error: self._errors.append(error)))
-        )
+        """Audit the calls in the block. The audit's own errors are saved, so as not to look like the device's."""
+        boundary = ErrorBoundary("sweep", lambda _, error: self._errors.append(error))
+        interceptor.start(interceptor.Interceptor(self, boundary))
         try:
             yield
         finally:
@@ -128,7 +129,7 @@ class CaseRunner:
             found.account,
             [trial.change for trial in found.remedies],
         )
-        if row.key not in self._written:
-            self._written.add(row.key)
+        if row.key not in self._reproduced:
+            self._reproduced.add(row.key)
             row.reproducer = str(folders.keep_reproducer(self._folder, found.operator, fault.reproducer(False).text))
         return row

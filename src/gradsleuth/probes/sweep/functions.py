@@ -16,18 +16,7 @@ Case = Callable[[Tensors], Any]
 _UNARY = "abs neg exp expm1 sin cos tanh sigmoid erf atan sign floor round square relu".split()  # noqa: SIM905
 _POSITIVE = ["log", "log1p", "log2", "sqrt", "rsqrt", "reciprocal", "lgamma"]
 _BINARY = ["add", "sub", "mul", "div", "pow", "maximum", "minimum", "atan2", "logaddexp", "xlogy", "remainder"]
-_ACTIVATIONS = [
-    "gelu",
-    "silu",
-    "mish",
-    "elu",
-    "leaky_relu",
-    "hardswish",
-    "hardsigmoid",
-    "hardtanh",
-    "softplus",
-    "logsigmoid",
-]
+_ACTIVATIONS = "gelu silu mish elu leaky_relu hardswish hardsigmoid hardtanh softplus logsigmoid".split()  # noqa: SIM905
 _REDUCTIONS = ["sum", "mean", "amax", "amin", "max", "min", "argmax", "argmin", "var", "std", "prod", "logsumexp"]
 _ALONG_AN_AXIS = ["softmax", "log_softmax", "cumsum", "cumprod", "logcumsumexp", "cummax", "sort", "median"]
 _DISTANCES = ["mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "cosine_similarity", "pairwise_distance"]
@@ -36,11 +25,11 @@ _FILLS = ["zero_", "neg_", "abs_", "exp_", "sqrt_", "sigmoid_", "tanh_", "relu_"
 _WITH_OUT = ["add", "mul", "div", "maximum"]
 
 
-def _running(t: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
+def _running_statistics(t: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
     return t.out(4), t.out(4, low=0.5)
 
 
-def _instrumentation(t: Tensors, **options: Any) -> torch.Tensor:
+def _attention(t: Tensors, **options: Any) -> torch.Tensor:
     return F.scaled_dot_product_attention(t(2, 3, 9, 8), t(2, 3, 9, 8), t(2, 3, 9, 8), **options)
 
 
@@ -62,13 +51,13 @@ _OTHERS: dict[str, Case] = {
     "pow(number)": lambda t: t.positive() ** 1.5,
     "addcmul": lambda t: torch.addcmul(t(), t(), t(), value=0.5),
     "addcdiv": lambda t: torch.addcdiv(t(), t(), t.positive(), value=0.5),
-    "lerp": lambda t: torch.lerp(t(), t(), t.share()),
+    "lerp": lambda t: torch.lerp(t(), t(), t.probs()),
     "clamp": lambda t: t().clamp(-1, 1),
     "where": lambda t: torch.where(t.mask(), t(), t()),
     "comparisons": lambda t: [compare(t(), t()) for compare in (torch.gt, torch.le, torch.eq)],
     "any, all": lambda t: (t.mask().any(1), t.mask().all(1)),
     "nan_to_num": lambda t: t().nan_to_num(),
-    "logit": lambda t: t.share().logit(),
+    "logit": lambda t: t.probs().logit(),
     "gelu(tanh)": lambda t: F.gelu(t(), approximate="tanh"),
     "glu": lambda t: F.glu(t(), 1),
     "prelu": lambda t: F.prelu(t(), t(4)),
@@ -146,8 +135,8 @@ _OTHERS: dict[str, Case] = {
     "interpolate(antialias)": lambda t: F.interpolate(t(), (3, 4), mode="bilinear", antialias=True),
     "pixel_shuffle": lambda t: F.pixel_shuffle(t(), 2),
     "unfold": lambda t: F.unfold(t(), 2, padding=1),
-    "batch_norm": lambda t: F.batch_norm(t(), *_running(t), t(4), t(4), training=True),
-    "batch_norm(eval)": lambda t: F.batch_norm(t(), *_running(t), t(4), t(4)),
+    "batch_norm": lambda t: F.batch_norm(t(), *_running_statistics(t), t(4), t(4), training=True),
+    "batch_norm(eval)": lambda t: F.batch_norm(t(), *_running_statistics(t), t(4), t(4)),
     "batch_norm(one sample)": lambda t: F.batch_norm(t(1, 4, 5, 7), None, None, t(4), t(4), training=True),
     "instance_norm": lambda t: F.instance_norm(t(), weight=t(4), bias=t(4)),
     "instance_norm(one sample)": lambda t: F.instance_norm(t(1, 4, 5, 7), weight=t(4), bias=t(4)),
@@ -155,17 +144,17 @@ _OTHERS: dict[str, Case] = {
     "layer_norm": lambda t: F.layer_norm(t(), (5, 7), t(5, 7), t(5, 7)),
     "rms_norm": lambda t: F.rms_norm(t(), (7,), t(7)),
     "weight_norm": lambda t: torch._weight_norm(t(), t(2, 1, 1, 1)),
-    "attention": _instrumentation,
-    "attention(causal)": lambda t: _instrumentation(t, is_causal=True),
-    "attention(mask)": lambda t: _instrumentation(t, attn_mask=t.fixed(2, 3, 9, 9)),
+    "attention": _attention,
+    "attention(causal)": lambda t: _attention(t, is_causal=True),
+    "attention(mask)": lambda t: _attention(t, attn_mask=t.fixed(2, 3, 9, 9)),
     "lstm": functools.partial(_recurrent, torch.lstm, 4),
     "gru": functools.partial(_recurrent, torch.gru, 3),
     "cross_entropy": lambda t: F.cross_entropy(t(9, 11), t.indices(11, 9), t.fixed(11, low=0.5), ignore_index=2),
     "cross_entropy(images)": lambda t: F.cross_entropy(t(), t.indices(4, 2, 5, 7), reduction="none"),
     "nll_loss": lambda t: F.nll_loss(t(9, 11), t.indices(11, 9), reduction="none"),
-    "binary_cross_entropy": lambda t: F.binary_cross_entropy(t.share(), t.fixed(low=0, high=1), reduction="none"),
+    "binary_cross_entropy": lambda t: F.binary_cross_entropy(t.probs(), t.fixed(low=0, high=1), reduction="none"),
     "binary_cross_entropy_with_logits": lambda t: F.binary_cross_entropy_with_logits(t(), t.fixed(low=0, high=1)),
-    "kl_div": lambda t: F.kl_div(t(), t.share(), reduction="batchmean"),
+    "kl_div": lambda t: F.kl_div(t(), t.probs(), reduction="batchmean"),
     "ctc_loss": lambda t: F.ctc_loss(
         t(12, 2, 5).log_softmax(2), t.indices(4, 2, 3) + 1, t.listed(12, 10), t.listed(3, 2)
     ),

@@ -1,4 +1,4 @@
-"""A few steps of every optimizer in `torch.optim`, in each form that it has."""
+"""Cases that run a few updates of every optimizer in `torch.optim`, in its single-tensor, foreach and fused forms."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from torch import Tensor
 from gradsleuth.probes.sweep.functions import Case
 from gradsleuth.probes.sweep.tensors import IMAGES, Tensors
 
-STEPS = 2  # The first makes the state.
-RATE = 0.25  # A step that even bfloat16 holds.
+STEPS = 2  # The first update only creates the optimizer's state.
+LEARNING_RATE = 0.25  # The updates are large enough to show even in bfloat16.
 
-# Each set is tried with the optimizers that take its first key.
+# Each set of options is tried with the optimizers that accept its first key.
 _OPTIONS: list[dict[str, Any]] = [
     {"momentum": 0.9, "nesterov": True, "centered": True, "weight_decay": 0.1},
     {"amsgrad": True, "weight_decay": 0.1, "maximize": True},
 ]
-_SHORT = {"max_iter": 3}  # Further iterations of L-BFGS call nothing new.
+_LBFGS = {"max_iter": 3}  # Further iterations of L-BFGS call nothing new.
 
 
 def classes() -> list[type[torch.optim.Optimizer]]:
@@ -30,26 +30,26 @@ def classes() -> list[type[torch.optim.Optimizer]]:
 
 def cases() -> dict[str, Case]:
     found: dict[str, Case] = {}
-    for kind in classes():
-        takes = inspect.signature(kind).parameters
-        single = {name: False for name in ("foreach", "fused") if name in takes}
+    for optimizer_class in classes():
+        accepted = inspect.signature(optimizer_class).parameters
+        single = {name: False for name in ("foreach", "fused") if name in accepted}
         forms = {"": single, **{name: single | {name: True} for name in single}}
         for form, switches in forms.items():
-            for options in [{}, *(each for each in _OPTIONS if next(iter(each)) in takes)]:
+            for options in [{}, *(each for each in _OPTIONS if next(iter(each)) in accepted)]:
                 label = ", ".join(filter(None, (form, next(iter(options), ""))))
-                given = switches | {name: value for name, value in (options | _SHORT).items() if name in takes}
-                found[f"{kind.__name__}({label})"] = functools.partial(_train, kind, given)
+                given = switches | {name: value for name, value in (options | _LBFGS).items() if name in accepted}
+                found[f"{optimizer_class.__name__}({label})"] = functools.partial(_train, optimizer_class, given)
     return found
 
 
-def _train(kind: Any, options: dict[str, Any], t: Tensors) -> None:
-    """The first tensor is the weight, and the others are its gradients."""
-    weight = t.out(*((18, 11) if kind.__name__ == "Muon" else IMAGES)).requires_grad_()
-    optimizer = kind([weight], lr=RATE, **options)
+def _train(optimizer_class: Any, options: dict[str, Any], t: Tensors) -> None:
+    """Update one weight. The weight is the case's first tensor, and its gradients are the other tensors."""
+    weight = t.out(*((18, 11) if optimizer_class.__name__ == "Muon" else IMAGES)).requires_grad_()
+    optimizer = optimizer_class([weight], lr=LEARNING_RATE, **options)
 
     def closure() -> Tensor:
         gradient = t.out(*weight.shape)
-        weight.grad = gradient.to_sparse() if kind is torch.optim.SparseAdam else gradient
+        weight.grad = gradient.to_sparse() if optimizer_class is torch.optim.SparseAdam else gradient
         return gradient.sum()
 
     for _ in range(STEPS):

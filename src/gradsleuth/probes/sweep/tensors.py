@@ -16,12 +16,12 @@ from gradsleuth.probes.kernels.host_tensors import HOST, HostTensor
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 LAYOUTS = (Layout.TRANSPOSED, Layout.SLICED, Layout.EXPANDED, Layout.OFFSET, Layout.CHANNELS_LAST)
-IMAGES = (2, 4, 5, 7)  # Several vector blocks and a tail, with no two axes alike.
-OFFSET = 3  # Elements: no multiple of any alignment.
+IMAGES = (2, 4, 5, 7)  # This default shape covers several vector blocks and a tail, and its axes all differ.
+OFFSET = 3  # This storage offset, in elements, is not a multiple of any alignment.
 
 
 class LayoutTarget(enum.Enum):
-    """Which of a case's tensors get the layout. A kernel may be wrong only where they differ."""
+    """Selects which of a case's tensors get the layout. A kernel may be wrong only when their layouts differ."""
 
     ALL = enum.auto()
     FIRST = enum.auto()
@@ -30,30 +30,32 @@ class LayoutTarget(enum.Enum):
 
 @dataclass
 class Tensors:
+    """Creates the random tensors of one case. Cases call it `t`."""
+
     device: torch.device
     dtype: torch.dtype
     layout: Layout = Layout.CONTIGUOUS
-    whom: LayoutTarget = LayoutTarget.ALL
+    target: LayoutTarget = LayoutTarget.ALL
     made: int = 0
     leaves: list[Tensor] = field(default_factory=list)
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
 
     def __call__(self, *shape: int, low: float = -2, high: float = 2) -> Tensor:
-        """An input that requires a gradient."""
+        """Return an input that requires a gradient."""
         self.leaves.append(self.fixed(*shape, low=low, high=high).requires_grad_())
         return self.leaves[-1]
 
     def positive(self, *shape: int) -> Tensor:
         return self(*shape, low=0.5, high=2)
 
-    def share(self, *shape: int) -> Tensor:
+    def probs(self, *shape: int) -> Tensor:
         return self(*shape, low=0.1, high=0.9)
 
     def fixed(self, *shape: int, low: float = -2, high: float = 2) -> Tensor:
         return self._place(self._uniform(shape or IMAGES, low, high), writable=False)
 
     def out(self, *shape: int, low: float = -2, high: float = 2) -> Tensor:
-        """A destination, which cannot be expanded."""
+        """Return a tensor to write to. It never gets the expanded layout."""
         return self._place(self._uniform(shape or IMAGES, low, high), writable=True)
 
     def host(self, *shape: int, writable: bool = False) -> Tensor:
@@ -76,7 +78,7 @@ class Tensors:
             return (low + (high - low) * torch.rand(shape, generator=self.generator)).to(self.dtype)
 
     def _place(self, numbers: Tensor, *, writable: bool, device: torch.device | None = None) -> Tensor:
-        chosen = self.whom is LayoutTarget.ALL or (self.whom is LayoutTarget.FIRST) == (not self.made)
+        chosen = self.target is LayoutTarget.ALL or (self.target is LayoutTarget.FIRST) == (not self.made)
         self.made += 1
         layout = self.layout if chosen and not (writable and self.layout is Layout.EXPANDED) else Layout.CONTIGUOUS
         with values.unobserved():
@@ -84,7 +86,7 @@ class Tensors:
 
 
 def laid_out(numbers: Tensor, layout: Layout, device: torch.device) -> Tensor:
-    """Contiguous, if its shape does not allow the layout."""
+    """Return the numbers on the device in this layout, or contiguous if their shape does not allow it."""
     shape = list(numbers.shape)
     strides = list(contiguous_strides(shape))
     if layout is Layout.TRANSPOSED:
@@ -95,7 +97,7 @@ def laid_out(numbers: Tensor, layout: Layout, device: torch.device) -> Tensor:
         strides[0] = 0
     elif layout is Layout.CHANNELS_LAST and len(shape) in (4, 5):
         first, *middle, last = contiguous_strides([shape[0], *shape[2:], shape[1]])
-        # A lone sample's stride is arbitrary. This is the one that a permutation of merged axes leaves.
+        # The batch stride of a single sample is arbitrary. This is the stride left by permuting merged axes.
         strides = [first if shape[0] > 1 else shape[1], last, *middle]
     offset = OFFSET if layout is Layout.OFFSET else 0
     return HostTensor(numbers, tuple(strides), offset, device, host_tensors.describe("", numbers)).make().detach()

@@ -1,8 +1,8 @@
-"""A custom operator or `autograd.Function` gives another result when a tensor is not contiguous.
+"""A custom operator or `autograd.Function` gives a different result when a tensor is not contiguous.
 
-Code that reads a tensor's memory, through NumPy, a pointer or a kernel of its own, must follow its strides. A
-transpose before it, or in backward after it, changes them. The code is run again on contiguous copies only if its real
-call was seen to [have no other effect](../kernels.md#your-own-code).
+Code that reads a tensor's memory, through NumPy, a pointer or a kernel of its own, must respect the tensor's
+strides. A transpose before the call changes an input's strides, and a transpose after it changes a gradient's.
+The code is rerun on contiguous copies only if the real call [had no side effects](../kernels.md#your-own-code).
 
 Bad:
 
@@ -50,41 +50,39 @@ from gradsleuth.rules.kernel import mismatches
 class IgnoresLayout(Rule):
     name = "kernel/ignores-layout"
     uses = (Component.KERNEL_AUDIT,)
-    explains = mismatches.SYMPTOMS
+    explains = mismatches.EXPLAINED_RULES
     needs_audit = True
 
     def start(self) -> None:
-        self._obstacles: BoundedDict[str, str] = BoundedDict(str)
+        self._skip_reasons: BoundedDict[str, str] = BoundedDict(str)
         self._blamed: set[str] = set()
 
     def why_not_checked(self) -> str | None:
-        return (
-            "; ".join(f"{name}: {reason}" for name, reason in self._obstacles.items() if reason)
-            or super().why_not_checked()
-        )
+        reasons = [f"{name}: {reason}" for name, reason in self._skip_reasons.items() if reason]
+        return "; ".join(reasons) or super().why_not_checked()
 
     @on(Unaudited)
-    def passed_over(self, fact: Unaudited) -> None:
+    def on_unaudited(self, fact: Unaudited) -> None:
         if not fact.compiled:
-            self._obstacles[fact.name] = fact.reason
+            self._skip_reasons[fact.name] = fact.reason
 
     @on(ExtensionFault)
-    def faulted(self, fault: ExtensionFault) -> None:
-        found, where = fault.mismatch, fault.context
-        operands = mismatches.culprits(found)
-        if not operands or found.operator in self._blamed or self.has_reported(where.site):
+    def on_fault(self, fault: ExtensionFault) -> None:
+        mismatch, context = fault.mismatch, fault.context
+        operands = mismatches.trigger_operands(mismatch)
+        if not operands or mismatch.operator in self._blamed or self.has_reported(context.site):
             return
-        self._blamed.add(found.operator)
+        self._blamed.add(mismatch.operator)
         self.report(
             Severity.WARNING,
-            f"{found.operator} gives another result{mismatches.trigger(found)}",
-            at=where.site,
-            fix=f"call {mismatches.make_contiguous(operands[0])} on {operands[0].name} before its memory is read",
+            f"{mismatch.operator} gives a different result{mismatches.trigger(mismatch)}",
+            at=context.site,
+            fix=f"call {mismatches.contiguous_call(operands[0])} on {operands[0].name} before its memory is read",
             related=[
-                (mismatches.reader(where.built_at, operands[0]), "it is read here"),
-                *mismatches.places(found, where, mismatches.origin(found, where)),
-                (where.built_at, "it is defined here"),
+                (mismatches.raw_read_line(context.built_at, operands[0]), "the tensor's memory is read here"),
+                *mismatches.related_lines(mismatch, context, mismatches.origin(mismatch, context)),
+                (context.built_at, f"{mismatch.operator} is defined here"),
             ],
-            details=mismatches.details(found),
-            evidence=mismatches.evidence(found),
+            details=mismatches.details(mismatch),
+            evidence=mismatches.evidence(mismatch),
         )

@@ -1,7 +1,7 @@
-"""A region under `torch.compile` returns other results or gradients than it does eagerly.
+"""A region under `torch.compile` gives results or gradients that differ from those of eager mode.
 
-The graph that Dynamo captured is run eagerly, on copies of the inputs of its first three calls. A graph that calls
-your own code again, such as a custom operator, is compared only under `--audit compiled`.
+gradsleuth runs the graph that Dynamo captured eagerly, on copies of the inputs of its first three calls. A graph that
+would run your own code again, such as a custom operator, is compared only if you pass `--audit compiled`.
 
 The examples use a small compiler that replaces one operator.
 
@@ -40,38 +40,38 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 from gradsleuth.rules.kernel import mismatches
 
-MAX_NAMED = 3  # Regions that could not be compared.
+MAX_NAMED = 3  # The "not checked" reason names at most this many regions.
 
 
 class Miscompiled(Rule):
     name = "kernel/miscompiled"
     uses = (Component.TAPE, Component.KERNEL_AUDIT, Component.COMPILED_REGIONS)
-    explains = mismatches.SYMPTOMS
+    explains = mismatches.EXPLAINED_RULES
 
     def start(self) -> None:
-        self._obstacles: BoundedDict[str, str] = BoundedDict(str)
+        self._skip_reasons: BoundedDict[str, str] = BoundedDict(str)
 
     def why_not_checked(self) -> str | None:
-        reasons = [f"{name}: {reason}" for name, reason in self._obstacles.items()]
+        reasons = [f"{name}: {reason}" for name, reason in self._skip_reasons.items()]
         more = [f"and {len(reasons) - MAX_NAMED} more"] if len(reasons) > MAX_NAMED else []
         return self.run.audit.skip_reason or "; ".join(reasons[:MAX_NAMED] + more) or None
 
     @on(Unaudited)
-    def passed_over(self, fact: Unaudited) -> None:
+    def on_unaudited(self, fact: Unaudited) -> None:
         if fact.compiled:
-            self._obstacles[fact.name] = fact.reason
+            self._skip_reasons[fact.name] = fact.reason
 
     @on(RegionMismatch)
-    def mismatched(self, fact: RegionMismatch) -> None:
+    def on_region_mismatch(self, fact: RegionMismatch) -> None:
         self.report(
             Severity.ERROR,
-            f"compiled by {fact.backend}, {fact.what} is off by {wording.figure(100 * fact.error)}% from eager",
+            f"{fact.what} is {wording.figure(100 * fact.error)}% off from eager mode when compiled by {fact.backend}",
             at=fact.site or fact.called_at,
-            fix="leave this code uncompiled, with torch.compiler.disable, and report it to the compiler's authors",
+            fix="exclude this code with torch.compiler.disable, and report the fault to the compiler's authors",
             related=[(fact.called_at, "the region is called here")],
             details=[
-                "so it is on two calls, against the same graph run eagerly on copies of the same inputs; "
-                f"rounding moves it by {wording.figure(100 * fact.rounding)}%"
+                "two calls differed from the same graph run eagerly on copies of the same inputs; "
+                f"rounding explains a difference of only {wording.figure(100 * fact.rounding)}%"
             ],
             evidence={"backend": fact.backend, "result": fact.what, "error": fact.error, "rounding": fact.rounding},
         )

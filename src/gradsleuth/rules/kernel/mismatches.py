@@ -1,4 +1,4 @@
-"""What the rules of the kernel family say alike about a wrong result."""
+"""The wording and evidence that the kernel rules share when they describe a wrong result."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Phase
 from gradsleuth.rules import wording
 
-SYMPTOMS = (
+EXPLAINED_RULES = (
     "update/not-applied",
     "update/impossible-state",
     "update/lost-to-rounding",
@@ -31,85 +31,87 @@ SYMPTOMS = (
     "model/samples-mix",
     "model/future-leak",
 )
-"""The rules whose findings a wrong result can cause."""
+"""A wrong result can cause the findings of these rules."""
 
 _RAW_READS = ("numpy", "data_ptr", "as_strided", "untyped_storage", "storage")
 
 
-def culprits(found: KernelMismatch) -> tuple[KernelOperand, ...]:
-    """The arguments whose layout triggers it."""
-    return next((trial.operands for trial in found.remedies if trial.factor is Factor.LAYOUT), ())
+def trigger_operands(mismatch: KernelMismatch) -> tuple[KernelOperand, ...]:
+    """Return the arguments whose layout triggers the mismatch."""
+    return next((variant.operands for variant in mismatch.remedies if variant.factor is Factor.LAYOUT), ())
 
 
-def origin(found: KernelMismatch, where: CallContext, parameters: Sequence[Parameter] = ()) -> LayoutOrigin:
-    operands = culprits(found)
-    return layouts.origin(operands[0], where, parameters) if operands else LayoutOrigin(None)
+def origin(mismatch: KernelMismatch, context: CallContext, parameters: Sequence[Parameter] = ()) -> LayoutOrigin:
+    operands = trigger_operands(mismatch)
+    return layouts.origin(operands[0], context, parameters) if operands else LayoutOrigin(None)
 
 
-def trigger(found: KernelMismatch) -> str:
-    """The end of a sentence, such as " when self is transposed"."""
-    if not found.remedies or found.remedies[0].factor in (Factor.DEVICE, Factor.KERNEL):
+def trigger(mismatch: KernelMismatch) -> str:
+    """Return the condition that triggers the mismatch as the end of a sentence, such as " when self is transposed"."""
+    if not mismatch.remedies or mismatch.remedies[0].factor in (Factor.DEVICE, Factor.KERNEL):
         return ""
-    first = found.remedies[0]
+    first = mismatch.remedies[0]
     if first.factor is Factor.LAYOUT:
         names = " and ".join(f"`{operand.name}`" for operand in first.operands)
         return f" when {names} {'are' if first.operands[1:] else 'is'} {first.operands[0].layout.value}"
-    return f" in {found.dtype}" if first.factor is Factor.DTYPE else f" {first.change.replace('False', 'True')}"
+    return f" in {mismatch.dtype}" if first.factor is Factor.DTYPE else f" {first.change.replace('False', 'True')}"
 
 
-def details(found: KernelMismatch) -> list[str]:
+def details(mismatch: KernelMismatch) -> list[str]:
     outcomes = [
         f"{word} {' or '.join(changes)}"
         for word, works in (("right", True), ("still wrong", False))
-        if (changes := [trial.change for trial in found.trials if trial.works is works])
+        if (changes := [variant.change for variant in mismatch.trials if variant.works is works])
     ]
-    return [found.account] + ([f"tried again on copies, it is {', and '.join(outcomes)}"] if outcomes else [])
+    return [mismatch.account] + ([f"on copies, the result is {', and '.join(outcomes)}"] if outcomes else [])
 
 
 def reproducer(fault: KernelFault) -> str:
     if not fault.reproducer:
         return fault.trouble
     values = f"it holds your data for {', '.join(fault.own_values)}" if fault.own_values else "its values are generated"
-    return f"{fault.reproducer} shows it with torch alone; {values}"
+    return f"{fault.reproducer} reproduces the fault with torch alone; {values}"
 
 
-def evidence(found: KernelMismatch) -> Evidence:
-    operands = culprits(found)
+def evidence(mismatch: KernelMismatch) -> Evidence:
+    operands = trigger_operands(mismatch)
     return {
-        "operator": found.operator,
-        "device": " to ".join(found.devices),
-        "dtype": found.dtype,
-        "trigger": found.remedies[0].factor.value if found.remedies else None,
+        "operator": mismatch.operator,
+        "device": " to ".join(mismatch.devices),
+        "dtype": mismatch.dtype,
+        "trigger": mismatch.remedies[0].factor.value if mismatch.remedies else None,
         "strides": str(operands[0].strides) if operands else None,
-        "wrong": found.wrong,
-        "elements": found.elements,
-        "got": found.got,
-        "expected": found.expected,
+        "wrong": mismatch.wrong,
+        "elements": mismatch.elements,
+        "got": mismatch.got,
+        "expected": mismatch.expected,
     }
 
 
-def places(found: KernelMismatch, where: CallContext, arose: LayoutOrigin) -> list[tuple[Site | None, str]]:
-    """Where the layout arose, and where the optimizer or the layer is built."""
+def related_lines(
+    mismatch: KernelMismatch, context: CallContext, layout: LayoutOrigin
+) -> list[tuple[Site | None, str]]:
+    """Return the line on which the tensor got its layout, and the line that builds the optimizer or the layer."""
     related: list[tuple[Site | None, str]] = []
-    for operand in culprits(found)[:1]:
-        subject = arose.parameter.name if arose.parameter else "its gradient" if arose.in_backward else operand.name
-        how = f"{'probably ' * arose.inferred}becomes {operand.layout.value} here, with strides {operand.strides}"
-        related.append((arose.site, f"{subject} {how}"))
-    if where.phase is Phase.OPTIMIZER:
-        related.append((where.built_at, "the optimizer is built here"))
-    elif where.layer is not None and where.layer.builtin:
-        related.append((wording.built_at(where.layer), "the layer is built here"))
+    for operand in trigger_operands(mismatch)[:1]:
+        subject = layout.parameter.name if layout.parameter else "the gradient" if layout.in_backward else operand.name
+        how = f"{'probably ' * layout.inferred}becomes {operand.layout.value} here, with strides {operand.strides}"
+        related.append((layout.site, f"{subject} {how}"))
+    if context.phase is Phase.OPTIMIZER:
+        related.append((context.built_at, "the optimizer is built here"))
+    elif context.layer is not None and context.layer.builtin:
+        related.append((wording.built_at(context.layer), "the layer is built here"))
     return related
 
 
-def make_contiguous(operand: KernelOperand) -> str:
-    """`contiguous()` does nothing to a tensor that already counts as such."""
-    counts = operand.layout in (Layout.OFFSET, Layout.AMBIGUOUS)
-    return ".clone(memory_format=torch.contiguous_format)" if counts else ".contiguous()"
+def contiguous_call(operand: KernelOperand) -> str:
+    """Return the call that fixes the layout. `contiguous()` does nothing if PyTorch considers the tensor contiguous."""
+    passes_as_contiguous = operand.layout in (Layout.OFFSET, Layout.AMBIGUOUS)
+    return ".clone(memory_format=torch.contiguous_format)" if passes_as_contiguous else ".contiguous()"
 
 
-def reader(definition: Site | None, operand: KernelOperand) -> Site | None:
-    """The first line of a function that reaches for a tensor's memory, and this tensor's if there is one."""
+def raw_read_line(definition: Site | None, operand: KernelOperand) -> Site | None:
+    """Return the function's first line that accesses raw memory, preferring a line that names this operand."""
     function = source.around(definition, ast.FunctionDef)
     if definition is None or function is None:
         return None

@@ -1,7 +1,7 @@
 """An operator writes to memory that it is still reading, and gets a wrong result.
 
-PyTorch refuses some overlaps between a destination and a source, but cannot see those between strided views. It is
-reported only where the same call on separate copies gave another result.
+PyTorch refuses some overlaps between a destination and a source, but cannot detect an overlap between strided views.
+This rule reports a call only if the same call gives a different result on separate copies.
 
 Bad:
 
@@ -36,14 +36,14 @@ class OverlappingArguments(Rule):
     needs_audit = True
 
     @on(KernelFault)
-    def faulted(self, fault: KernelFault) -> None:
-        found = fault.mismatch
-        if found.symptom is Symptom.SMEARED:
+    def on_fault(self, fault: KernelFault) -> None:
+        mismatch = fault.mismatch
+        if mismatch.symptom is Symptom.SMEARED:
             self.report(
                 Severity.ERROR,
-                f"aten.{found.operator} overwrites its own source before it has read it",
+                f"aten.{mismatch.operator} overwrites its own source before it has read it",
                 at=fault.context.site,
                 fix="add .clone() to the source",
-                details=[found.account, "tried again with the source in memory of its own, it is right"],
-                evidence=mismatches.evidence(found),
+                details=[mismatch.account, "the result is right when the source is a separate copy"],
+                evidence=mismatches.evidence(mismatch),
             )

@@ -1,7 +1,8 @@
 """A sum in half precision stops growing, and loses most of its value.
 
 Some kernels, such as those behind embeddings' gradients and `index_add`, keep their running total in the tensor's own
-dtype. In bfloat16 it stops at about 256 terms, and in float16 at about 2,048. Lesser rounding is never reported.
+dtype. The total stops growing after about 256 terms in bfloat16, and after about 2,048 in float16. Smaller rounding
+errors are never reported.
 
 Bad:
 
@@ -41,19 +42,19 @@ class SaturatedSum(Rule):
     needs_audit = True
 
     @on(KernelFault)
-    def faulted(self, fault: KernelFault) -> None:
-        found, where = fault.mismatch, fault.context
-        if found.symptom is not Symptom.SATURATED:
+    def on_fault(self, fault: KernelFault) -> None:
+        mismatch, context = fault.mismatch, fault.context
+        if mismatch.symptom is not Symptom.SATURATED:
             return
-        what = "a gradient" if where.phase is Phase.BACKWARD else "its value"
-        lost = 1 - abs(found.got / found.expected)
+        what = "a gradient" if context.phase is Phase.BACKWARD else "the total"
+        lost = 1 - abs(mismatch.got / mismatch.expected)
         self.report(
             Severity.WARNING,
-            f"aten.{found.operator} sums in {found.dtype}, and loses {lost:.0%} of {what}",
-            at=where.site,
+            f"aten.{mismatch.operator} sums in {mismatch.dtype}, and loses {lost:.0%} of {what}",
+            at=context.site,
             fix="give this operator float32 tensors, and cast its result back",
-            related=mismatches.places(found, where, LayoutOrigin(None)),
+            related=mismatches.related_lines(mismatch, context, LayoutOrigin(None)),
             parameters=fault.parameters,
-            details=[*mismatches.details(found), mismatches.reproducer(fault)],
-            evidence=mismatches.evidence(found) | {"reproducer": fault.reproducer or None},
+            details=[*mismatches.details(mismatch), mismatches.reproducer(fault)],
+            evidence=mismatches.evidence(mismatch) | {"reproducer": fault.reproducer or None},
         )

@@ -1,8 +1,8 @@
-"""A custom operator or `autograd.Function` overwrites a tensor unseen, and the old values are needed later.
+"""A custom operator or `autograd.Function` overwrites a tensor that is still needed, without declaring the write.
 
-A write through NumPy, a pointer or `.data` gets past autograd's check for in-place changes. Backward, or a later
-line, then computes with the new values. The tensor may be an input, a gradient that another branch shares, or an
-earlier result that lies in a reused buffer.
+A write through NumPy, a pointer or `.data` bypasses autograd's check for in-place changes. The backward pass, or a
+later line, then computes with the new values. The tensor may be an input, a gradient that another branch shares, or an
+earlier result that is stored in a reused buffer.
 
 Bad:
 
@@ -55,7 +55,7 @@ from gradsleuth.rules.kernel import mismatches
 class UndeclaredWrites(Rule):
     name = "kernel/undeclared-write"
     uses = (Component.KERNEL_AUDIT,)
-    explains = mismatches.SYMPTOMS
+    explains = mismatches.EXPLAINED_RULES
     needs_audit = True
     needs_tapes = 1
 
@@ -63,39 +63,40 @@ class UndeclaredWrites(Rule):
         self._writes: list[UndeclaredWrite] = []
 
     @on(UndeclaredWrite)
-    def written(self, write: UndeclaredWrite) -> None:
+    def on_undeclared_write(self, write: UndeclaredWrite) -> None:
         self._writes = [*self._writes[-MAX_FINDINGS:], write]
 
     @on(Tape)
-    def taped(self, tape: Tape) -> None:
+    def on_tape(self, tape: Tape) -> None:
         writes, self._writes = self._writes, []
         for write in writes:
-            where = write.context
-            if not where.operators or where.operators[0] is not tape.operators[0] or self.has_reported(where.site):
+            earlier = write.context.operators
+            if not earlier or earlier[0] is not tape.operators[0] or self.has_reported(write.context.site):
                 continue
-            victim = _victim(tape, write)
-            # Only an operator's schema promises to leave alone what outlives the step.
-            if victim is not None or (tape.storages[write.storage].lasting and "::" in write.operator):
-                self._report(write, victim)
+            reader = _later_reader(tape, write)
+            # Only a custom operator, through its schema, promises not to change tensors that outlive the step.
+            if reader is not None or (tape.storages[write.storage].lasting and "::" in write.operator):
+                self._report(write, reader)
 
-    def _report(self, write: UndeclaredWrite, victim: Operator | None) -> None:
-        where, size = write.context, math.prod(write.operand.shape)
-        related = [(mismatches.reader(where.built_at, write.operand), "its memory is reached here")]
-        related.append((where.built_at, "it is defined here"))
-        if victim is not None and victim.phase is Phase.BACKWARD:
-            related.append((where.creators.get(victim.sequence or 0, victim).site, "the backward of this reads it"))
-        elif victim is not None:
-            related.append((victim.site, "this reads it"))
+    def _report(self, write: UndeclaredWrite, reader: Operator | None) -> None:
+        context, size = write.context, math.prod(write.operand.shape)
+        related = [(mismatches.raw_read_line(context.built_at, write.operand), "the tensor's memory is accessed here")]
+        related.append((context.built_at, f"{write.operator} is defined here"))
+        if reader is not None and reader.phase is Phase.BACKWARD:
+            site = context.creators.get(reader.sequence or 0, reader).site
+            related.append((site, "the backward pass of this line reads the overwritten tensor"))
+        elif reader is not None:
+            related.append((reader.site, "this line reads the overwritten tensor"))
         if write.changed is None:
-            detail, fix = "two of its results lie in the same memory", "return a new tensor from each call"
+            detail, fix = "two of its results share the same memory", "return a new tensor from each call"
         else:
-            detail = f"{write.changed:,} of its {size:,} elements changed, and PyTorch was not told"
+            detail = f"{write.changed:,} of the tensor's {size:,} elements changed, unknown to autograd"
             declare = "; or declare the write, with mutates_args or ctx.mark_dirty()"
-            fix = "write to a copy" + declare * (where.phase is not Phase.BACKWARD)
+            fix = "write to a copy" + declare * (context.phase is not Phase.BACKWARD)
         self.report(
             Severity.WARNING,
             f"{write.operator} overwrites {write.operand.name}, which is still in use",
-            at=where.site,
+            at=context.site,
             fix=fix,
             related=related,
             details=[detail],
@@ -103,8 +104,8 @@ class UndeclaredWrites(Rule):
         )
 
 
-def _victim(tape: Tape, write: UndeclaredWrite) -> Operator | None:
-    """An operator that meant to read the old values. Those that use the call's result may share their memory."""
+def _later_reader(tape: Tape, write: UndeclaredWrite) -> Operator | None:
+    """Return an operator that needed the old values. Users of the call's own result may rightly read that memory."""
     in_forward = write.context.phase is not Phase.BACKWARD
     for entry in tape.operators[write.after :]:
         reads = any(value.storage == write.storage for value in entry.inputs)

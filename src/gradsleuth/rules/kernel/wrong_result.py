@@ -1,11 +1,11 @@
 """One of PyTorch's own operators computes a wrong result, or leaves its destination unwritten.
 
 The [kernel audit](../kernels.md) runs the program's real calls again on copies: contiguous, in float64 on the CPU,
-and by an independent formula. It then changes one thing at a time to find the trigger and a workaround, and writes a
-reproducer. Copies between devices are checked in the same way. It is a warning where only a formula contradicts
-the kernel, or where only a wider dtype cures a sum.
+and with an independent formula. It then changes one thing at a time to find the trigger and a workaround, and writes a
+script that reproduces the fault. Copies between devices are checked in the same way. The finding is a warning, not an
+error, if only a formula contradicts the kernel or only a wider dtype fixes a sum.
 
-The examples plant a kernel that drops its writes to a transposed tensor, as Apple's MPS backend once did.
+The examples install a faulty kernel that drops its writes to a transposed tensor, as Apple's MPS backend once did.
 
 Bad:
 
@@ -43,79 +43,81 @@ from gradsleuth.rules.kernel import mismatches
 class WrongResult(Rule):
     name = "kernel/wrong-result"
     uses = (Component.KERNEL_AUDIT,)
-    explains = (*mismatches.SYMPTOMS, "kernel/ignores-layout")
+    explains = (*mismatches.EXPLAINED_RULES, "kernel/ignores-layout")
     needs_audit = True
 
     def start(self) -> None:
         self._faults: BoundedDict[Site | None, dict[str, KernelFault]] = BoundedDict(dict)
 
     @on(KernelFault)
-    def faulted(self, latest: KernelFault) -> None:
+    def on_fault(self, latest: KernelFault) -> None:
         if latest.mismatch.symptom in (Symptom.SATURATED, Symptom.SMEARED):
             return
-        where = latest.context
-        self._faults[where.site][latest.mismatch.operator] = latest
-        fault, *others = self._faults[where.site].values()
-        found, where = fault.mismatch, fault.context
+        on_line = self._faults[latest.context.site]
+        on_line[latest.mismatch.operator] = latest
+        fault, *others = on_line.values()
+        mismatch, context = fault.mismatch, fault.context
         parameters = [parameter for each in (fault, *others) for parameter in each.parameters]
-        source = mismatches.origin(found, where, parameters)
-        details = mismatches.details(found)
+        origin = mismatches.origin(mismatch, context, parameters)
+        details = mismatches.details(mismatch)
         if others:
-            details.append(f"{' and '.join('aten.' + each.mismatch.operator for each in others)} fails here too")
+            details.append(f"{' and '.join('aten.' + each.mismatch.operator for each in others)} also failed here")
         self.report(
-            Severity.ERROR if found.proved and not found.shrunk else Severity.WARNING,
+            Severity.ERROR if mismatch.proved and not mismatch.shrunk else Severity.WARNING,
             _message(fault) + (f", in the update of {wording.names(parameters)}" if parameters else ""),
-            at=where.site,
-            fix=_fix(fault, source),
+            at=context.site,
+            fix=_fix(fault, origin),
             related=[
-                *mismatches.places(found, where, source),
-                *((parameter.cast_at, "it gets its dtype here") for parameter in parameters[:1]),
+                *mismatches.related_lines(mismatch, context, origin),
+                *((parameter.cast_at, f"{parameter.name} gets its dtype here") for parameter in parameters[:1]),
             ],
             parameters=parameters,
             details=[*details, mismatches.reproducer(fault)],
-            evidence=mismatches.evidence(found) | {"reproducer": fault.reproducer or None},
+            evidence=mismatches.evidence(mismatch) | {"reproducer": fault.reproducer or None},
         )
 
 
 def _message(fault: KernelFault) -> str:
-    found = fault.mismatch
-    if len(found.devices) > 1:
-        return f"a copy from {' to '.join(found.devices)} corrupts the data{mismatches.trigger(found)}"
-    if found.symptom is Symptom.SLOPE:
-        return f"autograd's gradient of aten.{found.operator} is not that operator's derivative"
-    if found.symptom is Symptom.UNWRITTEN:
+    mismatch = fault.mismatch
+    if len(mismatch.devices) > 1:
+        return f"a copy from {' to '.join(mismatch.devices)} corrupts the data{mismatches.trigger(mismatch)}"
+    if mismatch.symptom is Symptom.SLOPE:
+        return f"autograd's gradient of aten.{mismatch.operator} is not that operator's derivative"
+    if mismatch.symptom is Symptom.UNWRITTEN:
         harm = "leaves its destination unwritten"
     else:
         harm = f"gives a wrong {'gradient' if fault.context.phase is Phase.BACKWARD else 'result'}"
-    return f"aten.{found.operator} on {found.devices[0]} {harm}{mismatches.trigger(found)}"
+    return f"aten.{mismatch.operator} on {mismatch.devices[0]} {harm}{mismatches.trigger(mismatch)}"
 
 
-def _fix(fault: KernelFault, source: LayoutOrigin) -> str:
-    """The first two workarounds that were seen to work."""
-    found, where = fault.mismatch, fault.context
-    ways = []
-    for trial in sorted(found.remedies, key=lambda trial: not (trial.operands or "=False" in trial.change)):
-        if trial.factor is Factor.LAYOUT:
-            ways.append(_make_contiguous(fault, source))
-        elif "=False" in trial.change:
-            ways.append(f"pass {trial.change.removeprefix('with ')}")
-        elif trial.factor is Factor.KERNEL:
-            ways += [] if ways else ["compute it from simpler operators, as the reproducer does"]
+def _fix(fault: KernelFault, origin: LayoutOrigin) -> str:
+    """Return the fix, which names the first two workarounds that worked on copies."""
+    mismatch, context = fault.mismatch, fault.context
+    workarounds = []
+    for variant in sorted(mismatch.remedies, key=lambda variant: not (variant.operands or "=False" in variant.change)):
+        if variant.factor is Factor.LAYOUT:
+            workarounds.append(_make_contiguous(fault, origin))
+        elif "=False" in variant.change:
+            workarounds.append(f"pass {variant.change.removeprefix('with ')}")
+        elif variant.factor is Factor.KERNEL:
+            workarounds += [] if workarounds else ["compute the result from simpler operators, as the reproducer does"]
         else:
-            subject = "keep these parameters" if where.phase is Phase.OPTIMIZER else "compute this"
-            ways.append(f"{subject} {trial.change}")
-    report = "report it to PyTorch with the reproducer"
-    return f"{', or '.join(ways[:2])}; and {report}" if ways else f"try another version of PyTorch, and {report}"
+            subject = "keep these parameters" if context.phase is Phase.OPTIMIZER else "compute this"
+            workarounds.append(f"{subject} {variant.change}")
+    report = "report the fault to PyTorch with the reproducer"
+    if not workarounds:
+        return f"try another version of PyTorch, and {report}"
+    return f"{', or '.join(workarounds[:2])}; and {report}"
 
 
-def _make_contiguous(fault: KernelFault, source: LayoutOrigin) -> str:
-    operand = mismatches.culprits(fault.mismatch)[0]
-    call, where = mismatches.make_contiguous(operand), fault.context
-    if where.phase is Phase.BACKWARD and (source.in_backward or operand.name.startswith("grad")):
-        line = wording.line(where.site)
+def _make_contiguous(fault: KernelFault, origin: LayoutOrigin) -> str:
+    operand = mismatches.trigger_operands(fault.mismatch)[0]
+    call, context = mismatches.contiguous_call(operand), fault.context
+    if context.phase is Phase.BACKWARD and (origin.in_backward or operand.name.startswith("grad")):
+        line = wording.line(context.site)
         return f"make the gradient of the result on {line} contiguous: result.register_hook(lambda g: g{call})"
-    if where.phase is Phase.OPTIMIZER and operand.name.startswith("grad"):
+    if context.phase is Phase.OPTIMIZER and operand.name.startswith("grad"):
         return "give each gradient its parameter's strides before the step: p.grad = torch.empty_like(p).copy_(g)"
-    if source.site is None:
-        return f"add {call} to the {operand.layout.value} tensor that {wording.line(where.site)} takes"
-    return f"add {call} on {wording.line(source.site)}"
+    if origin.site is None:
+        return f"add {call} to the {operand.layout.value} tensor that is used on {wording.line(context.site)}"
+    return f"add {call} on {wording.line(origin.site)}"

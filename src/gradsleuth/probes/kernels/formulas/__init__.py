@@ -1,7 +1,8 @@
-"""Independent ways to compute what an operator should give, for a kernel that is wrong in every layout and dtype.
+"""Independent ways to compute an operator's result, which expose a kernel that is wrong in every layout and dtype.
 
 Each formula takes the operator and then its arguments, and raises NotImplementedError for a form that it does not
-cover. Reproducers quote their source, so they use nothing but torch, `itertools`, `math` and each other.
+cover. Reproducers quote the formulas' source, so a formula may use only torch, other formulas and the standard modules
+that `reproducers._script` imports.
 """
 
 from __future__ import annotations
@@ -16,19 +17,19 @@ import torch
 from gradsleuth.probes.kernels.calls import Formula
 from gradsleuth.probes.kernels.formulas import arithmetic, borrowed, indexing, layers, optimizers, windows
 
-PYTORCHS_OWN: dict[Formula, str] = {
+PYTORCH_FALLBACKS: dict[Formula, str] = {
     optimizers.unfused_adam: "with fused=False",
     optimizers.unfused_sgd: "with fused=False",
     optimizers.unfused_adagrad: "with fused=False",
-    optimizers.one_by_one: "with foreach=False",
+    optimizers.unbatched_foreach: "with foreach=False",
 }
-"""The formulas that are what PyTorch itself runs under another setting."""
+"""These formulas are what PyTorch itself runs under another setting. Each is mapped to that setting."""
 
-_WRITTEN_HERE: dict[str, Formula] = {
+_FORMULAS: dict[str, Formula] = {
     r"_fused_adamw?_": optimizers.unfused_adam,
     r"_fused_sgd_": optimizers.unfused_sgd,
     r"_fused_adagrad_": optimizers.unfused_adagrad,
-    r"_foreach_.*": optimizers.one_by_one,
+    r"_foreach_.*": optimizers.unbatched_foreach,
     r"(exp|log|sqrt|rsqrt|tanh|sigmoid|erf)_?": arithmetic.by_identity,
     r"b?mm": arithmetic.summed_products,
     r"sum": arithmetic.total,
@@ -58,7 +59,7 @@ _WRITTEN_HERE: dict[str, Formula] = {
     r"mkldnn_rnn_layer": layers.lstm_layer,
 }
 
-# Those of PyTorch's decompositions that are made of other operators, and that benchmarks/audit_samples.py clears.
+# PyTorch decomposes these operators into others, and benchmarks/audit_samples.py finds those decompositions right.
 _DECOMPOSED = re.compile(
     r"(add|sub|rsub|addcmul|addcdiv|lerp|addmm|addmv|addr|baddbmm|clamp|clamp_m..|masked_fill|mean|var|std|var_mean|"
     r"std_mean|logsumexp|linalg_vector_norm|tri[lu]|roll|repeat|constant_pad_nd|index_fill|embedding|logaddexp|xlogy|"
@@ -69,6 +70,7 @@ _DECOMPOSED = re.compile(
     r"soft_margin_loss|binary_cross_entropy|native_(layer|group)_norm|_(log_)?softmax)(_|_backward|_backward_data)?|"
     r"(tanh|sigmoid|threshold|log_sigmoid|logit|glu|nll_loss|nll_loss2d|native_batch_norm|native_dropout|unfold)_backward"
 )
+# These backward operators are checked by differentiating the decomposition of their forward operator.
 _DIFFERENTIATED = re.compile(
     r"((reflection|replication)_pad\dd|upsample_(bi|tri)?linear\dd|upsample_bicubic2d|grid_sampler_2d|multi_margin_loss)"
     r"_backward"
@@ -77,14 +79,14 @@ _DIFFERENTIATED = re.compile(
 
 def find(operator: Any) -> Formula | None:
     formula = _find(operator)
-    # PyTorch's decompositions import Dynamo, which costs a second and 100 MB. Any optimizer has done so already.
+    # PyTorch's decompositions import Dynamo, which costs a second and 100 MB, unless an optimizer has imported it.
     is_borrowed = formula in (borrowed.decomposition, borrowed.derivative_of_decomposition)
     return None if is_borrowed and "torch._dynamo" not in sys.modules else formula
 
 
 def describe(formula: Formula) -> str:
-    if formula in PYTORCHS_OWN:
-        return "the single-tensor operator" if formula is optimizers.one_by_one else "the unfused optimizer"
+    if formula in PYTORCH_FALLBACKS:
+        return "the single-tensor operator" if formula is optimizers.unbatched_foreach else "the unfused optimizer"
     return "PyTorch's own decomposition" if formula.__module__ == borrowed.__name__ else "an independent formula"
 
 
@@ -93,7 +95,7 @@ def _find(operator: torch._ops.OpOverload) -> Formula | None:
     name = operator._opname
     if operator.namespace != "aten" or any(argument.is_out for argument in operator._schema.arguments):
         return None
-    for pattern, formula in _WRITTEN_HERE.items():
+    for pattern, formula in _FORMULAS.items():
         if re.fullmatch(pattern, name):
             return formula
     if _DIFFERENTIATED.fullmatch(name):

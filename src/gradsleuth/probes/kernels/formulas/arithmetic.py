@@ -1,4 +1,4 @@
-"""Formulas for the operators that decompositions are made of. They rest on operators that training seldom calls."""
+"""Formulas for the basic operators that decompositions use, built from operators that training seldom calls."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsleuth.probes.kernels.formulas.borrowed import into
+from gradsleuth.probes.kernels.formulas.borrowed import write_or_return
 
 
 def by_identity(operator: Any, x: Tensor) -> Tensor:
@@ -24,13 +24,13 @@ def by_identity(operator: Any, x: Tensor) -> Tensor:
         "sigmoid": lambda: 1 / (2 + torch.expm1(-x)),
         "erf": lambda: 1 - torch.erfc(x),
     }
-    return into(operator, x, identities[operator._opname.rstrip("_")]())
+    return write_or_return(operator, x, identities[operator._opname.rstrip("_")]())
 
 
 def summed_products(operator: Any, first: Tensor, second: Tensor) -> Tensor:
     if first.numel() * second.shape[-1] > 1 << 20 or not first.is_floating_point():
         raise NotImplementedError
-    rows = max((first.shape[-2] << 16) // max(first.numel() * second.shape[-1], 1), 1)  # So that products stay few.
+    rows = max((first.shape[-2] << 16) // max(first.numel() * second.shape[-1], 1), 1)  # This limits the memory.
     return torch.cat([(part.unsqueeze(-1) * second.unsqueeze(-3)).nansum(-2) for part in first.split(rows, -2)], -2)
 
 
@@ -51,25 +51,25 @@ def running_total(operator: Any, x: Tensor, dim: int, dtype: torch.dtype | None 
 
 
 def by_ranking(operator: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Each element's rank is the number of elements that come before it."""
+    """Sort or select by ranking. The rank of an element is the number of elements that must come before it."""
     name = operator._opname
     given = dict(zip((argument.name for argument in operator._schema.arguments[1:]), args, strict=False)) | kwargs
     dim = given.get("dim", -1 if name in ("topk", "sort") else None)
     if dim is None or not x.ndim or x.isnan().any():
         raise NotImplementedError
-    falling = {"topk": given.get("largest", True), "sort": given.get("descending")}.get(name, "max" in name)
+    descending = {"topk": given.get("largest", True), "sort": given.get("descending")}.get(name, "max" in name)
     rows = x.movedim(dim, -1)
-    places = torch.arange(rows.shape[-1], device=x.device)
+    positions = torch.arange(rows.shape[-1], device=x.device)
     if name in ("topk", "sort"):
-        if rows.numel() * len(places) > 1 << 22:
+        if rows.numel() * len(positions) > 1 << 22:
             raise NotImplementedError
         own, other = rows.unsqueeze(-1), rows.unsqueeze(-2)
-        ahead = (other > own if falling else other < own) | ((other == own) & (places < places.unsqueeze(-1)))
-        order = torch.empty_like(rows, dtype=torch.int64).scatter_(-1, ahead.sum(-1), places.expand(rows.shape))
+        ahead = (other > own if descending else other < own) | ((other == own) & (positions < positions.unsqueeze(-1)))
+        order = torch.empty_like(rows, dtype=torch.int64).scatter_(-1, ahead.sum(-1), positions.expand(rows.shape))
         order = order[..., : given.get("k")]
     else:
-        best = rows.amax(-1, True) if falling else rows.amin(-1, True)
-        order = torch.where(rows == best, places, len(places)).amin(-1, True)
+        best = rows.amax(-1, True) if descending else rows.amin(-1, True)
+        order = torch.where(rows == best, positions, len(positions)).amin(-1, True)
     values, order = rows.gather(-1, order).movedim(-1, dim), order.movedim(-1, dim)
     if name not in ("topk", "sort") and not given.get("keepdim"):
         values, order = values.squeeze(dim), order.squeeze(dim)

@@ -1,4 +1,4 @@
-"""Formulas made of PyTorch's own decompositions, and of autograd."""
+"""Formulas that use PyTorch's own decompositions and autograd."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def derivative(function: Callable[..., Tensor], inputs: Sequence[Tensor], gradie
 
 
 def derivative_of_decomposition(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    """A backward operator names its arguments as its forward does."""
+    """Differentiate the forward operator's decomposition. A backward operator uses the same names for arguments."""
     given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
     forward = getattr(torch.ops.aten, operator._opname.removesuffix("_backward")).default
     gradient = args[0]
@@ -36,6 +36,6 @@ def derivative_of_decomposition(operator: Any, *args: Any, **kwargs: Any) -> Any
     return derivative(run, [given[name] for name in inputs], gradient)
 
 
-def into(operator: Any, destination: Tensor, result: Tensor) -> Tensor:
-    """As the in-place form of an operator leaves it, or as the other returns it."""
+def write_or_return(operator: Any, destination: Tensor, result: Tensor) -> Tensor:
+    """Write `result` to `destination` if the operator works in place. Otherwise return it in that tensor's dtype."""
     return destination.copy_(result) if operator._schema.is_mutable else result.to(destination.dtype)

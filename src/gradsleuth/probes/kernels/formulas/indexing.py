@@ -1,4 +1,4 @@
-"""Formulas for operators that write or gather by index. The sums are `bincount`'s."""
+"""Formulas for operators that write or gather by index. They compute their sums with `bincount`."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsleuth.probes.kernels.formulas.borrowed import into
+from gradsleuth.probes.kernels.formulas.borrowed import write_or_return
 
 
-def positions_in(tensor: Tensor) -> Tensor:
+def flat_positions(tensor: Tensor) -> Tensor:
     return torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape)
 
 
-def added_at(base: Tensor, positions: Tensor, terms: Tensor) -> Tensor:
+def add_at(base: Tensor, positions: Tensor, terms: Tensor) -> Tensor:
     if not base.is_floating_point():
         raise NotImplementedError
     sums = torch.bincount(positions.flatten(), terms.expand(positions.shape).flatten().double(), base.numel())
@@ -22,24 +22,24 @@ def added_at(base: Tensor, positions: Tensor, terms: Tensor) -> Tensor:
 
 
 def index_add(operator: Any, base: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float = 1) -> Tensor:
-    return into(operator, base, added_at(base, positions_in(base).index_select(dim, index), source * alpha))
+    return write_or_return(operator, base, add_at(base, flat_positions(base).index_select(dim, index), source * alpha))
 
 
 def scatter_add(operator: Any, base: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     terms = source[tuple(slice(size) for size in index.shape)]
-    return into(operator, base, added_at(base, positions_in(base).gather(dim, index), terms))
+    return write_or_return(operator, base, add_at(base, flat_positions(base).gather(dim, index), terms))
 
 
 def index_put(operator: Any, base: Tensor, indices: Any, values: Tensor, accumulate: bool = False, *_: Any) -> Tensor:
-    positions = torch.ops.aten.index(positions_in(base), indices)
+    positions = torch.ops.aten.index(flat_positions(base), indices)
     kept = base if accumulate else base.flatten().index_fill(0, positions.flatten(), 0).view(base.shape)
-    return into(operator, base, added_at(kept, positions, values))
+    return write_or_return(operator, base, add_at(kept, positions, values))
 
 
 def masked_scatter(operator: Any, base: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     old, mask = torch.broadcast_tensors(base, mask)
-    turns = (mask.flatten().cumsum(0) - 1).clamp(min=0)
-    return into(operator, base, torch.where(mask, source.flatten()[turns].view(mask.shape), old))
+    source_positions = (mask.flatten().cumsum(0) - 1).clamp(min=0)
+    return write_or_return(operator, base, torch.where(mask, source.flatten()[source_positions].view(mask.shape), old))
 
 
 def embedding_backward(
@@ -49,20 +49,20 @@ def embedding_backward(
     if scale_by_frequency:
         terms = terms / torch.bincount(indices)[indices].unsqueeze(1)
     table = gradient.new_zeros(rows, terms.shape[1])
-    return added_at(table, positions_in(table)[indices], terms * (indices != padding).unsqueeze(1))
+    return add_at(table, flat_positions(table)[indices], terms * (indices != padding).unsqueeze(1))
 
 
-def bag_shares(
+def bag_weights(
     indices: Tensor, offsets: Tensor, mode: int, weights: Tensor | None, padding: int
 ) -> tuple[Tensor, Tensor]:
-    """The bag of each index, and its weight in that bag. Mode 0 sums, and mode 1 averages."""
+    """Return the bag of each index, and the index's weight in that bag. Mode 0 sums, and mode 1 averages."""
     if mode not in (0, 1):
         raise NotImplementedError
     bags = torch.searchsorted(offsets.long(), torch.arange(len(indices), device=indices.device), right=True) - 1
-    shares = (indices != padding).double()
+    factors = (indices != padding).double()
     if mode == 1:
-        shares = shares / torch.bincount(bags, shares)[bags].clamp(min=1)
-    return bags, (shares if weights is None else shares * weights).unsqueeze(1)
+        factors = factors / torch.bincount(bags, factors)[bags].clamp(min=1)
+    return bags, (factors if weights is None else factors * weights).unsqueeze(1)
 
 
 def embedding_bag(
@@ -77,9 +77,9 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding: int = -1,
 ) -> tuple[Tensor]:
-    bags, shares = bag_shares(indices, offsets, mode, weights, padding)
+    bags, factors = bag_weights(indices, offsets, mode, weights, padding)
     result = table.new_zeros(len(offsets) - include_last_offset, table.shape[1])
-    return (added_at(result, positions_in(result)[bags], table[indices.long()] * shares),)
+    return (add_at(result, flat_positions(result)[bags], table[indices.long()] * factors),)
 
 
 def embedding_bag_backward(
@@ -97,6 +97,6 @@ def embedding_bag_backward(
     weights: Tensor | None,
     padding: int = -1,
 ) -> Tensor:
-    bags, shares = bag_shares(indices, offsets, mode, weights, padding)
-    terms = (gradient[bags] * shares).to(gradient.dtype)
+    bags, factors = bag_weights(indices, offsets, mode, weights, padding)
+    terms = (gradient[bags] * factors).to(gradient.dtype)
     return embedding_backward(operator, terms, indices, rows, padding, scale_by_frequency)

@@ -74,51 +74,51 @@ def attention_backward(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> tuple[Tensor, ...]:
-    sharing = query.shape[1] // key.shape[1]
-    key, value = (each.repeat_interleave(sharing, 1) for each in (key, value))
+    group_size = query.shape[1] // key.shape[1]
+    key, value = (each.repeat_interleave(group_size, 1) for each in (key, value))
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     scores = attention_scores(query, key, dropout, causal, attn_mask, scale)
     weights = (scores - logsumexp.unsqueeze(-1)).exp().to(query.dtype)
-    for_scores = weights * (gradient @ value.transpose(-1, -2) - (gradient * result).sum(-1, True)) * scale
-    shared = (for_scores.transpose(-1, -2) @ query, weights.transpose(-1, -2) @ gradient)
-    return (for_scores @ key, *(each.unflatten(1, (-1, sharing)).sum(2) for each in shared))
+    grad_scores = weights * (gradient @ value.transpose(-1, -2) - (gradient * result).sum(-1, True)) * scale
+    shared = (grad_scores.transpose(-1, -2) @ query, weights.transpose(-1, -2) @ gradient)
+    return (grad_scores @ key, *(each.unflatten(1, (-1, group_size)).sum(2) for each in shared))
 
 
 def lstm_layer(operator: Any, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    for_input, for_state, bias, state_bias, state, cell, reverse, packed, _, _, _, has_biases, *_ = rest
+    weight_ih, weight_hh, bias, state_bias, state, cell, reverse, packed, _, _, _, has_biases, *_ = rest
     if packed or len(x) > 256:
         raise NotImplementedError
-    inputs = x @ for_input.T + (bias + state_bias if has_biases else 0)
+    inputs = x @ weight_ih.T + (bias + state_bias if has_biases else 0)
     outputs = []
     for step in inputs.flip(0) if reverse else inputs:
-        admit, forget, new, emit = (step + state @ for_state.T).chunk(4, -1)
-        cell = forget.sigmoid() * cell + admit.sigmoid() * new.tanh()
-        state = emit.sigmoid() * cell.tanh()
+        input_gate, forget_gate, candidate, output_gate = (step + state @ weight_hh.T).chunk(4, -1)
+        cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+        state = output_gate.sigmoid() * cell.tanh()
         outputs.append(state)
     return torch.stack(outputs[::-1] if reverse else outputs), state, cell
 
 
 def encoder_layer(operator: Any, x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
-    """The kernel that `TransformerEncoderLayer` takes in evaluation."""
+    """Compute what the fused kernel of `TransformerEncoderLayer` computes in evaluation."""
     gelu, norm_first, eps = rest[4:7]
-    projection, mixing, *norms, widening, narrowing = (rest[n : n + 2] for n in (0, 2, 7, 9, 11, 13))
+    in_proj, out_proj, *norms, linear1, linear2 = (rest[n : n + 2] for n in (0, 2, 7, 9, 11, 13))
     mask, mask_type = (*rest[15:], None, None)[:2]
     if mask is not None and mask.dtype is torch.bool:
         mask = x.new_zeros(mask.shape).masked_fill(mask, -math.inf)
-    if mask is not None and mask_type == 1:  # Of keys that are padding.
+    if mask is not None and mask_type == 1:  # Type 1 is a key padding mask.
         mask = mask[:, None, None]
     functional = torch.nn.functional
 
     def attend(x: Tensor) -> Tensor:
-        query, key, value = functional.linear(x, *projection).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        query, key, value = functional.linear(x, *in_proj).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
         weights = attention_scores(query, key, 0, False, mask, (width // heads) ** -0.5).softmax(-1)
-        return functional.linear((weights @ value).transpose(1, 2).flatten(2), *mixing)
+        return functional.linear((weights @ value).transpose(1, 2).flatten(2), *out_proj)
 
-    def feed(x: Tensor) -> Tensor:
-        hidden = functional.linear(x, *widening)
-        return functional.linear(functional.gelu(hidden) if gelu else hidden.relu(), *narrowing)
+    def feed_forward(x: Tensor) -> Tensor:
+        hidden = functional.linear(x, *linear1)
+        return functional.linear(functional.gelu(hidden) if gelu else hidden.relu(), *linear2)
 
-    for block, (scale, shift) in zip((attend, feed), norms, strict=True):
+    for block, (scale, shift) in zip((attend, feed_forward), norms, strict=True):
         if norm_first:
             x = x + block(functional.layer_norm(x, [width], scale, shift, eps))
         else:

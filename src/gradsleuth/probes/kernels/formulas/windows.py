@@ -1,4 +1,4 @@
-"""Formulas for convolutions and pooling, as sums over the places in a window."""
+"""Formulas for convolutions and pooling, written as sums over the offsets within a window."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradsleuth.probes.kernels.formulas.borrowed import derivative
-from gradsleuth.probes.kernels.formulas.indexing import added_at, positions_in
+from gradsleuth.probes.kernels.formulas.indexing import add_at, flat_positions
 
 Sizes = Sequence[int]
 
@@ -20,14 +20,14 @@ def per_axis(sizes: Sizes, axes: int) -> list[int]:
     return list(sizes) * (axes if len(sizes) == 1 else 1)
 
 
-def places(kernel: Sizes, stride: Sizes, dilation: Sizes, counts: Sizes) -> Iterator[tuple[Any, Any]]:
-    """Each place in the window, and the elements that it meets as the window takes `counts` positions."""
+def taps(kernel: Sizes, stride: Sizes, dilation: Sizes, counts: Sizes) -> Iterator[tuple[Any, Any]]:
+    """Yield the index of each offset in the window, and the slice of the input that it covers in `counts` windows."""
     if math.prod(kernel) > 128:
         raise NotImplementedError
     steps = list(zip(per_axis(stride, len(kernel)), per_axis(dilation, len(kernel)), counts, strict=True))
-    for place in itertools.product(*map(range, kernel)):
-        met = (slice(p * d, p * d + (n - 1) * s + 1, s) for p, (s, d, n) in zip(place, steps, strict=True))
-        yield (..., *place), (..., *met)
+    for tap in itertools.product(*map(range, kernel)):
+        covered = (slice(p * d, p * d + (n - 1) * s + 1, s) for p, (s, d, n) in zip(tap, steps, strict=True))
+        yield (..., *tap), (..., *covered)
 
 
 def padded(x: Tensor, before: Sizes, after: Sizes, value: float = 0) -> Tensor:
@@ -65,15 +65,15 @@ def convolution(
         result = x.new_zeros(
             len(x), groups, weight.shape[2], *((n - 1) * s + d * (k - 1) + 1 + e for n, k, s, d, e in axes)
         )
-        for place, met in places(kernel, stride, dilation, x.shape[2:]):
-            result[met] += torch.einsum("ngi...,gio->ngo...", x.unflatten(1, (groups, -1)), weight[place])
+        for tap, covered in taps(kernel, stride, dilation, x.shape[2:]):
+            result[covered] += torch.einsum("ngi...,gio->ngo...", x.unflatten(1, (groups, -1)), weight[tap])
         result = padded(result, [-p for p in padding], [-p for p in padding])
     else:
         counts = window_counts(x, kernel, stride, padding, dilation, False)
         x = padded(x, padding, padding).unflatten(1, (groups, -1))
         result = x.new_zeros(())
-        for place, met in places(kernel, stride, dilation, counts):
-            result = result + torch.einsum("ngi...,goi->ngo...", x[met], weight[place])
+        for tap, covered in taps(kernel, stride, dilation, counts):
+            result = result + torch.einsum("ngi...,goi->ngo...", x[covered], weight[tap])
     result = result.flatten(1, 2)
     return result if bias is None else result + bias.view(-1, *[1] * len(kernel))
 
@@ -81,8 +81,8 @@ def convolution(
 def convolution_backward(operator: Any, gradient: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> tuple[Any, ...]:
     _, *options, wanted = rest
     found = derivative(lambda x, weight: convolution(operator, x, weight, None, *options), [x, weight], gradient)
-    for_bias = gradient.transpose(0, 1).flatten(1).sum(1)
-    return tuple(each if asked else None for each, asked in zip((*found, for_bias), wanted, strict=True))
+    grad_bias = gradient.transpose(0, 1).flatten(1).sum(1)
+    return tuple(each if asked else None for each, asked in zip((*found, grad_bias), wanted, strict=True))
 
 
 def pooled_axes(operator: Any) -> int:
@@ -99,14 +99,14 @@ def average_pool(
     count_padding: bool = True,
     divisor: int | None = None,
 ) -> Tensor:
-    kernel, stride, padding, one = (
-        per_axis(s, pooled_axes(operator)) for s in (kernel, stride or kernel, padding, [1])
-    )
-    windows = [met for _, met in places(kernel, stride, one, window_counts(x, kernel, stride, padding, one, ceil))]
+    axes = pooled_axes(operator)
+    kernel, stride, padding, one = (per_axis(s, axes) for s in (kernel, stride or kernel, padding, [1]))
+    counts = window_counts(x, kernel, stride, padding, one, ceil)
+    windows = [covered for _, covered in taps(kernel, stride, one, counts)]
 
     def sums(tensor: Tensor, value: float) -> Any:
         tensor = padded(padded(tensor, padding, padding, value), [0] * len(kernel), stride)
-        return sum(tensor[met] for met in windows)
+        return sum(tensor[covered] for covered in windows)
 
     result: Tensor = sums(x, 0) / (divisor or sums(x.new_ones(x.shape[-len(kernel) :]), count_padding))
     return result
@@ -124,9 +124,8 @@ def adaptive_average_pool(operator: Any, x: Tensor, sizes: Sizes) -> Tensor:
 
 
 def adaptive_average_pool_backward(operator: Any, gradient: Tensor, x: Tensor) -> Any:
-    return derivative(
-        lambda x: adaptive_average_pool(operator, x, gradient.shape[-pooled_axes(operator) :]), [x], gradient
-    )
+    sizes = gradient.shape[-pooled_axes(operator) :]
+    return derivative(lambda x: adaptive_average_pool(operator, x, sizes), [x], gradient)
 
 
 def max_pool(
@@ -140,26 +139,24 @@ def max_pool(
 ) -> tuple[Tensor, Tensor]:
     axes = pooled_axes(operator)
     kernel, stride, padding, dilation = (per_axis(s, axes) for s in (kernel, stride or kernel, padding, dilation))
-    counts, beyond = (
-        window_counts(x, kernel, stride, padding, dilation, ceil),
-        [p + s for p, s in zip(padding, stride, strict=True)],
-    )
-    positions = padded(positions_in(x.new_empty(x.shape[-axes:])), padding, beyond)
+    counts = window_counts(x, kernel, stride, padding, dilation, ceil)
+    beyond = [p + s for p, s in zip(padding, stride, strict=True)]
+    positions = padded(flat_positions(x.new_empty(x.shape[-axes:])), padding, beyond)
     x = padded(x, padding, beyond, -math.inf)
     best, where = x.new_full((), -math.inf), positions.new_zeros(())
-    for _, met in places(kernel, stride, dilation, counts):
-        best, where = torch.maximum(best, x[met]), torch.where(x[met] > best, positions[met], where)
+    for _, covered in taps(kernel, stride, dilation, counts):
+        best, where = torch.maximum(best, x[covered]), torch.where(x[covered] > best, positions[covered], where)
     return best, where
 
 
 def max_pool_backward(operator: Any, gradient: Tensor, x: Tensor, *rest: Any) -> Tensor:
     axes = pooled_axes(operator)
-    positions = positions_in(x).flatten(-axes).gather(-1, rest[-1].flatten(-axes))
-    return added_at(torch.zeros_like(x), positions, gradient.flatten(-axes))
+    positions = flat_positions(x).flatten(-axes).gather(-1, rest[-1].flatten(-axes))
+    return add_at(torch.zeros_like(x), positions, gradient.flatten(-axes))
 
 
 def antialiased(operator: Any, x: Tensor, sizes: Sizes, align_corners: bool, *factors: float | None) -> Tensor:
-    """Each output is a weighted mean of the inputs under a filter that is as wide as the step between outputs."""
+    """Compute each output as a weighted mean of the inputs, with a filter as wide as the spacing of the outputs."""
     if align_corners or any(factors) or not x.is_floating_point():
         raise NotImplementedError
     for axis, count in enumerate(sizes, 2):
