@@ -60,8 +60,8 @@ def compare(capsys):
     def call(*arguments):
         with pytest.raises(SystemExit) as stop:
             main(["compare", *map(str, arguments)])
-        said = capsys.readouterr()
-        return stop.value.code, said.out or said.err
+        output = capsys.readouterr()
+        return stop.value.code, output.out or output.err
 
     return call
 
@@ -71,59 +71,59 @@ def pair(tmp_path):
     return [shutil.copytree(SAMPLES / "format-1" / name, tmp_path / name) for name in "ab"]
 
 
-def shared_out(parent, code, names):
-    """One child trains several times, since each import of torch takes seconds. Each trail goes to a named run."""
+def record_several(parent, code, names):
+    """Record several trainings in one child, since importing torch takes seconds. Move each trace to a named run."""
     paths = environment(PYTHONPATH=str(ROOT / "tests" / "support"))
     ran = command_line(parent, "run", "--out", "all", script(parent, code), env=paths)
     assert ran.returncode == 0 and "internal error" not in ran.stderr, ran.stderr
     (folder,) = (parent / "all").iterdir()
-    trails = sorted(folder.glob("trail-*"), key=lambda path: json.loads(path.read_text().splitlines()[0])["time"])
-    for name, trail in zip(names, trails, strict=True):
+    traces = sorted(folder.glob("trail-*"), key=lambda path: json.loads(path.read_text().splitlines()[0])["time"])
+    for name, trace in zip(names, traces, strict=True):
         (parent / name).mkdir(exist_ok=True)
-        for path in (folder / "run.jsonl", trail):
+        for path in (folder / "run.jsonl", trace):
             shutil.copy(path, parent / name)
 
 
-def refusal(result):
-    status, said = result
-    assert status == 2 and said.startswith("gradsleuth: error: ") and said.count("\n") == 1
-    return said
+def error_line(result):
+    status, output = result
+    assert status == 2 and output.startswith("gradsleuth: error: ") and output.count("\n") == 1
+    return output
 
 
 @pytest.mark.parametrize("name", [path.name for path in SAMPLES.iterdir()])
 def test_every_released_format_compares(name, compare, tmp_path):
-    status, said = compare(SAMPLES / name / "a", SAMPLES / name / "b", "--json", tmp_path / "out.json")
+    status, output = compare(SAMPLES / name / "a", SAMPLES / name / "b", "--json", tmp_path / "out.json")
     document = json.loads((tmp_path / "out.json").read_text())
     expected = json.loads((SAMPLES / name / "expected.json").read_text())
-    assert status == 1 and "damaged" not in said
+    assert status == 1 and "damaged" not in output
     assert {key: document["parting"][key] for key in expected} == expected
     assert len(document["processes"][0]["drift"]) == 4
 
 
-def test_a_new_trail_agrees_with_the_sample(compare, tmp_path):
-    """Sketches made by this release line up with those of the first."""
-    status, said = compare(
+def test_a_new_trace_agrees_with_the_sample(compare, tmp_path):
+    """Sketches made by this release must agree with those that the first release made."""
+    status, output = compare(
         SAMPLES / "format-1" / "a", record(tmp_path, (SAMPLES / "format-1" / "code.txt").read_text())
     )
-    assert status == 0, said
+    assert status == 0, output
 
 
 def test_misuse(compare, pair, tmp_path):
-    assert "does not exist" in refusal(compare(pair[0], tmp_path / "nowhere"))
-    assert "both are the run" in refusal(compare(pair[0], pair[0] / "run.jsonl"))
-    assert "has no trail" in refusal(compare(pair[0], ROOT / "tests" / "record" / "samples" / "format-1"))
-    assert "no training was seen" in refusal(compare(pair[0], record(tmp_path / "idle", "")))
-    assert "not runs of one script" in refusal(compare(pair[0], record(tmp_path / "other", OTHER)))
-    assert "cannot write" in refusal(compare(*pair, "--json", tmp_path / "no" / "such.json"))
-    assert "Missing argument" in refusal(compare(pair[0]))
+    assert "does not exist" in error_line(compare(pair[0], tmp_path / "nowhere"))
+    assert "both arguments are the run" in error_line(compare(pair[0], pair[0] / "run.jsonl"))
+    assert "has no run trace" in error_line(compare(pair[0], ROOT / "tests" / "record" / "samples" / "format-1"))
+    assert "no training was seen" in error_line(compare(pair[0], record(tmp_path / "idle", "")))
+    assert "not runs of one script" in error_line(compare(pair[0], record(tmp_path / "other", OTHER)))
+    assert "cannot write" in error_line(compare(*pair, "--json", tmp_path / "no" / "such.json"))
+    assert "Missing argument" in error_line(compare(pair[0]))
 
 
-def test_newer_and_ruined_trails_are_refused(compare, pair):
+def test_newer_and_unreadable_traces_are_refused(compare, pair):
     (path,) = pair[1].glob("trail-*")
     path.write_text('{"kind": "trail", "format": 99}\n')
-    assert "format 99; upgrade" in refusal(compare(*pair))
+    assert "format 99; upgrade" in error_line(compare(*pair))
     path.write_bytes(b"\xff\x00\n")
-    assert f"{path}:1 is not an entry" in refusal(compare(*pair))
+    assert f"{path}:1 is not an entry" in error_line(compare(*pair))
 
 
 def test_any_one_line_may_be_damaged(compare, pair):
@@ -131,35 +131,34 @@ def test_any_one_line_may_be_damaged(compare, pair):
     lines = path.read_text().splitlines(keepends=True)
     for number in range(len(lines)):
         path.write_text("".join([*lines[:number], lines[number][:10] + "[\n", *lines[number + 1 :]]))
-        status, said = compare(*pair)
-        assert status == 1 and f"a damaged line: {path}:{number + 1}" in said
+        status, output = compare(*pair)
+        assert status == 1 and f"a damaged line: {path}:{number + 1}" in output
 
 
 def test_a_killed_run_is_compared_as_far_as_it_got(compare, tmp_path):
     whole, killed = (record(tmp_path, LOOP) for _ in range(2))
     (path,) = killed.glob("trail-*")
     path.write_text("".join(path.read_text().splitlines(keepends=True)[:-6])[:-9])
-    status, said = compare(whole, killed)
-    assert status == 0 and "identical" in said and "the end of run B" in said
+    status, output = compare(whole, killed)
+    assert status == 0 and "identical" in output and "the end of run B" in output
 
 
-@pytest.mark.thorough
 def test_another_device(compare, tmp_path):
     need_simulator()
-    shared_out(tmp_path, DEVICES, ["cpu", "sound", "wrong", "garbled"])
-    status, said = compare(tmp_path / "cpu", tmp_path / "sound")
-    assert status == 0 and ["device", "cpu", "sim"] in [line.split() for line in said.splitlines()], said
-    status, said = compare(tmp_path / "cpu", tmp_path / "wrong")
-    assert status == 1 and "aten.tanh_backward gives different results" in said and "--> train.py:" in said, said
-    status, said = compare(tmp_path / "cpu", tmp_path / "garbled")
-    assert status == 1 and "aten._to_copy changes the values that it copies in run B" in said, said
+    record_several(tmp_path, DEVICES, ["cpu", "sound", "wrong", "garbled"])
+    status, output = compare(tmp_path / "cpu", tmp_path / "sound")
+    assert status == 0 and ["device", "cpu", "sim"] in [line.split() for line in output.splitlines()], output
+    status, output = compare(tmp_path / "cpu", tmp_path / "wrong")
+    assert status == 1 and "aten.tanh_backward gives different results" in output and "--> train.py:" in output, output
+    status, output = compare(tmp_path / "cpu", tmp_path / "garbled")
+    assert status == 1 and "aten._to_copy changes the values that it copies in run B" in output, output
 
 
-def test_ranks_are_paired_and_workers_leave_no_trail(compare, tmp_path):
-    shared_out(tmp_path, RANKS, "aabb")
-    status, said = compare(tmp_path / "a", tmp_path / "b")
-    assert status == 1 and "rank 1: different data: the runs part in the forward pass of step 3" in said, said
-    assert "rank 0: identical" in said
+def test_ranks_are_paired_and_workers_leave_no_trace(compare, tmp_path):
+    record_several(tmp_path, RANKS, "aabb")
+    status, output = compare(tmp_path / "a", tmp_path / "b")
+    assert status == 1 and "rank 1: different data: the runs diverge in the forward pass of step 3" in output, output
+    assert "rank 0: identical" in output
 
 
 def test_other_arguments_are_listed_and_other_folders_are_not(compare, pair):

@@ -1,4 +1,4 @@
-"""What a run keeps for `compare`: sketches that tell the truth, in a small file, at no cost to the training."""
+"""The run trace that `compare` reads has accurate sketches, stays small, and does not change the training."""
 
 import base64
 import json
@@ -50,7 +50,7 @@ def test_tensors_that_cannot_be_read_have_no_sketch():
         assert sketch(tensor).sketch is None
 
 
-def test_a_small_batch_is_not_spelled_out(tmp_path):
+def test_a_small_batch_cannot_be_read_from_its_sketch(tmp_path):
     code = "x = torch.arange(1, 9) * 1.0625\nfor _ in range(3):\n    train_on(x[None], labels[:1])\n"
     (path,) = record(tmp_path, code).glob("trail-*")
     tapes = [entry for entry in map(json.loads, path.read_text().splitlines()) if entry["kind"] == "tape"]
@@ -59,7 +59,7 @@ def test_a_small_batch_is_not_spelled_out(tmp_path):
     assert numbers and all(len(each) == 2 for each in numbers)
 
 
-def test_keeping_a_trail_changes_nothing(tmp_path):
+def test_keeping_a_trace_changes_nothing(tmp_path):
     code = "model.insert(2, nn.Dropout())\noptimizer = torch.optim.Adam(model.parameters())\n" + LOOP
     plain, state, hooks = execute(code)["model"].state_dict(), torch.get_rng_state(), len(_global_optimizer_pre_hooks)
     record(tmp_path, code + f"torch.save(model.state_dict(), {str(tmp_path / 'weights')!r})")
@@ -75,7 +75,7 @@ def test_without_a_folder_nothing_is_sketched():
     assert not sketches._patterns.cache_info().currsize
 
 
-def test_a_folder_that_fails_ends_only_the_trail(tmp_path):
+def test_a_folder_that_fails_ends_only_the_trace(tmp_path):
     lose = f"import shutil\nshutil.rmtree({str(tmp_path / 'runs')!r})\n"
     record(tmp_path / "runs", LOOP + lose + LOOP + f"open({str(tmp_path / 'done')!r}, 'w').close()")
     assert [path.name for path in tmp_path.iterdir()] == ["done"]
@@ -87,16 +87,16 @@ def test_a_long_run_stays_small(tmp_path):
     for step, loss in enumerate(losses, 1):
         file.reading(step, loss if step % 7 else None, 0.1, None)
     file.end(len(losses))
-    ((trail,), damage) = read_trails(tmp_path)
+    ((trace,), damage) = read_trails(tmp_path)
     assert not damage and sum(path.stat().st_size for path in tmp_path.iterdir()) < 2_000_000
-    assert trail.readings[200_000] == (losses[199_999], pytest.approx(0.1), None)
-    assert trail.readings[600_000].loss == losses[-1] and trail.readings[7].loss is None
+    assert trace.readings[200_000] == (losses[199_999], pytest.approx(0.1), None)
+    assert trace.readings[600_000].loss == losses[-1] and trace.readings[7].loss is None
 
 
-def test_a_trail_cut_at_any_byte_opens(tmp_path):
+def test_a_trace_cut_at_any_byte_opens(tmp_path):
     (path,) = record(tmp_path, "batches = batches[:2]\n" + LOOP).glob("trail-*")
     whole = shutil.copy(path, tmp_path / "whole").read_bytes()
     for length in range(0, len(whole), 997):
         path.write_bytes(whole[:length])
-        trails, damage = read_trails(path.parent)
-        assert not damage and not any(trail.ended for trail in trails)
+        traces, damage = read_trails(path.parent)
+        assert not damage and not any(trace.ended for trace in traces)

@@ -4,8 +4,9 @@ import re
 
 import pytest
 import torch
+from faults import doubles, planted
 from programs import LOOP
-from trails import compared, planted, record, words
+from trails import compared, record, words
 
 from gradsleuth.comparison import runs
 
@@ -25,19 +26,21 @@ class Layer(nn.Linear):
 model[0].__class__ = Layer
 """
 NORMALISED = """
-model = nn.Sequential(nn.Unflatten(1, (1, 8)), nn.Conv1d(1, 8, 3), nn.BatchNorm1d(8), nn.ReLU(), nn.Flatten(), nn.Linear(48, 3))
+model = nn.Sequential(
+    nn.Unflatten(1, (1, 8)), nn.Conv1d(1, 8, 3), nn.BatchNorm1d(8), nn.ReLU(), nn.Flatten(), nn.Linear(48, 3)
+)
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 """
 NUDGE = "for p in model.parameters():\n    p.data.copy_(p.data.nextafter(p.data + 1))\n"
 TRANSPOSED = "model[0].weight.data = model[0].weight.data.t().contiguous().t()\n"
 
 
-def lead(tmp_path, first, second, loop=SHORT + LOOP, **options):
+def first_process(tmp_path, first, second, loop=SHORT + LOOP, **options):
     return compared(tmp_path, first + loop, second + loop, **options).processes[0]
 
 
 def late(fault, steps=20):
-    """A fault for `planted` that starts when the program says so."""
+    """Return a training loop, and a fault for `planted` that starts at the given step of that loop."""
     loop = f"for step, (x, y) in enumerate(batches, 1):\n    torch._broken = step >= {steps}\n    train_on(x, y)\n"
     return (
         loop + "del torch._broken\n",
@@ -45,18 +48,14 @@ def late(fault, steps=20):
     )
 
 
-def doubled(kernel, *args, **kwargs):
-    return kernel(*args, **kwargs) * 2
-
-
 def test_identical_runs_say_how_far_and_how_finely(tmp_path):
     result = compared(tmp_path, DROPOUT + LOOP, "\n\n# Lines have moved.\n" + DROPOUT + LOOP)
     assert not result.parted
-    said = words(result)
-    assert "identical: the runs have the same losses and weights through step 40" in said
-    assert "the loss on 40 steps: the same to the last bit" in said
-    assert "operators on the tapes of steps 1-" in said
-    assert "not checked" not in said
+    output = words(result)
+    assert "identical: the runs have the same losses and weights through step 40" in output
+    assert "the loss on 40 steps: the same to the last bit" in output
+    assert "operator calls in steps 1-" in output
+    assert "not checked" not in output
 
 
 @pytest.mark.parametrize(
@@ -65,12 +64,12 @@ def test_identical_runs_say_how_far_and_how_finely(tmp_path):
         (ADAM, ADAM.replace("0.01", "0.01, fused=True")),
         (ADAM, ADAM.replace("0.01", "0.01, foreach=True") + NUDGE),
         (LAYER.format("torch.addmm(self.bias, x, self.weight.t())"), LAYER.format("x @ self.weight.t() + self.bias")),
-        (NORMALISED, NORMALISED + NUDGE),  # The convolution's bias gets a gradient that is all rounding.
+        (NORMALISED, NORMALISED + NUDGE),  # The convolution's bias gets a gradient that is pure rounding.
         ("", TRANSPOSED + NUDGE),
     ],
 )
-def test_rounding_is_no_parting(tmp_path, first, second):
-    result = lead(tmp_path, first, second)
+def test_rounding_is_no_divergence(tmp_path, first, second):
+    result = first_process(tmp_path, first, second)
     assert result.verdict in ("rounding", "identical") and result.parting is None
     assert result.operators > 40
 
@@ -79,7 +78,7 @@ def test_rounding_that_chaos_amplifies_blames_no_operator(tmp_path):
     chaos = "optimizer.param_groups[0]['lr'] = 4.0\nbatches *= 5\n"
     result = compared(tmp_path, chaos + LOOP, chaos + NUDGE + LOOP, deep_at=(150,))
     assert result.processes[0].largest_loss_gap[1] > 0.1
-    assert "only as rounding does through step 200, and training has amplified it" in words(result)
+    assert "only by rounding through step 200, and training has amplified it" in words(result)
 
 
 def test_other_kernels_for_a_recurrent_layer_are_rounding(tmp_path):
@@ -94,7 +93,7 @@ with torch.backends.mkldnn.flags(enabled={}):
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "verdict", "step", "said"),
+    ("first", "second", "verdict", "step", "output"),
     [
         ("", "optimizer.param_groups[0]['lr'] = 0.2\n", "settings", 1, "lr is 0.1 in A and 0.2 in B"),
         (ADAM, ADAM.replace("0.01", "0.01, betas=(0.8, 0.9)"), "settings", 1, "betas is (0.9, 0.999) in A"),
@@ -113,22 +112,22 @@ with torch.backends.mkldnn.flags(enabled={}):
         (LAYER.format("x @ self.weight.t()"), LAYER.format("(x @ self.weight.t()).sin()"), "code", 1, ".sin()"),
     ],
 )
-def test_causes_other_than_arithmetic(tmp_path, first, second, verdict, step, said):
+def test_causes_other_than_arithmetic(tmp_path, first, second, verdict, step, output):
     result = compared(tmp_path, first + SHORT + LOOP, second + SHORT + LOOP)
-    parting = result.processes[0].parting
-    assert (parting.verdict, parting.step) == (verdict, step), words(result)
-    assert said in words(result)
+    divergence = result.processes[0].parting
+    assert (divergence.verdict, divergence.step) == (verdict, step), words(result)
+    assert output in words(result)
 
 
 def test_a_schedule_that_differs_late(tmp_path):
-    parting = compared(tmp_path, SCHEDULED.format(20), SCHEDULED.format(30)).processes[0].parting
-    assert (parting.verdict, parting.step) == ("settings", 21)
-    assert "0.01 in A and 0.1 in B" in parting.message
+    divergence = compared(tmp_path, SCHEDULED.format(20), SCHEDULED.format(30)).processes[0].parting
+    assert (divergence.verdict, divergence.step) == ("settings", 21)
+    assert "0.01 in A and 0.1 in B" in divergence.message
 
 
-def test_an_input_that_reaches_no_loss_parts_nothing(tmp_path):
+def test_an_input_that_reaches_no_loss_is_no_divergence(tmp_path):
     loop = "for x, y in batches[:4]:\n    train_on(x, y)\n    (model(x) * torch.tensor(noise)).sum()\n"
-    assert lead(tmp_path, "noise = 1.0\n", "noise = 2.0\n", loop).verdict == "identical"
+    assert first_process(tmp_path, "noise = 1.0\n", "noise = 2.0\n", loop).verdict == "identical"
 
 
 @pytest.mark.parametrize(
@@ -140,11 +139,11 @@ def test_a_wrong_kernel_is_named_with_its_line(tmp_path, operator, stage, module
     good = record(tmp_path, SHORT + LOOP)
     with planted(operator, lambda kernel, *args: kernel(*args) * 1.05):
         bad = record(tmp_path, rounding + SHORT + LOOP)
-    parting = runs.compare(good, bad).processes[0].parting
-    assert (parting.verdict, parting.step, parting.stage.name) == ("arithmetic", 1, stage)
-    assert (parting.operator, parting.module) == (f"aten.{operator}", module)
-    assert parting.places[1].source == "    loss_fn(model(x), y).backward()"
-    assert parting.gap == pytest.approx(0.05, rel=0.7)
+    divergence = runs.compare(good, bad).processes[0].parting
+    assert (divergence.verdict, divergence.step, divergence.stage.name) == ("arithmetic", 1, stage)
+    assert (divergence.operator, divergence.module) == (f"aten.{operator}", module)
+    assert divergence.places[1].source == "    loss_fn(model(x), y).backward()"
+    assert divergence.gap == pytest.approx(0.05, rel=0.7)
 
 
 @pytest.mark.parametrize("form", ["foreach=False", "foreach=True"])
@@ -154,10 +153,14 @@ def test_a_write_dropped_on_a_transposed_weight(tmp_path, form):
     with planted("addcdiv_", lambda kernel, self, *a, **k: kernel(self, *a, **k) if self.is_contiguous() else self):
         bad = record(tmp_path, NUDGE + code)
     result = runs.compare(good, bad)
-    parting, drift = result.processes[0].parting, result.processes[0].drift
-    assert (parting.verdict, parting.step, parting.places[0].source) == ("arithmetic", 1, "    optimizer.step()")
-    assert parting.operator.endswith("addcdiv_")
-    assert "run B leaves model.0.weight as it was" in words(result)
+    divergence, drift = result.processes[0].parting, result.processes[0].drift
+    assert (divergence.verdict, divergence.step, divergence.places[0].source) == (
+        "arithmetic",
+        1,
+        "    optimizer.step()",
+    )
+    assert divergence.operator.endswith("addcdiv_")
+    assert "run B leaves model.0.weight unchanged" in words(result)
     assert drift[0].parameter == "model.0.weight" and drift[0].moved[0] > drift[0].moved[1] == 0
 
 
@@ -199,13 +202,13 @@ def test_a_late_fault_gets_advice_that_works(tmp_path, operator, rounding, verdi
 
 def test_without_tapes_the_step_is_still_found(tmp_path):
     good = record(tmp_path, SHORT + LOOP, deep=False)
-    with planted("tanh", doubled):
+    with planted("tanh", doubles):
         result = runs.compare(good, record(tmp_path, SHORT + LOOP, deep=False))
     assert (result.processes[0].verdict, result.processes[0].parting.step) == ("unexplained", 1)
-    assert "the runs have no tape of the same step" in words(result)
+    assert "no step's operators were recorded in both runs" in words(result)
 
 
-def test_a_nan_in_one_run_is_blamed_where_it_is_born(tmp_path):
+def test_a_nan_in_one_run_is_blamed_where_it_first_appears(tmp_path):
     good = record(tmp_path, SHORT + LOOP)
     with planted("tanh", lambda kernel, x: kernel(x) * float("nan")):
         result = runs.compare(good, record(tmp_path, SHORT + LOOP))
@@ -214,9 +217,9 @@ def test_a_nan_in_one_run_is_blamed_where_it_is_born(tmp_path):
 
 
 def test_runs_of_different_length(tmp_path):
-    said = words(compared(tmp_path, LOOP, SHORT + LOOP))
-    assert "identical: the runs have the same losses and weights through step 8" in said
-    assert "steps after 8, which only run A has" in said
+    output = words(compared(tmp_path, LOOP, SHORT + LOOP))
+    assert "identical: the runs have the same losses and weights through step 8" in output
+    assert "steps after 8, which only run A has" in output
 
 
 def test_drift_estimates_the_true_distance(tmp_path):
@@ -238,7 +241,7 @@ for x, y in batches[:4]:
     ((scores - scores.detach()).exp() * (scores - scores.mean()).detach()).mean().backward()
     optimizer.step()
 """
-    result = lead(tmp_path, "", NUDGE, loop)
+    result = first_process(tmp_path, "", NUDGE, loop)
     assert result.verdict == "rounding" and result.first_loss_gap[0] == 1
 
 
@@ -249,9 +252,9 @@ class Through(torch.autograd.Function):
     backward = staticmethod(lambda context, gradient: torch.from_numpy(gradient.numpy() * {}))
 model[1].forward = lambda x: Through.apply(x.tanh())
 """
-    parting = lead(tmp_path, code.format(1), code.format(1.1)).parting
-    assert (parting.step, parting.stage.name, parting.operator) == (1, "BACKWARD", "aten.tanh_backward")
-    assert parting.verdict == "unexplained"
+    divergence = first_process(tmp_path, code.format(1), code.format(1.1)).parting
+    assert (divergence.step, divergence.stage.name, divergence.operator) == (1, "BACKWARD", "aten.tanh_backward")
+    assert divergence.verdict == "unexplained"
 
 
 def test_a_loop_without_backward_is_compared_by_its_updates(tmp_path):
@@ -261,5 +264,5 @@ for x, y in batches[:8]:
         p.grad = gradient
     optimizer.step()
 """
-    assert lead(tmp_path, "", NUDGE, loop).verdict == "rounding"
-    assert lead(tmp_path, "", "inputs.neg_()\n", loop).parting.step == 1
+    assert first_process(tmp_path, "", NUDGE, loop).verdict == "rounding"
+    assert first_process(tmp_path, "", "inputs.neg_()\n", loop).parting.step == 1

@@ -1,6 +1,5 @@
 """Record small programs in this process, as `gradsleuth run` would, and compare the records."""
 
-import contextlib
 import warnings
 
 import torch
@@ -15,7 +14,7 @@ from gradsleuth.watcher.watcher import Watcher
 
 
 def record(parent, code, rules=(), **options):
-    """Returns the run's folder."""
+    """Run the code under a watcher, and return the run's folder."""
     folder = folders.create(parent)
     writer.begin_run(folder, ["python", "train.py"], rules, [])
     watcher = Watcher(Settings(rules, str(folder), **options), writer.Writer(folder))
@@ -39,21 +38,3 @@ def compared(parent, first, second, **options):
 
 def words(result):
     return text.plain(comparison.text(result))
-
-
-@contextlib.contextmanager
-def planted(operator, fault):
-    """`fault(kernel, *args, **kwargs)` runs below the dispatcher, in place of the CPU's kernel."""
-    kernel = torch.library.get_kernel(f"aten::{operator}", "CPU")
-
-    def replacement(keys, *args, **kwargs):
-        return fault(lambda *a, **k: kernel.call_boxed(keys, *a, **k), *args, **kwargs)
-
-    library = torch.library.Library("aten", "IMPL")
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            library.impl(operator, replacement, "CPU", with_keyset=True)
-        yield
-    finally:
-        library._destroy()

@@ -1,4 +1,4 @@
-"""`gradsleuth compare`: say where two runs first part, and why."""
+"""`gradsleuth compare`: say where two runs first diverge, and why."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from gradsleuth.reports import comparison, html, terminal
 @outputs.json_option
 @outputs.html_option
 def compare(first: Path, second: Path, json_path: Path | None, html_path: Path | None) -> int:
-    """Say where two runs of one script first part, and why.
+    """Say where two runs of one script first diverge, and why.
 
-    Each RUN is a run's folder, or a folder of runs, of which the latest is taken. The exit status is 0 if they are
-    the same but for rounding, and 1 if they part.
+    Each RUN is a run's folder, or a folder of runs, in which case the latest run is used. The exit status is 0 if the
+    runs differ by no more than rounding, and 1 if they diverge.
     """
     outputs.Files(json_path, html=html_path).check()
     with outputs.showing(first, second):

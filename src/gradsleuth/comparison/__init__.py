@@ -1,1 +1,1 @@
-"""Lines up the trails of two runs, and says where and why they part."""
+"""Align the traces of two runs, and find where and why they diverge."""

@@ -1,4 +1,7 @@
-"""How far apart two tensors are, from their sketches, and how far rounding alone would put them."""
+"""Estimate from their sketches how far apart two tensors are, and how far apart rounding alone would put them.
+
+A gap is a distance as a fraction of the larger norm.
+"""
 
 from __future__ import annotations
 
@@ -7,32 +10,32 @@ from collections.abc import Iterable
 
 from gradsleuth.facts.run_trace import Plain, RunTrace, Sketch, TracedTensor
 
-EPSILON = 2.0**-23  # Of float32, in which sketches are made.
-SKETCH_ERROR = 1e-4  # Of the norm. Two sketches of the same bits are closer, in whatever order they were summed.
-NORM_ERROR = 1e-3  # Likewise for the norm itself, which some devices add up in one long chain.
+EPSILON = 2.0**-23  # This is the epsilon of float32, in which sketches are computed.
+SKETCH_ERROR = 1e-4  # The order of summation moves a sketch's sums by less than this fraction of the norm.
+NORM_ERROR = 1e-3  # The norm itself may be off by this fraction, since some devices add its terms one by one.
 TINY = 1e-30  # A norm below this is zero on a device that flushes denormals.
 
 _EPSILONS = {"bfloat16": 2.0**-7, "bf16": 2.0**-7, "float16": 2.0**-10, "tf32": 2.0**-10}
 
 
 def epsilon(dtypes: Iterable[Plain]) -> float:
-    """Of the coarsest."""
+    """Return the epsilon of the least precise of these dtypes."""
     return max((_EPSILONS.get(str(dtype), EPSILON) for dtype in dtypes), default=EPSILON)
 
 
-def product_epsilon(*trails: RunTrace) -> float:
-    """Of float32 products, which TF32 makes coarser."""
-    return epsilon(value for trail in trails for name, value in trail.environment.items() if "float32" in name)
+def product_epsilon(*traces: RunTrace) -> float:
+    """Return the epsilon of the runs' float32 matrix products, which TF32 makes less precise."""
+    return epsilon(value for trace in traces for name, value in trace.environment.items() if "float32" in name)
 
 
-def run_epsilon(*trails: RunTrace) -> float:
-    """Of the coarsest arithmetic that either run was seen to use."""
+def run_epsilon(*traces: RunTrace) -> float:
+    """Return the epsilon of the least precise arithmetic that either run was seen to use."""
     dtypes: set[Plain] = set()
-    for trail in trails:
-        dtypes |= {each.dtype for weights in trail.weights.values() for each in weights}
-        dtypes |= {each.dtype for tape in trail.tapes.values() for operation in tape for each in operation.outputs}
-        dtypes.add(trail.settings.get("autocast", (0, None))[1])
-    return max(epsilon(dtypes), product_epsilon(*trails))
+    for trace in traces:
+        dtypes |= {each.dtype for weights in trace.weights.values() for each in weights}
+        dtypes |= {each.dtype for tape in trace.tapes.values() for operation in tape for each in operation.outputs}
+        dtypes.add(trace.settings.get("autocast", (0, None))[1])
+    return max(epsilon(dtypes), product_epsilon(*traces))
 
 
 def is_floating(operand: TracedTensor) -> bool:
@@ -40,38 +43,38 @@ def is_floating(operand: TracedTensor) -> bool:
 
 
 def norm(*operands: TracedTensor) -> float:
-    """The largest that is finite."""
+    """Return the largest finite norm among these tensors."""
     return max((each.sketch.norm for each in operands if each.sketch and _is_finite(each.sketch)), default=0.0)
 
 
 def distance(first: TracedTensor, second: TracedTensor) -> float | None:
-    """0 only for the same bits, infinite if only one is finite, and None if there is no telling."""
+    """Estimate the distance. It is 0 only for identical bits, infinite if only one is finite, and None if unknown."""
     a, b = first.sketch, second.sketch
     if a is None or b is None or first.shape != second.shape:
         return None
     if not (_is_finite(a) and _is_finite(b)):
         return 0.0 if a.digest == b.digest else math.inf if _is_finite(a) or _is_finite(b) else None
     size = max(a.norm, b.norm)
-    apart = max(_between(a.sums, b.sums), abs(a.norm - b.norm) - NORM_ERROR * size)
+    apart = max(_sums_distance(a.sums, b.sums), abs(a.norm - b.norm) - NORM_ERROR * size)
     if a.digest == b.digest and apart <= SKETCH_ERROR * size:
         return 0.0
-    return max(apart, size * EPSILON / 100) if is_floating(first) else size  # Integers are the same or not.
+    return max(apart, size * EPSILON / 100) if is_floating(first) else size  # Integers match or they do not.
 
 
 def gap(first: TracedTensor, second: TracedTensor) -> float | None:
-    """Their distance as a share of the larger norm."""
+    """Return the distance between two tensors as a fraction of the larger norm."""
     apart = distance(first, second)
     return apart and apart / max(norm(first, second), TINY)
 
 
 def overall_gap(pairs: Iterable[tuple[TracedTensor, TracedTensor]]) -> float:
-    """Of several tensors, taken as one."""
+    """Return the gap between several pairs of tensors, as if each side were a single tensor."""
     known = [(apart, norm(a, b)) for a, b in pairs if (apart := distance(a, b)) is not None]
     return math.hypot(*(apart for apart, _ in known)) / (math.hypot(*(size for _, size in known)) or 1.0)
 
 
 def change(before: TracedTensor, after: TracedTensor) -> tuple[float, ...] | None:
-    """The sums of `after - before`."""
+    """Return the sums of a sketch of `after - before`, or None if they are unknown."""
     a, b = before.sketch, after.sketch
     if a is None or b is None or not (_is_finite(a) and _is_finite(b)) or not 0 < len(a.sums) == len(b.sums):
         return None
@@ -79,7 +82,7 @@ def change(before: TracedTensor, after: TracedTensor) -> tuple[float, ...] | Non
 
 
 def number_gap(first: float, second: float, floor: float = 0.0) -> float:
-    """As a share of the larger, or of `floor`."""
+    """Return the difference between two numbers as a fraction of the larger one, or of `floor` if that is larger."""
     if first == second or (math.isnan(first) and math.isnan(second)):
         return 0.0
     if not (math.isfinite(first) and math.isfinite(second)):
@@ -87,8 +90,8 @@ def number_gap(first: float, second: float, floor: float = 0.0) -> float:
     return abs(first - second) / max(abs(first), abs(second), floor)
 
 
-def _between(first: tuple[float, ...], second: tuple[float, ...]) -> float:
-    """More sums fold into fewer."""
+def _sums_distance(first: tuple[float, ...], second: tuple[float, ...]) -> float:
+    """Return the distance between two sketches' sums. The longer list is first folded to the shorter one's length."""
     few, many = sorted((first, second), key=len)
     if not few or len(many) % len(few):
         return 0.0

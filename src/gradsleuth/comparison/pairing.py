@@ -1,4 +1,4 @@
-"""Find each operator and parameter of one run in the other, though lines have moved and some have no twin."""
+"""Pair each operator and parameter of one run with its counterpart in the other, even if lines have moved."""
 
 from __future__ import annotations
 
@@ -8,35 +8,38 @@ from gradsleuth.facts.run_trace import TracedOperation, TracedTensor
 from gradsleuth.facts.tape import Phase
 
 
-def text(operation: TracedOperation) -> str:
+def source_line(operation: TracedOperation) -> str:
     return operation.place.source.strip() if operation.place is not None else ""
 
 
 def pair_operations(first: list[TracedOperation], second: list[TracedOperation]) -> dict[int, int]:
-    """By position while the tapes agree. After that, the n-th of a kind goes with the n-th, if there are as many."""
+    """Map indices on the first tape to indices on the second.
+
+    Operators pair by position while the tapes agree. The rest pair in order with similar ones, if both have as many.
+    """
     pairs: dict[int, int] = {}
     for index, (a, b) in enumerate(zip(first, second, strict=False)):
-        if _line(a) != _line(b):
+        if _by_line(a) != _by_line(b):
             break
         pairs[index] = index
-    for kind in (_line, _layer, _shapes):
-        ours, theirs = _groups(first, kind, pairs), _groups(second, kind, pairs.values())
-        for key, indices in ours.items():
-            if len(indices) == len(theirs.get(key, ())):
-                pairs.update(zip(indices, theirs[key], strict=True))
+    for kind in (_by_line, _by_layer, _by_shapes):
+        in_a, in_b = _groups(first, kind, pairs), _groups(second, kind, pairs.values())
+        for key, indices in in_a.items():
+            if len(indices) == len(in_b.get(key, ())):
+                pairs.update(zip(indices, in_b[key], strict=True))
     return pairs
 
 
 def pair_weights(first: list[TracedTensor], second: list[TracedTensor]) -> list[tuple[TracedTensor, TracedTensor]]:
-    """By name or, where the model has only been renamed, in order."""
-    ours, theirs = _numbered(first), _numbered(second)
-    if ours.keys() != theirs.keys() and [each.shape for each in first] == [each.shape for each in second]:
+    """Pair the weights by name, or in order if only their names differ."""
+    in_a, in_b = _numbered(first), _numbered(second)
+    if in_a.keys() != in_b.keys() and [each.shape for each in first] == [each.shape for each in second]:
         return list(zip(first, second, strict=True))
-    return [(each, theirs[key]) for key, each in ours.items() if key in theirs]
+    return [(each, in_b[key]) for key, each in in_a.items() if key in in_b]
 
 
 def ancestors(tape: list[TracedOperation], ends: Iterable[int], *, through_weights: bool) -> set[int]:
-    """These operations, and all that they were computed from."""
+    """Return the indices in `ends`, and those of all the operations that they were computed from."""
     found = set(ends)
     for index in reversed(range(len(tape))):
         if index in found:
@@ -45,8 +48,8 @@ def ancestors(tape: list[TracedOperation], ends: Iterable[int], *, through_weigh
     return found
 
 
-def opening_update(tape: list[TracedOperation]) -> int:
-    """A tape starts where backward returned, so this many operations finish the step before."""
+def leading_update_length(tape: list[TracedOperation]) -> int:
+    """Return how many operations belong to the previous step's update. A tape starts when a backward pass returns."""
     start = next((index for index, each in enumerate(tape) if each.differentiated), len(tape))
     return max((index + 1 for index, each in enumerate(tape[:start]) if is_update(each)), default=0)
 
@@ -56,7 +59,7 @@ def is_update(operation: TracedOperation) -> bool:
 
 
 def _numbered(weights: list[TracedTensor]) -> dict[tuple[str, int], TracedTensor]:
-    """Plain tensors may share a name."""
+    """Key the weights by name and occurrence, because tensors outside a module may share a name."""
     found: dict[tuple[str, int], TracedTensor] = {}
     counts: dict[str, int] = {}
     for each in weights:
@@ -74,14 +77,14 @@ def _groups(
     return groups
 
 
-def _shapes(operation: TracedOperation) -> Hashable:
+def _by_shapes(operation: TracedOperation) -> Hashable:
     shapes = (tuple(each.shape for each in operands) for operands in (operation.inputs, operation.outputs))
     return operation.name, operation.phase, operation.differentiated, *shapes
 
 
-def _layer(operation: TracedOperation) -> Hashable:
-    return _shapes(operation), operation.module
+def _by_layer(operation: TracedOperation) -> Hashable:
+    return _by_shapes(operation), operation.module
 
 
-def _line(operation: TracedOperation) -> Hashable:
-    return _layer(operation), text(operation)
+def _by_line(operation: TracedOperation) -> Hashable:
+    return _by_layer(operation), source_line(operation)

@@ -1,115 +1,106 @@
-"""Compare one process of each run: gather every sign of a parting, and keep the earliest."""
+"""Compare one process of each run: collect every sign that they diverge, and keep the earliest."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from gradsleuth.comparison import blame, gaps, pairing, setups, wording
-from gradsleuth.comparison.curves import ONSET, Curves
+from gradsleuth.comparison.curves import ONSET_STEPS, Curves
 from gradsleuth.comparison.tapes import TapeComparison
 from gradsleuth.facts.comparison import Comparison, ComparisonVerdict, Divergence, Stage, WeightDrift, share
 from gradsleuth.facts.run_trace import RunTrace, TracedTensor
 
-GRADIENT_GAP = 0.1  # Of all the first gradients together. A few ReLUs that rounding flips give 1%.
-EXACT_GRADIENT_GAP = 0.01  # After identical forward passes, in which none can flip.
-GRADIENT_EPSILONS = 64  # Likewise, of a coarse dtype.
+MIN_GRADIENT_GAP = 0.1  # The first update's gradients may have this gap. A few ReLUs flipped by rounding give 1%.
+MIN_EXACT_GRADIENT_GAP = 0.01  # The gradients may have this gap after identical forward passes, which flip no ReLU.
+GRADIENT_EPSILONS = 64  # In a low-precision dtype, the gap must also exceed this many epsilons.
+
+Tapes = dict[int, TapeComparison]  # The key is the step.
 
 
-def when(parting: Divergence) -> tuple[int, Stage, bool]:
-    return parting.step, parting.stage, parting.verdict is ComparisonVerdict.UNEXPLAINED
+def when(divergence: Divergence) -> tuple[int, Stage, bool]:
+    return divergence.step, divergence.stage, divergence.verdict is ComparisonVerdict.UNEXPLAINED
 
 
 def compare(first: RunTrace, second: RunTrace) -> Comparison:
-    trails, curves = (first, second), Curves(first, second)
+    traces, curves = (first, second), Curves(first, second)
     result = Comparison(first.rank, (first.steps, second.steps))
-    result.settings, result.environment = setups.settings(*trails), setups.environment(*trails)
-    result.changed_lines = setups.changed_lines(*trails)
+    result.settings, result.environment = setups.settings(*traces), setups.environment(*traces)
+    result.changed_lines = setups.changed_lines(*traces)
     taped = sorted(first.tapes.keys() & second.tapes.keys())
-    walks = {step: TapeComparison(trails, step, curves.level(step), curves.losses.get(step)) for step in taped}
-    _measure(result, trails, curves, walks)
+    tapes = {step: TapeComparison(traces, step, curves.max_gap_before(step), curves.losses.get(step)) for step in taped}
+    _measure(result, traces, curves, tapes)
     differ = any(curves.losses.values()) or any(curves.weights.values())
-    signs = [setups.parting(result.settings), setups.starting_weights(*trails), curves.rates()]
-    signs += [*(walk.parting() for walk in walks.values()), *_updates(*trails, walks)]
-    inexact = any(not walk.exact for step, walk in walks.items() if step <= ONSET)
-    inexact |= any(gap for step, gap in curves.weights.items() if step <= ONSET)
-    signs.append(curves.leap(rounds_differently=inexact))
-    # A setting or an input that changes neither a loss nor a weight does not part the runs.
+    signs = [setups.setting_divergence(result.settings), setups.starting_weights(*traces), curves.rate_divergence()]
+    signs += [*(tape.divergence() for tape in tapes.values()), *_update_divergences(*traces, tapes)]
+    inexact = any(not tape.exact for step, tape in tapes.items() if step <= ONSET_STEPS)
+    inexact |= any(gap for step, gap in curves.weights.items() if step <= ONSET_STEPS)
+    signs.append(curves.sudden_divergence(rounds_differently=inexact))
+    # A setting or an input that changes neither a loss nor a weight is not a divergence.
     harmless = not differ and bool(curves.losses or curves.weights)
-    found = [
-        sign for sign in signs if sign is not None and (not harmless or sign.verdict is ComparisonVerdict.ARITHMETIC)
-    ]
-    parting = min(found, key=when, default=None)
-    result.parting = (
-        _explain(parting, walks) if parting and parting.verdict is ComparisonVerdict.UNEXPLAINED else parting
-    )
-    if result.parting is not None and result.parting.verdict is ComparisonVerdict.DATA:
-        setups.note_seeds(result.parting, *trails)
-    result.verdict = (
-        result.parting.verdict
-        if result.parting
-        else ComparisonVerdict.ROUNDING
-        if differ
-        else ComparisonVerdict.IDENTICAL
-    )
-    result.not_checked = list(_not_checked(result, trails, curves, walks))
+    found = [sign for sign in signs if sign and (not harmless or sign.verdict is ComparisonVerdict.ARITHMETIC)]
+    if found:
+        divergence = _explain(min(found, key=when), tapes)
+        if divergence.verdict is ComparisonVerdict.DATA:
+            setups.note_seeds(divergence, *traces)
+        result.parting, result.verdict = divergence, divergence.verdict
+    elif differ:
+        result.verdict = ComparisonVerdict.ROUNDING
+    result.not_checked = list(_not_checked(result, traces, curves, tapes))
     return result
 
 
-def _updates(first: RunTrace, second: RunTrace, walks: dict[int, TapeComparison]) -> Iterator[Divergence]:
-    """Whole steps of the optimizers, which compare even where one is fused and the other is not."""
+def _update_divergences(first: RunTrace, second: RunTrace, tapes: Tapes) -> Iterator[Divergence]:
+    """Compare the optimizers' updates as a whole, which works even if only one optimizer is fused."""
     steps = sorted(first.updates.keys() & second.updates.keys())
     for step in steps:
-        ours, theirs = first.updates[step], second.updates[step]
-        pairs = [(ours[a], theirs[b]) for a, b in sorted(pairing.pair_operations(ours, theirs).items())]
+        in_a, in_b = first.updates[step], second.updates[step]
+        pairs = [(in_a[a], in_b[b]) for a, b in sorted(pairing.pair_operations(in_a, in_b).items())]
         pairs = [(a, b) for a, b in pairs if len(a.inputs) > 1]
         for a, b in pairs:
             if (mismatch := blame.mismatch(a, b, gaps.EPSILON)) is not None:
                 yield wording.arithmetic((step, Stage.UPDATE), a, b, mismatch)
         gap = gaps.overall_gap((a.inputs[1], b.inputs[1]) for a, b in pairs)
-        exact = all(each in walks and walks[each].forward_exact for each in range(1, step + 1))
-        least = EXACT_GRADIENT_GAP if exact else GRADIENT_GAP
-        if step == steps[0] and gap > max(least, GRADIENT_EPSILONS * gaps.run_epsilon(first, second)):
+        exact = all(each in tapes and tapes[each].forward_exact for each in range(1, step + 1))
+        min_gap = MIN_EXACT_GRADIENT_GAP if exact else MIN_GRADIENT_GAP
+        if step == steps[0] and gap > max(min_gap, GRADIENT_EPSILONS * gaps.run_epsilon(first, second)):
             message = f"the gradients that the optimizer is given differ {wording.by(gap)}"
-            yield Divergence(
-                ComparisonVerdict.UNEXPLAINED, step, Stage.UPDATE, message, gap=gap, deep_at=f"1-{step + 1}"
-            )
+            deep_at = f"1-{step + 1}"
+            yield Divergence(ComparisonVerdict.UNEXPLAINED, step, Stage.UPDATE, message, gap=gap, deep_at=deep_at)
 
 
-def _explain(parting: Divergence, walks: dict[int, TapeComparison]) -> Divergence:
-    """Say what the tapes of those steps show or, if there are none, how to get them."""
-    if parting.deep_at is None:
-        return parting
-    start, _, end = parting.deep_at.partition("-")
+def _explain(divergence: Divergence, tapes: Tapes) -> Divergence:
+    """Look on the tapes for the cause of an unexplained divergence. If tapes are missing, advise how to get them."""
+    if divergence.verdict is not ComparisonVerdict.UNEXPLAINED or divergence.deep_at is None:
+        return divergence
+    start, _, end = divergence.deep_at.partition("-")
     steps = range(int(start), int(end or start) + 1)
-    taped = [walks[step] for step in steps if step in walks]
-    hints = [*(walk.lone_line() for walk in taped), *(walk.suspect or walk.intruder for walk in taped)]
+    taped = [tapes[step] for step in steps if step in tapes]
+    hints = [*(tape.unpaired_line() for tape in taped), *(tape.suspect or tape.foreign_gradient for tape in taped)]
     hint = next(filter(None, hints), None)
     if hint is not None:
-        hint.details.append(f"at step {parting.step:,}, {parting.message}")
+        hint.details.append(f"at step {divergence.step:,}, {divergence.message}")
         return hint
     if len(taped) < len(steps):
-        parting.advice = f"run both again with --deep-at {parting.deep_at} and compare those, to find the operator"
+        divergence.advice = f"run both again with --deep-at {divergence.deep_at}, then compare to find the operator"
     else:
-        parting.details.append("no operator on the tapes of these steps is to blame")
-        parting.advice = "look at what tapes do not show: compiled regions, NumPy, collectives, and earlier steps"
-        parting.deep_at = None
-    return parting
+        divergence.details.append("the operators of these steps were compared, and none explains the difference")
+        divergence.advice = "check what was not recorded: compiled regions, NumPy, collectives and earlier steps"
+        divergence.deep_at = None
+    return divergence
 
 
-def _measure(
-    result: Comparison, trails: tuple[RunTrace, RunTrace], curves: Curves, walks: dict[int, TapeComparison]
-) -> None:
-    result.losses, result.taped_steps, result.weight_steps = len(curves.losses), [*walks], [*curves.weights]
-    result.operators = sum(len(walk.pairs) for walk in walks.values())
+def _measure(result: Comparison, traces: tuple[RunTrace, RunTrace], curves: Curves, tapes: Tapes) -> None:
+    result.losses, result.taped_steps, result.weight_steps = len(curves.losses), [*tapes], [*curves.weights]
+    result.operators = sum(len(tape.pairs) for tape in tapes.values())
     unequal = [(step, gap) for step, gap in curves.losses.items() if gap]
     if unequal:
         result.first_loss_gap, result.largest_loss_gap = unequal[0], max(unequal, key=lambda entry: entry[1])
     if not curves.weights:
         return
-    ends = [trail.weights[result.weight_steps[-1]] for trail in trails]
+    ends = [trace.weights[result.weight_steps[-1]] for trace in traces]
     starts = [
-        {id(now): then for then, now in pairing.pair_weights(setups.start(trail), end)}
-        for trail, end in zip(trails, ends, strict=True)
+        {id(now): then for then, now in pairing.pair_weights(setups.start(trace), end)}
+        for trace, end in zip(traces, ends, strict=True)
     ]
 
     def moved(run: int, now: TracedTensor) -> float | None:
@@ -121,31 +112,30 @@ def _measure(
     result.drift.sort(key=lambda drift: -drift.gap)
 
 
-def _not_checked(
-    result: Comparison, trails: tuple[RunTrace, RunTrace], curves: Curves, walks: dict[int, TapeComparison]
-) -> Iterator[str]:
+def _not_checked(result: Comparison, traces: tuple[RunTrace, RunTrace], curves: Curves, tapes: Tapes) -> Iterator[str]:
     shortest = min(result.steps)
     if result.steps[0] != result.steps[1]:
         yield f"steps after {shortest:,}, which only run {wording.RUNS[result.steps[0] == shortest]} has"
-    for run, trail in zip(wording.RUNS, trails, strict=True):
-        if not trail.ended:
-            yield f"the end of run {run}: it is still going, was killed, or could not write its trail"
-    if not walks:
-        yield "operators: the runs have no tape of the same step"
+    for run, trace in zip(wording.RUNS, traces, strict=True):
+        if not trace.ended:
+            yield f"the end of run {run}: it is still going, was killed, or could not write its record"
+    if not tapes:
+        yield "operators: no step's operators were recorded in both runs; run both with --deep-at 1"
     if not curves.losses:
-        yield "losses: none was read on the same step of both runs"
-    for step in sorted((trails[0].cut_tapes | trails[1].cut_tapes) & walks.keys()):
-        yield f"the later operators of step {step}; --deep-at {step} keeps them all"
+        yield "losses: no step has a recorded loss in both runs"
+    for step in sorted((traces[0].cut_tapes | traces[1].cut_tapes) & tapes.keys()):
+        yield f"the later operators of step {step}; run with --deep-at {step} to record them all"
     if result.verdict is not ComparisonVerdict.ROUNDING:
         return
-    suspect = next(filter(None, (walk.suspect for walk in walks.values())), None)
+    suspect = next(filter(None, (tape.suspect for tape in tapes.values())), None)
     if suspect is not None:
         yield f"whether rounding explains this at step {suspect.step:,}: {suspect.message}"
     onset = result.first_loss_gap[0] if result.first_loss_gap else 0
-    was_exact = onset > ONSET and all(walk.exact for step, walk in walks.items() if step < onset - 1)
-    doubt = onset if was_exact else curves.jump()
-    if doubt is not None and doubt not in walks:
+    was_exact = onset > ONSET_STEPS and all(tape.exact for step, tape in tapes.items() if step < onset - 1)
+    doubt = onset if was_exact else curves.doubtful_step()
+    if doubt is not None and doubt not in tapes:
+        before, after = share(curves.max_gap_before(doubt)), share(curves.losses[doubt])
         yield (
-            f"why the losses' gap goes from {share(curves.level(doubt))} to {share(curves.losses[doubt])} at step "
-            f"{doubt:,}; to see the operators, run both again with --deep-at {curves.deep_at(doubt)}"
+            f"why the difference between the losses jumps from {before} to {after} at step {doubt:,}; "
+            f"to see the operators, run both again with --deep-at {curves.deep_at(doubt)}"
         )

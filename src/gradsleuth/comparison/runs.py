@@ -1,4 +1,4 @@
-"""Open two runs, refuse what cannot be compared, and pair their processes."""
+"""Open two runs, raise an error if they cannot be compared, and pair their processes."""
 
 from __future__ import annotations
 
@@ -18,20 +18,20 @@ from gradsleuth.record.trace_reader import read_trails
 class _Run:
     folder: Path
     record: Record
-    trails: dict[tuple[int, int], RunTrace]
-    """By rank, and then in the order in which they began to train."""
+    traces: dict[tuple[int, int], RunTrace]
+    """The key is a process's rank, and then its number among that rank's processes in the order of their start."""
     damage: list[str]
 
 
 def compare(first_path: Path, second_path: Path) -> Comparisons:
     first, second = _open(first_path), _open(second_path)
     if first.folder.samefile(second.folder):
-        raise RecordError(f"both are the run {first.folder}; name the folders of two runs")
-    pairs = [(trail, second.trails[key]) for key, trail in first.trails.items() if key in second.trails]
+        raise RecordError(f"both arguments are the run {first.folder}; name the folders of two different runs")
+    pairs = [(trace, second.traces[key]) for key, trace in first.traces.items() if key in second.traces]
     if not pairs:
         raise RecordError(f"{first.folder} and {second.folder} have no rank in common")
     if all(setups.are_unrelated(*pair) for pair in pairs):
-        raise RecordError(f"{first.folder} and {second.folder} are not runs of one script: models and lines differ")
+        raise RecordError(f"{first.folder} and {second.folder} are not runs of one script: models and code differ")
     results = [processes.compare(*pair) for pair in pairs]
     if not any(each.losses or each.weight_steps or each.operators for each in results):
         raise RecordError(f"{first.folder} and {second.folder} have no step in common")
@@ -40,8 +40,8 @@ def compare(first_path: Path, second_path: Path) -> Comparisons:
         _note_ranks(result, first, second)
     not_checked = [f"a damaged line: {place}" for place in first.damage + second.damage]
     for name, run in (("A", first), ("B", second)):
-        if len(run.trails) > len(pairs):
-            not_checked.append(f"{len(run.trails) - len(pairs)} of the {len(run.trails)} processes of run {name}")
+        if len(run.traces) > len(pairs):
+            not_checked.append(f"{len(run.traces) - len(pairs)} of the {len(run.traces)} processes of run {name}")
         errors = (error for error in run.record.internal_errors if error.part in ("trail", "tape", "capture"))
         not_checked += [f"run {name} after an internal error: {error.message}" for error in errors]
     directories = first.record.directory, second.record.directory
@@ -56,27 +56,27 @@ def _open(path: Path) -> _Run:
     if not found and damage + reader.damage:
         raise RecordError(f"{(damage + reader.damage)[0]} is not an entry of a gradsleuth record")
     if not found and record.trainers:
-        raise RecordError(f"{folder} has no trail to compare; record it again with this version of gradsleuth")
+        raise RecordError(f"{folder} has no run trace to compare; record it again with this version of gradsleuth")
     if not found:
         raise RecordError(f"no training was seen in {folder}, so there is nothing to compare")
-    trails: dict[tuple[int, int], RunTrace] = {}
-    for trail in found:
-        rank = trail.rank or 0
-        trails[rank, sum(key[0] == rank for key in trails)] = trail
-    return _Run(folder, record, trails, damage)
+    traces: dict[tuple[int, int], RunTrace] = {}
+    for trace in found:
+        rank = trace.rank or 0
+        traces[rank, sum(key[0] == rank for key in traces)] = trace
+    return _Run(folder, record, traces, damage)
 
 
 def _note_ranks(result: Comparison, first: _Run, second: _Run) -> None:
-    """With more ranks, each has other data and the gradients are averaged over more."""
-    ours, theirs = (len({rank for rank, _ in run.trails}) for run in (first, second))
-    if ours != theirs:
-        difference = Difference("the number of ranks", ours, theirs)
+    """Report a different number of ranks as a setting, since it changes each rank's data and the averaged gradients."""
+    ranks_a, ranks_b = (len({rank for rank, _ in run.traces}) for run in (first, second))
+    if ranks_a != ranks_b:
+        difference = Difference("the number of ranks", ranks_a, ranks_b)
         result.settings.insert(0, difference)
         if result.parting is not None and result.verdict is not ComparisonVerdict.ARITHMETIC:
-            result.verdict, result.parting = ComparisonVerdict.SETTINGS, setups.parting([difference])
+            result.verdict, result.parting = ComparisonVerdict.SETTINGS, setups.setting_divergence([difference])
 
 
 def _order(result: Comparison) -> tuple[object, ...]:
-    return (
-        (0, *processes.when(result.parting)) if result.parting else (1, result.verdict is ComparisonVerdict.IDENTICAL)
-    )
+    if result.parting is None:
+        return 1, result.verdict is ComparisonVerdict.IDENTICAL
+    return 0, *processes.when(result.parting)

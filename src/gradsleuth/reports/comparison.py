@@ -1,4 +1,4 @@
-"""A comparison of two runs, in words and as JSON. docs/compare.md describes the fields."""
+"""Render a comparison of two runs as text and as JSON. docs/compare.md describes the fields."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from gradsleuth.reports.resources import short
 from gradsleuth.reports.text import Line, count
 
 FORMAT = 1
-MAX_PARAMETERS = 10  # In the table. The JSON has all.
-MAX_LINES = 4  # Of each run's own source.
-MAX_PROCESSES = 8  # Besides the one that is spelled out.
-GROWN = 1e-3  # A gap between losses that shows in a log.
+MAX_PARAMETERS = 10  # The drift table shows this many parameters. The JSON has all of them.
+MAX_LINES = 4  # This many changed source lines are shown for each run.
+MAX_PROCESSES = 8  # This many processes are listed besides the one that is described in full.
+VISIBLE_GAP = 1e-3  # A gap between the losses of this size is visible in a training log.
 
 _CAUSES = {
     ComparisonVerdict.SETTINGS: "different settings",
@@ -45,13 +45,13 @@ def text(result: Comparisons) -> list[Line]:
         lines.append([(f"{name}: ", "strong"), (f"{run}, {count(steps, 'step')}", "")])
     lines += [[], [(_rank(lead, bool(others)) + verdict(lead), "error" if lead.parting else "good")]]
     if lead.parting is not None:
-        lines += _parting(lead.parting, result.directories)
+        lines += _divergence(lead.parting, result.directories)
     sections = {
         "other processes": [_rank(each, True) + verdict(each) for each in others[:MAX_PROCESSES]],
         "settings that differ": _differences(lead.settings),
         "environment that differs": _differences(lead.environment),
-        "lines that only one run computes with": list(_changed_lines(lead, result.directories)),
-        f"drift after {count(max(lead.weight_steps, default=0), 'step')}, as a share of the norm": _drift(lead),
+        "source lines that only one run executes": list(_changed_lines(lead, result.directories)),
+        f"weight drift after {count(max(lead.weight_steps, default=0), 'step')}, relative to the norm": _drift(lead),
         "compared": list(compared(lead)),
         "not checked": lead.not_checked + result.not_checked,
     }
@@ -91,29 +91,29 @@ def _rank(process: Comparison, several: bool) -> str:
 
 def verdict(process: Comparison) -> str:
     if process.parting is not None:
-        return (
-            f"{_CAUSES[process.verdict]}: the runs part {_STAGES[process.parting.stage].format(process.parting.step)}"
-        )
+        when = _STAGES[process.parting.stage].format(process.parting.step)
+        return f"{_CAUSES[process.verdict]}: the runs diverge {when}"
     through = f"through step {min(process.steps):,}"
     if process.verdict is ComparisonVerdict.IDENTICAL:
         return f"identical: the runs have the same losses and weights {through}"
-    grown = process.largest_loss_gap is not None and process.largest_loss_gap[1] > GROWN
-    return f"rounding: the runs differ only as rounding does {through}" + (", and training has amplified it" * grown)
+    grown = process.largest_loss_gap is not None and process.largest_loss_gap[1] > VISIBLE_GAP
+    return f"rounding: the runs differ only by rounding {through}" + (", and training has amplified it" * grown)
 
 
-def _parting(parting: Divergence, directories: Sequence[str | None]) -> Iterator[Line]:
-    within = f", in {parting.module}" if parting.module else ""
-    yield [(f"  {parting.message}{within}", "strong")]
-    places = [(n, p, _where(p, d)) for n, p, d in zip("AB", parting.places, directories, strict=True) if p is not None]
+def _divergence(divergence: Divergence, directories: Sequence[str | None]) -> Iterator[Line]:
+    within = f", in {divergence.module}" if divergence.module else ""
+    yield [(f"  {divergence.message}{within}", "strong")]
+    runs = zip("AB", divergence.places, directories, strict=True)
+    places = [(name, place, _where(place, directory)) for name, place, directory in runs if place is not None]
     same = len(places) == 2 and (places[0][2], places[0][1].source) == (places[1][2], places[1][1].source)
     width = max((len(str(place.line)) for _, place, _ in places), default=1) + 2
     for name, place, where in places[:1] if same else places:
         yield [(" " * width + "--> ", "margin"), (where if same else f"{where}  in {name}", "")]
         if place.source:
             yield [(f"{place.line:>{width}} | ", "margin"), (place.source, "")]
-    for detail in parting.details:
+    for detail in divergence.details:
         yield [(" " * width + " = ", "margin"), (detail, "")]
-    yield [(" " * width + " = ", "margin"), ("next: ", "strong"), (parting.advice, "")]
+    yield [(" " * width + " = ", "margin"), ("next: ", "strong"), (divergence.advice, "")]
 
 
 def _where(place: Place, directory: str | None) -> str:
@@ -137,24 +137,24 @@ def _drift(process: Comparison) -> list[str]:
     shown, rest = process.drift[:MAX_PARAMETERS], process.drift[MAX_PARAMETERS:]
     rows = [(e.parameter, share(e.gap), *("?" if m is None else share(m) for m in e.moved)) for e in shown]
     more = [f"and {len(rest)} more, at most {share(rest[0].gap)} apart"] if rest else []
-    return _table([("", "A from B", "moved in A", "moved in B"), *rows]) + more
+    return _table([("", "A vs B", "moved in A", "moved in B"), *rows]) + more
 
 
 def compared(process: Comparison) -> Iterator[str]:
     first, largest = process.first_loss_gap, process.largest_loss_gap
     if first is not None and largest is not None:
         yield (
-            f"the loss on {count(process.losses, 'step')}: the first gap is {share(first[1])} at step {first[0]:,}, "
-            f"and the largest {share(largest[1])} at step {largest[0]:,}"
+            f"the loss on {count(process.losses, 'step')}: the first difference is {share(first[1])} at step "
+            f"{first[0]:,}, and the largest is {share(largest[1])} at step {largest[0]:,}"
         )
     elif process.losses:
         yield f"the loss on {count(process.losses, 'step')}: the same to the last bit of a float32"
     if process.drift:
         same = "" if any(each.gap for each in process.drift) else ": the same checksums"
         times, last = count(len(process.weight_steps), "time"), process.weight_steps[-1]
-        yield f"{count(len(process.drift), 'parameter')}, {times} up to step {last:,}{same}"
+        yield f"{count(len(process.drift), 'parameter tensor')}, {times} up to step {last:,}{same}"
     if process.taped_steps:
-        yield f"{count(process.operators, 'operator')} on the tapes of steps {_ranges(process.taped_steps)}"
+        yield f"{count(process.operators, 'operator call')} in steps {_ranges(process.taped_steps)}"
 
 
 def _ranges(steps: list[int]) -> str:
@@ -163,7 +163,7 @@ def _ranges(steps: list[int]) -> str:
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Nothing, if there is only the heading."""
+    """Return the rows as aligned lines, or no lines if there is only the heading."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
     return lines if len(rows) > 1 else []

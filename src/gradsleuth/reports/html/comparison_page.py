@@ -1,4 +1,4 @@
-"""The page of `gradsleuth compare`."""
+"""Render the HTML page of `gradsleuth compare`."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from gradsleuth.reports.html import curves, page, plots
 from gradsleuth.reports.html.plots import Mark, Plot
 from gradsleuth.reports.html.traces import RunTraces
 
-MAX_PARAMETERS = 25  # In the table. The JSON has all.
-MAX_LINES = 12  # Of each run's own source.
-MAX_PROCESSES = 16  # Besides the one that is spelled out.
+MAX_PARAMETERS = 25  # The drift table shows this many parameters. The JSON has all of them.
+MAX_LINES = 12  # This many changed source lines are shown for each run.
+MAX_PROCESSES = 16  # This many processes are listed besides the one that is described in full.
 
 
 def render(result: Comparisons) -> str:
     lead, *others = result.processes
     first, second = (RunTraces(Path(run)).of(lead.rank) for run in result.runs)
-    marks = [Mark(lead.parting.step, "they part")] if lead.parting else []
+    marks = [Mark(lead.parting.step, "runs diverge")] if lead.parting else []
     verdict = f"rank {lead.rank}: " * bool(others and lead.rank is not None) + comparison.verdict(lead)
     drawn = (_losses(first, second, marks), _gaps(first, second, marks))
     return page.render(
@@ -42,23 +42,23 @@ def render(result: Comparisons) -> str:
 
 
 def _losses(first: PlotSeries, second: PlotSeries, marks: list[Mark]) -> Plot | None:
-    """Of the call of backward that is most frequent, and then first in the script."""
+    """Plot each run's losses from its losses frequent backward() call. A tie goes to the first in the script."""
     runs = {"A": first, "B": second}
-    most = {name: max(dict(sorted(run.losses.items())).values(), key=len, default={}) for name, run in runs.items()}
-    plot = curves.overlaid("Loss", most, marks, curves.MAX_POINTS)
+    losses = {name: max(dict(sorted(run.losses.items())).values(), key=len, default={}) for name, run in runs.items()}
+    plot = curves.overlaid("Loss", losses, marks, curves.MAX_POINTS)
     for trace in plot.data if plot else ():
         if trace.get("name") == "B" and "opacity" not in trace:
-            trace["line"]["dash"] = "dash"  # Or it would hide A wherever they agree.
+            trace["line"]["dash"] = "dash"  # A solid line would hide A wherever the runs agree.
     return plot
 
 
 def _gaps(first: PlotSeries, second: PlotSeries, marks: list[Mark]) -> Plot | None:
-    ours, theirs = ({s: loss for each in run.losses.values() for s, loss in each.items()} for run in (first, second))
-    gaps = {step: abs(ours[step] - theirs[step]) for step in sorted(ours.keys() & theirs.keys())}
+    in_a, in_b = ({s: loss for each in run.losses.values() for s, loss in each.items()} for run in (first, second))
+    gaps = {step: abs(in_a[step] - in_b[step]) for step in sorted(in_a.keys() & in_b.keys())}
     plot = curves.overlaid("Gap", {"gap": {step: gap for step, gap in gaps.items() if 0 < gap < math.inf}}, ())
     if plot is not None:
-        plot.title, plot.height = "Gap between the losses", 240
-        plot.caption = f"Steps on which they are equal are left out. {plot.caption}"
+        plot.title, plot.height = "Difference between the losses", 240
+        plot.caption = f"Steps with equal losses are left out. {plot.caption}"
         plot.layout |= plots.marked(marks, max(gaps))
         plot.layout["xaxis"] = plots.step_axis(max(gaps)) | {"range": [0, max(gaps)]}
     return plot
