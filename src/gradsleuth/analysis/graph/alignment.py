@@ -1,4 +1,4 @@
-"""Is this a model that predicts its own input? Line its targets up with that input to see."""
+"""Recognise a model that predicts its own input sequence, by lining its targets up with that input."""
 
 from __future__ import annotations
 
@@ -13,27 +13,28 @@ from gradsleuth.facts.base import Fact, on
 from gradsleuth.facts.requests import Alteration, Replay, Replayed
 from gradsleuth.facts.tape import FunctionCall, Operator, Value
 
-MIN_MATCHES = 24  # Targets that agree with the input. Fewer could by chance.
-SHORTEST = 4  # Positions in a sequence.
-MAX_CANDIDATES = 4  # Embeddings and losses tried on one tape.
-OFFSETS = (1, 0, 2)  # Not -1: recalling the previous token is a usual toy task.
+MIN_MATCHES = 24  # This many targets must equal the input, since fewer could match by chance.
+MIN_LENGTH = 4  # A sequence must have at least this many positions.
+MAX_CANDIDATES = 4  # At most this many losses on a tape are tried, and this many embeddings for each loss.
+OFFSETS = (1, 0, 2)  # An offset of -1 is left out, because recalling the previous token is a common toy task.
 
 
 @dataclass(frozen=True, eq=False)
 class Alignment:
+    """A match between the targets of a loss and a sequence that the model reads."""
+
     loss: FunctionCall
     predictions: Value
     sequence: Value
     enters: Operator
-    """The embedding that reads it or, for numbers, the model's first operator."""
+    """The embedding that reads the sequence or, for a sequence of real numbers, the model's first operator."""
     time_axis: int
     offset: int
-    """The target of the prediction at a position is the input this far ahead of it."""
-    start: int
-    """The position of the first prediction that the loss sees."""
+    """The target at each position equals the input this many positions later."""
     length: int
+    """The number of predictions in each sequence."""
     counted: dict[int, tuple[int, int]]
-    """For each target that counts, by its place among all, its sequence and its position."""
+    """For each target that the loss does not ignore, its flat index mapped to its row and its position."""
 
     @property
     def tokens(self) -> bool:
@@ -41,13 +42,14 @@ class Alignment:
 
     @functools.cached_property
     def altered(self) -> dict[int, int]:
-        """For each sequence, the target of its last counted prediction or, where that is not ahead, its input."""
+        """The input position to alter in each row: the last counted prediction's, plus one if targets lie ahead."""
         end, last = self.sequence.shape[self.time_axis] - 1, dict[int, int]()
         for row, position in self.counted.values():
             last[row] = min(max(position + (self.offset > 0), last.get(row, 0)), end)
         return last
 
     def probe(self, *, trace: bool = False) -> Replay:
+        """Return a request to replay the forward pass with one input position altered in each row."""
         places = tuple(self.altered.items())
         alteration = Alteration(self.sequence, self.enters.index, self.time_axis, places, transient=self.tokens)
         goal = self.predictions
@@ -55,17 +57,17 @@ class Alignment:
         return Replay((alteration,), goal, self.loss.first, features, trace)
 
     def moved(self, answer: Replayed) -> list[tuple[int, float]] | None:
-        """Each counted prediction that moved: how far ahead of it the altered input lies, and by how much."""
-        footprint = answer.effects[0].goal if answer.effects else None
-        if footprint is None:
+        """Return, for each counted prediction that changed, its distance to the altered input and its change."""
+        changed = answer.effects[0].goal if answer.effects else None
+        if changed is None:
             return None
-        places = ((self.counted.get(place), change) for place, change in footprint.positions.items())
+        places = ((self.counted.get(place), change) for place, change in changed.positions.items())
         return [(self.altered[at[0]] - at[1], change) for at, change in places if at is not None]
 
 
 @dataclass
 class Alignments(Fact):
-    """Every way in which a tape's targets are a sequence that its model reads."""
+    """All the matches on one tape between a loss's targets and a sequence that the model reads."""
 
     flow: Flow
     found: list[Alignment]
@@ -73,7 +75,7 @@ class Alignments(Fact):
 
 class Aligner:
     @on(Flow)
-    def taped(self, flow: Flow) -> list[Fact]:
+    def on_flow(self, flow: Flow) -> list[Fact]:
         return [Alignments(flow, _alignments(flow) if flow.tape.replayable else [])]
 
 
@@ -89,10 +91,10 @@ def _alignments(flow: Flow) -> list[Alignment]:
                 found += _align(flow, loss, loss.input, loss.target, embedding.inputs[1], embedding)
         elif loss.name in paths.REGRESSIONS and loss.input.shape == loss.target.shape:
             for call in paths.training_calls(flow)[:1]:
-                for arrange in (_features_last, _channels_moved) if call.inputs else ():
-                    predictions, target, given = map(arrange, (loss.input, loss.target, call.inputs[0]))
-                    if predictions and target and given and given.shape[2] == target.shape[2]:
-                        found += _align(flow, loss, predictions, target, given, flow.operators[call.operators.start])
+                for arrange in (_features_last, _channels_last) if call.inputs else ():
+                    predictions, target, sequence = map(arrange, (loss.input, loss.target, call.inputs[0]))
+                    if predictions and target and sequence and sequence.shape[2] == target.shape[2]:
+                        found += _align(flow, loss, predictions, target, sequence, flow.operators[call.operators.start])
     return found
 
 
@@ -102,8 +104,8 @@ def _features_last(value: Value) -> Value | None:
     return value if len(value.shape) == 3 else None
 
 
-def _channels_moved(value: Value) -> Value | None:
-    """From a convolution's [batch, channel, time]."""
+def _channels_last(value: Value) -> Value | None:
+    """Rearrange a convolution's [batch, channel, time] tensor as [batch, time, channel]."""
     if len(value.shape) != 3 or value.storage is None:
         return None
     rows, channels, steps = value.shape
@@ -117,13 +119,13 @@ def _align(
     flow: Flow, loss: FunctionCall, predictions: Value, target: Value, sequence: Value, enters: Operator
 ) -> Iterator[Alignment]:
     width = sequence.shape[2] if len(sequence.shape) == 3 else 1
-    inputs, targets = (_items(value.contents, width) for value in (sequence, target))
+    inputs, targets = (_group_by_position(value.contents, width) for value in (sequence, target))
     ignored = loss.options.get("ignore_index")
     for axis in (1, 0) if inputs else ():
         rows, steps = sequence.shape[1 - axis], sequence.shape[axis]
         length, rest = divmod(len(targets), rows)
         start = 0 if length == steps else _first_prediction(flow, loss.input, steps, length)
-        if rest or not SHORTEST <= length <= steps or start is None:
+        if rest or not MIN_LENGTH <= length <= steps or start is None:
             continue
         counted = {}
         for place, item in enumerate(targets):
@@ -132,10 +134,10 @@ def _align(
                 counted[place] = (row, position + start)
         for offset in OFFSETS:
             if _matches(inputs, targets, counted, offset, steps, (steps, 1) if axis else (1, rows)):
-                yield Alignment(loss, predictions, sequence, enters, axis, offset, start, length, counted)
+                yield Alignment(loss, predictions, sequence, enters, axis, offset, length, counted)
 
 
-def _items(contents: tuple[float, ...], width: int) -> list[object]:
+def _group_by_position(contents: tuple[float, ...], width: int) -> list[object]:
     return list(contents) if width == 1 else [contents[i : i + width] for i in range(0, len(contents), width)]
 
 
@@ -157,7 +159,7 @@ def _matches(
 
 
 def _first_prediction(flow: Flow, predictions: Value, steps: int, length: int) -> int | None:
-    """From the slice that cut them down to the targets' length."""
+    """Return the position of the first prediction, from the slice that cut the predictions to the targets' length."""
     for operator in paths.views_behind(flow, predictions):
         whole, part = operator.inputs[0], operator.outputs[0]
         for axis, sizes in enumerate(zip(whole.shape, part.shape, strict=False)):

@@ -1,4 +1,4 @@
-"""Find in the program's text what cut a loss off from its graph, on a step that no tape saw."""
+"""Search the source code for the line that cut a loss off from its graph, on a step that has no tape."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from gradsleuth.analysis.graph.flow import CutKind
 from gradsleuth.facts.crashes import Frame, NoGraph
 from gradsleuth.facts.subjects import Site
 
-MAX_STATEMENTS = 200
+MAX_STATEMENTS = 200  # The search for a cut examines at most this many expressions.
 
 _GRADIENTS_OFF = re.compile(r"no_grad|inference_mode|set_grad_enabled\((?!True)")
 _SPELLINGS = (
@@ -24,7 +24,7 @@ _SPELLINGS = (
 
 
 def switched_off(fact: NoGraph) -> Site | None:
-    """The line that has switched gradients off around the call of backward, or for good."""
+    """Return the line that switched gradients off, either around the call of `backward()` or globally."""
     around = next(filter(None, (_disabled_at(frame.site) for frame in fact.crash.user_frames)), None)
     if around is not None or fact.grad_enabled:
         return around
@@ -33,32 +33,38 @@ def switched_off(fact: NoGraph) -> Site | None:
     return next((Site(file, n.lineno) for file, n in statements if _GRADIENTS_OFF.search(ast.unparse(n))), None)
 
 
-def cut(fact: NoGraph, loss_at: Site | None) -> tuple[CutKind, str, Site] | None:
-    """The nearest to the loss. A line that ran while the loss still had a graph is not it, unless it has a branch."""
+def likeliest_cut(fact: NoGraph, loss_at: Site | None) -> tuple[CutKind, str, Site] | None:
+    """Return the kind, operator name and line of the likeliest cut, preferring the one nearest to the loss.
+
+    A line that already ran while the loss still had a graph is ruled out, unless its effect depends on a condition.
+    """
     frames = fact.crash.user_frames
     if not frames:
         return None
     found: list[tuple[bool, bool, int, tuple[CutKind, str, Site]]] = []
-    for site, value, frame in _behind(frames, loss_at):
+    for site, value, frame in _expressions_behind(frames, loss_at):
         text, disabled_at = ast.unparse(value), _disabled_at(site)
         if site in fact.taped_sites and " if " not in text and "set_grad_enabled" not in source.line(disabled_at):
             continue
         reads_a_graph = frame is not None and any(
             frame.variables[name].requires_grad for name in operands.mentioned([value]) if name in frame.variables
         )
-        spelled = [(kind, _name(match[0]), site) for kind, pattern in _SPELLINGS if (match := pattern.search(text))]
-        for each in [(CutKind.NO_GRAD, "", disabled_at)] if disabled_at is not None else spelled[:1]:
-            if each[0] is CutKind.DISCRETE and frame is not None and not reads_a_graph and "arg" not in each[1]:
-                continue  # A cast of the labels.
-            found.append((not reads_a_graph, each[0] is CutKind.REWRAP and not fact.taped_sites, len(found), each))
+        matched = [
+            (kind, _tape_name(match[0]), site) for kind, pattern in _SPELLINGS if (match := pattern.search(text))
+        ]
+        for kind, name, at in [(CutKind.NO_GRAD, "", disabled_at)] if disabled_at is not None else matched[:1]:
+            if kind is CutKind.DISCRETE and frame is not None and not reads_a_graph and "arg" not in name:
+                continue  # This is a cast of the labels, which need no gradient.
+            unlikely = kind is CutKind.REWRAP and not fact.taped_sites
+            found.append((not reads_a_graph, unlikely, len(found), (kind, name, at)))
     return min(found)[-1] if found else None
 
 
-def _behind(frames: list[Frame], loss_at: Site | None) -> Iterator[tuple[Site, ast.AST, Frame | None]]:
-    """The expressions that the loss may be computed from, nearest first, short of tensors that have a graph."""
+def _expressions_behind(frames: list[Frame], loss_at: Site | None) -> Iterator[tuple[Site, ast.AST, Frame | None]]:
+    """Yield the expressions that the loss may be computed from, nearest first. Stop at tensors that have a graph."""
     queue = [(frames[0].site, part) for part in operands.parts(frames[0].site)]
-    if loss_at is not None and "backward" not in source.line(frames[0].site):  # A framework calls it.
-        queue += _results(source.around(loss_at, ast.FunctionDef), loss_at.file)
+    if loss_at is not None and "backward" not in source.line(frames[0].site):  # A framework calls backward().
+        queue += _return_values(source.around(loss_at, ast.FunctionDef), loss_at.file)
     seen = {value for _, value in queue}
     for site, value in queue:
         function = source.around(site, ast.FunctionDef)
@@ -67,8 +73,8 @@ def _behind(frames: list[Frame], loss_at: Site | None) -> Iterator[tuple[Site, a
         yield site, value, frame
         earlier: list[tuple[Site, ast.AST]] = []
         for name in operands.mentioned([value]):
-            held = frame.variables.get(name) if frame is not None else None
-            if held is None or not held.requires_grad:
+            variable = frame.variables.get(name) if frame is not None else None
+            if variable is None or not variable.requires_grad:
                 earlier += [
                     (each.site, each.value) for each in operands.bindings(name, site)[::-1] if not each.in_loop_head
                 ]
@@ -77,18 +83,18 @@ def _behind(frames: list[Frame], loss_at: Site | None) -> Iterator[tuple[Site, a
         called = {source.last_name(node.func) for node in ast.walk(value) if isinstance(node, ast.Call)}
         for node in source.everything(site.file) if called else ():
             if isinstance(node, ast.FunctionDef) and node.name in (*called, "forward"):
-                earlier += _results(node, site.file)
+                earlier += _return_values(node, site.file)
         queue += [pair for pair in earlier if pair[1] not in seen][: MAX_STATEMENTS - len(queue)]
         seen.update(value for _, value in earlier)
 
 
-def _results(function: ast.FunctionDef | None, file: str) -> list[tuple[Site, ast.AST]]:
+def _return_values(function: ast.FunctionDef | None, file: str) -> list[tuple[Site, ast.AST]]:
     returns = (node for node in ast.walk(function) if isinstance(node, ast.Return)) if function else ()
     return [(Site(file, node.lineno), node.value) for node in returns if node.value is not None]
 
 
 def _disabled_at(site: Site) -> Site | None:
-    """The `with` or the decorator that switches gradients off for a line."""
+    """Return the `with` statement or the decorator that switches gradients off for a line."""
     for node in source.everything(site.file):
         if isinstance(node, ast.With | ast.FunctionDef) and node.lineno <= site.line <= (node.end_lineno or 0):
             heads = [item.context_expr for item in node.items] if isinstance(node, ast.With) else node.decorator_list
@@ -98,7 +104,7 @@ def _disabled_at(site: Site) -> Site | None:
     return None
 
 
-def _name(spelling: str) -> str:
-    """As a tape would call the operator."""
+def _tape_name(spelling: str) -> str:
+    """Return the name that a tape gives to the operator with this spelling in the source code."""
     name = spelling.strip(".()")
     return {"item": "_local_scalar_dense", "long": "_to_copy", "int": "_to_copy", "bool": "_to_copy"}.get(name, name)

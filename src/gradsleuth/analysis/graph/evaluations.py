@@ -1,4 +1,4 @@
-"""What a program does with a model's output when it does not train on it."""
+"""Work out what a program does with a model's output when it does not train on that output."""
 
 from __future__ import annotations
 
@@ -10,18 +10,19 @@ from gradsleuth.analysis.graph.flow import ESCAPES
 from gradsleuth.facts.batches import Batch
 from gradsleuth.facts.tape import Evaluation, Operator
 
-NEARBY_LINES = 4
+NEARBY_LINES = 4  # A `train()` at most this many lines above a model call is taken to be meant for that call.
 
 _ERRORS = frozenset({"abs", "pow", "linalg_vector_norm"})
 _METRICS = re.compile(r"_score\b|_error\b|accuracy|\bauc\b|log_loss|confusion_matrix|classification_report")
 
 
 def inside(evaluation: Evaluation) -> list[Operator]:
+    """Return the operators that ran inside the model call."""
     return evaluation.operators[: len(evaluation.call.operators)]
 
 
 def score(evaluation: Evaluation) -> Operator | None:
-    """The operator that compares the output with data, for a metric."""
+    """Return the operator that compares the model's output with data to compute a metric, or None."""
     own = next((o for o in inside(evaluation) if o.function is not None and o.function.target is not None), None)
     if own is not None:
         return own
@@ -32,13 +33,13 @@ def score(evaluation: Evaluation) -> Operator | None:
     escape = None
     for operator in evaluation.operators[len(evaluation.call.operators) :]:
         storages = [value.storage for value in operator.inputs]
-        if operator.index in later:  # The next batch, or the next model in a chain.
+        if operator.index in later:  # This call handles the next batch, or is the next model in a chain.
             derived.update(value.storage for value in operator.outputs if not value.parameter and not operator.is_view)
             continue
         if derived.isdisjoint(storages):
             continue
         if operator.sequence is not None:
-            return None  # It is a target for training.
+            return None  # The output joins an autograd graph, so it is a target for training.
         with_data = any(v.storage not in derived and paths.size(v) > 1 for v in operator.inputs)
         is_loss = operator.function is not None and operator.function.target is not None
         if (with_data and (operator.name in ("eq", "ne") or is_loss)) or (
@@ -58,7 +59,7 @@ def score(evaluation: Evaluation) -> Operator | None:
 
 
 def is_repeated(evaluation: Evaluation) -> bool:
-    """The same input is run again, or tiled within the batch, which is how Monte Carlo dropout samples."""
+    """Return whether the same input is run again or tiled within the batch, as Monte Carlo dropout does."""
     batch = evaluation.call.batch
     if batch is not None and 2 * len(set(batch.rows)) < len(batch.rows):
         return True
@@ -67,7 +68,7 @@ def is_repeated(evaluation: Evaluation) -> bool:
 
 
 def asks_for_train(batch: Batch) -> bool:
-    """Train mode was set for this very call, after the last backward pass, in the same function."""
+    """Return whether train mode was set just above this model call, and since the last backward pass."""
     set_at, site = batch.mode.set_at, batch.site
     if set_at is None or site is None or set_at.file != site.file:
         return False
@@ -75,6 +76,7 @@ def asks_for_train(batch: Batch) -> bool:
 
 
 def held_out_name(batch: Batch) -> str | None:
+    """Return the name in the source code or the framework that marks this batch as held-out data, or None."""
     loader = batch.loader
     name = naming.held_out_name(batch.stack, loader.built_at if loader is not None else None)
     if name is None and loader is not None and not loader.trains:

@@ -1,6 +1,8 @@
-"""One tape as two flows: where each value came from, and where a gradient can go back.
+"""Trace one tape in both directions: where each value came from, and which parameters its gradient can reach.
 
-Sets of parameters are bit masks, so that one sweep answers for every operator.
+A set of parameters is stored as a bit mask, so that one pass over the tape computes the sets for every operator. A
+value is "live" if a gradient can flow from it to a trained parameter. Operators "behind" a value are the ones it is
+computed from, and operators "ahead" of it are computed from it.
 """
 
 from __future__ import annotations
@@ -15,28 +17,29 @@ from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import CustomCall, Operator, Phase, Tape, Value
 
 UNSEEN = 1
-"""The bit for a graph that was built where the tape could not see."""
+"""This bit of a mask stands for a part of the autograd graph that was built outside the tape."""
 
-MAX_EARLIER_NODES = 30_000  # As many as one tape can hold.
+MAX_EARLIER_NODES = 30_000  # Graph nodes remembered from earlier tapes, which is as many as one tape can hold.
 
 SAMPLERS = frozenset({"normal", "bernoulli", "poisson", "multinomial", "binomial"})
 STAIRCASES = frozenset({"round", "floor", "ceil", "trunc", "sign", "sgn", "heaviside", "floor_divide"})
+# These operators take values out of PyTorch. Each is mapped to the call that the user writes.
 ESCAPES = {"_local_scalar_dense": ".item()", "numpy": ".numpy()", "tolist": ".tolist()"}
 LAYERS = frozenset({"addmm", "mm", "bmm", "baddbmm", "mv", "addmv", "matmul", "convolution"})
 _SHAPE_ONLY = ("_like", "new_zeros", "new_ones", "new_full", "new_empty")
 
 
 class CutKind(enum.Enum):
-    """How a gradient path ends."""
+    """The way in which a cut stops the gradient."""
 
     DETACH = enum.auto()
     NO_GRAD = enum.auto()
     CHECKPOINT = enum.auto()
-    DERIVATIVE = enum.auto()
-    ESCAPE = enum.auto()
-    REWRAP = enum.auto()
-    DISCRETE = enum.auto()
-    STAIRCASE = enum.auto()
+    DERIVATIVE = enum.auto()  # A derivative is taken without `create_graph=True`.
+    ESCAPE = enum.auto()  # The value leaves PyTorch, as with `.item()`.
+    REWRAP = enum.auto()  # The value is copied into a new tensor, as with `torch.tensor()`.
+    DISCRETE = enum.auto()  # The result is an integer or a boolean.
+    STAIRCASE = enum.auto()  # The function is piecewise constant, as `round` is.
     SAMPLE = enum.auto()
 
 
@@ -49,34 +52,36 @@ class Cut:
     name: str
     site: Site | None
     used_at: Site | None
-    """Where the operator itself ran, if the cut is elsewhere, or else where its result went next."""
+    """The operator's own line if `site` is another line, as for `no_grad()`. Otherwise, the line using its result."""
 
 
 def is_distinctive(number: float) -> bool:
-    """Unlike 0.5 or 3.0, it does not turn up twice by chance."""
+    """Return whether a number is unlikely to appear twice by chance, unlike 0.5 or 3.0."""
     return number == number and float(f"{number:.4g}") != number and abs(number * 1024) % 1 != 0
 
 
 class Flow(Fact):
+    """The data dependencies and gradient paths of one tape. Operators are identified by their index on the tape."""
+
     def __init__(self, tape: Tape, is_trained: Callable[[Parameter], bool], previous: Flow | None = None) -> None:
         self.tape = tape
         self.operators = tape.operators
         self.parents: dict[int, list[int]] = {}
-        """For each operator ahead of the backward pass, those whose values it reads."""
+        """For each operator before the backward pass, the operators whose results it reads."""
         self.depends: dict[int, int] = {}
-        """The trained parameters that its result is computed from."""
+        """For each operator, the mask of the trained parameters that its result is computed from."""
         self.live: dict[int, int] = {}
-        """Those of them that a gradient can reach from it."""
+        """For each operator, the mask of the trained parameters that a gradient can reach from its result."""
         self._is_trained = is_trained
         self._bits: dict[Parameter, int] = {}
-        self._earlier: dict[int | None, int] = {}
-        """What the nodes of the tapes just before reach. A GAN makes its fakes one pass ahead of their use."""
+        self._earlier_nodes: dict[int | None, int] = {}
+        """The `live` masks of graph nodes from the preceding tapes. A GAN makes its fakes a step before using them."""
         if previous is not None and previous.tape.step + 1 == tape.step:
             self._bits = dict(previous._bits)
             nodes = {previous.operators[i].sequence: mask for i, mask in previous.live.items() if mask}
-            self._earlier = dict(list((previous._earlier | nodes).items())[-MAX_EARLIER_NODES:])
-            self._earlier.pop(None, None)
-        self._sweep()
+            self._earlier_nodes = dict(list((previous._earlier_nodes | nodes).items())[-MAX_EARLIER_NODES:])
+            self._earlier_nodes.pop(None, None)
+        self._compute_masks()
 
     def parameters(self, mask: int) -> list[Parameter]:
         return [parameter for parameter, bit in self._bits.items() if bit & mask]
@@ -85,7 +90,7 @@ class Flow(Fact):
         return sum(self._bits.get(parameter, 0) for parameter in set(parameters))
 
     def producers(self, value: Value) -> list[int]:
-        """The operators that made or wrote to a value. A parameter starts afresh."""
+        """Return the operators that created a value or wrote to it. A parameter has no producers."""
         if value.parameter is not None and (value.parameter.declared or value.parameter.optimizers):
             return []
         source = value.source
@@ -97,7 +102,7 @@ class Flow(Fact):
         return max(self.producers(value), default=None)
 
     def depends_of(self, value: Value) -> int:
-        mask = self._bit(value) | self._earlier.get(value.node, 0) & ~UNSEEN
+        mask = self._bit(value) | self._earlier_nodes.get(value.node, 0) & ~UNSEEN
         for index in self.producers(value):
             mask |= self.depends[index]
         return mask
@@ -105,17 +110,17 @@ class Flow(Fact):
     def live_of(self, value: Value) -> int:
         if not value.requires_grad or value.leaf:
             return self._bit(value)
-        mask = 0 if value.source in self.parents else self._earlier.get(value.node, UNSEEN)
+        mask = 0 if value.source in self.parents else self._earlier_nodes.get(value.node, UNSEEN)
         for index in self.producers(value):
             mask |= self.live[index]
-            # A graph on a result that was made without one is the work of a custom Function.
-            made_without = index == value.source and not self.operators[index].grad_enabled
-            if made_without or self.operators[index].call is not None:
+            # Only a custom Function gives a graph to a result that was computed with gradients switched off.
+            made_without_grad = index == value.source and not self.operators[index].grad_enabled
+            if made_without_grad or self.operators[index].call is not None:
                 mask |= UNSEEN
         return mask
 
     def behind(self, indices: Iterable[int]) -> set[int]:
-        """These operators, and all that their values come from."""
+        """Return these operators and all the operators that their inputs are computed from."""
         found = set(indices)
         stack = list(found)
         while stack:
@@ -126,31 +131,27 @@ class Flow(Fact):
         return found
 
     def ahead(self, start: int, *, stop: Callable[[Operator], bool] | None = None) -> set[int]:
-        """The operators between this one and the loss, short of any for which `stop` is true."""
+        """Return the operators between `start` and the loss. A path ends before an operator that satisfies `stop`."""
         found = {start}
-        for index in self._in_order:
-            follows = index > start and not found.isdisjoint(self.parents[index])
-            if follows and not (stop is not None and stop(self.operators[index])):
-                found.add(index)
+        for operator in self.path:
+            follows = operator.index > start and not found.isdisjoint(self.parents[operator.index])
+            if follows and not (stop is not None and stop(operator)):
+                found.add(operator.index)
         return found - {start}
 
     @cached_property
     def feeding(self) -> set[int]:
-        """The operators whose values reach the loss."""
+        """The indices of the operators that the loss is computed from."""
         return self.behind(index for root in self.tape.roots for index in self.producers(root))
 
     @cached_property
-    def _in_order(self) -> list[int]:
-        return sorted(self.feeding)
-
-    @cached_property
     def path(self) -> list[Operator]:
-        """The operators whose values reach the loss, in order."""
-        return [self.operators[index] for index in self._in_order]
+        """The operators that the loss is computed from, in the order in which they ran."""
+        return [self.operators[index] for index in sorted(self.feeding)]
 
     @cached_property
     def readers(self) -> dict[int, list[Operator]]:
-        """For each operator ahead of the backward pass, those that read its result."""
+        """For each operator before the backward pass, the operators that read its result."""
         found: dict[int, list[Operator]] = {index: [] for index in self.parents}
         for index, parents in self.parents.items():
             for parent in dict.fromkeys(parents):
@@ -159,7 +160,7 @@ class Flow(Fact):
 
     @cached_property
     def head(self) -> set[int]:
-        """The operators between the last layers and the loss."""
+        """The indices of the operators between the last layers and the loss."""
         layers = [operator.index for operator in self.path if operator.name in LAYERS]
         return self.feeding - self.behind(layers)
 
@@ -169,11 +170,11 @@ class Flow(Fact):
 
     @cached_property
     def sequences(self) -> set[int]:
-        """Of the nodes that backward walked."""
+        """The sequence numbers of the graph nodes that the backward pass walked."""
         return {node.sequence for node in self.tape.nodes}
 
     def cuts(self, start: Iterable[Value]) -> Iterator[tuple[Cut, int]]:
-        """The cuts behind these values, latest first, each with the parameters that it hides."""
+        """Yield the cuts behind these values, latest first, each with the mask of the parameters that it cuts off."""
         values = list(start)
         readers: dict[int, list[tuple[Value, Operator | None]]] = {}
         for value in values:
@@ -184,16 +185,16 @@ class Flow(Fact):
             for value in operator.inputs:
                 for parent in self.producers(value):
                     readers.setdefault(parent, []).append((value, operator))
-            offered = self._offered(operator)
+            reachable = self._reachable_through(operator)
             for value, reader in readers.get(index, ()):
                 inside = reader is not None and reader.call is not None and reader.call is operator.call
-                hidden = offered & ~self.live_of(value) & ~UNSEEN
-                if hidden and not inside:
-                    yield self._cut(operator, reader), hidden
+                cut_off = reachable & ~self.live_of(value) & ~UNSEEN
+                if cut_off and not inside:
+                    yield self._describe_cut(operator, reader), cut_off
                     break
 
-    def _offered(self, operator: Operator) -> int:
-        """The parameters that could have had a gradient through this operator."""
+    def _reachable_through(self, operator: Operator) -> int:
+        """Return the mask of the parameters that could have had a gradient through this operator."""
         if operator.name.endswith(_SHAPE_ONLY):
             return 0
         if operator.call is not None:
@@ -203,10 +204,10 @@ class Flow(Fact):
             mask |= self.live_of(value)
         if operator.name == "lift_fresh":
             for parent in self.parents[operator.index]:
-                mask |= self._offered(self.operators[parent])
+                mask |= self._reachable_through(self.operators[parent])
         return mask
 
-    def _cut(self, operator: Operator, reader: Operator | None) -> Cut:
+    def _describe_cut(self, operator: Operator, reader: Operator | None) -> Cut:
         name, site = operator.name.rstrip("_"), operator.site
         used_at = reader.site if reader is not None else None
         if operator.call is not None and operator.call.checkpoint:
@@ -237,11 +238,11 @@ class Flow(Fact):
             return 0
         return self._bits.setdefault(parameter, 2 << len(self._bits))
 
-    def _sweep(self) -> None:
+    def _compute_masks(self) -> None:
         numbers: dict[float, int] = {}
         calls: dict[CustomCall, tuple[int, int]] = {}
         escape: int | None = None
-        # Backward operators before the loss belong to `torch.autograd.grad`, whose results are values too.
+        # Backward operators that run before the loss belong to `torch.autograd.grad`, and the loss may use the results.
         end = max((o.index for o in self.operators if o.phase is Phase.FORWARD), default=-1)
         for operator in self.operators[: end + 1]:
             if operator.phase is Phase.OPTIMIZER:
@@ -253,12 +254,12 @@ class Flow(Fact):
             for value in inputs:
                 depends |= self.depends_of(value)
                 live |= self.live_of(value)
-            if operator.name == "lift_fresh":
+            if operator.name == "lift_fresh":  # A tensor built from Python data is matched to its source by value.
                 parents = [numbers[number] for number in operator.values if number in numbers]
                 parents = parents or self._round_trip(operator, escape)
                 for parent in parents:
                     depends |= self.depends[parent]
-            if call is not None:  # Whatever went into a custom forward may be in whatever comes out.
+            if call is not None:  # Any output of a custom Function's forward may depend on any of its inputs.
                 all_depends, all_live = calls.get(call, (0, 0))
                 depends, live = calls[call] = (depends | all_depends, live | all_live)
                 live = live if call.any_input_requires_grad else 0
@@ -275,5 +276,5 @@ class Flow(Fact):
                     numbers[operator.values[0]] = index
 
     def _round_trip(self, entry: Operator, escape: int | None) -> list[int]:
-        """A tensor built from Python data, on the very line where a result left PyTorch, is that result."""
+        """Return the escaping operator as the parent of a tensor that is built from Python data on the same line."""
         return [escape] if escape is not None and self.operators[escape].site == entry.site else []

@@ -1,4 +1,4 @@
-"""Walk the graph of a taped backward pass."""
+"""Walk the autograd graph that a tape recorded."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ import re
 from gradsleuth.facts.subjects import Parameter
 from gradsleuth.facts.tape import Node
 
+LAYER_KINDS = ("Addmm", "Mm", "Convolution")
+
 
 def kind(node: Node) -> str:
-    """Such as "Relu"."""
+    """Return the name of a node's operation, such as "Relu" for `ReluBackward0`."""
     return re.sub(r"Backward\d*$", "", node.name)
 
 
-def shut_edges(node: Node) -> list[int]:
-    """The nodes to which it passes nothing on, although a gradient reaches it."""
+def blocked_edges(node: Node) -> list[int]:
+    """Return the nodes to which this node passes a gradient of zero, although it receives a non-zero one."""
     if not (node.incoming or 0) > 0:
         return []
     return [edge for edge, norm in zip(node.edges, node.outgoing, strict=False) if edge is not None and norm == 0]
@@ -30,7 +32,7 @@ def parameters_behind(nodes: list[Node], edges: list[int]) -> list[Parameter]:
 
 
 def nearest(nodes: list[Node], edges: list[int], depth: int) -> list[Node]:
-    """These nodes, and those behind their first inputs."""
+    """Return the nodes that these edges lead to, and then the nodes of their first inputs, `depth` levels in all."""
     found: list[Node] = []
     for _ in range(depth):
         found += [nodes[index] for index in edges]
@@ -39,11 +41,11 @@ def nearest(nodes: list[Node], edges: list[int], depth: int) -> list[Node]:
 
 
 def feeds_a_layer(nodes: list[Node], node: Node) -> bool:
-    """Whether a matrix product or a convolution lies between this node and the loss."""
+    """Return whether a matrix product or a convolution lies between this node and the loss."""
     ahead = {id(node)}
     for other in sorted(nodes, key=lambda each: each.sequence):
         if any(edge is not None and id(nodes[edge]) in ahead for edge in other.edges):
-            if kind(other) in ("Addmm", "Mm", "Convolution"):
+            if kind(other) in LAYER_KINDS:
                 return True
             ahead.add(id(other))
     return False

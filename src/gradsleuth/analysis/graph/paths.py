@@ -1,4 +1,4 @@
-"""Follow a value along a tape, past the operators that only move it about."""
+"""Follow a value back along a tape, past the operators that only copy, select or rescale it."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from gradsleuth.facts.tape import FunctionCall, ModelCall, Operator, Value
 
 COPIES = frozenset({"clone", "_to_copy", "lift_fresh_copy"})
 COMPARISONS = frozenset({"eq", "ne", "gt", "ge", "lt", "le", "isin", "isnan", "isclose"})
-SOFTMAXES = frozenset({"_softmax", "_safe_softmax"})
+PROBABILITIES = frozenset({"_softmax", "_safe_softmax", "sigmoid"})
 REGRESSIONS = frozenset({"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"})
-ABOVE_ZERO = 1e-3  # A logarithm of a probability plus an epsilon stays below this.
-MAX_SOURCES = 64  # Behind one value: a stack of every time step's output.
+ABOVE_ZERO = 1e-3  # The logarithm of a probability plus an epsilon stays below this value.
+MAX_SOURCES = 64  # Sources followed for one value, which may be a stack of every time step's output.
 
 _SELECTIONS = frozenset({"index", "index_select", "masked_select", "flip", "repeat", "clamp", "clamp_min", "mean"})
 _RESAMPLINGS = ("upsample", "avg_pool", "_adaptive_avg_pool", "native_dropout")
@@ -22,8 +22,10 @@ _RESAMPLINGS = ("upsample", "avg_pool", "_adaptive_avg_pool", "native_dropout")
 
 @dataclass(frozen=True)
 class Source:
+    """An operator that computed a value, and the constant factor by which its result has since been multiplied."""
+
     operator: Operator | None
-    """None for a tensor older than the tape."""
+    """This is None for a tensor that is older than the tape."""
     factor: float = 1.0
 
     @property
@@ -32,7 +34,7 @@ class Source:
 
 
 def sources(flow: Flow, value: Value) -> list[Source]:
-    """What computed these numbers, before they were reshaped, selected, averaged or scaled by a constant."""
+    """Return what computed a value, looking past reshaping, selection, averaging, sums and constant factors."""
     found: list[Source] = []
     stack = [(value, 1.0)]
     while stack and len(found) + len(stack) <= MAX_SOURCES:
@@ -57,37 +59,37 @@ def sources(flow: Flow, value: Value) -> list[Source]:
 
 
 def made_by(flow: Flow, value: Value, names: frozenset[str] | set[str]) -> Source | None:
-    """The first of its sources, if all of them are operators with these names."""
+    """Return the first source of a value, provided that all of its sources are operators with these names."""
     found = sources(flow, value)
     return found[0] if all(source.name in names for source in found) else None
 
 
 def scores(flow: Flow, value: Value) -> Source | None:
-    """The layer whose raw output this is."""
+    """Return the layer, activation or normalisation whose raw output this value is, or None."""
     return made_by(flow, value, LAYERS | {"relu", "tanh", "native_batch_norm", "native_layer_norm"})
 
 
 def views_behind(flow: Flow, value: Value) -> Iterator[Operator]:
-    """The views and copies that it has been through, latest first."""
+    """Yield the view and copy operators that a value has been through, latest first."""
     while (operator := flow.maker(value)) is not None and (operator.is_view or operator.name in COPIES):
         yield operator
         value = operator.inputs[0]
 
 
 def base(flow: Flow, value: Value) -> Value:
-    """What it is a view or a copy of."""
+    """Return the tensor that a value is a view or a copy of, or else the value itself."""
     for operator in views_behind(flow, value):
         value = operator.inputs[0]
     return value
 
 
 def losses(flow: Flow) -> list[FunctionCall]:
-    """The built-in losses that went into this pass's loss."""
+    """Return the calls of PyTorch's built-in loss functions that contribute to this step's loss."""
     return [f for f in flow.tape.functions if f.target is not None and f.last in flow.feeding]
 
 
 def training_calls(flow: Flow) -> list[ModelCall]:
-    """The outermost model calls that this pass goes back through."""
+    """Return the outermost model calls that this step's gradient flows back through."""
     calls = (call for call in flow.tape.model_calls if call.batch is not None and call.grad_enabled)
     return [call for call in calls if any(flow.live.get(i) and i in flow.feeding for i in call.operators)]
 

@@ -10,20 +10,24 @@ from gradsleuth.facts.tape import Operator, Value
 
 SUMS = frozenset({"add", "add_", "sub", "sub_", "rsub"})
 _SCALINGS = frozenset({"mul", "mul_", "div", "div_"})
-_CARRIERS = frozenset({"neg", "sum", "mean", "view", "squeeze", "unsqueeze", "clone", "_to_copy", "alias"})
-_LISTS = frozenset({"stack", "cat"})
-MAX_TERMS = 512  # More than a sum over every time step or layer has.
+_PASS_THROUGH = frozenset({"neg", "sum", "mean", "view", "squeeze", "unsqueeze", "clone", "_to_copy", "alias"})
+_CONCATENATIONS = frozenset({"stack", "cat"})
+MAX_TERMS = 512  # A sum over every time step or layer has fewer terms than this.
 
 
 @dataclass(frozen=True)
 class Term:
+    """One term of a loss, which is either a tensor (`value`) or a Python number (`number`)."""
+
     value: Value | None
-    """None for a Python number."""
     number: float | None
     added_by: Operator | None
-    """The sum that it entered. None if it is the whole loss."""
+    """The operator that added the term to the loss, or None if the term is the whole loss."""
     muted: bool = False
-    """It is multiplied by zero."""
+    """Whether a sum that contains the term, or the term itself, is multiplied by zero."""
+
+    def producer(self, flow: Flow) -> int | None:
+        return None if self.value is None else flow.producer(self.value)
 
 
 def is_scalar(value: Value) -> bool:
@@ -31,13 +35,13 @@ def is_scalar(value: Value) -> bool:
 
 
 def split(flow: Flow, loss: Value) -> list[Term]:
-    """Through sums, constant factors and the reductions of a stack of numbers."""
+    """Return the terms of a loss, looking through sums, constant factors and reductions of stacked scalars."""
     terms: list[Term] = []
     seen: set[int] = set()
     stack = [Term(loss, None, None)]
     while stack and len(terms) + len(stack) < MAX_TERMS:
         term = stack.pop()
-        index = flow.producer(term.value) if term.value is not None else None
+        index = term.producer(flow)
         if index in seen:
             continue
         parts = None
@@ -52,10 +56,11 @@ def split(flow: Flow, loss: Value) -> list[Term]:
 
 
 def _parts(flow: Flow, operator: Operator, whole: Term) -> list[Term] | None:
+    """Return the terms from which an operator computed `whole`, or None if `whole` cannot be split further."""
     name, inputs = operator.name, operator.inputs
     if operator.call is not None or not inputs:
         return None
-    if name in SUMS | _LISTS and all(map(is_scalar, inputs)):
+    if name in SUMS | _CONCATENATIONS and all(map(is_scalar, inputs)):
         numbers = operator.numbers[:1] if name in SUMS and len(inputs) == 1 else ()
         return [
             *(Term(value, None, operator, whole.muted) for value in inputs),
@@ -66,16 +71,16 @@ def _parts(flow: Flow, operator: Operator, whole: Term) -> list[Term] | None:
         factors = [value for value in inputs if not flow.live_of(value)]
         if len(live) == 1 and all(map(is_scalar, factors)) and (name[0] == "m" or live[0] is inputs[0]):
             return [Term(live[0], None, whole.added_by, whole.muted or 0 in operator.numbers)]
-    if name in _CARRIERS:
+    if name in _PASS_THROUGH:
         source = flow.producer(inputs[0])
-        if is_scalar(inputs[0]) or (source is not None and flow.operators[source].name in _LISTS):
+        if is_scalar(inputs[0]) or (source is not None and flow.operators[source].name in _CONCATENATIONS):
             return [Term(inputs[0], None, whole.added_by, whole.muted)]
     return None
 
 
 def is_muted(flow: Flow, term: Term) -> bool:
-    """Whether a zero factor keeps this term out of the loss."""
-    index = flow.producer(term.value) if term.value is not None else None
+    """Return whether a factor of zero keeps this term out of the loss."""
+    index = term.producer(flow)
     if term.muted or index is None:
         return term.muted
     operator = flow.operators[index]

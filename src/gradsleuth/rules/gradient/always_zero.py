@@ -1,8 +1,9 @@
 """Parameters are in the graph, and their gradient is exactly zero on every step.
 
-Some operator on the way back passes nothing on: ReLUs that are all off, a clamp that always binds, a softmax
-over one element, or layers that all start at zero and so hold each other there. A zero start that wears
-off, as in LoRA, is left alone, and a term with a weight of zero is a note.
+Some operator in the backward pass lets no gradient through: ReLUs that are all off, a clamp that clips every
+element, a softmax over one element, or layers that all start at zero and so keep each other at zero. A zero
+initialisation that the model trains out of, as in LoRA, is not reported. A loss term with a weight of zero gets
+only a note.
 
 Bad:
 
@@ -38,11 +39,11 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.base import Rule
 from gradsleuth.rules.framework_locations import FrameworkSetting
 
-UPDATES = 8  # A chain of zero-initialised layers wakes one layer on each update.
-NARROWEST = 8  # Units. In a narrower layer, all can start switched off by chance.
-NEARBY = 8  # Nodes between attention's product and its softmax.
+UPDATES = 8  # Updates needed for a report. In a chain of zero-initialised layers, one more starts to learn on each.
+MIN_WIDTH = 8  # In a layer with fewer units than this, all the units can start switched off by chance.
+ATTENTION_DEPTH = 8  # At most this many graph nodes lie between attention's matrix product and its softmax.
 
-_GATES = ("Relu", "Threshold", "Clamp", "Hardtanh", "Hardsigmoid", "Sigmoid", "Tanh")
+_SATURATING = ("Relu", "Threshold", "Clamp", "Hardtanh", "Hardsigmoid", "Sigmoid", "Tanh")
 _NORMALISERS = ("Softmax", "LogSoftmax", "NativeLayerNorm")
 _PRODUCTS = ("Addmm", "Mm", "Convolution", "Mul", "Bmm")
 _STAIRCASES = ("Round", "Floor", "Ceil", "Sign", "Trunc")
@@ -57,94 +58,95 @@ class AlwaysZero(Rule):
     needs_updates = UPDATES
 
     def start(self) -> None:
-        self._zeros: WeakKeyDictionary[Parameter, int] = WeakKeyDictionary()
-        """Updates for which each has had only zeros."""
+        self._zero_updates: WeakKeyDictionary[Parameter, int] = WeakKeyDictionary()
+        """For each parameter, the number of consecutive updates in which its gradient was zero."""
         self._blamed: WeakKeyDictionary[Parameter, Site | None] = WeakKeyDictionary()
 
     @on(MeasuredBackward)
-    def passed(self, fact: MeasuredBackward) -> None:
+    def on_measured_backward(self, fact: MeasuredBackward) -> None:
         for parameter in fact.written:
             gradient = fact.after.gradients.get(parameter)
             if gradient is not None and gradient.norm == 0 and parameter.share and not parameter.parts:
-                self._zeros.setdefault(parameter, 0)
+                self._zero_updates.setdefault(parameter, 0)
             else:
-                self._zeros.pop(parameter, None)
+                self._zero_updates.pop(parameter, None)
                 if parameter in self._blamed:
                     self.withdraw(self._blamed.pop(parameter))
 
     @on(MeasuredUpdate)
-    def updated(self, fact: MeasuredUpdate) -> None:
-        ripe = False
-        for parameter in list(self._zeros):
+    def on_measured_update(self, fact: MeasuredUpdate) -> None:
+        needs_tape = False
+        for parameter in list(self._zero_updates):
             change = fact.changes.get(parameter)
             if change is not None and change.rate:
-                self._zeros[parameter] += 1
-                ripe |= self._zeros[parameter] == UPDATES
-        if ripe:
+                self._zero_updates[parameter] += 1
+                needs_tape |= self._zero_updates[parameter] == UPDATES
+        if needs_tape:
             self.send(MeasureMore(deep=True))
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
+    def on_flow(self, flow: Flow) -> None:
         nodes = flow.tape.nodes
-        dead = {p for p, updates in self._zeros.items() if updates >= UPDATES and p not in self._blamed}
+        dead = {p for p, updates in self._zero_updates.items() if updates >= UPDATES and p not in self._blamed}
         if not dead:
             return
         for node in sorted(nodes, key=lambda node: -node.sequence):
-            shut = graph.shut_edges(node)
-            victims = [p for p in graph.parameters_behind(nodes, shut) if p in dead and p not in self._blamed]
-            verdict = self._diagnose(nodes, node, shut, victims) if victims else None
-            if verdict is not None:
-                self._report(node, victims, *verdict)
+            blocked = graph.blocked_edges(node)
+            affected = [p for p in graph.parameters_behind(nodes, blocked) if p in dead and p not in self._blamed]
+            diagnosis = self._diagnose(nodes, node, blocked, affected) if affected else None
+            if diagnosis is not None:
+                self._report(node, affected, *diagnosis)
 
     def _diagnose(
-        self, nodes: list[Node], node: Node, shut: list[int], victims: list[Parameter]
+        self, nodes: list[Node], node: Node, blocked: list[int], affected: list[Parameter]
     ) -> tuple[Severity, str, str] | None:
+        """Return the severity, cause and fix for a node that blocks the gradient, or None if that is harmless."""
         kind = graph.kind(node)
-        held = [p for optimizer in victims[0].optimizers for p in optimizer.parameters]
-        everything = all(p in self._zeros or not self.run.histories[p].passes for p in held)
-        converged = any(self.run.histories[p].nonzero for p in victims)
-        if kind.startswith(_GATES):
-            wide = math.prod(node.incoming_shape[1:]) >= NARROWEST
+        held = [p for optimizer in affected[0].optimizers for p in optimizer.parameters]
+        everything = all(p in self._zero_updates or not self.run.histories[p].passes for p in held)
+        converged = any(self.run.histories[p].nonzero for p in affected)
+        if kind.startswith(_SATURATING):
+            wide = math.prod(node.incoming_shape[1:]) >= MIN_WIDTH
             feeds_layer = graph.feeds_a_layer(nodes, node)
             if converged and not (wide and feeds_layer):
-                return None  # A hinge that has been satisfied.
-            direct = any(near.parameter is victims[0] for near in graph.nearest(nodes, shut, 2)) and len(victims) == 1
-            born_stuck = direct and not converged and self.run.histories.is_untrained(victims[0])
-            sure = (wide and feeds_layer) or (everything and not converged) or born_stuck
-            fix = "keep its input in the range where it has a slope: check the scale, the offset and the rate"
-            return _severity(sure), "is flat for every element that it gets", fix
+                return None  # A hinge loss whose margin is met rightly has no gradient.
+            direct = len(affected) == 1 and any(n.parameter is affected[0] for n in graph.nearest(nodes, blocked, 2))
+            starts_stuck = direct and not converged and self.run.histories.is_untrained(affected[0])
+            sure = (wide and feeds_layer) or (everything and not converged) or starts_stuck
+            fix = "keep its input in the range where it has a slope: check the scale, offset and learning rate"
+            return _severity(sure), "has zero slope at every element of its input", fix
         if converged:
             return None
         if kind in _STAIRCASES:
-            return Severity.WARNING, "has a derivative of zero", "pass the gradient straight through it"
+            return Severity.WARNING, "has a derivative of zero", "use a straight-through estimator"
         if kind in _NORMALISERS:
-            attention = any(graph.kind(n) in ("Bmm", "Baddbmm") for n in graph.nearest(nodes, shut, NEARBY))
+            attention = any(graph.kind(n) in ("Bmm", "Baddbmm") for n in graph.nearest(nodes, blocked, ATTENTION_DEPTH))
             fix = "normalise over a dimension that has more than one element"
             return _severity(not attention), "gives the same output whatever its input", fix
-        if kind in _PRODUCTS and len(shut) > 1:
+        if kind in _PRODUCTS and len(blocked) > 1:
             fix = "initialise at least one of the factors at random"
             return Severity.WARNING, "multiplies factors that are all zero, and so stay zero", fix
         if kind in _PRODUCTS:
-            fix = "if the zero factor is not meant, correct it; otherwise freeze these parameters"
-            alone = victims[0].optimizers[0].updates == self.run.updates if victims[0].optimizers else False
-            return _severity(everything and alone), "multiplies them by zero", fix
+            fix = "if the zero factor is a mistake, correct it; otherwise freeze these parameters"
+            only_optimizer = affected[0].optimizers[0].updates == self.run.updates if affected[0].optimizers else False
+            return _severity(everything and only_optimizer), "multiplies the gradient by zero", fix
         return None
 
-    def _report(self, node: Node, victims: list[Parameter], severity: Severity, how: str, fix: str) -> None:
-        site, kind = node.site or victims[0].made_at, graph.kind(node).lower()
-        for parameter in victims:
+    def _report(self, node: Node, affected: list[Parameter], severity: Severity, how: str, fix: str) -> None:
+        site, kind = node.site or affected[0].made_at, graph.kind(node).lower()
+        for parameter in affected:
             self._blamed[parameter] = site
         where = f" in {node.module}" if node.module else ""
         self.report(
             severity,
-            f"the gradient of {wording.names(victims)} is exactly zero, because {kind}{where} {how}",
+            f"the gradient of {wording.names(affected)} is exactly zero, because {kind}{where} {how}",
             at=site,
             fix=fix,
-            related=[(max(victims, key=lambda p: p.serial).made_at, "the layer before it is made here")],
-            parameters=victims,
+            related=[(max(affected, key=lambda p: p.serial).made_at, "the last affected layer is created here")],
+            parameters=affected,
             details=[
-                f"a gradient of norm {wording.figure(node.incoming)} reaches it, with shape "
-                f"{list(node.incoming_shape)}, and none comes out; so it has been for {UPDATES} updates"
+                f"{kind} receives a gradient of norm {wording.figure(node.incoming)} and shape "
+                f"{list(node.incoming_shape)}, and passes on zeros; the gradient has been zero for {UPDATES} updates"
             ],
             evidence={"operator": kind, "incoming_norm": node.incoming, "updates": UPDATES},
         )

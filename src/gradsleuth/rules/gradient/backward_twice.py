@@ -1,7 +1,7 @@
-"""`backward()` raised, because an earlier pass had already freed a part of this graph.
+"""`backward()` raised, because an earlier backward pass had already freed a part of this graph.
 
-Two losses share a forward pass, or a tensor is carried from one step into the next, or is computed once before the
-loop. PyTorch's advice, `retain_graph=True`, is right only for the first of these.
+There are three usual causes: two losses share a forward pass, a tensor is carried from one step into the next, or a
+tensor is computed once before the loop. PyTorch's advice, `retain_graph=True`, is right only for the first cause.
 
 Bad:
 
@@ -44,60 +44,68 @@ class BackwardTwice(Rule):
     explains = ("memory/graphs-kept",)
 
     @on(FreedGraph)
-    def crashed(self, fact: FreedGraph) -> None:
-        failed_node, again = fact.failed_node, fact.crash.site
-        name, bound_at = _bridge(fact)
-        same_line = fact.freed_at == again
+    def on_freed_graph(self, fact: FreedGraph) -> None:
+        failed_node, raised_at = fact.failed_node, fact.crash.site
+        name, bound_at = _linking_variable(fact)
+        same_line = fact.freed_at == raised_at
         if fact.same_loss and same_line:
-            message, fix = "this loss has already been backpropagated", "compute it afresh for each backward()"
+            message, fix = "this loss has already been backpropagated", "compute it again for each backward()"
         elif same_line:
-            message = f"{name or 'a tensor'} brings the graph of an earlier step into this one, and that is freed"
-            fix = "detach it between steps or, if it is to be trained through, compute it inside the loop"
+            message = f"{name or 'a tensor'} links this step to the graph of an earlier step, which has been freed"
+            fix = "detach the tensor between steps or, if gradients should flow through it, compute it inside the loop"
         else:
             through = f", through {name}" if name else ""
-            message = (
-                f"the backward passes on {wording.line(fact.freed_at)} and {wording.line(again)} share a graph{through}"
-            )
-            fix = "detach it for the loss that is not to train it, add the losses up, or retain the graph in the first"
-        if not same_line and frameworks.hands_over(again):
+            lines = f"{wording.line(fact.freed_at)} and {wording.line(raised_at)}"
+            message = f"the backward passes on {lines} share a graph{through}"
+            fix = "detach the shared tensor for one loss, sum the losses, or pass retain_graph=True the first time"
+        if not same_line and frameworks.hands_over(raised_at):
             bound_at, fix = fact.freed_at, "only return the loss: the framework calls backward() and step() itself"
-        saved_at = failed_node.site or _named_by(failed_node.name, again)
-        saved = f"{failed_node.name} saved a tensor here" + (", it seems" if failed_node.inferred else "")
+        saved_at = failed_node.site or _line_of_node(failed_node.name, raised_at)
+        saved = f"{failed_node.name} {'probably ' if failed_node.inferred else ''}saved a tensor here"
         self.report(
             Severity.ERROR,
             message,
-            at=bound_at or saved_at or again,
+            at=bound_at or saved_at or raised_at,
             fix=fix,
-            related=[(fact.freed_at, "this pass freed the graph"), (again, "this pass raised"), (saved_at, saved)],
+            related=[
+                (fact.freed_at, "this backward pass freed the graph"),
+                (raised_at, "this backward pass raised the error"),
+                (saved_at, saved),
+            ],
             details=[
-                f"{failed_node.name}, from {wording.line(saved_at)} in step {max(failed_node.step, 1)}, needs a tensor that "
-                f"{wording.line(fact.freed_at)} has freed"
+                f"{failed_node.name}, from {wording.line(saved_at)} in step {max(failed_node.step, 1)}, "
+                f"needs a tensor that {wording.line(fact.freed_at)} has freed"
             ],
             evidence={"node": failed_node.name, "made_in_step": failed_node.step, "carried_by": name},
         )
 
 
-def _bridge(fact: FreedGraph) -> tuple[str, Site | None]:
-    """The variable through which the new graph reads the old, or that has since been given its successor."""
+def _linking_variable(fact: FreedGraph) -> tuple[str, Site | None]:
+    """Return the name and the assignment of the variable through which the new graph reads the freed one.
+
+    The variable may already have been assigned its next value, so a tensor that resembles the linking one also counts.
+    """
     ranked = []
     for frame in fact.crash.user_frames:
-        for path, held in frame.variables.items():
-            bindings = operands.bindings(path, frame.site) if held.node is not None else []
+        for path, variable in frame.variables.items():
+            if variable.node is None:
+                continue
+            bindings = operands.bindings(path, frame.site)
             last = path.partition("[")[0].rpartition(".")[2]
             carried = [
                 each for each in bindings if last in [n.rpartition(".")[2] for n in operands.mentioned([each.value])]
             ]
-            for sequence, kind, shape in fact.entries if held.node is not None else ():
-                alike = held.node not in fact.older and held.shape == shape
-                if held.node == sequence or (alike and (carried or held.node_name == kind)):
+            for sequence, kind, shape in fact.entries:
+                alike = variable.node not in fact.older and variable.shape == shape
+                if variable.node == sequence or (alike and (carried or variable.node_name == kind)):
                     binding = next(reversed(carried or ([] if "[" in path else bindings)), None)
-                    rank = (held.node == sequence, bool(carried), held.node_name == kind, -len(path))
+                    rank = (variable.node == sequence, bool(carried), variable.node_name == kind, -len(path))
                     ranked.append((rank, path, binding.site if binding else None))
     return max(ranked, key=lambda entry: entry[0])[1:] if ranked else ("", None)
 
 
-def _named_by(node: str, near: Site | None) -> Site | None:
-    """The one line of a file that calls the function after which a node is named."""
+def _line_of_node(node: str, near: Site | None) -> Site | None:
+    """Return the line that calls the function after which a graph node is named, if the file has only one such line."""
     wanted = node.partition("Backward")[0].lower()
     calls = (each for each in source.everything(near.file) if isinstance(each, ast.Call)) if near else ()
     lines = {call.lineno for call in calls if (source.last_name(call.func) or "").replace("_", "").lower() == wanted}

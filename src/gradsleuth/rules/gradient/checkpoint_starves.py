@@ -1,7 +1,7 @@
 """Reentrant checkpointing gives no gradient to the parameters inside it.
 
-With `use_reentrant=True`, a block joins the graph only if one of its inputs requires a gradient. After raw
-data, or frozen embeddings as in LoRA fine-tuning, none does.
+With `use_reentrant=True`, a checkpointed block joins the graph only if one of its inputs requires a gradient. No
+input does if the block reads raw data, or frozen embeddings as in LoRA fine-tuning.
 
 Bad:
 
@@ -42,23 +42,23 @@ class CheckpointStarves(Rule):
     needs_updates = UPDATES
 
     @on(GradientMissing)
-    def starved(self, fact: GradientMissing) -> None:
+    def on_gradient_missing(self, fact: GradientMissing) -> None:
         cut = fact.blame.cut
         if cut.kind is CutKind.CHECKPOINT:
             self.report(
                 Severity.ERROR,
                 f"reentrant checkpointing leaves {wording.names(fact.parameters)} without a gradient",
                 at=cut.site,
-                fix="pass use_reentrant=False; with transformers, in gradient_checkpointing_kwargs",
-                related=[(fact.optimizer.built_at, "this optimizer holds them for training")],
+                fix="pass use_reentrant=False; with transformers, put it in gradient_checkpointing_kwargs",
+                related=[(fact.optimizer.built_at, "this optimizer holds the parameters")],
                 parameters=fact.parameters,
                 details=[
-                    "no input of the checkpointed block requires a gradient, so it is no part of the graph",
+                    "no input of the checkpointed block requires a gradient, so the block is not in the graph",
                     f"{fact.optimizer.kind} has stepped {fact.updates} times without a gradient for them",
                 ],
                 evidence={"parameters": len(fact.parameters), "updates": fact.updates},
             )
 
     @on(GradientRestored)
-    def fed(self, fact: GradientRestored) -> None:
+    def on_gradient_restored(self, fact: GradientRestored) -> None:
         self.withdraw(fact.cut.site)

@@ -1,7 +1,8 @@
 """A term of the loss depends on the model and carries no gradient.
 
-It changes the number that is logged and nothing else, so the penalty or auxiliary goal is never pursued.
-Stop-gradients inside a live term, and sums that add and subtract the same value, are left alone.
+Such a term changes the logged loss and nothing else, so the penalty or auxiliary objective is never optimised. A
+stop-gradient inside a term that still has a gradient is not reported, and neither is a sum that adds and subtracts
+the same value.
 
 Bad:
 
@@ -38,15 +39,15 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 from gradsleuth.rules.framework_locations import FrameworkSetting
 
-TAPES = 2  # For a cut that the tape shows.
-GUESSED_TAPES = 3  # For a number that passed through Python: any two points lie on a line.
-MAX_CUTS = 16  # Behind one term. A penalty over all parameters has one for each.
-TOLERANCE = 1e-3  # Relative. Far above float32 rounding, and far below chance.
+TAPES = 2  # A cut that the tape shows directly is reported once this many tapes have shown it.
+INFERRED_TAPES = 3  # Tapes needed to match a number that passed through Python, since any two points lie on a line.
+MAX_CUTS = 16  # Cuts examined for one term. A penalty over all parameters has one cut for each parameter.
+TOLERANCE = 1e-3  # This relative tolerance is far above float32 rounding, and far too tight to be met by chance.
 
 
 @dataclass
-class _Series:
-    """A number that enters the loss from Python, and what left PyTorch before it, by line, on each tape."""
+class _NumberHistory:
+    """For each recent tape, a Python number added to the loss, and the sums that left PyTorch before it, by line."""
 
     numbers: list[float] = field(default_factory=list)
     escaped: list[dict[Site | None, float]] = field(default_factory=list)
@@ -57,14 +58,14 @@ class DeadTerm(Rule):
     plots = (PlotKind.GRADIENTS,)
     framework_settings = (FrameworkSetting.LOSS,)
     explains = ("gradient/always-zero", "gradient/unused-parameters")
-    needs_tapes = GUESSED_TAPES
+    needs_tapes = INFERRED_TAPES
 
     def start(self) -> None:
-        self._seen: BoundedDict[Site | None, int] = BoundedDict(int)
-        self._series: BoundedDict[tuple[Site | None, int], _Series] = BoundedDict(_Series)
+        self._tape_counts: BoundedDict[Site | None, int] = BoundedDict(int)
+        self._histories: BoundedDict[tuple[Site | None, int], _NumberHistory] = BoundedDict(_NumberHistory)
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
+    def on_flow(self, flow: Flow) -> None:
         roots = flow.tape.roots
         if len(roots) != 1 or not terms.is_scalar(roots[0]) or not flow.live_of(roots[0]):
             return
@@ -79,26 +80,22 @@ class DeadTerm(Rule):
         found: dict[Site | None, tuple[Cut, Term, int]] = {}
         for term in dead:
             if term.value is not None and flow.depends_of(term.value):
-                if self._balances(flow, term, live_ends):
-                    return
+                if not live_ends.isdisjoint(flow.behind(flow.producers(term.value))):
+                    return  # `a + (b - a).detach()` deliberately logs one value and trains on another.
                 cuts = list(itertools.islice(flow.cuts([term.value]), MAX_CUTS))
                 shared = any(self._is_shared(flow, cut, feeding_live) for cut, _ in cuts)
-                if cuts and not shared and not terms.is_muted(flow, term) and not _has_mirror(flow, term, live_ends):
+                if cuts and not (shared or terms.is_muted(flow, term) or _has_counterpart(flow, term, live_ends)):
                     found.setdefault(cuts[0][0].site, (cuts[0][0], term, cuts[0][1]))
             elif term.added_by is not None and not term.muted:
                 places[term.added_by.site] += 1
                 self._follow_number(flow, term, term.added_by, places[term.added_by.site])
-        for site, (cut, term, hidden) in found.items():
-            self._seen[site] += 1
-            if self._seen[site] == TAPES:
-                self._report(flow, cut, term, flow.parameters(hidden))
-
-    def _balances(self, flow: Flow, term: Term, live_ends: set[int]) -> bool:
-        """`a + (b - a).detach()` shows one value and trains on another, on purpose."""
-        return term.value is not None and not live_ends.isdisjoint(flow.behind(flow.producers(term.value)))
+        for site, (cut, term, cut_off) in found.items():
+            self._tape_counts[site] += 1
+            if self._tape_counts[site] == TAPES:
+                self._report(flow, cut, term, flow.parameters(cut_off))
 
     def _is_shared(self, flow: Flow, cut: Cut, feeding_live: set[int]) -> bool:
-        """A target that a live term also uses makes this a constant of that term, as in a hand-written KL."""
+        """Return whether a live term also uses the cut value. The dead term is then a constant, as in a manual KL."""
         if cut.index in feeding_live:
             return cut.kind is not CutKind.DISCRETE
         sources = set(flow.parents[cut.index])
@@ -108,6 +105,7 @@ class DeadTerm(Rule):
         )
 
     def _follow_number(self, flow: Flow, term: Term, added_by: Operator, position: int) -> None:
+        """Report a number in the loss that, over several tapes, follows a value that the model sent out of PyTorch."""
         number, entry = term.number, added_by
         if term.value is not None:
             behind = flow.behind(flow.producers(term.value))
@@ -123,16 +121,16 @@ class DeadTerm(Rule):
         escaped: dict[Site | None, float] = {}
         for escape in escapes:
             escaped[escape.site] = escaped.get(escape.site, 0.0) + sum(escape.values)
-        series = self._series[added_by.site, position]
-        series.numbers = [*series.numbers[1 - GUESSED_TAPES :], number]
-        series.escaped = [*series.escaped[1 - GUESSED_TAPES :], escaped]
-        if len(set(series.numbers)) < GUESSED_TAPES:
+        history = self._histories[added_by.site, position]
+        history.numbers = [*history.numbers[1 - INFERRED_TAPES :], number]
+        history.escaped = [*history.escaped[1 - INFERRED_TAPES :], escaped]
+        if len(set(history.numbers)) < INFERRED_TAPES:
             return
         first_use = next((o.index for o in earlier if o.sequence is not None and o.index in flow.feeding), 0)
         for escape in reversed(escapes):
-            sums = [each.get(escape.site, math.nan) for each in series.escaped]
+            sums = [each.get(escape.site, math.nan) for each in history.escaped]
             is_array = not escape.values and escape.name != "_local_scalar_dense"
-            if _is_proportional(series.numbers, sums) or (is_array and escape.index > first_use):
+            if _is_proportional(history.numbers, sums) or (is_array and escape.index > first_use):
                 if escape.index > first_use or not flow.producers(escape.inputs[0]):
                     cut = Cut(CutKind.ESCAPE, escape.index, escape.name, escape.site, entry.site)
                     if not self.has_reported(cut.site):
@@ -140,7 +138,7 @@ class DeadTerm(Rule):
                 return
 
     def _report(self, flow: Flow, cut: Cut, term: Term, parameters: list[Parameter]) -> None:
-        index = flow.producer(term.value) if term.value is not None else None
+        index = term.producer(flow)
         value = term.number if index is None else next(iter(flow.operators[index].values), None)
         self.report(
             Severity.WARNING,
@@ -148,8 +146,8 @@ class DeadTerm(Rule):
             at=cut.site,
             fix=wording.REPAIRS[cut.kind],
             related=[
-                (cut.used_at, "the values go on without a graph"),
-                (term.added_by.site if term.added_by else None, "it is added to the loss as a constant"),
+                (cut.used_at, "the values are used here without a graph"),
+                (term.added_by.site if term.added_by else None, "the term is added to the loss as a constant"),
             ],
             parameters=parameters,
             details=[
@@ -160,8 +158,8 @@ class DeadTerm(Rule):
         )
 
 
-def _has_mirror(flow: Flow, term: Term, live_ends: set[int]) -> bool:
-    """`f(a.detach(), b)` beside `f(a, b.detach())`, as in a VQ-VAE whose codebook learns by other means."""
+def _has_counterpart(flow: Flow, term: Term, live_ends: set[int]) -> bool:
+    """Return whether `f(a.detach(), b)` has a live `f(a, b.detach())`, as in a VQ-VAE with an EMA codebook."""
 
     def operands(index: int | None) -> tuple[str, set[int | None]]:
         while index is not None and len(flow.operators[index].inputs) == 1 and flow.parents[index]:
@@ -169,12 +167,12 @@ def _has_mirror(flow: Flow, term: Term, live_ends: set[int]) -> bool:
         operator = flow.operators[index] if index is not None else None
         return (operator.name, {value.storage for value in operator.inputs}) if operator else ("", set())
 
-    own = operands(flow.producer(term.value) if term.value is not None else None)
+    own = operands(term.producer(flow))
     return len(own[1]) == 2 and any(operands(index) == own for index in live_ends)
 
 
 def _is_proportional(numbers: list[float], sources: list[float]) -> bool:
-    """Whether the numbers are a fixed multiple of their sources, with or without a fixed offset."""
+    """Return whether the numbers are a fixed multiple of their sources, with or without a fixed offset."""
     if len(set(sources)) < len(sources):
         return False
     slopes = [(numbers[i] - numbers[0]) / (sources[i] - sources[0]) for i in range(1, len(numbers))]

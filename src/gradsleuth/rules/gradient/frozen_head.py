@@ -1,8 +1,9 @@
 """A new output layer on a pretrained model is frozen before it has learnt anything.
 
-`get_peft_model` freezes all but the adapters, and spares a new head only if `task_type` or `modules_to_save` names
-it. The rest then trains against a random projection. PEFT does not save that, so the model that is loaded later has
-another. A head that the program freezes or fills in by name is left alone.
+`get_peft_model` freezes everything except the adapters, and keeps a new head trainable only if `task_type` or
+`modules_to_save` names it. Otherwise the adapters train against a random projection. PEFT does not save that
+projection, so the model gets a different one when it is loaded later. A head that the program freezes or
+initialises by name is not reported.
 
 Bad:
 
@@ -41,8 +42,8 @@ from gradsleuth.facts.tape import Operator
 from gradsleuth.rules.base import Rule
 from gradsleuth.rules.framework_locations import FrameworkSetting
 
-TAPES = 3
-NEW_LAYERS = 3  # A pooler and a head of two. More frozen random layers are a network that is meant to be so.
+TAPES = 3  # The head must be frozen on this many tapes before it is reported.
+MAX_NEW_LAYERS = 3  # This allows for a pooler and a two-layer head. More frozen random layers than that are deliberate.
 
 
 class FrozenHead(Rule):
@@ -51,11 +52,11 @@ class FrozenHead(Rule):
     needs_tapes = TAPES
 
     def start(self) -> None:
-        self._tapes: WeakKeyDictionary[Parameter, int] = WeakKeyDictionary()
+        self._tape_counts: WeakKeyDictionary[Parameter, int] = WeakKeyDictionary()
         self._blamed: WeakKeyDictionary[Parameter, Site | None] = WeakKeyDictionary()
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
+    def on_flow(self, flow: Flow) -> None:
         histories = self.run.histories
         for head, site in list(self._blamed.items()):
             if not histories.is_untrained(head):
@@ -70,11 +71,11 @@ class FrozenHead(Rule):
         frozen = {weight for weight in weights if weight is not None and weight.model == last.model}
         new = [weight for weight in frozen if histories.is_untrained(weight)]
         trained = [p for p in flow.parameters(flow.live[layers[-1].index]) if p.model == last.model and p.optimizers]
-        if not trained or len(new) > NEW_LAYERS or len(new) == len(frozen) or not flow.tape.site:
+        if not trained or len(new) > MAX_NEW_LAYERS or len(new) == len(frozen) or not flow.tape.site:
             return
-        self._tapes[last] = self._tapes.get(last, 0) + 1
+        self._tape_counts[last] = self._tape_counts.get(last, 0) + 1
         files = {site.file for site in (last.made_at, flow.tape.site, layers[-1].site) if site is not None}
-        if self._tapes[last] == TAPES and not any(_is_singled_out(last, file) for file in files):
+        if self._tape_counts[last] == TAPES and not any(_is_singled_out(last, file) for file in files):
             self._report(last, new, trained, files)
 
     def _report(self, head: Parameter, new: list[Parameter], trained: list[Parameter], files: set[str]) -> None:
@@ -88,10 +89,13 @@ class FrozenHead(Rule):
             at=site,
             fix=f"set task_type, or pass modules_to_save=[{head.layer.rpartition('.')[2]!r}]"
             if configured_at
-            else "call requires_grad_(True) on it, and give it to the optimizer",
-            related=[(wrapped_at, "the parameters that train are made here"), (head.made_at, "the layer is made here")],
+            else "call requires_grad_(True) on the layer, and give it to the optimizer",
+            related=[
+                (wrapped_at, "the parameters that train are created here"),
+                (head.made_at, "the layer is created here"),
+            ],
             parameters=new,
-            details=[f"no checkpoint has filled it in, and {len(trained)} parameters below it are trained through it"],
+            details=[f"no checkpoint was loaded into the layer, and {len(trained)} parameter tensors train through it"],
             evidence={"layer": head.layer, "trained": len(trained)},
         )
 
@@ -102,7 +106,7 @@ def _frozen_weight(flow: Flow, layer: Operator) -> Parameter | None:
 
 
 def _is_singled_out(weight: Parameter, file: str) -> bool:
-    """The text reaches for this very layer's weights, or names it where it freezes something."""
+    """Return whether the source code accesses this layer's weights, or names the layer on a line that freezes."""
     name = re.escape(weight.layer.rpartition(".")[2])
     name = rf"\[(-1|{name})\]" if name.isdigit() else rf"\b{name}\b"
     pattern = (

@@ -1,7 +1,7 @@
 """The loss is passed to `backward()` as its own upstream gradient.
 
-That multiplies every gradient by the value of the loss. Learning fades as the loss falls, and reverses if it
-is negative.
+`loss.backward(loss)` multiplies every gradient by the value of the loss. Learning slows down as the loss falls, and
+reverses if the loss is negative.
 
 Bad:
 
@@ -37,7 +37,7 @@ class LossAsOwnGradient(Rule):
     needs_steps = 1
 
     @on(MeasuredBackward)
-    def passed(self, fact: MeasuredBackward) -> None:
+    def on_measured_backward(self, fact: MeasuredBackward) -> None:
         trained = [p for p in fact.written if p.declared and p.optimizers] if fact.seeded_by_itself else []
         if trained and not self.has_reported(fact.site):
             self.report(

@@ -1,8 +1,8 @@
-"""The loss is computed from the model, and its gradient cannot get back there.
+"""The loss is computed from the model, but its gradient cannot flow back to the model.
 
-`.detach()`, `.data`, `.item()`, NumPy, `torch.tensor(...)`, `argmax` and `no_grad()` all pass values on
-without a graph. Setting `requires_grad` afterwards silences PyTorch's error and mends nothing. Where that error
-ends the program, this names the cut, or the line that froze every parameter or switched gradients off.
+`.detach()`, `.data`, `.item()`, NumPy, `torch.tensor(...)`, `argmax` and `no_grad()` all pass values on without a
+graph. Setting `requires_grad` afterwards silences PyTorch's error and fixes nothing. If that error ends the
+program, this rule names the line that cut the graph, froze every parameter or switched gradients off.
 
 Bad:
 
@@ -54,34 +54,34 @@ class LossCut(Rule):
     needs_updates = UPDATES
 
     def start(self) -> None:
-        self._refused: tuple[int, dict[Parameter, Blame]] | None = None
+        self._blames_at_crash: tuple[int, dict[Parameter, Blame]] = (0, {})
         self._loss_at: Site | None = None
 
     @on(GradientMissing)
-    def starved(self, fact: GradientMissing) -> None:
+    def on_gradient_missing(self, fact: GradientMissing) -> None:
         if (fact.everything or fact.blame.loss_is_dead) and fact.blame.cut.kind is not CutKind.CHECKPOINT:
             proof = f"{fact.optimizer.kind} has stepped {fact.updates} times without a gradient for them"
-            meant = not fact.blame.loss_is_dead and not any(p.training for p in fact.parameters)
+            deliberate = not fact.blame.loss_is_dead and not any(p.training for p in fact.parameters)
             pretrained = not any(map(self.run.histories.is_untrained, fact.parameters))
-            # A backbone may have an optimizer of its own, and wait behind no_grad() for its turn.
+            # A pretrained backbone may have its own optimizer, and run under no_grad() until a later phase trains it.
             waiting = not fact.blame.loss_is_dead and pretrained and fact.blame.cut.kind is CutKind.NO_GRAD
             certain = Severity.ERROR if fact.blame.loss_is_dead else Severity.WARNING
-            self._report(Severity.NOTE if meant or waiting else certain, fact.blame, fact.parameters, proof)
+            self._report(Severity.NOTE if deliberate or waiting else certain, fact.blame, fact.parameters, proof)
 
     @on(GradientRestored)
-    def fed(self, fact: GradientRestored) -> None:
+    def on_gradient_restored(self, fact: GradientRestored) -> None:
         self.withdraw(fact.cut.site)
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
+    def on_flow(self, flow: Flow) -> None:
         if flow.tape.refused:
-            self._refused = (self.run.step, blames(flow, self.run.histories))
+            self._blames_at_crash = (self.run.step, blames(flow, self.run.histories))
         elif flow.path:
             self._loss_at = flow.path[-1].site
 
     @on(NoGraph)
-    def crashed(self, fact: NoGraph) -> None:
-        blamed = self._refused[1] if self._refused is not None and self._refused[0] == self.run.step else {}
+    def on_no_graph(self, fact: NoGraph) -> None:
+        blamed = self._blames_at_crash[1] if self._blames_at_crash[0] == self.run.step else {}
         for blame in dict.fromkeys(blamed.values()):
             parameters = [parameter for parameter, each in blamed.items() if each is blame]
             self._report(Severity.ERROR, blame, parameters, "that is why backward() raised")
@@ -89,28 +89,26 @@ class LossCut(Rule):
             self._infer(fact)
 
     def _infer(self, fact: NoGraph) -> None:
-        """No tape saw the cut."""
-        backward_at, whom = fact.crash.site, wording.names(fact.parameters) or "the parameters"
+        """Report the likely cause from the source code, for a crash on which no tape recorded the cut."""
+        backward_at, names = fact.crash.site, wording.names(fact.parameters) or "the parameters"
         disabled_at = cut_lines.switched_off(fact)
         if disabled_at is not None or not fact.grad_enabled:
             at, message = disabled_at, "gradients are switched off, so the loss has no graph"
-            fix = "switch them on again for training, or limit this to the evaluation"
+            fix = "switch gradients on again for training, or switch them off only for the evaluation"
         elif fact.all_frozen:
             files = [frame.site.file for frame in fact.crash.user_frames]
             at = source.freeze(files, "requires_grad", calls_too=True)
-            message = f"the loss has no graph, because {whom} are all frozen"
-            fix = "call requires_grad_(True) on those that are to be trained, before the forward pass"
+            message = f"the loss has no graph, because {names} are all frozen"
+            fix = "call requires_grad_(True) on the parameters that should train, before the forward pass"
             if at is None and (at := frameworks.frozen_adapter(files)) is not None:
                 fix = wording.THAW_ADAPTER
-        elif (found := cut_lines.cut(fact, self._loss_at)) is not None:
+        elif (found := cut_lines.likeliest_cut(fact, self._loss_at)) is not None:
             kind, spelling, at = found
-            message, fix = (
-                f"{wording.culprit(Cut(kind, 0, spelling, at, None))} cuts the loss off from {whom}",
-                wording.REPAIRS[kind],
-            )
+            message = f"{wording.culprit(Cut(kind, 0, spelling, at, None))} cuts the loss off from {names}"
+            fix = wording.REPAIRS[kind]
             if kind is CutKind.REWRAP:
-                message = f"the loss is a new tensor here, with no graph that leads to {whom}"
-                fix += "; where there is nothing to learn from, skip the step"
+                message = f"the loss is a new tensor here, with no graph that leads to {names}"
+                fix += "; if a batch has nothing to learn from, skip the step"
         else:
             return
         self.report(
@@ -120,7 +118,7 @@ class LossCut(Rule):
             fix=fix,
             related=[(backward_at, "backward() runs here")],
             parameters=fact.parameters,
-            details=["that is why backward() raised; no tape saw it, so the line is inferred from the program's text"],
+            details=["that is why backward() raised; the line is inferred from the source code, not observed"],
             evidence={"parameters": len(fact.parameters)},
         )
 
@@ -132,10 +130,10 @@ class LossCut(Rule):
             at=cut.site,
             fix=wording.REPAIRS[cut.kind],
             related=[
-                (cut.used_at, "the values go on without a graph"),
+                (cut.used_at, "the values are used here without a graph"),
                 (blame.backward_at, "backward() runs here"),
             ],
             parameters=parameters,
-            details=[f"the loss is computed from these {len(parameters)} parameters; {proof}"],
+            details=[f"the loss is computed from these {len(parameters)} parameter tensors; {proof}"],
             evidence={"operator": cut.name, "parameters": len(parameters)},
         )

@@ -1,7 +1,7 @@
-"""Part of the model shapes the loss, is held by an optimizer, and never gets a gradient.
+"""Part of the model contributes to the loss and is held by an optimizer, but never gets a gradient.
 
-The rest trains, so the loss falls and hides it. Where pretrained or eval-mode layers sit behind an explicit
-`detach()` or `no_grad()`, or the cut value serves only as a target, this is a note.
+The rest of the model trains, so the loss falls and hides the fault. The finding is only a note if pretrained or
+eval-mode layers sit behind an explicit `detach()` or `no_grad()`, or if the detached value serves only as a target.
 
 Bad:
 
@@ -46,33 +46,33 @@ class NoGradient(Rule):
     needs_updates = UPDATES
 
     @on(GradientMissing)
-    def starved(self, fact: GradientMissing) -> None:
+    def on_gradient_missing(self, fact: GradientMissing) -> None:
         blame, cut, parameters = fact.blame, fact.blame.cut, fact.parameters
         if fact.everything or blame.loss_is_dead or cut.kind is CutKind.CHECKPOINT:
             return
         culprit = wording.culprit(cut)
         explicit = cut.kind is CutKind.NO_GRAD or culprit in (".detach()", "a detach")
         untrained = any(self.run.histories.is_untrained(p) and p.training for p in parameters)
-        may_be_meant = not untrained or (explicit and not blame.feeds_a_layer)
+        may_be_deliberate = not untrained or (explicit and not blame.feeds_a_layer)
         if not explicit and cut.kind is not CutKind.DISCRETE:
-            may_be_meant = not any(parameter.training for parameter in parameters)
+            may_be_deliberate = not any(parameter.training for parameter in parameters)
         self.report(
-            Severity.NOTE if may_be_meant else Severity.WARNING,
+            Severity.NOTE if may_be_deliberate else Severity.WARNING,
             f"{culprit} leaves {wording.names(parameters)} without a gradient",
             at=cut.site,
-            fix=f"{wording.REPAIRS[cut.kind]}; if they are meant to stay fixed, use requires_grad_(False)",
+            fix=f"{wording.REPAIRS[cut.kind]}; if the parameters should stay fixed, use requires_grad_(False)",
             related=[
-                (cut.used_at, "the values go on without a graph"),
-                (fact.optimizer.built_at, "this optimizer holds them for training"),
+                (cut.used_at, "the values are used here without a graph"),
+                (fact.optimizer.built_at, "this optimizer holds the parameters"),
             ],
             parameters=parameters,
             details=[
-                f"the loss is computed from them, and {fact.optimizer.kind} has stepped {fact.updates} times "
-                "with gradients for other parameters only"
+                f"the loss is computed from these parameters, and {fact.optimizer.kind} has stepped "
+                f"{fact.updates} times with gradients for other parameters only"
             ],
             evidence={"operator": cut.name, "parameters": len(parameters), "updates": fact.updates},
         )
 
     @on(GradientRestored)
-    def fed(self, fact: GradientRestored) -> None:
+    def on_gradient_restored(self, fact: GradientRestored) -> None:
         self.withdraw(fact.cut.site)

@@ -1,7 +1,7 @@
-"""A backward hook reads `.grad` before this pass has been added to it.
+"""A backward hook reads `.grad` before the current backward pass has been added to it.
 
-Module and tensor hooks run before the gradient is stored in the parameter. They see `None`, zeros or the
-previous step's values, so healthy gradients look dead. The probe is at fault, not the training.
+Module and tensor hooks run before the gradient is stored in the parameter. They see `None`, zeros or the previous
+step's values, so healthy gradients look as if they were missing. The fault is in the hook, not in the training.
 
 Bad:
 
@@ -30,8 +30,8 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 from gradsleuth.rules.framework_locations import FrameworkSetting
 
-PASSES = 2  # The second shows what the hook finds once the loop is under way.
-LISTED = 4  # Parameters whose true norms are spelled out.
+PASSES = 2  # The second backward pass shows what the hook finds once the loop is under way.
+MAX_LISTED = 4  # The finding lists the true norms of at most this many parameters.
 
 
 class ReadTooEarly(Rule):
@@ -43,30 +43,30 @@ class ReadTooEarly(Rule):
         self._passes: BoundedDict[Site, int] = BoundedDict(int)
 
     @on(MeasuredBackward)
-    def passed(self, fact: MeasuredBackward) -> None:
+    def on_measured_backward(self, fact: MeasuredBackward) -> None:
         by_site: dict[Site, list[EarlyRead]] = {}
         for read in fact.early_reads:
             by_site.setdefault(read.site, []).append(read)
         if not by_site:
             return
-        # A probe spreads over several lines: the test for None, then the norm.
+        # A hook may read `.grad` on several lines, first to test for None and then to take the norm.
         site = min(by_site)
         reads = {read.parameter: read.norm for each in by_site.values() for read in each}
         self._passes[site] += 1
         if self._passes[site] != PASSES:
             return
-        true = {p: fact.after.gradients[p].norm for p in reads if p in fact.after.gradients}
-        seen, actual = wording.total(reads.values()), wording.total(true.values())
+        true_norms = {p: fact.after.gradients[p].norm for p in reads if p in fact.after.gradients}
+        seen, actual = wording.total(reads.values()), wording.total(true_norms.values())
         found = "None" if all(norm is None for norm in reads.values()) else f"a norm of {wording.figure(seen)}"
-        listed = ", ".join(f"{p.name} {wording.figure(norm)}" for p, norm in list(true.items())[:LISTED])
+        listed = ", ".join(f"{p.name} {wording.figure(norm)}" for p, norm in list(true_norms.items())[:MAX_LISTED])
         self.report(
             Severity.WARNING,
-            f"this hook reads .grad of {wording.names(reads)} before backward has stored it: the probe is at fault",
+            f"this hook reads .grad of {wording.names(reads)} before backward() has stored it: the hook is at fault",
             at=site,
             fix="read .grad after backward() returns, or in register_post_accumulate_grad_hook()",
             related=[
-                *((other, "and here") for other in sorted(by_site)[1:2]),
-                (fact.site, "it runs inside this"),
+                *((other, "the hook also reads .grad here") for other in sorted(by_site)[1:2]),
+                (fact.site, "the hook runs inside this backward pass"),
             ],
             parameters=reads,
             details=[

@@ -1,8 +1,8 @@
 """A sample is drawn without reparameterisation, and the loss is computed from it.
 
-`torch.normal(mean, std)` and `Distribution.sample()` pass no gradient to the network that set the
-distribution. It then learns only from side terms, such as a KL divergence or an entropy. Score-function
-estimators, which weight the sample's log-probability, are left alone.
+`torch.normal(mean, std)` and `Distribution.sample()` pass no gradient to the network that computed the
+distribution. That network then learns only from other terms, such as a KL divergence or an entropy. Score-function
+estimators, which weight the sample's log-probability, are not reported.
 
 Bad:
 
@@ -34,8 +34,8 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 from gradsleuth.rules.framework_locations import FrameworkSetting
 
-TAPES = 2  # So that a one-off initialisation from samples is not taken for the loop.
-MAX_DRAWS = 4  # Followed on one tape. A sequence model makes the same draw on every time step.
+TAPES = 2  # Two tapes are needed, so that a one-off initialisation from samples is not mistaken for the training loop.
+MAX_DRAWS = 4  # Draws examined on one tape. A sequence model repeats the same draw on every time step.
 _PRODUCTS = ("mul", "dot", "mm", "mv", "bmm")
 
 
@@ -46,38 +46,38 @@ class SamplingBlocksGradient(Rule):
     needs_tapes = TAPES
 
     def start(self) -> None:
-        self._seen: BoundedDict[Site | None, int] = BoundedDict(int)
+        self._tape_counts: BoundedDict[Site | None, int] = BoundedDict(int)
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
+    def on_flow(self, flow: Flow) -> None:
         draws = {o.site: o for o in reversed(flow.operators) if o.name == "normal" and o.index in flow.feeding}
         for site, draw in list(draws.items())[:MAX_DRAWS]:
             sources = self._sources(flow, draw)
             mask = 0
             for index in sources:
                 mask |= flow.live[index] & ~UNSEEN
-            user = self._blocked_user(flow, draw, sources, mask) if mask else None
-            if user is None:
+            consumer = self._consuming_layer(flow, draw, sources, mask) if mask else None
+            if consumer is None:
                 continue
-            self._seen[site] += 1
-            if self._seen[site] == TAPES:
+            self._tape_counts[site] += 1
+            if self._tape_counts[site] == TAPES:
                 parameters = flow.parameters(mask)
                 self.report(
                     Severity.WARNING,
                     f"this sample passes no gradient back to {wording.names(parameters)}",
                     at=site,
                     fix="use rsample(), or mean + std * torch.randn_like(std)",
-                    related=[(user.site, "the loss depends on it through this layer")],
+                    related=[(consumer.site, "the loss depends on the sample through this layer")],
                     parameters=parameters,
                     details=[
-                        "they set its distribution, and get gradients only from terms that bypass the sample",
-                        "no term weights its log-probability, as a score-function estimator would",
+                        "these parameters set the distribution, and learn only from terms that bypass the sample",
+                        "no term weights the sample's log-probability, as a score-function estimator would",
                     ],
                     evidence={"parameters": len(parameters), "deep_steps": TAPES},
                 )
 
     def _sources(self, flow: Flow, draw: Operator) -> set[int]:
-        """The operators that made its mean and spread, if this loss's graph holds them by another route."""
+        """Return the operators that computed a draw's mean and spread, if the backward pass reached them anyway."""
         found = set()
         for index in flow.parents[draw.index]:
             while flow.operators[index].name == "expand" and flow.parents[index]:
@@ -86,22 +86,22 @@ class SamplingBlocksGradient(Rule):
                 found.add(index)
         return found
 
-    def _blocked_user(self, flow: Flow, draw: Operator, sources: set[int], mask: int) -> Operator | None:
-        """The first layer that takes the sample in, unless the loss is a score-function estimator."""
+    def _consuming_layer(self, flow: Flow, draw: Operator, sources: set[int], mask: int) -> Operator | None:
+        """Return the first layer that reads the sample, or None if the loss is a score-function estimator."""
 
-        def meets(operator: Operator) -> bool:
+        def subtracts_mean(operator: Operator) -> bool:
             return operator.name in ("sub", "rsub") and not sources.isdisjoint(flow.parents[operator.index])
 
         ahead = sorted(flow.ahead(draw.index))
-        for meeting in [index for index in ahead if meets(flow.operators[index])][:MAX_DRAWS]:
-            own = flow.behind([meeting])
-            scores = flow.ahead(meeting)
-            for operator in (flow.operators[index] for index in scores):
-                weights = [v for v in operator.inputs if scores.isdisjoint(flow.producers(v)) and v.shape]
-                weights = [v for v in weights if own.isdisjoint(flow.producers(v))]
+        for difference in [index for index in ahead if subtracts_mean(flow.operators[index])][:MAX_DRAWS]:
+            behind = flow.behind([difference])
+            log_probability = flow.ahead(difference)
+            for operator in (flow.operators[index] for index in log_probability):
+                weights = [v for v in operator.inputs if log_probability.isdisjoint(flow.producers(v)) and v.shape]
+                weights = [v for v in weights if behind.isdisjoint(flow.producers(v))]
                 if operator.name in _PRODUCTS and (weights or any(map(is_distinctive, operator.numbers))):
                     return None
-        for index in sorted(flow.ahead(draw.index, stop=meets)):
+        for index in sorted(flow.ahead(draw.index, stop=subtracts_mean)):
             operator = flow.operators[index]
             for value in operator.inputs if operator.grad_enabled else ():
                 parents = [flow.operators[parent] for parent in flow.producers(value)]

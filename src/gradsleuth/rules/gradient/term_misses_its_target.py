@@ -1,7 +1,8 @@
-"""A term of the loss is cut off from the network that is stepped, and reaches only one that is not.
+"""A term of the loss is cut off from the network that is being updated, and reaches only one that is not.
 
-The usual case is a generator's adversarial term that is given `fake.detach()`, as the discriminator's rightly
-is. The term still has a graph, so nothing raises, and the generator learns from its other terms alone.
+The usual case is a GAN in which the generator's adversarial term is given `fake.detach()`, which is right only for
+the discriminator's loss. The term still has a graph, so PyTorch raises no error, and the generator learns from its
+other terms alone.
 
 Bad:
 
@@ -44,17 +45,17 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 from gradsleuth.rules.framework_locations import FrameworkSetting
 
-PASSES = 2  # As for a term with no graph at all.
-MAX_TERMS = 8  # Followed on one tape.
+PASSES = 2  # Backward passes needed for a report, as for a term that has no graph at all.
+MAX_TERMS = 8  # At most this many terms are examined on one tape.
 
 
 @dataclass
 class _Suspect:
     cut: Cut
-    hidden: list[Parameter]
+    cut_off: list[Parameter]
     reached: list[Parameter]
-    shares: list[Contribution]
-    """What the pass gave to the parameters that the term does reach."""
+    contributions: list[Contribution]
+    """What the backward pass added to the gradients of the parameters that the term does reach."""
 
 
 class TermMissesItsTarget(Rule):
@@ -65,16 +66,16 @@ class TermMissesItsTarget(Rule):
 
     def start(self) -> None:
         self._suspects: BoundedDict[int, list[_Suspect]] = BoundedDict(list)
-        self._strikes: BoundedDict[Site | None, int] = BoundedDict(int)
+        self._wasted_passes: BoundedDict[Site | None, int] = BoundedDict(int)
         self._several_optimizers = False
 
     def why_not_checked(self) -> str | None:
         if self._several_optimizers and 0 < self.run.deep_steps < 2 * PASSES:
-            return f"needs {PASSES} deep steps for each of two losses"
+            return f"needs to record the operators of {PASSES} steps for each of two losses; run more steps"
         return super().why_not_checked()
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
+    def on_flow(self, flow: Flow) -> None:
         roots, step = flow.tape.roots, flow.tape.step
         if len(roots) != 1 or not terms.is_scalar(roots[0]):
             return
@@ -87,30 +88,34 @@ class TermMissesItsTarget(Rule):
             found = next(((cut, mask) for cut, mask in flow.cuts([value]) if mask & whole & ~live), None)
             if live and not live & UNSEEN and found is not None:
                 reached = flow.parameters(live)
-                shares = [share for share in self.run.ledger.shares(reached) if share.origin.step == step]
-                self._suspects[step].append(_Suspect(found[0], flow.parameters(found[1] & ~live), reached, shares))
+                contributions = [each for each in self.run.ledger.shares(reached) if each.origin.step == step]
+                cut, mask = found
+                self._suspects[step].append(_Suspect(cut, flow.parameters(mask & ~live), reached, contributions))
 
     @on(BackwardResolved)
-    def settled(self, fact: BackwardResolved) -> None:
+    def on_backward_resolved(self, fact: BackwardResolved) -> None:
         owners = fact.origin.owners
         self._several_optimizers |= any(optimizer.updates < self.run.updates for optimizer in owners)
         for suspect in self._suspects.pop(fact.origin.step, ()):
-            wasted = bool(suspect.shares) and not any(share.uses for share in suspect.shares)
-            stepped = [p for p in suspect.hidden if any(optimizer in owners for optimizer in p.optimizers)]
+            wasted = bool(suspect.contributions) and not any(each.uses for each in suspect.contributions)
+            stepped = [p for p in suspect.cut_off if any(optimizer in owners for optimizer in p.optimizers)]
             if not wasted or not stepped or any(o in owners for p in suspect.reached for o in p.optimizers):
                 continue
             cut = suspect.cut
-            self._strikes[cut.site] += 1
-            if self._strikes[cut.site] == PASSES:
+            self._wasted_passes[cut.site] += 1
+            if self._wasted_passes[cut.site] == PASSES:
                 self.report(
                     Severity.WARNING,
                     f"{wording.culprit(cut)} cuts a term of the loss off from {wording.names(stepped)}",
                     at=cut.site,
                     fix=wording.REPAIRS[cut.kind],
-                    related=[(cut.used_at, "the values go on without a graph"), (fact.origin.site, "this is the loss")],
+                    related=[
+                        (cut.used_at, "the values are used here without a graph"),
+                        (fact.origin.site, "backward() runs here"),
+                    ],
                     parameters=stepped,
                     details=[
-                        f"the term reaches only {wording.names(suspect.reached)}, whose gradients are cleared unused"
+                        f"the term reaches only {wording.names(suspect.reached)}, whose gradients are never applied"
                     ],
                     evidence={"operator": cut.name, "passes": PASSES},
                 )

@@ -1,7 +1,7 @@
 """An optimizer holds parameters that no backward pass has reached.
 
-A layer that is built and then skipped in `forward` is dead weight, or a forgotten call. Spare heads are
-common and harmless, so this is a note, given at the end of the run.
+A layer that is built and then skipped in `forward` is either unnecessary or a forgotten call. Spare heads are
+common and harmless, so the finding is a note, given at the end of the run.
 
 Bad:
 
@@ -29,7 +29,7 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 from gradsleuth.rules.framework_locations import FrameworkSetting
 
-UPDATES = 5  # Fewer may not have come to every branch.
+UPDATES = 5  # A run with fewer updates than this may not have taken every branch of the model.
 
 
 class UnusedParameters(Rule):
@@ -42,27 +42,27 @@ class UnusedParameters(Rule):
         self._trainable: BoundedDict[Optimizer, list[Parameter]] = BoundedDict(list)
 
     @on(MeasuredUpdate)
-    def updated(self, fact: MeasuredUpdate) -> None:
+    def on_measured_update(self, fact: MeasuredUpdate) -> None:
         self._trainable[fact.optimizer] = [p for p, change in fact.changes.items() if change.trainable]
 
     @on(End)
-    def ended(self, _: End) -> None:
+    def on_end(self, _: End) -> None:
         for optimizer, trainable in self._trainable.items():
             held = {each: self.run.histories[p].updates for p in trainable for each in p.as_written()}
             unused = [p for p, updates in held.items() if updates >= UPDATES and self._is_unused(p)]
             if unused:
                 self.report(
                     Severity.NOTE,
-                    f"{wording.names(unused)} got no gradient on any measured step",
+                    f"{wording.names(unused)} got no gradient on any step that gradsleuth measured",
                     at=unused[0].made_at or optimizer.built_at,
                     fix="call the layer in forward() if it is meant to be used; otherwise remove or freeze it",
-                    related=[(optimizer.built_at, "this optimizer holds them for training")],
+                    related=[(optimizer.built_at, "this optimizer holds the parameters")],
                     parameters=unused,
-                    details=[f"{len(unused)} of the {len(held)} trainable parameters of this {optimizer.kind}"],
+                    details=[f"{len(unused)} of {optimizer.kind}'s {len(held)} trainable parameter tensors are unused"],
                     evidence={"parameters": len(unused), "updates": held[unused[0]]},
                 )
 
     def _is_unused(self, parameter: Parameter) -> bool:
         history = self.run.histories[parameter]
-        # FSDP1 gives zeros to what a unit does not use, so weight decay moves it.
+        # FSDP1 gives a zero gradient to a unit's unused parameters, so weight decay still moves them.
         return not (history.passes or history.nonzero or (history.moved and not parameter.sharded))

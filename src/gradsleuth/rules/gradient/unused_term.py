@@ -1,8 +1,8 @@
 """A loss term is computed with its graph, and is never backpropagated.
 
-Either a total is formed and `backward()` is called on only a part of it, or a term is left out that is the
-only way for some parameters to learn. Metrics that are merely logged, and totals of losses that each have
-their own `backward()`, are left alone.
+Either a total is computed and `backward()` is called on only a part of it, or a term is left out that is the only
+source of gradients for some parameters. Metrics that are only logged are not reported, and neither are totals of
+losses that each have their own `backward()`.
 
 Bad:
 
@@ -39,7 +39,8 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 from gradsleuth.rules.framework_locations import FrameworkSetting
 
-ROUNDS = 3  # Of the loop, in each of which the term went unused.
+ITERATIONS = 3  # A term must go unused for this many iterations of the training loop.
+_CONSTANT_FACTORS = frozenset({"mul", "mul_", "div", "div_", "neg", "_to_copy"})
 _L2_PENALTY = frozenset({"pow", "mul", "sum", "add", "add_", "stack"})
 
 
@@ -56,48 +57,48 @@ class UnusedTerm(Rule):
     name = "gradient/unused-term"
     framework_settings = (FrameworkSetting.LOSS,)
     explains = ("gradient/unused-parameters",)
-    needs_tapes = ROUNDS
+    needs_tapes = ITERATIONS
 
     def start(self) -> None:
         self._pending: dict[Site | None, _Candidate] = {}
-        self._rounds: BoundedDict[Site | None, int] = BoundedDict(int)
-        self._cleared: BoundedDict[Site | None, bool] = BoundedDict(bool)
-        self._starved: BoundedDict[Site | None, list[Parameter]] = BoundedDict(list)
+        self._iterations: BoundedDict[Site | None, int] = BoundedDict(int)
+        self._known_used: BoundedDict[Site | None, bool] = BoundedDict(bool)
+        self._blamed: BoundedDict[Site | None, list[Parameter]] = BoundedDict(list)
         self._nodes: set[int] = set()
 
     @on(SamplingGap)
-    def gap(self, _: SamplingGap) -> None:
+    def on_sampling_gap(self, _: SamplingGap) -> None:
         self._pending.clear()
 
     @on(MeasuredBackward)
-    def passed(self, fact: MeasuredBackward) -> None:
+    def on_measured_backward(self, fact: MeasuredBackward) -> None:
         self._nodes = fact.nodes
-        for site, parameters in self._starved.items():
+        for site, parameters in self._blamed.items():
             if not fact.written.isdisjoint(parameters):
-                self._acquit(site)
+                self._mark_used(site)
         for site, candidate in list(self._pending.items()):
             if candidate.term.sequence in fact.nodes:
-                self._acquit(site)
-            elif fact.site == candidate.backward_at:  # The loop has come round.
+                self._mark_used(site)
+            elif fact.site == candidate.backward_at:  # The next iteration has reached the same backward().
                 del self._pending[site]
-                self._rounds[site] += 1
-                if self._rounds[site] == ROUNDS:
+                self._iterations[site] += 1
+                if self._iterations[site] == ITERATIONS:
                     self._report(candidate)
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
+    def on_flow(self, flow: Flow) -> None:
         roots = flow.tape.roots
         if len(roots) != 1 or flow.tape.refused or not terms.is_scalar(roots[0]):
             return
         loss = _unscaled(flow, flow.producer(roots[0]))
         histories = self.run.histories
-        starved = flow.mask(
+        unreached = flow.mask(
             p for p in flow.parameters(-1) if p.optimizers and histories.is_untrained(p) and not histories[p].passes
         )
         for index in flow.parents:
             operator = flow.operators[index]
             if operator.name in terms.SUMS and operator.sequence in self._nodes and self.has_reported(operator.site):
-                self._acquit(operator.site)  # A later phase does train on the total.
+                self._mark_used(operator.site)  # A later phase does train on the total.
             if not self._is_unused_scalar(flow, operator):
                 continue
             if operator.name in terms.SUMS and len(operator.inputs) == 2:
@@ -105,8 +106,8 @@ class UnusedTerm(Rule):
                 for part, extra in ((first, second), (second, first)):
                     if extra is not None and part is not None and _unscaled(flow, part) == loss:
                         self._consider(flow, operator, flow.operators[extra], flow.live[extra], in_total=True)
-            elif flow.live[index] & starved and _looks_like_loss(operator):
-                self._consider(flow, operator, operator, flow.live[index] & starved, in_total=False)
+            elif flow.live[index] & unreached and ("loss" in operator.name or "cross_entropy" in operator.name):
+                self._consider(flow, operator, operator, flow.live[index] & unreached, in_total=False)
 
     def _is_unused_scalar(self, flow: Flow, operator: Operator) -> bool:
         scalar = bool(operator.outputs) and not operator.outputs[0].shape and operator.name != "detach"
@@ -115,17 +116,17 @@ class UnusedTerm(Rule):
     def _consider(self, flow: Flow, at: Operator, term: Operator, mask: int, *, in_total: bool) -> None:
         parameters = [parameter for parameter in flow.parameters(mask) if parameter.optimizers]
         core = _unscaled(flow, term.index)
-        if core is None or not parameters or self._cleared[at.site] or 0 in term.numbers or term.values == (0.0,):
+        if core is None or not parameters or self._known_used[at.site] or 0 in term.numbers or term.values == (0.0,):
             return
-        spelled = {flow.operators[index].name for index in flow.behind([core])}
-        if spelled <= _L2_PENALTY and all(optimizer.decays for p in parameters for optimizer in p.optimizers):
-            return  # Weight decay applies it, and the total shows the whole objective.
+        operator_names = {flow.operators[index].name for index in flow.behind([core])}
+        if operator_names <= _L2_PENALTY and all(optimizer.decays for p in parameters for optimizer in p.optimizers):
+            return  # Weight decay already applies this penalty, and the total only shows the whole objective.
         if self._is_unused_scalar(flow, flow.operators[core]):
             self._pending[at.site] = _Candidate(at.site, flow.operators[core], flow.tape.site, parameters, in_total)
 
-    def _acquit(self, site: Site | None) -> None:
+    def _mark_used(self, site: Site | None) -> None:
         self._pending.pop(site, None)
-        self._cleared[site] = True
+        self._known_used[site] = True
         self.withdraw(site)
 
     def _report(self, candidate: _Candidate) -> None:
@@ -138,40 +139,29 @@ class UnusedTerm(Rule):
         else:
             if any(self.run.histories[parameter].passes for parameter in parameters):
                 return
-            self._starved[candidate.site] = parameters
-            message = f"this loss is never backpropagated, and {wording.names(parameters)} learn from no other"
-            effect = "is their only path to a gradient"
+            self._blamed[candidate.site] = parameters
+            message = f"this loss is never backpropagated, and {wording.names(parameters)} learn from no other loss"
+            effect = "is the only source of gradients for these parameters"
         self.report(
             Severity.WARNING,
             message,
             at=candidate.site,
             fix="call backward() on a sum that includes the term; if it is only for logging, detach it",
             related=[
-                (candidate.backward_at, "this leaves it out"),
+                (candidate.backward_at, "this backward pass leaves the term out"),
                 (candidate.term.site, "the term is computed here"),
             ],
             parameters=parameters,
             details=[f"the missing term is {wording.figure(value)}, and {effect}"],
-            evidence={"term": value, "rounds": ROUNDS},
+            evidence={"term": value, "rounds": ITERATIONS},
         )
 
 
 def _unscaled(flow: Flow, index: int | None) -> int | None:
-    """Look through constant factors, such as a weight, an accumulation count or a GradScaler's."""
-    while index is not None and flow.operators[index].name in (
-        "mul",
-        "div",
-        "div_",
-        "mul_",
-        "neg",
-        "_to_copy",
-    ):
+    """Return the operator behind any constant factors, such as a weight, an accumulation count or a loss scale."""
+    while index is not None and flow.operators[index].name in _CONSTANT_FACTORS:
         live = [value for value in flow.operators[index].inputs if flow.live_of(value)]
         if len(live) != 1 or not terms.is_scalar(live[0]):
             break
         index = flow.producer(live[0])
     return index
-
-
-def _looks_like_loss(operator: Operator) -> bool:
-    return "loss" in operator.name or "cross_entropy" in operator.name

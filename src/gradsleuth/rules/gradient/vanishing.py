@@ -1,7 +1,8 @@
 """The gradient shrinks layer by layer, until the first layers do not learn.
 
-Saturating activations and small initial weights each take a factor at every layer. This is reported only
-where it has an effect: the first layers hardly move, or the loss has not fallen by the end of the run.
+Saturating activations and small initial weights each shrink the gradient by a factor at every layer. This is
+reported only where it has an effect: the first layers hardly move, or the loss has not fallen by the end of the
+run.
 
 Bad:
 
@@ -36,16 +37,21 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 from gradsleuth.rules.framework_locations import FrameworkSetting
 
-RATIO = 1e-4  # Of the largest layer's gradient norm. Healthy networks stay within about 1e-3.
-STILL = 1e-6  # Relative step. At this pace a million updates would not rewrite the layer.
-LAG = 1e-3  # Of the strongest layer's relative step, so that a low rate alone does not count.
-UPDATES = 8  # A zero-initialised output layer starves the others for the first few.
-STALLED = 0.9  # The share of its first value that the loss still has at the end.
-STALLED_UPDATES = 100  # Enough for a loss to show that it can fall.
+# A layer is faint below this fraction of the largest gradient norm. Healthy ones stay above about 1e-3.
+FAINT_RATIO = 1e-4
+# A layer is still if an update moves it by less than this fraction of its size: a million would not rewrite it.
+STILL_STEP = 1e-6
+# A still layer must also move less than this fraction of what the strongest does, to rule out a low learning rate.
+STILL_RATIO = 1e-3
+UPDATES = 8  # Updates needed for a report. A zero-initialised output layer blocks the gradient for the first few.
+STALLED_RATIO = 0.9  # The loss has stalled if it ends above this fraction of its first value.
+STALLED_UPDATES = 100  # This many updates are enough for a loss to show that it can fall.
 
 
 @dataclass
 class _Streak:
+    """The numbers of consecutive updates in which an optimizer's first layers were faint, and were still."""
+
     faint: int = 0
     still: int = 0
     layers: list[LayerGradient] = field(default_factory=list)
@@ -61,45 +67,45 @@ class Vanishing(Rule):
 
     def start(self) -> None:
         self._streaks: BoundedDict[Optimizer, _Streak] = BoundedDict(_Streak)
-        self._shrinker: tuple[str, Site | None] | None = None
+        self._shrinking_activation: tuple[str, Site | None] | None = None
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
+    def on_flow(self, flow: Flow) -> None:
         activations = [n for n in flow.tape.nodes if n.name.startswith(("Sigmoid", "Tanh")) and n.incoming]
         shrinking = [node for node in activations if node.outgoing and node.outgoing[0] < (node.incoming or 0) / 2]
         if shrinking:
-            self._shrinker = (shrinking[0].name.partition("Backward")[0].lower(), shrinking[0].site)
+            self._shrinking_activation = (shrinking[0].name.partition("Backward")[0].lower(), shrinking[0].site)
 
     @on(GradientsApplied)
-    def spent(self, fact: GradientsApplied) -> None:
+    def on_gradients_applied(self, fact: GradientsApplied) -> None:
         layers, streak = depth.profile(fact), self._streaks[fact.update.optimizer]
         if not layers:
             return
-        faint = _faint(layers)
+        faint = _faint_layers(layers)
         if not faint or self.run.rate_is_rising(fact.update.optimizer):
             if streak.reported_at is not None:
                 self.withdraw(streak.reported_at)
             self._streaks[fact.update.optimizer] = _Streak()
             return
         strongest = max(layers, key=lambda layer: layer.norm)
-        still = faint[0].relative_step < min(STILL, strongest.relative_step * LAG)
+        still = faint[0].relative_step < min(STILL_STEP, strongest.relative_step * STILL_RATIO)
         streak.faint, streak.still, streak.layers = streak.faint + 1, streak.still + 1 if still else 0, layers
         if streak.still == UPDATES:
-            self._report(streak, f"an update moves it by {wording.figure(faint[0].relative_step)} of its size")
+            self._report(streak, f"an update moves that layer by {wording.figure(faint[0].relative_step)} of its size")
 
     @on(End)
-    def ended(self, fact: End) -> None:
+    def on_end(self, fact: End) -> None:
         span = self.run.loss_span()
-        if fact.ending is not Ending.COMPLETED or span is None or not 0 < STALLED * span[0] < span[1]:
+        if fact.ending is not Ending.COMPLETED or span is None or not 0 < STALLED_RATIO * span[0] < span[1]:
             return
         for optimizer, streak in self._streaks.items():
             if streak.faint >= UPDATES and streak.reported_at is None and optimizer.updates >= STALLED_UPDATES:
                 self._report(streak, f"the loss went from {wording.figure(span[0])} to {wording.figure(span[1])}")
 
     def _report(self, streak: _Streak, effect: str) -> None:
-        faint, strongest = _faint(streak.layers), max(streak.layers, key=lambda layer: layer.norm)
+        faint, strongest = _faint_layers(streak.layers), max(streak.layers, key=lambda layer: layer.norm)
         first, start = faint[0], faint[-1].parameter
-        activation, activation_at = self._shrinker or ("", None)
+        activation, activation_at = self._shrinking_activation or ("", None)
         streak.reported_at = start.made_at or activation_at or start.optimizers[0].built_at
         self.report(
             Severity.WARNING,
@@ -110,8 +116,8 @@ class Vanishing(Rule):
             if activation
             else "use a variance-preserving initialisation, normalisation or residual connections",
             related=[
-                (activation_at, f"{activation} shrinks them here"),
-                (first.parameter.made_at, "the first layer is made here"),
+                (activation_at, f"{activation} shrinks the gradients here"),
+                (first.parameter.made_at, "the first layer is created here"),
             ],
             parameters=[layer.parameter for layer in faint],
             details=[
@@ -122,9 +128,9 @@ class Vanishing(Rule):
         )
 
 
-def _faint(layers: list[LayerGradient]) -> list[LayerGradient]:
-    """The run of faint layers at the input, if there is a slope down to it and no mere gate or small weight."""
+def _faint_layers(layers: list[LayerGradient]) -> list[LayerGradient]:
+    """Return the faint layers nearest the input, if the norms fall gradually, not at one gate or small weight."""
     largest = max(layer.norm for layer in layers)
-    count = next(index for index, layer in enumerate(layers) if layer.norm > RATIO * largest)
+    count = next(index for index, layer in enumerate(layers) if layer.norm > FAINT_RATIO * largest)
     between = [layer for layer in layers if layers[0].norm * 3 < layer.norm < largest / 3]
     return layers[:count] if len(between) >= 2 else []

@@ -1,1 +1,1 @@
-"""The loss is not the one that was meant."""
+"""Faults that make the loss compute something other than what was intended."""

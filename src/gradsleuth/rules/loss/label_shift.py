@@ -1,8 +1,8 @@
 """A language model's targets are not the next token: they have been shifted twice, or not at all.
 
-Hugging Face models shift `labels` themselves, and a loss written by hand must do it. Unshifted, the model learns
-to copy its input, with a loss near zero. Models that read both ways or shift their own input, and extra heads that
-look further ahead, are left alone.
+Hugging Face models shift `labels` themselves, whereas a loss written by hand must do the shift. With unshifted
+targets, the model learns to copy its input, and the loss falls to near zero. Bidirectional models, models that
+shift their own input, and extra heads that predict further ahead are not reported.
 
 Bad:
 
@@ -36,10 +36,10 @@ from gradsleuth.facts.subjects import Site
 from gradsleuth.rules.base import BoundedDict, Rule
 from gradsleuth.rules.framework_locations import FrameworkSetting
 
-TAPES = 2
+TAPES = 2  # A wrong shift is reported once this many tapes have shown it.
 
-_CONTEXT = ("bmm", "convolution", "cumsum", "stack", "mkldnn_rnn", "_cudnn_rnn", "_scaled_dot_product")
-_WORDS = {
+_MIXES_POSITIONS = ("bmm", "convolution", "cumsum", "stack", "mkldnn_rnn", "_cudnn_rnn", "_scaled_dot_product")
+_PROBLEM_AND_FIX = {
     0: (
         "not shifted: each is the token that the model has just been given",
         "compare scores[:, :-1] with tokens[:, 1:]",
@@ -54,52 +54,51 @@ class LabelShift(Rule):
     needs_tapes = TAPES
 
     def start(self) -> None:
-        self._seen: BoundedDict[Site | None, int] = BoundedDict(int)
-        self._asked: tuple[Replay, Alignment, Alignments] | None = None
+        self._tape_counts: BoundedDict[Site | None, int] = BoundedDict(int)
+        self._pending: tuple[Replay, Alignment, Alignments] | None = None
         self._skip_reason, self._predicts_next = "", False
 
     @on(Alignments)
-    def aligned(self, fact: Alignments) -> None:
+    def on_alignments(self, fact: Alignments) -> None:
         tokens = [each for each in fact.found if each.tokens]
         self._predicts_next |= any(each.offset == 1 for each in tokens)
-        context = any(o.name.startswith(_CONTEXT) and fact.flow.live.get(o.index) for o in fact.flow.path)
-        if not tokens or self._predicts_next or not context or len(paths.losses(fact.flow)) > len(tokens):
+        reads_context = any(o.name.startswith(_MIXES_POSITIONS) and fact.flow.live.get(o.index) for o in fact.flow.path)
+        if not tokens or self._predicts_next or not reads_context or len(paths.losses(fact.flow)) > len(tokens):
             return
         alignment = tokens[0]
-        self._seen[alignment.loss.site] += 1
-        if self._seen[alignment.loss.site] < TAPES or self.has_reported(alignment.loss.site):
+        self._tape_counts[alignment.loss.site] += 1
+        if self._tape_counts[alignment.loss.site] < TAPES or self.has_reported(alignment.loss.site):
             return
         if alignment.offset == 2:
             self._report(alignment, fact)
         else:
-            self._asked = (alignment.probe(), alignment, fact)  # Only a causal model is surely meant to predict.
-            self.send(self._asked[0])
+            # Unshifted targets are surely wrong only for a causal model, and a replay shows whether this is one.
+            self._pending = (alignment.probe(), alignment, fact)
+            self.send(self._pending[0])
 
     @on(Replayed)
-    def replayed(self, answer: Replayed) -> None:
-        if self._asked is not None and answer.request is self._asked[0]:
-            (_, alignment, fact), self._asked, self._skip_reason = self._asked, None, answer.skip_reason
+    def on_replayed(self, answer: Replayed) -> None:
+        if self._pending is not None and answer.request is self._pending[0]:
+            (_, alignment, fact), self._pending, self._skip_reason = self._pending, None, answer.skip_reason
             if {ahead for ahead, _ in alignment.moved(answer) or ()} == {0}:  # A model may shift its own input.
                 self._report(alignment, fact)
 
     def why_not_checked(self) -> str | None:
-        return (
-            f"the forward pass cannot be replayed: {self._skip_reason}"
-            if self._skip_reason
-            else super().why_not_checked()
-        )
+        if self._skip_reason:
+            return f"the forward pass cannot be replayed: {self._skip_reason}"
+        return super().why_not_checked()
 
     def _report(self, alignment: Alignment, fact: Alignments) -> None:
-        flow, (what, fix) = fact.flow, _WORDS[alignment.offset]
+        flow, (what, fix) = fact.flow, _PROBLEM_AND_FIX[alignment.offset]
         behind = flow.behind(flow.producers(alignment.loss.target)) if alignment.loss.target else set()
-        cuts = [flow.operators[index].site for index in sorted(behind) if flow.operators[index].name == "slice"]
+        sliced_at = [flow.operators[index].site for index in sorted(behind) if flow.operators[index].name == "slice"]
         self.report(
             Severity.WARNING,
             f"the language model's targets are {what}",
             at=alignment.loss.site,
             fix=fix,
-            related=[(site, "they are sliced here") for site in dict.fromkeys(cuts)]
+            related=[(site, "the targets are sliced here") for site in dict.fromkeys(sliced_at)]
             + [(call.site, "the model is called here") for call in paths.training_calls(flow)[:1]],
-            details=[f"every target that can be compared, of {len(alignment.counted)}, is the input at that offset"],
+            details=[f"of {len(alignment.counted)} targets, all that can be compared equal the input at that offset"],
             evidence={"offset": alignment.offset, "targets": len(alignment.counted)},
         )

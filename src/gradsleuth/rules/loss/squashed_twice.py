@@ -1,8 +1,8 @@
 """Probabilities go through a second softmax or sigmoid, often the one inside the loss.
 
-`cross_entropy` and `binary_cross_entropy_with_logits` take logits. Given numbers between 0 and 1, they can never
-become confident, and the gradients fade. Probabilities that are scaled well up first, and gates or attention
-inside a model, are left alone.
+`cross_entropy` and `binary_cross_entropy_with_logits` take logits. If they are given numbers between 0 and 1, the
+model can never become confident, and its gradients shrink. Probabilities that are first scaled well up are not
+reported, and neither are gates or attention inside a model.
 
 Bad:
 
@@ -29,10 +29,10 @@ from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import Rule
 
-LARGEST_SCALE = 3.0  # Beyond it, bounded scores with a temperature are a technique.
+MAX_SCALE = 3.0  # Probabilities multiplied by more than this are deliberate: bounded scores with a temperature.
 
-_FIRST = paths.SOFTMAXES | {"sigmoid"}
-_SECOND = _FIRST | {"_log_softmax", "logsumexp", "log_sigmoid_forward", "binary_cross_entropy_with_logits"}
+_LOG_SPACE = frozenset({"_log_softmax", "logsumexp", "log_sigmoid_forward", "binary_cross_entropy_with_logits"})
+_TAKES_LOGITS = paths.PROBABILITIES | _LOG_SPACE
 
 
 class SquashedTwice(Rule):
@@ -41,18 +41,18 @@ class SquashedTwice(Rule):
     needs_tapes = 1
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
+    def on_flow(self, flow: Flow) -> None:
         for second in flow.path:
-            noised = _under_noise(flow, second) if second.name == "_softmax" else None
+            noised = _softmax_under_gumbel_noise(flow, second) if second.name == "_softmax" else None
             if noised is not None and not self.has_reported(wording.written_at(noised)):
                 self._report(noised, second, "gumbel_softmax")
-            if second.name not in _SECOND or second.index not in flow.head or not _normalises(flow, second):
+            if second.name not in _TAKES_LOGITS or second.index not in flow.head or not _normalises(flow, second):
                 continue
-            source = paths.made_by(flow, second.inputs[0], _FIRST)
-            first = source.operator if source is not None and 0 < source.factor <= LARGEST_SCALE else None
-            if first is None or first.index not in flow.head or _weights_something(flow, second):
+            source = paths.made_by(flow, second.inputs[0], paths.PROBABILITIES)
+            first = source.operator if source is not None and 0 < source.factor <= MAX_SCALE else None
+            if first is None or first.index not in flow.head or _is_attention_weight(flow, second):
                 continue
-            # Fixed scores between 0 and 1 make fair soft targets.
+            # A softmax over sigmoid scores that have no gradient is a valid way to make soft targets.
             is_target = not flow.live_of(second.inputs[0]) and first.name == "sigmoid" != second.name
             if not is_target and not self.has_reported(wording.written_at(first)):
                 self._report(first, second)
@@ -66,14 +66,14 @@ class SquashedTwice(Rule):
             f"the probabilities from {name} go into {other}, which takes logits",
             at=wording.written_at(first),
             fix=f"leave this {name} out while training, and apply it only where probabilities are needed",
-            related=[(second.site, "they are squashed again here"), (first.site, f"{name} runs here")],
-            details=[f"the supposed logits are {wording.extent(first.outputs[0].extent)}, and cannot leave 0 to 1"],
+            related=[(second.site, "the probabilities are treated as logits here"), (first.site, f"{name} runs here")],
+            details=[f"the supposed logits are {wording.extent(first.outputs[0].extent)}, and always lie in [0, 1]"],
             evidence={"first": name, "second": other},
         )
 
 
-def _under_noise(flow: Flow, softmax: Operator) -> Operator | None:
-    """The softmax whose probabilities this one takes for logits, with Gumbel noise added."""
+def _softmax_under_gumbel_noise(flow: Flow, softmax: Operator) -> Operator | None:
+    """Return the earlier softmax whose probabilities this softmax takes as logits, with Gumbel noise added."""
     found = paths.sources(flow, softmax.inputs[0])
     if [source.name for source in found] not in (["neg", "_softmax"], ["_softmax", "neg"]):
         return None
@@ -84,16 +84,16 @@ def _under_noise(flow: Flow, softmax: Operator) -> Operator | None:
 
 
 def _normalises(flow: Flow, operator: Operator) -> bool:
-    """`logsumexp` is also a smooth maximum. It normalises where it is taken from its own input."""
+    """Return False for a `logsumexp` that is only a smooth maximum, and is not subtracted from its own input."""
     if operator.name != "logsumexp":
         return True
     storage = operator.inputs[0].storage
     return any(r.name == "sub" and r.inputs[0].storage == storage for r in flow.readers[operator.index])
 
 
-def _weights_something(flow: Flow, operator: Operator) -> bool:
-    """As attention does, in a pooling that comes after the last layer."""
-    if operator.name not in _FIRST:
+def _is_attention_weight(flow: Flow, operator: Operator) -> bool:
+    """Return whether a softmax weights other trained values, as in attention pooling after the last layer."""
+    if operator.name not in paths.PROBABILITIES:
         return False
     readers = [operator]
     for reader in readers:

@@ -1,7 +1,7 @@
 """A loss is given the labels as its input, and the predictions as its target.
 
-PyTorch's losses take the prediction first, where scikit-learn's and Keras's take it second. Losses that are
-symmetric, and a reverse KL divergence, are left alone.
+PyTorch's losses take the prediction first, whereas those of scikit-learn and Keras take it second. Symmetric losses
+and a reverse KL divergence are not reported.
 
 Bad:
 
@@ -42,14 +42,14 @@ class SwappedArguments(Rule):
     needs_tapes = 1
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
+    def on_flow(self, flow: Flow) -> None:
         losses = paths.losses(flow)
         for loss in losses:
             target = loss.target
             if target is None or flow.live_of(loss.input) or not flow.live_of(target) or self.has_reported(loss.site):
                 continue
             symmetric = any(other.name == loss.name and flow.live_of(other.input) for other in losses)
-            if not symmetric and _is_backwards(flow, loss, target):
+            if not symmetric and _is_swapped(flow, loss, target):
                 self.report(
                     Severity.WARNING,
                     f"{loss.name} is given fixed labels as its input, and the model's output as its target",
@@ -62,7 +62,7 @@ class SwappedArguments(Rule):
                 )
 
 
-def _is_backwards(flow: Flow, loss: FunctionCall, target: Value) -> bool:
+def _is_swapped(flow: Flow, loss: FunctionCall, target: Value) -> bool:
     extent = loss.input.extent
     if extent is None or not extent.low >= 0:
         return False
@@ -70,5 +70,5 @@ def _is_backwards(flow: Flow, loss: FunctionCall, target: Value) -> bool:
         return extent.high <= 1 and paths.made_by(flow, target, {"_log_softmax", "log"}) is not None
     if loss.name == "poisson_nll_loss":
         return not flow.depends_of(loss.input)
-    soft = loss.name == "binary_cross_entropy" and paths.made_by(flow, loss.input, paths.SOFTMAXES | {"sigmoid"})
+    soft = loss.name == "binary_cross_entropy" and paths.made_by(flow, loss.input, paths.PROBABILITIES)
     return loss.name in _ENTROPIES and extent.high <= 1 and not soft

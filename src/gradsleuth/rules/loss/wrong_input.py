@@ -1,7 +1,8 @@
 """A loss that takes log-probabilities is given probabilities or raw scores, or the reverse.
 
-`nll_loss`, `kl_div` and `ctc_loss` apply no softmax or logarithm, and do not check their input. On raw scores the loss
-falls without bound. `nll_loss` that only picks elements for a normaliser or a bounded loss to use is left alone.
+`nll_loss`, `kl_div` and `ctc_loss` apply no softmax or logarithm, and do not check their input. On raw scores, the
+loss falls without bound. An `nll_loss` that only picks out elements, for use in a normaliser or a bounded loss, is
+not reported.
 
 Bad:
 
@@ -29,8 +30,6 @@ from gradsleuth.facts.tape import FunctionCall, Operator, Value
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import Rule
 
-_PROBABILITIES = paths.SOFTMAXES | {"sigmoid"}
-
 
 class WrongInput(Rule):
     name = "loss/wrong-input"
@@ -38,13 +37,13 @@ class WrongInput(Rule):
     needs_tapes = 1
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
+    def on_flow(self, flow: Flow) -> None:
         for loss in paths.losses(flow):
             if loss.name in ("nll_loss", "kl_div", "ctc_loss") and flow.live_of(loss.input):
-                self._judge(flow, loss)
+                self._check_log_probabilities(flow, loss)
             layer = paths.made_by(flow, loss.input, LAYERS) if loss.name == "binary_cross_entropy" else None
             if layer is not None and layer.operator is not None and _is_trained(flow, layer.operator):
-                message = "binary_cross_entropy takes probabilities, and is given raw scores that are cut off"
+                message = "binary_cross_entropy takes probabilities, and is given raw or clamped scores"
                 self._report(loss.site, message, "use binary_cross_entropy_with_logits()", layer.operator, loss.input)
         for operator in flow.path:
             logs = _renormalised_logs(flow, operator) if operator.name == "div" else None
@@ -52,15 +51,12 @@ class WrongInput(Rule):
                 message = "log-probabilities are divided by their sum, as if they were probabilities"
                 self._report(operator.site, message, "pass them as logits=, not as probs=", logs, operator.inputs[0])
 
-    def _judge(self, flow: Flow, loss: FunctionCall) -> None:
+    def _check_log_probabilities(self, flow: Flow, loss: FunctionCall) -> None:
         extent = loss.input.extent
-        if (
-            extent is None
-            or not extent.high > paths.ABOVE_ZERO
-            or (loss.name == "nll_loss" and _only_picks(flow, loss))
-        ):
+        has_positive = extent is not None and extent.high > paths.ABOVE_ZERO
+        if not has_positive or (loss.name == "nll_loss" and _only_picks(flow, loss)):
             return
-        squashed = paths.made_by(flow, loss.input, _PROBABILITIES)
+        squashed = paths.made_by(flow, loss.input, paths.PROBABILITIES)
         source = squashed or paths.scores(flow, loss.input)
         if source is None or source.operator is None or (not squashed and _is_one_part(flow, loss, source.operator)):
             return
@@ -79,14 +75,17 @@ class WrongInput(Rule):
                 message,
                 at=site,
                 fix=fix,
-                related=[(wording.written_at(source), f"they come from {name} here"), (source.site, "it runs here")],
-                details=[f"its input is {wording.extent(given.extent)}, straight from {name}"],
+                related=[
+                    (wording.written_at(source), f"this {name} feeds the loss"),
+                    (source.site, f"{name} runs here"),
+                ],
+                details=[f"the input is {wording.extent(given.extent)}, straight from {name}"],
                 evidence={"source": name, "largest": given.extent.high if given.extent else None},
             )
 
 
 def _only_picks(flow: Flow, loss: FunctionCall) -> bool:
-    """Its result is worked on further, as in `1 + nll_loss(p, y)`, the mean absolute error."""
+    """Return whether the loss's result is processed further, as in `1 + nll_loss(p, y)`, the mean absolute error."""
     readers = [reader for reader in flow.readers[loss.last] if reader.index in flow.feeding]
     if loss.options.get("reduction") == "none":
         return not all(reader.name in ("mean", "sum", "mul", "view") for reader in readers)
@@ -95,11 +94,11 @@ def _only_picks(flow: Flow, loss: FunctionCall) -> bool:
 
 
 def _is_one_part(flow: Flow, loss: FunctionCall, layer: Operator) -> bool:
-    """Raw scores are rightly picked where they also reach the loss by another way, or where the input is trained."""
-    own = flow.behind(flow.producers(loss.input))
-    ways = (r for index in own if index >= layer.index for r in flow.readers[index] if r.index in flow.feeding)
+    """Return whether raw scores are valid: they also reach the loss another way, or a frozen layer computes them."""
+    behind = flow.behind(flow.producers(loss.input))
+    readers = (r for index in behind if index >= layer.index for r in flow.readers[index] if r.index in flow.feeding)
     frozen = layer.name in LAYERS and not _is_trained(flow, layer)
-    return frozen or any(reader.index not in own and reader.function is not loss for reader in ways)
+    return frozen or any(reader.index not in behind and reader.function is not loss for reader in readers)
 
 
 def _is_trained(flow: Flow, layer: Operator) -> bool:

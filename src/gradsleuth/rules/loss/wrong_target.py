@@ -1,7 +1,7 @@
-"""A loss whose targets are probabilities is given numbers that cannot be.
+"""A loss that takes probabilities as its targets is given numbers that cannot be probabilities.
 
-Labels of -1 and 1, masks of 0 and 255, a teacher's raw scores, or logarithms without `log_target=True` all
-pass unchecked, and reward the model for scores that grow without bound.
+PyTorch does not check the targets. Labels of -1 and 1, masks of 0 and 255, a teacher's raw scores, and logarithms
+without `log_target=True` all reward the model for scores that grow without bound.
 
 Bad:
 
@@ -32,7 +32,7 @@ from gradsleuth.facts.tape import Extent, FunctionCall, Value
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import Rule
 
-MARGIN = 0.35  # Noisy labels for a GAN's discriminator reach 1.2 or 1.3.
+MARGIN = 0.35  # Targets may lie this far outside [0, 1], since noisy labels for a GAN's discriminator reach 1.2 or 1.3.
 
 
 class WrongTarget(Rule):
@@ -41,12 +41,12 @@ class WrongTarget(Rule):
     needs_tapes = 1
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
+    def on_flow(self, flow: Flow) -> None:
         for loss in paths.losses(flow):
             target = loss.target
             if target is None or target.extent is None or not paths.is_float(target) or self.has_reported(loss.site):
                 continue
-            fix = _objection(flow, loss, target, target.extent) if flow.live_of(loss.input) else None
+            fix = _fix_for_target(flow, loss, target, target.extent) if flow.live_of(loss.input) else None
             if fix is not None:
                 maker = paths.sources(flow, target)[0].operator
                 wanted = "log-probabilities" if loss.options.get("log_target") else "probabilities"
@@ -55,13 +55,14 @@ class WrongTarget(Rule):
                     f"{loss.name} takes {wanted} as its target, and is given values {wording.extent(target.extent)}",
                     at=loss.site,
                     fix=fix,
-                    related=[(maker.site if maker else None, "the target is made here")],
+                    related=[(maker.site if maker else None, "the target is computed here")],
                     details=[f"the target has shape {wording.shape(target.shape)} on step {flow.tape.step}"],
                     evidence={"lowest": target.extent.low, "highest": target.extent.high},
                 )
 
 
-def _objection(flow: Flow, loss: FunctionCall, target: Value, extent: Extent) -> str | None:
+def _fix_for_target(flow: Flow, loss: FunctionCall, target: Value, extent: Extent) -> str | None:
+    """Return the fix for a target that is outside the loss's valid range, or None if the target is acceptable."""
     if loss.name == "kl_div" and loss.options.get("log_target"):
         fix = "pass log_softmax() of the scores, or probabilities with log_target=False"
         return fix if extent.high > paths.ABOVE_ZERO else None
@@ -73,12 +74,12 @@ def _objection(flow: Flow, loss: FunctionCall, target: Value, extent: Extent) ->
         wrong = paths.made_by(flow, target, {"_log_softmax"}) or paths.scores(flow, target)
         return "pass probabilities as the target, such as softmax() of the scores" if wrong or extent.high < 0 else None
     if loss.name == "binary_cross_entropy_with_logits" and (extent.low < -MARGIN or extent.high > 1 + MARGIN):
-        return None if _is_corrected(target.contents) else "bring the targets into 0 to 1"
+        return None if _is_bias_corrected(target.contents) else "rescale the targets to lie between 0 and 1"
     return None
 
 
-def _is_corrected(targets: tuple[float, ...]) -> bool:
-    """Labels that are reweighted for a known bias overshoot one by one, and are probabilities on average."""
+def _is_bias_corrected(targets: tuple[float, ...]) -> bool:
+    """Return whether the labels look reweighted for a known bias: some exceed 1, but on average they are valid."""
     if not targets or all(float(target).is_integer() for target in targets):
         return False
     return len(set(targets)) <= 4 or (min(targets) == 0 and statistics.fmean(targets) < 1)
