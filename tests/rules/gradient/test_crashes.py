@@ -1,4 +1,4 @@
-"""A crash is explained on the first steps and on a late one that no tape sees. A caught one draws nothing."""
+"""A crash is explained both on the first step and on a late step that has no tape. A caught error gives no finding."""
 
 import textwrap
 
@@ -91,7 +91,7 @@ def program(body, start):
 
 @pytest.mark.parametrize("when", STEPS)
 @pytest.mark.parametrize("name", CRASHES)
-def test_the_cause_and_its_lines(name, when):
+def test_the_finding_names_the_cause_and_its_lines(name, when):
     rule, body = CRASHES[name]
     run = outcome(program(body, STEPS[when]))
     assert run.error is not None
@@ -109,7 +109,7 @@ def test_gradients_left_off_by_an_evaluation():
     assert finding.rule == "gradient/loss-cut" and finding.location.source.endswith("# here")
 
 
-def test_caught_errors_draw_nothing():
+def test_caught_errors_give_no_finding():
     code = """
     for step, (x, y) in enumerate(batches):
         train_on(x, y)

@@ -1,4 +1,4 @@
-"""Every way to cut a graph, applied to the whole loss and to one term of it."""
+"""Each way to cut a graph is found, whether it cuts the whole loss or one term of it."""
 
 import pytest
 from programs import assert_found, assert_silent, execute, watched
@@ -25,14 +25,14 @@ def loop(*body):
 
 
 @pytest.mark.parametrize("cut", CUTS)
-def test_whole_loss(cut):
+def test_a_cut_of_the_whole_loss_is_an_error(cut):
     finding = assert_found(loop(f"loss = {CUTS[cut]}  # here", "loss.requires_grad = True"), "gradient/loss-cut")
     assert finding.severity == "error"
     assert len(finding.subjects) == 4
 
 
 @pytest.mark.parametrize("cut", [*CUTS, "python number", "rounding"])
-def test_one_term(cut):
+def test_a_cut_of_one_term_is_found(cut):
     term = {**CUTS, "python number": "out.square().mean().item()", "rounding": "out.round().square().mean()"}[cut]
     assert_found(loop(f"term = {term}  # here", "loss = loss_fn(out, y) + 0.1 * term"), "gradient/dead-term")
 
@@ -74,11 +74,11 @@ def test_the_cut_is_named_when_backward_raises():
     ],
     ids=lambda body: body[-1][:50],
 )
-def test_deliberate_stop_gradients(body):
+def test_deliberate_stop_gradients_are_not_reported(body):
     assert_silent(loop(*body))
 
 
-def test_a_detached_stage_that_ends_is_withdrawn():
+def test_the_finding_is_withdrawn_when_a_detached_phase_ends():
     code = loop("h = model[:2](x)", "i += 1", "loss = loss_fn(model[2](h.detach() if i < 20 else h), y)")
     assert watched("i = 0\n" + code, steps=10).findings
     assert not watched("i = 0\n" + code).findings
@@ -90,7 +90,7 @@ def test_a_pretrained_backbone_behind_detach_is_a_note():
     assert [finding.rule for finding in run.findings] == ["gradient/no-gradient"]
 
 
-def test_fakes_made_before_the_critics_pass_are_followed():
+def test_fakes_made_before_the_critics_backward_pass_are_traced():
     code = """
     critic = nn.Linear(3, 1)
     critic_optimizer = torch.optim.SGD(critic.parameters(), lr=0.01)

@@ -1,4 +1,4 @@
-"""Gradients that arrive, and are zero, huge or wrong."""
+"""Gradients that reach the parameters but are zero, huge or wrong are reported."""
 
 import pytest
 from programs import LOOP, assert_found, assert_silent, watched
@@ -69,7 +69,7 @@ def test_softmax_over_one_element():
     assert assert_found(code, "gradient/always-zero").evidence["operator"] == "softmax"
 
 
-def test_zero_initialisation_is_a_fault_only_if_it_never_wears_off():
+def test_zero_initialisation_is_a_fault_only_if_training_never_leaves_it():
     assert_silent("nn.init.zeros_(model[2].weight)\n" + LOOP)
     run = watched("for p in model.parameters():\n    nn.init.zeros_(p)\n" + LOOP)
     assert [(f.rule, f.severity) for f in run.findings] == [("gradient/always-zero", "warning")]

@@ -1,4 +1,4 @@
-"""Faults in the loss, and for each rule the correct programs that come nearest."""
+"""Faults in the loss are located, and the correct programs that most resemble them are not reported."""
 
 import textwrap
 
@@ -7,7 +7,7 @@ from programs import assert_found, assert_silent, watched
 
 
 def training(body, setup=""):
-    """A loop in which `body` computes `loss` from `x` and `y`."""
+    """Return a training loop in which `body` computes `loss` from `x` and `y`."""
     body = textwrap.indent(textwrap.dedent(body).strip(), "    ")
     steps = "    optimizer.zero_grad()\n    loss.backward()\n    optimizer.step()\n"
     return f"F = nn.functional\n{textwrap.dedent(setup)}\nfor x, y in batches:\n{body}\n{steps}"
@@ -238,7 +238,7 @@ def test_fault_is_located(name):
 
 
 @pytest.mark.parametrize("name", CORRECT)
-def test_correct_program_is_left_alone(name):
+def test_correct_program_is_not_reported(name):
     assert_silent(training(*CORRECT[name]))
 
 
