@@ -33,7 +33,7 @@ def check_gradients(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) ->
     importlib.import_module("torch")  # First: under `gradsleuth run`, importing it imports the watcher.
     if notes := _unable("gradient/finite-differences"):
         return notes
-    from gradsleuth.probes.gradcheck import gradients
+    from gradsleuth.api import gradients
 
     return gradients.check(model, loss)
 

@@ -14,6 +14,7 @@ from gradsleuth.probes.sandbox.sandbox import Loss, Sandbox, sandbox
 from gradsleuth.record.state import Record
 from gradsleuth.record.writer import Writer
 from gradsleuth.rules import catalogue, reporting
+from gradsleuth.watcher import process
 from gradsleuth.watcher.watcher import Watcher
 
 HIGHER = (1e1, 1e2, 1e3, 1e4, 1e5, 1e6)  # Times the user's rate. The search ends early where the loss diverges.
@@ -27,7 +28,7 @@ _DATA_RULES = ("data/input-scale", "data/target-scale")  # The others would obje
 
 def check(model: nn.Module, loss: Loss, optimizer: torch.optim.Optimizer, steps: int) -> list[Finding]:
     _vet(optimizer, steps)
-    with sandbox(model, loss, optimizer) as box:
+    with process.paused(), sandbox(model, loss, optimizer) as box:
         box.explore()
         trials, writer = FitTrials(box, optimizer, steps), Writer(None)
         rules = tuple(filter(_applies, catalogue.rules()))

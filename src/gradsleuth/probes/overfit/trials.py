@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,12 +16,18 @@ from gradsleuth.facts.loop import Ending
 from gradsleuth.probes.overfit.fit import VANISHED, Fit, FitJudge
 from gradsleuth.probes.sandbox.sandbox import Sandbox, required_arguments
 from gradsleuth.probes.sandbox.snapshot import StateSnapshot
-from gradsleuth.watcher import process
-from gradsleuth.watcher.watcher import Watcher
 
 RISE = 0.1  # Of the first loss, in one step. On a fixed batch only an overshoot does that.
 FALLING = 0.01  # Of the loss, over the last fifth of the steps: it has not levelled off.
 LOOK_AGAIN = 0.5  # After a look that found no fit, the loss must fall to this share of what it was.
+
+
+class TrialWatcher(Protocol):
+    """The methods of a watcher that a trial calls, so that the rules can look for the cause of a failure."""
+
+    def start(self) -> object: ...
+    def paused(self) -> contextlib.AbstractContextManager[object]: ...
+    def finish(self, ending: Ending, error: BaseException | None, /) -> object: ...
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,7 @@ class FitTrials:
         self._reset(1.0)
         self._judge = FitJudge(box, self._to_minimise)
 
-    def run(self, factor: float, watcher: Watcher | None = None) -> FitTrial:
+    def run(self, factor: float, watcher: TrialWatcher | None = None) -> FitTrial:
         """With every learning rate times `factor`, until the loss has vanished or the steps are used up."""
         rate = self._reset(factor)
         losses: list[float] = []
@@ -69,7 +76,7 @@ class FitTrials:
                 if not (trainable and math.isfinite(value)):
                     break
                 if 0 <= value <= min(target, VANISHED * losses[0]):
-                    with process.paused(watcher) if watcher is not None else contextlib.nullcontext():
+                    with watcher.paused() if watcher is not None else contextlib.nullcontext():
                         fit = self._judge.quickly(losses[0])
                     if fit.fitted:
                         return FitTrial(rate, losses, fit)

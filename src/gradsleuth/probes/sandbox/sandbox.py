@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from gradsleuth.capture.core import frames, values
 from gradsleuth.capture.tape import graph
 from gradsleuth.probes.sandbox.snapshot import StateSnapshot
-from gradsleuth.watcher import process
 
 Loss = Callable[[], Tensor]
 
@@ -91,7 +90,7 @@ class Sandbox:
 
 @contextlib.contextmanager
 def sandbox(model: nn.Module, loss: Loss, *more: object) -> Iterator[Sandbox]:
-    with process.paused(), torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():
         _vet(model, loss)
         snapshot = StateSnapshot(model, *more)
         try:

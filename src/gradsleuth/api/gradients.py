@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradsleuth.api import gradient_findings as say
 from gradsleuth.capture.core.frames import definition
 from gradsleuth.capture.tape import graph
 from gradsleuth.facts.findings import Finding
-from gradsleuth.probes.gradcheck import gradient_findings as say
 from gradsleuth.probes.gradcheck.differences import WRONG, Agreement, Direction, LossChange
 from gradsleuth.probes.gradcheck.functions import FunctionAudit, Imbalance
 from gradsleuth.probes.gradcheck.replica import JITTER, ParameterCopy, RepeatableLoss, pieces
 from gradsleuth.probes.gradcheck.stops import Stop
 from gradsleuth.probes.sandbox.sandbox import Loss, Sandbox, eager, sandbox
+from gradsleuth.watcher import process
 
 MAX_SUSPECTS = 8  # Judged one by one and cleared, before the check gives up: each costs about ten passes.
 MAX_STOPS = 3  # Reported. Each costs two bisections.
@@ -32,7 +33,7 @@ class _Refused(Exception):
 
 
 def check(model: nn.Module, loss: Loss) -> list[Finding]:
-    with sandbox(model, loss) as box, eager():
+    with process.paused(), sandbox(model, loss) as box, eager():
         functions, findings = _run_as_it_is(box)
         if findings:
             return findings
