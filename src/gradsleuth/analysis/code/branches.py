@@ -1,4 +1,4 @@
-"""What the program's text says of why a line runs on one rank or step and not on another."""
+"""Find in the source code why a line runs on one rank or step and not on another."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def guard(site: Site | None) -> Site | None:
-    """The nearest `if`, in the same function, that a line lies under or that can jump over it."""
+    """Return the nearest `if` in the same function that encloses a line or can jump over it."""
     if site is None:
         return None
     function = source.around(site, _FUNCTIONS)
@@ -38,9 +38,9 @@ def _decides(test: ast.If | ast.IfExp, site: Site) -> bool:
 
 
 def uses(usage: Usage) -> list[Site]:
-    """The lines of a module's class, outside its constructor, that read one of its attributes."""
-    kind = source.around(usage.forward_at, ast.ClassDef)
-    methods = [node for node in kind.body if isinstance(node, _FUNCTIONS)] if kind is not None else []
+    """Return the lines of a module's class, outside its constructor, that read one of its attributes."""
+    owner = source.around(usage.forward_at, ast.ClassDef)
+    methods = [node for node in owner.body if isinstance(node, _FUNCTIONS)] if owner is not None else []
     return [
         Site(usage.forward_at.file, node.lineno)
         for method in sorted(methods, key=lambda method: method.name != "forward")
@@ -51,7 +51,7 @@ def uses(usage: Usage) -> list[Site]:
 
 
 def matching(near: Site | None, pattern: str) -> Iterator[Site]:
-    """The simple statements of a line's file whose text has this pattern: those after the line, and then the rest."""
+    """Yield the simple statements that match a pattern: first those from `near` on, then the rest of its file."""
     if near is not None:
         nodes = (n for n in source.everything(near.file) if isinstance(n, ast.Expr | ast.Assign | ast.AugAssign))
         code = (node for node in nodes if not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)))

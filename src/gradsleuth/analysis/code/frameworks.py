@@ -1,4 +1,4 @@
-"""What the program's text tells a framework, which then does the work on a line of its own."""
+"""Find the settings that the source code gives to a framework, which then runs the training loop in its own code."""
 
 from __future__ import annotations
 
@@ -11,19 +11,17 @@ from gradsleuth.analysis.code import source
 from gradsleuth.facts.subjects import Site
 
 Finder = Callable[[str], Iterable[int]]
-"""Gives the lines of a file that hold one setting."""
+"""A finder takes a file, and returns the lines that hold one setting."""
 
-_STARTS = ("train", "evaluate", "predict", "validate", "test", "lr_find", "run")
+_STARTS = ("fit", "train", "evaluate", "predict", "validate", "test", "lr_find", "run")
 _ADAPTER_LOADS = re.compile(r"PeftModel\w*\.from_pretrained$|\.load_adapter$")
-_SHIFTS = re.compile(r"(\[|, )(\w+ \+ )?1:|roll\(")
-_IGNORES = re.compile(r"-100|ignore", re.IGNORECASE)
 
 
 @functools.lru_cache(maxsize=256)
 def hands_over(site: Site | None, backward_at: Site | None = None) -> bool:
-    """Whether all that this line does is to start a framework's loop, as `trainer.fit()` does."""
+    """Return whether the line only starts a framework's loop, as `trainer.fit()` does."""
     for call in _statement_calls(site):
-        if isinstance(call.func, ast.Attribute) and call.func.attr in ("fit", *_STARTS):
+        if isinstance(call.func, ast.Attribute) and call.func.attr in _STARTS:
             if call.func.attr == "fit" or site == backward_at or "trainer" in ast.unparse(call.func.value).lower():
                 return True
             if "Trainer" in source.line(trainer(site)):
@@ -32,25 +30,25 @@ def hands_over(site: Site | None, backward_at: Site | None = None) -> bool:
 
 
 def passes_a_batch_on(site: Site | None) -> bool:
-    """As `model(**batch)` does, which shows nothing of what is in it."""
+    """Return whether the line unpacks keyword arguments, as `model(**batch)` does, which hides what it passes."""
     return any(keyword.arg is None for call in source.calls(site) for keyword in call.keywords)
 
 
 def trainer(site: Site | None) -> Site | None:
-    """Where the object whose method this line calls is built."""
+    """Return the line that builds the trainer whose loop this line starts."""
     methods = (call.func for call in _statement_calls(site) if isinstance(call.func, ast.Attribute))
-    names = {source.last_name(method.value) for method in methods if method.attr in ("fit", *_STARTS)} - {None}
+    names = {source.last_name(method.value) for method in methods if method.attr in _STARTS} - {None}
 
     def bindings(file: str) -> Iterator[int]:
-        for node in source.everything(file):
-            if isinstance(node, ast.Assign) and names & set(map(source.last_name, node.targets)):
+        for node in source.nodes_of(file, ast.Assign):
+            if names & set(map(source.last_name, node.targets)):
                 yield node.lineno
 
     return nearest(bindings, site)
 
 
 def nearest(finder: Finder, site: Site | None) -> Site | None:
-    """The last such line up to the end of this statement, or else the first after it."""
+    """Return the finder's last line up to the end of the statement at `site`, or else its first line after that."""
     if site is None:
         return None
     statement = source.around(site, ast.stmt)
@@ -62,7 +60,7 @@ def nearest(finder: Finder, site: Site | None) -> Site | None:
 
 
 def given(pattern: str, value: str = "") -> Finder:
-    """A keyword argument, a dictionary's key or an assignment, by its name and a part of its value."""
+    """Return a finder of keyword arguments, dictionary keys and assignments, by name and by a part of the value."""
 
     def find(file: str) -> Iterator[int]:
         for name, node, line in _settings(file):
@@ -73,18 +71,13 @@ def given(pattern: str, value: str = "") -> Finder:
 
 
 def called(pattern: str) -> Finder:
-    def find(file: str) -> Iterator[int]:
-        for node in source.everything(file):
-            if isinstance(node, ast.Call) and re.fullmatch(pattern, source.last_name(node.func) or ""):
-                yield node.lineno
-
-    return find
+    return lambda file: (site.line for site in source.calls_to(file, pattern))
 
 
 def returned_by(*functions: str) -> Finder:
     def find(file: str) -> Iterator[int]:
-        for node in source.everything(file):
-            if isinstance(node, ast.FunctionDef) and node.name in functions:
+        for node in source.nodes_of(file, ast.FunctionDef):
+            if node.name in functions:
                 returns = [each.lineno for each in ast.walk(node) if isinstance(each, ast.Return)]
                 yield max(returns, default=node.lineno)
 
@@ -92,42 +85,40 @@ def returned_by(*functions: str) -> Finder:
 
 
 def either(*finders: Finder) -> Finder:
-    """The first that finds anything."""
+    """Return a finder that uses the first of these finders that finds anything."""
     return lambda file: next((lines for finder in finders if (lines := list(finder(file)))), [])
 
 
-shifted_labels = given(r"\w*(labels?|targets?)|y", _SHIFTS.pattern)
-ignored_labels = given(r"\w*(labels?|targets?)\w*", f"(?i:{_IGNORES.pattern})")
+shifted_labels = given(r"\w*(labels?|targets?)|y", r"(\[|, )(\w+ \+ )?1:|roll\(")
+ignored_labels = given(r"\w*(labels?|targets?)\w*", r"(?i:-100|ignore)")
 adapter_settings = called(r"(\w*Lo[RrHK]a?|LoKr|IA3|Vera|B?OFT|Prompt\w+|PrefixTuning)Config")
 
 
 def argument_name(file: str, keyword: str) -> str | None:
-    """The variable that a file passes under this keyword, if it does so once."""
-    nodes = source.everything(file)
-    values = [node.value for node in nodes if isinstance(node, ast.keyword) and node.arg == keyword]
-    assigned = any(isinstance(n, ast.Attribute) and n.attr == keyword and isinstance(n.ctx, ast.Store) for n in nodes)
+    """Return the variable that a file passes under this keyword, if it does so exactly once."""
+    values = [node.value for node in source.nodes_of(file, ast.keyword) if node.arg == keyword]
+    assigned = any(n.attr == keyword and isinstance(n.ctx, ast.Store) for n in source.nodes_of(file, ast.Attribute))
     return source.last_name(values[0]) if len(values) == 1 and not assigned else None
 
 
 def frozen_adapter(files: Iterable[str]) -> Site | None:
-    """The first line that has PEFT load an adapter for inference only, which is its default, or merge one away."""
+    """Return the first line on which PEFT loads an adapter for inference only, as it does by default, or merges one."""
     found = []
     for file in files:
-        for node in source.everything(file):
-            if isinstance(node, ast.Call):
-                options = {keyword.arg: ast.unparse(keyword.value) for keyword in node.keywords}
-                callee = ast.unparse(node.func)
-                loads = _ADAPTER_LOADS.search(callee) and options.get("is_trainable") != "True"
-                if loads or options.get("inference_mode") == "True" or callee.endswith(".merge_and_unload"):
-                    found.append(Site(file, node.lineno))
+        for call in source.nodes_of(file, ast.Call):
+            options = {keyword.arg: ast.unparse(keyword.value) for keyword in call.keywords}
+            callee = ast.unparse(call.func)
+            loads = _ADAPTER_LOADS.search(callee) and options.get("is_trainable") != "True"
+            if loads or options.get("inference_mode") == "True" or callee.endswith(".merge_and_unload"):
+                found.append(Site(file, call.lineno))
     return min(found, default=None)
 
 
 def _statement_calls(site: Site | None) -> list[ast.Call]:
-    """Those that span this line. Python gives a chained call the line of its method's name."""
-    nodes = source.everything(site.file) if site is not None else ()
-    calls = (node for node in nodes if isinstance(node, ast.Call))
-    return [call for call in calls if site is not None and site.line in (call.lineno, call.func.end_lineno)]
+    """Return the calls that Python attributes to this line. A chained call gets the line of its method's name."""
+    if site is None:
+        return []
+    return [call for call in source.nodes_of(site.file, ast.Call) if site.line in (call.lineno, call.func.end_lineno)]
 
 
 def _settings(file: str) -> Iterator[tuple[str, ast.expr, int]]:
@@ -147,7 +138,7 @@ def _settings(file: str) -> Iterator[tuple[str, ast.expr, int]]:
 
 
 def _target_name(target: ast.expr) -> str:
-    """`labels` for `labels`, `self.labels`, `labels[:n]` and `batch["labels"][:n]`."""
+    """Return the name that is assigned: `labels` for `self.labels`, `labels[:n]` or `batch["labels"][:n]`."""
     while isinstance(target, ast.Subscript):
         if isinstance(target.slice, ast.Constant) and isinstance(target.slice.value, str):
             return target.slice.value

@@ -1,4 +1,4 @@
-"""What the program's text suggests about data that was prepared before any step could be watched."""
+"""Find hints in the source code about data that was prepared before gradsleuth could watch any step."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from gradsleuth.analysis.code import naming, source
 from gradsleuth.facts.subjects import Site
 
-MAX_HOPS = 4  # Assignments between a model's call and its raw data.
+MAX_HOPS = 4  # At most this many assignments are followed from a model's call back to its raw data.
 
 _PREPARES = re.compile(r"tensor\(|from_numpy|Tensor\(|\.float\(\)|astype|/ ?\d")
 _INITIALISES = re.compile(r"init\.\w+_$|(weight|bias)(\.data)?\.(normal|uniform|fill|mul)_$")
@@ -21,8 +21,8 @@ _SPREADS = re.compile(r"std|var\b|sigma|norm\(|ptp|span|range|scale|max|sum\(|\b
 _GUARDS = re.compile(r"eps|\de-\d|clamp|clip|where|\+ 1\b")
 
 
-def unguarded(file: str, innocent: Collection[Site | None], *, logarithm: bool) -> Site | None:
-    """The first division by a spread, or logarithm, that has no epsilon."""
+def unguarded_operation(file: str, excluded: Collection[Site | None], *, logarithm: bool) -> Site | None:
+    """Return the first division by a spread or logarithm with no epsilon. If `logarithm` is set, logarithms win."""
     found = []
     for node in source.everything(file):
         if isinstance(node, ast.BinOp | ast.AugAssign) and isinstance(node.op, ast.Div):
@@ -33,15 +33,14 @@ def unguarded(file: str, innocent: Collection[Site | None], *, logarithm: bool) 
             text = ast.unparse(node)
             if not _GUARDS.search(text) and not text.startswith(("self.", "math.")):
                 found.append((not logarithm, Site(file, node.lineno)))
-    return min(((rank, site) for rank, site in found if site not in innocent), default=(0, None))[1]
+    return min(((rank, site) for rank, site in found if site not in excluded), default=(0, None))[1]
 
 
 def shuffles(file: str) -> list[Site]:
-    """The lines that put something in another order."""
-    names = ("shuffle", "permutation", "randperm", "sorted", "sort", "sort_values", "listdir", "glob")
-    calls = (node for node in source.everything(file) if isinstance(node, ast.Call))
-    found = (call for call in calls if source.last_name(call.func) in names or _is_shuffled_frame(call))
-    return sorted({Site(file, call.lineno) for call in found})
+    """Return the lines that shuffle or sort something."""
+    named = source.calls_to(file, "shuffle|permutation|randperm|sorted|sort|sort_values|listdir|glob")
+    frames = (Site(file, call.lineno) for call in source.nodes_of(file, ast.Call) if _is_shuffled_frame(call))
+    return sorted({*named, *frames})
 
 
 def _is_shuffled_frame(call: ast.Call) -> bool:
@@ -49,14 +48,12 @@ def _is_shuffled_frame(call: ast.Call) -> bool:
 
 
 def splits(file: str) -> list[Site]:
-    """The lines that divide a dataset."""
-    names = ("random_split", "train_test_split", "Subset", "KFold", "StratifiedKFold", "SubsetRandomSampler")
-    calls = (node for node in source.everything(file) if isinstance(node, ast.Call))
-    return sorted({Site(file, call.lineno) for call in calls if source.last_name(call.func) in names})
+    """Return the lines that split a dataset."""
+    return source.calls_to(file, "random_split|train_test_split|Subset|KFold|StratifiedKFold|SubsetRandomSampler")
 
 
 def definitions(file: str, names: Iterable[str]) -> list[Site]:
-    """The lines that assign these names."""
+    """Return the lines that assign these names."""
     wanted = set(names)
     stores = (node for node in source.everything(file) if isinstance(node, ast.Name | ast.Attribute))
     found = (node for node in stores if isinstance(node.ctx, ast.Store) and source.last_name(node) in wanted)
@@ -64,7 +61,7 @@ def definitions(file: str, names: Iterable[str]) -> list[Site]:
 
 
 def in_place_statement(function: Site | None) -> Site | None:
-    """The first statement of a function that changes an array where it lies."""
+    """Return the first statement of a function that changes an array in place."""
     body = source.around(function, ast.stmt)
     if function is None or body is None:
         return None
@@ -78,7 +75,7 @@ def in_place_statement(function: Site | None) -> Site | None:
 
 
 def stores_in_self(function: Site | None) -> bool:
-    """Whether a method writes to its object by name, as a cache does, and not through a view by mistake."""
+    """Return whether a method writes to `self` by name, as a cache does, and not through a view by mistake."""
     body = source.around(function, ast.stmt)
     nodes = list(ast.walk(body)) if body is not None else []
     compounded = {id(node.target) for node in nodes if isinstance(node, ast.AugAssign)}
@@ -96,7 +93,7 @@ def stores_in_self(function: Site | None) -> bool:
 
 
 def slices_a_batch(site: Site | None) -> bool:
-    """Whether a line takes a slice that is meant to move: its start is a variable, or its end a batch size."""
+    """Return whether a line takes a slice that is meant to move: its start is a variable, or its end a batch size."""
     node = source.around(site, ast.stmt)
     for part in ast.walk(node) if node is not None and not isinstance(node, ast.For | ast.While | ast.If) else ():
         if isinstance(part, ast.Slice) and part.upper is not None:
@@ -107,7 +104,7 @@ def slices_a_batch(site: Site | None) -> bool:
 
 
 def origins(site: Site | None) -> list[Site]:
-    """Back from the variables used on a line, the assignments that turn raw data into tensors or scale it."""
+    """Follow a line's variables back, and return the nearest assignment that makes tensors of data or scales it."""
     if site is None:
         return []
     wanted, found, seen = set(naming.data_names(site)), [], set[int]()
@@ -120,6 +117,7 @@ def origins(site: Site | None) -> list[Site]:
 
 
 def _bindings(file: str) -> list[tuple[set[str], ast.expr, int]]:
+    """Return the assigned names, the value and the line of each assignment and `for` loop in a file."""
     found = []
     for node in source.everything(file):
         if isinstance(node, ast.Assign | ast.For):
@@ -130,22 +128,22 @@ def _bindings(file: str) -> list[tuple[set[str], ast.expr, int]]:
 
 
 def initialisers(file: str) -> list[Site]:
-    """The lines that set weights or biases by hand."""
-    calls = (node for node in source.everything(file) if isinstance(node, ast.Call))
+    """Return the lines that set weights or biases by hand."""
+    calls = source.nodes_of(file, ast.Call)
     return sorted({Site(file, call.lineno) for call in calls if _INITIALISES.search(ast.unparse(call.func))})
 
 
 def resets_weights(site: Site | None) -> bool:
-    """Whether this file has the means to give a model fresh weights in place."""
-    nodes = source.everything(site.file) if site is not None else []
-    resets = any(isinstance(n, ast.Attribute) and n.attr in ("reset_parameters", "apply") for n in nodes)
-    return site is None or resets or bool(initialisers(site.file))
+    """Return whether the file has code that can give a model fresh weights in place."""
+    if site is None or initialisers(site.file):
+        return True
+    return any(node.attr in ("reset_parameters", "apply") for node in source.nodes_of(site.file, ast.Attribute))
 
 
 def shuffled_apart(file: str) -> list[Site]:
-    """The lines that shuffle or split inputs without their labels, or labels without their inputs."""
+    """Return the lines that shuffle or split inputs without their labels, or labels without their inputs."""
     found = []
-    for call in (node for node in source.everything(file) if isinstance(node, ast.Call)):
+    for call in source.nodes_of(file, ast.Call):
         name, seeded = source.last_name(call.func), any(each.arg == "random_state" for each in call.keywords)
         if name in ("shuffle", "permutation", "train_test_split") and len(call.args) == 1 and not seeded:
             given = call.args[0].value if isinstance(call.args[0], ast.Subscript) else call.args[0]
@@ -155,7 +153,7 @@ def shuffled_apart(file: str) -> list[Site]:
 
 
 def stuck_slice(stack: Iterable[Site]) -> Site | None:
-    """A statement that cuts a batch out afresh, in the innermost loop around these calls."""
+    """Return the statement that slices out a batch in the innermost loop around these calls."""
     for site in stack:
         loop = source.around(site, (ast.For, ast.While))
         if isinstance(loop, ast.For | ast.While):
@@ -165,7 +163,7 @@ def stuck_slice(stack: Iterable[Site]) -> Site | None:
 
 
 def draws_labels(file: str) -> bool:
-    """Whether labels are random on purpose, and the inputs are not made from them."""
+    """Return whether the labels are random on purpose, and the inputs are not made from them."""
     bindings = _bindings(file)
     drawn = {name for names, value, _ in bindings if _DRAWS.search(ast.unparse(value)) for name in names}
     subscripts = (part for _, value, _ in bindings for part in ast.walk(value) if isinstance(part, ast.Subscript))

@@ -11,7 +11,7 @@ from gradsleuth.analysis.code import source
 from gradsleuth.facts.crashes import Frame, Variable, VariableKind
 from gradsleuth.facts.subjects import Site
 
-MAX_HOPS = 8  # Assignments and calls between a tensor's use and its origin.
+MAX_HOPS = 8  # At most this many assignments and calls are followed from a tensor's use back to its origin.
 
 
 @dataclass(frozen=True)
@@ -26,24 +26,25 @@ class Binding:
 @dataclass(frozen=True)
 class VariableOrigin:
     name: str
-    """As the frame of the binding knows it."""
+    """The variable's name in the frame of the binding."""
     frame: Frame
     binding: Binding | None
 
 
 def parts(site: Site | None) -> list[ast.AST]:
-    """The statements on a line, without the body of a compound one."""
+    """Return the expressions of the statements on a line, without the body of a compound statement."""
     first = source.around(site, ast.stmt)
     if site is None or first is None:
         return []
-    nodes = (
-        node for node in source.everything(site.file) if isinstance(node, ast.stmt) and node.lineno == first.lineno
-    )
+    nodes = (node for node in source.nodes_of(site.file, ast.stmt) if node.lineno == first.lineno)
     return [each for node in nodes for each in ast.iter_child_nodes(node) if not isinstance(each, ast.stmt)]
 
 
 def mentioned(trees: list[ast.AST], *, strict: bool = False) -> list[str]:
-    """The names and paths that these expressions read, in order. If `strict`, not as an index or to be moved."""
+    """Return the names and paths that these expressions read, in order.
+
+    If `strict` is set, indices and tensors that are only moved to a device are left out.
+    """
     found = []
     for tree in trees:
         if isinstance(tree, ast.Attribute) and tree.attr in ("shape", "size", "device", "dtype", "ndim"):
@@ -58,7 +59,7 @@ def mentioned(trees: list[ast.AST], *, strict: bool = False) -> list[str]:
 
 
 def tensors(frame: Frame, trees: list[ast.AST] | None = None, *, strict: bool = False) -> dict[str, Variable]:
-    """Those that a frame's running line reads, or these expressions do, with the items of tuples and dicts."""
+    """Return the tensors that `trees`, or else the frame's line, read. Items of tuples and dicts are included."""
     names = mentioned(parts(frame.site) if trees is None else trees, strict=strict)
     exact = {name: frame.variables[name] for name in names if name in frame.variables}
     whole = tuple(f"{name}[" for name in names if not any(each.startswith(f"{name}[") for each in exact))
@@ -67,7 +68,7 @@ def tensors(frame: Frame, trees: list[ast.AST] | None = None, *, strict: bool = 
 
 
 def scope(site: Site) -> list[ast.AST]:
-    """Every node of the function that a line lies in, or of the module's own code."""
+    """Return every node of the function that contains a line, or else of the module's top-level code."""
     function = source.around(site, ast.FunctionDef)
     found: list[ast.AST] = [*function.body] if function else source.everything(site.file)[:1]
     for node in found:
@@ -76,7 +77,7 @@ def scope(site: Site) -> list[ast.AST]:
 
 
 def bindings(name: str, site: Site) -> list[Binding]:
-    """In order. An attribute may be set anywhere in the file, and a name that is not local is a global."""
+    """Return a name's bindings in line order. Attributes and globals may be set anywhere in the file."""
     name = name.partition("[")[0]
     last, everywhere = name.rpartition(".")[2], source.everything(site.file)
     found = list(_bindings(last, site.file, everywhere if "." in name else scope(site), attribute="." in name))
@@ -87,7 +88,7 @@ def bindings(name: str, site: Site) -> list[Binding]:
 
 
 def latest_binding(name: str, site: Site) -> Binding | None:
-    """The last one above a line, or else the first."""
+    """Return the last binding above a line or, unless the name is a function's parameter, the first binding."""
     found = bindings(name, site)
     above = [binding for binding in found if binding.site.line < site.line]
     return above[-1] if above else None if is_parameter(name, site) or not found else found[0]
@@ -100,7 +101,7 @@ def is_parameter(name: str, site: Site) -> bool:
 
 
 def trace(name: str, frames: list[Frame], follows: Callable[[Variable], bool]) -> VariableOrigin:
-    """Go back from a name in the first of these frames, through the tensors for which `follows` is true."""
+    """Follow a name in the first frame back to its origin, through the tensors for which `follows` is true."""
     frame, callers, site = frames[0], frames[1:], frames[0].site
     origin = VariableOrigin(name, frame, None)
     for _ in range(MAX_HOPS):

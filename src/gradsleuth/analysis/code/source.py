@@ -1,10 +1,11 @@
-"""Look things up in the text of the user's program."""
+"""Look up lines, calls and assignments in the source code of the user's program."""
 
 from __future__ import annotations
 
 import ast
 import functools
 import linecache
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -12,7 +13,8 @@ from typing import TypeVar
 from gradsleuth.facts import syntax
 from gradsleuth.facts.subjects import Site
 
-N = TypeVar("N", bound=ast.stmt)
+N = TypeVar("N", bound=ast.AST)
+S = TypeVar("S", bound=ast.stmt)
 
 
 def line(site: Site | None) -> str:
@@ -20,7 +22,7 @@ def line(site: Site | None) -> str:
 
 
 def cell(file: str) -> str | None:
-    """Such as "Cell In[3]", if this is IPython's name for a cell."""
+    """Return a label such as "Cell In[3]", if `file` is IPython's name for a cell."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     describe = getattr(getattr(shell, "compile", None), "format_code_name", None)
     words = describe(file) if describe is not None else None
@@ -29,11 +31,16 @@ def cell(file: str) -> str | None:
 
 @functools.lru_cache(maxsize=8)
 def everything(file: str) -> list[ast.AST]:
+    """Return every node of a file's syntax tree, with the root first, or an empty list if it cannot be parsed."""
     try:
         tree = syntax.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):  # Edited since, or a notebook cell with magics.
+    except (SyntaxError, ValueError):  # The file was edited after the start, or is a notebook cell with magics.
         return []
     return list(ast.walk(tree))
+
+
+def nodes_of(file: str, kind: type[N]) -> Iterator[N]:
+    return (node for node in everything(file) if isinstance(node, kind))
 
 
 @functools.lru_cache(maxsize=8)
@@ -42,32 +49,38 @@ def _nodes(file: str) -> list[ast.Call | ast.Assign]:
 
 
 def last_name(node: ast.expr) -> str | None:
-    """`target` for both `target` and `self.target`."""
+    """Return the last part of a name: `target` for both `target` and `self.target`."""
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else None
 
 
 def calls(site: Site | None) -> list[ast.Call]:
-    """The calls that start on a line, outermost first."""
+    """Return the calls that start on a line, outermost first."""
     if site is None:
         return []
     return [node for node in _nodes(site.file) if isinstance(node, ast.Call) and node.lineno == site.line]
 
 
+def calls_to(file: str, pattern: str) -> list[Site]:
+    """Return the lines, in order, that call a function or method whose last name matches the whole pattern."""
+    found = (call for call in nodes_of(file, ast.Call) if re.fullmatch(pattern, last_name(call.func) or ""))
+    return sorted({Site(file, call.lineno) for call in found})
+
+
 def arguments(site: Site | None, method: str) -> str:
-    """The text of the arguments of a call of `method` on a line."""
+    """Return the text of the arguments of a call of `method` on a line."""
     matches = (call for call in calls(site) if last_name(call.func) == method)
     return " ".join(ast.unparse(part) for call in matches for part in (*call.args, *call.keywords))
 
 
-def around(site: Site | None, kinds: type[N] | tuple[type[N], ...]) -> N | None:
-    """The innermost statement of these kinds that a line lies in."""
+def around(site: Site | None, kinds: type[S] | tuple[type[S], ...]) -> S | None:
+    """Return the innermost statement of these kinds that contains a line."""
     nodes = (node for node in everything(site.file) if isinstance(node, kinds)) if site is not None else ()
     found = [node for node in nodes if site and node.lineno <= site.line <= (node.end_lineno or 0)]
     return max(found, key=lambda node: node.lineno, default=None)
 
 
 def loop(stack: Sequence[Site]) -> Site | None:
-    """The head of the innermost loop around these calls, or else the first of them."""
+    """Return the head of the innermost loop around these calls, or else the innermost call."""
     for site in stack:
         node = around(site, (ast.For, ast.While))
         if node is not None:
@@ -76,14 +89,14 @@ def loop(stack: Sequence[Site]) -> Site | None:
 
 
 def construction(site: Site | None, kind: str) -> Site | None:
-    """The line on which a statement calls this class, if it does so once. Otherwise `site`."""
+    """Return the line on which the statement at `site` calls the class `kind` if it does so once, or else `site`."""
     node = around(site, ast.stmt)
     found = [n for n in ast.walk(node) if isinstance(n, ast.Call) and last_name(n.func) == kind] if node else []
     return Site(site.file, found[0].lineno) if site is not None and len(found) == 1 else site
 
 
 def assigned(site: Site | None) -> set[str]:
-    """The last names that the statement on a line assigns to."""
+    """Return the last names of the targets that the statement on a line assigns to."""
     if site is None:
         return set()
     assignments = (node for node in _nodes(site.file) if isinstance(node, ast.Assign))
@@ -92,21 +105,21 @@ def assigned(site: Site | None) -> set[str]:
 
 
 def is_called(site: Site | None, method: str) -> bool:
-    """Whether the file calls this method anywhere on what the line assigns."""
+    """Return whether the file calls this method anywhere on the variable that the line assigns."""
     names = assigned(site)
     functions = (node.func for node in _nodes(site.file) if isinstance(node, ast.Call)) if site else ()
     return any(isinstance(f, ast.Attribute) and f.attr == method and last_name(f.value) in names for f in functions)
 
 
 def is_an_alternative(site: Site | None) -> bool:
-    """Whether what the line assigns is one arm of an `a if ... else b`."""
+    """Return whether the variable that the line assigns is one arm of an `a if ... else b`."""
     names = assigned(site)
     values = (node.value for node in _nodes(site.file) if isinstance(node, ast.Assign)) if site else ()
     return any(isinstance(v, ast.IfExp) and names & {last_name(v.body), last_name(v.orelse)} for v in values)
 
 
 def aliases(file: str) -> Iterator[tuple[str, str, Site]]:
-    """Each `a = b` or `a = b.to(...)` in a file, by last names."""
+    """Yield the last names of `a` and `b`, and the line, for each `a = b` or `a = b.to(...)` in a file."""
     for node in _nodes(file):
         if isinstance(node, ast.Assign):
             value = node.value
@@ -120,7 +133,7 @@ def aliases(file: str) -> Iterator[tuple[str, str, Site]]:
 
 
 def freeze(files: Iterable[str], attribute: str, *, calls_too: bool) -> Site | None:
-    """The line that sets this attribute to False, or calls `requires_grad_(False)`, if there is just one."""
+    """Return the line that sets this attribute to False, or calls `requires_grad_(False)`, if there is just one."""
 
     def freezes(node: ast.Call | ast.Assign) -> bool:
         if isinstance(node, ast.Call):
@@ -131,7 +144,7 @@ def freeze(files: Iterable[str], attribute: str, *, calls_too: bool) -> Site | N
 
 
 def rebinding(files: Iterable[str]) -> Site | None:
-    """The line that makes one tensor share another's memory, if there is just one."""
+    """Return the line that makes one tensor share another's memory, if there is just one."""
 
     def rebinds(node: ast.Call | ast.Assign) -> bool:
         if isinstance(node, ast.Call):

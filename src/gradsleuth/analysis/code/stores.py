@@ -1,4 +1,4 @@
-"""Find, in the program's text, the line that puts tensors where a census found them."""
+"""Find in the source code the line that stores tensors where a heap scan found them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from gradsleuth.analysis.code import source
 from gradsleuth.facts.retention import Holder
 from gradsleuth.facts.subjects import Site
 
-MAX_FILES = 6  # Parsed for one holder, those that it names first.
+MAX_FILES = 6  # At most this many files are parsed for one holder, starting with those that the holder names.
 
 _ADDERS = frozenset({"append", "appendleft", "extend", "add", "insert", "setdefault", "update", "put", "push"})
 _DROPS_THE_GRAPH = re.compile(r"\.(item|detach|tolist|numpy)\(|\.data\b|\b(float|int|len)\(")
@@ -24,22 +24,23 @@ class Store:
     site: Site
     value: ast.AST
     adds: bool
-    """It adds an item, and does not bind the name anew."""
+    """Whether the statement adds an item, as opposed to assigning the name a new value."""
 
 
-def names(holder: Holder) -> list[str]:
-    """Innermost first. Where it is the items of a container that pile up, their own fields are left out."""
-    piles = holder.pinned > 2 or (holder.graphs is not None and not holder.graphs.chained and holder.tensors > 2)
-    path = (holder.pattern.rpartition("[*]")[0] if piles else "") or holder.pattern
+def _path_names(holder: Holder) -> list[str]:
+    """Return the names on the holder's path, innermost first, without the fields of items that accumulate."""
+    accumulates = holder.pinned > 2 or (holder.graphs is not None and not holder.graphs.chained and holder.tensors > 2)
+    path = (holder.pattern.rpartition("[*]")[0] if accumulates else "") or holder.pattern
     words = re.findall(r"[A-Za-z_]\w*", path.replace(".keys()", ""))
     return [word for word in reversed(words) if not word.startswith("__")] if holder.scope is not None else []
 
 
 def storing(holder: Holder, files: Iterable[str]) -> Store | None:
-    texts, path = _files(holder, files), names(holder)
-    for depth, name in enumerate(path):
+    """Return the statement that most likely stores the holder's tensors."""
+    paths = _files(holder, files)
+    for depth, name in enumerate(_path_names(holder)):
         wanted = {name, *holder.aliases} if not depth else {name}
-        found = [store for file in texts for store in _stores(file, wanted, by_any_method=depth > 0)]
+        found = [store for file in paths for store in _stores(file, wanted, by_any_method=depth > 0)]
         found = [store for store in found if not _STARTS_AFRESH.search(ast.unparse(store.value))]
         found = [store for store in found if store.adds or not depth]
         if found:
@@ -48,7 +49,7 @@ def storing(holder: Holder, files: Iterable[str]) -> Store | None:
 
 
 def passing(store: Store, holder: Holder, files: Iterable[str]) -> Site | None:
-    """If a function stores what it is given, the line that gives it."""
+    """Return the line that passes the stored value, if the store is in a function that stores its own argument."""
     function = source.around(store.site, ast.FunctionDef)
     if function is None:
         return None
@@ -57,11 +58,11 @@ def passing(store: Store, holder: Holder, files: Iterable[str]) -> Site | None:
     given |= {name for loop in loops if _loaded(loop.iter) & given for name in _loaded(loop.target)}
     if not _loaded(store.value) & given:
         return None
-    owners = set(names(holder))
+    owners = set(_path_names(holder))
     called = owners if function.name in ("__call__", "forward") else {function.name}
     ranked = []
     for file in _files(holder, files):
-        for call in (node for node in source.everything(file) if isinstance(node, ast.Call)):
+        for call in source.nodes_of(file, ast.Call):
             if called & {source.last_name(each) for each in (call.func, *call.args)}:
                 site = Site(file, call.lineno)
                 keeps = not (holder.graphs and call.args and _DROPS_THE_GRAPH.search(ast.unparse(call.args[0])))
@@ -70,22 +71,23 @@ def passing(store: Store, holder: Holder, files: Iterable[str]) -> Site | None:
 
 
 def is_read(holder: Holder, files: Iterable[str]) -> bool:
-    """Whether the program may ever look at anything in this container but its last few items."""
-    wanted, texts = {*names(holder)[:1], *holder.aliases}, list(files)
-    if len(texts) > MAX_FILES or not holder.pattern.rpartition(".")[2].count("["):
+    """Return whether the program may ever read anything in this container except its last few items."""
+    wanted, paths = {*_path_names(holder)[:1], *holder.aliases}, list(files)
+    if len(paths) > MAX_FILES or not holder.pattern.rpartition(".")[2].count("["):
         return True
-    if any(map(source.cell, texts)):
+    if any(map(source.cell, paths)):
         return True  # A cell that has yet to run may read it.
-    bound = (node for file in texts for node in source.everything(file) if isinstance(node, ast.Name | ast.Attribute))
+    bound = (node for file in paths for node in source.everything(file) if isinstance(node, ast.Name | ast.Attribute))
     if not any(isinstance(node.ctx, ast.Store) and source.last_name(node) in wanted for node in bound):
-        return True  # A library made it, and the library's text is not searched.
-    for nodes in map(source.everything, texts):
+        return True  # A library made the container, and the library's source code is not searched.
+    for nodes in map(source.everything, paths):
         subscripts = [node for node in nodes if isinstance(node, ast.Subscript)]
         calls = [(source.last_name(node.func), node) for node in nodes if isinstance(node, ast.Call)]
         tails = {_container(node.value) for node in subscripts if _THE_TAIL.fullmatch(ast.unparse(node.slice))}
         harmless = tails | {_container(node.value) for node in subscripts if isinstance(node.ctx, ast.Store)}
         harmless |= {_container(call) for name, call in calls if name == "append"}
-        if wanted & set(map(source.last_name, tails)):  # A bank whose size is all that is shown is still a bank.
+        # `len()` is harmless only beside a read of the tail. A memory bank may be kept with only its size shown.
+        if wanted & set(map(source.last_name, tails)):
             harmless |= {given for name, call in calls if name == "len" for given in call.args}
         loads = (n for n in nodes if isinstance(n, ast.Name | ast.Attribute) and isinstance(n.ctx, ast.Load))
         if not nodes or any(source.last_name(node) in wanted and node not in harmless for node in loads):
@@ -128,7 +130,7 @@ def _targets(targets: Iterable[ast.expr]) -> Iterator[ast.expr]:
 
 
 def _container(node: ast.expr) -> ast.expr:
-    """`log` for `log["loss"]`, `log.setdefault("loss", [])` and `log.data`."""
+    """Return the container behind an expression: `log` for `log["loss"]`, `log.setdefault(...)` or `log.data`."""
     while True:
         if isinstance(node, ast.Subscript) or (isinstance(node, ast.Attribute) and node.attr == "data"):
             node = node.value
@@ -143,6 +145,7 @@ def _loaded(tree: ast.AST) -> set[str]:
 
 
 def _likelihood(store: Store, holder: Holder) -> tuple[object, ...]:
+    """Return a sort key that is higher for a statement that is more likely to have filled the holder."""
     graphs, text = holder.graphs, source.line(store.site)
     keys = re.findall(r"\['([^']+)'\]", holder.example)
     function = source.around(store.site, ast.FunctionDef)
@@ -159,7 +162,7 @@ def _likelihood(store: Store, holder: Holder) -> tuple[object, ...]:
 
 
 def _closeness(site: Site, holder: Holder) -> float:
-    """A tensor is stored soon after the line that makes it."""
+    """Return a score that is higher the sooner `site` follows the line that makes the tensor."""
     start = holder.made_at or holder.scope
     if start is None or start.file != site.file:
         return 0.0
