@@ -1,4 +1,4 @@
-"""Faults in the data, and for each rule the correct programs that come nearest."""
+"""Each data rule locates its faults, and is silent on the correct programs that most resemble them."""
 
 import pytest
 from programs import LOOP, assert_found, assert_silent
@@ -67,7 +67,7 @@ FAULTS = {
         "reseeded",
         "for x, y in batches:\n    numpy.random.seed(1)  # here\n    train_on(x + numpy.random.rand(), y)",
     ),
-    "a generator made anew": (
+    "a new generator in each step": (
         "reseeded",
         "for x, y in batches:\n    generator = torch.Generator().manual_seed(3)\n"
         "    noise = torch.randn(16, 8, generator=generator)  # here\n    train_on(x + noise, y)",
@@ -84,7 +84,7 @@ FAULTS = {
         + "def seed(worker):  # here\n    random.seed(0)\n"
         + "for x, y in DataLoader(Augmented(), 64, num_workers=2, worker_init_fn=seed):\n    train_on(x, y)",
     ),
-    "a loader that does not shuffle": (
+    "a dataloader that does not shuffle": (
         "sorted-by-class",
         "loader = DataLoader(Subset(dataset, labels.argsort().tolist()), 16)  # here\n" + EPOCHS,
     ),
@@ -99,7 +99,7 @@ FAULTS = {
         "changed-in-place",
         AUGMENTED.format("", "x += 0.1 * torch.randn(8)  # here") + "loader = DataLoader(Augmented(), 64)\n" + EPOCHS,
     ),
-    "the same through NumPy": (
+    "a dataset's own rows scaled through NumPy": (
         "changed-in-place",
         AUGMENTED.format("self.array = inputs.numpy().copy()", "x = self.array[index]\n        x *= 0.9  # here")
         + "loader = DataLoader(Augmented(), 64)\n"
@@ -125,7 +125,7 @@ FAULTS = {
         "for x, y in DataLoader(dataset, 16, shuffle=True, collate_fn=collate):  # here\n    optimizer.zero_grad()\n"
         "    nn.functional.mse_loss(model(x), y).backward()\n    optimizer.step()",
     ),
-    "two loaders": (
+    "two dataloaders": (
         "uninformative-labels",
         "first = DataLoader(inputs, 16, shuffle=True)  # here\nsecond = DataLoader(labels, 16, shuffle=True)\n"
         "for epoch in range(2):\n    for x, y in zip(first, second):\n        train_on(x, y)",
@@ -134,7 +134,7 @@ FAULTS = {
 
 CORRECT = {
     "repeated-batch: the whole set on each step": "for step in range(30):\n    train_on(inputs[:100], labels[:100])",
-    "repeated-batch: a loader with one batch": "for step in range(30):\n    for x, y in DataLoader(dataset, 640):\n"
+    "repeated-batch: a dataloader with one batch": "for step in range(30):\n    for x, y in DataLoader(dataset, 640):\n"
     "        train_on(x, y)",
     "repeated-batch: a fresh shuffle for each step": "loader = DataLoader(dataset, 16, shuffle=True)\n"
     "for step in range(30):\n    train_on(*next(iter(loader)))",

@@ -1,4 +1,4 @@
-"""Train and eval mode, checkpoints, dead layers and stalls."""
+"""Tests of the rules for train and eval mode, checkpoints, dead layers and a stalled loss."""
 
 import pytest
 from programs import LOOP, assert_found, assert_silent, watched
@@ -105,11 +105,11 @@ def test_a_stall_says_what_can_be_measured():
     (note,) = watched(code).findings
     assert (note.rule, note.severity) == ("model/stalled", "note")
     assert note.evidence["loss"] == pytest.approx(note.evidence["baseline"], rel=0.1)
-    for words in ("class prior", "all but constant", "update-to-weight ratio: model.0.weight", "ruled out"):
+    for words in ("class prior", "almost constant", "update-to-weight ratio: model.0.weight", "ruled out"):
         assert words in " ".join(note.details)
 
 
-def test_a_stall_gives_way_to_its_cause():
+def test_a_stall_is_not_reported_beside_its_cause():
     run = watched("for x, y in batches * 2:\n    optimizer.zero_grad()\n    loss_fn(model(x), y).backward()")
     assert [finding.rule for finding in run.findings] == ["loop/missing-step"]
 
@@ -127,7 +127,7 @@ def test_a_discriminator_at_chance_has_not_stalled():
     assert not watched(code).findings
 
 
-def test_a_stall_that_ends_after_the_followed_steps_is_taken_back():
+def test_a_stall_that_ends_after_the_traced_steps_is_withdrawn():
     code = """
     for step, (x, y) in enumerate(batches * 25):
         optimizer.param_groups[0]["lr"] = 1e-6 if step < 700 else 0.1

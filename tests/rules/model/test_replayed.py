@@ -1,4 +1,4 @@
-"""The rules that replay a step: samples that mix, and a future that leaks."""
+"""Tests of the two rules that replay a forward pass: model/samples-mix and model/future-leak."""
 
 import pytest
 from programs import assert_found, assert_silent, watched

@@ -1,4 +1,4 @@
-"""A NaN's birthplace is named on a taped step and on a late one, and deliberate ones are left alone."""
+"""The origin of a NaN is found on a deep step and on a late step with no tape. Deliberate NaNs are not reported."""
 
 import textwrap
 
@@ -11,7 +11,7 @@ TAPED, LATE = 2, 100
 
 
 def training(body, when=LATE, after="optimizer.step()", setup=""):
-    """A loop in which `body` computes `loss`. `bad` is true on one step."""
+    """Return a training loop in which `body` computes `loss`, and `bad` is true only on step `when`."""
     lines = [textwrap.dedent(body).strip(), "optimizer.zero_grad()", "loss.backward()", textwrap.dedent(after).strip()]
     head = f"F = nn.functional\n{setup}\nfor step, (x, y) in enumerate(batches * 3, 1):\n    bad = step == {when}\n"
     return head + textwrap.indent("\n".join(lines), "    ")
@@ -112,7 +112,7 @@ def test_weights_that_were_never_finite():
     assert "before any update" in assert_found(code, "numerics/born-in-forward").message
 
 
-def test_a_program_that_raises_at_the_sight_of_it():
+def test_a_program_that_raises_on_a_non_finite_loss():
     with pytest.raises(AssertionError), gradsleuth.watch(quiet=True) as run:
         execute(training(FORWARD["log"] + "    assert loss.isfinite()"))
     (finding,) = alarms(run)
@@ -140,7 +140,7 @@ CORRECT = {
         out = model(x)
         loss = torch.where(out > 0, torch.where(out > 0, out, 1.0).sqrt(), -out).mean()
     """,
-    "born-in-backward: a NaN that a ReLU's slope removes": "loss = (model(x).relu().sqrt() - 1).square().mean()",
+    "born-in-backward: a NaN that ReLU's backward removes": "loss = (model(x).relu().sqrt() - 1).square().mean()",
     "in-the-data: missing targets selected away first": """
         target = torch.where(x[:, :3] > 1, torch.nan, x[:, :3])
         known = ~target.isnan()

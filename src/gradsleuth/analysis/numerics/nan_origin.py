@@ -1,20 +1,24 @@
-"""Find a birthplace on a step that had no tape: from what its graph saved, with lines from an earlier tape."""
+"""Find the origin of a NaN or an infinity on a step that has no tape.
+
+The search reads the tensors that the step's graph saved. Lines come from the template, which is an earlier tape.
+"""
 
 from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.analysis.numerics import tape_origin
-from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OperandSummary, OriginKind, is_bad
+from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OperandSummary, OriginKind, is_non_finite
 from gradsleuth.facts.numerics import NodeRecord, SavedTensor
-from gradsleuth.facts.tape import Extent, Operator, Phase
+from gradsleuth.facts.subjects import Site
+from gradsleuth.facts.tape import Extent, Node, Operator, Phase
 
 SMALLEST_HALF = 6e-8  # A smaller epsilon is zero in float16.
-LONGEST_COMPARISON = 4000  # Nodes. Lining up two graphs that differ takes the square of this.
+MAX_MATCHED_NODES = 4000  # Matching two graphs that differ takes time in proportion to the square of this.
 
 _CAN_FAIL = ("Div", "Softmax", "SafeSoftmax", "LogSoftmax", "Std", "Var", "Xlogy", "CtcLoss", "Prod", "ScaledDot")
 _MASKS = ("MaskedFill", "Where", "Add", "IndexPut", "CopySlices")
@@ -23,8 +27,8 @@ _SINGULAR = ("std", "var", "div", "log", "log2", "log10", "log1p", "sqrt", "rsqr
 
 class OriginSearch:
     def __init__(self, node_records: list[NodeRecord], template: Flow | None, step: int) -> None:
-        self._remains, self._template, self._step = node_records, template, step
-        self._twins = _line_up(node_records, template)
+        self._nodes, self._template, self._step = node_records, template, step
+        self._counterparts = _match_nodes(node_records, template)
         self._results = [each.result for each in node_records]
         for each in node_records:
             for saved in each.saved:
@@ -32,141 +36,149 @@ class OriginSearch:
                     self._results[saved.maker] = saved.extent
 
     def forward(self, current: int = 0) -> NonFiniteOrigin:
-        noticed = None
+        """Follow a non-finite value back from the node at `current`, and return its origin."""
+        became_nan = None
         while True:
             unknown, bad = self._behind(current)
             nans = [index for index in bad if self._has_nan(index)]
-            entry = next(self._entries([current, *unknown]), None)
+            entry = next(self._non_finite_data([current, *unknown]), None)
             if entry is not None and not (nans and not _is_nan(entry[1].extent)):
                 return self._from_outside(*entry)
             if not bad:
                 break
             if not nans and self._has_nan(current):
-                noticed = current
+                became_nan = current
             current = (nans or bad)[0]
-        return self._blame(current, unknown, noticed)
+        return self._origin_near(current, unknown, became_nan)
 
     def backward(self, index: int) -> NonFiniteOrigin:
-        if "Softmax" in self._remains[index].name and self._has_nan(index):
+        """Return the origin for a gradient that stopped being finite in the node at `index`."""
+        if "Softmax" in self._nodes[index].name and self._has_nan(index):
             return self.forward(index)
-        birth = self._at(OriginKind.BACKWARD, index)
-        template, twin = self._template, self._twins.get(index)
-        if template is not None and twin is not None:
-            call = template.tape.nodes[twin].call
+        origin = self._from_node(OriginKind.BACKWARD, index)
+        template, counterpart = self._template, self._counterparts.get(index)
+        if template is not None and counterpart is not None:
+            call = template.tape.nodes[counterpart].call
             if call is not None and call.backward_at is not None:
-                birth.site, birth.related = call.returns_at, [(call.site, "it is applied here")]
-            tape_origin.note_selection(birth, template.tape.nodes, twin)
-        return self._with_makers(birth, index)
+                origin.site, origin.related = call.returns_at, [(call.site, "the custom Function is applied here")]
+            tape_origin.note_selection(origin, template.tape.nodes, counterpart)
+        return self._with_inputs(origin, index)
 
-    def _blame(self, current: int, unknown: list[int], noticed: int | None) -> NonFiniteOrigin:
-        node = self._remains[current]
+    def _origin_near(self, current: int, unknown: list[int], became_nan: int | None) -> NonFiniteOrigin:
+        """Return the likeliest origin among the node at `current` and the nodes with unknown results behind it."""
+        node = self._nodes[current]
         if node.parameter is not None:
-            return NonFiniteOrigin(
-                OriginKind.WEIGHTS, self._step, site=node.parameter.made_at, parameter=node.parameter
-            )
+            return tape_origin.from_weight(self._step, node.parameter)
         region = [current, *unknown]
-        if noticed is not None and node.name.startswith(_MASKS):
-            region, noticed = [noticed, *region], None
-        empty = [index for index in region if self._remains[index].empty]
-        able = [index for index in region if self._remains[index].name.startswith(_CAN_FAIL) and self._divides(index)]
-        if not (empty or able or (node.result is not None and current)):
-            for index in region:  # An operand that was not saved, such as the target in `prediction - target`.
+        if became_nan is not None and node.name.startswith(_MASKS):
+            region, became_nan = [became_nan, *region], None
+        empty = [index for index in region if self._nodes[index].empty]
+        suspects = [index for index in region if self._may_fail(index)]
+        if not (empty or suspects or (node.result is not None and current)):
+            for index in region:  # The cause may be an unsaved operand, such as the target in `prediction - target`.
                 operator = self._operator(index)
                 if operator is not None and operator.name in ("sub", "add") and len(operator.inputs) == 2:
                     data = [value for value in operator.inputs if not value.requires_grad]
                     if data:
                         return self._from_outside(index, SavedTensor("", None, data[0].shape, data[0].dtype, None))
-        culprit = (empty or able or [current])[0]
-        birth = self._at(OriginKind.FORWARD, culprit)
-        birth.inferred = self._results[culprit] is None and not empty
-        mask = next((i for i in region if self._remains[i].name.startswith(_MASKS)), None)
-        if "Softmax" in self._remains[culprit].name and mask is not None and noticed is None:
-            birth.masked, birth.related = True, [(self._at(OriginKind.FORWARD, mask).site, "the -inf is put in here")]
-        if noticed is not None:
-            birth.related.append((self._at(OriginKind.FORWARD, noticed).site, "the infinity becomes a NaN here"))
-        return self._with_makers(birth, culprit)
+        culprit = (empty or suspects or [current])[0]
+        origin = self._from_node(OriginKind.FORWARD, culprit)
+        origin.inferred = self._results[culprit] is None and not empty
+        mask = next((i for i in region if self._nodes[i].name.startswith(_MASKS)), None)
+        if "Softmax" in self._nodes[culprit].name and mask is not None and became_nan is None:
+            origin.masked, origin.related = True, [(self._site(mask), "the -inf is put in here")]
+        if became_nan is not None:
+            origin.related.append((self._site(became_nan), "the infinity becomes a NaN here"))
+        return self._with_inputs(origin, culprit)
 
-    def _divides(self, index: int) -> bool:
-        """False for a division whose divisor was saved and is harmless."""
-        node = self._remains[index]
-        return not node.name.startswith("Div") or node.result is not None or not node.saved
+    def _may_fail(self, index: int) -> bool:
+        """Return whether the node's operator can fail. A division cannot if its divisor was saved and is harmless."""
+        node = self._nodes[index]
+        harmless = node.name.startswith("Div") and node.result is None and node.saved
+        return node.name.startswith(_CAN_FAIL) and not harmless
 
     def _behind(self, start: int) -> tuple[list[int], list[int]]:
-        """The nodes whose results are not known, and those beyond them that are known to be bad."""
+        """Return the nodes behind `start` whose results are unknown, and the non-finite nodes just behind those."""
         unknown, bad, seen = [start], [], {start}
         for index in unknown:
-            for edge in self._remains[index].edges:
+            for edge in self._nodes[index].edges:
                 if edge is not None and edge not in seen:
                     seen.add(edge)
                     if self._results[edge] is None:
                         unknown.append(edge)
-                    elif is_bad(self._results[edge]):
+                    elif is_non_finite(self._results[edge]):
                         bad.append(edge)
         return unknown[1:], bad
 
-    def _entries(self, indices: list[int]) -> Iterator[tuple[int, SavedTensor]]:
+    def _non_finite_data(self, indices: list[int]) -> Iterator[tuple[int, SavedTensor]]:
         for index in indices:
-            for saved in self._remains[index].saved:
-                if saved.maker is None and is_bad(saved.extent) and "mask" not in saved.name:
+            for saved in self._nodes[index].saved:
+                if saved.maker is None and is_non_finite(saved.extent) and "mask" not in saved.name:
                     yield index, saved
 
     def _from_outside(self, index: int, saved: SavedTensor) -> NonFiniteOrigin:
-        """It was born where no graph is built. The earlier tape says what is computed there."""
+        """Return the origin of a value that was computed outside the graph. The template shows what ran there."""
         template, reader = self._template, self._operator(index)
         operand = OperandSummary(saved.shape, saved.dtype, saved.extent, saved.flaws)
         if template is None or reader is None:
-            return NonFiniteOrigin(OriginKind.DATA, self._step, _name(self._remains[index]), operands=[operand])
+            return NonFiniteOrigin(OriginKind.DATA, self._step, _operator_name(self._nodes[index]), operands=[operand])
         data = [value for value in reader.inputs if not value.requires_grad and paths.is_float(value)]
         behind = template.behind(producer for value in data for producer in template.producers(value))
-        able = [o for i in sorted(behind, reverse=True) if _can_fail(template, o := template.operators[i])]
-        spreads = [o for o in able if o.name in ("std", "var")] if saved.shape[:1] == (1,) else []
-        able = spreads or [o for o in able if o.name not in ("std", "var")]
-        if not able:
+        suspects = [o for i in sorted(behind, reverse=True) if _can_fail(template, o := template.operators[i])]
+        spreads = [o for o in suspects if o.name in ("std", "var")] if saved.shape[:1] == (1,) else []
+        suspects = spreads or [o for o in suspects if o.name not in ("std", "var")]
+        if not suspects:
             return tape_origin.from_data(template, self._step, reader, operand)
-        birth = NonFiniteOrigin(
-            OriginKind.FORWARD, self._step, able[0].name, able[0].site, able[0].module, [operand], inferred=True
-        )
-        birth.related = [(o.site, f"{o.name} is also on its way") for o in able[1:2]]
-        birth.related.append((reader.site, "it is first seen here"))
-        return birth
+        last = suspects[0]
+        origin = NonFiniteOrigin(OriginKind.FORWARD, self._step, last.name, last.site, last.module, [operand])
+        origin.inferred = True
+        origin.related = [(o.site, f"{o.name} could also be the cause") for o in suspects[1:2]]
+        origin.related.append((reader.site, "the non-finite value is first seen here"))
+        return origin
 
     def _has_nan(self, index: int) -> bool:
         return _is_nan(self._results[index])
 
     def _operator(self, index: int) -> Operator | None:
-        template, twin = self._template, self._twins.get(index)
-        return None if template is None or twin is None else tape_origin.creator_of(template, template.tape.nodes[twin])
+        if self._template is None or index not in self._counterparts:
+            return None
+        return tape_origin.creator_of(self._template, self._template.tape.nodes[self._counterparts[index]])
 
-    def _at(self, kind: OriginKind, index: int) -> NonFiniteOrigin:
-        node, operator = self._remains[index], self._operator(index)
+    def _site(self, index: int) -> Site | None:
+        operator = self._operator(index)
+        return operator.site if operator is not None else None
+
+    def _from_node(self, kind: OriginKind, index: int) -> NonFiniteOrigin:
+        node, operator = self._nodes[index], self._operator(index)
         saved = sorted(node.saved, key=lambda each: each.name != "self")
         operands = [OperandSummary(each.shape, each.dtype, each.extent) for each in saved[:2] if each.dtype != "bool"]
         if node.empty:
             operands = [OperandSummary((0,), "", None)]
-        birth = NonFiniteOrigin(kind, self._step, _name(node), operands=operands, result=self._results[index])
+        origin = NonFiniteOrigin(kind, self._step, _operator_name(node), operands=operands, result=self._results[index])
         if operator is not None:
-            birth.site, birth.module = operator.site, operator.module
-        return birth
+            origin.site, origin.module = operator.site, operator.module
+        return origin
 
-    def _with_makers(self, birth: NonFiniteOrigin, index: int) -> NonFiniteOrigin:
+    def _with_inputs(self, origin: NonFiniteOrigin, index: int) -> NonFiniteOrigin:
         operator = self._operator(index)
         if operator is not None and self._template is not None:
-            birth.related += tape_origin.makers(self._template, operator)
-        return birth
+            origin.related += tape_origin.input_sites(self._template, operator)
+        return origin
 
 
 def _is_nan(extent: Extent | None) -> bool:
     return extent is not None and extent.has_nan
 
 
-def _name(node: NodeRecord) -> str:
+def _operator_name(node: NodeRecord) -> str:
+    if not node.name[-1].isdigit():
+        return node.name.removesuffix("Backward")
     words = re.findall(r"[A-Z][a-z0-9]*", re.sub(r"Backward\d*$", "", node.name))
-    return (
-        "_".join(words).lower().replace("1_p", "1p") if node.name[-1].isdigit() else node.name.removesuffix("Backward")
-    )
+    return "_".join(words).lower().replace("1_p", "1p")
 
 
 def _can_fail(flow: Flow, operator: Operator) -> bool:
+    """Return whether the operator has a singular point, and neither an epsilon nor a clamp keeps its input from it."""
     name = operator.name.rstrip("_")
     if name not in _SINGULAR or (name == "div" and len(operator.inputs) < 2):
         return False
@@ -179,8 +191,8 @@ def _can_fail(flow: Flow, operator: Operator) -> bool:
     return not (shifted or (source is not None and source.name.startswith("clamp")))
 
 
-def _line_up(node_records: list[NodeRecord], template: Flow | None) -> dict[int, int]:
-    """Each node's twin on the earlier tape."""
+def _match_nodes(node_records: list[NodeRecord], template: Flow | None) -> dict[int, int]:
+    """Map the index of each node record to the index of its counterpart on the template."""
     if template is None:
         return {}
     nodes = template.tape.nodes
@@ -188,36 +200,37 @@ def _line_up(node_records: list[NodeRecord], template: Flow | None) -> dict[int,
     own, other = ([each.name.rstrip("0123456789") for each in group] for group in (node_records, nodes))
     if own == other[: len(own)]:
         return {index: index for index in range(len(own))}
-    ours = sorted(
-        (i for i, each in enumerate(node_records) if each.parameter is None), key=lambda i: node_records[i].sequence
-    )
-    theirs = sorted((i for i, node in enumerate(nodes) if node.parameter is None), key=lambda i: nodes[i].sequence)
-    ours, theirs = ours[-LONGEST_COMPARISON:], theirs[-LONGEST_COMPARISON:]
+    ours, theirs = _latest_in_order(node_records), _latest_in_order(nodes)
     matcher = difflib.SequenceMatcher(None, [own[i] for i in ours], [other[i] for i in theirs], autojunk=False)
-    twins = {ours[a + k]: theirs[b + k] for a, b, size in matcher.get_matching_blocks() for k in range(size)}
+    matched = {ours[a + k]: theirs[b + k] for a, b, size in matcher.get_matching_blocks() for k in range(size)}
     # A loop that ran longer than on the tape repeats the same lines.
     places: dict[str, set[object]] = {}
     for index in theirs:
         places.setdefault(other[index], set()).add(nodes[index].site)
     single = {other[index]: index for index in theirs if len(places[other[index]]) == 1}
-    return {index: single[own[index]] for index in ours if own[index] in single} | twins
+    return {index: single[own[index]] for index in ours if own[index] in single} | matched
+
+
+def _latest_in_order(nodes: Sequence[NodeRecord | Node]) -> list[int]:
+    indices = (index for index, node in enumerate(nodes) if node.parameter is None)
+    return sorted(indices, key=lambda index: nodes[index].sequence)[-MAX_MATCHED_NODES:]
 
 
 def suspect_update(template: Flow | None, step: int) -> NonFiniteOrigin | None:
-    """The one operator of an update written by hand that can fail on finite gradients."""
+    """Return the inferred origin in a hand-written update, if just one of its lines can fail on finite gradients."""
     if template is None:
         return None
     end = min((call.operators.start for call in template.tape.model_calls), default=0)
     updating = [o for o in template.operators[:end] if not o.grad_enabled and o.within is None]
     by_hand = len({o.site for o in updating if o.phase is Phase.OPTIMIZER}) != 1
-    found = {o.site: o for o in updating if o.name.rstrip("_") in ("div", "rsqrt") and _unguarded(template, o)}
+    found = {o.site: o for o in updating if o.name.rstrip("_") in ("div", "rsqrt") and _has_no_epsilon(template, o)}
     if not by_hand or len(found) != 1:
         return None
     ((site, operator),) = found.items()
     return NonFiniteOrigin(OriginKind.OPTIMIZER, step, operator.name, site, inferred=True)
 
 
-def _unguarded(template: Flow, operator: Operator) -> bool:
+def _has_no_epsilon(template: Flow, operator: Operator) -> bool:
     source = operator.inputs[-1].source
     maker = template.operators[source].name if source is not None else ""
     return (operator.name == "rsqrt" or len(operator.inputs) > 1) and not maker.startswith(("add", "clamp", "max"))

@@ -1,1 +1,1 @@
-"""The batches are not what was meant."""
+"""Rules for faults in the data: how it is batched, shuffled, split, scaled and labelled."""

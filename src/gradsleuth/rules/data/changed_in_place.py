@@ -1,8 +1,8 @@
 """Preparing a batch changes the dataset itself.
 
-A slice of a tensor or an array is a view, so `+=`, `/=` or an assignment to it writes through. Noise piles up, and a
-normalisation is applied once more in every epoch. Copies, buffers that are refilled, and values that the model learns
-are left alone.
+A slice of a tensor or an array is a view, so `+=`, `/=` or an assignment to the slice also changes the dataset. Noise
+then accumulates, and a normalisation is applied once more in every epoch. The rule does not report copies, buffers that
+are refilled, or values that the model learns.
 
 Bad:
 
@@ -37,10 +37,10 @@ from gradsleuth.facts.tape import Operator, Value
 from gradsleuth.rules.base import Rule
 from gradsleuth.rules.framework_locations import FrameworkSetting
 
-TAPES = 3
-PASSES = 1.5  # Over the data, after which samples have come round again.
-MAX_WRITES = 16
-PARTS = 2  # The dataset holds at least this many batches.
+MIN_TAPES = 3  # The same write must be seen on this many tapes.
+MIN_EPOCHS = 1.5  # After this many passes over the data, samples have been used a second time.
+MAX_WRITES = 16  # The rule tracks the writes of at most this many lines.
+MIN_BATCHES = 2  # A storage that holds at least this many batches is taken to be the dataset.
 
 _COMPOUNDING = frozenset({"add_", "sub_", "mul_", "div_", "neg_", "pow_", "log_", "log1p_", "sqrt_"})
 _OVERWRITING = frozenset({"masked_fill_", "index_put_", "scatter_"})
@@ -49,8 +49,7 @@ _OVERWRITING = frozenset({"masked_fill_", "index_put_", "scatter_"})
 @dataclass
 class _Write:
     operator: Operator
-    steps: float
-    """That one pass over the dataset takes."""
+    steps_per_epoch: float
     tapes: int = 0
 
 
@@ -59,53 +58,54 @@ class DatasetChangedInPlace(Rule):
     requires = (Component.LOADERS,)
     framework_settings = (FrameworkSetting.TRAINING_DATA,)
     explains = ("data/input-scale", "loss/empty-mask")
-    needs_tapes = TAPES
+    needs_tapes = MIN_TAPES
 
     def start(self) -> None:
         self._writes: dict[Site | None, _Write] = {}
         self._changes: WeakKeyDictionary[Loader, int] = WeakKeyDictionary()
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
+    def on_flow(self, flow: Flow) -> None:
         write = _first_write(flow)
         if write is not None and len(self._writes) < MAX_WRITES:
             site = write.operator.site
             write = self._writes.setdefault(site, write)
             write.tapes += 1
-            if write.tapes >= TAPES and flow.tape.step >= PASSES * write.steps and not self._reported:
-                message = f"{write.operator.name} writes into the dataset, which the batch is a view of"
+            if write.tapes >= MIN_TAPES and flow.tape.step >= MIN_EPOCHS * write.steps_per_epoch and not self._reported:
+                message = f"{write.operator.name} writes into the dataset, because the batch is a view of it"
                 self._report(site, message, [], f"written to again on step {flow.tape.step}, in a later epoch")
 
     @on(Backward)
-    def passed(self, fact: Backward) -> None:
-        """A write that the second epoch does not repeat has filled a cache."""
-        if any(fact.step == math.ceil(PASSES * write.steps) for write in self._writes.values()):
+    def on_backward(self, fact: Backward) -> None:
+        """Request a tape in the second epoch. A write that is not repeated there has only filled a cache."""
+        if any(fact.step == math.ceil(MIN_EPOCHS * write.steps_per_epoch) for write in self._writes.values()):
             self.send(MeasureMore(deep=True))
 
     @on(DatasetChanged)
-    def changed(self, fact: DatasetChanged) -> None:
-        """Once could be a cache that fills."""
+    def on_dataset_changed(self, fact: DatasetChanged) -> None:
+        """Report the second change to a dataset. A single change could be a cache that is being filled."""
         loader = fact.loader
         self._changes[loader] = self._changes.get(loader, 0) + 1
         if self._changes[loader] == 2 and not self._reported and not hints.stores_in_self(loader.fetches_at):
             site = next(iter(self._writes), None) or hints.in_place_statement(loader.fetches_at) or loader.fetches_at
-            related = [(loader.fetches_at, "samples are fetched here"), (loader.built_at, "the loader is built here")]
+            related = [(loader.fetches_at, "samples are fetched here"), (loader.built_at, "batches are made here")]
             message = f"fetching a batch changes {loader.dataset}.{fact.attribute}"
             self._report(site or loader.built_at, message, related, "changed in two epochs")
 
     def _report(self, site: Site | None, message: str, related: list[tuple[Site | None, str]], how: str) -> None:
         self.report(
             Severity.WARNING,
-            f"{message}, so the change piles up from epoch to epoch",
+            f"{message}, so the change accumulates from epoch to epoch",
             at=site,
             fix="work on a copy: write x = x + ..., or call clone() or copy() first",
             related=related,
-            details=[f"the array that is written to outlives the step, and is {how}"],
+            details=[f"the array outlives the step, and was {how}"],
             evidence={"step": self.run.step},
         )
 
 
 def _first_write(flow: Flow) -> _Write | None:
+    """Return the first operator on the tape that changes the dataset in place, through a view of the batch."""
     call = next(iter(paths.training_calls(flow)), None)
     if call is None or not call.inputs:
         return None
@@ -119,13 +119,14 @@ def _first_write(flow: Flow) -> _Write | None:
         # A simulation advances its whole state, and then draws a batch from it.
         if paths.size(written) <= paths.size(batch) and _compounds(flow, operator):
             batches = _batches_held(flow, written, batch)
-            if batches >= PARTS or (flow.tape.storages[written.storage or 0].lasting and operator.index not in before):
+            lasting = flow.tape.storages[written.storage or 0].lasting
+            if batches >= MIN_BATCHES or (lasting and operator.index not in before):
                 return _Write(operator, batches)
     return None
 
 
 def _compounds(flow: Flow, operator: Operator) -> bool:
-    """It changes stored data by an amount that owes nothing to the model, and doing so twice is not doing so once."""
+    """Return whether the operator changes stored data independently of the model, and further on each repeat."""
     if not operator.inputs or flow.depends.get(operator.index) or operator.inputs[0].parameter is not None:
         return False
     storage = operator.inputs[0].storage
@@ -140,5 +141,6 @@ def _compounds(flow: Flow, operator: Operator) -> bool:
 
 
 def _batches_held(flow: Flow, written: Value, batch: Value) -> float:
+    """Return how many batches fit in the storage that was written to."""
     width = int("".join(filter(str.isdigit, written.dtype)) or 8) // 8
     return flow.tape.storages[written.storage or 0].size / max(width * paths.size(batch), 1)

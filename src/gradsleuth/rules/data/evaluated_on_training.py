@@ -1,8 +1,9 @@
-"""Samples that the model is scored on are samples that it was trained on.
+"""The model is evaluated on samples that it was trained on.
 
-The splits overlap, because they were drawn from different shuffles, after oversampling, or anew each epoch. The score
-then measures memory. Scoring the training set itself, or the whole dataset, is left alone unless its name says that it
-is held out, and so are inputs simple enough to recur by chance.
+The splits overlap, because they were drawn from different shuffles, after oversampling, or anew in each epoch. The
+score then measures what the model has memorised. The rule does not report a score on the training set itself or on the
+whole dataset, unless the variable's name says that the data is held out. It also ignores inputs that are simple enough
+to recur by chance.
 
 Bad:
 
@@ -40,35 +41,40 @@ from gradsleuth.facts.tape import Evaluation
 from gradsleuth.rules.base import Rule
 from gradsleuth.rules.framework_locations import FrameworkSetting
 
-MAX_SAMPLES = 100_000  # Remembered for one model: some megabytes.
-MIN_SHARED = 8
-LEAST_SHARE = 0.05  # Real datasets hold a few duplicates.
-WHOLE = 0.9  # Of a set. `drop_last` leaves a few samples of the training set unseen.
-CHANCE_REPEATS = 0.002  # The share of a batch's rows that repeat within it, above which tokens recur by chance.
-CHANCE_TWINS = 0.2  # The same for real numbers, which repeat where a class has been oversampled.
-CLOSING_SAMPLES = 100  # In a row that were all seen before, after which the training set is known.
+MAX_SAMPLES = 100_000  # The rule remembers this many samples of one model, which takes some megabytes.
+MIN_SHARED = 8  # At least this many evaluated samples must have been trained on.
+MIN_SHARED_FRACTION = 0.05  # A smaller overlap is ignored, because real datasets hold a few duplicates.
+WHOLE_SET = 0.9  # This fraction counts as a whole set, because `drop_last` leaves a few training samples unseen.
+MAX_TOKEN_REPEATS = 0.002  # If a larger fraction of rows repeats within a batch, tokens recur by chance.
+MAX_FLOAT_REPEATS = 0.2  # Rows of real numbers get a higher limit, because they repeat when a class is oversampled.
+KNOWN_SAMPLES = 100  # Once this many samples in a row have been seen before, the whole training set is known.
 
 
 @dataclass
 class _Trained:
+    """The samples that one model has been trained on, as digests of their rows."""
+
     rows: set[int] = field(default_factory=set)
     labelled: bool = False
-    """With one label each. Pretraining on all inputs, without their labels, is no leak."""
+    """Whether each sample had one label. Pretraining on all inputs, without their labels, is not a leak."""
     total: int = 0
-    twins: int = 0
-    """Rows that had a double in their own batch."""
+    duplicates: int = 0
+    """The number of rows that repeated another row of their own batch."""
     known_in_a_row: int = 0
     reloaded: bool = False
-    """If training goes on from here, it may be another fold's."""
+    """Whether the weights were loaded or reset. Any further training may belong to another fold."""
     latest: int | None = None
+    """The digest of the latest training batch."""
 
 
 @dataclass
 class _Scoring:
+    """The samples that one call site has evaluated since the last training step."""
+
     batch: Batch
     rows: set[int] = field(default_factory=set)
     mixed: bool = False
-    """Some batch held both trained and other samples."""
+    """Whether some batch held both trained and untrained samples."""
 
 
 class EvaluatedOnTraining(Rule):
@@ -83,10 +89,11 @@ class EvaluatedOnTraining(Rule):
         self._trained: WeakKeyDictionary[Model, _Trained] = WeakKeyDictionary()
         self._scorings: dict[object, _Scoring] = {}
         self._scored: dict[object, bool] = {}
+        """For each call stack whose evaluation was taped, whether the output was compared with labels."""
 
     @on(OptimizerBuilt, WeightsLoaded)
-    def new_run(self, fact: OptimizerBuilt | WeightsLoaded) -> None:
-        """The next fold may start from fresh weights."""
+    def on_optimizer_built_or_weights_loaded(self, fact: OptimizerBuilt | WeightsLoaded) -> None:
+        """Note which models may start the next fold from fresh weights."""
         self._judge_all()
         given = set(fact.optimizer.parameters if isinstance(fact, OptimizerBuilt) else fact.parameters)
         for model, trained in self._trained.items():
@@ -94,17 +101,14 @@ class EvaluatedOnTraining(Rule):
                 trained.reloaded |= isinstance(fact, WeightsLoaded) or hints.resets_weights(fact.optimizer.built_at)
 
     @on(TrainingBatch)
-    def learnt(self, training_batch: TrainingBatch) -> None:
+    def on_training_batch(self, training_batch: TrainingBatch) -> None:
         self._judge_all()
         loss_targets, calls = training_batch.loss_targets, Counter(batch.model for batch in training_batch.batches)
-        for batch in training_batch.batches if loss_targets is not None else ():
-            # Only samples that meet targets of their own: not a second, unlabelled batch, nor a graph under a mask.
-            if (
-                loss_targets is None
-                or not batch.rows
-                or calls[batch.model] > 1
-                or loss_targets.targets % len(batch.rows)
-            ):
+        if loss_targets is None:
+            return
+        for batch in training_batch.batches:
+            # Count only samples with targets of their own, which excludes a second, unlabelled batch or a masked graph.
+            if not batch.rows or calls[batch.model] > 1 or loss_targets.targets % len(batch.rows):
                 continue
             trained, rows = self._trained.setdefault(batch.model, _Trained()), set(batch.rows)
             if trained.labelled and not loss_targets.labels:
@@ -112,15 +116,16 @@ class EvaluatedOnTraining(Rule):
             if trained.reloaded or (loss_targets.labels and not trained.labelled):
                 trained = self._trained[batch.model] = _Trained(labelled=bool(loss_targets.labels))
             trained.known_in_a_row = trained.known_in_a_row + len(rows) if rows <= trained.rows else 0
-            trained.total, trained.twins = trained.total + len(batch.rows), trained.twins + len(batch.rows) - len(rows)
+            trained.total += len(batch.rows)
+            trained.duplicates += len(batch.rows) - len(rows)
             trained.latest = batch.digest
             if len(trained.rows) < MAX_SAMPLES:
                 trained.rows |= rows
 
     @on(Batch)
-    def called(self, batch: Batch) -> None:
+    def on_batch(self, batch: Batch) -> None:
         trained = self._trained.get(batch.model)
-        if trained is None or (batch.grad_enabled and batch.mode.training) or not _can_tell(batch, trained):
+        if trained is None or (batch.grad_enabled and batch.mode.training) or not _is_comparable(batch, trained):
             return
         key = (batch.stack, batch.loader)
         scoring, rows = self._scorings.setdefault(key, _Scoring(batch)), set(batch.rows)
@@ -136,12 +141,12 @@ class EvaluatedOnTraining(Rule):
                 del self._scored[batch.stack]
 
     @on(Evaluation)
-    def evaluated(self, evaluation: Evaluation) -> None:
+    def on_evaluation(self, evaluation: Evaluation) -> None:
         if evaluation.call.batch is not None and evaluation.call.batch.stack in self._scored:
             self._scored[evaluation.call.batch.stack] = evaluations.score(evaluation) is not None
 
     @on(Backward, End)
-    def ended(self, _: Backward | End) -> None:
+    def on_backward_or_end(self, _: Backward | End) -> None:
         self._judge_all()
 
     def _judge_all(self) -> None:
@@ -155,11 +160,11 @@ class EvaluatedOnTraining(Rule):
 
     def _judge(self, scoring: _Scoring, trained: _Trained) -> None:
         batch, shared, size = scoring.batch, len(scoring.rows & trained.rows), len(scoring.rows)
-        if shared < max(MIN_SHARED, LEAST_SHARE * size):
+        if shared < max(MIN_SHARED, MIN_SHARED_FRACTION * size):
             return
         name = evaluations.held_out_name(batch)
-        closed = trained.known_in_a_row >= min(CLOSING_SAMPLES, len(trained.rows))
-        partial = closed and scoring.mixed and shared < WHOLE * size and shared < WHOLE * len(trained.rows)
+        complete = trained.known_in_a_row >= min(KNOWN_SAMPLES, len(trained.rows))
+        partial = complete and scoring.mixed and shared < WHOLE_SET * size and shared < WHOLE_SET * len(trained.rows)
         loader = batch.loader
         file = batch.stack[-1].file if batch.stack else ""
         made = [(site, f"{name} is made here") for site in hints.definitions(file, [name])[:1]] if name else []
@@ -168,21 +173,26 @@ class EvaluatedOnTraining(Rule):
         if name and name.endswith("()") and loader is not None:
             site = loader.built_at
         if (name or partial) and not self.has_reported(site):
+            built = (loader.built_at if loader else None, "the dataloader is built here")
             self.report(
                 Severity.WARNING,
                 f"{shared:,} of the {size:,} samples {f'in {name}' if name else 'scored here'} have been trained on",
                 at=site,
                 fix="split once, before any oversampling or training, and start each fold from fresh weights",
-                related=[*made, (loader.built_at if loader else None, "its loader"), (batch.site, "it is scored here")],
+                related=[*made, built, (batch.site, "the model is evaluated here")],
                 details=[
-                    f"they are bit for bit among the {len(trained.rows):,} inputs of the first {batch.step} steps"
+                    f"each is identical to one of the {len(trained.rows):,} inputs of the first {batch.step} steps"
                 ],
                 evidence={"shared": shared, "evaluated": size},
             )
 
 
-def _can_tell(batch: Batch, trained: _Trained) -> bool:
-    """Not where one input serves every split, as a graph does, or where inputs recur by chance."""
+def _is_comparable(batch: Batch, trained: _Trained) -> bool:
+    """Return whether a row that was also trained on would show a leak.
+
+    It would not if one input serves every split, as a graph does, or if inputs recur by chance.
+    """
     width = math.prod(batch.shape[1:])
-    chance = trained.twins > (CHANCE_TWINS if batch.floating and width > 4 else CHANCE_REPEATS) * trained.total
+    max_repeats = MAX_FLOAT_REPEATS if batch.floating and width > 4 else MAX_TOKEN_REPEATS
+    chance = trained.duplicates > max_repeats * trained.total
     return bool(batch.rows) and batch.digest != trained.latest and width > 1 and not chance

@@ -1,7 +1,7 @@
 """A random generator is given the same seed again and again while one model trains.
 
-Every epoch or step then gets the same shuffle, augmentation, noise and dropout masks. A seed that changes, a seed for
-each new run, and a seed inside `fork_rng()` are left alone.
+Every epoch or step then gets the same shuffle, augmentation, noise and dropout masks. The rule does not report a seed
+that changes, a seed that is set for each new run, or a seed inside `fork_rng()`.
 
 Bad:
 
@@ -36,7 +36,9 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 from gradsleuth.rules.framework_locations import FrameworkSetting
 
-REPEATS = 3  # With an update between each and the next. Two passes of one step may share their masks on purpose.
+# One generator state must be seen this many times, with an update in between, because two forward passes of one step
+# may share their masks on purpose.
+REPEATS = 3
 
 
 @dataclass
@@ -45,8 +47,8 @@ class _Repeat:
     updates: int = -1
     count: int = 0
 
-    def note(self, state: int, updates: int) -> bool:
-        """Returns whether this is the repeat that settles it."""
+    def add(self, state: int, updates: int) -> bool:
+        """Count one occurrence of a generator state, and return whether the count has just reached `REPEATS`."""
         if updates == self.updates:
             return False
         self.count = self.count + 1 if state == self.state else 1
@@ -67,30 +69,32 @@ class Reseeding(Rule):
         self._found_seed = False
 
     @on(OptimizerBuilt, StateLoaded, WeightsLoaded)
-    def new_run(self, fact: OptimizerBuilt | StateLoaded | WeightsLoaded) -> None:
+    def on_new_run(self, fact: OptimizerBuilt | StateLoaded | WeightsLoaded) -> None:
         self._repeats.clear()
 
     @on(Update)
-    def updated(self, fact: Update) -> None:
+    def on_update(self, fact: Update) -> None:
         if fact.optimizer.kind == "LBFGS":  # Its line search needs the same loss on each call.
             self._repeats.clear()
 
     @on(Reseeded)
-    def seeded(self, fact: Reseeded) -> None:
+    def on_reseeded(self, fact: Reseeded) -> None:
         repeat = self._repeats[fact.site, fact.library]
-        if fact.drawn_for_training and repeat.note(fact.state, self.run.updates) and not self._found_seed:
+        if fact.drawn_for_training and repeat.add(fact.state, self.run.updates) and not self._found_seed:
             self._found_seed = True
             message = f"{fact.library}'s generator is seeded with {fact.seed} again and again, so its draws repeat"
             self._report(fact.site, message, [(site, "called from here") for site in fact.callers[:1]])
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
-        """A generator of the program's own is seeded by a method that cannot be watched, but its draws can."""
+    def on_flow(self, flow: Flow) -> None:
+        """Look for repeated draws, because the seeding of the program's own `Generator` cannot be observed."""
         calls = paths.training_calls(flow)
-        given = calls[0].inputs[0].shape if calls and calls[0].inputs else ()
-        draws = {(o.site, o.name): o for o in reversed(flow.path) if o.draw is not None and _is_per_sample(o, given)}
+        input_shape = calls[0].inputs[0].shape if calls and calls[0].inputs else ()
+        draws = {
+            (o.site, o.name): o for o in reversed(flow.path) if o.draw is not None and _is_per_sample(o, input_shape)
+        }
         for key, operator in draws.items():
-            if self._repeats[key].note(operator.draw or 0, self.run.updates) and not self._found_seed:
+            if self._repeats[key].add(operator.draw or 0, self.run.updates) and not self._found_seed:
                 self._found_seed = True
                 message = f"{wording.operator(operator.name)} draws the same numbers on every step"
                 self._report(operator.site, message, [(calls[0].site, "the model is called here")])
@@ -100,16 +104,19 @@ class Reseeding(Rule):
             Severity.WARNING,
             message,
             at=site,
-            fix="seed once before the loop; for a fixed evaluation, use a generator of its own or fork_rng()",
+            fix="seed once before the loop; for a fixed evaluation, use a separate generator or fork_rng()",
             related=related,
-            details=[f"training drew from the same state {REPEATS} times, up to step {self.run.step}"],
+            details=[f"training drew from the same generator state {REPEATS} times, up to step {self.run.step}"],
             evidence={"repeats": REPEATS},
         )
 
 
-def _is_per_sample(operator: Operator, given: tuple[int, ...]) -> bool:
-    """Unlike a fixed random projection, which may be made again from its seed to save memory."""
+def _is_per_sample(operator: Operator, input_shape: tuple[int, ...]) -> bool:
+    """Return whether a draw is made for the samples of the batch.
+
+    A fixed random projection is not, and a program may recreate one from its seed to save memory.
+    """
     shape = operator.outputs[0].shape
-    if not given or operator.name == "randperm":
-        return bool(given) and shape[0] not in (*given[1:], math.prod(given[1:]))
-    return shape[:1] == given[:1] and (shape == given or shape[0] not in given[1:])
+    if not input_shape or operator.name == "randperm":
+        return bool(input_shape) and shape[0] not in (*input_shape[1:], math.prod(input_shape[1:]))
+    return shape[:1] == input_shape[:1] and (shape == input_shape or shape[0] not in input_shape[1:])

@@ -1,7 +1,8 @@
 """The regression targets are on a scale that the model cannot reach.
 
-Either its last activation is bounded and the targets lie outside, or they are so large or so small that the run ends
-with the model no better than their mean. Large targets that the model does fit are left alone.
+Either the model's last activation is bounded and the targets lie outside its range, or the targets are so large or so
+small that the run ends with the model no better than their mean. The rule does not report large targets that the model
+does fit.
 
 Bad:
 
@@ -39,19 +40,19 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 from gradsleuth.rules.framework_locations import FrameworkSetting
 
-LARGE = 500.0
-TINY = 1e-4  # Of the first predictions. An optimizer's own jitter is larger.
-BEYOND = 100.0  # Times the first predictions.
-OUTSIDE = 0.5  # Beyond a bounded output's range. Noise on targets within it keeps their bulk under this.
+LARGE = 500.0  # Targets are too large only if their magnitude reaches this.
+TINY_RATIO = 1e-4  # Targets under this fraction of the first predictions are smaller than an optimizer's own jitter.
+LARGE_RATIO = 100.0  # Targets are too large only if they are also this many times the first predictions.
+MARGIN = 0.5  # Targets may exceed a bounded output's range by this much. Noise on targets within the range adds less.
 TAIL = 10  # One in this many targets, at either end, may be an outlier.
-TAPES = 3
-STEPS = 60  # Before a model can be said not to get there.
+MIN_TAPES = 3  # The targets must lie outside the activation's range on this many tapes.
+MIN_STEPS = 60  # The model is given this many steps to reach the targets.
 
 _RANGES = {"sigmoid": (0.0, 1.0), "_softmax": (0.0, 1.0), "tanh": (-1.0, 1.0), "relu": (0.0, math.inf)}
 
 
 @dataclass
-class _Large:
+class _Mismatch:
     site: Site | None
     target: Extent
     prediction: Extent
@@ -62,93 +63,98 @@ class TargetScale(Rule):
     name = "data/target-scale"
     framework_settings = (FrameworkSetting.TRAINING_DATA,)
     explains = ("gradient/exploding", "gradient/vanishing", "numerics/divergence")
-    needs_tapes = TAPES
+    needs_tapes = MIN_TAPES
 
     def start(self) -> None:
         self._outside: BoundedDict[Site | None, int] = BoundedDict(int)
-        self._large: BoundedDict[Site | None, _Large | None] = BoundedDict(lambda: None)
+        """For each loss, the number of tapes on which the targets lay outside the last activation's range."""
+        self._mismatches: BoundedDict[Site | None, _Mismatch | None] = BoundedDict(lambda: None)
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
-        first = flow.tape.site not in self._large
-        self._large[flow.tape.site] = self._large[flow.tape.site]
+    def on_flow(self, flow: Flow) -> None:
+        first = flow.tape.site not in self._mismatches
+        if first:
+            self._mismatches[flow.tape.site] = None
         for site, prediction, target in {each[0]: each for each in _comparisons(flow)}.values():
             if target.extent is None or prediction.extent is None or not target.extent.finite:
                 continue
-            self._judge_range(flow, site, prediction, _bulk(target, target.extent))
-            size, predicted = _bulk(target, target.extent).magnitude, prediction.extent.magnitude
-            varied = target.extent.low < target.extent.high
-            if first and (size >= max(LARGE, BEYOND * predicted) or (varied and 0 < size < TINY * min(predicted, 1))):
-                related = [place for call in paths.training_calls(flow)[:1] for place in wording.feeders(call)]
-                self._large[flow.tape.site] = _Large(
-                    site, target.extent, prediction.extent, wording.origins(site) + related
-                )
+            trimmed = _trimmed(target, target.extent)
+            self._judge_range(flow, site, prediction, trimmed)
+            size, predicted = trimmed.magnitude, prediction.extent.magnitude
+            tiny = target.extent.low < target.extent.high and 0 < size < TINY_RATIO * min(predicted, 1)
+            if first and (size >= max(LARGE, LARGE_RATIO * predicted) or tiny):
+                feeders = [place for call in paths.training_calls(flow)[:1] for place in wording.feeders(call)]
+                related = wording.origins(site) + feeders
+                self._mismatches[flow.tape.site] = _Mismatch(site, target.extent, prediction.extent, related)
 
     @on(Backward, End)
-    def look(self, fact: Backward | End) -> None:
+    def on_backward_or_end(self, fact: Backward | End) -> None:
         if fact.step % 256 if isinstance(fact, Backward) else fact.ending is Ending.STOPPED:
             return
-        for backward_at, large in self._large.items():
-            harm = self._harm(backward_at) if large is not None else None
-            if large is not None and harm is not None:
+        for backward_at, mismatch in self._mismatches.items():
+            if mismatch is None:
+                continue
+            if (harm := self._harm(backward_at)) is not None:
                 self.report(
                     Severity.WARNING,
-                    f"the targets are {wording.extent(large.target)}, and the model does not get there",
-                    at=large.site,
+                    f"the targets are {wording.extent(mismatch.target)}, and the model does not reach them",
+                    at=mismatch.site,
                     fix="standardise the targets for training, and undo that on the predictions",
-                    related=large.related,
-                    details=[f"its first predictions were {wording.extent(large.prediction)}", harm],
-                    evidence={"lowest": large.target.low, "highest": large.target.high},
+                    related=mismatch.related,
+                    details=[f"the model's first predictions were {wording.extent(mismatch.prediction)}", harm],
+                    evidence={"lowest": mismatch.target.low, "highest": mismatch.target.high},
                 )
-            elif large is not None and self._outside[large.site] < TAPES:
-                self.withdraw(large.site)
+            elif self._outside[mismatch.site] < MIN_TAPES:
+                self.withdraw(mismatch.site)
 
     def _harm(self, backward_at: Site | None) -> str | None:
-        course, span, event = (
-            self.run.progress.courses.get(backward_at),
-            self.run.loss_span(),
-            self.run.non_finite.event,
-        )
-        if event is not None and event.victims and event.birth.step < STEPS:
-            return f"the loss overflowed on step {event.birth.step}"
-        if self.run.step < STEPS:
+        """Return a description of how the training has failed to reach the targets, if it has."""
+        curve = self.run.progress.courses.get(backward_at)
+        span, event = self.run.loss_span(), self.run.non_finite.event
+        if event is not None and event.weights and event.origin.step < MIN_STEPS:
+            return f"the loss overflowed on step {event.origin.step}"
+        if self.run.step < MIN_STEPS:
             return None
-        if course is not None and not course.baseline:
-            return f"the loss is {wording.figure(course.recent)}, and the targets' variance underflows to zero"
-        if course is not None:
-            return wording.against_guessing(course) if course.no_better_than_guessing else None
+        if curve is not None and not curve.baseline:
+            return f"the loss is {wording.figure(curve.recent)}, and the targets' variance underflows to zero"
+        if curve is not None:
+            return wording.against_guessing(curve) if curve.no_better_than_guessing else None
         if span is not None and backward_at == self.run.loss_site and span[1] > span[0] / 2:
             return f"the loss has only gone from {wording.figure(span[0])} to {wording.figure(span[1])}"
         return None
 
     def _judge_range(self, flow: Flow, site: Site | None, prediction: Value, target: Extent) -> None:
+        """Report targets that lie outside the range of the model's last activation."""
         source = paths.made_by(flow, prediction, set(_RANGES))
         if source is None or source.operator is None or source.factor != 1 or len(paths.sources(flow, prediction)) > 1:
             return
         low, high = _RANGES[source.name]
-        margin = OUTSIDE if math.isfinite(high) else OUTSIDE * target.high
+        margin = MARGIN if math.isfinite(high) else MARGIN * target.high
         self._outside[site] += target.low < low - margin or target.high > high + margin
-        if self._outside[site] == TAPES and not self.has_reported(site):
+        if self._outside[site] == MIN_TAPES and not self.has_reported(site):
             name = wording.operator(source.name)
             self.report(
                 Severity.WARNING,
                 f"the targets are {wording.extent(target)}, and the model ends in a {name}, which cannot reach them",
                 at=site,
-                fix=f"scale the targets into its range, or leave the {name} out",
+                fix=f"scale the targets into the range of the {name}, or remove it",
                 related=[(wording.written_at(source.operator), f"the {name} is here"), *wording.origins(site)],
-                details=[f"its output lies between {wording.figure(low)} and {wording.figure(high)}"],
+                details=[f"the model's output lies between {wording.figure(low)} and {wording.figure(high)}"],
                 evidence={"lowest": target.low, "highest": target.high, "activation": name},
             )
 
 
-def _bulk(target: Value, extent: Extent) -> Extent:
-    """Without the outliers, where its elements are known."""
+def _trimmed(target: Value, extent: Extent) -> Extent:
+    """Return the targets' range without outliers, or `extent` if the tape does not hold their elements."""
     ordered = sorted(target.contents)
     return Extent(ordered[len(ordered) // TAIL], ordered[-1 - len(ordered) // TAIL]) if ordered else extent
 
 
 def _comparisons(flow: Flow) -> Iterator[tuple[Site | None, Value, Value]]:
-    """Each prediction with its target, in built-in losses and in differences. A mask may hide a sentinel."""
+    """Yield the line, the prediction and the target of each regression loss, whether built in or written by hand.
+
+    Unreduced losses are skipped, because a later mask may hide placeholder values among their targets.
+    """
     for loss in paths.losses(flow):
         masked = loss.options.get("reduction") == "none"
         if loss.name in paths.REGRESSIONS and loss.target and not (masked or flow.depends_of(loss.target)):

@@ -1,8 +1,8 @@
-"""A loader's workers draw the same random numbers as each other, or as they did in the last epoch.
+"""A dataloader's workers draw the same random numbers as each other, or as they did in the previous epoch.
 
-Each worker gets a copy of the dataset, with any generator that it holds, and the copy is thrown away after the epoch.
-A `worker_init_fn` with a fixed seed does the same to the global generators. Loaders that are not trained on are left
-alone. Only forked workers are seen.
+Each worker gets a copy of the dataset, with any generator that the dataset holds, and the copy is discarded after the
+epoch. A `worker_init_fn` with a fixed seed has the same effect on the global generators. The rule does not report
+dataloaders that are not used for training, and it can only check workers that are forked.
 
 Bad:
 
@@ -45,44 +45,45 @@ class WorkersShareSeed(Rule):
 
     def start(self) -> None:
         self._earlier: WeakKeyDictionary[Loader, dict[str, GeneratorStates]] = WeakKeyDictionary()
-        self._unseen = False
+        self._not_forked = False
 
     @on(OptimizerBuilt)
-    def new_run(self, fact: OptimizerBuilt) -> None:
+    def on_optimizer_built(self, fact: OptimizerBuilt) -> None:
         self._earlier.clear()
 
     @on(WorkersStarted)
-    def started(self, fact: WorkersStarted) -> None:
+    def on_workers_started(self, fact: WorkersStarted) -> None:
         loader = fact.loader
-        self._unseen |= not fact.streams
+        self._not_forked |= not fact.streams
         if not fact.streams:
             return
         first, earlier = fact.streams[0], self._earlier.get(loader, {})
         self._earlier[loader] = first
-        for name, stream in first.items() if loader.trains else ():
-            if stream.before == stream.after:
+        for name, states in first.items() if loader.trains else ():
+            if states.before == states.after:
                 continue
-            if len(fact.streams) > 1 and all(other.get(name) == stream for other in fact.streams):
+            if len(fact.streams) > 1 and all(other.get(name) == states for other in fact.streams):
                 self._report(fact, name, f"all {loader.workers} workers draw the same numbers from {name}")
-            # Workers that start alike and end apart seed it afresh for each sample.
-            elif earlier.get(name) == stream and all(
-                o[name].before != stream.before for o in fact.streams[1:] if name in o
+            # Workers that start in the same state and end in different states reseed the generator for each sample.
+            elif earlier.get(name) == states and all(
+                o[name].before != states.before for o in fact.streams[1:] if name in o
             ):
                 self._report(fact, name, f"the workers draw the same numbers from {name} in every epoch")
 
     def why_not_checked(self) -> str | None:
-        return "the loader's workers are not forked" if self._unseen else None
+        return "the dataloader's workers are not forked" if self._not_forked else None
 
     def _report(self, fact: WorkersStarted, name: str, message: str) -> None:
         loader = fact.loader
         site = fact.made_at.get(name) or loader.seeds_workers_at or loader.fetches_at or loader.built_at
+        related = [(loader.built_at, "the dataloader is built here"), (loader.fetches_at, "samples are fetched here")]
         if not self.has_reported(site):
             self.report(
                 Severity.WARNING,
                 message,
                 at=site,
-                fix="seed it in worker_init_fn from get_worker_info().seed, which differs by worker and by epoch",
-                related=[(loader.built_at, "the loader is built here"), (loader.fetches_at, "samples are drawn here")],
-                details=[f"its state was the same before the first batch of {loader.dataset}, and the same after"],
+                fix="reseed it in worker_init_fn from get_worker_info().seed, which differs by worker and by epoch",
+                related=related,
+                details=[f"the generator's states matched both before and after the first batch of {loader.dataset}"],
                 evidence={"generator": name, "workers": loader.workers},
             )

@@ -1,1 +1,1 @@
-"""The model does not compute what was meant."""
+"""Rules for a model that does not compute what its author intended."""

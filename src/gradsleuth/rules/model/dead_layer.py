@@ -1,8 +1,9 @@
 """Nearly all of a layer's units are dead or saturated.
 
-A ReLU that is off for every sample, or a tanh or sigmoid far out on its tails, passes next to no gradient. A rate
-that is too high, a bias or initialisation that is too large, or unscaled inputs put it there. It is a warning where
-the loss is no better than guessing, or the layer starts so and holds the loss back. Otherwise it is a note.
+A ReLU that is off for every sample, or a tanh or sigmoid that is saturated, passes back almost no gradient. The usual
+causes are a learning rate that is too high, a bias or an initialisation that is too large, and unscaled inputs. The
+finding is a warning if the loss is no better than guessing, or if the layer was dead from the start and holds the loss
+back. Otherwise it is a note.
 
 Bad:
 
@@ -38,20 +39,19 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 from gradsleuth.rules.framework_locations import Related
 
-DEAD = 0.9  # Of the units. Healthy ReLU layers lose up to about half.
-SATURATED = 0.75  # Of the values.
-TAPES = 2  # In a row.
-STEPS = 200  # In which a layer that starts flat may yet come right.
-LEARNT = 0.1  # Of the loss of guessing.
-NARROWEST = 8  # Units.
+DEAD = 0.9  # A ReLU layer is dead if this fraction of its units is off. Healthy ReLU layers lose up to about half.
+SATURATED = 0.75  # A tanh or sigmoid layer is saturated if this fraction of its values is.
+MIN_TAPES = 2  # The layer must be dead or saturated on this many tapes in a row.
+RECOVERY_STEPS = 200  # A layer that starts dead or saturated is given this many steps to recover.
+LEARNT = 0.1  # A layer does not hold training back once the loss is below this fraction of the loss of guessing.
+MIN_UNITS = 8  # Hidden layers with fewer units are not checked.
 
 
 @dataclass
 class _Layer:
     tapes: int = 0
-    born_so: bool | None = None
+    flat_from_start: bool | None = None
     operator: Operator | None = None
-    weights: Parameter | None = None
     backward_at: Site | None = None
     severity: Severity | None = None
 
@@ -61,30 +61,31 @@ class DeadLayer(Rule):
     plots = (PlotKind.GRADIENTS,)
     explains = ("gradient/vanishing", "gradient/always-zero")
     symptom_of = ("loop", "loss", "data")
-    needs_tapes = TAPES
+    needs_tapes = MIN_TAPES
 
     def start(self) -> None:
         self._layers: BoundedDict[Parameter, _Layer] = BoundedDict(_Layer)
         self._flat: dict[Parameter, _Layer] = {}
+        """The layers that are dead or saturated now, by their weight."""
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
+    def on_flow(self, flow: Flow) -> None:
         seen = set()
         for operator in flow.path:
-            is_last = operator.index in flow.head  # A confident classifier saturates its output, and rightly.
-            counts = not is_last or ("relu" in operator.name and operator.within is not None)
-            wanted = operator.flat is not None and counts and not _is_gate(flow, operator)
-            weights = _weights(flow, operator, 1 if is_last else NARROWEST) if wanted else None
+            is_last = operator.index in flow.head  # A confident classifier rightly saturates its output.
+            relevant = not is_last or ("relu" in operator.name and operator.within is not None)
+            wanted = operator.flat is not None and relevant and not _is_gate(flow, operator)
+            weights = _weights(flow, operator, 1 if is_last else MIN_UNITS) if wanted else None
             if weights is None or operator.flat is None or weights in seen:
                 continue
             seen.add(weights)
             layer, flat = self._layers[weights], operator.flat >= (DEAD if "relu" in operator.name else SATURATED)
-            layer.born_so = flat if layer.born_so is None else layer.born_so
+            layer.flat_from_start = flat if layer.flat_from_start is None else layer.flat_from_start
             layer.tapes = layer.tapes + 1 if flat else 0
             if layer.tapes == 1:
                 self.send(MeasureMore(deep=True))
-            if layer.tapes >= TAPES:
-                layer.operator, layer.weights, layer.backward_at = operator, weights, flow.tape.site
+            if layer.tapes >= MIN_TAPES:
+                layer.operator, layer.backward_at = operator, flow.tape.site
                 self._flat[weights] = layer
             elif self._flat.pop(weights, None) is not None and layer.operator is not None:
                 self.withdraw(wording.written_at(layer.operator))
@@ -92,55 +93,54 @@ class DeadLayer(Rule):
         self._judge()
 
     @on(Backward)
-    def passed(self, fact: Backward) -> None:
+    def on_backward(self, fact: Backward) -> None:
         if self._flat and fact.step % 8 == 0:
             self._judge()
 
     def _judge(self) -> None:
-        """Only the first such layer, since it starves or floods the others."""
-        for layer in list(self._flat.values())[:1]:
-            course = self.run.progress.courses.get(layer.backward_at)
-            hampered = course is not None and course.steps >= STEPS and course.recent > LEARNT * course.baseline
-            harmed = course is not None and (course.no_better_than_guessing or (layer.born_so and hampered))
+        """Report only the first such layer, because it makes the inputs of later layers too small or too large."""
+        for weights, layer in list(self._flat.items())[:1]:
+            curve = self.run.progress.courses.get(layer.backward_at)
+            hampered = curve is not None and curve.steps >= RECOVERY_STEPS and curve.recent > LEARNT * curve.baseline
+            harmed = curve is not None and (curve.no_better_than_guessing or (layer.flat_from_start and hampered))
             severity = Severity.WARNING if harmed else Severity.NOTE
-            if severity is not layer.severity and layer.operator is not None and layer.weights is not None:
+            if severity is not layer.severity and layer.operator is not None:
                 layer.severity = severity
-                self._report(layer, layer.operator, layer.weights, severity)
+                self._report(layer, layer.operator, weights, severity)
 
     def _report(self, layer: _Layer, operator: Operator, weights: Parameter, severity: Severity) -> None:
         name, share = wording.operator(operator.name), operator.flat or 0.0
         state = "units are off for every sample" if name == "relu" else "values are saturated"
         built_at = next((optimizer.built_at for optimizer in weights.optimizers), None)
         related: Related
-        if layer.born_so:
+        if layer.flat_from_start:
             initialised = hints.initialisers(weights.made_at.file) if weights.made_at is not None else []
             related = [(site, "weights are initialised here") for site in initialised[:1]]
             fix = "initialise the layer with smaller weights and a bias near zero, and scale its input"
         else:
-            related, fix = [(built_at, "training took it there")], "lower the learning rate, warm it up, or normalise"
+            related = [(built_at, "the optimizer whose updates caused this is built here")]
+            fix = "lower the learning rate, warm it up, or add a normalisation layer"
+        history = "has been like this from the start" if layer.flat_from_start else "was healthy at first"
         self.report(
             severity,
             f"{share:.0%} of the {state}, in the {name} after {weights.layer or weights.name}",
             at=wording.written_at(operator),
             fix=fix,
             related=[*related, (weights.made_at, "the layer is made here")],
-            details=[
-                f"its input is {wording.extent(operator.inputs[0].extent)}, "
-                f"and it {'has been so from the start' if layer.born_so else 'was not so at first'}"
-            ],
+            details=[f"the {name}'s inputs are {wording.extent(operator.inputs[0].extent)}, and the layer {history}"],
             evidence={"activation": name, "share": share},
         )
 
 
 def _is_gate(flow: Flow, activation: Operator) -> bool:
-    """One that is shut or open is doing its job."""
+    """Return whether the activation is a sigmoid gate, which is meant to be fully shut or fully open."""
     return "sigmoid" in activation.name and any(reader.name == "mul" for reader in flow.readers[activation.index])
 
 
-def _weights(flow: Flow, activation: Operator, narrowest: int) -> Parameter | None:
-    """Of the trained layer that feeds it."""
+def _weights(flow: Flow, activation: Operator, min_units: int) -> Parameter | None:
+    """Return the weight of the trained layer that feeds the activation, if it has at least `min_units` units."""
     source = paths.sources(flow, activation.inputs[0])[0].operator
-    if source is None or source.name not in LAYERS or source.outputs[0].shape[1:2] < (narrowest,):
+    if source is None or source.name not in LAYERS or source.outputs[0].shape[1:2] < (min_units,):
         return None
     found = (paths.base(flow, value).parameter for value in reversed(source.inputs) if value.requires_grad)
     return next((parameter for parameter in found if parameter is not None and len(parameter.shape) > 1), None)

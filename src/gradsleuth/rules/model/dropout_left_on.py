@@ -1,8 +1,8 @@
 """Dropout still runs after `eval()`.
 
-`functional.dropout` defaults to `training=True`, attention's `dropout_p` knows nothing of modes, and `eval()` cannot
-reach a layer that is made inside `forward` or kept in a plain list. An explicit `training=True`, and dropout layers
-that the program puts back in train mode, are left alone.
+`functional.dropout` defaults to `training=True`, attention's `dropout_p` ignores the module's mode, and `eval()` cannot
+reach a layer that is made inside `forward` or kept in a plain list. The rule does not report an explicit
+`training=True`, or dropout layers that the program puts back in train mode.
 
 Bad:
 
@@ -48,41 +48,41 @@ class DropoutLeftOn(Rule):
         self._judged: WeakSet[Model] = WeakSet()
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
+    def on_flow(self, flow: Flow) -> None:
         for call in paths.training_calls(flow):
-            if call.batch is not None and any(_cause(flow.operators[index]) for index in call.operators):
+            if call.batch is not None and any(_fix_for(flow.operators[index]) for index in call.operators):
                 self._suspects.add(call.batch.model)
 
     @on(Batch)
-    def called(self, batch: Batch) -> None:
+    def on_batch(self, batch: Batch) -> None:
         if not batch.mode.training and batch.model in self._suspects and batch.model not in self._judged:
             self._judged.add(batch.model)
             self.send(TapeEvaluation())
 
     @on(Evaluation)
-    def evaluated(self, evaluation: Evaluation) -> None:
+    def on_evaluation(self, evaluation: Evaluation) -> None:
         batch = evaluation.call.batch
         if batch is None or batch.mode.training or evaluations.is_repeated(evaluation):
             return
         for operator in evaluations.inside(evaluation):
-            cause, layer = _cause(operator), operator.within
+            fix, layer = _fix_for(operator), operator.within
             while layer is not None and not layer.registered:
                 layer = layer.parent
-            if cause is not None and layer is not None and not layer.training:
+            if fix is not None and layer is not None and not layer.training:
                 self.report(
                     Severity.WARNING,
                     f"dropout is still on in {layer.name}, which is in eval mode",
                     at=operator.site,
-                    fix=cause,
+                    fix=fix,
                     related=[(batch.site, "the model is evaluated here")],
-                    details=[f"it drew a random mask during an evaluation after step {batch.step}"],
+                    details=[f"the layer drew a random mask during an evaluation after step {batch.step}"],
                     evidence={"layer": layer.name, "step": batch.step},
                 )
                 return
 
 
-def _cause(operator: Operator) -> str | None:
-    """The fix, if this is a dropout that `eval()` would not switch off."""
+def _fix_for(operator: Operator) -> str | None:
+    """Return the fix if the operator is a dropout that `eval()` would not switch off, and None otherwise."""
     layer = operator.within
     if operator.draw is None or layer is None:
         return None
@@ -93,8 +93,8 @@ def _cause(operator: Operator) -> str | None:
         return None if "True" in text or re.search(r"\bor\b", text) or not text else "pass training=self.training"
     if "dropout_p" in source.arguments(operator.site, "scaled_dot_product_attention"):
         return "pass dropout_p=p if self.training else 0.0"
-    # Edge, path and token dropout from other libraries, or written by hand.
+    # Edge, path and token dropout, from other libraries or written by hand, can only be recognised by name.
     calls = [source.last_name(call.func) or "" for call in source.calls(operator.site)]
     named = " ".join([*calls, naming.function_name(operator.site) or "", "" if layer.builtin else layer.kind])
-    meant = re.search(r"True|(^|[^a-z])(mc|MC|monte|bayes)", f"{source.line(operator.site)} {named}")
-    return "skip it unless self.training" if "drop" in named.lower() and not meant else None
+    intended = re.search(r"True|(^|[^a-z])(mc|MC|monte|bayes)", f"{source.line(operator.site)} {named}")
+    return "skip the dropout unless self.training" if "drop" in named.lower() and not intended else None

@@ -1,7 +1,7 @@
-"""A model is scored while in train mode, so dropout is on and batch statistics come from the test batch.
+"""A model is evaluated in train mode, so dropout is on and batch statistics come from the test batch.
 
-The metric is noisy and too low, and the test data leaks into the running statistics. Sampling, Monte Carlo dropout,
-recalibrating statistics, and a second look at the training batch are left alone.
+The metric is noisy and too low, and the test data leaks into the running statistics. The rule does not report sampling,
+Monte Carlo dropout, recalibration of the statistics, or a second call on the training batch.
 
 Bad:
 
@@ -35,9 +35,9 @@ from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Evaluation, Operator
 from gradsleuth.rules.base import BoundedDict, Rule
 
-LOOKS = 2  # At the calls on one line.
-MAX_LOOKS = 12
-STREAK = 2
+TAPES_PER_LINE = 2  # The rule requests this many evaluation tapes for the calls on one line.
+MAX_TAPES = 12  # The rule requests at most this many evaluation tapes in all.
+STREAK = 2  # A call is a part of training once it has repeated on this many steps in a row, each time with new inputs.
 
 
 class EvaluatedInTrain(Rule):
@@ -46,37 +46,36 @@ class EvaluatedInTrain(Rule):
     needs_batches = 1
 
     def start(self) -> None:
-        self._modal: WeakSet[Model] = WeakSet()
-        """Those whose taped passes drew dropout masks or took batch statistics."""
-        self._looks: BoundedDict[tuple[Site, ...], int] = BoundedDict(int)
+        self._mode_sensitive: WeakSet[Model] = WeakSet()
+        """The models that drew dropout masks or computed batch statistics on a tape."""
+        self._tapes: BoundedDict[tuple[Site, ...], int] = BoundedDict(int)
         self._latest: BoundedDict[tuple[Site, ...], tuple[int, int | None, int]] = BoundedDict(lambda: (-2, None, 0))
+        """For each call stack, the step and the input digest of its latest call, and the length of its streak."""
         self._trained_on: set[int | None] = set()
         self._seen_training = False
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
+    def on_flow(self, flow: Flow) -> None:
         for call in paths.training_calls(flow):
-            if call.batch is not None and any(_modal_layer(flow.operators[i]) for i in call.operators):
-                self._modal.add(call.batch.model)
+            if call.batch is not None and any(_depends_on_mode(flow.operators[i]) for i in call.operators):
+                self._mode_sensitive.add(call.batch.model)
 
     @on(TrainingBatch)
-    def learnt(self, training_batch: TrainingBatch) -> None:
+    def on_training_batch(self, training_batch: TrainingBatch) -> None:
         self._seen_training, self._trained_on = True, {batch.digest for batch in training_batch.batches}
 
     @on(Batch)
-    def called(self, batch: Batch) -> None:
-        if batch.grad_enabled or not batch.mode.training or not self._seen_training:
+    def on_batch(self, batch: Batch) -> None:
+        if batch.grad_enabled or not batch.mode.training or not self._seen_training or self._is_part_of_training(batch):
             return
-        if self._is_part_of_training(batch):
-            return
-        modal = batch.model in self._modal or any(layer.training for layer in batch.layers)
+        sensitive = batch.model in self._mode_sensitive or any(layer.training for layer in batch.layers)
         fresh = batch.digest is None or batch.digest not in self._trained_on
-        if modal and fresh and self._looks[batch.stack] < LOOKS and sum(self._looks.values()) < MAX_LOOKS:
-            self._looks[batch.stack] += 1
+        if sensitive and fresh and self._tapes[batch.stack] < TAPES_PER_LINE and sum(self._tapes.values()) < MAX_TAPES:
+            self._tapes[batch.stack] += 1
             self.send(TapeEvaluation())
 
     def _is_part_of_training(self, batch: Batch) -> bool:
-        """It runs on step after step with new inputs, as a teacher or a pseudo-labeller does."""
+        """Return whether the call runs on step after step with new inputs, as a teacher or a pseudo-labeller does."""
         step, digest, streak = self._latest[batch.stack]
         if step != batch.step:
             streak = streak + 1 if (step + 1 == batch.step and digest != batch.digest) or streak >= STREAK else 0
@@ -86,27 +85,28 @@ class EvaluatedInTrain(Rule):
         return streak >= STREAK
 
     @on(Evaluation)
-    def evaluated(self, evaluation: Evaluation) -> None:
+    def on_evaluation(self, evaluation: Evaluation) -> None:
         batch = evaluation.call.batch
         if batch is None or batch.grad_enabled or not batch.mode.training or self.has_reported(batch.site):
             return
-        modal = next((o for o in evaluations.inside(evaluation) if _modal_layer(o)), None)
+        layer = next((o for o in evaluations.inside(evaluation) if _depends_on_mode(o)), None)
         score = evaluations.score(evaluation)
-        if modal is None or score is None or evaluations.is_repeated(evaluation) or evaluations.asks_for_train(batch):
+        if layer is None or score is None or evaluations.is_repeated(evaluation) or evaluations.asks_for_train(batch):
             return
-        effect = "dropout is on" if modal.draw is not None else "it normalises by the test batch's own statistics"
+        effect = "dropout is on" if layer.draw is not None else "it normalises by the test batch's own statistics"
         self.report(
             Severity.WARNING,
-            f"{batch.model.name} is scored in train mode, so {effect}",
+            f"{batch.model.name} is evaluated in train mode, so {effect}",
             at=batch.site,
             fix="call eval() on the model before this, and train() afterwards; no_grad() does not change the mode",
-            related=[(score.site, "its output is scored here"), *((s, "called from here") for s in batch.stack[1:2])],
-            details=[f"{modal.module or 'a layer'} ran in train mode, without gradients, after step {batch.step}"],
-            evidence={"layer": modal.module, "step": batch.step},
+            related=[(score.site, "the output is scored here"), *((s, "called from here") for s in batch.stack[1:2])],
+            details=[f"{layer.module or 'a layer'} ran in train mode, without gradients, after step {batch.step}"],
+            evidence={"layer": layer.module, "step": batch.step},
         )
 
 
-def _modal_layer(operator: Operator) -> bool:
+def _depends_on_mode(operator: Operator) -> bool:
+    """Return whether the operator is a dropout or a batch normalisation that runs in train mode."""
     layer = operator.within
     if layer is None or not layer.training:
         return False

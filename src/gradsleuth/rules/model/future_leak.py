@@ -1,8 +1,9 @@
 """A model that predicts the next element of its input can see that element.
 
-The causal mask is missing or the wrong way round, a convolution is centred, or a layer is bidirectional. The loss
-falls to nothing, and generation is noise. gradsleuth replays the step with a later element changed, and sees whether
-earlier predictions move. A summary of the sequence that goes to a decoder, as in an autoencoder, is a note.
+The causal mask is missing or reversed, a convolution is centred, or a layer is bidirectional. The loss falls to almost
+zero, and the model generates noise. gradsleuth replays the forward pass with a later element changed, and checks
+whether earlier predictions change. The finding is only a note if the leak goes through a summary of the sequence that
+feeds a decoder, as in an autoencoder.
 
 Bad:
 
@@ -38,8 +39,9 @@ from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 
-PROBED_TAPE = 2  # After one update, so that a layer which starts at zero passes something on.
-SPREAD = 1.4  # Times the share of one position. A kernel of three gives twice that.
+PROBED_TAPE = 2  # The second tape is replayed, because a layer that starts at zero passes nothing on before an update.
+# A change has spread if it covers more than this many positions. A convolution with a kernel of three gives two.
+SPREAD = 1.4
 
 _RECURRENT = ("LSTM", "GRU", "RNN")
 _DECODERS = ("bmm", "convolution", "_scaled_dot_product", "exp", "round")
@@ -51,41 +53,39 @@ class FutureLeak(Rule):
 
     def start(self) -> None:
         self._tapes: BoundedDict[Site | None, int] = BoundedDict(int)
-        self._asked: tuple[Replay, Alignment, Flow] | None = None
+        self._pending: tuple[Replay, Alignment, Flow] | None = None
         self._skip_reason = ""
 
     @on(Alignments)
-    def aligned(self, fact: Alignments) -> None:
+    def on_alignments(self, fact: Alignments) -> None:
         ahead = [each for each in fact.found if each.offset == 1]
         if not ahead or not fact.flow.tape.replayable:
             return
         self._tapes[ahead[0].loss.site] += 1
         if self._tapes[ahead[0].loss.site] == PROBED_TAPE:
-            self._ask(ahead[0], fact.flow, trace=False)
+            self._request_replay(ahead[0], fact.flow, trace=False)
 
     @on(Replayed)
-    def replayed(self, answer: Replayed) -> None:
-        if self._asked is None or answer.request is not self._asked[0]:
+    def on_replayed(self, answer: Replayed) -> None:
+        if self._pending is None or answer.request is not self._pending[0]:
             return
-        (_, alignment, flow), self._asked = self._asked, None
+        (_, alignment, flow), self._pending = self._pending, None
         moved = alignment.moved(answer)
         leaks = [change for ahead, change in moved or () if ahead > 0]
         self._skip_reason = answer.skip_reason or ("its shapes depend on the data" if moved is None else "")
         if leaks and not answer.request.trace:
-            self._ask(alignment, flow, trace=True)
+            self._request_replay(alignment, flow, trace=True)
         elif leaks:
             self._report(alignment, flow, leaks, answer.effects[0].trace)
 
     def why_not_checked(self) -> str | None:
-        return (
-            f"the forward pass cannot be replayed: {self._skip_reason}"
-            if self._skip_reason
-            else super().why_not_checked()
-        )
+        if self._skip_reason:
+            return f"the forward pass cannot be replayed: {self._skip_reason}"
+        return super().why_not_checked()
 
-    def _ask(self, alignment: Alignment, flow: Flow, *, trace: bool) -> None:
-        self._asked = (alignment.probe(trace=trace), alignment, flow)
-        self.send(self._asked[0])
+    def _request_replay(self, alignment: Alignment, flow: Flow, *, trace: bool) -> None:
+        self._pending = (alignment.probe(trace=trace), alignment, flow)
+        self.send(self._pending[0])
 
     def _report(self, alignment: Alignment, flow: Flow, leaks: list[float], trace: dict[int, ChangedElements]) -> None:
         summary = _summary(flow, trace)
@@ -106,7 +106,7 @@ class FutureLeak(Rule):
             related=[
                 *((site, "a mask is made or applied here") for site in list(dict.fromkeys(masks))[-2:]),
                 (built_at, "the layer is built here"),
-                (alignment.loss.site, "the targets are the input, one position on"),
+                (alignment.loss.site, "the targets are the input, shifted by one position"),
             ],
             details=[
                 f"with the last input of each sequence changed, {len(leaks)} earlier predictions "
@@ -117,43 +117,46 @@ class FutureLeak(Rule):
 
 
 def _direct_leak(flow: Flow, alignment: Alignment, trace: dict[int, ChangedElements]) -> Operator | None:
-    """The operator that spreads the change to other positions, on a way to the loss that keeps the positions apart.
+    """Return the operator that spreads the change to other positions, on a path to the loss that keeps positions apart.
 
-    A way through a summary of the sequence, or through a routing decision, does not count.
+    A path through a summary of the sequence, or through a routing decision, does not count.
     """
     steps, rows = alignment.sequence.shape[alignment.time_axis], alignment.sequence.shape[1 - alignment.time_axis]
 
-    def is_timed(shape: tuple[int, ...]) -> bool:
+    def has_time_axis(shape: tuple[int, ...]) -> bool:
         lengths = range(min(alignment.length, steps - 1), steps + 2)
         return any(size in lengths for size in shape) or (shape[:1] > (0,) and shape[0] / rows in lengths)
 
     sources: dict[int, Operator] = {}
     summarised: set[int] = set()
-    for index, footprint in trace.items():
+    for index, changed in trace.items():
         operator = flow.operators[index]
         recurrent = operator.within is not None and operator.within.kind in _RECURRENT
         padded = "pad" in operator.name or operator.name in ("convolution", "slice", "cat")
         edges = [(parent, value) for value in operator.inputs for parent in flow.producers(value) if parent in trace]
-        apart = [p for p, v in edges if paths.is_float(v) and (recurrent or padded or is_timed(v.shape))]
-        source = next((sources[parent] for parent in apart if parent in sources), None)
+        positional = [p for p, v in edges if paths.is_float(v) and (recurrent or padded or has_time_axis(v.shape))]
+        source = next((sources[parent] for parent in positional if parent in sources), None)
         if source is not None:
             sources[index] = source
-        elif operator is not alignment.enters and any(p in summarised or p not in apart for p, _ in edges):
+        elif operator is not alignment.enters and any(p in summarised or p not in positional for p, _ in edges):
             summarised.add(index)
-        # Attention's scores change in a row and a column.
-        elif is_timed(footprint.shape) and footprint.share * steps > SPREAD * max(footprint.shape.count(steps), 1):
+        # Attention scores have two time axes, so one changed position alters both a row and a column.
+        elif has_time_axis(changed.shape) and changed.share * steps > SPREAD * max(changed.shape.count(steps), 1):
             sources[index] = operator
     return next((sources[index] for index in flow.producers(alignment.predictions) if index in sources), None)
 
 
 def _summary(flow: Flow, trace: dict[int, ChangedElements]) -> Operator | None:
-    """The first pooling over the positions."""
-    pools = (flow.operators[index] for index, footprint in trace.items() if footprint.share > 0.5)
+    """Return the first operator that pools over the positions."""
+    pools = (flow.operators[index] for index, changed in trace.items() if changed.share > 0.5)
     return next((each for each in pools if each.name in ("mean", "sum", "amax", "max") or "pool" in each.name), None)
 
 
 def _is_undecoded(flow: Flow, trace: dict[int, ChangedElements], summary: Operator | None) -> bool:
-    """An autoencoder gives its summary to a decoder, and a quantiser's scale carries no gradient."""
+    """Return whether the summary carries a gradient and reaches the predictions without a decoder.
+
+    An autoencoder gives its summary to a decoder, and a quantiser's scale carries no gradient. Neither is a leak.
+    """
     if summary is None or not flow.live.get(summary.index) or len(summary.outputs[0].shape) < 2:
         return False
     later = [flow.operators[index] for index in trace if index > summary.index]

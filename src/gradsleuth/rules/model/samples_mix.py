@@ -1,8 +1,9 @@
 """One sample's output depends on the other samples of its batch.
 
-`view` stands where `permute` was meant, or a recurrent or attention layer takes the batch for the sequence because
-`batch_first` is not set. gradsleuth replays the step with one sample changed, and follows the change. Batch
-normalisation, graph networks and other mixing by arithmetic are left alone.
+The program uses `view` where it needs `permute`, or a recurrent or attention layer treats the batch axis as the
+sequence because `batch_first` is not set. gradsleuth replays the forward pass with one sample changed, and follows that
+change through the operators. The rule does not report batch normalisation, graph networks, or other arithmetic that
+mixes samples.
 
 Bad:
 
@@ -35,8 +36,8 @@ from gradsleuth.facts.tape import LayerCall, ModelCall, Operator, Value
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 
-PROBED_TAPE = 2  # After one update, so that a layer which starts at zero passes something on.
-MIN_SAMPLES = 3
+PROBED_TAPE = 2  # The second tape is replayed, because a layer that starts at zero passes nothing on before an update.
+MIN_SAMPLES = 3  # Smaller batches are not checked.
 
 _RESHAPES = frozenset({"view", "_unsafe_view", "_reshape_alias"})
 _SEQUENCE_LAYERS = ("LSTM", "GRU", "RNN", "MultiheadAttention")
@@ -47,8 +48,8 @@ class _Probe:
     request: Replay
     flow: Flow
     call: ModelCall
-    certain: bool
-    """The batch is known to lie along the one axis that is probed."""
+    axis_known: bool
+    """Whether the one axis that is probed is known to be the batch axis."""
 
 
 class SamplesMix(Rule):
@@ -60,32 +61,32 @@ class SamplesMix(Rule):
     def start(self) -> None:
         self._tapes: BoundedDict[Site | None, int] = BoundedDict(int)
         self._probe: _Probe | None = None
-        self._skip_reason = "needs two deep steps of one loss, with a model that is called on a batch of tensors"
+        self._skip_reason = "needs two steps of one loss, recorded operator by operator, with a model called on a batch"
         self._replayed = False
 
     @on(Alignments)
-    def aligned(self, fact: Alignments) -> None:
+    def on_alignments(self, fact: Alignments) -> None:
         flow = fact.flow
         calls = [call for call in paths.training_calls(flow) if call.inputs and len(call.inputs[0].shape) > 1]
         if not calls or not flow.tape.replayable:
             return
         self._tapes[flow.tape.site] += 1
-        call, goal = calls[0], _goal(flow, calls)
+        call, goal = calls[0], _output_to_compare(flow, calls)
         if self._tapes[flow.tape.site] != PROBED_TAPE or goal is None:
             return
         batch, known = call.inputs[0], _batch_axis(fact, call)
         pooled = [axis for axis in (0, 1) if len(goal[0].shape) == 2 and goal[0].shape[0] == batch.shape[axis]]
         axes = [known] if known is not None else pooled or [0, 1]
         if any(batch.shape[axis] < MIN_SAMPLES for axis in axes[:1]):
-            self._replayed = True  # There is nothing to mix.
+            self._replayed = True  # The batch has too few samples to mix.
             return
-        # A sample at either end can be all that a layer reads, or can leave no later one to reach.
+        # Two samples are changed in turn: one at an end can be all that a layer reads, or have no later one to reach.
         places = [(axis, index) for axis in axes for index in (1, batch.shape[axis] - 1) if batch.shape[axis] > index]
         alterations = tuple(Alteration(batch, call.operators.start, axis, ((None, index),)) for axis, index in places)
-        self._ask(_Probe(Replay(alterations, *goal), flow, call, known is not None))
+        self._request_replay(_Probe(Replay(alterations, *goal), flow, call, known is not None))
 
     @on(Replayed)
-    def replayed(self, answer: Replayed) -> None:
+    def on_replayed(self, answer: Replayed) -> None:
         probe = self._probe
         if probe is None or answer.request is not probe.request:
             return
@@ -94,15 +95,16 @@ class SamplesMix(Rule):
         results = list(zip(answer.request.alterations, answer.effects, strict=False))
         moved = [(a, e) for a, e in results if e.goal is not None and e.goal.share]
         mixed = [(a, e) for a, e in moved if e.goal is not None and not _is_confined(e.goal, a)]
-        if not moved and _is_pooled(answer.request):  # Attention across the batch, read out at a constant token.
+        # Attention across the batch leaves the output unchanged if the output is read at a constant token.
+        if not moved and _is_pooled(answer.request):
             mixed = [(a, e) for a, e in results if a.axis == 0]
         if not mixed or {a.axis for a, _ in mixed} < {a.axis for a, _ in moved}:
             return
         if not answer.request.trace:
             request = dataclasses.replace(answer.request, alterations=tuple(a for a, _ in mixed), trace=True)
-            self._ask(dataclasses.replace(probe, request=request))
+            self._request_replay(dataclasses.replace(probe, request=request))
             return
-        # The batch lies along the axis that stays apart for longest.
+        # The batch axis is the one along which the change stays confined for longest.
         culprits = [(found, a, e) for a, e in mixed if (found := _culprit(probe.flow, a, e)) is not None]
         for culprit, alteration, effect in sorted(culprits, key=lambda each: (-each[0].index, each[1].axis)):
             if self._judge(probe, culprit, alteration, effect):
@@ -111,21 +113,19 @@ class SamplesMix(Rule):
     def why_not_checked(self) -> str | None:
         return super().why_not_checked() or (None if self._replayed else self._skip_reason)
 
-    def _ask(self, probe: _Probe) -> None:
+    def _request_replay(self, probe: _Probe) -> None:
         self._probe = probe
         self.send(probe.request)
 
     def _judge(self, probe: _Probe, culprit: Operator, alteration: Alteration, effect: ReplayEffect) -> bool:
+        """Report the operator if it mixes the samples by mistake, and return whether it was reported."""
         samples, goal, layer = alteration.value.shape[alteration.axis], effect.goal, _sequence_layer(culprit)
         if goal is None or not any(size % samples == 0 for size in goal.shape[:2]):
-            return False  # The output is not one for each sample.
-        if (
-            layer is not None
-            and (probe.certain or goal.shape[0] == samples)
-            and _is_batched(probe, layer, effect, samples)
-        ):
-            site, related = wording.built_at(layer) or culprit.site, [(culprit.site, "it is called here")]
-            message = f"{layer.name} takes the batch for the sequence, so samples mix"
+            return False  # The output does not have an entry for each sample.
+        is_batch_axis = probe.axis_known or goal.shape[0] == samples
+        if layer is not None and is_batch_axis and _is_batched(probe, layer, effect, samples):
+            site, related = wording.built_at(layer) or culprit.site, [(culprit.site, "the layer is called here")]
+            message = f"{layer.name} treats the batch axis as the sequence, so samples mix"
             fix = "match batch_first to the input's layout" if layer.batch_first else "pass batch_first=True"
         elif layer is None and goal.share and _is_mistaken_reshape(culprit, samples):
             shapes = [wording.shape(value.shape) for value in (culprit.inputs[0], culprit.outputs[0])]
@@ -146,8 +146,11 @@ class SamplesMix(Rule):
         return True
 
 
-def _goal(flow: Flow, calls: list[ModelCall]) -> tuple[Value, int] | None:
-    """The last model's output or, where that is only a loss, what went into the loss."""
+def _output_to_compare(flow: Flow, calls: list[ModelCall]) -> tuple[Value, int] | None:
+    """Return the value to compare after a replay, and the index of the operator before which it is read.
+
+    The value is the last model's output or, if the model returns only a loss, the input of that loss.
+    """
     call = calls[-1] if calls[-1].inputs[0].requires_grad else calls[0]
     outputs = [value for value in call.outputs if value.requires_grad and paths.size(value) > 1]
     if outputs:
@@ -156,6 +159,7 @@ def _goal(flow: Flow, calls: list[ModelCall]) -> tuple[Value, int] | None:
 
 
 def _batch_axis(fact: Alignments, call: ModelCall) -> int | None:
+    """Return the axis of the model's first input along which the samples lie, if the tape shows it."""
     flow, batch = fact.flow, call.inputs[0]
     for alignment in fact.found:
         if alignment.sequence.shape == batch.shape and alignment.offset == 1:
@@ -169,25 +173,26 @@ def _batch_axis(fact: Alignments, call: ModelCall) -> int | None:
     return 0 if collated or (picked and source.inputs[0].shape[1:] == batch.shape[1:]) else None
 
 
-def _is_confined(footprint: ChangedElements, alteration: Alteration) -> bool:
-    """The change stays within that sample's own share of some axis, be that a block or every so many."""
+def _is_confined(changed: ChangedElements, alteration: Alteration) -> bool:
+    """Return whether the change stays within the altered sample's part of some axis, as a block or with a stride."""
     samples, index = alteration.value.shape[alteration.axis], alteration.places[0][1]
-    return not footprint.share or any(
+    return not changed.share or any(
         span * samples <= size and (size % samples or index in (start * samples // size, start % samples))
-        for span, start, size in zip(footprint.spans, footprint.starts, footprint.shape, strict=True)
+        for span, start, size in zip(changed.spans, changed.starts, changed.shape, strict=True)
     )
 
 
 def _is_pooled(request: Replay) -> bool:
+    """Return whether the output is a matrix with one row for each index along the input's first axis."""
     given = request.alterations[0].value.shape
     return len(request.goal.shape) == 2 and request.goal.shape[0] == given[0] != given[1]
 
 
 def _culprit(flow: Flow, alteration: Alteration, effect: ReplayEffect) -> Operator | None:
-    """Back from the output, the first operator whose inputs are all still confined."""
-    loose = {index for index, footprint in effect.trace.items() if not _is_confined(footprint, alteration)}
-    index = max(loose, default=None)
-    while index is not None and (parents := loose.intersection(flow.parents.get(index, ()))):
+    """Return the operator that first spreads the change: going back from the output, the first with confined inputs."""
+    spread = {index for index, changed in effect.trace.items() if not _is_confined(changed, alteration)}
+    index = max(spread, default=None)
+    while index is not None and (parents := spread.intersection(flow.parents.get(index, ()))):
         index = min(parents)
     return None if index is None else flow.operators[index]
 
@@ -200,17 +205,20 @@ def _sequence_layer(operator: Operator) -> LayerCall | None:
 
 
 def _is_batched(probe: _Probe, layer: LayerCall, effect: ReplayEffect, samples: int) -> bool:
-    """Unlike one sequence or one set, which comes with no axis for a batch, or with one of length 1."""
+    """Return whether the layer is given a batch. A single sequence or set has no batch axis, or one of length 1."""
     inside = (o for index in effect.trace if _sequence_layer(o := probe.flow.operators[index]) is layer)
     given = (value for o in inside for value in o.inputs if value.parameter is None and len(value.shape) > 1)
     shape = next((value.shape[:-1] for value in given), ())
     if samples not in shape:
         return False
-    return (len(shape) == 2 and 1 not in shape) or (probe.certain and layer.kind in ("LSTM", "GRU", "RNN"))
+    return (len(shape) == 2 and 1 not in shape) or (probe.axis_known and layer.kind in ("LSTM", "GRU", "RNN"))
 
 
 def _is_mistaken_reshape(operator: Operator, samples: int) -> bool:
-    """Its result has an axis that passes for the batch. One that splits the batch into groups has none."""
+    """Return whether the operator is a reshape whose result has an axis that could be taken for the batch axis.
+
+    A reshape that splits the batch into groups has no such axis.
+    """
     if operator.name not in _RESHAPES or (operator.within is not None and operator.within.kind.endswith("Norm")):
         return False
     shape = operator.outputs[0].shape
@@ -221,6 +229,6 @@ def _is_mistaken_reshape(operator: Operator, samples: int) -> bool:
 
 def _movement(goal: ChangedElements) -> str:
     if not goal.share:
-        return "the others changed inside the layer, and its own output not at all"
+        return "the other samples changed inside the layer, and that sample's own output did not change"
     rows = f"{goal.spans[0]} of {goal.shape[0]} rows" if goal.spans[0] > 1 else f"row {goal.starts[0]}"
     return f"{rows} of the output moved, by up to {wording.figure(goal.largest)}"

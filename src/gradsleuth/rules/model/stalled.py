@@ -1,6 +1,6 @@
-"""The loss has stopped falling, no better than a constant guess, and no rule has found a cause.
+"""The loss has stopped falling, is no better than a constant guess, and no rule has found a cause.
 
-This note says what can be measured, and what has been ruled out. `gradsleuth.check_overfit` is the next thing to try.
+This note says what gradsleuth could measure, and what it has ruled out. Try `gradsleuth.check_overfit` next.
 
 Bad:
 
@@ -29,10 +29,10 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.base import Rule
 from gradsleuth.rules.framework_locations import FrameworkSetting
 
-STEPS = 64  # Before the first verdict, and between verdicts.
-COLLAPSED = 0.05  # The predictions' spread, as a share of the targets', or in logits.
-SMALL_STEP, LARGE_STEP = 1e-5, 3e-2  # Of a layer's weights. Healthy updates are near 1e-3.
-MAX_LAYERS = 6  # That are listed.
+CHECK_INTERVAL = 64  # The loss is first checked after this many steps, and then again at this interval.
+COLLAPSED = 0.05  # Predictions are constant if their spread is below this: in logits, or relative to the targets'.
+SMALL_STEP, LARGE_STEP = 1e-5, 3e-2  # These bound an update relative to its weights. Healthy ones are near 1e-3.
+MAX_LAYERS = 6  # The finding lists at most this many layers.
 
 
 class Stalled(Rule):
@@ -45,32 +45,32 @@ class Stalled(Rule):
         self._ratios: dict[str, float] = {}
 
     @on(GradientsApplied)
-    def spent(self, fact: GradientsApplied) -> None:
+    def on_gradients_applied(self, fact: GradientsApplied) -> None:
         layers = depth.profile(fact)
         self._ratios = {layer.parameter.name: layer.relative_step for layer in layers} or self._ratios
 
     @on(Backward, End)
-    def look(self, fact: Backward | End) -> None:
-        if isinstance(fact, Backward) and fact.step % STEPS:
+    def on_backward_or_end(self, fact: Backward | End) -> None:
+        if isinstance(fact, Backward) and fact.step % CHECK_INTERVAL:
             return
-        courses = self.run.progress.courses
-        for site, course in courses.items():
-            # A discriminator rightly stays at chance, so all of the run's backward passes must be this one's.
-            only = len(courses) == 1 and site == self.run.loss_site and course.steps >= 0.9 * self.run.step
-            if only and course.steps >= STEPS and course.stalled and course.latest is not None and course.latest.alone:
-                self._report(site, course, course.latest.spread)
+        curves = self.run.progress.courses
+        for site, curve in curves.items():
+            # A discriminator rightly stays at chance, so this must be the run's only loss.
+            only = len(curves) == 1 and site == self.run.loss_site and curve.steps >= 0.9 * self.run.step
+            if only and curve.steps >= CHECK_INTERVAL and curve.stalled and curve.latest and curve.latest.alone:
+                self._report(site, curve, curve.latest.spread)
             else:
                 self.withdraw(site)
 
     def why_not_checked(self) -> str | None:
-        enough = any(course.steps >= STEPS for course in self.run.progress.courses.values())
-        return None if enough else f"needs {STEPS} steps with one of PyTorch's own losses"
+        enough = any(curve.steps >= CHECK_INTERVAL for curve in self.run.progress.courses.values())
+        return None if enough else f"needs {CHECK_INTERVAL} steps with one of PyTorch's own losses"
 
-    def _report(self, site: Site | None, course: LossCurve, spread: float) -> None:
-        details = [wording.against_guessing(course)]
+    def _report(self, site: Site | None, curve: LossCurve, spread: float) -> None:
+        details = [wording.against_guessing(curve)]
         fix = "see whether the model can fit one small batch, with gradsleuth.check_overfit()"
-        if spread < COLLAPSED * (1.0 if course.task is Task.CLASSES else course.baseline**0.5):
-            details.append(f"the predictions are all but constant: they vary by {wording.figure(spread)} in a batch")
+        if spread < COLLAPSED * (1.0 if curve.task is Task.CLASSES else curve.baseline**0.5):
+            details.append(f"the predictions are almost constant: they vary by {wording.figure(spread)} in a batch")
         if self._ratios:
             listed = list(self._ratios.items())[:: len(self._ratios) // MAX_LAYERS + 1]
             details.append("update-to-weight ratio: " + ", ".join(f"{name} {ratio:.1e}" for name, ratio in listed))
@@ -80,14 +80,15 @@ class Stalled(Rule):
                 fix = "lower the learning rate: healthy updates are about 1e-3 of the weights"
         histories = self.run.histories
         details.append(
-            "ruled out: every rule that the summary counts as checked; "
-            f"parameters with gradients: {histories.with_gradient} of {histories.parameters}, moving: {histories.moved}"
+            "every rule that the summary counts as checked is ruled out; "
+            f"{histories.with_gradient} of {histories.parameters} parameter tensors got gradients, "
+            f"and {histories.moved} moved"
         )
         self.report(
             Severity.NOTE,
-            f"after {self.run.step} steps the loss is flat, and no better than {wording.guess(course)}",
+            f"after {self.run.step} steps the loss is flat, and no better than {wording.guess(curve)}",
             at=site,
             fix=fix,
             details=details,
-            evidence={"loss": course.recent, "baseline": course.baseline, "spread": spread},
+            evidence={"loss": curve.recent, "baseline": curve.baseline, "spread": spread},
         )

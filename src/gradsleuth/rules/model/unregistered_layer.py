@@ -1,8 +1,8 @@
 """A layer is trained, but its model's `state_dict()` leaves it out.
 
-It sits in a plain list or dict, so it is not saved, loaded, moved by `to()` or switched by `eval()`. Where no optimizer
-holds it either, `update/not-in-optimizer` says so. A layer that is saved by itself, or as a part of another model,
-is left alone.
+The layer is kept in a plain list or dict, so it is not saved, loaded, moved by `to()` or switched by `eval()`. If no
+optimizer holds it either, `update/not-in-optimizer` reports that. The rule does not report a layer that is saved by
+itself, or as a part of another model.
 
 Bad:
 
@@ -46,7 +46,7 @@ class UnregisteredLayer(Rule):
         self._left_out: BoundedDict[Site | None, list[Parameter]] = BoundedDict(list)
 
     @on(StateTaken)
-    def taken(self, fact: StateTaken) -> None:
+    def on_state_taken(self, fact: StateTaken) -> None:
         self._saved.update(fact.parameters)
         for site, parameters in list(self._left_out.items()):
             if all(parameter in self._saved for parameter in parameters):
@@ -62,6 +62,6 @@ class UnregisteredLayer(Rule):
                 fix="keep the layers in an nn.ModuleList or nn.ModuleDict, and tensors as nn.Parameter",
                 related=[(fact.site, "the model's state is taken here")],
                 parameters=lost,
-                details=["they sit in a plain attribute, list or dict, where the module does not look"],
+                details=["a module does not register tensors that are kept in a plain attribute, list or dict"],
                 evidence={"parameters": len(lost)},
             )

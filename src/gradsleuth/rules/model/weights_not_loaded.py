@@ -1,7 +1,8 @@
-"""`load_state_dict(strict=False)` loads little or nothing, and says nothing.
+"""`load_state_dict(strict=False)` silently loads few or none of the weights.
 
-The checkpoint's keys carry a prefix such as `module.`, or the weights sit one level down in it. Loading only an
-adapter or a backbone, or dropping an old head, is left alone: there, nothing that would fit goes unused.
+The checkpoint's keys carry a prefix such as `module.`, or the weights are nested one level down in the checkpoint. The
+rule does not report loading only an adapter or a backbone, or dropping an old head, because no entry that would fit the
+model goes unused in those cases.
 
 Bad:
 
@@ -30,24 +31,24 @@ from gradsleuth.facts.loop import KeysMatched, WeightsLoaded
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.rules.base import Rule
 
-LOST_SHARE = 0.5  # Of the weights that the checkpoint has for this model.
+LOST_FRACTION = 0.5  # A load has failed if it misses more than this fraction of the checkpoint's weights that fit.
 
 
 class WeightsNotLoaded(Rule):
     name = "model/weights-not-loaded"
 
     def start(self) -> None:
-        self._blamed: WeakKeyDictionary[Parameter, Site | None] = WeakKeyDictionary()
+        self._failed_at: WeakKeyDictionary[Parameter, Site | None] = WeakKeyDictionary()
 
     @on(WeightsLoaded)
-    def loading(self, fact: WeightsLoaded) -> None:
-        """A program may try one spelling of the keys after another."""
+    def on_weights_loaded(self, fact: WeightsLoaded) -> None:
+        """Withdraw the finding for weights that are loaded again. A program may try several spellings of the keys."""
         for parameter in () if fact.onto_itself else fact.parameters:
-            if parameter in self._blamed:
-                self.withdraw(self._blamed.pop(parameter))
+            if parameter in self._failed_at:
+                self.withdraw(self._failed_at.pop(parameter))
 
     @on(KeysMatched)
-    def matched(self, fact: KeysMatched) -> None:
+    def on_keys_matched(self, fact: KeysMatched) -> None:
         spare = Counter((key.rpartition(".")[2], shape) for key, shape in fact.unused.items())
         fitting = []
         for key, parameter in fact.missing.items():
@@ -56,21 +57,21 @@ class WeightsNotLoaded(Rule):
                 spare[slot] -= 1
                 fitting.append(parameter)
         lost, loaded = _size(fitting), _size(list(fact.loaded))
-        little = lost > LOST_SHARE * (lost + loaded) and (len(fitting) > 2 or _is_prefixed(fact))
+        little = lost > LOST_FRACTION * (lost + loaded) and (len(fitting) > 2 or _is_prefixed(fact))
         if not fact.missing or not (little if fact.loaded else len(fact.unused) == fact.entries):
             return
-        victims = fitting or list(fact.missing.values())
-        self._blamed.update(dict.fromkeys(victims, fact.site))
+        not_loaded = fitting or list(fact.missing.values())
+        self._failed_at.update(dict.fromkeys(not_loaded, fact.site))
         total = len(fact.loaded) + len(fact.missing)
         offered = f"the checkpoint has '{next(iter(fact.unused))}'" if fact.unused else "the checkpoint is empty"
         self.report(
             Severity.WARNING,
-            f"load_state_dict() loaded {len(fact.loaded) or 'none'} of the model's {total} parameters",
+            f"load_state_dict() loaded {len(fact.loaded) or 'none'} of the model's {total} parameter tensors",
             at=fact.site,
             fix="make the keys match, and check the missing_keys and unexpected_keys that the call returns",
-            parameters=victims,
+            parameters=not_loaded,
             details=[
-                f"the model wants '{next(iter(fact.missing))}', and {offered}",
+                f"the model expects '{next(iter(fact.missing))}', and {offered}",
                 *([f"{len(fitting)} unused entries have the shapes of missing ones"] if fitting else []),
             ],
             evidence={"loaded": len(fact.loaded), "missing": len(fact.missing), "unused": len(fact.unused)},
@@ -78,7 +79,10 @@ class WeightsNotLoaded(Rule):
 
 
 def _is_prefixed(fact: KeysMatched) -> bool:
-    """One layer of the same shape under another name may be an old head, which is rightly dropped."""
+    """Return whether the first missing key and an unused key differ only by a prefix.
+
+    Without that, one layer of the same shape under another name may be an old head, which is rightly dropped.
+    """
     missing = next(iter(fact.missing))
     return any(key.endswith(missing) or missing.endswith(key) for key in fact.unused)
 

@@ -1,1 +1,1 @@
-"""Where a NaN or an infinity was born."""
+"""Rules that report where a NaN or an infinity first appeared."""

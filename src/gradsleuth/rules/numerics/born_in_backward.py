@@ -1,8 +1,8 @@
-"""The loss is finite, and the gradient of one operator is not.
+"""The loss is finite, but the gradient of one operator is not.
 
-The slope of a square root at zero is infinite, and so are those of `acos` at 1 and of a norm that is written out
-by hand. `where()` does not help: the branch that it drops still gets a gradient of zero, and zero times infinity
-is NaN. The steps that a GradScaler skips are left alone.
+The derivative of a square root at zero is infinite. So is that of `acos` at 1, and that of a norm that is written out
+by hand. `where()` does not help: the branch that it drops still gets a gradient of zero, and zero times infinity is
+NaN. The rule does not report the steps that a GradScaler skips.
 
 Bad:
 
@@ -33,11 +33,11 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.numerics import origins
 from gradsleuth.rules.numerics.origins import Explanation, OriginRule
 
-_AT_ZERO = "add a small epsilon inside it, or use torch.linalg.vector_norm(), whose gradient at zero is zero"
+_AT_ZERO = "add a small epsilon under the root, or use torch.linalg.vector_norm(), whose gradient at zero is zero"
 _FIXES = {
     "sqrt": _AT_ZERO,
-    "pow": "add a small epsilon to its base: a power below one has an infinite slope at zero",
-    **dict.fromkeys(("acos", "asin", "atanh"), "clamp its input short of ±1, as with clamp(-1 + 1e-6, 1 - 1e-6)"),
+    "pow": "add a small epsilon to the base: a power below one has an infinite derivative at zero",
+    **dict.fromkeys(("acos", "asin", "atanh"), "clamp the input short of ±1, as with clamp(-1 + 1e-6, 1 - 1e-6)"),
     **dict.fromkeys(("svd", "eigh", "eig"), "separate repeated values with a little noise, or use only the values"),
 }
 
@@ -49,21 +49,20 @@ class BornInBackward(OriginRule):
     origin_kinds = (OriginKind.BACKWARD,)
     explains = (*origins.SYMPTOMS, "loop/missing-step")
 
-    def account(self, event: NonFiniteEvent, birth: NonFiniteOrigin) -> Explanation:
-        name = wording.operator(birth.operator)
+    def explain(self, event: NonFiniteEvent, origin: NonFiniteOrigin) -> Explanation:
+        name = wording.operator(origin.operator)
         if not name:
-            message = f"the gradients or the update of step {birth.step} are not finite, although its loss is"
-            return Explanation(
-                message, f"run again with --deep-at {birth.step},{birth.step + 1} to see the operator", None
-            )
-        fix = _FIXES.get(name, "keep its input away from the point where its slope is infinite")
-        details = origins.inputs(birth)
-        if birth.result is not None and not details:
-            details = [f"its result was {wording.extent(birth.result)}"]
-        if birth.masked:
-            details.append("a selection drops the bad elements of its result, but not their gradient")
-            fix = "make its input safe first, as in f(torch.where(keep, x, 1.0)), and select afterwards"
-        elif any(operand.dtype == "float16" for operand in birth.operands) and name not in _FIXES:
+            message = f"the gradients or the update of step {origin.step} are not finite, although its loss is"
+            fix = f"run again with --deep-at {origin.step},{origin.step + 1} to see the operator"
+            return Explanation(message, fix, None)
+        fix = _FIXES.get(name, "keep the operator's input away from the point where its derivative is infinite")
+        details = origins.describe_inputs(origin)
+        if origin.result is not None and not details:
+            details = [f"the operator's result was {wording.extent(origin.result)}"]
+        if origin.masked:
+            details.append("a later selection drops the non-finite elements of the result, but not their gradient")
+            fix = "make the input safe first, as in f(torch.where(keep, x, 1.0)), and select afterwards"
+        elif any(operand.dtype == "float16" for operand in origin.operands) and name not in _FIXES:
             fix = "float16 ends at 65504: compute this part in float32, use bfloat16, or use a GradScaler"
-        message = f"the gradient of {name}{origins.inside(birth)} is not finite on step {birth.step}"
-        return Explanation(message, fix, birth.site, details)
+        message = f"the gradient of {name}{origins.in_module(origin)} is not finite on step {origin.step}"
+        return Explanation(message, fix, origin.site, details)

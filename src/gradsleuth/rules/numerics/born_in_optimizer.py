@@ -1,6 +1,6 @@
-"""The gradients are finite, and the update makes the weights NaN or infinite.
+"""The gradients are finite, but the update makes the weights NaN or infinite.
 
-The usual cause is Adam on float16 weights: its epsilon of 1e-8 rounds to zero there, and so does the square of a
+The usual cause is Adam on float16 weights. Its epsilon of 1e-8 rounds to zero in float16, and so does the square of a
 small gradient.
 
 Bad:
@@ -39,30 +39,26 @@ class BornInOptimizer(OriginRule):
     origin_kinds = (OriginKind.OPTIMIZER,)
     explains = (*origins.SYMPTOMS, "update/lost-to-rounding", "update/impossible-state", "numerics/half-overflow")
 
-    def account(self, event: NonFiniteEvent, birth: NonFiniteOrigin) -> Explanation:
+    def explain(self, event: NonFiniteEvent, origin: NonFiniteOrigin) -> Explanation:
         optimizer, epsilon = event.optimizer, event.epsilon
-        victim = event.victims[0] if event.victims else None
-        details, fix = ["the gradients that it was given are finite"], "keep the update's divisor above zero"
-        if birth.inferred:
-            details = [f"this step was not taped: {wording.operator(birth.operator)} is the operator that can fail"]
-        elif birth.operator:
-            details.append(f"it is born in {wording.operator(birth.operator)}")
-            details += [f"whose last operand is {origins.operand(operand)}" for operand in birth.operands]
-            details[1:] = [", ".join(details[1:])]
-        if victim is not None and victim.dtype == "float16":
+        weight = event.weights[0] if event.weights else None
+        details, fix = ["the gradients of that update are finite"], "keep the update's divisor above zero"
+        if origin.inferred:
+            details = [f"this is inferred: {wording.operator(origin.operator)} is the update's operator that can fail"]
+        elif origin.operator:
+            operands = "".join(f", whose last operand is {origins.describe(each)}" for each in origin.operands)
+            details.append(f"the non-finite value first appears in {wording.operator(origin.operator)}{operands}")
+        if weight is not None and weight.dtype == "float16":
             fix = "keep the weights in float32 and use autocast, or raise eps to 1e-4"
             if epsilon is not None and epsilon < SMALLEST_HALF:
                 details.append(f"eps={wording.figure(epsilon)} is zero in float16")
         kind = optimizer.kind if optimizer is not None and optimizer.updates else "the update"
-        by_hand = optimizer is not None and optimizer.step_at is not None
-        related = [
-            (victim.cast_at if victim else None, "the weights are converted here"),
-            (birth.site, "it steps here"),
-        ]
-        built_at = optimizer.built_at if optimizer is not None else None
-        message = f"{kind} makes the weights NaN or infinite after step {birth.step}"
+        cast = (weight.cast_at if weight else None, "the weights are converted here")
+        message = f"{kind} makes the weights NaN or infinite after step {origin.step}"
         if optimizer is None or not optimizer.updates:
-            return Explanation(message, fix, birth.site, details, related[:1])
-        if by_hand:
-            return Explanation(message, fix, birth.site, details, [(built_at, "it is built here"), related[0]])
-        return Explanation(message, fix, built_at or birth.site, details, related)
+            return Explanation(message, fix, origin.site, details, [cast])
+        if optimizer.step_at is not None:  # The user wrote the optimizer's `step()`.
+            built = (optimizer.built_at, "the optimizer is built here")
+            return Explanation(message, fix, origin.site, details, [built, cast])
+        steps = (origin.site, "the optimizer steps here")
+        return Explanation(message, fix, optimizer.built_at or origin.site, details, [cast, steps])

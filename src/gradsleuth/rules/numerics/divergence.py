@@ -1,7 +1,7 @@
 """The loss grows from step to step until some operator overflows.
 
-That operator is not at fault: the steps are too large for the scale of the data. A rate that is raised
-geometrically, to find its limit, gives a note.
+That operator is not at fault: the updates are too large for the scale of the data. The finding is only a note if the
+program raises the learning rate geometrically in order to find its limit.
 
 Bad:
 
@@ -37,7 +37,7 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.framework_locations import FrameworkSetting
 from gradsleuth.rules.numerics.origins import Explanation, OriginRule
 
-SWEEP = 5  # Geometric raises of the rate in a row, which no warm-up makes.
+SWEEP_UPDATES = 5  # This many geometric raises of the learning rate in a row are a search, and never a warm-up.
 
 
 class LossDiverges(OriginRule):
@@ -50,22 +50,22 @@ class LossDiverges(OriginRule):
         super().start()
         self._rates = (0.0, 0.0)
         self._raises = 0
-        """Updates in a row on which the rate has grown by one and the same factor."""
+        """The number of updates in a row on which the learning rate has grown by the same factor."""
 
     @on(Update)
-    def updated(self, fact: Update) -> None:
+    def on_update(self, fact: Update) -> None:
         (older, old), new = self._rates, max(fact.rates, default=0.0)
         steady = new > old > 0 and math.isclose(new * older, old * old, rel_tol=1e-6)
         self._rates, self._raises = (old, new), self._raises + 1 if steady else 0
 
-    def account(self, event: NonFiniteEvent, birth: NonFiniteOrigin) -> Explanation:
+    def explain(self, event: NonFiniteEvent, origin: NonFiniteOrigin) -> Explanation:
         first, last = event.losses or (None, None)
-        name = wording.operator(birth.operator) or ("the loss" if birth.unseen else "the backward pass")
+        name = wording.operator(origin.operator) or ("the loss" if origin.loss_only else "the backward pass")
         return Explanation(
-            f"training diverges until {name} overflows on step {birth.step}",
+            f"training diverges until {name} overflows on step {origin.step}",
             "lower the learning rate, scale the inputs and targets, or clip the gradients",
-            event.optimizer.built_at if event.optimizer is not None else birth.site,
+            event.optimizer.built_at if event.optimizer is not None else origin.site,
             [f"the loss went from {wording.figure(first)} to {wording.figure(last)} before that"],
-            [(birth.site, "it overflows here")],
-            meant=self._raises >= SWEEP,
+            [(origin.site, "the overflow happens here")],
+            intended=self._raises >= SWEEP_UPDATES,
         )

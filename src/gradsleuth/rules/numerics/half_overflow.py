@@ -1,8 +1,8 @@
-"""A float16 result overflows, and the infinity is swallowed before it becomes a NaN.
+"""A float16 result overflows, and a later operator hides the infinity before it becomes a NaN.
 
-float16 ends at 65504, which the square of 256 passes. Dividing by the infinity gives zero, so a normalisation puts
-out zeros, a clip wipes the gradients, or Adam stops moving, with a loss that looks sound. Masks, and overflows that
-the program clamps or tests for, are left alone.
+The largest float16 number is 65504, which the square of 256 already exceeds. Dividing by the infinity gives zero, so a
+normalisation returns zeros, clipping erases the gradients, or Adam stops moving, while the loss looks normal. The rule
+does not report masks, or overflows that the program clamps or tests for.
 
 Bad:
 
@@ -29,7 +29,6 @@ import math
 
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.analysis.numerics import tape_origin
-from gradsleuth.analysis.numerics.non_finite import NonFiniteEvent
 from gradsleuth.facts.base import on
 from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import Update
@@ -59,12 +58,12 @@ class HalfOverflow(Rule):
         self._optimizer: Optimizer | None = None
 
     @on(Update)
-    def updated(self, fact: Update) -> None:
+    def on_update(self, fact: Update) -> None:
         self._optimizer = fact.optimizer
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
-        event: NonFiniteEvent | None = self.run.non_finite.event
+    def on_flow(self, flow: Flow) -> None:
+        event = self.run.non_finite.event
         if event is not None and event.latest >= flow.tape.step - 1:
             return
         update = next((operator.index for operator in flow.operators if operator.phase is Phase.OPTIMIZER), 0)
@@ -74,24 +73,23 @@ class HalfOverflow(Rule):
             if operator.phase is Phase.OPTIMIZER:
                 self._report_state(operator)
                 return
-            sound = not any(tape_origin.is_bad(value.extent) for value in operator.inputs)
-            division = _division(flow, operator) if sound and operator.name.rstrip("_") not in _NOT_OVERFLOWS else None
+            finite = not any(tape_origin.is_non_finite(value.extent) for value in operator.inputs)
+            overflows = finite and operator.name.rstrip("_") not in _NOT_OVERFLOWS
+            division = _hidden_by(flow, operator) if overflows else None
             if division is not None and (division.index in flow.feeding or division.index < update):
                 self._report(operator, division)
                 return
 
     def _report(self, operator: Operator, division: Operator) -> None:
-        name, birth = (
-            wording.operator(operator.name),
-            tape_origin.at(tape_origin.OriginKind.FORWARD, self.run.step, operator),
-        )
+        name = wording.operator(operator.name)
+        origin = tape_origin.from_operator(tape_origin.OriginKind.FORWARD, self.run.step, operator)
         self.report(
             Severity.WARNING,
-            f"{name}{origins.inside(birth)} overflows float16, and {wording.operator(division.name)} hides it",
+            f"{name}{origins.in_module(origin)} overflows float16, and {wording.operator(division.name)} hides it",
             at=operator.site,
-            fix="compute this in float32, with .float() on its input, or use bfloat16",
+            fix="compute this in float32, with .float() on the input, or use bfloat16",
             related=[(division.site, "the infinity disappears here")],
-            details=origins.inputs(birth),
+            details=origins.describe_inputs(origin),
             evidence={"operator": name, "phase": "forward"},
         )
 
@@ -102,10 +100,10 @@ class HalfOverflow(Rule):
         if not self.has_reported(site):
             self.report(
                 Severity.WARNING,
-                "the optimizer's float16 state has overflowed, which stops the weights that it belongs to",
+                "the optimizer's float16 state has overflowed, so the affected weights no longer move",
                 at=site,
                 fix="keep the weights in float32 and use autocast, or scale the loss down",
-                related=[(cast_at, "the weights are converted here"), (operator.site, "it steps here")],
+                related=[(cast_at, "the weights are converted here"), (operator.site, "the optimizer steps here")],
                 details=[f"{name} gives an infinity on step {self.run.step - 1}, and the weights stay finite"],
                 evidence={"operator": name, "phase": "optimizer"},
             )
@@ -115,12 +113,12 @@ def _overflowed(value: Value) -> bool:
     return value.dtype == "float16" and value.extent is not None and value.extent.high == math.inf
 
 
-def _division(flow: Flow, start: Operator) -> Operator | None:
-    """The division or choice that swallows this operator's infinity, unless the program deals with it first."""
+def _hidden_by(flow: Flow, start: Operator) -> Operator | None:
+    """Return the division or selection that hides the infinity from `start`, unless the program handles it first."""
     carriers, found = [start], None
     for carrier in carriers:
         for reader in flow.readers.get(carrier.index, ()):
-            if reader.is_view or any(tape_origin.is_bad(value.extent) for value in reader.outputs):
+            if reader.is_view or any(tape_origin.is_non_finite(value.extent) for value in reader.outputs):
                 carriers += [] if any(reader is each for each in carriers) else [reader]
             elif reader.name.startswith(_HANDLERS):
                 return None

@@ -1,7 +1,7 @@
-"""A batch, or a target, arrives with a NaN or an infinity already in it.
+"""A batch or a target already holds a NaN or an infinity when it reaches the model.
 
-Missing values do that, and so does dividing a constant feature by its standard deviation. Missing values that
-are replaced or selected away before they reach the loss are left alone.
+The usual causes are missing values, and dividing a constant feature by its standard deviation. The rule does not report
+missing values that are replaced or filtered out before they reach the loss.
 
 Bad:
 
@@ -35,21 +35,18 @@ class InTheData(OriginRule):
     framework_settings = (FrameworkSetting.TRAINING_DATA,)
     origin_kinds = (OriginKind.DATA,)
 
-    def account(self, event: NonFiniteEvent, birth: NonFiniteOrigin) -> Explanation:
-        operand, loader = birth.operands[0], birth.loader
+    def explain(self, event: NonFiniteEvent, origin: NonFiniteOrigin) -> Explanation:
+        operand, loader = origin.operands[0], origin.loader
         infinite = operand.extent is not None and not operand.extent.has_nan
         where = f"is not finite in {operand.flaws}" if operand.flaws else "is not finite"
         details = [f"a {operand.dtype} tensor of shape {wording.shape(operand.shape)} {where}"]
         fix = "drop or fill the bad values where the data is loaded"
-        site = birth.site or event.site
+        site = origin.site or event.site
         related = [(loader.fetches_at or loader.built_at, "the batch comes from here")] if loader is not None else []
-        suspect = hints.unguarded(site.file, birth.taped, logarithm=infinite) if site is not None else None
+        suspect = hints.unguarded_operation(site.file, origin.taped_sites, logarithm=infinite) if site else None
         if suspect is not None and (infinite or not operand.flaws[:1].isdigit()):
             related.insert(0, (suspect, "this line runs before the model, and can make such values"))
-            fix = (
-                "add an epsilon where the data is scaled, or drop the features and samples that are constant or missing"
-            )
-        message = (
-            f"the data of step {birth.step} holds {'an infinity' if infinite else 'a NaN'} before the model sees it"
-        )
+            fix = "add an epsilon where the data is scaled, or drop features and samples that are constant or missing"
+        what = "an infinity" if infinite else "a NaN"
+        message = f"the data of step {origin.step} holds {what} before the model sees it"
         return Explanation(message, fix, site, details, related)

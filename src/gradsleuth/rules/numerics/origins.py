@@ -1,4 +1,4 @@
-"""What the rules of the numerics family share: each tells of the births in one kind of place."""
+"""The base class of the rules that report a NaN or an infinity. Each rule handles one kind of origin."""
 
 from __future__ import annotations
 
@@ -15,17 +15,20 @@ from gradsleuth.rules.base import Rule
 
 SYMPTOMS = ("gradient/always-zero", "gradient/vanishing", "update/not-applied")
 
-_SEVERITIES = {Harm.CONTAINED: Severity.NOTE, Harm.REPORTED: Severity.WARNING, Harm.PERSISTENT: Severity.WARNING}
+_SEVERITIES = {Harm.CONTAINED: Severity.NOTE, Harm.LOSS_ONLY: Severity.WARNING, Harm.PERSISTENT: Severity.WARNING}
 
 
 @dataclass
 class Explanation:
+    """The parts of a finding that depend on the kind of origin."""
+
     message: str
     fix: str
     site: Site | None
     details: list[str] = field(default_factory=list)
     related: list[tuple[Site | None, str]] = field(default_factory=list)
-    meant: bool = False
+    intended: bool = False
+    """Whether the program seems to provoke the overflow on purpose, which makes the finding a note."""
 
 
 class OriginRule(Rule):
@@ -33,63 +36,65 @@ class OriginRule(Rule):
     explains: ClassVar[tuple[str, ...]] = SYMPTOMS
 
     def start(self) -> None:
-        self._told: tuple[NonFiniteEvent, Site | None] | None = None
+        self._latest: tuple[NonFiniteEvent, Site | None] | None = None
+        """The event that this rule last reported, and the line of that finding."""
 
     def why_not_checked(self) -> str | None:
-        return None if self.run.first_losses or self.run.non_finite.event else "the loss is not one readable number"
+        readable = self.run.first_losses or self.run.non_finite.event
+        return None if readable else "the loss is not a single number that gradsleuth can read"
 
-    def account(self, event: NonFiniteEvent, birth: NonFiniteOrigin) -> Explanation:
+    def explain(self, event: NonFiniteEvent, origin: NonFiniteOrigin) -> Explanation:
         raise NotImplementedError
 
     @on(NonFiniteEvent)
-    def broke_out(self, event: NonFiniteEvent) -> None:
-        birth = event.birth
-        if self._told is not None and self._told[0] is event:
-            self.withdraw(self._told[1])
-        self._told = None
-        if birth.kind not in self.origin_kinds or (event.scaled and event.harm is Harm.CONTAINED):
+    def on_non_finite_event(self, event: NonFiniteEvent) -> None:
+        origin = event.origin
+        if self._latest is not None and self._latest[0] is event:
+            self.withdraw(self._latest[1])
+        self._latest = None
+        if origin.kind not in self.origin_kinds or (event.scaled and event.harm is Harm.CONTAINED):
             return
-        account = self.account(event, birth)
-        site = account.site or event.site
-        self._told = (event, site)
+        explanation = self.explain(event, origin)
+        site = explanation.site or event.site
+        self._latest = (event, site)
         self.report(
-            Severity.NOTE if account.meant else _SEVERITIES.get(event.harm, Severity.ERROR),
-            account.message,
+            Severity.NOTE if explanation.intended else _SEVERITIES.get(event.harm, Severity.ERROR),
+            explanation.message,
             at=site,
-            fix=account.fix,
-            related=[*account.related, *birth.related][:3] or [(event.site, "it is backpropagated here")],
-            details=[*account.details, _consequence(event)],
+            fix=explanation.fix,
+            related=[*explanation.related, *origin.related][:3] or [(event.site, "backward() is called here")],
+            details=[*explanation.details, _consequence(event)],
             evidence={
-                "operator": wording.operator(birth.operator) or None,
-                "phase": birth.kind.name.lower(),
-                "born_on_step": birth.step,
-                "inferred": birth.inferred,
-                "poisoned_parameters": len(event.victims),
+                "operator": wording.operator(origin.operator) or None,
+                "phase": origin.kind.name.lower(),
+                "born_on_step": origin.step,
+                "inferred": origin.inferred,
+                "poisoned_parameters": len(event.weights),
             },
         )
 
 
-def operand(found: OperandSummary) -> str:
-    """Such as "float32 [16, 3] from 0 to 1"."""
+def describe(found: OperandSummary) -> str:
+    """Return a description such as "float32 [16, 3] from 0 to 1"."""
     if 0 in found.shape:
         return "an empty tensor"
     return f"{found.dtype} {wording.shape(found.shape)} {wording.extent(found.extent)}"
 
 
-def inputs(birth: NonFiniteOrigin) -> list[str]:
-    return [f"it was given {' and '.join(map(operand, birth.operands))}"] if birth.operands else []
+def describe_inputs(origin: NonFiniteOrigin) -> list[str]:
+    return [f"the operator was given {' and '.join(map(describe, origin.operands))}"] if origin.operands else []
 
 
-def inside(birth: NonFiniteOrigin) -> str:
-    return f" in {birth.module}" if birth.module else ""
+def in_module(origin: NonFiniteOrigin) -> str:
+    return f" in {origin.module}" if origin.module else ""
 
 
 def _consequence(event: NonFiniteEvent) -> str:
     what = "loss" if event.in_loss else "gradients"
     return {
-        Harm.CONTAINED: f"it reached the {what}, and no weight",
-        Harm.REPORTED: "it reached the loss, and the step went ahead with finite gradients",
-        Harm.PERSISTENT: f"it has reached the {what} on {event.steps} steps since",
-        Harm.FATAL: "the program then raised",
-        Harm.POISONED: f"it has reached the weights of {wording.names(event.victims)}",
+        Harm.CONTAINED: f"the non-finite value reached the {what}, but not the weights",
+        Harm.LOSS_ONLY: "the non-finite value reached the loss, and the step went ahead with finite gradients",
+        Harm.PERSISTENT: f"non-finite values have reached the {what} on {event.steps} steps since then",
+        Harm.FATAL: "the program then raised an error",
+        Harm.WEIGHTS: f"non-finite values have reached {wording.names(event.weights)}",
     }[event.harm]
