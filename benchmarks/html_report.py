@@ -18,6 +18,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+from gradsleuth.facts.base import handlers
 from gradsleuth.facts.findings import Finding, Place, Severity, Summary
 from gradsleuth.facts.loop import End, Ending, Update
 from gradsleuth.facts.measurements import Change, Gradient, MeasuredBackward, MeasuredUpdate
@@ -80,17 +81,17 @@ def _train(trail, names, starved, steps, measured_every):
     chance = random.Random(len(names))
     held = {Parameter(at, True, name): chance.lognormvariate(-3, 1) for at, name in enumerate(names)}
     alive = [(SimpleNamespace(requires_grad=True), SimpleNamespace(parameter=each)) for each in held]
-    scene = SimpleNamespace(step=0, updates=0, optimizers=[None], registry=SimpleNamespace(alive=lambda: alive))
-    hear, optimizer = SeriesRecorder(scene, scene, lambda: trail).hearers, Optimizer(0, "AdamW", SITE)
+    registry, run = SimpleNamespace(optimizers=[None], alive=lambda: alive), SimpleNamespace(step=0, updates=0)
+    handle, optimizer = dict(handlers(SeriesRecorder(registry, run, lambda: trail))), Optimizer(0, "AdamW", SITE)
     for step in range(1, steps + 1):
-        scene.step = step
+        run.step = step
         rate = 3e-4 * min(50 * step / steps, (1 + math.cos(math.pi * step / steps)) / 2)
         factor = 40.0 if step == steps // 2 else math.nan if step == steps * 3 // 4 else 1.0
         loss = factor * (1.8 + 7 / (1 + 300 * step / steps) ** 0.5) * chance.lognormvariate(0, 0.05)
         trail.reading(step, loss, rate, None, SITE.line)
-        hear[Update](Update(optimizer, SITE, (rate, rate / 10), 0, 0, False, True))
+        handle[Update](Update(optimizer, SITE, (rate, rate / 10), 0, 0, False, True))
         if step % 8 == 1:
-            hear[MemoryLevel](MemoryLevel(step, "cuda:0", 31_000_000_000 + 1000 * step))
+            handle[MemoryLevel](MemoryLevel(step, "cuda:0", 31_000_000_000 + 1000 * step))
         if held and (step <= 12 or not step % measured_every or factor != 1):
             norms = {
                 p: Gradient(size * loss * (0.5 + chance.random()), True)
@@ -98,10 +99,10 @@ def _train(trail, names, starved, steps, measured_every):
                 if p.name != starved
             }
             after = SimpleNamespace(gradients=norms)
-            hear[MeasuredBackward](SimpleNamespace(step=step, site=SITE, after=after, written=norms, scale=1.0))
+            handle[MeasuredBackward](SimpleNamespace(step=step, site=SITE, after=after, written=norms, scale=1.0))
             changes = {p: Change(rate, True, p in norms, held[p], rate * chance.random() * (p in norms)) for p in held}
-            hear[MeasuredUpdate](SimpleNamespace(changes=changes, before=after))
-    hear[End](End(Ending.COMPLETED))
+            handle[MeasuredUpdate](SimpleNamespace(changes=changes, before=after))
+    handle[End](End(Ending.COMPLETED))
     trail.end(steps)
 
 

@@ -20,7 +20,6 @@ from programs import LOOP, ROOT, alarms, execute
 import gradsleuth
 from gradsleuth.capture.core import internals
 from gradsleuth.rules import catalogue
-from gradsleuth.watcher import coverage
 
 importlib.import_module("gradsleuth.watcher.watcher")  # While nothing is hidden, since other tests use it too.
 
@@ -144,11 +143,6 @@ def blamed_on(run, path):
 @pytest.mark.parametrize("part", internals.NEEDS)
 def test_this_release_has_everything(part):
     assert not internals.lacks(part)
-
-
-def test_the_blind_spots_name_real_rules():
-    starts = {start for table in (coverage.UNHEARD, coverage.MISLED) for each in table.values() for start in each}
-    assert [start for start in starts if not any(rule.startswith(start) for rule in catalogue.manuals())] == []
 
 
 @pytest.mark.parametrize(("part", "path"), list(cases(LOST)))

@@ -9,8 +9,7 @@ import sys
 
 import pages
 import pytest
-from programs import LOOP, environment, execute, python, script
-from test_watch import UNCLEARED
+from programs import LOOP, UNCLEARED, environment, execute, python, script
 
 import gradsleuth
 from gradsleuth.facts.findings import Summary

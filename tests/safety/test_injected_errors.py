@@ -4,7 +4,6 @@ The points are whatever the fuses are given to run while one program trains, so 
 """
 
 import functools
-import os
 import tempfile
 import types
 import warnings
@@ -13,17 +12,18 @@ from pathlib import Path
 import pytest
 import torch
 from injection import capture_points, failing, listing
+from patched import snapshot
 from programs import execute
-from test_watch import snapshot
 
-from gradsleuth.capture.control import habits
+from gradsleuth.capture.control import call_cache, call_tracing
+from gradsleuth.capture.core.budget import LIMITS, Work
+from gradsleuth.facts.base import on
 from gradsleuth.facts.loop import Backward, End, Ending, Update, ZeroGrad
 from gradsleuth.facts.settings import Settings
 from gradsleuth.record import writer
 from gradsleuth.record.reader import Reader
 from gradsleuth.reports import text
 from gradsleuth.rules import catalogue
-from gradsleuth.watcher import call_tracing
 from gradsleuth.watcher.watcher import Watcher
 
 SHARES = 8
@@ -153,7 +153,7 @@ def test_the_points_are_found():
 @pytest.mark.parametrize("share", range(SHARES))
 def test_an_error_at_a_point_of_capture(share):
     chosen = points()[share::SHARES]
-    for number, target in enumerate(chosen if os.environ.get("THOROUGH") else chosen[share : share + 1]):
+    for number, target in enumerate(chosen):
         raised, injection = failing(target, ZeroDivisionError, afterwards=(number + share) % 2)
         with injection:
             record = recorded()
@@ -162,7 +162,6 @@ def test_an_error_at_a_point_of_capture(share):
         assert not [finding for finding in record.findings if finding.severity != "note"], (target, report)
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("name", OTHERS)
 def test_an_error_at_the_points_of_other_programs(name):
     further = sorted({*points(name)} - {*points()})
@@ -175,37 +174,37 @@ def test_an_error_at_the_points_of_other_programs(name):
 
 
 @pytest.mark.parametrize("point", [ZeroGrad, Backward, Update, "loss", "log"])
-def test_an_error_in_a_habitual_call(monkeypatch, point):
-    """These are too hot to go through `Fuse.run`."""
-    find = habits.Habits._find
+def test_an_error_in_a_repeated_call(monkeypatch, point):
+    """These are too hot to go through `ErrorBoundary.run`."""
+    find = call_cache.CallCache._find
 
     def fail(*_):
         raise ZeroDivisionError("injected")
 
     def finding(self, kind, *ahead):
-        if kind is point and self._known[kind]:
+        if kind is point and self._calls[kind]:
             fail()
         return find(self, kind, *ahead)
 
     if point == "loss":
-        monkeypatch.setattr(habits, "_usual_loss", fail)
+        monkeypatch.setattr(call_cache, "_usual_loss", fail)
     elif point == "log":
-        monkeypatch.setattr(habits, "values", types.SimpleNamespace(nodes_made=fail))
+        monkeypatch.setattr(call_cache, "values", types.SimpleNamespace(nodes_made=fail))
     else:
-        monkeypatch.setattr(habits.Habits, "_find", finding)
+        monkeypatch.setattr(call_cache.CallCache, "_find", finding)
     monkeypatch.setattr(call_tracing, "OPENING_STEPS", 10)
-    monkeypatch.setattr(call_tracing, "SHARE", 0)
+    monkeypatch.setitem(LIMITS, Work.CALL_TRACING, (0.4, 0))
     record = recorded("for x, y in batches * 5:\n    train_on(x, y)")
     assert [(error.part, error.message) for error in record.internal_errors] == [
         ("capture", "ZeroDivisionError: injected")
     ]
 
 
-@pytest.mark.parametrize("share", [0, 1, *(pytest.param(n, marks=pytest.mark.thorough) for n in range(2, SHARES))])
+@pytest.mark.parametrize("share", range(SHARES))
 def test_ctrl_c_at_a_point_of_capture_reaches_the_program(share):
     """`recorded` checks, as the error passes, that PyTorch is left as it was."""
     chosen = points()[share::SHARES]
-    for target in chosen[::3] if os.environ.get("THOROUGH") else chosen[3:4]:
+    for target in chosen[::3]:
         raised, injection = failing(target, KeyboardInterrupt, afterwards=share % 2)
         reached = False
         try:
@@ -216,17 +215,15 @@ def test_ctrl_c_at_a_point_of_capture_reaches_the_program(share):
         assert reached == bool(raised), target
 
 
-@pytest.mark.parametrize("method", ["start", "handlers", "unable"])
+@pytest.mark.parametrize("method", ["start", "on_end", "why_not_checked"])
 def test_an_error_in_every_rule(monkeypatch, method):
     def fail(*_):
         raise ZeroDivisionError("injected")
 
     monkeypatch.setattr("gradsleuth.watcher.watcher.MAX_ERRORS", len(catalogue.rules()))
     for rule in catalogue.rules().values():
-        # Every rule is made to hear of the end, since this program has nothing for some of them.
-        kinds = {End, *(kind for name in dir(rule) for kind in getattr(getattr(rule, name), "handles", ()))}
-        handlers = functools.partial(zip, kinds, [fail] * len(kinds))
-        monkeypatch.setattr(rule, method, handlers if method == "handlers" else fail)
+        # Every rule is made to handle the end of the run, since this program has no fact for some of them.
+        monkeypatch.setattr(rule, method, on(End)(lambda *_: fail()) if method == "on_end" else fail, raising=False)
     record = recorded()
     assert {error.part for error in record.internal_errors} == set(catalogue.rules())
     assert {each.rule for each in record.not_checked if "internal error" in each.reason} == set(catalogue.rules())

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
 import pytest
-from programs import LOOP, alarms, execute
-from test_watch import UNCLEARED, snapshot
+from patched import snapshot
+from programs import LOOP, UNCLEARED, alarms, execute
 
 import gradsleuth
 

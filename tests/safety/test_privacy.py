@@ -11,8 +11,7 @@ import zlib
 import faults
 import pages
 import pytest
-from programs import execute
-from test_watch import UNCLEARED
+from programs import UNCLEARED, execute
 
 from gradsleuth.cli.main import main
 

@@ -8,6 +8,7 @@ import pytest
 import torch.distributed as dist
 from ranks import run_in_group
 
+from gradsleuth.capture.control.bus import Subscribers
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.tape import exactness
 from gradsleuth.rules import catalogue
@@ -29,8 +30,15 @@ def instead(replacement):
     def diverted(boundary, function, *args):
         return run(boundary, replacement, boundary._part, name_of(function), functools.partial(function, *args))
 
+    def deliver(subscribers, facts):
+        """The event bus has `ErrorBoundary.run` written out, so its handlers would otherwise not be reached."""
+        for fact in facts:
+            for boundary, handler in subscribers._handlers.get(type(fact), ()):
+                facts += boundary.run(handler, fact) or ()
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ErrorBoundary, "run", diverted)
+        patch.setattr(Subscribers, "deliver", deliver)
         yield
 
 

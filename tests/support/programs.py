@@ -38,8 +38,7 @@ def train_on(x, y):
 """
 IMPORTS = "import copy, sys\nimport torch\nfrom torch import nn\n"
 LOOP = "for x, y in batches:\n    train_on(x, y)\n"
-DEFAULTS = {}
-"""Options of `watch()`."""
+UNCLEARED = "for x, y in batches:\n    loss_fn(model(x), y).backward()\n    optimizer.step()\n"
 
 _numbers = itertools.count()
 
@@ -56,7 +55,7 @@ def execute(code, **names):
 
 
 def watched(code, **options):
-    with warnings.catch_warnings(), gradsleuth.watch(quiet=True, **DEFAULTS | options) as run:
+    with warnings.catch_warnings(), gradsleuth.watch(quiet=True, **options) as run:
         warnings.simplefilter("ignore")
         execute(code)
     assert not run.internal_errors, run.internal_errors[0].traceback
@@ -67,7 +66,7 @@ def outcome(code, **names):
     """Watch a program that may raise. The result can be pickled, and `error` is the text of what was raised."""
     error = None
     try:
-        with warnings.catch_warnings(), gradsleuth.watch(quiet=True, **DEFAULTS) as run:
+        with warnings.catch_warnings(), gradsleuth.watch(quiet=True) as run:
             warnings.simplefilter("ignore")
             execute(code, **names)
     except (RuntimeError, IndexError) as raised:

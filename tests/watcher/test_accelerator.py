@@ -35,7 +35,7 @@ for step in range(1, {steps}):
     optimizer.step()
 """
 # Following stops by the clock, so these would otherwise depend on the machine's speed.
-BRIEF = "import gradsleuth.watcher.following as following\nfollowing.OPENING_STEPS = 20\n"
+BRIEF = "from gradsleuth.capture.control import call_tracing\ncall_tracing.OPENING_STEPS = 20\n"
 PROGRAMS = {
     "counted": COUNTED,
     "found on the way": LATE_NAN.format(steps=135),

@@ -1,4 +1,4 @@
-"""Steady steps are only noted, and heard later. The rules must learn just what they would have at once."""
+"""On the fast path, facts are buffered. The rules must still receive exactly what they would have received at once."""
 
 import sys
 
@@ -6,11 +6,12 @@ import pytest
 from programs import alarms, execute, watched
 
 import gradsleuth
-from gradsleuth.capture.control import habits
+from gradsleuth.capture.control import bus, call_cache, call_tracing, sampling, step_time
+from gradsleuth.capture.core.budget import LIMITS, Work
 from gradsleuth.capture.core.frames import Author, authors
+from gradsleuth.facts.base import on
 from gradsleuth.facts.loop import Update, ZeroGrad
-from gradsleuth.watcher import call_tracing, event_buffer, sampling, step_time
-from gradsleuth.watcher.engine import RuleEngine
+from gradsleuth.rules.loop.clip_limit import ClipLimit
 
 LOOP = """
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 30, 0.9)
@@ -31,49 +32,52 @@ def loop(before="", update="optimizer.step()", after=""):
 
 
 @pytest.fixture(autouse=True)
-def _coast_soon(monkeypatch):
+def _reach_the_fast_path_soon(monkeypatch):
     monkeypatch.setattr(call_tracing, "OPENING_STEPS", 10)
-    monkeypatch.setattr(call_tracing, "SHARE", 0)
+    monkeypatch.setitem(LIMITS, Work.CALL_TRACING, (0.4, 0))
     monkeypatch.setattr(sampling, "FIRST_SCHEDULED", 10_000)
-    monkeypatch.setattr(event_buffer, "MOST_SECONDS", 1e6)
+    monkeypatch.setattr(bus, "MAX_SECONDS", 1e6)
 
 
-def heard(monkeypatch, code):
-    """Each routine fact as the rules heard it, and how many came late."""
-    log, late, hear, drain = [], [], RuleEngine.hear, event_buffer.EventBuffer.drain
+def received(monkeypatch, code):
+    """Return each routine fact as a rule received it, and how many facts had waited in the buffer."""
+    log, late, deliver = [], [], bus.EventBus._deliver_buffer
 
-    def hearing(panel, fact):
-        if type(fact) in event_buffer.ROUTINE - {ZeroGrad}:  # A habitual one is left out.
-            numbers = [getattr(fact, name, None) for name in ("step", "loss", "rates", "with_gradient")]
-            log.append((type(fact), fact.site.line, *numbers, type(fact) is Update and fact.optimizer.updates))
-        hear(panel, fact)
+    @on(*bus.ROUTINE - {ZeroGrad})  # A repeated `zero_grad` is not delivered.
+    def on_fact(rule, fact):
+        numbers = [getattr(fact, name, None) for name in ("step", "loss", "rates", "with_gradient")]
+        log.append((type(fact), fact.site.line, *numbers, type(fact) is Update and fact.optimizer.updates))
+
+    def counting(self, recorded):
+        late.append(len(self._buffer) - 1)
+        deliver(self, recorded)
 
     with monkeypatch.context() as patch:
-        patch.setattr(RuleEngine, "hear", hearing)
-        patch.setattr(event_buffer.EventBuffer, "drain", lambda self: (late.append(len(self.facts) - 1), drain(self)))
+        patch.setattr(ClipLimit, "on_fact", on_fact, raising=False)
+        patch.setattr(bus.EventBus, "_deliver_buffer", counting)
         watched(code, ignore="kernel")
     return log, sum(late)
 
 
 @pytest.mark.parametrize("update", ["optimizer.step()", "step % 3 or optimizer.step()"])
-def test_the_rules_hear_the_same_in_the_same_order(monkeypatch, update):
-    coasted, late = heard(monkeypatch, loop(update=update))
-    monkeypatch.setattr(event_buffer, "MOST_STEPS", 0)
-    assert heard(monkeypatch, loop(update=update)) == (coasted, 0)
-    assert late > len(coasted) / 3
+def test_the_rules_receive_the_same_facts_in_the_same_order(monkeypatch, update):
+    buffered, late = received(monkeypatch, loop(update=update))
+    monkeypatch.setattr(bus, "MAX_STEPS", 0)
+    assert received(monkeypatch, loop(update=update)) == (buffered, 0)
+    assert late > len(buffered) / 3
 
 
-def test_habitual_calls_make_no_fact_until_they_are_heard(monkeypatch):
-    general, form = [], habits.Habits.form
-    monkeypatch.setattr(habits.Habits, "form", lambda *args: (general.append(type(args[1])), form(*args)))
+def test_repeated_calls_make_no_fact_until_they_are_received(monkeypatch):
+    general, add = [], call_cache.CallCache.add
+    monkeypatch.setattr(call_cache.CallCache, "add", lambda *args: (general.append(type(args[1])), add(*args)))
     code = "for x, y in batches * 15:\n    train_on(x, y)"
-    coasted, late = heard(monkeypatch, code)
+    buffered, late = received(monkeypatch, code)
     assert 0 < len(general) < late / 4
-    monkeypatch.setattr(event_buffer, "MOST_STEPS", 0)
-    assert heard(monkeypatch, code)[0] == coasted
+    monkeypatch.setattr(bus, "MAX_STEPS", 0)
+    assert received(monkeypatch, code)[0] == buffered
 
 
-def test_an_error_in_a_habitual_call_is_the_programs_own():
+def test_an_error_in_a_repeated_call_is_the_programs_own():
     code = "for step, (x, y) in enumerate(batches * 5):\n    loss = loss_fn(model(x), y)\n"
     code += "    for _ in range(1 + (step == 170)):\n        optimizer.zero_grad()\n        loss.backward()\n"
     with pytest.raises(RuntimeError, match="a second time") as raised, gradsleuth.watch(quiet=True) as run:
@@ -92,7 +96,7 @@ def test_an_error_in_a_habitual_call_is_the_programs_own():
         (loop(after="if step == 150: optimizer.param_groups[0]['lr'] = -0.1"), "loop/zero-learning-rate", 200),
     ],
 )
-def test_a_fault_that_begins_while_steps_coast_is_found(code, rule, latest):
+def test_a_fault_that_begins_on_the_fast_path_is_found(code, rule, latest):
     found = alarms(watched(code, ignore="kernel"))
     assert [finding.rule for finding in found] == [rule]
     assert all(149 <= finding.step <= latest for finding in found)
@@ -106,7 +110,7 @@ def test_a_limit_and_a_deep_step_are_kept_to_the_step():
 
 
 @pytest.mark.parametrize("call", ["model", "predict"])
-def test_a_slow_model_is_followed_again_for_an_evaluation_that_nothing_announces(monkeypatch, call):
+def test_a_slow_model_is_traced_again_for_an_evaluation_that_nothing_announces(monkeypatch, call):
     monkeypatch.setattr(call_tracing, "OPENING_STEPS", 640)
     monkeypatch.setattr(step_time, "QUICK_SECONDS", 0)
     code = f"""

@@ -7,7 +7,8 @@ import pytest
 from programs import LOOP, alarms, assert_silent, execute, run_with_report, script, watched
 
 import gradsleuth
-from gradsleuth.capture.control import instrumentation, scene
+from gradsleuth.capture.control import instrumentation
+from gradsleuth.capture.model import registry
 from gradsleuth.capture.tape import graph, recorder
 
 CHAIN = """
@@ -26,7 +27,7 @@ optimizer = torch.optim.Adam(model.parameters())
 
 
 def test_a_graph_that_is_too_deep_is_walked_in_part(monkeypatch):
-    monkeypatch.setattr(graph, "MOST_DEPTH", 50)
+    monkeypatch.setattr(graph, "MAX_DEPTH", 50)
     run = assert_silent(CHAIN.format(steps=12, length=60))
     assert "only its latest nodes were walked" in str(run)
     assert "4 of 4 parameters received gradients" in str(run)
@@ -36,7 +37,7 @@ def test_a_graph_that_is_too_deep_is_walked_in_part(monkeypatch):
 
 
 def test_a_graph_that_is_large_and_shallow_is_walked_whole(monkeypatch):
-    monkeypatch.setattr(graph, "MOST_DEPTH", 50)
+    monkeypatch.setattr(graph, "MAX_DEPTH", 50)
     wide = "loss_fn = lambda out, y: torch.stack([out[at % 16, y[at % 16]] for at in range(64)]).tanh().mean()\n"
     assert "sampled" not in str(assert_silent(wide + LOOP.replace("batches", "batches[:4]")))
 
@@ -50,12 +51,13 @@ def test_freeing_a_very_deep_graph_does_not_overflow_the_stack(tmp_path):
 
 def test_a_step_of_too_many_operators_says_so(monkeypatch):
     for module in (recorder, instrumentation):
-        monkeypatch.setattr(module, "MOST_OPERATORS", 100)
+        monkeypatch.setattr(module, "MAX_OPERATORS", 100)
     assert "only the first of them were audited" in str(assert_silent(CHAIN.format(steps=12, length=200)))
 
 
 def test_too_many_tensors_are_sampled_and_their_gradients_all_followed(monkeypatch):
-    monkeypatch.setattr(scene, "MOST_WEIGHTS", 10)
+    for module in (registry, instrumentation):
+        monkeypatch.setattr(module, "MAX_WEIGHTS", 10)
     run = assert_silent(MANY + LOOP)
     assert "44 of 44 parameters received gradients" in str(run)
     assert "were checked for moving" in str(run)

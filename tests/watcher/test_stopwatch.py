@@ -33,7 +33,7 @@ optimizer.register_step_pre_hook(nap)
 def recorded(code, laps=None, **settings):
     watcher = Watcher(Settings(("device/starving-loader",), **settings), Writer(None))
     if laps is not None:
-        stopwatch = watcher._attachment.scene.stopwatch
+        stopwatch = watcher._collectors.stopwatch
         heard = stopwatch.on_timed_step
         stopwatch.on_timed_step = lambda lap, timeline: (laps.append(lap), heard(lap, timeline))
     watcher.start()

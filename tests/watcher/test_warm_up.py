@@ -3,15 +3,16 @@
 import pytest
 from programs import LOOP, watched
 
+from gradsleuth.capture.control import sampling
+from gradsleuth.capture.core.budget import LIMITS, Work
 from gradsleuth.capture.tape import recorder
-from gradsleuth.watcher import sampling
 
 
 @pytest.fixture(autouse=True)
 def _short_tapes(monkeypatch):
     """As costly as those of the real length."""
     monkeypatch.setattr(sampling, "OPERATOR_SECONDS", sampling.OPERATOR_SECONDS * recorder.MAX_OPERATORS / 300)
-    monkeypatch.setattr(recorder, "MOST_OPERATORS", 300)
+    monkeypatch.setattr(recorder, "MAX_OPERATORS", 300)
 
 
 def without_tapes(run):
@@ -27,8 +28,8 @@ def test_steps_that_are_too_long_say_so():
 
 
 def test_a_later_stage_is_measured_although_the_first_has_spent_the_allowance(monkeypatch):
-    for name, value in {"OPENING_SECONDS": 0, "FIXED_SECONDS": 0, "SHARE": 0, "OWED_SHARE": 10}.items():
-        monkeypatch.setattr(sampling, name, value)
+    monkeypatch.setitem(LIMITS, Work.SAMPLING, (0, 0))
+    monkeypatch.setitem(LIMITS, Work.FIRST_UPDATES, (0, 10))
     stage = "model = nn.Linear(8, 3)\noptimizer = torch.optim.SGD([model.weight], lr=0.1)\n"
     run = watched(LOOP + stage + LOOP, ignore="kernel")
     assert [finding.rule for finding in run.findings] == ["update/not-in-optimizer"]

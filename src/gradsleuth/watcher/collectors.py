@@ -1,105 +1,161 @@
-"""Put all of capture in place, and take it all away again."""
+"""Build every collector, install their patches, and remove the patches again.
+
+A collector is an object in `capture/` that observes one part of PyTorch and publishes facts about it.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from gradsleuth.capture.control.scene import Budget, Listener, Scene
+from gradsleuth.capture.control.bus import BusStage, EventBus, RecordedPass
+from gradsleuth.capture.control.call_cache import CallCache
+from gradsleuth.capture.control.call_tracing import CallTracingPolicy
+from gradsleuth.capture.control.hooks import LoopHooks
+from gradsleuth.capture.control.instrumentation import Instrumentation
+from gradsleuth.capture.control.sampling import SamplingPolicy
+from gradsleuth.capture.control.step_time import StepTime
+from gradsleuth.capture.control.stopwatch import Stopwatch
 from gradsleuth.capture.core import internals
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.patches import Patches, never_compile
+from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.crash.crashes import Crashes, kills_the_device
-from gradsleuth.capture.data.feed import Feed
+from gradsleuth.capture.data.batches import Batches
+from gradsleuth.capture.data.loaders import Loaders
+from gradsleuth.capture.data.modes import Modes
+from gradsleuth.capture.data.samplers import Samplers
+from gradsleuth.capture.data.seeds import Seeds
+from gradsleuth.capture.data.training_batches import TrainingBatches
 from gradsleuth.capture.fsdp.freezes import Freezes
 from gradsleuth.capture.fsdp.shards import Shards
 from gradsleuth.capture.fsdp.wrapping import Wrapping
 from gradsleuth.capture.loop.backward import BackwardPasses
+from gradsleuth.capture.loop.changes import UpdateMeasurer
 from gradsleuth.capture.loop.checkpoints import Checkpoints
 from gradsleuth.capture.loop.clipping import Clipping
+from gradsleuth.capture.loop.model_calls import ModelCalls
 from gradsleuth.capture.loop.optimizers import Optimizers
+from gradsleuth.capture.loop.pass_measurement import PassMeasurer
 from gradsleuth.capture.loop.scaler import Scalers
 from gradsleuth.capture.loop.schedulers import Schedulers
+from gradsleuth.capture.memory.repeated_hooks import HookCounter
 from gradsleuth.capture.memory.retention import Retention
+from gradsleuth.capture.model.models import Models
+from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.numerics.guard import NanGuard
 from gradsleuth.capture.tape import saved_tensors
-from gradsleuth.facts.measurements import FinalSnapshot, SamplingGap
+from gradsleuth.facts.base import Fact
+from gradsleuth.facts.measurements import FinalSnapshot
+from gradsleuth.facts.settings import Settings
 
 
 class Collectors:
-    def __init__(self, listener: Listener, budget: Budget) -> None:
-        self.scene = Scene(listener, budget)
-        self.feed = Feed(self.scene)
-        self._guard = NanGuard(self.scene)
-        self._retention = Retention(self.scene, self.feed.calls)
-        self._crashes = Crashes(self.scene, self._retention.timeline)
-        self._patches = Patches(self.scene.boundary)
+    def __init__(
+        self, settings: Settings, boundary: ErrorBoundary, after_delivery: Callable[[Fact, RecordedPass | None], None]
+    ) -> None:
+        self._boundary, self._patches = boundary, Patches(boundary)
+        self.clock = clock = StepClock(lambda: self.bus.close("several threads train at once"))
+        cache, step_time = CallCache(clock, boundary), StepTime()
+        self.bus = bus = EventBus(clock, cache, after_delivery)
+        self.hooks = hooks = LoopHooks()
+        self.registry = registry = ParameterRegistry()
+        self.models = models = Models(registry)
+        self.sampling = sampling = SamplingPolicy(settings, clock, step_time)
+        tracing = CallTracingPolicy(step_time)
+        for policy in (sampling, tracing):
+            bus.subscribe(BusStage.SAMPLING, policy, boundary)
+        instrumentation = Instrumentation(clock, bus, hooks, registry, models, sampling, tracing, boundary)
+        stopwatch = Stopwatch(hooks, instrumentation, registry, models, tracing.budget, boundary.sibling("timing"))
+        self.instrumentation, self.stopwatch = instrumentation, stopwatch
+        clock.wake_ups.append(stopwatch.next_step)
+
+        loaders, modes = Loaders(clock, bus, instrumentation, stopwatch, boundary), Modes(clock, cache, models)
+        batches = Batches(clock, registry, models, loaders, modes)
+        seeds = Seeds(clock, bus, instrumentation, modes)
+        self.training_batches = TrainingBatches(clock, bus, tracing, batches, seeds)
+        self.model_calls = calls = ModelCalls(clock, bus, hooks, instrumentation, models, sampling, tracing, batches)
+        self._guard = guard = NanGuard(clock, bus, instrumentation, registry, models, boundary)
+        self._retention = retention = Retention(clock, bus, hooks, cache, registry, boundary.sibling("memory"))
+        updates = UpdateMeasurer(instrumentation, registry, models)
+        optimizers = Optimizers(clock, bus, hooks, cache, instrumentation, stopwatch, registry, models, updates, guard)
+        scalers = Scalers(clock, bus, instrumentation, optimizers)
+        measurer = PassMeasurer(clock, bus, instrumentation, registry, models, optimizers, scalers, boundary)
+        self._crashes = Crashes(bus, hooks, registry, models, optimizers, retention.timeline, boundary)
+        # Where two collectors patch the same function, the later one's patch runs first.
+        self._installers: list[Callable[[Patches], None]] = [
+            registry.install,
+            models.install,
+            instrumentation.install,
+            optimizers.install,
+            scalers.install,
+            BackwardPasses(
+                *(clock, bus, hooks, cache, instrumentation, stopwatch, models),
+                *(calls, self.training_batches, measurer, optimizers, scalers, guard, retention),
+            ).install,
+            loaders.install,
+            Samplers(clock, bus, loaders).install,
+            seeds.install,
+            calls.install,
+            retention.install,
+            HookCounter(clock, bus, registry, models, lambda: retention.model_calls, boundary.sibling("hooks")).install,
+            self._crashes.install,
+            saved_tensors.install,
+            Checkpoints(clock, bus, registry, models).install,
+            Schedulers(bus, instrumentation, optimizers).install,
+            Clipping(clock, bus, hooks, instrumentation, registry, boundary).install,
+            Shards(hooks, instrumentation, registry, models).install,
+            Wrapping(bus, registry, models, boundary.sibling("FSDP wrapping")).install,
+            Freezes(clock, hooks, instrumentation, registry, boundary).install,
+        ]
 
     def attach(self) -> None:
-        self.scene.boundary.run(self._attach)
+        self._boundary.run(self._attach)
+
+    def finish(self, crash: BaseException | None) -> None:
+        """Take the last measurements. `crash` is the exception that ended the program, if one did."""
+        self._boundary.run(self._finish, crash)
+
+    def switch_off(self) -> None:
+        self.instrumentation.tape_boundary.run(self.instrumentation.switch_off)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Inside this block the patches stay in place, but only pass their calls on."""
+        instrumentation, boundary, enabled = self.instrumentation, self._boundary, self._boundary.enabled
+        level = instrumentation.measuring, instrumentation.tracing, instrumentation.switched_off
+        boundary.run(self.model_calls.end_evaluation)
+        self.switch_off()
+        boundary.enabled = False
+        try:
+            yield
+        finally:
+            boundary.enabled = enabled
+            boundary.run(instrumentation.resume, *level)
+
+    def detach(self) -> None:
+        """Undo the patches. A wrapper that the program still holds only passes its calls on from now on."""
+        self._boundary.enabled = False
+        self._patches.undo()
+        self.instrumentation.tape_boundary.enabled = False
 
     def _attach(self) -> None:
-        scene, patches = self.scene, self._patches
         internals.require("capture")
         never_compile(ErrorBoundary.run.__code__, nor_its_callees=True)
-        optimizers = Optimizers(scene, self._guard)
-        scalers = Scalers(scene, optimizers)
-        passes = BackwardPasses(scene, optimizers, scalers, self._guard, self.feed, self._retention)
-        for part in (scene.registry, scene.models, scene.attention, optimizers, scalers, passes, self.feed):
-            part.install(patches)
-        self._retention.install(patches)
-        self._crashes.install(patches, optimizers)
-        saved_tensors.install(patches)
-        Checkpoints(scene).install(patches)
-        Schedulers(scene, optimizers, patches).install()
-        Clipping(scene).install(patches)
-        Shards(scene).install(patches)
-        Wrapping(scene).install(patches)
-        Freezes(scene).install(patches)
-        scene.attention.measure(True)
-        scene.attention.follow(True)
+        for install in self._installers:
+            install(self._patches)
+        self.instrumentation.set_measuring(True)
+        self.instrumentation.set_tracing(True)
 
-    def look_last(self, crash: BaseException | None) -> None:
-        """`crash` is the error that ended the program, if one did."""
-        self.scene.boundary.run(self._look_last, crash)
-
-    def _look_last(self, crash: BaseException | None) -> None:
-        scene = self.scene
-        self.feed.calls.end_evaluation()
-        scene.attention.relax()
-        self._retention.look_last()
+    def _finish(self, crash: BaseException | None) -> None:
+        self.model_calls.end_evaluation()
+        self.instrumentation.switch_off()
+        self._retention.finish()
         if crash is not None:
             self._crashes.explain(crash)
         if kills_the_device(crash):
             return
-        self._guard.look_last(crashed=crash is not None)
-        with scene.measurement():
-            scene.models.describe(list(scene.registry.active))
-            scene.emit(FinalSnapshot(scene.look(weights=True).moved))
-
-    def relax(self) -> None:
-        """Leave nothing on that costs time, until the next step asks for it."""
-        self.scene.attention.tape_boundary.run(self.scene.attention.relax)
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """The wrappers stay, and only pass calls on."""
-        scene = self.scene
-        attention, enabled = scene.attention, scene.boundary.enabled
-        measuring, following, relaxed = attention.measuring, attention.following, attention.relaxed
-        scene.boundary.run(self.feed.calls.end_evaluation)
-        self.relax()
-        scene.boundary.enabled = False
-        try:
-            yield
-        finally:
-            scene.boundary.enabled, attention.relaxed = enabled, relaxed
-            scene.boundary.run(attention.measure, measuring)
-            scene.boundary.run(attention.follow, following)
-            scene.boundary.run(scene.emit, SamplingGap())
-
-    def detach(self) -> None:
-        """Wrappers that the program has kept hold of only pass calls on from here."""
-        self.scene.boundary.enabled = False
-        self._patches.undo()
-        self.scene.attention.tape_boundary.enabled = False
+        self._guard.finish(crashed=crash is not None)
+        with self.instrumentation.measurement():
+            self.models.describe(list(self.registry.active))
+            self.bus.publish(FinalSnapshot(self.instrumentation.snapshot(weights=True).moved))

@@ -11,18 +11,20 @@ from typing import Any
 
 from gradsleuth.analysis.memory import device_profile, leaks, memory_timeline, occupancy
 from gradsleuth.analysis.memory.leaks import LoopVisit
-from gradsleuth.capture.control.scene import Scene
 from gradsleuth.capture.core import memory_usage
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.values import in_backward
 from gradsleuth.capture.memory.meter import Meter, has_peers
 from gradsleuth.capture.tape.storages import MAX_ALIVE, Storages
+from gradsleuth.facts.base import on
 from gradsleuth.facts.blocks import NEVER, Block, MeteredStep, TensorRole
+from gradsleuth.facts.loop import OptimizerBuilt
 from gradsleuth.facts.memory_profile import LeakVerdict, MemoryBreakdown, MemoryProfile, OutOfMemory
 from gradsleuth.facts.settings import Settings
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Phase
 from gradsleuth.record.writer import Writer
+from gradsleuth.watcher.collectors import Collectors
 
 ROUNDS = 6  # Of the loop: one to warm up, four to compare, and the last.
 PATIENCE = 64  # Passes, while an optimizer has not yet stepped twice.
@@ -43,25 +45,23 @@ Point = tuple[str, Site | None]
 
 class Profiler:
     def __init__(
-        self, scene: Scene, storages: Storages, settings: Settings, writer: Writer, boundary: ErrorBoundary
+        self, collectors: Collectors, storages: Storages, settings: Settings, writer: Writer, boundary: ErrorBoundary
     ) -> None:
         self.done = False
-        self._scene, self._storages, self._settings, self._writer, self._boundary = (
-            scene,
-            storages,
-            settings,
-            writer,
-            boundary,
+        self._storages, self._settings, self._writer, self._boundary = storages, settings, writer, boundary
+        self._clock, self._bus, self._hooks = collectors.clock, collectors.bus, collectors.hooks
+        self._instrumentation, self._registry = collectors.instrumentation, collectors.registry
+        self._meter = Meter(
+            self._hooks, self._instrumentation, self._registry, collectors.models, storages, boundary, self._allocated
         )
-        self._meter = Meter(scene, storages, boundary, self._allocated)
         self.reset()
-        scene.before_pass.append(functools.partial(boundary.run, self._pass_begins))
-        scene.after_pass.append(functools.partial(boundary.run, self._pass_ended))
-        scene.around_update.append(functools.partial(boundary.run, self._update))
+        self._hooks.before_pass.append(functools.partial(boundary.run, self._pass_begins))
+        self._hooks.after_pass.append(functools.partial(boundary.run, self._pass_ended))
+        self._hooks.around_update.append(functools.partial(boundary.run, self._update))
 
     def reset(self) -> None:
         self._meter.running = self._thinned = self._stepping = False
-        self._stretch = MeteredStep(self._scene.step + 1, self._storages.tick + 1)
+        self._stretch = MeteredStep(self._clock.step + 1, self._storages.tick + 1)
         self._largest: dict[str, tuple[int, MeteredStep]] = {}
         self._marks: dict[Point, list[LoopVisit]] = defaultdict(list)
         self._verdicts: dict[str, LeakVerdict] = {}
@@ -73,9 +73,10 @@ class Profiler:
     def start(self) -> None:
         self._meter.arm()
 
-    def optimizer_built(self) -> None:
+    @on(OptimizerBuilt)
+    def on_optimizer_built(self, _: OptimizerBuilt) -> None:
         """A model that is no module is first seen here."""
-        if not self.done and not self._scene.attention.relaxed:
+        if not self.done and not self._instrumentation.switched_off:
             self._meter.start()
 
     def has_enough(self) -> bool:
@@ -85,7 +86,7 @@ class Profiler:
         if self._passes >= MAX_PASSES or (late and (self._updates > 1 or self._passes >= PATIENCE)):
             return True
         # By their parameters, since a framework's wrapper is an optimizer that never steps itself.
-        held = [optimizer.parameters[0] for _, optimizer in self._scene.optimizers.items() if optimizer.parameters]
+        held = [optimizer.parameters[0] for _, optimizer in self._registry.optimizers.items() if optimizer.parameters]
         if self._passes < PATIENCE and any(all(each.updates < 2 for each in p.optimizers) for p in held):
             return False
         point = self._point()
@@ -105,7 +106,7 @@ class Profiler:
             if unfinished:
                 self._meter.take_stock()
             for device, stretch in self._publish(unfinished=unfinished)[:1]:
-                self._scene.emit(memory_timeline.of_stretch(stretch, device))
+                self._bus.publish(memory_timeline.of_stretch(stretch, device))
         self.abandon()
 
     def abandon(self) -> None:
@@ -205,7 +206,7 @@ class Profiler:
     def _close(self) -> None:
         end, meter = self._stretch.end, self._meter
         self._keep(self._cut(end), self._largest)
-        self._stretch = MeteredStep(self._scene.step + 1, end + 1)
+        self._stretch = MeteredStep(self._clock.step + 1, end + 1)
         self._storages.log = [block for block in self._storages.log or () if block.died > end + 1]
         meter.calls, meter.uses = [c for c in meter.calls if c.start > end], [u for u in meter.uses if u.tick > end]
 
@@ -247,7 +248,7 @@ class Profiler:
     def _caveats(self) -> Iterator[str]:
         if self._meter.saw_compiled:
             yield "compiled code shows only what it returns and saves, so its temporaries are missing from the peak"
-        if self._scene.optimizers and not self._updates:
+        if self._registry.optimizers and not self._updates:
             yield "no optimizer step had ended, so any state that the optimizer keeps comes on top"
         if self._storages.overflowed:
             yield f"more than {MAX_ALIVE:,} tensors were alive at once, and the rest are missing"

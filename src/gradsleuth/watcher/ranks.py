@@ -6,18 +6,19 @@ import sys
 from collections.abc import Callable, Sequence
 
 from gradsleuth.analysis.run import Run
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.bus import BusStage, Subscribers
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.patches import Patches
 from gradsleuth.capture.crash.crashes import kills_the_device
 from gradsleuth.capture.distributed import rank_position, store
 from gradsleuth.capture.distributed.replicas import Replicas
 from gradsleuth.capture.distributed.store import Membership, StoreClient
-from gradsleuth.facts.base import Fact
+from gradsleuth.facts.base import Fact, on
 from gradsleuth.facts.loop import Backward, Ending
 from gradsleuth.facts.ranks import HangReport, RankSnapshot, RankState, RankStatus
 from gradsleuth.facts.settings import Settings
 from gradsleuth.record.writer import Writer
+from gradsleuth.watcher.collectors import Collectors
 from gradsleuth.watcher.engine import RuleEngine
 from gradsleuth.watcher.exchange import Exchange
 from gradsleuth.watcher.watchdog import Watchdog
@@ -27,18 +28,33 @@ HANG = "distributed/hang"
 
 class Ranks:
     def __init__(
-        self, settings: Settings, scene: Scene, run: Run, writer: Writer, fault: Callable[[str, Exception], None]
+        self,
+        settings: Settings,
+        collectors: Collectors,
+        run: Run,
+        writer: Writer,
+        capture: ErrorBoundary,
+        fault: Callable[[str, Exception], None],
     ) -> None:
-        self.on: frozenset[type] = frozenset()
-        self._settings, self._scene, self._coverage, self._writer = settings, scene, run.ranks, writer
-        self._boundary = ErrorBoundary("ranks", fault)
-        self._patches = Patches(self._boundary)
-        self._replicas = Replicas(scene, run.ranks, self._post)
+        self._settings, self._clock, self._bus = settings, collectors.clock, collectors.bus
+        self._coverage, self._writer, self._boundary = run.ranks, writer, capture.sibling("ranks")
+        self._patches, self._installed = Patches(self._boundary), False
+        self._replicas = Replicas(
+            self._clock,
+            self._bus,
+            collectors.hooks,
+            collectors.registry,
+            collectors.models,
+            run.ranks,
+            self._post,
+            capture,
+        )
         self._exchange: Exchange | None = None
         self._inherited: list[Exchange | None] = []
         self._stuck: Exchange | None = None
         # This rule is heard while the training thread is stuck, so it has a panel to itself.
-        self._engine = RuleEngine([name for name in settings.rules if name == HANG], run, fault)
+        self._engine = RuleEngine(run, Subscribers(), fault)
+        self._engine.load(name for name in settings.rules if name == HANG)
 
     @property
     def is_member(self) -> bool:
@@ -53,14 +69,18 @@ class Ranks:
         self._inherited.append(self._exchange)
         self._exchange = None
 
-    def hear(self, fact: Fact) -> None:
-        self._boundary.run(self._replicas.hear, fact)
-        if type(fact) is Backward and self._exchange is not None and self._exchange.arrived:
+    @on(Backward)
+    def on_backward(self, _: Backward) -> None:
+        if self._exchange is not None and self._exchange.arrived:
             self._deliver(self._exchange)
 
     def finish(self, ending: Ending, error: BaseException | None) -> None:
-        if self.on and error is not None and (fact := self._boundary.run(self._replicas.wrappers.explain, error)):
-            self._scene.emit(fact)
+        if (
+            self._installed
+            and error is not None
+            and (fact := self._boundary.run(self._replicas.wrappers.explain, error))
+        ):
+            self._bus.publish(fact)
         self._boundary.run(self._leave, ending, error)
 
     def stop(self) -> None:
@@ -78,8 +98,10 @@ class Ranks:
         self._coverage.world, self._replicas.rank = membership.world, membership.rank
         if membership.world < 2 or not any(name.startswith("distributed/") for name in self._settings.rules):
             return
-        if not self.on:
-            self.on = Replicas.on
+        if not self._installed:
+            self._installed = True
+            for subscriber in (self._replicas, self):
+                self._bus.subscribe(BusStage.RECORDING, subscriber, self._boundary)
             self._replicas.install(self._patches)
         watchdog = Watchdog(membership, box, self._settings.hang_after, self._progress, self._tell)
         self._exchange = Exchange(membership, box, watchdog, self._boundary.sibling("the exchange between ranks"))
@@ -112,7 +134,7 @@ class Ranks:
             self._replicas.settle()
 
     def _progress(self) -> tuple[int, int]:
-        return self._scene.step, self._replicas.collectives.returned
+        return self._clock.step, self._replicas.collectives.returned
 
     def _post(self, snapshot: RankSnapshot, ranks: Sequence[int]) -> None:
         if self._exchange is not None:
@@ -121,8 +143,8 @@ class Ranks:
     def _deliver(self, exchange: Exchange) -> None:
         while exchange.arrived:
             self._coverage.compared += 1
-            self._scene.emit(exchange.arrived.popleft())
+            self._bus.publish(exchange.arrived.popleft())
 
     def _tell(self, fact: Fact) -> None:
-        self._engine.hear(fact)
+        self._engine.deliver(fact)
         self._writer.findings(self._engine.findings(), source=HANG)

@@ -5,27 +5,27 @@ from __future__ import annotations
 import functools
 import math
 import os
-from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from gradsleuth.analysis.code import source
-from gradsleuth.analysis.run import Run
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.sampling import GUARANTEED_TAPES, TAPES
+from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.patches import Leave
 from gradsleuth.capture.fingerprint import conditions, updates
 from gradsleuth.capture.fingerprint.operations import Operations
-from gradsleuth.facts.base import Fact
+from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import Batch
 from gradsleuth.facts.findings import Place
 from gradsleuth.facts.loop import Backward, End, LateLosses, Update
 from gradsleuth.facts.run_trace import Plain
+from gradsleuth.facts.settings import Settings
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator, Phase, Tape
 from gradsleuth.record.trace_writer import TraceWriter
 from gradsleuth.record.writer import Writer
-from gradsleuth.watcher.sampling import GUARANTEED_TAPES, TAPES
-from gradsleuth.watcher.series import SeriesRecorder
+from gradsleuth.watcher.collectors import Collectors
 
 MAX_OPERATIONS = 10_000  # Over the tapes that were not asked for: about 2 MB and a few seconds.
 MAX_ELEMENTS = 1 << 25  # Once so many have been sketched, no tape is begun that was not asked for.
@@ -38,10 +38,13 @@ DIGEST_STEPS = 1 << 14  # Batches are followed for longer only by chance.
 
 
 class TraceRecorder:
-    def __init__(self, scene: Scene, run: Run, writer: Writer, deep_at: tuple[int, ...]) -> None:
-        self._scene, self._writer = scene, writer
-        self._asked = frozenset(deep_at)
-        self._boundary = scene.boundary.sibling("trail")
+    def __init__(
+        self, settings: Settings, collectors: Collectors, writer: Writer, folder: Path, boundary: ErrorBoundary
+    ) -> None:
+        self._clock, self._hooks, self._instrumentation = collectors.clock, collectors.hooks, collectors.instrumentation
+        self._registry, self._models = collectors.registry, collectors.models
+        self._writer, self._folder, self._boundary = writer, folder, boundary
+        self._asked = frozenset(settings.deep_at)
         self._file: TraceWriter | None = None
         self._operations: Operations | None = None
         self._kept = self._elements = self._optimizers = self._next_weights = 0
@@ -54,45 +57,28 @@ class TraceRecorder:
         self._batch: int | None = None
         self._waiting: list[tuple[Any, ...]] = []
         """Readings whose losses are still on an accelerator."""
-        self._hearers: dict[type, Callable[[Any], None]] = {
-            Backward: self._passed,
-            LateLosses: self._write_waiting,
-            Update: self._updated,
-            Batch: self._called,
-            Tape: self._taped,
-            End: self._ended,
-        }
-        self._plotters, self._plotting = SeriesRecorder(scene, run, self._open).hearers, scene.boundary.sibling("plots")
-        scene.attention.inspectors.append(self._inspect)
-        scene.after_pass.append(self._after_pass)
-        scene.before_update.append(functools.partial(self._boundary.run, self._update_begins))
-        scene.appointments.append(self._next_step)
-
-    def hear(self, fact: Fact) -> None:
-        plotter = self._plotters.get(type(fact))
-        if plotter is not None and self._writer.folder is not None:
-            self._plotting.run(plotter, fact)
-        hearer = self._hearers.get(type(fact))
-        if hearer is not None and self._writer.folder is not None:
-            self._boundary.run(hearer, fact)
+        self._hooks.inspectors.append(self._inspect)
+        self._hooks.after_pass.append(self._after_pass)
+        self._hooks.before_update.append(functools.partial(boundary.run, self._update_begins))
+        self._clock.wake_ups.append(self._next_step)
 
     def _next_step(self) -> float:
         return self._next_weights + 1 if self._is_on() and self._boundary.enabled else math.inf
 
-    def _open(self) -> TraceWriter:
+    def file(self) -> TraceWriter:
         """Only training opens a file, so a loader's worker has none."""
         if self._file is None or self._file.pid != os.getpid():
-            assert self._writer.folder is not None
-            self._file, self._next_weights = TraceWriter(self._writer.folder, conditions.rank()), 0
+            self._file, self._next_weights = TraceWriter(self._folder, conditions.rank()), 0
         return self._file
 
-    def _clock(self) -> int:
+    def _step(self) -> int:
         """A loop that gets its gradients some other way has only its updates to count."""
-        return self._scene.step or self._scene.updates
+        return self._clock.step or self._clock.updates
 
     def _is_on(self) -> bool:
         return self._writer.folder is not None and (self._file is None or self._file.working)
 
+    @on(Batch)
     def _called(self, batch: Batch) -> None:
         if not batch.grad_enabled:
             return
@@ -102,6 +88,7 @@ class TraceRecorder:
         if self._batch is None and batch.step < DIGEST_STEPS:
             self._batch = batch.digest
 
+    @on(Backward)
     def _passed(self, fact: Backward) -> None:
         digest = None if self._batch is None else float(self._batch % 16_777_213)  # Exact in float32.
         line = None if fact.site is None else fact.site.line
@@ -110,14 +97,16 @@ class TraceRecorder:
         else:
             if self._waiting:
                 self._write_waiting(LateLosses([]))
-            self._open().reading(fact.step, fact.loss, self._rate, digest, line)
+            self.file().reading(fact.step, fact.loss, self._rate, digest, line)
         self._rate = self._batch = None
 
+    @on(LateLosses)
     def _write_waiting(self, fact: LateLosses) -> None:
         waiting, self._waiting, late = self._waiting, [], {each.step: each.loss for each in fact.losses}
         for step, loss, *others in waiting:
-            self._open().reading(step, late.get(step, loss), *others)
+            self.file().reading(step, late.get(step, loss), *others)
 
+    @on(Tape)
     def _taped(self, tape: Tape) -> None:
         self._tape = None if tape.refused else tape
 
@@ -126,14 +115,14 @@ class TraceRecorder:
         tape, operations, self._tape, self._operations = self._tape, self._operations, None, None
         if tape is not None and operations is not None and operations.taped is tape.operators and self._is_on():
             self._boundary.run(self._write_tape, tape, operations)
-        step = self._scene.step
+        step = self._clock.step
         if (step > self._next_weights or step in self._asked) and self._is_on():
             self._boundary.run(self._write_weights, step - 1)
 
     def _write_weights(self, steps: int) -> None:
         """After 0, 1, 2, 3, 4, 6, 8, 12, 16 steps and so on."""
-        file = self._open()
-        operands, tensors = updates.weights(self._scene)
+        file = self.file()
+        operands, tensors = updates.weights(self._registry, self._models)
         if not self._next_weights:
             settings = self._settings | {"seed": conditions.seed()}
             file.conditions(1, conditions.environment(tensors), settings, generator=self._generator)
@@ -143,17 +132,17 @@ class TraceRecorder:
         self._next_weights = (steps // spacing + 1) * spacing
 
     def _inspect(self, entry: Operator, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
-        attention = self._scene.attention
-        if attention.recorder is None or attention.aside or not self._is_on():
+        instrumentation = self._instrumentation
+        if instrumentation.recorder is None or instrumentation.standalone or not self._is_on():
             return None
-        if self._operations is None or self._operations.taped is not attention.recorder.operators:
-            step = self._scene.step + 1
+        if self._operations is None or self._operations.taped is not instrumentation.recorder.operators:
+            step = self._clock.step + 1
             opening = step <= GUARANTEED_TAPES or (step <= TAPES and self._kept < SPARE_OPERATIONS)
             has_room = self._kept < MAX_OPERATIONS and self._elements < MAX_ELEMENTS
             if step not in self._asked and not (opening and has_room):
                 return None
             most = None if step in self._asked else MAX_OPERATIONS - self._kept
-            self._operations = Operations(attention.recorder.operators, most)
+            self._operations = Operations(instrumentation.recorder.operators, most)
         leave = self._boundary.run(self._operations.before, entry, operator, args, kwargs)
         return None if leave is None else functools.partial(self._boundary.run, leave)
 
@@ -164,19 +153,19 @@ class TraceRecorder:
             made = node if node is not None and node.site is not None else entry
             operation.place, operation.module = _place(made.site), made.module
         self._kept, self._elements = self._kept + len(found), self._elements + operations.elements
-        self._open().tape(tape.step, [operation for _, operation in found], cut=operations.cut)
+        self.file().tape(tape.step, [operation for _, operation in found], cut=operations.cut)
 
     def _update_begins(self, optimizer: Any) -> None:
-        scene, count = self._scene, self._updates.get(optimizer)
+        count = self._updates.get(optimizer)
         self._stepping = None
         if count is None and self._optimizers >= MAX_OPTIMIZERS:
             return
-        asked = self._clock() in self._asked or self._clock() + 1 in self._asked
+        asked = self._step() in self._asked or self._step() + 1 in self._asked
         if ((count or 0) < OPENING_UPDATES or asked) and self._is_on():
             if count is None:
                 self._write_options(optimizer)
             self._updates.set(optimizer, (count or 0) + 1)
-            self._stepping = updates.WholeStep(scene, optimizer)
+            self._stepping = updates.WholeStep(self._registry, optimizer)
 
     def _write_options(self, optimizer: Any) -> None:
         self._optimizers += 1
@@ -187,8 +176,9 @@ class TraceRecorder:
             prefix = f"{label}, group {number + 1}" if number else label
             settings |= {f"{prefix}: {key}": value for key, value in conditions.options(group).items()}
         ways = ", ".join(dict.fromkeys(map(conditions.implementation, groups)))
-        self._open().conditions(max(self._scene.step, 1), {f"{label} implementation": ways}, settings)
+        self.file().conditions(max(self._clock.step, 1), {f"{label} implementation": ways}, settings)
 
+    @on(Update)
     def _updated(self, fact: Update) -> None:
         if fact.rates:
             self._rate = (self._rate or 0.0) + sum(fact.rates)
@@ -197,13 +187,14 @@ class TraceRecorder:
             operations, place = stepping.finish(), _place(fact.site)
             for operation in operations:
                 operation.place = place
-            self._open().update(self._clock(), operations)
+            self.file().update(self._step(), operations)
 
+    @on(End)
     def _ended(self, _: End) -> None:
         if self._file is not None and self._is_on():
             self._write_waiting(LateLosses([]))
-            self._write_weights(self._clock())
-            self._open().end(self._clock())
+            self._write_weights(self._step())
+            self.file().end(self._step())
 
 
 def _place(site: Site | None) -> Place | None:

@@ -5,21 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from gradsleuth.analysis.memory import memory_timeline
 from gradsleuth.analysis.run import Run
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.sampling import GUARANTEED_TAPES
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.values import in_backward
+from gradsleuth.capture.model.registry import ParameterRegistry
+from gradsleuth.facts.base import on
 from gradsleuth.facts.loop import End, Update
 from gradsleuth.facts.measurements import Change, MeasuredBackward, MeasuredUpdate, SamplingGap
 from gradsleuth.facts.series import ABSENT, FROZEN, LayerReadings, MemoryLevel, MemoryTimeline, Rate
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Tape
 from gradsleuth.record.trace_writer import TraceWriter
-from gradsleuth.watcher.sampling import GUARANTEED_TAPES
 
 MAX_ROWS = 4096  # Parameters. A step of so many takes at most 44 kB.
 FREE_STEPS, STEPS_PER_ROOT = 128, 2  # Measured steps that are kept: 1,022 by step 200,000, twice what is scheduled.
@@ -55,8 +55,9 @@ class _Rates:
 
 
 class SeriesRecorder:
-    def __init__(self, scene: Scene, run: Run, file: Callable[[], TraceWriter]) -> None:
-        self._scene, self._run, self._file = scene, run, file
+    def __init__(self, registry: ParameterRegistry, run: Run, file: Callable[[], TraceWriter]) -> None:
+        self._registry, self._run = registry, run
+        self._file = file
         self._rows: WeakKeyDictionary[Parameter, int] = WeakKeyDictionary()
         self._names: list[str] = []
         self._renamed: dict[int, str] = {}
@@ -66,17 +67,12 @@ class SeriesRecorder:
         self._steps, self._spikes, self._rate_jumps, self._level_jumps = (_Allowance() for _ in range(4))
         self._rates: dict[tuple[str, Site | None], _Rates] = {}
         self._level: MemoryLevel | None = None
-        self.hearers: dict[type, Callable[[Any], None]] = {
-            Update: self._updated,
-            MeasuredBackward: self._measured_pass,
-            MeasuredUpdate: self._measured_update,
-            SamplingGap: self._close,
-            End: self._ended,
-            MemoryLevel: self._levelled,
-            Tape: self._taped,
-            MemoryTimeline: lambda memory_timeline: file().memory_timeline(memory_timeline),
-        }
 
+    @on(MemoryTimeline)
+    def on_memory_timeline(self, timeline: MemoryTimeline) -> None:
+        self._file().memory_timeline(timeline)
+
+    @on(Update)
     def _updated(self, fact: Update) -> None:
         kind, site = key = fact.optimizer.kind, fact.optimizer.built_at
         it = self._rates.get(key)
@@ -94,12 +90,14 @@ class SeriesRecorder:
         it.kept, it.kept_step = it.latest, it.latest_step
         self._file().rate(it.name, Rate(it.kept_step, min(it.kept), max(it.kept)))
 
+    @on(End)
     def _ended(self, _: End) -> None:
         self._close()
         for each in self._rates.values():
             if each.latest_step > each.kept_step:
                 self._keep_rates(each)
 
+    @on(MemoryLevel)
     def _levelled(self, level: MemoryLevel) -> None:
         kept = self._level
         due = kept is None or level.step > kept.step + kept.step // LEVEL_SPACING
@@ -107,6 +105,7 @@ class SeriesRecorder:
             self._level = level
             self._file().level(level)
 
+    @on(Tape)
     def _taped(self, tape: Tape) -> None:
         """The second is the first with an optimizer's step in it, and the third the first like all the rest."""
         if (
@@ -120,10 +119,11 @@ class SeriesRecorder:
         """An optimizer may step inside the pass that it belongs to, or in a loop that never calls backward."""
         return self._run.step + in_backward() or self._run.updates
 
+    @on(MeasuredBackward)
     def _measured_pass(self, fact: MeasuredBackward) -> None:
         layers = self._layers(fact.step)
         layers.line = None if fact.site is None else fact.site.line
-        if not self._scene.optimizers:  # Plain tensors may be updated by hand.
+        if not self._registry.optimizers:  # Plain tensors may be updated by hand.
             self._admit([*fact.written])
         for parameter, row in self._rows.items():
             gradient = fact.after.gradients.get(parameter)
@@ -132,6 +132,7 @@ class SeriesRecorder:
             elif gradient is not None and gradient.norm is not None:
                 layers.gradients[row] = gradient.norm / (fact.scale or 1.0)
 
+    @on(MeasuredUpdate)
     def _measured_update(self, fact: MeasuredUpdate) -> None:
         layers = self._layers(self._clock())
         self._admit([*fact.changes])
@@ -153,7 +154,7 @@ class SeriesRecorder:
             self._open = LayerReadings(step, None)
             # A frozen parameter is in no measurement, and is just what the picture must show.
             with values.unobserved():
-                trains = {tracked.parameter: tensor.requires_grad for tensor, tracked in self._scene.registry.alive()}
+                trains = {tracked.parameter: tensor.requires_grad for tensor, tracked in self._registry.alive()}
             self._admit([each for each in trains if each.name and (each.declared or each.optimizers)])
             self._frozen = {row for parameter, row in self._rows.items() if not trains.get(parameter, True)}
         return self._open
@@ -174,6 +175,7 @@ class SeriesRecorder:
             if row is not None and self._names[row] != parameter.name:
                 self._names[row] = self._renamed[row] = parameter.name
 
+    @on(SamplingGap)
     def _close(self, _: object = None) -> None:
         layers, self._open = self._open, None
         if layers is None:

@@ -1,97 +1,84 @@
-"""The patches that are in place only while steps are followed, measured or taped, and the tape's window."""
+"""How closely the program is being watched right now, and the patches of PyTorch that this level needs."""
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradsleuth.capture.core import compilers
+from gradsleuth.capture.control.bus import EventBus
+from gradsleuth.capture.control.call_tracing import CallTracingPolicy
+from gradsleuth.capture.control.hooks import LoopHooks
+from gradsleuth.capture.control.sampling import SamplingPolicy
+from gradsleuth.capture.core import clock, compilers, values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.frames import OWN_FRAMES, user_site
-from gradsleuth.capture.core.patches import Enter, Leave, Patches
+from gradsleuth.capture.core.patches import Enter, Patches
+from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.model.gradient_reads import GradientReads
 from gradsleuth.capture.model.models import Models
-from gradsleuth.capture.model.registry import ParameterRegistry
+from gradsleuth.capture.model.registry import MAX_WEIGHTS, ParameterRegistry, TrackedParameter
 from gradsleuth.capture.tape import exactness, function_calls, interceptor
 from gradsleuth.capture.tape.interceptor import Interceptor
-from gradsleuth.capture.tape.recorder import MAX_OPERATORS, Inspector, Recorder
-from gradsleuth.facts.subjects import Optimizer
+from gradsleuth.capture.tape.recorder import MAX_OPERATORS, Recorder
+from gradsleuth.facts.measurements import ParameterSnapshot, SamplingGap
 from gradsleuth.facts.tape import Operator
 
-MAX_ASIDE_OPERATORS = 3_000  # Taped of an evaluation: some batches of a small model, or one of a large one.
-
-_UPDATING = (*torch.optim.__path__, *torch.nn.utils.__path__)  # A `no_grad` of these begins no evaluation.
-
-Guest = Callable[[Patches], None]
-"""Puts patches of its own in place. It is called again after each time that they were lifted."""
-
-
-class TapeBudget(Protocol):
-    def wants_tape(self) -> bool: ...
-
-    def allows_tapes(self) -> bool: ...
-
-    def taped(self, operators: int, allocated: int, skip_reason: str) -> None:
-        """A window closed. `obstacle` says why it gave no tape, if there is something to say."""
+MAX_STANDALONE_OPERATORS = 3_000  # This holds some batches of a small model's evaluation, or one of a large model's.
+_UPDATING = (*torch.optim.__path__, *torch.nn.utils.__path__)  # A `no_grad` in these packages begins no evaluation.
 
 
 class Instrumentation:
+    """Other code reads the public attributes, and changes them only through the methods."""
+
     def __init__(
         self,
+        clock: StepClock,
+        bus: EventBus,
+        hooks: LoopHooks,
         registry: ParameterRegistry,
         models: Models,
-        budget: TapeBudget,
+        sampling: SamplingPolicy,
+        call_tracing: CallTracingPolicy,
         boundary: ErrorBoundary,
-        tape_boundary: ErrorBoundary,
-    ):
-        self.measuring = self.following = False
-        self.on_guard = False
-        """Model calls are not followed, but one from a new line is noticed."""
-        self.called_models: set[int] = set()
-        """The identities of those that are then looked out for."""
-        self._calls_seen = ""
-        self.relaxed = False
-        """Nothing is to be switched on before the next step."""
-        self.coasts_until: float = 0
-        """The pass up to whose end the loop's calls are only noted, to be heard later and together."""
+    ) -> None:
+        self.tracing = False
+        """Each call of a model is described."""
+        self.detecting_new_calls = False
+        """Calls of models are not traced, but a call from a new line is noticed."""
+        self.measuring = False
+        """Gradients and weights are read around each call of the loop."""
         self.recorder: Recorder | None = None
-        self.aside = False
-        """The open tape is of an evaluation, and belongs to no step."""
+        """This writes the open tape, if there is one."""
+        self.standalone = False
+        """The open tape belongs to no step. It is of an evaluation, or of an optimizer's step for the audit."""
+        self.switched_off = False
+        """Nothing may be switched on before the next step."""
         self.earlier_creators: dict[int, Operator] = {}
-        self.sampled: dict[str, None] = {}
-        """What was too large to look at whole, for the report to say."""
+        """The operator that created each graph node on the previous tape, by the node's sequence number."""
+        self.caps_reached: dict[str, None] = {}
+        """An ordered set of remarks for the summary, on what was too large to check in full."""
+        self.compiler_runs = 0
+        """The number of times that `torch.compile`, `export`, `jit` or `fx` has taken over."""
+        self.interruptions = 0
+        """This rises when watching is switched off and while a tape is open, since either spoils a timed step."""
         self.reads = GradientReads(registry)
-        self.tape_boundary = tape_boundary
-        self.expects_training = False
-        """An optimizer exists and no step has run, so even a forward pass without gradients matters."""
-        self.pauses = 0
-        """How many times a compiler has taken over."""
-        self.disturbances = 0
-        """Rises when watching is suspended, and when a tape opens."""
-        self.on_compiled_call: Callable[[], None] | None = None
+        self.tape_boundary = boundary.sibling("tape")
         self.until_compiled = Patches(boundary)
-        """Of functions that Dynamo knows by identity. They go for good when a compiled callable first runs."""
-        self.inspectors: list[Inspector] = []
-        self.on_every_operator: Callable[..., Leave | None] | None = None
-        """An inspector that must also see evaluations, and what lies beyond a tape's cap."""
-        self.on_function: Callable[[function_calls.FunctionInvocation], Leave | None] | None = None
-        self.wants_update: Callable[[Optimizer], bool] = lambda _: False
-        """Whether the inspectors are to see the step that an optimizer is beginning."""
-        self.on_module_call: Enter = lambda args, kwargs: None
-        self.on_grad_off: Enter = lambda args, kwargs: None
-        self._registry, self._models, self._budget = registry, models, budget
-        self._call_patches, self._read_patches, self._tape_patches = (
-            Patches(boundary),
-            Patches(boundary),
-            Patches(tape_boundary),
-        )
-        self._guest: Guest | None = None
-        self._guest_patches = Patches(boundary)
+        """Patches of functions that Dynamo knows by identity. They are undone for good once compiled code runs."""
+        self._clock, self._bus, self._hooks, self._registry, self._models = clock, bus, hooks, registry, models
+        self._sampling, self._call_tracing = sampling, call_tracing
+        self._call_patches, self._read_patches = Patches(boundary), Patches(boundary)
+        self._tape_patches, self._extra_patches = Patches(self.tape_boundary), Patches(boundary)
+        self._install_extra: Callable[[Patches], None] | None = None
+        self._known_models: set[int] = set()
+        self._patched_calls = ""
+        self._expects_training = False
         self._interceptor: Interceptor | None = None
         self._elders: dict[int, Any] = {}
         self._paused = 0
@@ -100,14 +87,14 @@ class Instrumentation:
 
     @property
     def active(self) -> bool:
-        return (self.measuring or self.following or self.recorder is not None) and not self._paused
+        return (self.measuring or self.tracing or self.recorder is not None) and not self._paused
 
     @property
     def tapes_another_thread(self) -> bool:
         return self.recorder is not None and self._thread != threading.get_ident()
 
     def is_intercepting(self) -> bool:
-        """On this thread."""
+        """Return whether the operators of this thread are going to the tape."""
         return self._interceptor is not None and interceptor.current() is self._interceptor
 
     def install(self, patches: Patches) -> None:
@@ -115,55 +102,115 @@ class Instrumentation:
         compilers.install(patches, self._pause, self._pause_for_dynamo)
         for owner in (torch.no_grad, torch.inference_mode, torch.set_grad_enabled):
             patches.observe(owner, "__enter__", self._grad_mode_entered)
-        patches.on_undo(self.relax)
+        patches.on_undo(self.switch_off)
 
-    def host(self, guest: Guest | None, boundary: ErrorBoundary) -> None:
-        """A guest's patches always lie on top, since only the topmost patch of a function can be undone."""
-        self._guest, self._guest_patches.boundary = guest, boundary
-        self._guest_patches.undo()
-        self._admit()
+    def begin_step(self) -> None:
+        """Choose whether to measure the step that is beginning."""
+        for hook in self._hooks.before_step:
+            hook()
+        self.switched_off = False
+        wanted = self._sampling.wants_measurement() or self.recorder is not None
+        if wanted != self.measuring:
+            self.set_measuring(wanted)
+            for tracked in list(self._registry.active):
+                tracked.forget_gradient()
+            self._bus.publish(SamplingGap())
 
-    def relax(self) -> None:
-        self.disturbances += 1
-        self.close_tape()
-        self.following, self.on_guard, self.relaxed = False, False, True
-        self.measure(False)
+    def end_step(self) -> None:
+        """Choose whether to trace and to tape what follows the backward pass that has just returned."""
+        self.set_tracing(self._call_tracing.wants_next_step(self._clock.step))
+        if self._call_tracing.wants_new_calls_detected(self._clock.step) != self.detecting_new_calls:
+            self.detecting_new_calls = not self.detecting_new_calls
+            self._apply()
+        self._open_tape_if_wanted()
 
-    def measure(self, wanted: bool) -> None:
-        self.measuring, self.coasts_until = wanted, 0
+    def allows_fast_path(self) -> bool:
+        return not (self.measuring or self.tracing or self.switched_off or self.recorder is not None)
+
+    def set_measuring(self, wanted: bool) -> None:
+        self.measuring, self._clock.fast_until = wanted, 0
         self._models.forward_depth = 0
         self.reads.forget()
         self._apply()
 
-    def guard(self, wanted: bool) -> None:
-        if wanted != self.on_guard:
-            self.on_guard = wanted
+    def set_tracing(self, wanted: bool) -> None:
+        if wanted != self.tracing:
+            self.tracing, self._clock.fast_until = wanted, 0
             self._apply()
 
-    def follow(self, wanted: bool) -> None:
-        if wanted != self.following:
-            self.following, self.coasts_until = wanted, 0
-            self._apply()
+    def switch_off(self) -> None:
+        """Leave nothing on that costs time, until the next step asks for it."""
+        self.interruptions += 1
+        self.close_tape()
+        self.tracing, self.detecting_new_calls, self.switched_off = False, False, True
+        self.set_measuring(False)
 
-    def open_tape(self) -> None:
-        if self.recorder is None and self._budget.wants_tape():
-            self._open_alone()
+    def resume(self, measuring: bool, tracing: bool, switched_off: bool) -> None:
+        """Go back to the level from before a call of `switch_off`."""
+        self.switched_off = switched_off
+        self.set_measuring(measuring)
+        self.set_tracing(tracing)
+        self._bus.publish(SamplingGap())
 
-    def open_aside(self) -> None:
-        if self.recorder is None and self._budget.allows_tapes():
-            self._open_alone()
+    def set_extra_patches(self, install: Callable[[Patches], None] | None, boundary: ErrorBoundary) -> None:
+        """Keep the patches of the stopwatch or the memory meter on top of ours, since only the topmost can be undone.
+
+        They are undone whenever our own patches change, and `install` is then called again.
+        """
+        self._install_extra, self._extra_patches.boundary = install, boundary
+        self._extra_patches.undo()
+        self._apply_extra()
+
+    def note_optimizer_built(self) -> None:
+        """Before the first step, this makes even a forward pass without gradients worth a tape."""
+        self._expects_training = not self._clock.step
+
+    def note_model(self, module: torch.nn.Module) -> None:
+        """While only new calls are detected, calls of other modules than these are passed over."""
+        self._known_models.add(id(module))
+
+    def note_cap(self, remark: str) -> None:
+        self.caps_reached[remark] = None
+
+    @contextlib.contextmanager
+    def measurement(self) -> Iterator[None]:
+        """Read tensors inside this block. The program cannot observe it, and its time is charged to the budget."""
+        start = clock.now()
+        with values.unobserved():
+            yield
+        self._sampling.charge_measurement(clock.now() - start)
+
+    def snapshot(self, group: Iterable[TrackedParameter] | None = None, *, weights: bool = False) -> ParameterSnapshot:
+        """Return the registry's snapshot, with the gradients that the program has read. Call it in `measurement`."""
+        snapshot = self._registry.snapshot(group, weights=weights)
+        snapshot.read = self.reads.take(set(snapshot.scope))
+        if self._registry.is_capped:
+            self.note_cap(
+                f"there are over {MAX_WEIGHTS:,} parameter tensors: only about that many were checked for moving"
+            )
+        return snapshot
+
+    def model_begins(self, *, grad_enabled: bool) -> None:
+        """Open a tape for an outermost call of a module, if the call may belong to a step that should have one."""
+        if grad_enabled or self._hooks.on_every_operator or (self.measuring and self._expects_training):
+            self._expects_training = False
+            self._open_tape_if_wanted()
+
+    def open_standalone_tape(self) -> None:
+        if self.recorder is None and self._sampling.allows_tapes():
+            self._open_tape()
             if self.recorder is not None and not self.tapes_another_thread:
-                self.aside, self.recorder.most_operators = True, MAX_ASIDE_OPERATORS
+                self.standalone, self.recorder.most_operators = True, MAX_STANDALONE_OPERATORS
 
     def drop_full_tape(self) -> None:
-        """The interceptor costs time even when it only passes calls on."""
+        """Close a tape that has overflowed, because the interceptor costs time even when it only passes calls on."""
         recorder = self.recorder
-        if recorder is not None and recorder.overflowed and recorder.beyond is None and not self.aside:
+        if recorder is not None and recorder.overflowed and recorder.beyond is None and not self.standalone:
             self.close_tape()
 
     def close_tape(self, skip_reason: str = "") -> None:
         recorder, self.recorder = self.recorder, None
-        aside, self.aside = self.aside, False
+        standalone, self.standalone = self.standalone, False
         if self._interceptor is not None:
             self._interceptor.observer = None
             self._interceptor = None
@@ -171,45 +218,49 @@ class Instrumentation:
         self._apply()
         if recorder is not None:
             self.tape_boundary.run(recorder.close)
-        if recorder is not None and not aside:
+        if recorder is not None and not standalone:
             self.earlier_creators, self._elders = recorder.creators, recorder.elders
             if recorder.overflowed:
                 skip_reason = f"a step ran more than {MAX_OPERATORS:,} operators"
-                self.sampled[f"{skip_reason}: only the first of them were audited"] = None
-            self._budget.taped(len(recorder.operators), recorder.allocated(), skip_reason)
+                self.note_cap(f"{skip_reason}: only the first of them were audited")
+            self._sampling.charge_tape(len(recorder.operators), recorder.allocated(), skip_reason)
 
-    def _open_alone(self) -> None:
-        """Until one thread trains, several may call a model at once."""
-        if self._opening.acquire(blocking=False):
+    def _open_tape_if_wanted(self) -> None:
+        if self.recorder is None and self._sampling.wants_tape():
+            self._open_tape()
+
+    def _open_tape(self) -> None:
+        if self._opening.acquire(blocking=False):  # Until one thread trains, several may call a model at once.
             try:
                 if self.recorder is None:
-                    self.tape_boundary.run(self._open_tape)
+                    self.tape_boundary.run(self._start_recorder)
             finally:
                 self._opening.release()
 
-    def _open_tape(self) -> None:
+    def _start_recorder(self) -> None:
         if self._paused or not interceptor.can_start():
             return
-        self.coasts_until = 0
+        self._clock.fast_until = 0
         exactness.install()
-        interceptor.stop()  # One left over from a window that another thread closed.
-        self.recorder = Recorder(self._registry, self._elders, self.inspectors)
-        self.recorder.beyond = self.on_every_operator
+        interceptor.stop()  # An interceptor is left on this thread if another thread closed its tape.
+        self.recorder = Recorder(self._registry, self._elders, self._hooks.inspectors)
+        self.recorder.beyond = self._hooks.on_every_operator
         self._interceptor = Interceptor(self.recorder, self.tape_boundary)
         self._thread = threading.get_ident()
         self._apply()
         interceptor.start(self._interceptor)
 
     def _pause_for_dynamo(self) -> compilers.Resume:
-        if self.on_compiled_call is not None:
-            self._guest_patches.boundary.run(self.on_compiled_call)
+        if self._hooks.on_compiled_call is not None:
+            self._extra_patches.boundary.run(self._hooks.on_compiled_call)
         self.until_compiled.undo()
         return self._pause()
 
     def _pause(self) -> compilers.Resume:
-        ours = interceptor.stop()
+        """Undo the patches while a compiler is at work, and return the function that puts them back."""
+        stopped = interceptor.stop()
         self._paused += 1
-        self.pauses += 1
+        self.compiler_runs += 1
         if self.recorder is not None and self.recorder.program is not None:
             self.recorder.program.give_up("a part of it is compiled")
         self._apply()
@@ -219,22 +270,24 @@ class Instrumentation:
             if self.measuring:
                 self.reads.note_unseen()
             self._apply()
-            if ours is not None and ours is self._interceptor:
-                interceptor.start(ours)
+            if stopped is not None and stopped is self._interceptor:
+                interceptor.start(stopped)
 
         return resume
 
     def _apply(self) -> None:
-        self._guest_patches.undo()
-        calls = "" if self._paused else "all" if self.active else "models" if self.on_guard else ""
-        calls = "all" if calls and not self.called_models else calls
-        if calls != self._calls_seen:
+        """Install the patches that the current level needs, and undo all others."""
+        hooks = self._hooks
+        self._extra_patches.undo()
+        calls = "" if self._paused else "all" if self.active else "models" if self.detecting_new_calls else ""
+        calls = "all" if calls and not self._known_models else calls
+        if calls != self._patched_calls:
             self._call_patches.undo()
-            self._calls_seen = calls
+            self._patched_calls = calls
             if calls == "all":
-                self._call_patches.observe(torch.nn.Module, "_call_impl", self.on_module_call)
+                self._call_patches.observe(torch.nn.Module, "_call_impl", hooks.on_module_call)
             elif calls:
-                self._call_patches.observe_some(torch.nn.Module, "_call_impl", self.on_module_call, self.called_models)
+                self._call_patches.observe_some(torch.nn.Module, "_call_impl", hooks.on_module_call, self._known_models)
         if self._paused or not (self.measuring or self.recorder is not None):
             self._read_patches.undo()
         elif not self._read_patches:
@@ -246,16 +299,18 @@ class Instrumentation:
                 self._tape_patches.observe(Tensor, name, self._escape(name))
             self._tape_patches.observe(torch.set_grad_enabled, "__init__", self._grad_mode_set)
             exactness.protect_constructors(self._tape_patches)
-            if self.on_function is not None:
-                function_calls.install(self._tape_patches, self.on_function)
-        self.disturbances += self.recorder is not None
-        self._admit()
+            if hooks.on_function is not None:
+                function_calls.install(self._tape_patches, hooks.on_function)
+        self.interruptions += self.recorder is not None
+        self._apply_extra()
 
-    def _admit(self) -> None:
-        if self._guest is not None and not (self._paused or self.relaxed):
-            self._guest_patches.boundary.run(self._guest, self._guest_patches)
+    def _apply_extra(self) -> None:
+        if self._install_extra is not None and not (self._paused or self.switched_off):
+            self._extra_patches.boundary.run(self._install_extra, self._extra_patches)
 
     def _escape(self, name: str) -> Enter:
+        """Return an observer that tapes a method through which values leave PyTorch without any operator."""
+
         def enter(args: list[Any], _: dict[str, Any]) -> None:
             if self.recorder is not None and self.is_intercepting():
                 self.recorder.escape(name, args[0])
@@ -269,12 +324,12 @@ class Instrumentation:
                 return
         elif self.recorder is not None:
             self._grad_mode_set(args, kwargs)
-        if not (self.following or self._paused):
+        if not (self.tracing or self._paused):
             caller = sys._getframe(OWN_FRAMES)
-            if caller.f_code.co_filename.endswith("_contextlib.py"):  # A decorator, whose name varies by release.
+            if caller.f_code.co_filename.endswith("_contextlib.py"):  # The decorator's name varies by release.
                 caller = caller.f_back or caller
             if not caller.f_code.co_filename.startswith(_UPDATING):
-                self.on_grad_off(args, kwargs)
+                self._hooks.on_grad_off(args, kwargs)
 
     def _grad_mode_set(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         if self.recorder is not None and torch.is_grad_enabled():

@@ -14,9 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from gradsleuth.capture.control.hooks import LoopHooks
 from gradsleuth.capture.control.instrumentation import Instrumentation
-from gradsleuth.capture.core import memory_usage, values
+from gradsleuth.capture.core import values
 from gradsleuth.capture.core.boundary import ErrorBoundary
+from gradsleuth.capture.core.budget import Budget
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches
 from gradsleuth.capture.model.models import Models
 from gradsleuth.capture.model.registry import ParameterRegistry
@@ -59,10 +61,11 @@ class _Lap:
 class Stopwatch:
     def __init__(
         self,
+        hooks: LoopHooks,
+        instrumentation: Instrumentation,
         registry: ParameterRegistry,
         models: Models,
-        attention: Instrumentation,
-        following: Callable[[], float],
+        tracing: Budget,
         boundary: ErrorBoundary,
     ) -> None:
         self.running = False
@@ -70,8 +73,8 @@ class Stopwatch:
         """The step after which the next may be timed."""
         self.wants_timeline = False
         self.on_timed_step: Callable[[TimedStep, StepTimeline | None], None] = lambda lap, timeline: None
-        self._registry, self._models, self._instrumentation = registry, models, attention
-        self._following, self._boundary = following, boundary
+        self._registry, self._models, self._instrumentation = registry, models, instrumentation
+        self._hooks, self._tracing, self._boundary = hooks, tracing, boundary
         self._lap: _Lap | None = None
         self._unread: collections.deque[_Lap] = collections.deque(maxlen=OPENING_LAPS)
         self._laps, self._seconds, self._waited = 0, 0.0, 0.0
@@ -103,17 +106,17 @@ class Stopwatch:
     def end(self, *, succeeded: bool) -> None:
         """A backward pass has returned."""
         self.mark(StepPart.OURS)
-        lap, attention = self._lap, self._instrumentation
+        lap, instrumentation = self._lap, self._instrumentation
         self.abandon()
-        ordinary = not attention.measuring and attention.recorder is None
-        if lap is not None and succeeded and ordinary and lap.disturbances == attention.disturbances:
+        ordinary = not instrumentation.measuring and instrumentation.recorder is None
+        if lap is not None and succeeded and ordinary and lap.disturbances == instrumentation.interruptions:
             self._unread.append(lap)
             self.read()
 
     def abandon(self) -> None:
         if self.running:
-            self.running, self._lap, self._instrumentation.on_compiled_call = False, None, None
-            self._instrumentation.host(None, self._boundary)
+            self.running, self._lap, self._hooks.on_compiled_call = False, None, None
+            self._instrumentation.set_extra_patches(None, self._boundary)
 
     def read(self) -> None:
         """Report the laps that the device has got to the end of. It is never waited for."""
@@ -124,10 +127,10 @@ class Stopwatch:
         is_settled = self._laps >= SLOW_LAPS and self._seconds > max(SLOW_SECONDS, 10 * self._waited)
         if (self._laps >= OPENING_LAPS or is_settled) and self._laps % LAPS == 0:
             self.due = step + INTERVAL - LAPS + 1
-        device = memory_usage.training_device(self._registry)
-        self.running, self._lap = True, _Lap(step + 1, device, self._instrumentation.disturbances, self.wants_timeline)
-        self._instrumentation.on_compiled_call = self._model_begins
-        self._instrumentation.host(self._patch, self._boundary)
+        device = self._registry.training_device()
+        self.running, self._lap = True, _Lap(step + 1, device, self._instrumentation.interruptions, self.wants_timeline)
+        self._hooks.on_compiled_call = self._model_begins
+        self._instrumentation.set_extra_patches(self._patch, self._boundary)
         self._mark(part)
 
     def _mark(self, part: StepPart) -> None:
@@ -143,7 +146,7 @@ class Stopwatch:
         if part is StepPart.BACKWARD and not lap.forward_seen:  # No module was called, so it is all one.
             last = max(at for at, mark in enumerate(lap.marks) if mark.part is not StepPart.OURS)
             lap.marks[last], lap.forward_seen = lap.marks[last]._replace(part=StepPart.FORWARD), True
-        lap.marks.append(_Mark(part, perf_counter(), self._following(), event))
+        lap.marks.append(_Mark(part, perf_counter(), self._tracing.spent, event))
 
     def interlude(self, part: StepPart) -> Leave:
         """The time goes to `part` until what this returns is called."""
@@ -173,7 +176,7 @@ class Stopwatch:
         if torch.is_grad_enabled():
             lap.forward_seen = True
             self._mark(StepPart.OURS)
-            self._instrumentation.host(self._patch, self._boundary)
+            self._instrumentation.set_extra_patches(self._patch, self._boundary)
             self._mark(StepPart.FORWARD)
             return
         lap.evaluated, lap.idle_calls, lap.delivered = lap.evaluated + lap.delivered, lap.idle_calls + 1, False

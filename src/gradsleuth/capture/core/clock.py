@@ -9,11 +9,11 @@ import torch
 HOST_ONLY = torch.accelerator.current_accelerator() is None
 
 now = time.thread_time if HOST_ONLY else time.perf_counter
-"""Processor time, so that a busy machine gets the same checks as an idle one. Waiting for a device is a cost too."""
+"""Processor time gives a busy machine the same checks as an idle one. With an accelerator, waiting is a cost too."""
 
 
 class Age:
-    """How long the run has taken. Time that the machine gave to other programs earns nothing."""
+    """Call it for the seconds since it was made. Time that the machine gave to other programs does not count."""
 
     def __init__(self) -> None:
         self._wall, self._processor = time.monotonic(), time.process_time()

@@ -14,7 +14,6 @@ from typing import NamedTuple
 import torch
 
 from gradsleuth.capture.core.frames import Author, authors
-from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.facts import units
 from gradsleuth.facts.subjects import Site
 
@@ -75,14 +74,6 @@ def allocated(device: str, *, peak: bool = False) -> int | None:
     if not device.startswith("cuda") or not torch.cuda.is_initialized():
         return None
     return torch.cuda.max_memory_allocated(device) if peak else torch.cuda.memory_allocated(device)
-
-
-def training_device(registry: ParameterRegistry) -> torch.device:
-    """That of the first parameter which is on an accelerator."""
-    with torch._C.DisableTorchFunction():
-        tensors = (tracked.get() for tracked in list(registry.active))
-        found = (t.device for t in tensors if t is not None and not (t.is_cpu or t.is_meta))
-        return next(found, torch.device("cpu"))
 
 
 def refusal(error: BaseException | None) -> FailedAllocation | None:

@@ -12,15 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.bus import EventBus
+from gradsleuth.capture.control.hooks import LoopHooks
 from gradsleuth.capture.core import values
-from gradsleuth.capture.core.boundary import DEAD_DEVICE
+from gradsleuth.capture.core.boundary import DEAD_DEVICE, ErrorBoundary
 from gradsleuth.capture.core.patches import Patches
 from gradsleuth.capture.crash import variables
 from gradsleuth.capture.crash.lookups import Lookups
 from gradsleuth.capture.crash.transfers import Transfers
 from gradsleuth.capture.loop.optimizers import Optimizers
 from gradsleuth.capture.memory.history import GraphHistory, PassRecord, address_of
+from gradsleuth.capture.model.models import Models
+from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape import graph, saved_tensors
 from gradsleuth.facts import crashes
 from gradsleuth.facts.base import Fact
@@ -44,16 +47,25 @@ Stack = list[tuple[FrameType, int]]
 
 
 class Crashes:
-    def __init__(self, scene: Scene, timeline: GraphHistory) -> None:
-        self._scene, self._timeline, self._boundary = scene, timeline, scene.boundary.sibling("crashes")
-        self._transfers, self._lookups = Transfers(), Lookups(scene.boundary)
-        self._optimizers: Optimizers | None = None
+    def __init__(
+        self,
+        bus: EventBus,
+        hooks: LoopHooks,
+        registry: ParameterRegistry,
+        models: Models,
+        optimizers: Optimizers,
+        timeline: GraphHistory,
+        boundary: ErrorBoundary,
+    ) -> None:
+        self._bus, self._hooks, self._registry, self._models = bus, hooks, registry, models
+        self._optimizers, self._timeline = optimizers, timeline
+        self._boundary = boundary.sibling("crashes")
+        self._transfers, self._lookups = Transfers(), Lookups(boundary)
 
-    def install(self, patches: Patches, optimizers: Optimizers) -> None:
-        self._optimizers = optimizers
+    def install(self, patches: Patches) -> None:
         self._transfers.install(patches)
         patches.on_undo(self._lookups.patches.undo)
-        self._scene.attention.inspectors += [
+        self._hooks.inspectors += [
             functools.partial(self._boundary.run, self._lookups.inspect),
             functools.partial(self._boundary.sibling("transfers").run, self._transfers.inspect),
         ]
@@ -61,7 +73,7 @@ class Crashes:
     def explain(self, error: BaseException) -> None:
         fact = self._boundary.run(self._examine, error)
         if fact is not None:
-            self._scene.emit(fact)
+            self._bus.publish(fact)
 
     def _examine(self, last: BaseException) -> Fact | None:
         readers: list[tuple[str, Callable[[Crash, Stack], Fact | None]]] = [
@@ -76,11 +88,11 @@ class Crashes:
             message = _message(error)
             reader = next((reader for pattern, reader in readers if re.search(pattern, message)), None)
             if reader is not None:
-                grad_enabled, scene = torch.is_grad_enabled(), self._scene
+                grad_enabled = torch.is_grad_enabled()
                 with values.unobserved():
-                    scene.models.describe([tracked for _, tracked in scene.registry.alive()])
+                    self._models.describe([tracked for _, tracked in self._registry.alive()])
                     stack = variables.running(error)
-                    found = variables.Variables(scene.registry, self._timeline, device_is_dead=kills_the_device(last))
+                    found = variables.Variables(self._registry, self._timeline, device_is_dead=kills_the_device(last))
                     fact = reader(Crash(message, found.frames(stack)), stack)
                 if isinstance(fact, crashes.NoGraph):
                     fact.grad_enabled = grad_enabled
@@ -97,10 +109,10 @@ class Crashes:
             for name, entry in state.items()
             if isinstance(entry, Tensor) and name != "step" and entry.dim() and entry.device != tensor.device
         ]
-        if not behind or optimizer is None or self._optimizers is None:
+        if not behind or optimizer is None:
             return crashes.MixedDevices(crash, self._transfers.moved_at)
         (tensor, name, entry), fact = behind[0], self._optimizers.held(optimizer).fact
-        parameters = list(dict.fromkeys(self._scene.registry.track(each).parameter for each, _, _ in behind))
+        parameters = list(dict.fromkeys(self._registry.track(each).parameter for each, _, _ in behind))
         devices = str(entry.device), str(tensor.device)
         return crashes.StateLeftBehind(
             crash, fact.kind, parameters, name, *devices, self._transfers.moved_at, fact.built_at
@@ -137,20 +149,20 @@ class Crashes:
         shape = tuple(map(int, re.findall(r"\d+", sizes[1]))) if sizes else ()
         tensor = _changed_leaf(node, message, shape) if tensor is None else tensor
         address = None if tensor is None else address_of(tensor)
-        owners = (t.parameter for each, t in self._scene.registry.alive() if address and address_of(each) == address)
+        owners = (t.parameter for each, t in self._registry.alive() if address and address_of(each) == address)
         write = None if address is None else self._timeline.writer_of(address)
         sites = self._timeline.taped_sites()
         return crashes.SavedTensorChanged(crash, self._saver(node), shape, address, next(owners, None), write, sites)
 
     def _no_graph(self, crash: Crash, stack: Stack) -> Fact:
-        alive = [(tensor, tracked.parameter) for tensor, tracked in self._scene.registry.alive()]
+        alive = [(tensor, tracked.parameter) for tensor, tracked in self._registry.alive()]
         held = [pair for pair in alive if pair[1].optimizers] or [pair for pair in alive if pair[1].declared]
         frozen = bool(held) and not any(tensor.requires_grad for tensor, _ in held)
         return crashes.NoGraph(crash, True, [parameter for _, parameter in held], frozen, self._timeline.taped_sites())
 
     def _out_of_range(self, crash: Crash, stack: Stack) -> Fact:
         lookups, on_device = self._lookups, DEAD_DEVICE in crash.message
-        weights = [t.parameter for _, t in self._scene.registry.alive() if len(t.parameter.shape) > 1]
+        weights = [t.parameter for _, t in self._registry.alive() if len(t.parameter.shape) > 1]
         layers = {weight.shape[0]: weight for weight in sorted(weights, key=lambda weight: weight.serial)}
         seen = lookups.offence
         if seen is not None and seen[0].on_host and (on_device or seen[0].site != crash.site):

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradsleuth.capture.control.scene import Scene
 from gradsleuth.capture.core import module_inspection, statistics, values
 from gradsleuth.capture.core.frames import user_stack
 from gradsleuth.capture.core.identity import IdentityMap
+from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.data.loaders import Loaders
-from gradsleuth.capture.model.modes import Modes, ModeSensitiveLayer
+from gradsleuth.capture.data.modes import Modes, ModeSensitiveLayer
+from gradsleuth.capture.model.models import Models
+from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.facts.batches import Batch, Model
 from gradsleuth.facts.subjects import Site
 
@@ -32,11 +34,13 @@ class _Root:
 
 
 class Batches:
-    def __init__(self, scene: Scene, loaders: Loaders) -> None:
-        self.modes = Modes(scene)
+    def __init__(
+        self, clock: StepClock, registry: ParameterRegistry, models: Models, loaders: Loaders, modes: Modes
+    ) -> None:
+        self.modes = modes
         self.pending: collections.deque[tuple[Batch, Tensor | None]] = collections.deque(maxlen=MAX_PENDING)
         """The calls with gradients since the last backward pass, each with the rows of its first tensor."""
-        self._scene, self._loaders = scene, loaders
+        self._clock, self._registry, self._models, self._loaders = clock, registry, models, loaders
         self._roots: IdentityMap[nn.Module, _Root] = IdentityMap()
 
     def knows(self, module: nn.Module) -> bool:
@@ -48,7 +52,7 @@ class Batches:
         return self._root(module).fact
 
     def begin(self, module: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Batch | None:
-        root, step, grad_enabled = self._root(module), self._scene.step, torch.is_grad_enabled()
+        root, step, grad_enabled = self._root(module), self._clock.step, torch.is_grad_enabled()
         if root.fact is None:
             return None
         stack = user_stack()
@@ -69,12 +73,12 @@ class Batches:
         return batch
 
     def _root(self, module: nn.Module) -> _Root:
-        root, scene = self._roots.get(module) or self._roots.set(module, _Root(None)), self._scene
-        if root.changes != scene.models.changes:
-            root.changes = scene.models.changes
-            parameters = [scene.registry.track(tensor).parameter for tensor in module_inspection.parameters(module)]
+        root = self._roots.get(module) or self._roots.set(module, _Root(None))
+        if root.changes != self._models.changes:
+            root.changes = self._models.changes
+            parameters = [self._registry.track(tensor).parameter for tensor in module_inspection.parameters(module)]
             if parameters:
-                root.fact = root.fact or Model(scene.models.name_of(module))
+                root.fact = root.fact or Model(self._models.name_of(module))
                 root.fact.parameters, root.survey = parameters, self.modes.survey(module)
         return root
 

@@ -13,11 +13,15 @@ from typing import Any
 from torch.utils import data
 from torch.utils.data import dataloader
 
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.bus import EventBus
+from gradsleuth.capture.control.instrumentation import Instrumentation
+from gradsleuth.capture.control.stopwatch import Stopwatch
 from gradsleuth.capture.core import generators, internals, module_inspection, values
+from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.frames import construction_site, definition, user_site
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches, observed
+from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.data import datasets
 from gradsleuth.facts.batches import DatasetChanged, GeneratorStates, Loader, WorkersStarted
 from gradsleuth.facts.subjects import Site
@@ -47,8 +51,16 @@ class _Pass:
 
 
 class Loaders:
-    def __init__(self, scene: Scene) -> None:
-        self._scene = scene
+    def __init__(
+        self,
+        clock: StepClock,
+        bus: EventBus,
+        instrumentation: Instrumentation,
+        stopwatch: Stopwatch,
+        boundary: ErrorBoundary,
+    ) -> None:
+        self._clock, self._bus, self._instrumentation, self._stopwatch = clock, bus, instrumentation, stopwatch
+        self._boundary = boundary
         self._loaders: IdentityMap[Any, Loader] = IdentityMap()
         self._built: dict[tuple[Site | None, int], Loader] = {}
         self._passes: IdentityMap[Any, _Pass] = IdentityMap()
@@ -114,10 +126,10 @@ class Loaders:
             known.loader.passes, known.delivered = known.loader.passes + 1, 0
 
     def _delivering(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
-        scene, known = self._scene, self._passes.get(args[0])
-        if known is None or not scene.on_our_thread():
+        known = self._passes.get(args[0])
+        if known is None or not self._clock.on_training_thread():
             return None
-        timed = scene.stopwatch.loading(known.loader, first=not known.delivered) if scene.stopwatch.running else None
+        timed = self._stopwatch.loading(known.loader, first=not known.delivered) if self._stopwatch.running else None
 
         def leave(result: object) -> None:
             if timed is not None:
@@ -130,15 +142,15 @@ class Loaders:
             known.delivered, loader.delivered = known.delivered + 1, loader.delivered + 1
             if known.board is not None and known.delivered == loader.workers:
                 self._read_board(known, known.board)
-            if scene.attention.active:
+            if self._instrumentation.active:
                 with values.unobserved():
                     tensors = [
                         t for t in module_inspection.tensors_of(result) if values.has_plain_storage(t) and t.dim()
                     ]
                     sizes = [(len(tensor), tensor.numel()) for tensor in tensors]
-                earlier = self.latest(scene.step)
+                earlier = self.latest(self._clock.step)
                 other = earlier.loader if earlier.loader is not loader else None
-                self._latest = Delivery(scene.step, loader, other, sizes + (earlier.sizes[-4:] if other else []))
+                self._latest = Delivery(self._clock.step, loader, other, sizes + (earlier.sizes[-4:] if other else []))
                 self._latest.graphs = module_inspection.graphs_in(result)
 
         return leave
@@ -156,9 +168,7 @@ class Loaders:
             return None if started.board is None else _report_streams(started.board, worker.id, args[0].dataset)
 
         # Through a proxy, or the fetcher would keep itself and its dataset alive.
-        fetcher.fetch = functools.partial(
-            observed(type(fetcher).fetch, enter, self._scene.boundary), weakref.proxy(fetcher)
-        )
+        fetcher.fetch = functools.partial(observed(type(fetcher).fetch, enter, self._boundary), weakref.proxy(fetcher))
 
     def _compare_dataset(self, loader: Loader, dataset: object) -> Leave:
         before = datasets.checksums(dataset)
@@ -166,8 +176,8 @@ class Loaders:
         def leave(_: object) -> None:
             after = datasets.checksums(dataset) if before else {}
             changed = next((key[0] for key, checksum in before.items() if after.get(key, checksum) != checksum), None)
-            if changed is not None and self._scene.on_our_thread():
-                self._scene.emit(DatasetChanged(loader, changed))
+            if changed is not None and self._clock.on_training_thread():
+                self._bus.publish(DatasetChanged(loader, changed))
 
         return leave
 
@@ -177,7 +187,7 @@ class Loaders:
         reports = [marshal.loads(slot[1:]) for slot in slots if slot[0]]
         streams = [{name: GeneratorStates(before, after) for name, before, after, _ in report} for report in reports]
         made_at = {name: Site(*site) if site else None for report in reports for name, _, _, site in report}
-        self._scene.emit(WorkersStarted(known.loader, streams, made_at))
+        self._bus.publish(WorkersStarted(known.loader, streams, made_at))
 
 
 def _report_streams(board: mmap.mmap, worker: int, dataset: object) -> Leave:

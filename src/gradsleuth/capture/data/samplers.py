@@ -6,18 +6,19 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler
 
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.bus import EventBus
 from gradsleuth.capture.core.frames import construction_site, user_site
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.patches import Patches
+from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.data.loaders import Loaders
 from gradsleuth.facts.ranks import SamplerStarted
 from gradsleuth.facts.subjects import Site
 
 
 class Samplers:
-    def __init__(self, scene: Scene, loaders: Loaders) -> None:
-        self._scene, self._loaders = scene, loaders
+    def __init__(self, clock: StepClock, bus: EventBus, loaders: Loaders) -> None:
+        self._clock, self._bus, self._loaders = clock, bus, loaders
         self._built: IdentityMap[Any, Site | None] = IdentityMap()
 
     def install(self, patches: Patches) -> None:
@@ -30,7 +31,7 @@ class Samplers:
     def _iterating(self, args: list[Any], _: dict[str, Any]) -> None:
         loader = vars(args[0])
         sampler = getattr(loader.get("batch_sampler"), "sampler", loader.get("sampler"))
-        if not isinstance(sampler, DistributedSampler) or not self._scene.on_our_thread():
+        if not isinstance(sampler, DistributedSampler) or not self._clock.on_training_thread():
             return
         state = vars(sampler)
         order = tuple(state.get(name) for name in ("seed", "epoch", "total_size"))
@@ -42,6 +43,6 @@ class Samplers:
         )
         numbers = tuple(int(part or 0) for part in order) if known and state.get("shuffle") else None
         fact = self._loaders.describe(args[0])
-        self._scene.emit(
+        self._bus.publish(
             SamplerStarted(fact, user_site(), self._built.get(sampler), numbers, state.get("num_replicas", 1))
         )

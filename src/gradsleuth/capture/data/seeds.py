@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.bus import EventBus
+from gradsleuth.capture.control.instrumentation import Instrumentation
 from gradsleuth.capture.core import generators, internals
 from gradsleuth.capture.core.frames import user_site, user_stack
 from gradsleuth.capture.core.imports import ImportHook
 from gradsleuth.capture.core.patches import FAILED, Enter, Leave, Patches
-from gradsleuth.capture.data.batches import Batches
+from gradsleuth.capture.core.step_clock import StepClock
+from gradsleuth.capture.data.modes import Modes
 from gradsleuth.facts.batches import Batch, Reseeded
 from gradsleuth.facts.subjects import Site
 
@@ -34,18 +36,18 @@ class _Seeding:
 
 
 class Seeds:
-    def __init__(self, scene: Scene, batches: Batches) -> None:
-        self._scene, self._batches = scene, batches
+    def __init__(self, clock: StepClock, bus: EventBus, instrumentation: Instrumentation, modes: Modes) -> None:
+        self._clock, self._bus, self._instrumentation, self._modes = clock, bus, instrumentation, modes
         self._open: dict[str, _Seeding] = {}
         self._seen: dict[tuple[str, Site | None], tuple[int, int]] = {}
         """On how many steps each line has seeded, and the latest of those."""
 
     def install(self, patches: Patches) -> None:
         # TorchScript knows `manual_seed` itself by identity, and Numba and Dynamo know the other two that way.
-        self._scene.appointments.append(lambda: 0 if self._open else math.inf)
+        self._clock.wake_ups.append(lambda: 0 if self._open else math.inf)
         if internals.offered("seeds", patches.boundary):
             patches.observe(torch.random, "_seed_custom_device", self._seeding("torch"))
-        others = self._scene.attention.until_compiled
+        others = self._instrumentation.until_compiled
         patches.on_undo(others.undo)
 
         def observe(module: str, library: str) -> None:
@@ -70,34 +72,36 @@ class Seeds:
                 if not seeding.every_step and batch is not None and not (library == "torch" and _shuffles(batch)):
                     seeding.repeat = hash((state, batch.digest))  # Draws that change nothing do no harm.
             del self._open[library]
-            self._scene.emit(Reseeded(seeding.site, seeding.callers, library, seeding.seed, seeding.repeat or 0, drawn))
+            self._bus.publish(
+                Reseeded(seeding.site, seeding.callers, library, seeding.seed, seeding.repeat or 0, drawn)
+            )
 
     def _drew_for(self, batch: Batch | None, library: str, seeding: _Seeding) -> bool:
         """An evaluation may draw too, and any loader takes a seed from torch, whether it shuffles or not."""
         if library == "torch" and batch is not None and batch.loader is not None and not seeding.every_step:
             return _shuffles(batch)
-        return self._batches.modes.evaluations == seeding.evaluations
+        return self._modes.evaluations == seeding.evaluations
 
     def _seeding(self, library: str) -> Enter:
         def enter(args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
-            scene, seed = self._scene, next(iter((*args, *kwargs.values())), None)
+            seed = next(iter((*args, *kwargs.values())), None)
             self._open.pop(library, None)
-            if type(seed) is not int or scene.attention.relaxed or not scene.on_our_thread():
+            if type(seed) is not int or self._instrumentation.switched_off or not self._clock.on_training_thread():
                 return None
             site = user_site()
             count, step = self._seen.get((library, site), (0, -2))
             if count >= MAX_SEEDINGS:
                 return None
-            self._seen[library, site] = (count + (step != scene.step), scene.step)
+            self._seen[library, site] = (count + (step != self._clock.step), self._clock.step)
 
             def leave(result: object) -> None:
                 if result is not FAILED and (library != "torch" or -(2**63) <= seed < 2**64):
                     # torch's own generator is seeded last, after this returns.
                     own = torch.Generator().manual_seed(seed) if library == "torch" else None
                     state = generators.digest(own or generators.global_generators()[library])
-                    evaluations, every_step = self._batches.modes.evaluations, step + 1 == scene.step
+                    evaluations, every_step = self._modes.evaluations, step + 1 == self._clock.step
                     self._open[library] = _Seeding(site, user_stack()[1:], seed, evaluations, every_step, state)
-                    scene.attention.follow(True)
+                    self._instrumentation.set_tracing(True)
 
             return leave
 

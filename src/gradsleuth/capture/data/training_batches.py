@@ -12,8 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gradsleuth.capture.core import statistics, values
+from gradsleuth.capture.control.bus import EventBus
+from gradsleuth.capture.control.call_tracing import CallTracingPolicy
+from gradsleuth.capture.core import clock, statistics, values
+from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.data.batches import MAX_ROWS, Batches
+from gradsleuth.capture.data.seeds import Seeds
 from gradsleuth.capture.tape import saved_tensors
 from gradsleuth.facts.batches import Batch, LossTargets, Model, Task, TrainingBatch
 from gradsleuth.facts.subjects import Site
@@ -40,11 +44,26 @@ class LabelledSamples:
 
 
 class TrainingBatches:
-    def __init__(self, batches: Batches) -> None:
-        self.specimens: WeakKeyDictionary[Model, LabelledSamples] = WeakKeyDictionary()
-        self._batches = batches
+    def __init__(
+        self, clock: StepClock, bus: EventBus, call_tracing: CallTracingPolicy, batches: Batches, seeds: Seeds
+    ) -> None:
+        self.samples: WeakKeyDictionary[Model, LabelledSamples] = WeakKeyDictionary()
+        self._clock, self._bus, self._call_tracing, self._batches = clock, bus, call_tracing, batches
+        self._seeds = seeds
 
-    def take(self, step: int, site: Site | None, roots: Sequence[Any]) -> TrainingBatch:
+    def pass_begins(self, site: Site | None, roots: Sequence[Any], *, traced: bool) -> None:
+        batch = None
+        if traced:
+            start = clock.now()
+            fact = self._describe(self._clock.step + 1, site, roots)
+            batch = fact.batches[-1] if fact.batches else None
+            self._bus.publish(fact)
+            self._call_tracing.charge(clock.now() - start)
+        else:
+            self._batches.pending.clear()
+        self._seeds.pass_begins(batch)
+
+    def _describe(self, step: int, site: Site | None, roots: Sequence[Any]) -> TrainingBatch:
         pending = list(self._batches.pending)
         self._batches.pending.clear()
         with values.unobserved():
@@ -64,9 +83,9 @@ class TrainingBatches:
     def _keep(self, batch: Batch, table: Tensor, loss_targets: LossTargets) -> None:
         if len(loss_targets.labels) != len(batch.rows):
             return
-        if batch.model not in self.specimens and len(self.specimens) < MAX_MODELS:
-            self.specimens[batch.model] = LabelledSamples(loss_targets.task, batch.floating)
-        kept = self.specimens.get(batch.model)
+        if batch.model not in self.samples and len(self.samples) < MAX_MODELS:
+            self.samples[batch.model] = LabelledSamples(loss_targets.task, batch.floating)
+        kept = self.samples.get(batch.model)
         if kept is None or len(kept.labels) >= MAX_SPECIMENS:
             return
         fresh = list({row: index for index, row in enumerate(batch.rows) if row not in kept.seen}.values())

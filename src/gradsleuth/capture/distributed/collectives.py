@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsleuth.capture.control.scene import Scene
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.frames import user_site
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches, argument, observed
+from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.core.values import in_backward
 from gradsleuth.capture.distributed import store
+from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape.recorder import tensors_in
 from gradsleuth.facts.ranks import RankEvent, RankEventKind
 from gradsleuth.facts.subjects import Site
@@ -45,7 +46,7 @@ class _Line:
 
 
 class Collectives:
-    def __init__(self, scene: Scene, on_large: Callable[[], None]) -> None:
+    def __init__(self, clock: StepClock, registry: ParameterRegistry, on_large: Callable[[], None]) -> None:
         """`on_large` is called before a collective that could carry weights."""
         self.returned = 0
         self.seconds = 0.0
@@ -54,7 +55,8 @@ class Collectives:
         """The ranks that take part in the program's own reduction of gradients."""
         self.awaits_update = False
         """A backward pass has run, and no update since."""
-        self._scene, self._on_large = scene, on_large
+        self._clock, self._registry = clock, registry
+        self._on_large = on_large
         self._lines: dict[tuple[str, Site | None], _Line] = {}
 
     def install(self, patches: Patches) -> None:
@@ -69,8 +71,7 @@ class Collectives:
                 patches.on_undo(functools.partial(setattr, cell, "cell_contents", inner))
 
     def _calling(self, name: str, position: int, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
-        scene = self._scene
-        if not (scene.on_our_thread() or in_backward()):
+        if not (self._clock.on_training_thread() or in_backward()):
             return None
         site = user_site()
         line = self._lines.get((name, site))
@@ -81,11 +82,11 @@ class Collectives:
             with values.unobserved():
                 self._examine(line, name, list(tensors_in((args, tuple(kwargs.values())))))
             if line.kind is not None:
-                self.events.setdefault(line.kind, RankEvent(line.kind, site, scene.step))
+                self.events.setdefault(line.kind, RankEvent(line.kind, site, self._clock.step))
             if line.kind is RankEventKind.REDUCE:
                 self.reduced_over = store.members(argument(args, kwargs, position, "group"))
-        if line is not None and line.large and line.large_steps < LARGE_STEPS and line.latest_step != scene.step:
-            line.large_steps, line.latest_step = line.large_steps + 1, scene.step
+        if line is not None and line.large and line.large_steps < LARGE_STEPS and line.latest_step != self._clock.step:
+            line.large_steps, line.latest_step = line.large_steps + 1, self._clock.step
             self._on_large()
         start, before = time.perf_counter(), self.seconds
 
@@ -100,7 +101,7 @@ class Collectives:
         tensors = [t for t in given if values.has_plain_storage(t) and t.is_floating_point() and t.numel()]
         if not tensors or (line.large and line.kind is not None):
             return
-        weights = [t for t, _ in self._scene.registry.alive() if values.has_plain_storage(t) and t.is_leaf]
+        weights = [t for t, _ in self._registry.alive() if values.has_plain_storage(t) and t.is_leaf]
         gradients = [g for g in map(values.gradient_of, weights) if g is not None and values.has_plain_storage(g)]
         shapes = {weight.shape for weight in weights if weight.dim() > 1}
         smallest = min((shape.numel() for shape in shapes), default=2)

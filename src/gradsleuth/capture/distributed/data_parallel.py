@@ -13,14 +13,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gradsleuth.capture.control.scene import Scene
 from gradsleuth.capture.core import module_inspection, values
 from gradsleuth.capture.core.frames import construction_site, definition, user_site
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches, argument
+from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.crash import variables
 from gradsleuth.capture.distributed import store
-from gradsleuth.capture.model.registry import TrackedParameter
+from gradsleuth.capture.model.models import Models
+from gradsleuth.capture.model.registry import ParameterRegistry, TrackedParameter
 from gradsleuth.facts.ranks import DdpMembership, RankEvent, RankEventKind, ReductionUnfinished, Usage
 from gradsleuth.facts.subjects import Site
 
@@ -52,12 +53,15 @@ class DdpWrapper:
 
 
 class DdpWrappers:
-    def __init__(self, scene: Scene, on_forward: Callable[[DdpWrapper], None]) -> None:
+    def __init__(
+        self, clock: StepClock, registry: ParameterRegistry, models: Models, on_forward: Callable[[DdpWrapper], None]
+    ) -> None:
         """`on_forward` is called before each forward pass that is to be synchronised."""
         self.built = 0
         self.seconds = 0.0
         """Spent in the wrappers' own collectives, ahead of a forward pass."""
-        self._scene, self._on_forward = scene, on_forward
+        self._clock, self._registry, self._models = clock, registry, models
+        self._on_forward = on_forward
         self._wrappers: IdentityMap[nn.Module, DdpWrapper] = IdentityMap()
         self._by_module: IdentityMap[nn.Module, DdpWrapper] = IdentityMap()
 
@@ -75,7 +79,7 @@ class DdpWrappers:
             for tensor in (
                 module_inspection.parameters(module) if wrapper.itself() is not None or not wrapper.forwards else ()
             ):
-                tracked = self._scene.registry.track(tensor)
+                tracked = self._registry.track(tensor)
                 added = DdpMembership.ADDED, tracked.parameter.attached_at or tracked.parameter.made_at
                 found[tracked] = wrapper, wrapper.standing.get(tracked, added)
         return found
@@ -94,21 +98,21 @@ class DdpWrappers:
         unused = [wrapper.held[int(index)] for index in indices[1].split()] if indices else []
         if names and not unused:
             named = dict(module_inspection.named_parameters(owner.module))
-            unused = [self._scene.registry.track(named[name]) for name in names[1].split(", ") if name in named]
+            unused = [self._registry.track(named[name]) for name in names[1].split(", ") if name in named]
         with values.unobserved():
-            self._scene.models.describe(wrapper.held)
+            self._models.describe(wrapper.held)
         return ReductionUnfinished(
             next(iter(variables.user_lines(stack)), None),
             wrapper.site,
             [tracked.parameter for tracked in unused],
             len(wrapper.held),
             _usages(owner.module, unused[0].get()) if unused else [],
-            wrapper.forward_step == self._scene.step,
+            wrapper.forward_step == self._clock.step,
             owner.find_unused_parameters,
         )
 
     def _building(self, args: list[Any], kwargs: dict[str, Any]) -> None:
-        owner, track = args[0], self._scene.registry.track
+        owner, track = args[0], self._registry.track
         held = [track(tensor) for tensor in argument(args, kwargs, 1, "parameters")]
         standing: dict[TrackedParameter, tuple[DdpMembership, Site | None] | None] = {
             track(tensor): None if name in owner.parameters_to_ignore else (DdpMembership.THAWED, None)
@@ -121,7 +125,7 @@ class DdpWrappers:
         self._by_module.set(owner.module, wrapper)
 
     def _forwarding(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
-        owner, step = args[0], self._scene.step
+        owner, step = args[0], self._clock.step
         wrapper = self._wrappers.get(owner)
         if wrapper is None or not torch.is_grad_enabled():
             return None
@@ -148,7 +152,7 @@ class DdpWrappers:
     def _hooking(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         if (wrapper := self._wrappers.get(args[0])) is not None:
             hook = argument(args, kwargs, 2, "hook")
-            wrapper.hook = RankEvent(RankEventKind.HOOK, definition(hook) or user_site(), self._scene.step)
+            wrapper.hook = RankEvent(RankEventKind.HOOK, definition(hook) or user_site(), self._clock.step)
             if getattr(hook, "__name__", "") == "post_localSGD_hook":
                 wrapper.exempt = "local SGD lets the ranks differ"
 
@@ -161,7 +165,7 @@ class DdpWrappers:
 
         def leave(_: object) -> None:
             with values.unobserved():
-                moved = [self._scene.registry.track(t) for t, *place in before if place != [t.dtype, t.device]]
+                moved = [self._registry.track(t) for t, *place in before if place != [t.dtype, t.device]]
             for _, wrapper in self._by_module.items():
                 for tracked in moved:
                     if wrapper.standing.get(tracked) == (DdpMembership.HELD, None):

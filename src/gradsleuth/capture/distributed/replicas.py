@@ -16,16 +16,20 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.bus import EventBus
+from gradsleuth.capture.control.hooks import LoopHooks
 from gradsleuth.capture.core import module_inspection, values
+from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.patches import Patches, argument, as_hook
+from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.core.values import in_backward
 from gradsleuth.capture.distributed import store
 from gradsleuth.capture.distributed.collectives import Collectives
 from gradsleuth.capture.distributed.data_parallel import DdpWrapper, DdpWrappers
 from gradsleuth.capture.fingerprint import conditions
-from gradsleuth.capture.model.registry import TrackedParameter
-from gradsleuth.facts.base import Fact
+from gradsleuth.capture.model.models import Models
+from gradsleuth.capture.model.registry import ParameterRegistry, TrackedParameter
+from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import Batch, TrainingBatch
 from gradsleuth.facts.loop import Backward, Clip, SchedulerStep, StateLoaded, Update, WeightsLoaded
 from gradsleuth.facts.ranks import (
@@ -49,6 +53,7 @@ MAX_PARAMETERS = 256  # In one snapshot, which is then 40 kB.
 MAX_PROBED = 4  # Parameters that are sampled to see whether weights were averaged.
 MAX_TRACKS = 64
 MAX_GROUPS = 4  # Whose options are compared.
+_EVENT_KINDS = {Clip: RankEventKind.CLIP, SchedulerStep: RankEventKind.SCHEDULE, StateLoaded: RankEventKind.LOAD_STATE}
 
 
 def is_due(update: int) -> bool:
@@ -76,18 +81,23 @@ class _Track:
 
 
 class Replicas:
-    on = frozenset(
-        {Backward, Update, TrainingBatch, Clip, SchedulerStep, StateLoaded, WeightsLoaded, SamplerStarted, Tape}
-    )
-
     def __init__(
-        self, scene: Scene, coverage: RankCoverage, post: Callable[[RankSnapshot, Sequence[int]], None]
+        self,
+        clock: StepClock,
+        bus: EventBus,
+        hooks: LoopHooks,
+        registry: ParameterRegistry,
+        models: Models,
+        coverage: RankCoverage,
+        post: Callable[[RankSnapshot, Sequence[int]], None],
+        capture: ErrorBoundary,
     ) -> None:
         """`post` gets each snapshot, and the ranks that should hold the same weights."""
-        self.collectives = Collectives(scene, self._probe)
-        self.wrappers = DdpWrappers(scene, self._forwarding)
+        self.collectives = Collectives(clock, registry, self._probe)
+        self.wrappers = DdpWrappers(clock, registry, models, self._forwarding)
         self.rank = 0
-        self._scene, self._coverage, self._post = scene, coverage, post
+        self._clock, self._bus, self._hooks, self._registry, self._models = clock, bus, hooks, registry, models
+        self._coverage, self._post, self._capture = coverage, post, capture
         self._tracks: dict[str, _Track] = {}
         self._known: weakref.WeakKeyDictionary[Optimizer, tuple[object, _Track | None]] = weakref.WeakKeyDictionary()
         self._loads: weakref.WeakKeyDictionary[Parameter, RankEvent] = weakref.WeakKeyDictionary()
@@ -101,44 +111,47 @@ class Replicas:
         self.collectives.install(patches)
         self.wrappers.install(patches)
         patches.on_undo(register_optimizer_step_pre_hook(as_hook(self._stepping, patches.boundary)).remove)
-        self._scene.before_pass.append(self._pass_begins)
-        self._scene.appointments.append(lambda: 0)  # Ranks are compared as they go.
+        self._hooks.before_pass.append(self._pass_begins)
+        self._clock.wake_ups.append(lambda: 0)  # Ranks are compared as they go.
 
     def settle(self) -> None:
         """The training is over."""
         for track in self._tracks.values():
             self._read_probe(track)
 
-    def hear(self, fact: Fact) -> None:
-        if isinstance(fact, Backward):
-            self._pass, self.collectives.awaits_update = fact, True
-            self._in_passes += time.perf_counter() - self._pass_began
-        elif isinstance(fact, Update):
-            self._updated(fact)
-        elif isinstance(fact, TrainingBatch):
-            self._batches = fact.batches
-        elif isinstance(fact, WeightsLoaded) and not fact.onto_itself:
+    @on(Backward)
+    def on_backward(self, fact: Backward) -> None:
+        self._pass, self.collectives.awaits_update = fact, True
+        self._in_passes += time.perf_counter() - self._pass_began
+
+    @on(TrainingBatch)
+    def on_training_batch(self, fact: TrainingBatch) -> None:
+        self._batches = fact.batches
+
+    @on(WeightsLoaded)
+    def on_weights_loaded(self, fact: WeightsLoaded) -> None:
+        if not fact.onto_itself:
             self._loads.update(
-                dict.fromkeys(fact.parameters, RankEvent(RankEventKind.LOAD, fact.site, self._scene.step))
+                dict.fromkeys(fact.parameters, RankEvent(RankEventKind.LOAD, fact.site, self._clock.step))
             )
-        elif isinstance(fact, Clip):
-            self._note(RankEventKind.CLIP, fact.site)
-        elif isinstance(fact, SchedulerStep):
-            self._note(RankEventKind.SCHEDULE, fact.site)
-        elif isinstance(fact, StateLoaded):
-            self._note(RankEventKind.LOAD_STATE, fact.site)
-        elif isinstance(fact, SamplerStarted) and fact.replicas > 1:
+
+    @on(Clip, SchedulerStep, StateLoaded)
+    def on_call(self, fact: Clip | SchedulerStep | StateLoaded) -> None:
+        self._note(_EVENT_KINDS[type(fact)], fact.site)
+
+    @on(SamplerStarted)
+    def on_sampler_started(self, fact: SamplerStarted) -> None:
+        if fact.replicas > 1:
             self._note(RankEventKind.SPLIT_DATA, fact.built_at)
-        elif isinstance(fact, Tape):
-            self._find_edits(fact)
 
     def _note(self, kind: RankEventKind, site: Site | None) -> None:
-        self._events[kind] = RankEvent(kind, site, self._scene.step)
+        self._events[kind] = RankEvent(kind, site, self._clock.step)
 
     def _pass_begins(self, site: Site | None, roots: Sequence[Any]) -> None:
         self._pass_began = time.perf_counter()
 
-    def _find_edits(self, tape: Tape) -> None:
+    @on(Tape)
+    def on_tape(self, tape: Tape) -> None:
         """Lines outside the optimizer that write to trained weights, or to what the optimizer then reads."""
         weights = {v.storage for o in tape.operators for v in o.inputs if v.parameter and v.parameter.optimizers}
         stepping = [operator for operator in tape.operators if operator.phase is Phase.OPTIMIZER]
@@ -153,8 +166,8 @@ class Replicas:
                 self._note(RankEventKind.EDIT_GRADIENT, operator.site)
 
     def _stepping(self, optimizer: Any, step_args: tuple[Any, ...], step_kwargs: dict[str, Any]) -> None:
-        scene, fact = self._scene, self._scene.optimizers.get(optimizer)
-        if fact is None or not scene.boundary.enabled or in_backward() or not scene.is_ours():
+        fact = self._registry.optimizers.get(optimizer)
+        if fact is None or not self._capture.enabled or in_backward() or not self._clock.is_training_call():
             return
         layout = (self.wrappers.built, sum([len(group["params"]) for group in optimizer.param_groups]))
         known, track = self._known.get(fact, (None, None))
@@ -172,8 +185,8 @@ class Replicas:
             track.taken = self._replicas(track.group, gradients=closure is None), options
 
     def _track(self, tensors: list[Tensor]) -> _Track | None:
-        group = [self._scene.registry.track(tensor) for tensor in tensors if not module_inspection.is_sharded(tensor)]
-        self._scene.models.describe(group)
+        group = [self._registry.track(tensor) for tensor in tensors if not module_inspection.is_sharded(tensor)]
+        self._models.describe(group)
         standings = self.wrappers.standings()
         wrapper = next((standings[tracked][0] for tracked in group if tracked in standings), None)
         layout = repr([(tracked.parameter.name, tracked.parameter.shape) for tracked in group])
@@ -187,12 +200,13 @@ class Replicas:
             track.group = group
         return track
 
-    def _updated(self, fact: Update) -> None:
+    @on(Update)
+    def on_update(self, fact: Update) -> None:
         self.collectives.awaits_update = False
         _, track = self._known.get(fact.optimizer, (None, None))
         if track is None or self._pass is None:
             return
-        step, wrapper = self._scene.step, track.wrapper
+        step, wrapper = self._clock.step, track.wrapper
         track.updates, track.step_at, track.probe = track.updates + 1, fact.site, None
         track.passes = step if wrapper is None else wrapper.synchronised
         track.rhythm = hash((track.rhythm, track.passes))
@@ -233,7 +247,7 @@ class Replicas:
 
     def _lapse(self, track: _Track, wrapper: DdpWrapper) -> RankEvent | None:
         """Why the wrapper may not have averaged the gradients of this update."""
-        step, backward_at = self._scene.step, self._pass.site if self._pass else None
+        step, backward_at = self._clock.step, self._pass.site if self._pass else None
         if wrapper.forwards == track.forwards:
             own = {tracked.parameter for tracked in track.group} if RankEventKind.BYPASS not in track.events else set()
             calls = [batch.stack for batch in self._batches if own and not own.isdisjoint(batch.model.parameters)]
@@ -243,14 +257,13 @@ class Replicas:
         return wrapper.unsynchronised
 
     def _forwarding(self, wrapper: DdpWrapper) -> None:
-        scene = self._scene
         if wrapper.synchronised in WRAPPER_PASSES and values.is_real_run() and not self._is_exempt(wrapper):
             tracks = [track for track in self._tracks.values() if track.wrapper is wrapper]
             snapshot = RankSnapshot(
                 self.rank,
                 f"{wrapper.number}-wrapper",
                 wrapper.synchronised,
-                scene.step,
+                self._clock.step,
                 sum(track.updates for track in tracks),
                 self._replicas(wrapper.held, gradients=False),
                 wrapper.site,
@@ -277,7 +290,7 @@ class Replicas:
             others = [entry for entry in chosen if entry[2] is not DdpMembership.HELD]
             chosen = _spread(others, MAX_PARAMETERS // (2 if held else 1))
             chosen = _spread(held, MAX_PARAMETERS - len(chosen)) + chosen
-            self._scene.models.describe(entry[0] for entry in chosen if not entry[0].parameter.name)
+            self._models.describe(entry[0] for entry in chosen if not entry[0].parameter.name)
             for tracked, tensor, tie, site in chosen:
                 parameter, weights = tracked.parameter, _sketch(tensor)
                 gradient = _sketch(values.gradient_of(tensor)) if gradients else None
@@ -296,7 +309,7 @@ class Replicas:
     def _read_probe(self, track: _Track) -> None:
         before, track.probe = track.probe, None
         if before is not None and before != _probed(track.group):
-            self._scene.emit(WeightsAveraged(track.key))
+            self._bus.publish(WeightsAveraged(track.key))
 
 
 def _entry(stack: Sequence[Site]) -> Site:

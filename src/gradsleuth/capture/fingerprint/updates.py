@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from gradsleuth.capture.control.scene import Scene
 from gradsleuth.capture.core import values
 from gradsleuth.capture.fingerprint import conditions
 from gradsleuth.capture.fingerprint.sketches import FEW_SUMS, SUMS, Sketcher
+from gradsleuth.capture.model.models import Models
+from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.facts.run_trace import TracedOperation, TracedTensor
 from gradsleuth.facts.tape import Phase
 
@@ -21,13 +22,13 @@ MAX_IN_DETAIL = 192  # With more parameters each gets fewer sums, so that one lo
 T = TypeVar("T")
 
 
-def weights(scene: Scene) -> tuple[list[TracedTensor], list[Tensor]]:
+def weights(registry: ParameterRegistry, models: Models) -> tuple[list[TracedTensor], list[Tensor]]:
     """The sketches of the parameters in training, and the parameters."""
-    active = [t for t in list(scene.registry.active) if t.parameter.declared or t.parameter.optimizers]
+    active = [t for t in list(registry.active) if t.parameter.declared or t.parameter.optimizers]
     group = _spread(sorted(active, key=lambda tracked: tracked.parameter.serial))
     sketcher, operands, tensors = Sketcher(), [], []
     with values.unobserved():
-        scene.models.describe(tracked for tracked in group if not tracked.parameter.name)
+        models.describe(tracked for tracked in group if not tracked.parameter.name)
         for tracked in group:
             if (tensor := tracked.get()) is not None:
                 operands.append(sketcher.take_weight(tensor, SUMS if len(group) <= MAX_IN_DETAIL else FEW_SUMS))
@@ -40,8 +41,8 @@ def weights(scene: Scene) -> tuple[list[TracedTensor], list[Tensor]]:
 class WholeStep:
     """For each parameter: its weights, gradient and state before the step, and its weights after."""
 
-    def __init__(self, scene: Scene, optimizer: Any) -> None:
-        self._scene, self._sketcher = scene, Sketcher()
+    def __init__(self, registry: ParameterRegistry, optimizer: Any) -> None:
+        self._sketcher = Sketcher()
         self._found: list[tuple[Any, TracedOperation]] = []
         name = f"{type(optimizer).__name__}.step"
         with values.unobserved():
@@ -54,7 +55,7 @@ class WholeStep:
                         inputs = [self._sketcher.take(each) for each in given]
                         operation = TracedOperation(name, Phase.OPTIMIZER, arguments, inputs, in_place=True)
                         operation.random = not _is_a_formula(optimizer)
-                        self._found.append((scene.registry.track(tensor), operation))
+                        self._found.append((registry.track(tensor), operation))
 
     def finish(self) -> list[TracedOperation]:
         with values.unobserved():

@@ -12,31 +12,42 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.hooks import LoopHooks
+from gradsleuth.capture.control.instrumentation import Instrumentation
 from gradsleuth.capture.core import internals
+from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.frames import user_site
 from gradsleuth.capture.core.patches import Patches, argument
+from gradsleuth.capture.core.step_clock import StepClock
+from gradsleuth.capture.model.registry import ParameterRegistry
 
 
 class Freezes:
-    def __init__(self, scene: Scene) -> None:
-        self._scene = scene
-        self._patches = Patches(scene.boundary)
+    def __init__(
+        self,
+        clock: StepClock,
+        hooks: LoopHooks,
+        instrumentation: Instrumentation,
+        registry: ParameterRegistry,
+        boundary: ErrorBoundary,
+    ) -> None:
+        self._clock, self._hooks, self._instrumentation, self._registry = clock, hooks, instrumentation, registry
+        self._patches = Patches(boundary)
 
     def install(self, patches: Patches) -> None:
         if not dist.is_available() or internals.lacks("ranks"):
             return
         patches.on_undo(self._patches.undo)
-        self._scene.before_pass.append(lambda site, roots: self._patches.undo())
+        self._hooks.before_pass.append(lambda site, roots: self._patches.undo())
         patches.observe(dist.distributed_c10d, "_update_default_pg", lambda args, kwargs: self._begin())
         if "WORLD_SIZE" in os.environ or dist.is_initialized():
             self._begin()
 
     def _begin(self) -> None:
-        if not (self._patches or self._scene.step or self._scene.attention.pauses):
+        if not (self._patches or self._clock.step or self._instrumentation.compiler_runs):
             self._patches.observe(nn.Parameter, "__setattr__", self._assigning)
             self._patches.observe(nn.Parameter, "requires_grad_", self._calling)
-            self._scene.attention.until_compiled.on_undo(self._patches.undo)
+            self._instrumentation.until_compiled.on_undo(self._patches.undo)
 
     def _assigning(self, args: list[Any], _: dict[str, Any]) -> None:
         if args[1] == "requires_grad":
@@ -47,4 +58,4 @@ class Freezes:
 
     def _note(self, tensor: nn.Parameter, requires_grad: object) -> None:
         if requires_grad is False:
-            self._scene.registry.track(tensor).parameter.frozen_at = user_site()
+            self._registry.track(tensor).parameter.frozen_at = user_site()

@@ -12,11 +12,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.hooks import LoopHooks
+from gradsleuth.capture.control.instrumentation import Instrumentation
 from gradsleuth.capture.core import internals, module_inspection, values
 from gradsleuth.capture.core.frames import user_site
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches, argument
-from gradsleuth.capture.model.registry import TrackedParameter
+from gradsleuth.capture.model.models import Models
+from gradsleuth.capture.model.registry import ParameterRegistry, TrackedParameter
 from gradsleuth.facts.subjects import Parameter, ParameterOrigin, Site
 
 FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel"
@@ -26,8 +28,10 @@ _FSDP2 = f"{_PACKAGE}._fully_shard._fsdp_param.FSDPParam"
 
 
 class Shards:
-    def __init__(self, scene: Scene) -> None:
-        self._scene, self._registry = scene, scene.registry
+    def __init__(
+        self, hooks: LoopHooks, instrumentation: Instrumentation, registry: ParameterRegistry, models: Models
+    ) -> None:
+        self._hooks, self._instrumentation, self._registry, self._models = hooks, instrumentation, registry, models
 
     def install(self, patches: Patches) -> None:
         patches.once_imported(_PACKAGE, lambda fsdp: self._follow(patches, fsdp))
@@ -45,7 +49,7 @@ class Shards:
             patches.observe(nn.Module, "load_state_dict", self._loading)
         if internals.lacks("FSDP2"):
             kinds = fsdp.FSDPModule.__subclasses__  # `fully_shard` makes one for each class that it is applied to.
-            self._scene.before_pass.append(lambda *_: internals.require("FSDP2") if kinds() else None)
+            self._hooks.before_pass.append(lambda *_: internals.require("FSDP2") if kinds() else None)
         else:
             patches.observe(internals.find(_FSDP2), "_init_sharded_param", self._sharding)
             patches.observe(internals.find(_FSDP2), "to_unsharded", self._gathering)
@@ -57,7 +61,7 @@ class Shards:
         if not unit.members:
             with values.unobserved():
                 self._learn(flat, unit)
-        if not self._scene.attention.active or argument(args, kwargs, 1, "as_params"):
+        if not self._instrumentation.active or argument(args, kwargs, 1, "as_params"):
             return None
 
         def leave(result: object) -> None:
@@ -85,7 +89,7 @@ class Shards:
                     self._succeed(old, member.parameter, site, layer, name)
                 whole.parts.append(member.parameter)
             member.parameter.sharded, member.parameter.shape = True, tuple(flat._shapes[index])
-            self._scene.models.lodge(layer, name, member)
+            self._models.lodge(layer, name, member)
             members.append(member)
         for name, layer, *_ in flat._shared_param_infos if whole.parts else ():
             if (original := layer._parameters.get(name)) is not None:
@@ -127,11 +131,11 @@ class Shards:
 
     def _settle(self, state: Any, shard: TrackedParameter) -> None:
         shard.parameter.sharded = True
-        self._scene.models.lodge(state._module_info.module, state._module_info.param_name, shard)
+        self._models.lodge(state._module_info.module, state._module_info.param_name, shard)
 
     def _succeed(self, old: Parameter, new: Parameter, site: Site | None, layer: nn.Module, name: str) -> None:
         """To the user, the two are one parameter."""
         new.origin, new.made_at, new.cast_at, new.frozen_at = old.origin, old.made_at, old.cast_at, old.frozen_at
         old.replaced_at = new.attached_at = site
         if old.optimizers and not old.name:
-            old.name = f"{self._scene.models.path_of(layer)}.{name}".lstrip(".")
+            old.name = f"{self._models.path_of(layer)}.{name}".lstrip(".")

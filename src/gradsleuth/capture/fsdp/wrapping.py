@@ -12,11 +12,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.bus import EventBus
+from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.frames import global_name, user_site
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches
 from gradsleuth.capture.fsdp.shards import FSDP1
 from gradsleuth.capture.fsdp.survey import Survey
+from gradsleuth.capture.model.models import Models
+from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.facts.base import Fact
 from gradsleuth.facts.fsdp import Wrapped, WrapRefused
 from gradsleuth.facts.subjects import Site
@@ -26,8 +29,8 @@ _MIXED_DTYPES = "Must flatten tensors with uniform dtype"
 
 
 class Wrapping:
-    def __init__(self, scene: Scene) -> None:
-        self._scene, self._boundary = scene, scene.boundary.sibling("FSDP wrapping")
+    def __init__(self, bus: EventBus, registry: ParameterRegistry, models: Models, boundary: ErrorBoundary) -> None:
+        self._bus, self._registry, self._models, self._boundary = bus, registry, models, boundary
         self._under_way = False
 
     def install(self, patches: Patches) -> None:
@@ -44,9 +47,9 @@ class Wrapping:
         model = given.get("module")
         if self._under_way or not isinstance(model, nn.Module):
             return None
-        scene, site, variable = self._scene, user_site(), global_name(model) or ""
+        site, variable = user_site(), global_name(model) or ""
         with torch._C.DisableTorchFunction():
-            survey = Survey(model, scene.models.path_of(model))
+            survey = Survey(model, self._models.path_of(model))
         self._note_lines(survey)
         self._under_way = True
 
@@ -55,14 +58,14 @@ class Wrapping:
             error = sys.exc_info()[1] if result is FAILED else None
             fact = self._boundary.run(self._outcome, survey, given, site, variable, result is FAILED, error)
             if fact is not None:
-                scene.emit(fact)
+                self._bus.publish(fact)
 
         return leave
 
     def _note_lines(self, survey: Survey) -> None:
         """And let the tensors go, since FSDP frees each as it shards it."""
         for weight, tensor in survey.tensors.items():
-            if (tracked := self._scene.registry.find(tensor)) is not None:
+            if (tracked := self._registry.find(tensor)) is not None:
                 known = tracked.parameter
                 weight.made_at, weight.frozen_at, weight.cast_at = known.made_at, known.frozen_at, known.cast_at
                 weight.attached_at = known.attached_at

@@ -1,4 +1,4 @@
-"""Measure what one step of an optimizer does to its weights. Call all of it inside `Scene.measurement`."""
+"""Measure what one step of an optimizer does to its weights. Call all of it inside `Instrumentation.measurement`."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.instrumentation import Instrumentation
 from gradsleuth.capture.core import values
 from gradsleuth.capture.loop import formulas
-from gradsleuth.capture.model.registry import TrackedParameter
+from gradsleuth.capture.model.models import Models
+from gradsleuth.capture.model.registry import ParameterRegistry, TrackedParameter
 from gradsleuth.facts.measurements import Change, ParameterSnapshot
 from gradsleuth.facts.subjects import Parameter
 
@@ -25,52 +26,53 @@ class Before:
     gradients: dict[TrackedParameter, Tensor | None]
 
 
-def before(scene: Scene, group: list[TrackedParameter]) -> Before:
-    scene.models.describe(tracked for tracked in group if not tracked.parameter.name)
-    look = scene.look(group, weights=True)
-    return Before(look, {tracked: tracked.weights.sample for tracked in group}, _gradient_samples(group))
+class UpdateMeasurer:
+    def __init__(self, instrumentation: Instrumentation, registry: ParameterRegistry, models: Models) -> None:
+        self._instrumentation, self._registry, self._models = instrumentation, registry, models
 
+    def before(self, group: list[TrackedParameter]) -> Before:
+        self._models.describe(tracked for tracked in group if not tracked.parameter.name)
+        look = self._instrumentation.snapshot(group, weights=True)
+        return Before(look, {tracked: tracked.weights.sample for tracked in group}, _gradient_samples(group))
 
-def after_closure(scene: Scene, group: list[TrackedParameter], earlier: Before | None) -> Before:
-    """The gradients that it has computed, with the weights as they were last seen before the step."""
-    look, known = scene.look(group), {} if earlier is None else earlier.weights
-    weights = {each: each.weights.sample if known.get(each) is None else known[each] for each in group}
-    return Before(look, weights, _gradient_samples(group))
+    def after_closure(self, group: list[TrackedParameter], earlier: Before | None) -> Before:
+        """The gradients that it has computed, with the weights as they were last seen before the step."""
+        look, known = self._instrumentation.snapshot(group), {} if earlier is None else earlier.weights
+        weights = {each: each.weights.sample if known.get(each) is None else known[each] for each in group}
+        return Before(look, weights, _gradient_samples(group))
 
+    def since(self, optimizer: Optimizer, old: Before, after: ParameterSnapshot) -> dict[Parameter, Change]:
+        changes: dict[Parameter, Change] = {}
+        for group in optimizer.param_groups:
+            rate = values.number(group.get("lr"), anywhere=True)
+            for tensor in group["params"]:
+                tracked = self._registry.activate(tensor)
+                change = Change(rate, tensor.requires_grad, after.moved.get(tracked.parameter))
+                if changes.setdefault(tracked.parameter, change) is not change:
+                    continue
+                start, end, gradient = old.weights.get(tracked), tracked.weights.sample, old.gradients.get(tracked)
+                if start is None or end is None or (start.shape, start.dtype) != (end.shape, end.dtype):
+                    continue
+                formulas.assess(change, optimizer, group, _state(optimizer, tensor), gradient, start, end)
+                if change.distance:
+                    change.moved = True
+                    tracked.weights.note_update(start)
+                if gradient is not None:
+                    tracked.mask.note_applied(gradient, start)
+        return changes
 
-def since(scene: Scene, optimizer: Optimizer, old: Before, after: ParameterSnapshot) -> dict[Parameter, Change]:
-    changes: dict[Parameter, Change] = {}
-    for group in optimizer.param_groups:
-        rate = values.number(group.get("lr"), anywhere=True)
-        for tensor in group["params"]:
-            tracked = scene.registry.activate(tensor)
-            change = Change(rate, tensor.requires_grad, after.moved.get(tracked.parameter))
-            if changes.setdefault(tracked.parameter, change) is not change:
-                continue
-            start, end, gradient = old.weights.get(tracked), tracked.weights.sample, old.gradients.get(tracked)
-            if start is None or end is None or (start.shape, start.dtype) != (end.shape, end.dtype):
-                continue
-            formulas.assess(change, optimizer, group, _state(optimizer, tensor), gradient, start, end)
-            if change.distance:
-                change.moved = True
-                tracked.weights.note_update(start)
-            if gradient is not None:
-                tracked.mask.note_applied(gradient, start)
-    return changes
-
-
-def bystanders(scene: Scene, group: list[TrackedParameter]) -> dict[Parameter, Parameter]:
-    """Parameters that no optimizer holds, each with the one of `group` whose memory it shares."""
-    places = {_place(tracked.get()): tracked.parameter for tracked in group}
-    places.pop(None, None)
-    unheld = (
-        (tracked, places.get(_place(tensor)))
-        for tensor, tracked in scene.registry.alive()
-        if tracked.parameter.declared and not tracked.parameter.optimizers
-    )
-    twins = {tracked: twin for tracked, twin in unheld if twin is not None}
-    scene.models.describe(twins)
-    return {tracked.parameter: twin for tracked, twin in twins.items()}
+    def bystanders(self, group: list[TrackedParameter]) -> dict[Parameter, Parameter]:
+        """Parameters that no optimizer holds, each with the one of `group` whose memory it shares."""
+        places = {_place(tracked.get()): tracked.parameter for tracked in group}
+        places.pop(None, None)
+        unheld = (
+            (tracked, places.get(_place(tensor)))
+            for tensor, tracked in self._registry.alive()
+            if tracked.parameter.declared and not tracked.parameter.optimizers
+        )
+        twins = {tracked: twin for tracked, twin in unheld if twin is not None}
+        self._models.describe(twins)
+        return {tracked.parameter: twin for tracked, twin in twins.items()}
 
 
 def _place(tensor: Tensor | None) -> tuple[int, int] | None:

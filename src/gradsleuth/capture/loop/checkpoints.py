@@ -12,12 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.bus import EventBus
 from gradsleuth.capture.core import module_inspection, values
 from gradsleuth.capture.core.frames import Author, caller, user_site
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.module_inspection import named_parameters
 from gradsleuth.capture.core.patches import Leave, Patches, argument
+from gradsleuth.capture.core.step_clock import StepClock
+from gradsleuth.capture.model.models import Models
+from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.facts.loop import KeysMatched, StateRead, StateTaken, WeightsLoaded
 from gradsleuth.facts.subjects import ParameterOrigin, Site
 
@@ -31,8 +34,8 @@ class _Taken:
 
 
 class Checkpoints:
-    def __init__(self, scene: Scene) -> None:
-        self._scene = scene
+    def __init__(self, clock: StepClock, bus: EventBus, registry: ParameterRegistry, models: Models) -> None:
+        self._clock, self._bus, self._registry, self._models = clock, bus, registry, models
         self._taken: IdentityMap[nn.Module, _Taken] = IdentityMap()
         self._told: Counter[Site | None] = Counter()
 
@@ -47,41 +50,41 @@ class Checkpoints:
             if type(part) is dict and part.keys() == {"state", "param_groups"} and _is_filled(part):
                 groups = [group for group in part["param_groups"] if isinstance(group, dict)]
                 rates = tuple(values.number(group.get("lr"), anywhere=True) or 0.0 for group in groups)
-                self._scene.emit(StateRead(user_site(), sum(len(group.get("params", ())) for group in groups), rates))
+                self._bus.publish(StateRead(user_site(), sum(len(group.get("params", ())) for group in groups), rates))
 
     def _taking(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         if len(args) == 1 and kwargs.get("destination") is None:  # Not a child, called by its parent.
             with values.unobserved():
-                self._taken.set(args[0], _Taken(user_site(), self._scene.updates))
-                if self._scene.updates and self._told[user_site()] < MAX_TELLINGS:
+                self._taken.set(args[0], _Taken(user_site(), self._clock.updates))
+                if self._clock.updates and self._told[user_site()] < MAX_TELLINGS:
                     self._told[user_site()] += 1
                     self._tell_taken(args[0])
 
     def _tell_taken(self, module: nn.Module) -> None:
-        registry = self._scene.registry
+        registry = self._registry
         saved = {registry.track(tensor).parameter: None for _, tensor in named_parameters(module)}
         layers = module_inspection.tree(module, unregistered=True)
         kept = (
             registry.track(tensor).parameter for _, layer in layers for _, tensor, _ in module_inspection.tensors(layer)
         )
-        self._scene.emit(StateTaken(user_site(), tuple(saved), tuple(p for p in kept if p not in saved)))
+        self._bus.publish(StateTaken(user_site(), tuple(saved), tuple(p for p in kept if p not in saved)))
 
     def _loading(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
-        scene, module, state = self._scene, args[0], argument(args, kwargs, 1, "state_dict")
+        module, state = args[0], argument(args, kwargs, 1, "state_dict")
         if type(state) not in (dict, OrderedDict):  # Any other may load each tensor as it is read.
             state = dict.fromkeys(state) if isinstance(state, Mapping) else {}
         with values.unobserved():
             pairs = [(tensor, state[name]) for name, tensor in named_parameters(module) if name in state]
-            group = [scene.registry.track(tensor) for tensor, _ in pairs]
+            group = [self._registry.track(tensor) for tensor, _ in pairs]
             onto_itself = bool(pairs) and all(_same_memory(*pair) for pair in pairs)
             taken = self._taken.get(module)
             if onto_itself:
-                scene.models.describe(group)
+                self._models.describe(group)
         for tracked in () if onto_itself else group:
             tracked.parameter.origin = ParameterOrigin.LOADED
         parameters = tuple(tracked.parameter for tracked in group)
-        taken_at, updates = (taken.site, scene.updates - taken.updates) if taken else (None, 0)
-        scene.emit(WeightsLoaded(user_site(), parameters, onto_itself, taken_at, updates))
+        taken_at, updates = (taken.site, self._clock.updates - taken.updates) if taken else (None, 0)
+        self._bus.publish(WeightsLoaded(user_site(), parameters, onto_itself, taken_at, updates))
         if onto_itself or caller(sys._getframe(1)) is not Author.USER:
             return None  # Libraries load one shard or one adapter at a time.
         return functools.partial(self._loaded, module, state)
@@ -89,16 +92,16 @@ class Checkpoints:
     def _loaded(self, module: nn.Module, state: dict[str, Any], result: Any) -> None:
         if not hasattr(result, "unexpected_keys"):
             return
-        scene, own = self._scene, dict(named_parameters(module))
+        own = dict(named_parameters(module))
         with values.unobserved():
-            group = {name: scene.registry.track(tensor) for name, tensor in own.items()}
+            group = {name: self._registry.track(tensor) for name, tensor in own.items()}
             missing = {name: group[name].parameter for name in result.missing_keys if name in group}
             if missing:
-                scene.models.describe(group.values())
+                self._models.describe(group.values())
             entries = {name: state.get(name) for name in result.unexpected_keys}
             unused = {name: tuple(e.shape) if isinstance(e, Tensor) else None for name, e in entries.items()}
             loaded = tuple(t.parameter for name, t in group.items() if name not in missing)
-        scene.emit(KeysMatched(user_site(), len(state), loaded, missing, unused))
+        self._bus.publish(KeysMatched(user_site(), len(state), loaded, missing, unused))
 
 
 def _same_memory(own: Tensor, given: object) -> bool:

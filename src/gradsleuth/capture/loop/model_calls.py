@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.bus import EventBus
+from gradsleuth.capture.control.call_tracing import CallTracingPolicy
+from gradsleuth.capture.control.hooks import LoopHooks
+from gradsleuth.capture.control.instrumentation import Instrumentation
+from gradsleuth.capture.control.sampling import SamplingPolicy
 from gradsleuth.capture.core import clock, module_inspection, values
 from gradsleuth.capture.core.frames import user_site
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches
+from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.core.values import in_backward
 from gradsleuth.capture.data.batches import Batches
+from gradsleuth.capture.model.models import Models
 from gradsleuth.capture.model.new_calls import NewCallDetector
 from gradsleuth.capture.tape import interceptor
 from gradsleuth.capture.tape.program import Program
@@ -34,10 +39,19 @@ class _Evaluating:
 
 
 class ModelCalls:
-    def __init__(self, scene: Scene, batches: Batches) -> None:
-        self.on_result: Callable[[Batch, object], None] = lambda batch, result: None
-        """Told what each described call returns."""
-        self._scene, self._batches = scene, batches
+    def __init__(
+        self,
+        clock: StepClock,
+        bus: EventBus,
+        hooks: LoopHooks,
+        instrumentation: Instrumentation,
+        models: Models,
+        sampling: SamplingPolicy,
+        call_tracing: CallTracingPolicy,
+        batches: Batches,
+    ) -> None:
+        self._clock, self._bus, self._hooks, self._instrumentation = clock, bus, hooks, instrumentation
+        self._models, self._sampling, self._call_tracing, self._batches = models, sampling, call_tracing, batches
         self._evaluating: list[_Evaluating] = []
         self._asked = self._audited = False
         self._calls, self._sentry = 0, NewCallDetector()
@@ -45,8 +59,8 @@ class ModelCalls:
         """A step, and the outermost calls in it."""
 
     def install(self, patches: Patches) -> None:
-        self._scene.attention.on_module_call = self._called
-        self._scene.attention.on_grad_off = self._evaluation_may_begin
+        self._hooks.on_module_call = self._called
+        self._hooks.on_grad_off = self._evaluation_may_begin
         self._batches.modes.install(patches, self._evaluation_may_begin)
 
     def tape_evaluation(self) -> None:
@@ -59,35 +73,34 @@ class ModelCalls:
 
     def end_evaluation(self) -> None:
         evaluations, self._evaluating = self._evaluating, []
-        attention = self._scene.attention
-        if attention.aside:
-            attention.close_tape()
-        for evaluating in evaluations if attention.tape_boundary.enabled else ():
+        instrumentation = self._instrumentation
+        if instrumentation.standalone:
+            instrumentation.close_tape()
+        for evaluating in evaluations if instrumentation.tape_boundary.enabled else ():
             recorder, call = evaluating.recorder, evaluating.call
             later = [each for each in recorder.model_calls if each.operators.start >= call.operators.stop]
-            self._scene.emit(Evaluation(call, recorder.operators[call.operators.start :], later))
+            self._bus.publish(Evaluation(call, recorder.operators[call.operators.start :], later))
 
     def _evaluation_may_begin(self, args: list[Any], kwargs: dict[str, Any]) -> None:
-        scene = self._scene
-        idle = not (scene.attention.relaxed or scene.models.forward_depth or scene.attention.following)
-        if idle and scene.budget.following.wants_evaluation(user_site()) and scene.on_our_thread():
-            scene.attention.follow(True)
+        idle = not (self._instrumentation.switched_off or self._models.forward_depth or self._instrumentation.tracing)
+        if idle and self._call_tracing.wants_evaluation(user_site()) and self._clock.on_training_thread():
+            self._instrumentation.set_tracing(True)
 
     def _called(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
-        scene, module = self._scene, args[0]
-        attention, models = scene.attention, scene.models
-        if not attention.active and not (attention.on_guard and self._is_stranger(module)):
+        module = args[0]
+        instrumentation, models = self._instrumentation, self._models
+        if not instrumentation.active and not (instrumentation.detecting_new_calls and self._is_stranger(module)):
             return None
         self._calls += 1
-        if models.forward_depth and attention.recorder is None:
+        if models.forward_depth and instrumentation.recorder is None:
             return None  # The outermost call keeps the depth above zero.
         backward = in_backward()
-        if attention.tapes_another_thread and not backward:
+        if instrumentation.tapes_another_thread and not backward:
             return None
         if models.forward_depth and not backward:
-            attention.drop_full_tape()
+            instrumentation.drop_full_tape()
         batch = self._outermost(module, args[1:], kwargs) if not (models.forward_depth or backward) else None
-        recorder = attention.recorder
+        recorder = instrumentation.recorder
         models.forward_depth += 1
         if recorder is None:
             return functools.partial(self._returned, batch)
@@ -105,53 +118,50 @@ class ModelCalls:
 
     def _is_stranger(self, module: nn.Module) -> bool:
         """If so, following begins with this very call. Training may have called `forward` itself, and no model."""
-        scene = self._scene
         is_model = self._batches.knows(module) if self._sentry.usual else bool(module._parameters)
-        if is_model and not in_backward() and self._sentry.is_first_stranger(scene.step, user_site()):
+        if is_model and not in_backward() and self._sentry.is_first_stranger(self._clock.step, user_site()):
             self._evaluation_may_begin([], {})
-        return scene.attention.active
+        return self._instrumentation.active
 
     def _returned(self, batch: Batch | None, result: object) -> None:
-        models = self._scene.models
+        models = self._models
         models.forward_depth = max(models.forward_depth - 1, 0)
         if batch is not None and result is not FAILED:
-            self.on_result(batch, result)
+            self._hooks.on_model_result(batch, result)
 
     def _outermost(self, module: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Batch | None:
-        scene, start = self._scene, clock.now()
-        attention, grad_enabled = scene.attention, torch.is_grad_enabled()
+        start = clock.now()
+        instrumentation, grad_enabled = self._instrumentation, torch.is_grad_enabled()
         with torch._C.DisableTorchFunction():
-            scene.models.note_called(module)
-        ended = attention.recorder is not None and (attention.recorder.dormant or interceptor.is_profiled())
+            self._models.note_called(module)
+        ended = instrumentation.recorder is not None and (instrumentation.recorder.dormant or interceptor.is_profiled())
         if ended or (
             grad_enabled and module_inspection.is_training(module) and self._batches.model_of(module) is not None
         ):
             self.end_evaluation()
         if ended:
-            attention.close_tape()
+            instrumentation.close_tape()
         batch, self._asked, self._audited = None, False, False
-        self._unfollowed = (scene.step, self._unfollowed[1] + 1 if self._unfollowed[0] == scene.step else 0)
-        wanted = attention.following or self._unfollowed[1] < MAX_CALLS
-        if wanted and scene.on_our_thread() and values.is_real_run() and interceptor.is_untraced():
+        self._unfollowed = (self._clock.step, self._unfollowed[1] + 1 if self._unfollowed[0] == self._clock.step else 0)
+        wanted = instrumentation.tracing or self._unfollowed[1] < MAX_CALLS
+        if wanted and self._clock.on_training_thread() and values.is_real_run() and interceptor.is_untraced():
             batch = self._batches.begin(module, args, kwargs)
         if batch is not None:
-            if not attention.on_guard:
-                self._sentry.learn(scene.step, batch.site)
-                attention.called_models.add(id(module))
-            scene.emit(batch)
-        if not scene.budget.following.charge(clock.now() - start + self._calls * CALL_SECONDS):
-            attention.follow(False)
+            if not instrumentation.detecting_new_calls:
+                self._sentry.learn(self._clock.step, batch.site)
+                instrumentation.note_model(module)
+            self._bus.publish(batch)
+        if not self._call_tracing.charge(clock.now() - start + self._calls * CALL_SECONDS):
+            instrumentation.set_tracing(False)
         self._calls = 0
-        if grad_enabled or attention.on_every_operator or (attention.measuring and attention.expects_training):
-            attention.expects_training = False
-            attention.open_tape()
+        instrumentation.model_begins(grad_enabled=grad_enabled)
         if self._asked or self._audited:
-            attention.open_aside()
+            instrumentation.open_standalone_tape()
         return batch
 
     def _begin(self, recorder: Recorder, module: nn.Module, batch: Batch | None, given: object) -> ModelCall | None:
         parent = recorder.within.parent if recorder.within is not None else None
-        first = self._scene.models.first_parameter(module) if parent is None or parent.parent is None else None
+        first = self._models.first_parameter(module) if parent is None or parent.parent is None else None
         if first is None or recorder.dormant:
             return None
         start = len(recorder.operators)
@@ -162,7 +172,7 @@ class ModelCalls:
         call.inputs = [recorder.inspect(tensor, contents=True) for tensor in module_inspection.tensors_of(given)]
         if self._asked:
             self._evaluating.append(_Evaluating(recorder, call))
-        elif call.grad_enabled and recorder.program is None and self._scene.budget.wants_program():
+        elif call.grad_enabled and recorder.program is None and self._sampling.wants_replay():
             recorder.program = Program()
         return call
 

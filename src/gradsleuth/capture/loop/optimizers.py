@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from dataclasses import dataclass, field
 from types import FrameType
@@ -11,14 +10,21 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.bus import EventBus
+from gradsleuth.capture.control.call_cache import CallCache
+from gradsleuth.capture.control.hooks import LoopHooks
+from gradsleuth.capture.control.instrumentation import Instrumentation
+from gradsleuth.capture.control.stopwatch import Stopwatch
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.frames import OWN_FRAMES, construction_site, definition, user_site
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches, argument, as_hook
+from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.core.values import in_backward
 from gradsleuth.capture.loop import changes
-from gradsleuth.capture.model.registry import TrackedParameter
+from gradsleuth.capture.loop.changes import UpdateMeasurer
+from gradsleuth.capture.model.models import Models
+from gradsleuth.capture.model.registry import ParameterRegistry, TrackedParameter
 from gradsleuth.capture.numerics.guard import NanGuard
 from gradsleuth.facts.loop import OptimizerBuilt, StateLoaded, Update, ZeroGrad
 from gradsleuth.facts.measurements import MeasuredUpdate, MeasuredZeroGrad
@@ -61,8 +67,23 @@ class _Stepping:
 
 
 class Optimizers:
-    def __init__(self, scene: Scene, guard: NanGuard) -> None:
-        self._scene, self._guard = scene, guard
+    def __init__(
+        self,
+        clock: StepClock,
+        bus: EventBus,
+        hooks: LoopHooks,
+        cache: CallCache,
+        instrumentation: Instrumentation,
+        stopwatch: Stopwatch,
+        registry: ParameterRegistry,
+        models: Models,
+        measurer: UpdateMeasurer,
+        guard: NanGuard,
+    ) -> None:
+        self.in_scaler_step = False
+        self._clock, self._bus, self._hooks, self._cache = clock, bus, hooks, cache
+        self._instrumentation, self._stopwatch, self._registry = instrumentation, stopwatch, registry
+        self._models, self._measurer, self._guard = models, measurer, guard
         self._held: IdentityMap[TorchOptimizer, TrackedOptimizer] = IdentityMap(lambda held: _hold(held, []))
         self._stepping: list[_Stepping] = []
         self._coasting: tuple[TrackedOptimizer, Site | None, bool] | None = None
@@ -70,12 +91,10 @@ class Optimizers:
 
     def install(self, patches: Patches) -> None:
         patches.observe(TorchOptimizer, "__init__", self._building)
-        habits = self._scene.habits
         for owner in (TorchOptimizer, torch.nn.Module):
-            observe = functools.partial(patches.observe, owner, "zero_grad", self._clearing)
-            habits.shortcut_clear(patches, owner, "zero_grad", observe)
+            self._cache.observe_zero_grad(patches, owner, self._clearing)
         patches.observe(TorchOptimizer, "load_state_dict", self._loading)
-        hooks = habits.shortcut_update(
+        hooks = self._cache.step_hooks(
             as_hook(self._step_begins, patches.boundary), as_hook(self._step_ends, patches.boundary)
         )
         patches.on_undo(register_optimizer_step_pre_hook(hooks[0]).remove)
@@ -89,10 +108,10 @@ class Optimizers:
         """One that was unpickled, or built before we came, is first seen when it is used."""
         held = self._held.get(optimizer)
         if held is None:
-            fact = Optimizer(next(self._scene.registry.serials), type(optimizer).__name__, built_at)
+            fact = Optimizer(next(self._registry.serials), type(optimizer).__name__, built_at)
             fact.step_at = definition(type(optimizer).step)
             held = self._held.set(optimizer, TrackedOptimizer(fact))
-            self._scene.optimizers.set(optimizer, fact)
+            self._registry.optimizers.set(optimizer, fact)
             self.refresh(optimizer, held)
         return held
 
@@ -111,18 +130,17 @@ class Optimizers:
 
     def refresh(self, optimizer: TorchOptimizer, held: TrackedOptimizer) -> None:
         groups = getattr(optimizer, "param_groups", ())
-        _hold(held, [self._scene.registry.activate(p) for group in groups for p in group["params"]])
+        _hold(held, [self._registry.activate(p) for group in groups for p in group["params"]])
         held.fact.decays = any(values.number(group.get("weight_decay"), anywhere=True) for group in groups)
 
     def _building(self, args: list[Any], _: dict[str, Any]) -> Leave:
         def leave(result: object) -> None:
             if result is not FAILED:
                 held = self.held(args[0], construction_site(args[0]))
-                scene = self._scene
                 with values.unobserved():
-                    scene.models.note_frozen_siblings(held.group)
-                scene.attention.expects_training = not scene.step
-                scene.emit(OptimizerBuilt(held.fact))
+                    self._models.note_frozen_siblings(held.group)
+                self._instrumentation.note_optimizer_built()
+                self._bus.publish(OptimizerBuilt(held.fact))
 
         return leave
 
@@ -130,57 +148,54 @@ class Optimizers:
         def leave(result: object) -> None:
             if result is not FAILED:
                 entries = _entries(args[0])
-                self._scene.emit(
+                self._bus.publish(
                     StateLoaded(self.held(args[0]).fact, user_site(), entries, rates_of(args[0], anywhere=True))
                 )
 
         return leave
 
     def _clearing(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
-        scene = self._scene
-        if scene.is_coasting():
-            scene.emit(fact := ZeroGrad(user_site(sys._getframe(OWN_FRAMES))))
-            scene.habits.form(fact)
+        if self._clock.is_fast():
+            self._bus.publish(fact := ZeroGrad(user_site(sys._getframe(OWN_FRAMES))))
+            self._cache.add(fact)
             return None
-        if in_backward() or not scene.is_ours():
+        if in_backward() or not self._clock.is_training_call():
             return None
-        ours = scene.stopwatch.interlude(StepPart.OURS) if scene.stopwatch.running else None
+        ours = self._stopwatch.interlude(StepPart.OURS) if self._stopwatch.running else None
         site = user_site()
-        scene.emit(ZeroGrad(site))
+        self._bus.publish(ZeroGrad(site))
         if ours is not None:
             ours(None)
-        if not scene.attention.measuring:
+        if not self._instrumentation.measuring:
             return None
 
         def leave(_: object) -> None:
-            with scene.measurement():
+            with self._instrumentation.measurement():
                 group = self.held(args[0]).group if isinstance(args[0], TorchOptimizer) else None
-                look = scene.look(group)
-                for tracked in list(scene.registry.active) if group is None else group:
-                    gradient = look.gradients.get(tracked.parameter)
-                    if gradient is None or gradient.norm == 0:
-                        tracked.mask.note_cleared()
-                scene.emit(MeasuredZeroGrad(site, look))
+                look = self._instrumentation.snapshot(group)
+                for tracked in list(self._registry.active) if group is None else group:
+                    tracked.note_if_cleared(look)
+                self._bus.publish(MeasuredZeroGrad(site, look))
 
         return leave
 
     def _step_begins(self, optimizer: TorchOptimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        scene, interrupted, self._coasting = self._scene, self._coasting, None
+        interrupted, self._coasting = self._coasting, None
         held = self._held.get(optimizer)
         bare = len(args) == 1 and (not kwargs or kwargs == {"closure": None}) and "found_inf" not in vars(optimizer)
-        if held is not None and held.simple and bare and not (interrupted or self._stepping) and scene.is_coasting():
+        if held is not None and held.simple and bare and not (interrupted or self._stepping) and self._clock.is_fast():
             count = held.fact.updates + 1
             # The first updates, and each whose number is a power of two, are of interest to the audit.
-            if count > FULL_UPDATES and count & (count - 1) and held.step != scene.step:
+            if count > FULL_UPDATES and count & (count - 1) and held.step != self._clock.step:
                 self._coasting = (held, user_site(sys._getframe(OWN_FRAMES)), not _has_state(optimizer))
                 return
-        if scene.is_ours():
+        if self._clock.is_training_call():
             self._begin_fully(optimizer, argument(list(args), kwargs, 1, "closure"))
-            for each in scene.before_update:
+            for each in self._hooks.before_update:
                 each(optimizer)
 
     def _begin_fully(self, optimizer: TorchOptimizer, closure: object) -> None:
-        scene, held = self._scene, self.held(optimizer)
+        held = self.held(optimizer)
         frames = _step_frames(everything=bool(self._stepping))
         if self._stepping:  # An outer step is under way, or one has ended in an exception.
             self._stepping = [stepping for stepping in self._stepping if stepping.frame in frames[1:]]
@@ -188,104 +203,108 @@ class Optimizers:
             outer.held.simple = held.simple = False
         if any(stepping.held is held for stepping in self._stepping) or self._is_skipped(optimizer):
             return  # A subclass calls `super().step()`, or a fused kernel has been told to do nothing.
-        if scene.stopwatch.running:
-            scene.stopwatch.mark(StepPart.OURS)
+        if self._stopwatch.running:
+            self._stopwatch.mark(StepPart.OURS)
         for outer in self._stepping:
             outer.held.wraps_another |= not in_backward()
-        if held.step == scene.step and closure is None and not in_backward() and not self._stepping:
-            scene.tick()  # No backward pass moves the clock in this loop.
-            scene.attention.close_tape()
+        if held.step == self._clock.step and closure is None and not in_backward() and not self._stepping:
+            self._instrumentation.begin_step()  # No backward pass moves the clock in this loop.
+            self._instrumentation.close_tape()
         empty = not _has_state(optimizer)
-        stepping = _Stepping(held, frames[0], user_site(), scene.step, empty, values.nodes_made(), closure is not None)
+        stepping = _Stepping(
+            held, frames[0], user_site(), self._clock.step, empty, values.nodes_made(), closure is not None
+        )
         self._stepping.append(stepping)
-        wanted = scene.attention.wants_update(held.fact)
-        if wanted and scene.attention.recorder is None and closure is None and not in_backward():
-            scene.attention.open_aside()
+        wanted = self._hooks.wants_update(held.fact)
+        if wanted and self._instrumentation.recorder is None and closure is None and not in_backward():
+            self._instrumentation.open_standalone_tape()
             stepping.opened_aside = True
-        if scene.attention.recorder is not None:
-            scene.attention.recorder.in_optimizer = True
-        if scene.attention.measuring and not held.wraps_another:
-            with scene.measurement():
+        if self._instrumentation.recorder is not None:
+            self._instrumentation.recorder.in_optimizer = True
+        if self._instrumentation.measuring and not held.wraps_another:
+            with self._instrumentation.measurement():
                 self.refresh(optimizer, held)
-                stepping.before = changes.before(scene, held.group)
-        for each in scene.around_update:
+                stepping.before = self._measurer.before(held.group)
+        for each in self._hooks.around_update:
             each(stepping.site, False)
-        if scene.stopwatch.running:
-            scene.stopwatch.mark(StepPart.OPTIMIZER)
+        if self._stopwatch.running:
+            self._stopwatch.mark(StepPart.OPTIMIZER)
 
     def _is_skipped(self, optimizer: TorchOptimizer) -> bool:
-        overflow = vars(optimizer).get("found_inf") if self._scene.in_scaler_step else None
-        return bool(values.number(overflow, anywhere=self._scene.attention.measuring))
+        overflow = vars(optimizer).get("found_inf") if self.in_scaler_step else None
+        return bool(values.number(overflow, anywhere=self._instrumentation.measuring))
 
     def _step_ends(self, optimizer: TorchOptimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        scene, coasting, self._coasting = self._scene, self._coasting, None
+        coasting, self._coasting = self._coasting, None
         if coasting is not None:
             fact = self._tell_update(optimizer, *coasting)
             self._finish(optimizer, coasting[0], coasting[1])
             is_steady = not (fact.state_was_empty and fact.keeps_state) and self._guard.is_at_ease
             if is_steady and type(optimizer).__module__.startswith("torch.optim"):
-                scene.habits.form(fact, (coasting[0], id(optimizer), bool(optimizer.state)))
+                self._cache.add(fact, (coasting[0], id(optimizer), bool(optimizer.state)))
             return
         if not self._stepping or self._stepping[-1].frame != _step_frames(everything=False)[0]:
             return
         stepping = self._stepping.pop()
         held = stepping.held
-        if stepping.opened_aside and scene.attention.aside:
-            scene.attention.close_tape()
-        if scene.attention.recorder is not None:
-            scene.attention.recorder.in_optimizer = bool(self._stepping)
+        if stepping.opened_aside and self._instrumentation.standalone:
+            self._instrumentation.close_tape()
+        if self._instrumentation.recorder is not None:
+            self._instrumentation.recorder.in_optimizer = bool(self._stepping)
         if held.wraps_another:
             self._resume_timing()
             return
-        if scene.stopwatch.running:
-            scene.stopwatch.mark(StepPart.OURS)
+        if self._stopwatch.running:
+            self._stopwatch.mark(StepPart.OURS)
         self._tell_update(optimizer, held, stepping.site, stepping.state_was_empty)
-        if scene.attention.measuring and (stepping.before is not None or stepping.step != scene.step):
-            with scene.measurement():
-                scene.emit(self._measure(optimizer, stepping))
+        if self._instrumentation.measuring and (stepping.before is not None or stepping.step != self._clock.step):
+            with self._instrumentation.measurement():
+                self._bus.publish(self._measure(optimizer, stepping))
         self._finish(optimizer, held, stepping.site)
-        for each in scene.around_update:
+        for each in self._hooks.around_update:
             each(stepping.site, True)
-        if scene.stopwatch.running:
+        if self._stopwatch.running:
             self._resume_timing()
 
     def _tell_update(
         self, optimizer: TorchOptimizer, held: TrackedOptimizer, site: Site | None, was_empty: bool
     ) -> Update:
-        scene, with_gradient, trainable, gradient_of = self._scene, 0, 0, values.gradient_of
+        with_gradient, trainable, gradient_of = 0, 0, values.gradient_of
         held.fact.updates += 1
-        scene.updates += 1
+        self._clock.updates += 1
         with torch._C.DisableTorchFunction():
             for group in optimizer.param_groups:
                 for tensor in group["params"]:
                     if tensor.is_leaf:
                         with_gradient += gradient_of(tensor) is not None
                         trainable += tensor.requires_grad
-        rates, keeps_state = rates_of(optimizer, anywhere=scene.attention.measuring), not was_empty
+        rates, keeps_state = rates_of(optimizer, anywhere=self._instrumentation.measuring), not was_empty
         keeps_state = keeps_state or _has_state(optimizer)
-        scene.emit(fact := Update(held.fact, site, rates, with_gradient, trainable, was_empty, keeps_state))
+        self._bus.publish(fact := Update(held.fact, site, rates, with_gradient, trainable, was_empty, keeps_state))
         return fact
 
     def _finish(self, optimizer: TorchOptimizer, held: TrackedOptimizer, site: Site | None) -> None:
         self._guard.updated(optimizer, held.fact, held.group, site)
-        held.step, held.sequence = self._scene.step, values.nodes_made()
+        held.step, held.sequence = self._clock.step, values.nodes_made()
 
     def _resume_timing(self) -> None:
-        self._scene.stopwatch.mark(
+        self._stopwatch.mark(
             StepPart.BACKWARD if in_backward() else StepPart.OPTIMIZER if self._stepping else StepPart.OTHER
         )
 
     def _measure(self, optimizer: TorchOptimizer, stepping: _Stepping) -> MeasuredUpdate:
-        scene, held = self._scene, stepping.held
+        held = stepping.held
         before = stepping.before
-        if before is None or stepping.step != scene.step:
-            before = changes.after_closure(scene, held.group, before)
-        after = scene.look(dict.fromkeys(held.group), weights=True)
-        found = changes.since(scene, optimizer, before, after)
+        if before is None or stepping.step != self._clock.step:
+            before = self._measurer.after_closure(held.group, before)
+        after = self._instrumentation.snapshot(dict.fromkeys(held.group), weights=True)
+        found = self._measurer.since(optimizer, before, after)
         forward_ran = (values.nodes_made() if stepping.has_closure else stepping.sequence) != held.sequence
-        bystanders = changes.bystanders(scene, held.group) if scene.attention.recorder and not in_backward() else {}
+        bystanders = (
+            self._measurer.bystanders(held.group) if self._instrumentation.recorder and not in_backward() else {}
+        )
         return MeasuredUpdate(
-            held.fact, stepping.site, before.look, after, found, forward_ran, scene.in_scaler_step, bystanders
+            held.fact, stepping.site, before.look, after, found, forward_ran, self.in_scaler_step, bystanders
         )
 
 

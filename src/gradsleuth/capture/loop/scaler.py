@@ -11,11 +11,13 @@ from typing import Any
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.bus import EventBus
+from gradsleuth.capture.control.instrumentation import Instrumentation
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.frames import user_site
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches, argument
+from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.loop.optimizers import Optimizers, TorchOptimizer
 from gradsleuth.facts.loop import ScalerStep
 from gradsleuth.facts.measurements import SkippedUpdate, Unscale
@@ -31,8 +33,10 @@ class _Known:
 
 
 class Scalers:
-    def __init__(self, scene: Scene, optimizers: Optimizers) -> None:
-        self._scene, self._optimizers = scene, optimizers
+    def __init__(
+        self, clock: StepClock, bus: EventBus, instrumentation: Instrumentation, optimizers: Optimizers
+    ) -> None:
+        self._clock, self._bus, self._instrumentation, self._optimizers = clock, bus, instrumentation, optimizers
         self._known: IdentityMap[GradScaler, _Known] = IdentityMap()
         self._scaled: collections.deque[tuple[int, weakref.ref[GradScaler]]] = collections.deque(
             maxlen=MAX_SCALED_LOSSES
@@ -50,7 +54,7 @@ class Scalers:
     @property
     def is_scaling(self) -> bool:
         """A loss has been scaled during this step."""
-        return self._scaled_on_step == self._scene.step
+        return self._scaled_on_step == self._clock.step
 
     @property
     def has_scaled(self) -> bool:
@@ -63,26 +67,28 @@ class Scalers:
 
     def true_loss(self, roots: Sequence[Any], *, anywhere: bool) -> float | None:
         loss = values.number(roots[0], anywhere=anywhere) if len(roots) == 1 else None
-        if loss is None or self._scaled_on_step != self._scene.step or not self._scaled:
+        if loss is None or self._scaled_on_step != self._clock.step or not self._scaled:
             return loss
         scale = _scale(self._scaled[-1][1](), anywhere=anywhere)
         return loss / scale if scale else None
 
     def factor_in(self, roots: Sequence[Any], nodes: set[int]) -> float | None:
         """The factor in the graph of `nodes`: 1 for none, None if it may have got there unseen."""
-        scene = self._scene
-        compiled, self._pauses = self._pauses != scene.attention.pauses, scene.attention.pauses
+        compiled, self._pauses = (
+            self._pauses != self._instrumentation.compiler_runs,
+            self._instrumentation.compiler_runs,
+        )
         for sequence, scaler in self._scaled:
             if sequence in nodes:
                 return _scale(scaler(), anywhere=True)
-        unseen = self._scaled_on_step != scene.step and (compiled or self._asked_on_step == scene.step)
+        unseen = self._scaled_on_step != self._clock.step and (compiled or self._asked_on_step == self._clock.step)
         return None if unseen or any(not isinstance(r, Tensor) or r.numel() != 1 for r in roots) else 1.0
 
     def _building(self, args: list[Any], _: dict[str, Any]) -> None:
         self._known.set(args[0], _Known(user_site()))
 
     def _asking(self, args: list[Any], _: dict[str, Any]) -> None:
-        self._asked_on_step = self._scene.step
+        self._asked_on_step = self._clock.step
 
     def _scaling(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
         scaler = args[0]
@@ -92,46 +98,46 @@ class Scalers:
                 node: Any = output.grad_fn if isinstance(output, Tensor) else None
                 if node is not None:
                     self._scaled.append((node._sequence_nr(), weakref.ref(scaler)))
-                    self._scaled_on_step = self._scene.step
+                    self._scaled_on_step = self._clock.step
 
         return leave if scaler.is_enabled() else None
 
     def _unscaling(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
-        scene, optimizer = self._scene, argument(args, kwargs, 1, "optimizer")
-        scale = _scale(args[0], anywhere=True) if scene.attention.measuring else None
-        if scale is None or not isinstance(optimizer, TorchOptimizer) or not scene.is_ours():
+        optimizer = argument(args, kwargs, 1, "optimizer")
+        scale = _scale(args[0], anywhere=True) if self._instrumentation.measuring else None
+        if scale is None or not isinstance(optimizer, TorchOptimizer) or not self._clock.is_training_call():
             return None
-        with scene.measurement():
+        with self._instrumentation.measurement():
             group = self._optimizers.held(optimizer).group
-            before = scene.look(group)
+            before = self._instrumentation.snapshot(group)
 
         def leave(result: object) -> None:
             if result is not FAILED:
-                with scene.measurement():
-                    scene.emit(Unscale(user_site(), scale, before, scene.look(group)))
+                with self._instrumentation.measurement():
+                    self._bus.publish(Unscale(user_site(), scale, before, self._instrumentation.snapshot(group)))
 
         return leave
 
     def _stepping(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
-        scene, scaler, optimizer = self._scene, args[0], argument(args, kwargs, 1, "optimizer")
-        if not scaler.is_enabled() or not isinstance(optimizer, TorchOptimizer) or not scene.is_ours():
+        scaler, optimizer = args[0], argument(args, kwargs, 1, "optimizer")
+        if not scaler.is_enabled() or not isinstance(optimizer, TorchOptimizer) or not self._clock.is_training_call():
             return None
-        updates, scene.in_scaler_step = scene.updates, True
+        updates, self._optimizers.in_scaler_step = self._clock.updates, True
 
         def leave(result: object) -> None:
-            scene.in_scaler_step = False
+            self._optimizers.in_scaler_step = False
             if result is FAILED:
                 return
             state = scaler._per_optimizer_states.get(id(optimizer), {})
-            flags = state.get("found_inf_per_device", {}).values() if scene.updates == updates else ()
+            flags = state.get("found_inf_per_device", {}).values() if self._clock.updates == updates else ()
             skipped = any(values.number(flag, anywhere=True) for flag in flags)
             known = self._known.get(scaler) or self._known.set(scaler, _Known())
             first_use, known.used = not known.used, True
             fact = self._optimizers.driven_by(optimizer)
-            if skipped and scene.attention.measuring:
-                scene.emit(SkippedUpdate(fact))
+            if skipped and self._instrumentation.measuring:
+                self._bus.publish(SkippedUpdate(fact))
             scale = _scale(scaler, anywhere=skipped)
-            scene.emit(ScalerStep(user_site(), fact, skipped, scale, known.built_at, first_use))
+            self._bus.publish(ScalerStep(user_site(), fact, skipped, scale, known.built_at, first_use))
 
         return leave
 

@@ -7,7 +7,8 @@ from typing import Any
 from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.bus import EventBus
+from gradsleuth.capture.control.instrumentation import Instrumentation
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.frames import construction_site, user_site
 from gradsleuth.capture.core.identity import IdentityMap
@@ -18,13 +19,14 @@ from gradsleuth.facts.subjects import Scheduler
 
 
 class Schedulers:
-    def __init__(self, scene: Scene, optimizers: Optimizers, patches: Patches) -> None:
-        self._scene, self._optimizers, self._patches = scene, optimizers, patches
+    def __init__(self, bus: EventBus, instrumentation: Instrumentation, optimizers: Optimizers) -> None:
+        self._bus, self._instrumentation, self._optimizers = bus, instrumentation, optimizers
         self._known: IdentityMap[LRScheduler, Scheduler] = IdentityMap()
         self._observed: IdentityMap[type, bool] = IdentityMap()
         self._busy = False
 
-    def install(self) -> None:
+    def install(self, patches: Patches) -> None:
+        self._patches = patches
         kinds: list[type] = [LRScheduler]
         for kind in kinds:
             kinds += type.__subclasses__(kind)
@@ -63,7 +65,7 @@ class Schedulers:
         def built() -> None:
             fact = self._fact(scheduler)
             fact.built_at = construction_site(scheduler)
-            self._scene.emit(SchedulerBuilt(fact, _position(scheduler)))
+            self._bus.publish(SchedulerBuilt(fact, _position(scheduler)))
 
         return self._outermost(scheduler, built)
 
@@ -71,7 +73,7 @@ class Schedulers:
         def restored() -> None:
             fact = self._fact(args[0])
             fact.horizon, fact.horizon_argument = _horizon(args[0])
-            self._scene.emit(SchedulerRestored(fact, user_site(), _position(args[0])))
+            self._bus.publish(SchedulerRestored(fact, user_site(), _position(args[0])))
 
         return self._outermost(args[0], restored)
 
@@ -79,10 +81,10 @@ class Schedulers:
         scheduler, given = args[0], next(iter((*args[1:], *kwargs.values())), None)
 
         def stepped() -> None:
-            rates = rates_of(scheduler.optimizer, anywhere=self._scene.attention.measuring)
+            rates = rates_of(scheduler.optimizer, anywhere=self._instrumentation.measuring)
             drives = self._optimizers.driven_by(scheduler.optimizer)
             argument = values.number(given, anywhere=True)
-            self._scene.emit(SchedulerStep(self._fact(scheduler), user_site(), argument, rates, drives))
+            self._bus.publish(SchedulerStep(self._fact(scheduler), user_site(), argument, rates, drives))
 
         return self._outermost(scheduler, stepped)
 

@@ -13,11 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.bus import EventBus
 from gradsleuth.capture.core import module_inspection, values
 from gradsleuth.capture.core.frames import definition
+from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.memory import heap, heap_scan
 from gradsleuth.capture.memory.history import GraphHistory, address_of, node_of
+from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape import graph
 from gradsleuth.facts.retention import NODE_BYTES, CycleKind, Cycles
 from gradsleuth.facts.subjects import Site
@@ -53,9 +55,9 @@ class _Suspects:
 
 
 class CycleFinder:
-    def __init__(self, scene: Scene, timeline: GraphHistory) -> None:
+    def __init__(self, clock: StepClock, bus: EventBus, registry: ParameterRegistry, timeline: GraphHistory) -> None:
         self.passes_wanted = 0
-        self._scene, self._timeline = scene, timeline
+        self._clock, self._bus, self._registry, self._timeline = clock, bus, registry, timeline
         self._suspects: dict[_Key, _Suspects] = {}
         self._scanned: dict[Site | None, int] = {}
         self._scans = 0
@@ -75,11 +77,11 @@ class CycleFinder:
             self._examine_gradient(leaf, site)
 
     def tell(self) -> None:
-        step = self._scene.step
+        step = self._clock.step
         for (kind, site, names), suspects in self._suspects.items():
             suspects.links = {born: link for born, link in suspects.links.items() if link() is not None}
             if len({id(link()) for born, link in suspects.links.items() if born < step - LINGER}) >= FEWEST:
-                self._scene.emit(Cycles(kind, site, suspects.made_at, names, len(suspects.links), suspects.size))
+                self._bus.publish(Cycles(kind, site, suspects.made_at, names, len(suspects.links), suspects.size))
 
     def _examine_context(self, node: Any) -> None:
         for name, kept in list(vars(node).items()):
@@ -92,7 +94,7 @@ class CycleFinder:
     def _examine_gradient(self, leaf: Tensor, site: Site | None) -> None:
         gradient = values.gradient_of(leaf)
         node = None if gradient is None else node_of(gradient)
-        tracked = self._scene.registry.find(leaf)
+        tracked = self._registry.find(leaf)
         if node is None or (tracked is not None and tracked.parameter.optimizers):
             return
         behind = graph.walk([graph.Edge(node)], heap_scan.MAX_NODES)
@@ -103,28 +105,28 @@ class CycleFinder:
         if key not in self._suspects:
             if len(self._suspects) >= MAX_LEAVES:
                 return
-            self.passes_wanted, self._suspects[key] = PASSES, _Suspects(self._scene.step)
+            self.passes_wanted, self._suspects[key] = PASSES, _Suspects(self._clock.step)
             nodes, saved = heap_scan.graph_size([node])
             self._suspects[key].size = saved + nodes * NODE_BYTES
         suspects = self._suspects[key]
-        if suspects.since == self._scene.step:
+        if suspects.since == self._clock.step:
             suspects.size += tensor.numel() * tensor.element_size()
         if key[0] is CycleKind.CONTEXT:
             suspects.made_at = suspects.made_at or self._timeline.site_of(node)
         if len(suspects.links) < 2 * PASSES:
-            suspects.links.setdefault(self._scene.step, weakref.ref(witness))
+            suspects.links.setdefault(self._clock.step, weakref.ref(witness))
 
     def look_for_rings(self, count: heap_scan.HeapScanner) -> list[Cycles]:
         """Storages of taped steps that are still alive, and that no variable leads to, are the suspicion."""
         strays: dict[Site | None, dict[int, int]] = collections.defaultdict(dict)
         for address, birth in list(self._timeline.births.items()):
-            old = birth.step < self._scene.step - LINGER and birth.size >= LARGE_BYTES
+            old = birth.step < self._clock.step - LINGER and birth.size >= LARGE_BYTES
             if old and address not in count.memories and address not in count.saved:
                 strays[birth.site][birth.step] = address
         for site, addresses in strays.items():
-            again = self._scene.step >= 4 * self._scanned.get(site, 0)
+            again = self._clock.step >= 4 * self._scanned.get(site, 0)
             if len(addresses) >= FEWEST and again and self._scans < MAX_SCANS and not self.found_any:
-                self._scans, self._scanned[site] = self._scans + 1, self._scene.step
+                self._scans, self._scanned[site] = self._scans + 1, self._clock.step
                 return _scan(site, set(addresses.values()), count)
         return []
 

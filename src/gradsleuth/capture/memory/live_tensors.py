@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradsleuth.capture.control.scene import Scene
 from gradsleuth.capture.core import values
+from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape import graph, saved_tensors
 from gradsleuth.capture.tape.recorder import tensors_in
 from gradsleuth.capture.tape.storages import Storages, plain
@@ -36,18 +36,18 @@ class LiveTensor(NamedTuple):
     """The kind of graph node that saved it."""
 
 
-def weights(scene: Scene) -> Iterator[LiveTensor]:
+def weights(registry: ParameterRegistry) -> Iterator[LiveTensor]:
     """Parameters, their gradients and the optimizers' state. Like `everything`, it needs `values.unobserved`."""
-    for tensor, tracked in scene.registry.alive():
+    for tensor, tracked in registry.alive():
         parameter = tracked.parameter
-        if (parameter.declared or parameter.optimizers or not scene.optimizers) and tensor.is_leaf:
+        if (parameter.declared or parameter.optimizers or not registry.optimizers) and tensor.is_leaf:
             yield from (LiveTensor(part, TensorRole.PARAMETERS, parameter) for part in plain([tensor]))
             gradient = tensors_in(values.gradient_of(tensor))
             yield from (LiveTensor(part, TensorRole.GRADIENTS, parameter) for part in plain(gradient))
-    for optimizer, _ in scene.optimizers.items():
+    for optimizer, _ in registry.optimizers.items():
         state = vars(optimizer).get("state")
         for key, entry in list(state.items()) if isinstance(state, dict) else ():
-            owner = scene.registry.find(key)
+            owner = registry.find(key)
             parts = plain(tensors_in(list(entry.values()) if isinstance(entry, dict) else entry))
             yield from (
                 LiveTensor(part, TensorRole.STATE, None if owner is None else owner.parameter) for part in parts
@@ -59,24 +59,27 @@ def saved(roots: Iterable[Any]) -> Iterator[LiveTensor]:
         yield from (LiveTensor(part, TensorRole.ACTIVATIONS, None, type(node).__name__) for part in plain(_saved(node)))
 
 
-def everything(scene: Scene, *, graphs: bool = True) -> Iterator[LiveTensor]:
-    """The weights, then what graphs have saved, then the rest. One storage may come several times."""
-    yield from weights(scene)
+def everything(registry: ParameterRegistry, ours: object, *, graphs: bool = True) -> Iterator[LiveTensor]:
+    """The weights, then what graphs have saved, then the rest. One storage may come several times.
+
+    `ours` is any object that leads to the watcher, whose own copies of tensors are left out.
+    """
+    yield from weights(registry)
     # Instances refer to their class. Unlike `get_objects`, this lays hold of nothing that another thread is building.
     kinds = (Tensor, torch.nn.Parameter)
     tensors = [each for each in gc.get_referrers(*kinds) if type(each) in kinds][:MAX_TENSORS]
     # Asking a stale view for its node would rebuild it.
     bases = (tensor if tensor._base is None else tensor._base for tensor in tensors if tensor.requires_grad)
     yield from saved([graph.Edge(base.grad_fn) for base in bases if graphs])
-    ours = _our_copies(scene)
-    for part in plain(tensor for tensor in tensors if id(tensor) not in ours):
+    copies = _our_copies(ours)
+    for part in plain(tensor for tensor in tensors if id(tensor) not in copies):
         yield LiveTensor(part, TensorRole.PARAMETERS if type(part) is torch.nn.Parameter else TensorRole.OTHER)
 
 
-def _our_copies(scene: Scene) -> set[int]:
+def _our_copies(root: object) -> set[int]:
     """The identities of the tensors that gradsleuth's own objects hold, such as samples and inputs for replay."""
     found: set[int] = set()
-    seen, front = {id(scene)}, [scene]
+    seen, front = {id(root)}, [root]
     while front:
         reached = {id(each): each for each in gc.get_referents(*front) if id(each) not in seen}
         found.update(key for key, each in reached.items() if type(each) is Tensor)

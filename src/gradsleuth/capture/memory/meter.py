@@ -13,13 +13,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.hooks import LoopHooks
+from gradsleuth.capture.control.instrumentation import Instrumentation
 from gradsleuth.capture.core import internals, module_inspection, values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.frames import Author, authors, user_stack
 from gradsleuth.capture.core.patches import Leave, Patches
 from gradsleuth.capture.core.values import in_backward
 from gradsleuth.capture.memory import live_tensors
+from gradsleuth.capture.model.models import Models
+from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape import exactness, graph, interceptor
 from gradsleuth.capture.tape.recorder import tensors_in
 from gradsleuth.capture.tape.storages import Storages, plain
@@ -43,7 +46,14 @@ _internals: Any = torch._C
 
 class Meter:
     def __init__(
-        self, scene: Scene, storages: Storages, boundary: ErrorBoundary, allocated: Callable[[Phase], None]
+        self,
+        hooks: LoopHooks,
+        instrumentation: Instrumentation,
+        registry: ParameterRegistry,
+        models: Models,
+        storages: Storages,
+        boundary: ErrorBoundary,
+        allocated: Callable[[Phase], None],
     ) -> None:
         """`allocated` is called after each operator that returned new memory."""
         self.calls: list[ModuleCall] = []
@@ -55,7 +65,9 @@ class Meter:
         """The latest backward pass was told to."""
         self.stepping = False
         """An optimizer's step is under way."""
-        self._scene, self._storages, self._boundary, self._allocated = scene, storages, boundary, allocated
+        self._hooks, self._instrumentation, self._registry, self._models = hooks, instrumentation, registry, models
+        self._storages, self._boundary = storages, boundary
+        self._allocated = allocated
         self._interceptor = interceptor.Interceptor(self, boundary)
         self._thread = 0
         self._within: ModuleCall | None = None
@@ -67,8 +79,8 @@ class Meter:
 
     def arm(self) -> None:
         """Start at the first call of a module that may build a graph."""
-        self._scene.attention.on_compiled_call = self._compiled
-        self._scene.attention.host(self._patch, self._boundary)
+        self._hooks.on_compiled_call = self._compiled
+        self._instrumentation.set_extra_patches(self._patch, self._boundary)
 
     def start(self) -> None:
         if not self.running:
@@ -77,8 +89,8 @@ class Meter:
         self.arm()
 
     def stop(self) -> None:
-        self.running, self._scene.attention.on_compiled_call = False, None
-        self._scene.attention.host(None, self._boundary)
+        self.running, self._hooks.on_compiled_call = False, None
+        self._instrumentation.set_extra_patches(None, self._boundary)
         self._storages.log = None
 
     def take_stock(self, roots: Sequence[Any] | None = None, found: TensorRole = TensorRole.TEMPORARIES) -> list[Block]:
@@ -86,12 +98,12 @@ class Meter:
 
         Given `roots`, it looks only at the weights and behind those. Otherwise it searches the heap, which is slow.
         """
-        scene, storages, saved = self._scene, self._storages, []
+        storages, saved = self._storages, []
         for block in storages.alive():
             block.attached = False
         with values.unobserved():
-            known = itertools.chain(live_tensors.weights(scene), live_tensors.saved(roots or ()))
-            for tensor, kind, parameter, _ in live_tensors.everything(scene) if roots is None else known:
+            known = itertools.chain(live_tensors.weights(self._registry), live_tensors.saved(roots or ()))
+            for tensor, kind, parameter, _ in live_tensors.everything(self._registry, self) if roots is None else known:
                 seen = storages.find(tensor)
                 if seen is None and kind is TensorRole.OTHER and found is not kind and not tensor.requires_grad:
                     continue  # No operator of the program has touched it, so it is a copy of ours.
@@ -190,7 +202,7 @@ class Meter:
     def _protect(self, args: list[Any], _: dict[str, Any]) -> Leave:
         if not in_backward():
             self.retains_graph = bool(args[2])
-        hooks = graph.Graph(self._scene.registry, self._boundary, None, {})
+        hooks = graph.Graph(self._registry, self._boundary, None, {})
         with values.unobserved():
             hooks.protect(graph.walk(args[0]))
         return lambda _: hooks.release()
@@ -201,7 +213,7 @@ class Meter:
             self.start()
 
     def _called(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
-        scene, module, storages, parent = self._scene, args[0], self._storages, self._within
+        module, storages, parent = args[0], self._storages, self._within
         if not self.running and torch.is_grad_enabled() and values.is_real_run() and interceptor.is_untraced():
             self.start()
         recomputed, grad_enabled = in_backward(), torch.is_grad_enabled()
@@ -209,9 +221,9 @@ class Meter:
             return None
         with values.unobserved():
             if parent is None:
-                scene.models.note_called(module)
+                self._models.note_called(module)
             tensors = list(plain(module_inspection.tensors_of((args[1:], kwargs))))
-            name = scene.models.name_of(module)
+            name = self._models.name_of(module)
             call = ModuleCall(name, type(module).__name__, parent, user_stack(), grad_enabled, storages.tick + 1)
             call.inputs = [block for block in map(storages.find, tensors) if block is not None]
             call.shape = next((tuple(tensor.shape) for tensor in tensors if tensor.dim()), ())

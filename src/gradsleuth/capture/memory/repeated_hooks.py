@@ -11,10 +11,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.bus import EventBus
+from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.frames import Author, authors, definition, global_name, user_stack
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.patches import Patches
+from gradsleuth.capture.core.step_clock import StepClock
+from gradsleuth.capture.model.models import Models
+from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.facts.retention import RepeatedHooks
 from gradsleuth.facts.subjects import Site
 
@@ -30,8 +34,17 @@ class _Pile:
 
 
 class HookCounter:
-    def __init__(self, scene: Scene, model_calls: Callable[[], int]) -> None:
-        self._scene, self._model_calls, self._boundary = scene, model_calls, scene.boundary.sibling("hooks")
+    def __init__(
+        self,
+        clock: StepClock,
+        bus: EventBus,
+        registry: ParameterRegistry,
+        models: Models,
+        model_calls: Callable[[], int],
+        boundary: ErrorBoundary,
+    ) -> None:
+        self._clock, self._bus, self._registry, self._models, self._boundary = clock, bus, registry, models, boundary
+        self._model_calls = model_calls
         self._piles: IdentityMap[dict[int, Any], dict[Site, _Pile]] = IdentityMap()
 
     def install(self, patches: Patches) -> None:
@@ -45,12 +58,12 @@ class HookCounter:
         if len(hooks) > EVERY_ONE and len(hooks) & (len(hooks) + 1):
             return
         method, stack = _registering_frame(), user_stack()
-        if method is None or not stack or type(hooks) is dict or not self._scene.on_our_thread():
+        if method is None or not stack or type(hooks) is dict or not self._clock.on_training_thread():
             return
         piles = self._piles.get(hooks) or self._piles.set(hooks, {})
         pile = piles.setdefault(stack[0], _Pile())
         pile.handles = {each: moment for each, moment in pile.handles.items() if each in hooks}
-        pile.handles[handle] = (self._scene.step, self._model_calls())
+        pile.handles[handle] = (self._clock.step, self._model_calls())
         given = method.f_locals
         hook: Any = given.get("hook")
         alike = 1 + sum(_code(each) is _code(hook) for each in hooks.values())
@@ -60,12 +73,12 @@ class HookCounter:
             pile.told = alike
             defined = definition(hook) if hasattr(type(hook), "__code__") or hasattr(type(hook), "__func__") else None
             owner = self._name(given.get("self"))
-            self._scene.emit(RepeatedHooks(stack, method.f_code.co_name, owner, alike, occasions, defined))
+            self._bus.publish(RepeatedHooks(stack, method.f_code.co_name, owner, alike, occasions, defined))
 
     def _name(self, owner: object) -> str:
         if isinstance(owner, nn.Module):
-            return self._scene.models.name_of(owner)
-        tracked = self._scene.registry.find(owner) if isinstance(owner, Tensor) else None
+            return self._models.name_of(owner)
+        tracked = self._registry.find(owner) if isinstance(owner, Tensor) else None
         if tracked is not None and tracked.parameter.name:
             return tracked.parameter.name
         return "every module" if owner is None else global_name(owner) or f"one {type(owner).__name__}"

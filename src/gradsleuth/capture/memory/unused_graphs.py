@@ -9,8 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.bus import EventBus
 from gradsleuth.capture.core import module_inspection, values
+from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.memory import heap_scan
 from gradsleuth.capture.memory.history import address_of, node_of
 from gradsleuth.capture.tape import graph, saved_tensors
@@ -58,10 +59,11 @@ class _Canary:
 
 
 class UnusedGraphFinder:
-    def __init__(self, scene: Scene, take_census: Callable[[], HeapScan | None]) -> None:
+    def __init__(self, clock: StepClock, bus: EventBus, take_census: Callable[[], HeapScan | None]) -> None:
         self.pending = False
         """The rules have yet to hear of some line's latest figures."""
-        self._scene, self._take_census = scene, take_census
+        self._clock, self._bus = clock, bus
+        self._take_census = take_census
         self._lines: dict[tuple[tuple[Site, ...], bool], _Line] = {}
 
     def sequences(self) -> set[int]:
@@ -93,7 +95,7 @@ class UnusedGraphFinder:
         line.most_alive = max(line.most_alive, len(line.canaries))
 
     def tell(self, *, ending: bool) -> None:
-        step, lines = self._scene.step, list(self._lines.values())
+        step, lines = self._clock.step, list(self._lines.values())
         training_size = max((line.size for line in lines if line.used), default=0)
         self.pending = False
         for line in lines:
@@ -103,7 +105,7 @@ class UnusedGraphFinder:
                 self.pending = True
             elif line.told != (state := (line.most_alive, line.cost, line.used)):
                 line.told, batch = state, line.batch
-                self._scene.emit(
+                self._bus.publish(
                     UnusedGraphs(
                         batch.model.name,
                         batch.stack,

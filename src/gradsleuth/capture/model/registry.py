@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradsleuth.capture.core import values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.patches import Leave, Patches, observed
 from gradsleuth.capture.model.weights import Mask, Weights
-from gradsleuth.facts.subjects import Parameter
+from gradsleuth.facts.measurements import Gradient, ParameterSnapshot
+from gradsleuth.facts.subjects import Optimizer, Parameter
+
+MAX_WEIGHTS = 2_000  # Tensors whose values are compared. Each takes about 0.3 ms of a measured step, and 16 kB.
+_GOLDEN = 0.6180339887  # Multiples of the golden ratio spread evenly, in step with no repeating block of layers.
 
 
 @dataclass(eq=False)
@@ -35,6 +40,11 @@ class TrackedParameter:
     def get(self) -> Tensor | None:
         return self.tensor() if self.tensor is not None else None
 
+    def note_if_cleared(self, snapshot: ParameterSnapshot) -> None:
+        gradient = snapshot.gradients.get(self.parameter)
+        if gradient is None or gradient.norm == 0:
+            self.mask.note_cleared()
+
     def forget_gradient(self) -> None:
         self.gradient, self.mask = None, Mask()
         self.weights.was_restored()
@@ -45,6 +55,9 @@ class ParameterRegistry:
         self.serials = itertools.count()
         self.active: dict[TrackedParameter, None] = {}
         """Those that a graph has reached or an optimizer holds. Only these are measured."""
+        self.optimizers: IdentityMap[torch.optim.Optimizer, Optimizer] = IdentityMap()
+        self.is_capped = False
+        """A snapshot has left out some weights, because there are more than `MAX_WEIGHTS` tensors."""
         self._tracked: IdentityMap[Tensor, TrackedParameter] = IdentityMap(lambda dead: self.active.pop(dead, None))
         self._aliases: IdentityMap[Tensor, TrackedParameter] = IdentityMap()
 
@@ -82,6 +95,40 @@ class ParameterRegistry:
 
     def alive(self) -> Iterator[tuple[Tensor, TrackedParameter]]:
         return self._tracked.items()
+
+    def training_device(self) -> torch.device:
+        """Return the device of the first active parameter that is on an accelerator, or else the CPU."""
+        with torch._C.DisableTorchFunction():
+            tensors = (tracked.get() for tracked in list(self.active))
+            found = (t.device for t in tensors if t is not None and not (t.is_cpu or t.is_meta))
+            return next(found, torch.device("cpu"))
+
+    def snapshot(self, group: Iterable[TrackedParameter] | None, *, weights: bool) -> ParameterSnapshot:
+        """Measure the gradients of `group`, or of all active parameters, and with `weights` see which have moved."""
+        alive = [(t, t.get()) for t in (list(self.active) if group is None else group)]
+        snapshot = ParameterSnapshot([tracked.parameter for tracked, _ in alive], {})
+        present, share = [], MAX_WEIGHTS / max(len(self.active), 1)
+        for tracked, tensor in alive:
+            if tensor is None:
+                continue
+            gradient = values.gradient_of(tensor) if tensor.is_leaf or tensor.retains_grad else None
+            if gradient is None:
+                tracked.gradient = None
+            else:
+                present.append((tracked, gradient))
+            # A parameter that no optimizer holds is never left out, because only its moving can withdraw a finding.
+            if weights and tracked.parameter.serial * _GOLDEN % 1 > share and tracked.parameter.optimizers:
+                tracked.sampled, tracked.weights, self.is_capped = False, Weights(), True
+            moved = tracked.weights.look(tensor) if weights and tracked.sampled else None
+            if moved is not None:
+                snapshot.moved[tracked.parameter] = moved
+        for (tracked, gradient), norm in zip(present, values.norms([g for _, g in present]), strict=True):
+            replaced = tracked.gradient is None or tracked.gradient() is not gradient
+            if tracked.parameter.sharded:  # FSDP hands out a new view of the same gradient after every use.
+                replaced = tracked.gradient is None
+            snapshot.gradients[tracked.parameter] = Gradient(norm, replaced)
+            tracked.gradient = weakref.ref(gradient)
+        return snapshot
 
     def _let_go(self, args: list[Any], kwargs: dict[str, Any]) -> Leave:
         """`swap_tensors` refuses a tensor that has a weak reference, so drop ours while it runs."""

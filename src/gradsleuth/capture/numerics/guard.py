@@ -17,9 +17,13 @@ from weakref import WeakSet
 
 from torch import Tensor
 
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.bus import EventBus
+from gradsleuth.capture.control.instrumentation import Instrumentation
 from gradsleuth.capture.core import statistics, values
-from gradsleuth.capture.model.registry import TrackedParameter
+from gradsleuth.capture.core.boundary import ErrorBoundary
+from gradsleuth.capture.core.step_clock import StepClock
+from gradsleuth.capture.model.models import Models
+from gradsleuth.capture.model.registry import ParameterRegistry, TrackedParameter
 from gradsleuth.capture.numerics import deferred
 from gradsleuth.capture.numerics.singular import Singularities
 from gradsleuth.capture.tape import graph, saved_tensors
@@ -49,18 +53,27 @@ class GuardedPass:
 
 
 class NanGuard:
-    def __init__(self, scene: Scene) -> None:
-        self._scene = scene
+    def __init__(
+        self,
+        clock: StepClock,
+        bus: EventBus,
+        instrumentation: Instrumentation,
+        registry: ParameterRegistry,
+        models: Models,
+        boundary: ErrorBoundary,
+    ) -> None:
+        self._clock, self._bus, self._instrumentation, self._registry = clock, bus, instrumentation, registry
+        self._models, self._boundary = models, boundary
         self._singular = Singularities()
         self._masks: WeakSet[TrackedParameter] = WeakSet()
         """Weights that start out with a -inf, as a CRF's do for forbidden transitions."""
         self._autopsies = self._suspect_updates = 0
         self._poisoned: list[TrackedParameter] = []
         self._deferred = deferred.DeferredLosses()
-        scene.appointments.append(self._next_fetch)
+        self._clock.wake_ups.append(self._next_fetch)
 
     def defer(self, loss: Tensor, site: Site | None, scale: Tensor | None) -> None:
-        self._deferred.keep(self._scene.step + 1, site, loss, scale)
+        self._deferred.keep(self._clock.step + 1, site, loss, scale)
 
     @property
     def is_at_ease(self) -> bool:
@@ -68,38 +81,37 @@ class NanGuard:
 
     def is_due(self) -> bool:
         """Whether the step that is beginning is one on which an accelerator's losses are fetched."""
-        return self._scene.step >= self._next_fetch()
+        return self._clock.step >= self._next_fetch()
 
     def fetch(self) -> None:
         late = self._deferred.fetch()
         if late:
-            self._scene.emit(LateLosses(late))
+            self._bus.publish(LateLosses(late))
         if not self._poisoned and not all(math.isfinite(each.loss) for each in late):
             self._test_weights(late[-1].site)
 
     def _next_fetch(self) -> float:
         passes = self._deferred.passes
-        return deferred.next_fetch(passes[0][0] if passes else self._scene.step + 1) - 1
+        return deferred.next_fetch(passes[0][0] if passes else self._clock.step + 1) - 1
 
     def before(self, roots: Sequence[Any], site: Site | None, loss: float | None, scaled: bool) -> GuardedPass | None:
-        scene = self._scene
         if loss is not None and not math.isfinite(loss):
             if not self._poisoned:
                 self._bad_loss(roots, site, fatal=False)
             return (
                 None if self._poisoned else GuardedPass(roots, site, scaled, thorough=self._autopsies <= MAX_AUTOPSIES)
             )
-        measuring = scene.attention.measuring
-        if measuring and (self._poisoned or not scene.step):
+        measuring = self._instrumentation.measuring
+        if measuring and (self._poisoned or not self._clock.step):
             with values.unobserved():  # The program may have gone back to a checkpoint, or on to a new model.
                 self._poisoned = self._ruined(self._poisoned)
-                self._ruined([] if scene.step else self._active(), young=True)
+                self._ruined([] if self._clock.step else self._active(), young=True)
         if self._poisoned or not (measuring or (loss is not None and self._singular.expected(site))):
             return None
         watch = GuardedPass(roots, site, scaled, thorough=measuring)
         if graph.may_hook():
             for node in self._singular.find(roots, site, afresh=measuring):
-                watch.handles.append(node.register_hook(functools.partial(scene.boundary.run, self._ran, watch, node)))
+                watch.handles.append(node.register_hook(functools.partial(self._boundary.run, self._ran, watch, node)))
         return watch
 
     def after(self, watch: GuardedPass, succeeded: bool) -> None:
@@ -107,19 +119,20 @@ class NanGuard:
             handle.remove()
         if not succeeded or not (watch.failed or watch.thorough):
             return
-        scene = self._scene
         with values.unobserved():
             pairs = [(t, values.gradient_of(x)) for t in self._active() if (x := t.get()) is not None and x.is_leaf]
             bad = [tracked for tracked, gradient in pairs if gradient is not None and not _is_sound(gradient)]
             if not bad:
                 return
-            scene.models.describe(bad)
+            self._models.describe(bad)
         if not (watch.scaled or self._suspect_updates) and self._test_weights(watch.site):
             return  # Some losses stay finite on ruined weights.
         self._suspect_updates = SUSPECT_UPDATES
         parameters = [tracked.parameter for tracked in bad]
-        scene.emit(
-            NonFiniteGradients(scene.step + 1, watch.site, parameters, watch.node_records, watch.born_at, watch.scaled)
+        self._bus.publish(
+            NonFiniteGradients(
+                self._clock.step + 1, watch.site, parameters, watch.node_records, watch.born_at, watch.scaled
+            )
         )
 
     def updated(self, optimizer: Any, fact: Optimizer, group: list[TrackedParameter], site: Site | None) -> None:
@@ -129,18 +142,18 @@ class NanGuard:
         with values.unobserved():
             bad = self._poisoned = self._ruined(group, young=fact.updates == 1)
             if bad:
-                self._scene.models.describe(bad)
+                self._models.describe(bad)
                 gradients = [values.gradient_of(x) for t in bad if (x := t.get()) is not None and x.is_leaf]
                 known = [statistics.is_finite(gradient) for gradient in gradients if gradient is not None]
                 epsilon = values.number(optimizer.param_groups[0].get("eps"), anywhere=True)
                 parameters = [tracked.parameter for tracked in bad]
                 finite = all(known) if known else None
-                self._scene.emit(NonFiniteWeights(self._scene.step, site, parameters, fact, finite, epsilon))
+                self._bus.publish(NonFiniteWeights(self._clock.step, site, parameters, fact, finite, epsilon))
 
-    def look_last(self, *, crashed: bool) -> None:
+    def finish(self, *, crashed: bool) -> None:
         """The program may have raised at the sight of a NaN, or ended on the step that made one."""
         self.fetch()
-        if self._poisoned or not self._scene.step:
+        if self._poisoned or not self._clock.step:
             return
         error = (sys.exc_info()[1] or getattr(sys, "last_value", None)) if crashed else None
         relevant = error is not None and _ABOUT_NUMBERS.search(" ".join(a for a in error.args if isinstance(a, str)))
@@ -151,31 +164,31 @@ class NanGuard:
             self._test_weights(None)
 
     def _active(self) -> list[TrackedParameter]:
-        return [t for t in self._scene.registry.active if t.parameter.declared or t.parameter.optimizers]
+        return [t for t in self._registry.active if t.parameter.declared or t.parameter.optimizers]
 
     def _bad_loss(self, roots: Sequence[Any], site: Site | None, *, fatal: bool) -> None:
-        scene, node_records = self._scene, []
+        node_records = []
         self._suspect_updates, self._autopsies = SUSPECT_UPDATES, self._autopsies + 1
         if self._autopsies <= MAX_AUTOPSIES or not self._autopsies & (self._autopsies - 1):
             if self._test_weights(site):
                 return
             with values.unobserved():
                 nodes = graph.walk(roots)
-                node_records = saved_tensors.outline(nodes, scene.registry)
+                node_records = saved_tensors.outline(nodes, self._registry)
                 for node, each in zip(nodes, node_records, strict=True):
                     saved_tensors.examine(node, each)
                 if node_records:
                     node_records[0].result = statistics.extent(roots[0])
-        scene.emit(NonFiniteLoss(scene.step + 1, site, node_records, fatal))
+        self._bus.publish(NonFiniteLoss(self._clock.step + 1, site, node_records, fatal))
 
     def _test_weights(self, site: Site | None) -> bool:
         """Returns whether training has ruined any."""
         with values.unobserved():
-            bad = self._poisoned = self._ruined(self._active()) if self._scene.step else []
-            self._scene.models.describe(bad)
+            bad = self._poisoned = self._ruined(self._active()) if self._clock.step else []
+            self._models.describe(bad)
         if bad:
             holder = next((optimizer for tracked in bad for optimizer in tracked.parameter.optimizers), None)
-            self._scene.emit(NonFiniteWeights(self._scene.step, site, [t.parameter for t in bad], holder, None))
+            self._bus.publish(NonFiniteWeights(self._clock.step, site, [t.parameter for t in bad], holder, None))
         return bool(bad)
 
     def _ruined(self, group: list[TrackedParameter], *, young: bool = False) -> list[TrackedParameter]:
@@ -195,7 +208,7 @@ class NanGuard:
             nodes = graph.walk(watch.roots)
             if node in nodes:
                 watch.node_records, watch.born_at = (
-                    saved_tensors.outline(nodes, self._scene.registry),
+                    saved_tensors.outline(nodes, self._registry),
                     nodes.index(node),
                 )
                 wanted = set(graph.walk([graph.Edge(node)]) if tainted else [node])  # These have yet to run.

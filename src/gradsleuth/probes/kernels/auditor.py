@@ -11,13 +11,15 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.bus import EventBus
+from gradsleuth.capture.control.instrumentation import Instrumentation
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.frames import definition, operator_definition, user_site
 from gradsleuth.capture.core.isolation import isolated
 from gradsleuth.capture.core.patches import Leave
 from gradsleuth.capture.core.values import running_node
+from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape.function_calls import FunctionInvocation
 from gradsleuth.capture.tape.recorder import Recorder
 from gradsleuth.facts.kernels import CallContext, KernelFault, Symptom
@@ -46,13 +48,20 @@ class AuditPolicy(Protocol):
 
 class Auditor:
     def __init__(
-        self, scene: Scene, agenda: AuditPolicy, keep: Callable[[str, str], Path], boundary: ErrorBoundary
+        self,
+        bus: EventBus,
+        instrumentation: Instrumentation,
+        registry: ParameterRegistry,
+        agenda: AuditPolicy,
+        keep: Callable[[str, str], Path],
+        boundary: ErrorBoundary,
     ) -> None:
         """`keep` saves the reproducer of an operator."""
         self.optimizer: Optimizer | None = None
         """The latest to begin a step."""
         self.checks_pytorch = self.reruns_extensions = self.may_rerun = False
-        self._scene, self._agenda, self._keep, self._boundary = scene, agenda, keep, boundary
+        self._bus, self._instrumentation, self._registry, self._boundary = bus, instrumentation, registry, boundary
+        self._agenda, self._keep = agenda, keep
         self._faults: dict[tuple[str, bool], KernelFault] = {}
         self._writes = Writes()
         self._faulty: dict[Hashable, KernelFault] = {}
@@ -68,7 +77,7 @@ class Auditor:
 
     def _operator_called(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
         sighting = OpCall.of(operator, args, kwargs)
-        recorder = self._scene.attention.recorder
+        recorder = self._instrumentation.recorder
         if sighting is None or recorder is None:
             return None
         if not sighting.traits.ours:
@@ -112,9 +121,9 @@ class Auditor:
         return leave
 
     def _function_called(self, call: FunctionInvocation) -> Leave | None:
-        attention = self._scene.attention
-        recorder = attention.recorder
-        if recorder is None or not attention.is_intercepting() or not values.is_real_run():
+        instrumentation = self._instrumentation
+        recorder = instrumentation.recorder
+        if recorder is None or not instrumentation.is_intercepting() or not values.is_real_run():
             return None
         with values.unobserved():
             sighting = extensions.sighting_of(call)
@@ -138,12 +147,12 @@ class Auditor:
                 facts = call.conclude(returned, lambda found: self._circumstances(recorder, defined() or found))
                 self._spent([kind], phase, start, concluded=call.concluded)
             for fact in (*facts, *writes(returned, call.copies if call is not None else None)):
-                self._scene.emit(fact)
+                self._bus.publish(fact)
 
         return leave
 
     def _spent(self, kinds: list[Hashable], phase: Phase, start: float, *, concluded: bool) -> None:
-        seconds, recorder = time.thread_time() - start, self._scene.attention.recorder
+        seconds, recorder = time.thread_time() - start, self._instrumentation.recorder
         self._agenda.spent(kinds, phase, seconds, concluded=concluded)
         if recorder is not None and recorder.program is not None:
             recorder.program.excuse(seconds)
@@ -156,7 +165,7 @@ class Auditor:
             if fault.mismatch.symptom is not Symptom.SMEARED:  # That is the program's fault, not PyTorch's.
                 self._reproduce(fault, found)
             if found.context.phase is not Phase.OPTIMIZER:
-                self._scene.emit(found)
+                self._bus.publish(found)
         return self._faults[key]
 
     def _reproduce(self, fault: Fault, found: KernelFault) -> None:
@@ -176,11 +185,11 @@ class Auditor:
             fault.parameters += [owner] if owner is not None and is_new else []
             if is_first or is_new:
                 fault.is_told = True
-                self._scene.emit(fault)
+                self._bus.publish(fault)
 
     def _owner(self, tensors: list[Tensor]) -> Parameter | None:
         places = {tensor.data_ptr() for tensor in tensors}
-        for tracked in list(self._scene.registry.active):
+        for tracked in list(self._registry.active):
             tensor = tracked.get()
             for each in (tensor, values.gradient_of(tensor)) if tensor is not None and tensor.is_leaf else ():
                 if each is not None and values.has_plain_storage(each) and each.data_ptr() in places:
@@ -188,7 +197,7 @@ class Auditor:
         return None
 
     def _circumstances(self, recorder: Recorder, defined_at: Site | None = None) -> CallContext:
-        creators = {**self._scene.attention.earlier_creators, **recorder.creators}
+        creators = {**self._instrumentation.earlier_creators, **recorder.creators}
         where = CallContext(
             _phase(recorder), user_site(), recorder.within, defined_at, list(recorder.operators), creators
         )

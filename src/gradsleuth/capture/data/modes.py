@@ -10,12 +10,14 @@ from typing import Any
 
 from torch import nn
 
-from gradsleuth.capture.control.scene import Scene
+from gradsleuth.capture.control.call_cache import CallCache
 from gradsleuth.capture.core import module_inspection
 from gradsleuth.capture.core.frames import Author, caller, user_site
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.internals import BATCH_NORMS, DROPOUTS
 from gradsleuth.capture.core.patches import Enter, Leave, Patches, argument
+from gradsleuth.capture.core.step_clock import StepClock
+from gradsleuth.capture.model.models import Models
 from gradsleuth.facts.batches import LayerMode
 from gradsleuth.facts.subjects import Site
 
@@ -43,10 +45,10 @@ class ModeSensitiveLayer:
 
 
 class Modes:
-    def __init__(self, scene: Scene) -> None:
+    def __init__(self, clock: StepClock, cache: CallCache, models: Models) -> None:
         self.evaluations = 0
         """Model calls so far that led to no backward pass."""
-        self._scene, self._models = scene, scene.models
+        self._clock, self._cache, self._models = clock, cache, models
         self._switches: IdentityMap[nn.Module, _Switch] = IdentityMap()
         self._order = itertools.count()
         self._switching = False
@@ -56,10 +58,10 @@ class Modes:
             self._switching = False
 
         def enter(args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
-            if self._switching or not self._scene.on_our_thread():
+            if self._switching or not self._clock.on_training_thread():
                 return None
             self._switching = True
-            self._scene.habits.forget()
+            self._cache.clear()
             training = argument(args, kwargs, 1, "mode") is not False
             by_library = caller(sys._getframe(1), past=("train", "eval")) is Author.PACKAGE
             earlier = self._switches.get(args[0])
@@ -71,7 +73,7 @@ class Modes:
                 or earlier.training
                 or module_inspection.is_training(args[0])
             ):
-                switch = _Switch(next(self._order), training, user_site(), by_library, self._scene.step)
+                switch = _Switch(next(self._order), training, user_site(), by_library, self._clock.step)
                 self._switches.set(args[0], switch)
             if not training:
                 on_eval(args, kwargs)
@@ -131,7 +133,7 @@ class Modes:
             target is layer,
             switch.by_library,
             switch.evaluated_at,
-            switch.step == self._scene.step,
+            switch.step == self._clock.step,
             trained,
         )
 

@@ -1,4 +1,4 @@
-"""How long a step takes, and how much longer with a tape."""
+"""Measure how long a step takes, and how much longer it takes with a tape."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import math
 
 from gradsleuth.capture.core import clock
 
-QUICK_SECONDS = 0.015  # A step. A slower model earns the looks of its schedule, and a quicker one is given some.
+QUICK_SECONDS = 0.015  # A model whose step takes longer than this is slow, and any other is quick.
 
 
 class StepTime:
-    """Each figure is the least seen, since evaluations and checkpoints lie between steps too."""
+    """Each figure is the shortest seen, because evaluations and checkpoints also lie between two steps."""
 
     def __init__(self) -> None:
         self.taped = False
-        """The step under way has given a tape."""
+        """The current step has produced a tape."""
         self._plain = self._deep = math.inf
         self._step, self._time = 0, clock.now()
 
@@ -29,7 +29,7 @@ class StepTime:
     def step_ended(self, step: int) -> None:
         now = clock.now()
         seconds = (now - self._time) / max(step - self._step, 1)
-        if seconds > 0 and self._step:  # Another thread has another clock.
+        if seconds > 0 and self._step:  # The time can go back if training has moved to a thread with its own clock.
             if self.taped:
                 self._deep = min(self._deep, seconds)
             else:
