@@ -40,7 +40,7 @@ PROGRAMS = {
     "counted": COUNTED,
     "found on the way": LATE_NAN.format(steps=135),
     "found at the end": LATE_NAN.format(steps=115),
-    "asked": "import programs\nprograms.DEFAULTS = dict(deep_at=[109, 110])",
+    "asked": "import functools, gradsleuth\ngradsleuth.watch = functools.partial(gradsleuth.watch, deep_at=[109, 110])",
     "again": LATE_NAN.format(steps=114),
 }
 
