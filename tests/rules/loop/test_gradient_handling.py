@@ -118,7 +118,7 @@ FAULTS = {
             nn.utils.clip_grad_value_(model.parameters(), 0.1)  # here
         """,
     ),
-    "clipping a spent generator": (
+    "clipping an exhausted generator": (
         "loop/clip-without-effect",
         """
         parameters = model.parameters()
@@ -227,7 +227,7 @@ CORRECT = {
             train_on(x, y)
             nn.utils.clip_grad_norm_(model.parameters(), float("inf"))
         """,
-    "the limit is scaled too": """
+    "the clipping limit is scaled too": """
         scaler = torch.amp.GradScaler("cpu")
         for x, y in batches:
             optimizer.zero_grad()
@@ -260,7 +260,7 @@ def test_correct_program_is_left_alone(case):
     assert_silent(CORRECT[case])
 
 
-def test_stopping_inside_an_accumulation_is_not_called_a_missing_step():
+def test_stopping_inside_an_accumulation_is_not_reported_as_a_missing_step():
     run = watched(CORRECT["long accumulation"], steps=10)
     assert not run.findings
     assert "loop/missing-step" in {entry.rule for entry in run.not_checked}

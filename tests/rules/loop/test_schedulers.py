@@ -35,7 +35,7 @@ FAULTS = {
             scheduler.step()  # here
         """,
     ),
-    "patience spent on batches": (
+    "patience in epochs stepped per batch": (
         "loop/scheduler-rhythm",
         """
         scheduler = schedulers.ReduceLROnPlateau(optimizer, patience=1)
@@ -72,7 +72,7 @@ FAULTS = {
             scheduler.step(loss_fn(model(inputs), labels).item())  # here
         """,
     ),
-    "the rate goes negative": (
+    "the learning rate goes negative": (
         "loop/zero-learning-rate",
         """
         scheduler = schedulers.LambdaLR(optimizer, lambda step: 1 - step / 30)  # here

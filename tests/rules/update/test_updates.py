@@ -72,7 +72,7 @@ FAULTS = {
         model = copy.deepcopy(model)"""
         + TRAIN,
     ),
-    "weights are assigned over the parameters": (
+    "load_state_dict replaces the parameters": (
         "update/wrong-parameters",
         "\n        model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)  # here" + TRAIN,
     ),
@@ -178,7 +178,7 @@ FAULTS = {
 CORRECT = {
     "a hand-written optimizer": HAND_WRITTEN.format("p -= 0.1 * p.grad"),
     "masked rows without decay": MASKED.format(0),
-    "a layer frozen on the way": FREEZE.format(True),
+    "a layer frozen during training": FREEZE.format(True),
     "a copied target": TARGET.format("copy.deepcopy(model)"),
     "a full resume": RESUME + '\n        optimizer.load_state_dict(saved["optimizer"])' + TRAIN,
     "a new phase with a fresh optimizer": RESUME + TRAIN,
@@ -220,7 +220,7 @@ def test_correct_program_is_left_alone(case):
     assert_silent(CORRECT[case])
 
 
-def test_a_layer_that_is_built_for_each_call_is_counted_for_want_of_a_name():
+def test_a_layer_that_is_built_for_each_call_is_reported_by_count_because_it_has_no_name():
     code = """
     class Head(nn.Module):
         def forward(self, x):
@@ -229,4 +229,4 @@ def test_a_layer_that_is_built_for_each_call_is_counted_for_want_of_a_name():
     for x, y in batches[:8]:
         train_on(x, y)
     """
-    assert "makes 2 parameters anew" in assert_found(code, "update/parameter-recreated").message
+    assert "creates 2 parameter tensors again" in assert_found(code, "update/parameter-recreated").message

@@ -1,4 +1,4 @@
-"""The gradient of each layer of a model, from its input to its output."""
+"""List the gradient norm of each layer of a model, from its input to its output."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.facts.measurements import Change
 from gradsleuth.facts.subjects import Parameter
 
-SMALLEST_SHARD = 64  # Elements. Fewer do not give the order of magnitude of the whole gradient.
+MIN_SHARD_ELEMENTS = 64  # A smaller shard does not show the order of magnitude of the whole gradient.
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,15 @@ class LayerGradient:
 
     @property
     def relative_step(self) -> float:
-        """How far the update moved it, as a share of its size."""
+        """How far the update moved the weights, as a fraction of their size."""
         return self.change.distance / self.change.size if self.change.size else math.inf
 
 
 def profile(fact: GradientsApplied) -> list[LayerGradient]:
-    """Matrices and kernels only: a bias ahead of a normalisation rightly has next to no gradient."""
+    """Return the layers' gradients in the order of the forward pass, or nothing if any is not finite.
+
+    Only matrices and kernels count, because a bias before a normalisation layer rightly has almost no gradient.
+    """
     if not fact.passes:
         return []
     reached, update = fact.passes[-1].reached, fact.update
@@ -35,7 +38,7 @@ def profile(fact: GradientsApplied) -> list[LayerGradient]:
         if parameter in reached and len(parameter.shape) > 1 and gradient is not None and gradient.norm:
             if parameter.share == 1:
                 layers.append(LayerGradient(parameter, gradient.norm, change))
-            elif parameter.share * math.prod(parameter.shape) >= SMALLEST_SHARD:
+            elif parameter.share * math.prod(parameter.shape) >= MIN_SHARD_ELEMENTS:
                 layers.append(LayerGradient(parameter, gradient.norm / math.sqrt(parameter.share), change))
     if any(not math.isfinite(layer.norm) for layer in layers):
         return []

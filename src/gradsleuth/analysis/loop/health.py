@@ -1,4 +1,4 @@
-"""A few figures about the latest measured update, for a dashboard."""
+"""Summarise the latest measured update in a few figures, for a dashboard."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gradsleuth.facts.subjects import Optimizer
 
 @dataclass
 class _Sums:
-    """Over the trainable parameters of one optimizer. The last three are sums of squares."""
+    """Totals over the trainable parameters of one optimizer. The last three fields are sums of squares."""
 
     parameters: int = 0
     with_gradient: int = 0
@@ -28,7 +28,7 @@ class Health:
         self._latest: WeakKeyDictionary[Optimizer, _Sums] = WeakKeyDictionary()
 
     @on(MeasuredUpdate)
-    def update(self, fact: MeasuredUpdate) -> None:
+    def on_measured_update(self, fact: MeasuredUpdate) -> None:
         sums = self._latest[fact.optimizer] = _Sums()
         for parameter, change in fact.changes.items():
             if change.trainable:
@@ -37,19 +37,19 @@ class Health:
                 sums.parameters += 1
                 sums.with_gradient += gradient is not None and gradient.norm != 0
                 sums.moving += bool(change.moved)
-                sums.gradients += norm * norm  # Where a power would raise, a product is infinite.
+                sums.gradients += norm * norm  # `norm**2` would raise OverflowError; a product gives inf.
                 sums.distances += elements * change.distance * change.distance
                 sums.weights += elements * change.size * change.size
 
     def take(self) -> dict[str, float]:
-        """Of the optimizers that have been measured since the last call, together."""
-        every, self._latest = list(self._latest.values()), WeakKeyDictionary()
-        parameters, weights = sum(s.parameters for s in every), sum(s.weights for s in every)
+        """Return the figures over all optimizers that were measured since the previous call, and reset them."""
+        sums, self._latest = list(self._latest.values()), WeakKeyDictionary()
+        parameters, weights = sum(s.parameters for s in sums), sum(s.weights for s in sums)
         if not parameters:
             return {}
         return {
-            "gradient_norm": math.sqrt(sum(s.gradients for s in every)),
-            "update_to_weight": math.sqrt(sum(s.distances for s in every) / weights) if weights else 0.0,
-            "share_with_gradient": sum(s.with_gradient for s in every) / parameters,
-            "share_moving": sum(s.moving for s in every) / parameters,
+            "gradient_norm": math.sqrt(sum(s.gradients for s in sums)),
+            "update_to_weight": math.sqrt(sum(s.distances for s in sums) / weights) if weights else 0.0,
+            "share_with_gradient": sum(s.with_gradient for s in sums) / parameters,
+            "share_moving": sum(s.moving for s in sums) / parameters,
         }

@@ -1,4 +1,4 @@
-"""What has happened to each parameter over the measured steps of the run."""
+"""Track what has happened to each parameter over the measured steps of the run."""
 
 from __future__ import annotations
 
@@ -13,24 +13,27 @@ from gradsleuth.facts.subjects import Parameter, ParameterOrigin
 @dataclass
 class History:
     passes: int = 0
-    """That gave it a gradient."""
+    """How many measured backward passes gave the parameter a gradient."""
     nonzero: bool = False
-    """It has had a gradient that was not all zeros, from a pass or from the program."""
+    """Whether it has had a gradient that was not all zeros, from a backward pass or assigned by the program."""
     norm: float | None = None
-    """After the latest pass that gave it a gradient."""
+    """Its gradient norm after the latest backward pass that gave it a gradient."""
     updates: int = 0
-    """Steps of an optimizer that held it as trainable, at a rate other than zero."""
+    """How many measured updates included it while it was trainable and its learning rate was not zero."""
     moved: bool = False
     held: bool = False
+    """Whether an optimizer has ever held it."""
     seen_frozen: bool = False
     counted: bool = False
     counted_with_gradient: bool = False
     counted_moved: bool = False
+    """The three `counted` flags say which of the totals in `Histories` already include this parameter."""
 
 
 class Histories:
     def __init__(self) -> None:
         self.parameters = self.with_gradient = self.moved = 0
+        """How many trainable parameter tensors there are, how many had a gradient, and how many of those moved."""
         self._histories: WeakKeyDictionary[Parameter, History] = WeakKeyDictionary()
 
     def __getitem__(self, parameter: Parameter) -> History:
@@ -40,59 +43,60 @@ class Histories:
         return history
 
     def is_untrained(self, parameter: Parameter) -> bool:
-        """It still has the values that its layer's constructor drew."""
+        """Return whether the parameter still has the values that its layer's constructor drew."""
         history = self[parameter]
-        # A shard may be empty, and FSDP1 lets weight decay move what no pass has reached.
+        # A shard may be empty, and FSDP1 lets weight decay move parameters that no backward pass has reached.
         trained = history.passes and (history.moved or not parameter.share) if parameter.sharded else history.moved
         return parameter.origin is ParameterOrigin.INITIALISED and not trained
 
-    def is_fed(self, parameter: Parameter) -> bool:
-        """It has had a gradient that was not all zeros, or may have had one on another rank."""
+    def has_had_gradient(self, parameter: Parameter) -> bool:
+        """Return whether the parameter has had a nonzero gradient, or may have had one on another rank."""
         return self[parameter].nonzero or (parameter.sharded and self[parameter].passes > 0)
 
     @on(MeasuredBackward)
-    def backward(self, fact: MeasuredBackward) -> None:
-        self._note(fact.before)
+    def on_measured_backward(self, fact: MeasuredBackward) -> None:
+        self._add_snapshot(fact.before)
         for parameter in fact.written:
             history, gradient = self[parameter], fact.after.gradients.get(parameter)
             history.passes += 1
             history.norm = None if gradient is None else gradient.norm
-            history.counted = self._count(history, parameter.declared and parameter.share > 0)
+            self._count(history, parameter.declared and parameter.share > 0)
             for part in parameter.parts:
                 self[part].passes += part in fact.reached
-        self._note(fact.after)
+        self._add_snapshot(fact.after)
 
     @on(MeasuredUpdate)
-    def update(self, fact: MeasuredUpdate) -> None:
-        self._note(fact.before)
+    def on_measured_update(self, fact: MeasuredUpdate) -> None:
+        self._add_snapshot(fact.before)
         for parameter, change in fact.changes.items():
             history = self[parameter]
             history.held = True
             history.seen_frozen |= not change.trainable
             history.updates += change.trainable and change.rate != 0
             history.moved |= bool(change.moved)
-            history.counted = self._count(history, change.trainable and parameter.share > 0)
-            self._tally(history)
+            self._count(history, change.trainable and parameter.share > 0)
+            self._update_totals(history)
 
     @on(FinalSnapshot)
-    def last_look(self, fact: FinalSnapshot) -> None:
+    def on_final_snapshot(self, fact: FinalSnapshot) -> None:
         for parameter, moved in fact.moved.items():
             self[parameter].moved |= moved
-            self._tally(self[parameter])
+            self._update_totals(self[parameter])
 
-    def _note(self, look: ParameterSnapshot) -> None:
-        for parameter in look.scope:
-            history, gradient = self[parameter], look.gradients.get(parameter)
+    def _add_snapshot(self, snapshot: ParameterSnapshot) -> None:
+        for parameter in snapshot.scope:
+            history, gradient = self[parameter], snapshot.gradients.get(parameter)
             history.nonzero |= gradient is not None and gradient.norm != 0 and parameter.share > 0
             history.held |= bool(parameter.optimizers)
-            history.moved |= look.moved.get(parameter, False)
-            self._tally(history)
+            history.moved |= snapshot.moved.get(parameter, False)
+            self._update_totals(history)
 
-    def _count(self, history: History, counts: bool) -> bool:
-        self.parameters += counts and not history.counted
-        return counts or history.counted
+    def _count(self, history: History, trainable: bool) -> None:
+        if trainable and not history.counted:
+            history.counted = True
+            self.parameters += 1
 
-    def _tally(self, history: History) -> None:
+    def _update_totals(self, history: History) -> None:
         if history.counted and history.nonzero and not history.counted_with_gradient:
             history.counted_with_gradient = True
             self.with_gradient += 1

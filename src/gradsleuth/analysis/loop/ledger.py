@@ -1,4 +1,4 @@
-"""Which backward passes each `.grad` holds, and what became of every pass. Kept on measured steps."""
+"""Track which backward passes each `.grad` holds, and what became of each pass. Only measured steps are tracked."""
 
 from __future__ import annotations
 
@@ -21,38 +21,41 @@ from gradsleuth.facts.measurements import (
 )
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 
-MAX_SHARES = 16  # Remembered of one accumulated gradient: the oldest, and the latest ones.
-MEASURING_LIMIT = 1e6  # Clipping to this or more is the usual way to read the norm without clipping.
+MAX_CONTRIBUTIONS = 16  # Backward passes remembered for one accumulated gradient: the oldest and the latest ones.
+MEASURING_LIMIT = 1e6  # A clipping limit this high is the usual way to read the gradient norm without clipping.
 
 
 @dataclass(eq=False)
 class BackwardPass:
+    """One measured backward pass, and what has become of its gradients so far."""
+
     step: int
     site: Site | None
     loss: float | None
     scale: float | None
     reached: dict[Parameter, ParameterUse]
     has_other_purpose: bool
-    """It fed hooks, or a tensor that is neither a model's nor an optimizer's, such as an input."""
+    """It gave gradients to hooks, or to a tensor that belongs to no model or optimizer, such as an input."""
     differentiated: bool
-    """`torch.autograd.grad` ran on the way to it."""
+    """`torch.autograd.grad` ran since the previous backward pass."""
     owners: list[Optimizer] = field(default_factory=list)
-    """The optimizers that stepped next after it, with no other pass between them."""
+    """The optimizers that it was meant for: the next one to step, and any that follow before another backward pass."""
     used: bool = False
-    """Some of its gradients were applied or read, or were not finite and so rightly dropped."""
+    """Some of its gradients were applied or read, or were rightly dropped because they were not finite."""
     applied: bool = False
     cleared_at: Site | None = None
     remaining: int = 0
+    """How many parameters still hold its contribution."""
 
     @property
     def loss_identity(self) -> tuple[Site | None, int]:
-        """Equal for passes of one loss. Several losses may go through one helper's line."""
+        """A key that is equal for passes of the same loss. The line is not enough: losses may share a helper."""
         return self.site, hash(frozenset(p for p in self.reached if p.optimizers))
 
 
 @dataclass(eq=False)
 class Contribution:
-    """One pass's part of one parameter's gradient."""
+    """The part that one backward pass added to one parameter's gradient."""
 
     origin: BackwardPass
     applied_by: list[Optimizer] = field(default_factory=list)
@@ -65,87 +68,91 @@ class Contribution:
 
 @dataclass
 class GradientState:
-    shares: list[Contribution] = field(default_factory=list)
+    """What one parameter's `.grad` holds now."""
+
+    contributions: list[Contribution] = field(default_factory=list)
     norm: float | None = 0.0
-    """At the latest look. None if it could not be read, or PyTorch has changed it since."""
-    foreign: bool = False
-    """It holds something that no measured pass put there."""
-    touched: bool = False
-    """The program has changed it since an optimizer last stepped this parameter."""
+    """The norm at the latest snapshot. None if it could not be read, or if PyTorch has changed the gradient since."""
+    untracked: bool = False
+    """The gradient holds something that no measured backward pass put there."""
+    modified: bool = False
+    """The program has changed the gradient since an optimizer last stepped this parameter."""
     lost: Contribution | None = None
-    """The latest share that was cleared unused since an optimizer last stepped this parameter."""
+    """The latest contribution that was zeroed without being applied, since an optimizer last stepped this parameter."""
     lost_at: Site | None = None
 
 
 @dataclass(slots=True)
 class AppliedGradient:
-    """One gradient as an optimizer found it."""
+    """What a parameter's `.grad` held when an optimizer stepped. The last four fields are `GradientState`'s."""
 
     fresh: list[Contribution]
+    """The contributions that this optimizer applies for the first time."""
     stale: list[Contribution]
-    """This optimizer has applied them before."""
-    foreign: bool
-    touched: bool
+    """The contributions that this optimizer has applied before."""
+    untracked: bool
+    modified: bool
     lost: Contribution | None
     lost_at: Site | None
 
     @property
     def empty(self) -> bool:
-        return not (self.fresh or self.stale or self.foreign)
+        return not (self.fresh or self.stale or self.untracked)
 
 
 @dataclass(slots=True)
 class GradientsApplied(Fact):
-    """An optimizer stepped, on gradients of known origin."""
+    """An optimizer stepped, and the ledger knows which backward passes its gradients came from."""
 
     update: MeasuredUpdate
     contents: dict[Parameter, AppliedGradient]
     passes: list[BackwardPass]
-    """The latest ones since its previous step."""
+    """The latest backward passes since this optimizer's previous step."""
 
 
 @dataclass(slots=True)
 class BackwardResolved(Fact):
-    """Nothing is left of a pass's gradients."""
+    """All gradients of a backward pass have been zeroed, so it is now known whether they were used."""
 
     origin: BackwardPass
 
 
 class GradientLedger:
     def __init__(self) -> None:
-        self._accounts: WeakKeyDictionary[Parameter, GradientState] = WeakKeyDictionary()
+        self._states: WeakKeyDictionary[Parameter, GradientState] = WeakKeyDictionary()
         self._recent: list[BackwardPass] = []
         self._unowned: list[BackwardPass] = []
-        self._stepped_on: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        """The latest run of consecutive backward passes. An optimizer that steps now becomes one of their owners."""
+        self._last_step: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
 
     def account(self, parameter: Parameter) -> GradientState:
-        account = self._accounts.get(parameter)
-        if account is None:
-            account = self._accounts[parameter] = GradientState()
-        return account
+        state = self._states.get(parameter)
+        if state is None:
+            state = self._states[parameter] = GradientState()
+        return state
 
     def shares(self, parameters: Iterable[Parameter]) -> list[Contribution]:
-        return [share for parameter in parameters for share in self.account(parameter).shares]
+        """Return all contributions that the gradients of these parameters hold now."""
+        return [contribution for parameter in parameters for contribution in self.account(parameter).contributions]
 
     @on(SamplingGap)
-    def gap(self, _: Fact) -> list[Fact]:
-        self._accounts.clear()
+    def on_sampling_gap(self, _: Fact) -> None:
+        self._states.clear()
         self._recent, self._unowned = [], []
-        return []
 
     @on(MeasuredBackward)
-    def backward(self, fact: MeasuredBackward) -> list[Fact]:
-        settled = self._reconcile(fact.before)
+    def on_measured_backward(self, fact: MeasuredBackward) -> list[Fact]:
+        resolved = self._reconcile(fact.before)
         for parameter in fact.before.read:
             self.account(parameter).lost = None
-        inputs = any(not (p.declared or p.optimizers or p.unregistered) for p in fact.written)
+        reaches_inputs = any(not (p.declared or p.optimizers or p.unregistered) for p in fact.written)
         origin = BackwardPass(
             fact.step,
             fact.site,
             fact.loss,
             fact.scale,
             fact.reached,
-            fact.tapped or inputs,
+            fact.tapped or reaches_inputs,
             fact.differentiated,
         )
         overflowed = any(g.norm is not None and not math.isfinite(g.norm) for g in fact.after.gradients.values())
@@ -154,114 +161,113 @@ class GradientLedger:
         origin.used |= fact.in_closure and any(o.kind == "LBFGS" for p in fact.written for o in p.optimizers)
         if self._unowned and self._unowned[0].owners:
             self._unowned = []
-        self._unowned = [*self._unowned[-MAX_SHARES:], origin]
-        self._recent = [*self._recent[-MAX_SHARES:], origin]
+        self._unowned = [*self._unowned[-MAX_CONTRIBUTIONS:], origin]
+        self._recent = [*self._recent[-MAX_CONTRIBUTIONS:], origin]
         for parameter in fact.after.scope:
-            account, gradient = self.account(parameter), fact.after.gradients.get(parameter)
-            account.norm = 0.0 if gradient is None else gradient.norm
-            if account.norm == 0:  # Also an optimizer that steps and clears inside backward.
-                account.shares, account.foreign = [], False
+            state, gradient = self.account(parameter), fact.after.gradients.get(parameter)
+            state.norm = 0.0 if gradient is None else gradient.norm
+            if state.norm == 0:  # This also covers an optimizer that steps and zeroes inside backward().
+                state.contributions, state.untracked = [], False
             elif parameter in fact.written:
-                if len(account.shares) >= MAX_SHARES:
-                    del account.shares[1]
-                account.shares.append(Contribution(origin))
+                if len(state.contributions) >= MAX_CONTRIBUTIONS:
+                    del state.contributions[1]
+                state.contributions.append(Contribution(origin))
                 origin.remaining += 1
-        return settled
+        return resolved
 
     @on(MeasuredZeroGrad)
-    def clear(self, fact: MeasuredZeroGrad) -> list[Fact]:
+    def on_measured_zero_grad(self, fact: MeasuredZeroGrad) -> list[Fact]:
         return self._reconcile(fact.after, fact.site)
 
     @on(MeasuredClip)
-    def clip(self, fact: MeasuredClip) -> list[Fact]:
-        settled = self._reconcile(fact.before)
+    def on_measured_clip(self, fact: MeasuredClip) -> list[Fact]:
+        resolved = self._reconcile(fact.before)
         for parameter in fact.before.gradients:
-            account = self.account(parameter)
-            account.norm = None if account.norm != 0 else 0.0
-            for share in account.shares:
-                share.clipped = True
-                share.origin.used |= fact.limit >= MEASURING_LIMIT
-        return settled
+            state = self.account(parameter)
+            state.norm = None if state.norm != 0 else 0.0
+            for contribution in state.contributions:
+                contribution.clipped = True
+                contribution.origin.used |= fact.limit >= MEASURING_LIMIT
+        return resolved
 
     @on(Unscale)
-    def unscale(self, fact: Unscale) -> list[Fact]:
-        settled = self._reconcile(fact.before)
-        for share in self.shares(fact.before.gradients):
-            share.unscaled += 1
+    def on_unscale(self, fact: Unscale) -> list[Fact]:
+        resolved = self._reconcile(fact.before)
+        for contribution in self.shares(fact.before.gradients):
+            contribution.unscaled += 1
         self._accept(fact.after)
-        return settled
+        return resolved
 
     @on(SkippedUpdate)
-    def skip(self, fact: SkippedUpdate) -> list[Fact]:
-        for share in self.shares(fact.optimizer.parameters):
-            share.uses += 1
-            share.origin.used = True
-        return []
+    def on_skipped_update(self, fact: SkippedUpdate) -> None:
+        for contribution in self.shares(fact.optimizer.parameters):
+            contribution.uses += 1
+            contribution.origin.used = True
 
     @on(MeasuredUpdate)
-    def update(self, fact: MeasuredUpdate) -> list[Fact]:
+    def on_measured_update(self, fact: MeasuredUpdate) -> list[Fact]:
         optimizer = fact.optimizer
-        settled = self._reconcile(fact.before)
+        resolved = self._reconcile(fact.before)
         for origin in self._unowned:
-            if optimizer not in origin.owners and len(origin.owners) < MAX_SHARES:
+            if optimizer not in origin.owners and len(origin.owners) < MAX_CONTRIBUTIONS:
                 origin.owners.append(optimizer)
         contents = {}
         for parameter in fact.changes:
-            account = self.account(parameter)
-            fresh = [share for share in account.shares if optimizer not in share.applied_by]
-            stale = [share for share in account.shares if optimizer in share.applied_by]
+            state = self.account(parameter)
+            fresh = [contribution for contribution in state.contributions if optimizer not in contribution.applied_by]
+            stale = [contribution for contribution in state.contributions if optimizer in contribution.applied_by]
             contents[parameter] = AppliedGradient(
-                fresh, stale, account.foreign, account.touched, account.lost, account.lost_at
+                fresh, stale, state.untracked, state.modified, state.lost, state.lost_at
             )
-            account.lost, account.touched = None, False
-            for share in fresh:
-                share.applied_by = [*share.applied_by[-1:], optimizer]
-                share.uses += 1
-                share.origin.used = share.origin.applied = True
-        since = self._stepped_on.get(optimizer, 0)
+            state.lost, state.modified = None, False
+            for contribution in fresh:
+                contribution.applied_by = [*contribution.applied_by[-1:], optimizer]
+                contribution.uses += 1
+                contribution.origin.used = contribution.origin.applied = True
+        since = self._last_step.get(optimizer, 0)
         passes = [origin for origin in self._recent if origin.step > since]
         if passes:
-            self._stepped_on[optimizer] = passes[-1].step
+            self._last_step[optimizer] = passes[-1].step
         self._accept(fact.after)
-        return [*settled, GradientsApplied(fact, contents, passes), *self._reconcile(fact.after, fact.site)]
+        return [*resolved, GradientsApplied(fact, contents, passes), *self._reconcile(fact.after, fact.site)]
 
-    def _accept(self, look: ParameterSnapshot) -> None:
-        """PyTorch changed these gradients, which is no edit by the program."""
-        for parameter, gradient in look.gradients.items():
-            if parameter not in look.read and gradient.norm != 0:
+    def _accept(self, snapshot: ParameterSnapshot) -> None:
+        """Forget the norms of gradients that PyTorch changed, so that the change is not taken for the program's."""
+        for parameter, gradient in snapshot.gradients.items():
+            if parameter not in snapshot.read and gradient.norm != 0:
                 self.account(parameter).norm = None
 
-    def _reconcile(self, look: ParameterSnapshot, site: Site | None = None) -> list[Fact]:
-        """Work out what the program did to the gradients since the previous look."""
-        settled: list[Fact] = []
-        for parameter in look.scope:
-            account, gradient = self.account(parameter), look.gradients.get(parameter)
-            if parameter in look.read or look.moved.get(parameter):
-                for share in account.shares:
-                    share.uses += 1
-                    share.origin.used = True
+    def _reconcile(self, snapshot: ParameterSnapshot, site: Site | None = None) -> list[Fact]:
+        """Work out what the program did to the gradients since the previous snapshot. Return the passes resolved."""
+        resolved: list[Fact] = []
+        for parameter in snapshot.scope:
+            state, gradient = self.account(parameter), snapshot.gradients.get(parameter)
+            if parameter in snapshot.read or snapshot.moved.get(parameter):
+                for contribution in state.contributions:
+                    contribution.uses += 1
+                    contribution.origin.used = True
             if gradient is None or gradient.norm == 0:
-                settled += self._empty(account, site)
+                resolved += self._clear(state, site)
                 continue
-            # NaN differs from itself, so an overflowed gradient counts as edited: nothing is said of it.
-            differs = account.norm is not None and gradient.norm != account.norm
+            # NaN differs from itself, so an overflowed gradient counts as edited, and rules stay silent about it.
+            differs = state.norm is not None and gradient.norm != state.norm
             if gradient.replaced or differs:
-                account.touched = True
-                account.foreign |= not account.shares or gradient.replaced
-                for share in account.shares:
-                    share.edited = True
-            account.norm = gradient.norm
-        return settled
+                state.modified = True
+                state.untracked |= not state.contributions or gradient.replaced
+                for contribution in state.contributions:
+                    contribution.edited = True
+            state.norm = gradient.norm
+        return resolved
 
-    def _empty(self, account: GradientState, site: Site | None) -> list[Fact]:
-        settled: list[Fact] = []
-        for share in account.shares:
-            origin = share.origin
-            if not share.applied_by:
-                account.lost, account.lost_at = share, site
+    def _clear(self, state: GradientState, site: Site | None) -> list[Fact]:
+        resolved: list[Fact] = []
+        for contribution in state.contributions:
+            origin = contribution.origin
+            if not contribution.applied_by:
+                state.lost, state.lost_at = contribution, site
             origin.cleared_at = origin.cleared_at or site
             origin.remaining -= 1
             if not origin.remaining:
-                settled.append(BackwardResolved(origin))
-        account.shares, account.norm, account.foreign = [], 0.0, False
-        return settled
+                resolved.append(BackwardResolved(origin))
+        state.contributions, state.norm, state.untracked = [], 0.0, False
+        return resolved

@@ -11,21 +11,25 @@ from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.facts.base import Fact, on
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 
-UPDATES = 3  # A branch that is skipped now and then does not miss this many in a row from the start.
+UPDATES = 3  # A branch that is skipped now and then does not miss this many updates in a row from the start.
 
 
 @dataclass(frozen=True)
 class Blame:
+    """The cut that keeps a loss's gradient from some parameters."""
+
     cut: Cut
     backward_at: Site | None
     loss_is_dead: bool
     """The loss reaches no trained parameter at all."""
     feeds_a_layer: bool
-    """What was cut goes on into other parameters, as features do, and is no mere target."""
+    """The value after the cut goes on into a trained layer, as features do, so it is not merely a target."""
 
 
 @dataclass(slots=True)
 class GradientMissing(Fact):
+    """Parameters that shape the loss got no gradient for several updates, because of one cut."""
+
     blame: Blame
     optimizer: Optimizer
     parameters: list[Parameter]
@@ -36,26 +40,26 @@ class GradientMissing(Fact):
 
 @dataclass(slots=True)
 class GradientRestored(Fact):
-    """Parameters that were called starved have had a gradient, or have moved by other means."""
+    """A parameter from an earlier `GradientMissing` has had a gradient, or has moved by other means."""
 
     cut: Cut
 
 
 @dataclass
-class _Hunger:
+class _Suspect:
     blame: Blame
     updates: int = 0
     announced: bool = False
 
 
 def blames(flow: Flow, histories: Histories) -> dict[Parameter, Blame]:
-    """For each parameter that the loss is computed from and cannot reach, the cut nearest to it."""
+    """Return the nearest cut for each parameter that the loss depends on and that its gradient cannot reach."""
     roots, site = flow.tape.roots, flow.tape.site
     live = depends = 0
     for root in roots:
         live, depends = live | flow.live_of(root), depends | flow.depends_of(root)
     dead = not live
-    wanted = flow.mask(p for p in flow.parameters(depends & ~live) if dead or not histories.is_fed(p))
+    wanted = flow.mask(p for p in flow.parameters(depends & ~live) if dead or not histories.has_had_gradient(p))
     if dead and not depends:
         return _rebuilt_loss(flow)
     found: dict[Parameter, Blame] = {}
@@ -76,7 +80,7 @@ def _feeds_a_layer(flow: Flow, cut: Cut) -> bool:
 
 
 def _rebuilt_loss(flow: Flow) -> dict[Parameter, Blame]:
-    """The loss is a new tensor. It came from the model if the model's results left PyTorch before it."""
+    """Find the cut for a loss that is a new tensor: the last call before it that took model results out of PyTorch."""
     entries = [index for index in flow.feeding if flow.operators[index].name == "lift_fresh"]
     if not entries:
         return {}
@@ -92,40 +96,40 @@ def _rebuilt_loss(flow: Flow) -> dict[Parameter, Blame]:
 class MissingGradients:
     def __init__(self, histories: Histories) -> None:
         self._histories = histories
-        self._hungry: WeakKeyDictionary[Parameter, _Hunger] = WeakKeyDictionary()
+        self._suspects: WeakKeyDictionary[Parameter, _Suspect] = WeakKeyDictionary()
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
+    def on_flow(self, flow: Flow) -> None:
         for parameter, blame in blames(flow, self._histories).items():
-            hunger = self._hungry.setdefault(parameter, _Hunger(blame))
-            if not hunger.announced:  # The loss nearest before the step is the one meant for it.
-                hunger.blame = blame
+            suspect = self._suspects.setdefault(parameter, _Suspect(blame))
+            if not suspect.announced:  # The last loss before an update is the one that is meant for it.
+                suspect.blame = blame
 
     @on(GradientsApplied)
-    def spent(self, fact: GradientsApplied) -> list[Fact]:
-        update, news = fact.update, list[Fact]()
+    def on_gradients_applied(self, fact: GradientsApplied) -> list[Fact]:
+        update, facts = fact.update, list[Fact]()
         groups: dict[tuple[CutKind, Site | None], list[Parameter]] = {}
         # This rank's part of a gradient says little about the rest, so for a shard the graph decides.
         reached = {p for origin in fact.passes for p in origin.reached if p.sharded}
         for held, parameter in ((whole, each) for whole in fact.contents for each in whole.as_written()):
-            hunger, content = self._hungry.get(parameter), fact.contents[held]
-            if hunger is None:
+            suspect, gradient = self._suspects.get(parameter), fact.contents[held]
+            if suspect is None:
                 continue
-            fed = parameter is held and (not content.empty or content.lost)
-            if fed or parameter in reached or update.before.moved.get(held):
-                del self._hungry[parameter]
-                news += [GradientRestored(hunger.blame.cut)] if hunger.announced else []
+            has_gradient = parameter is held and (not gradient.empty or gradient.lost)
+            if has_gradient or parameter in reached or update.before.moved.get(held):
+                del self._suspects[parameter]
+                facts += [GradientRestored(suspect.blame.cut)] if suspect.announced else []
             elif update.changes[held].trainable and fact.passes:
-                hunger.updates += 1
-                if hunger.updates >= UPDATES:
-                    groups.setdefault((hunger.blame.cut.kind, hunger.blame.cut.site), []).append(parameter)
-        everything = all(content.empty for content in fact.contents.values()) and reached.isdisjoint(fact.contents)
+                suspect.updates += 1
+                if suspect.updates >= UPDATES:
+                    groups.setdefault((suspect.blame.cut.kind, suspect.blame.cut.site), []).append(parameter)
+        everything = all(gradient.empty for gradient in fact.contents.values()) and reached.isdisjoint(fact.contents)
         for parameters in groups.values():
-            hungers = [self._hungry[parameter] for parameter in parameters]
-            if not all(hunger.announced for hunger in hungers):
-                news.append(
-                    GradientMissing(hungers[0].blame, update.optimizer, parameters, hungers[0].updates, everything)
+            suspects = [self._suspects[parameter] for parameter in parameters]
+            if not all(suspect.announced for suspect in suspects):
+                facts.append(
+                    GradientMissing(suspects[0].blame, update.optimizer, parameters, suspects[0].updates, everything)
                 )
-            for hunger in hungers:
-                hunger.announced = True
-        return news
+            for suspect in suspects:
+                suspect.announced = True
+        return facts

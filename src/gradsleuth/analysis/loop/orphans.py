@@ -1,4 +1,4 @@
-"""Parameters that get gradients from a training loss, and that no optimizer holds."""
+"""Find parameters that get gradients from a training loss, and that no optimizer holds."""
 
 from __future__ import annotations
 
@@ -8,16 +8,19 @@ from gradsleuth.facts.subjects import Parameter
 
 
 def orphans(fact: GradientsApplied, histories: Histories, *, inputs_too: bool = False) -> list[Parameter]:
-    """Those that the passes just before this step reached. A plain tensor counts as a module's attribute."""
+    """Return the parameters outside all optimizers that the backward passes just before this update reached.
+
+    A plain tensor counts only if it is a module's attribute, unless `inputs_too` is set.
+    """
     passes = (origin for origin in fact.passes if fact.update.optimizer in origin.owners)
     found = [
         parameter
         for parameter in dict.fromkeys(parameter for origin in passes for parameter in origin.reached)
         if (parameter.declared or parameter.unregistered or inputs_too)
         and not parameter.optimizers
-        and histories.is_fed(parameter)
+        and histories.has_had_gradient(parameter)
     ]
     parts = {part for parameter in found for part in parameter.parts}
-    # A shard that is empty here cannot show whether it is updated by hand, so it only goes along with others.
-    proved = any(histories[parameter].nonzero and not histories[parameter].moved for parameter in found)
-    return [parameter for parameter in found if histories[parameter].nonzero or (proved and parameter not in parts)]
+    # A shard that is empty on this rank cannot show whether it is updated by hand, so it counts only beside others.
+    confirmed = any(histories[parameter].nonzero and not histories[parameter].moved for parameter in found)
+    return [parameter for parameter in found if histories[parameter].nonzero or (confirmed and parameter not in parts)]

@@ -1,4 +1,4 @@
-"""How the loss compares, over the run, with always guessing the same answer."""
+"""Compare the loss over the run with its baseline: the loss of always predicting the same answer."""
 
 from __future__ import annotations
 
@@ -12,43 +12,45 @@ from gradsleuth.facts.batches import LossTargets, Task, TrainingBatch
 from gradsleuth.facts.loop import Backward, LateLoss, LateLosses
 from gradsleuth.facts.subjects import Site
 
-MAX_LOSSES = 1024  # Kept for one line, before every other one is dropped.
+MAX_LOSSES = 1024  # Losses kept for one curve. Beyond this, every second one is dropped.
 MAX_LINES = 16
-MIN_STEPS = 40  # Before which a flat loss says nothing.
-NEAR = 0.9  # Of the baseline. Batches differ by about this much.
-LEVEL = 0.98  # The last quarter's loss, as a share of the baseline and of the second quarter's.
+MIN_STEPS = 40  # A loss that is flat for fewer steps than this means nothing.
+NEAR = 0.9  # A loss above this fraction of the baseline is no better than it. Batches differ by about this much.
+LEVEL = 0.98  # The loss is flat if its last quarter is above this fraction of the baseline and of its second quarter.
 MAX_CLASSES = 100_000
 
 
 @dataclass
 class LossCurve:
-    """Of the built-in loss behind one line's backward passes."""
+    """The values over time of the built-in PyTorch loss behind one line's backward passes."""
 
     task: Task
     steps: int = 0
     training_batches: int = 0
     factor: float = 0.0
-    """Of the built-in loss over the one that is backpropagated."""
+    """The built-in loss divided by the loss that is backpropagated."""
     latest: LossTargets | None = None
     losses: list[float] = field(default_factory=list)
     _stride: int = 1
-    _baselines: float = 0.0
+    _baseline_sum: float = 0.0
     _classes: Counter[float] = field(default_factory=Counter)
 
     @property
     def baseline(self) -> float:
-        """The entropy of all the classes seen, or else the mean over the batches."""
+        """The loss of the best constant prediction: the entropy of all labels seen, or else the batches' mean."""
         total = self._classes.total()
         if not total:
-            return self._baselines / self.training_batches
+            return self._baseline_sum / self.training_batches
         return -sum(count / total * math.log(count / total) for count in self._classes.values())
 
     @property
     def first(self) -> float:
+        """The mean of the first three losses."""
         return statistics.fmean(self.losses[:3])
 
     @property
     def recent(self) -> float:
+        """The mean of the last quarter of the losses."""
         return statistics.fmean(self.losses[-max(len(self.losses) // 4, 1) :])
 
     @property
@@ -63,7 +65,7 @@ class LossCurve:
 
     def add(self, loss_targets: LossTargets) -> None:
         self.training_batches, self.latest = self.training_batches + 1, loss_targets
-        self._baselines += loss_targets.baseline
+        self._baseline_sum += loss_targets.baseline
         if self.task is Task.CLASSES and len(self._classes) < MAX_CLASSES:
             self._classes.update(loss_targets.labels)
         self.add_loss(loss_targets.loss)
@@ -80,10 +82,10 @@ class Progress:
     def __init__(self) -> None:
         self.courses: dict[Site | None, LossCurve] = {}
         self._step = 0
-        """Of the latest lesson that was added."""
+        """The step of the latest training batch that was added to a curve."""
 
     @on(TrainingBatch)
-    def training_batch(self, fact: TrainingBatch) -> None:
+    def on_training_batch(self, fact: TrainingBatch) -> None:
         loss_targets = fact.loss_targets
         if loss_targets is None or not math.isfinite(loss_targets.loss + loss_targets.baseline):
             return
@@ -94,17 +96,17 @@ class Progress:
             self._step = fact.step
 
     @on(LateLosses)
-    def late(self, fact: LateLosses) -> None:
+    def on_late_losses(self, fact: LateLosses) -> None:
         for each in fact.losses:
-            self.backward(each)
+            self.on_backward(each)
 
     @on(Backward)
-    def backward(self, fact: Backward | LateLoss) -> None:
-        """A step that is not followed still has a loss, in proportion to the built-in one if that is alone."""
-        course = self.courses.get(fact.site)
-        if course is None or course.latest is None or not course.latest.alone or not fact.loss:
+    def on_backward(self, fact: Backward | LateLoss) -> None:
+        """Extend the curve on steps that are not traced, if the loss is a constant multiple of the built-in loss."""
+        curve = self.courses.get(fact.site)
+        if curve is None or curve.latest is None or not curve.latest.alone or not fact.loss:
             return
         if fact.step == self._step:
-            course.factor = course.latest.loss / fact.loss
-        elif course.factor and math.isfinite(fact.loss):
-            course.add_loss(course.factor * fact.loss)
+            curve.factor = curve.latest.loss / fact.loss
+        elif curve.factor and math.isfinite(fact.loss):
+            curve.add_loss(curve.factor * fact.loss)

@@ -1,4 +1,4 @@
-"""How each learning-rate scheduler has been stepped, set against its optimizer's updates."""
+"""Track how each learning-rate scheduler has been stepped, compared with its optimizer's updates."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from gradsleuth.facts.base import on
 from gradsleuth.facts.loop import SchedulerBuilt, SchedulerRestored, SchedulerStep
 from gradsleuth.facts.subjects import Optimizer, Scheduler, Site
 
-MAX_SCHEDULES = 64  # A sweep builds one after another, and only the latest are kept.
+MAX_SCHEDULES = 64  # A hyperparameter sweep builds one scheduler after another, so only the latest are kept.
 
 
 @dataclass(eq=False)
@@ -17,14 +17,15 @@ class Schedule:
     scheduler: Scheduler
     optimizer: Optimizer
     updates_before: int
-    """Of the optimizer, when the scheduler was built."""
+    """How many updates the optimizer had made when the scheduler was built."""
     start: int = 0
-    """The position that it was built or restored at."""
+    """The `last_epoch` at which the scheduler was built or restored."""
     restored_at: Site | None = None
     steps: int = 0
     site: Site | None = None
+    """The line of the latest `scheduler.step()`."""
     rate: float = 0.0
-    """The highest of its groups, after its latest step."""
+    """The highest learning rate of any parameter group after the latest `scheduler.step()`."""
     previous_rate: float = 0.0
     peak: float = 0.0
     has_fallen: bool = False
@@ -61,13 +62,13 @@ class Schedules:
         return None if scheduler is None else self._schedules.get(scheduler)
 
     @on(SchedulerBuilt, SchedulerRestored)
-    def placed(self, fact: SchedulerBuilt | SchedulerRestored) -> None:
+    def on_scheduler_built_or_restored(self, fact: SchedulerBuilt | SchedulerRestored) -> None:
         self[fact.scheduler].start = max(fact.position, 0)
         if isinstance(fact, SchedulerRestored):
             self[fact.scheduler].restored_at = fact.site
 
     @on(SchedulerStep)
-    def stepped(self, fact: SchedulerStep) -> None:
+    def on_scheduler_step(self, fact: SchedulerStep) -> None:
         schedule = self[fact.scheduler]
         if fact.drives is not schedule.optimizer:
             schedule.optimizer, schedule.updates_before = fact.drives, 0

@@ -1,4 +1,4 @@
-"""The mean of the timed steps."""
+"""Average the timed steps."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ from collections.abc import Collection
 
 from gradsleuth.facts.timing import StepPart, TimedStep, Timing
 
-INTERRUPTION = 10  # Times the median step. So much other work is a checkpoint or an evaluation, and no part of a step.
+# A step whose other work takes this many times the median step is left out: it holds a checkpoint or an evaluation.
+INTERRUPTION = 10
 
 
-def mean(laps: Collection[TimedStep]) -> Timing | None:
-    if not laps:
+def mean(steps: Collection[TimedStep]) -> Timing | None:
+    if not steps:
         return None
-    longest = INTERRUPTION * statistics.median(sum(lap.seconds.values()) for lap in laps)
-    usual = [lap for lap in laps if lap.seconds[StepPart.OTHER] <= longest]
-    parts = {part.value: statistics.fmean(lap.seconds[part] for lap in usual) for part in usual[0].seconds}
+    longest = INTERRUPTION * statistics.median(sum(step.seconds.values()) for step in steps)
+    usual = [step for step in steps if step.seconds[StepPart.OTHER] <= longest]
+    parts = {part.value: statistics.fmean(step.seconds[part] for step in usual) for part in usual[0].seconds}
     return Timing(len(usual), usual[-1].clock, sum(parts.values()), parts)

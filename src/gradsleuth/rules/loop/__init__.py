@@ -1,1 +1,1 @@
-"""Faults in the order and rhythm of the training loop's calls."""
+"""Faults in the order and frequency of the training loop's calls."""

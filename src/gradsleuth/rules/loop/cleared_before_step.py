@@ -1,8 +1,8 @@
 """Gradients are cleared before any step has used them.
 
-A `zero_grad()` between `backward()` and `step()` leaves the step nothing to apply. Inside an accumulation
-loop, it keeps only the last batch. Passes whose gradients are read, or that serve an input or a hook, are
-left alone.
+A `zero_grad()` between `backward()` and `step()` leaves the optimizer nothing to apply. Inside a gradient
+accumulation loop, it keeps only the last batch. A backward pass is not reported if the program reads its gradients,
+or if it computes them for an input or a hook.
 
 Bad:
 
@@ -31,21 +31,21 @@ from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 
-UPDATES = 3  # Dropping a bad batch now and then does not empty this many steps in a row.
-ROUNDS = 2  # One step after many lost passes may be the first of a run that began with a timing loop.
-WASTED_SHARE = 0.45  # Accumulating two passes, the fewest, loses half of them.
+UPDATES = 3  # Dropping a bad batch now and then does not leave this many updates in a row without gradients.
+OWN_LINE_UPDATES = 2  # Enough if they apply the same line's gradients. Just one may only follow a timing loop.
+WASTED_SHARE = 0.45  # Fraction of a line's backward passes. Accumulating just two passes already loses half.
 FIX = "call zero_grad() only after step(), or before the first backward() that the step is to use"
 
 
 @dataclass
-class _Line:
-    settled: int = 0
+class _BackwardLine:
+    resolved: int = 0
     wasted: int = 0
-    rounds: int = 0
-    """Optimizer steps that came after a wasted pass."""
-    latest: BackwardResolved | None = None
-    judged: tuple[BackwardPass, GradientsApplied, list[Parameter]] | None = None
-    """The latest wasted pass that a step followed, that step, and the parameters that they share."""
+    updates: int = 0
+    """How many optimizer steps came after a wasted backward pass."""
+    latest_wasted: BackwardPass | None = None
+    example: tuple[BackwardPass, GradientsApplied, list[Parameter]] | None = None
+    """The latest wasted pass that an update followed, that update, and the parameters that they share."""
     cleared_at: Site | None = None
 
 
@@ -56,85 +56,86 @@ class ClearedBeforeStep(Rule):
     needs_updates = UPDATES
 
     def start(self) -> None:
-        self._empty: BoundedDict[Optimizer, int] = BoundedDict(int)
-        self._lines: BoundedDict[Site | None, _Line] = BoundedDict(_Line)
+        self._empty_updates: BoundedDict[Optimizer, int] = BoundedDict(int)
+        self._lines: BoundedDict[Site | None, _BackwardLine] = BoundedDict(_BackwardLine)
 
     @on(BackwardResolved)
-    def settled(self, fact: BackwardResolved) -> None:
+    def on_backward_resolved(self, fact: BackwardResolved) -> None:
         origin, line = fact.origin, self._lines[fact.origin.site]
-        line.settled += 1
-        # A step that followed it and holds nothing that it reached is another fault's symptom.
-        astray = bool(origin.owners) and all(origin.reached.keys().isdisjoint(o.parameters) for o in origin.owners)
-        if not (origin.used or origin.has_other_purpose or astray) and any(p.training for p in origin.reached):
-            line.wasted, line.latest = line.wasted + 1, fact
-        elif line.cleared_at is not None and line.wasted < WASTED_SHARE / 2 * line.settled:
+        line.resolved += 1
+        # If the next optimizer to step holds nothing that this pass reached, that is another rule's fault to report.
+        misdirected = origin.owners and all(origin.reached.keys().isdisjoint(o.parameters) for o in origin.owners)
+        if not (origin.used or origin.has_other_purpose or misdirected) and any(p.training for p in origin.reached):
+            line.wasted, line.latest_wasted = line.wasted + 1, origin
+        elif line.cleared_at is not None and line.wasted < WASTED_SHARE / 2 * line.resolved:
             self.withdraw(line.cleared_at)
 
     @on(GradientsApplied)
-    def spent(self, fact: GradientsApplied) -> None:
+    def on_gradients_applied(self, fact: GradientsApplied) -> None:
         if not self._judge_empty_step(fact):
             for site, line in self._lines.items():
                 self._judge_line(fact, site, line)
 
     def _judge_empty_step(self, fact: GradientsApplied) -> bool:
+        """Return whether this update found no gradients because they were zeroed. Report it if that keeps happening."""
         update = fact.update
-        lost = {p: content for p, content in fact.contents.items() if content.lost is not None}
-        shares = [content.lost for content in lost.values() if content.lost is not None]
-        meant_for_it = any(update.optimizer in share.origin.owners for share in shares)
-        if not meant_for_it or not all(content.empty for content in fact.contents.values()):
-            self._empty[update.optimizer] = 0
+        lost = {p: gradient for p, gradient in fact.contents.items() if gradient.lost is not None}
+        contributions = [gradient.lost for gradient in lost.values() if gradient.lost is not None]
+        meant_for_optimizer = any(update.optimizer in each.origin.owners for each in contributions)
+        if not meant_for_optimizer or not all(gradient.empty for gradient in fact.contents.values()):
+            self._empty_updates[update.optimizer] = 0
             return False
-        self._empty[update.optimizer] += 1
-        if self._empty[update.optimizer] == UPDATES and not any(update.before.moved.values()):
-            backward_at = shares[0].origin.site
+        self._empty_updates[update.optimizer] += 1
+        if self._empty_updates[update.optimizer] == UPDATES and not any(update.before.moved.values()):
+            backward_at = contributions[0].origin.site
             norm = wording.total(self.run.histories[p].norm for p in lost)
             self.report(
                 Severity.ERROR,
                 f"the gradients of {wording.names(lost)} are cleared between backward() and step()",
                 at=next(iter(lost.values())).lost_at or update.site,
                 fix=FIX,
-                related=[(backward_at, "they are computed here"), (update.site, "this finds none")],
+                related=[(backward_at, "the gradients are computed here"), (update.site, "this step finds none")],
                 parameters=lost,
-                details=[f"gradient norm {wording.figure(norm)} after backward, and 0 at {UPDATES} steps running"],
+                details=[f"gradient norm {wording.figure(norm)} after backward(), and 0 at {UPDATES} steps in a row"],
                 evidence={"empty_updates": UPDATES, "gradient_norm": norm},
             )
         return True
 
-    def _judge_line(self, fact: GradientsApplied, site: Site | None, line: _Line) -> None:
-        if line.latest is None:
+    def _judge_line(self, fact: GradientsApplied, site: Site | None, line: _BackwardLine) -> None:
+        if line.latest_wasted is None:
             return
-        origin, update = line.latest.origin, fact.update
+        origin, update = line.latest_wasted, fact.update
         held = [p for p in update.changes if p in origin.reached]
         if not held:
             return
-        line.latest, line.rounds = None, line.rounds + 1
-        line.judged = (origin, fact, held)
-        if line.rounds >= (ROUNDS if _feeds(site, fact) else UPDATES):
+        line.latest_wasted, line.updates = None, line.updates + 1
+        line.example = (origin, fact, held)
+        if line.updates >= (OWN_LINE_UPDATES if _applies_pass_from(site, fact) else UPDATES):
             self._report_line(site, line)
 
     @on(End)
-    def ended(self, fact: End) -> None:
+    def on_end(self, fact: End) -> None:
         for site, line in self._lines.items() if fact.ending is Ending.COMPLETED else ():
-            if line.judged is not None and line.judged[1].update.optimizer.updates == 1 and line.wasted > UPDATES:
+            if line.example is not None and line.example[1].update.optimizer.updates == 1 and line.wasted > UPDATES:
                 self._report_line(site, line)  # The only step came after the loop.
 
-    def _report_line(self, site: Site | None, line: _Line) -> None:
-        if line.judged is None or line.wasted < WASTED_SHARE * line.settled or line.cleared_at is not None:
+    def _report_line(self, site: Site | None, line: _BackwardLine) -> None:
+        if line.example is None or line.wasted < WASTED_SHARE * line.resolved or line.cleared_at is not None:
             return
-        origin, fact, held = line.judged
+        origin, fact, held = line.example
         update = fact.update
         line.cleared_at = origin.cleared_at or site
         self.report(
-            Severity.ERROR if _feeds(site, fact) else Severity.WARNING,
-            f"the gradients of {line.wasted} of {line.settled} backward passes were cleared before any step",
+            Severity.ERROR if _applies_pass_from(site, fact) else Severity.WARNING,
+            f"the gradients of {line.wasted} of {line.resolved} backward passes were cleared before any step",
             at=line.cleared_at,
             fix=FIX,
-            related=[(site, "they are computed here"), (update.site, "this sees only what came after")],
+            related=[(site, "the gradients are computed here"), (update.site, "this step sees only later gradients")],
             parameters=held,
-            details=["nothing read them or applied them in between"],
-            evidence={"wasted_passes": line.wasted, "passes": line.settled},
+            details=["nothing read or applied these gradients before they were cleared"],
+            evidence={"wasted_passes": line.wasted, "passes": line.resolved},
         )
 
 
-def _feeds(site: Site | None, fact: GradientsApplied) -> bool:
-    return any(share.origin.site == site for content in fact.contents.values() for share in content.fresh)
+def _applies_pass_from(site: Site | None, fact: GradientsApplied) -> bool:
+    return any(each.origin.site == site for gradient in fact.contents.values() for each in gradient.fresh)

@@ -1,6 +1,6 @@
 """Gradients are clipped to a limit of zero or less.
 
-Some frameworks take 0 or -1 for "do not clip". PyTorch does not: a limit of zero wipes the gradients, and a
+Some frameworks take 0 or -1 for "do not clip". PyTorch does not: a limit of zero zeroes the gradients, and a
 negative one reverses them.
 
 Bad:
@@ -30,7 +30,7 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 from gradsleuth.rules.framework_locations import FrameworkSetting
 
-CALLS = 3  # A limit that adapts to the gradients seen so far may start at zero.
+CALLS = 3  # Calls in a row. A limit that adapts to the gradients seen so far may start at zero.
 
 
 class ClipLimit(Rule):
@@ -44,16 +44,16 @@ class ClipLimit(Rule):
         self._calls: BoundedDict[Site | None, int] = BoundedDict(int)
 
     @on(MeasuredClip)
-    def clipped(self, fact: MeasuredClip) -> None:
+    def on_measured_clip(self, fact: MeasuredClip) -> None:
         norm = wording.total(gradient.norm for gradient in fact.before.gradients.values())
         self._calls[fact.site] = self._calls[fact.site] + 1 if fact.limit <= 0 < norm else 0
         if self._calls[fact.site] == CALLS:
             self.report(
                 Severity.ERROR,
-                f"clipping to {fact.limit:g} {'reverses' if fact.limit else 'wipes'} the gradients",
+                f"clipping to {fact.limit:g} {'reverses' if fact.limit else 'zeroes'} the gradients",
                 at=fact.site,
                 fix="skip the call unless the limit is positive",
                 parameters=fact.before.gradients,
-                details=[f"gradient norm {wording.figure(norm)} before it, on the last of {CALLS} such calls"],
+                details=[f"gradient norm {wording.figure(norm)} before clipping, on the last of {CALLS} calls"],
                 evidence={"limit": fact.limit, "gradient_norm": norm},
             )

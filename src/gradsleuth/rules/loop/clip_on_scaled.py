@@ -1,7 +1,7 @@
-"""Gradients are clipped while they still carry a GradScaler's factor.
+"""Gradients are clipped while they are still multiplied by a GradScaler's scale.
 
-The limit is then in effect divided by that factor, 65,536 at first, and the step is left with almost
-nothing. A limit that has been multiplied by the factor is left alone.
+In effect, the clipping limit is then divided by the scale, which starts at 65,536, and the optimizer gets almost
+no gradient. A limit that has been multiplied by the scale is not reported.
 
 Bad:
 
@@ -36,7 +36,7 @@ from gradsleuth.facts.measurements import MeasuredClip
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import Rule
 
-SMALLEST_MEANT_LIMIT = 0.01  # In true units. Limits in use run from 0.1 to 100.
+MIN_INTENDED_LIMIT = 0.01  # A limit for unscaled gradients. The limits in common use run from 0.1 to 100.
 
 
 class ClipOnScaled(Rule):
@@ -46,23 +46,23 @@ class ClipOnScaled(Rule):
     needs_steps = 1
 
     @on(MeasuredClip)
-    def clipped(self, fact: MeasuredClip) -> None:
+    def on_measured_clip(self, fact: MeasuredClip) -> None:
         held = [parameter for parameter in fact.before.gradients if parameter.optimizers]
-        shares = self.run.ledger.shares(held)
-        if not shares or any(share.unscaled or share.edited for share in shares) or self.has_reported(fact.site):
+        contributions = self.run.ledger.shares(held)
+        if not contributions or any(c.unscaled or c.edited for c in contributions) or self.has_reported(fact.site):
             return
-        scale = min(share.origin.scale or 1.0 for share in shares)
+        scale = min(each.origin.scale or 1.0 for each in contributions)
         norm = wording.total(gradient.norm for gradient in fact.before.gradients.values())
-        if scale <= 1 or fact.limit / scale >= SMALLEST_MEANT_LIMIT or not fact.limit < norm < math.inf:
+        if scale <= 1 or fact.limit / scale >= MIN_INTENDED_LIMIT or not fact.limit < norm < math.inf:
             return
         if fact.limit > 1 and math.isclose(float(f"{fact.limit / scale:.2g}") * scale, fact.limit):
-            return  # A round limit, multiplied by the factor.
+            return  # The limit is a round number that was multiplied by the scale.
         self.report(
             Severity.ERROR,
             f"gradients are clipped while still scaled by {scale:g}",
             at=fact.site,
             fix="call scaler.unscale_(optimizer) before clipping",
-            related=[(shares[-1].origin.site, "the scaled loss is backpropagated here")],
+            related=[(contributions[-1].origin.site, "the scaled loss is backpropagated here")],
             parameters=held,
             details=[
                 f"the true gradient norm is {wording.figure(norm / scale)}; the limit of "

@@ -1,8 +1,8 @@
 """Gradient clipping never touches a gradient that is then applied.
 
 Clipping works only between `backward()` and `step()`, and only on the tensors that it is given. A generator
-such as `model.parameters()` is empty the second time that it is used, and `clamp()` returns a copy where
-`clamp_()` is meant.
+such as `model.parameters()` is empty the second time that it is used, and `clamp()` returns a copy, whereas
+`clamp_()` works in place.
 
 Bad:
 
@@ -36,20 +36,20 @@ from gradsleuth.facts.tape import Phase, Tape
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 
-CALLS = 3  # A step without gradients now and then does not come this many times running.
-TAPES = 2  # On which a clamp's result must go unread.
+CALLS = 3  # An occasional step without gradients does not happen this many times in a row.
+TAPES = 2  # A clamp's result must go unread on this many tapes.
 _CLAMPS = ("clamp", "clamp_min", "clamp_max")
 
 
 @dataclass
-class _Line:
-    idle: int = 0
+class _ClipLine:
+    ineffective: int = 0
     effective: int = 0
     pending: list[tuple[Contribution, int]] | None = None
-    """What the latest call clipped, with how often each had been used by then."""
+    """The contributions that the latest call clipped, each with how often it had been used by then."""
     scope: list[Parameter] = field(default_factory=list)
     unclipped: GradientsApplied | None = None
-    """A step since then that applied gradients which nothing had clipped."""
+    """An update since the latest call that applied gradients which nothing had clipped."""
 
 
 class ClipWithoutEffect(Rule):
@@ -59,11 +59,11 @@ class ClipWithoutEffect(Rule):
     needs_updates = CALLS + 1
 
     def start(self) -> None:
-        self._lines: BoundedDict[Site | None, _Line] = BoundedDict(_Line)
-        self._drops: BoundedDict[Site | None, int] = BoundedDict(int)
+        self._lines: BoundedDict[Site | None, _ClipLine] = BoundedDict(_ClipLine)
+        self._dropped_clamps: BoundedDict[Site | None, int] = BoundedDict(int)
 
     @on(Tape)
-    def taped(self, tape: Tape) -> None:
+    def on_tape(self, tape: Tape) -> None:
         clamps = [o for o in tape.operators if o.name in _CLAMPS and o.phase is Phase.FORWARD and o.outputs]
         if not clamps:
             return
@@ -78,66 +78,66 @@ class ClipWithoutEffect(Rule):
             and clamp.inputs[0].storage in stepped
         ]
         for site in {clamp.site for clamp in dropped if not source.assigned(clamp.site)}:
-            self._drops[site] += 1
-            if self._drops[site] == TAPES:
+            self._dropped_clamps[site] += 1
+            if self._dropped_clamps[site] == TAPES:
                 self.report(
                     Severity.ERROR,
                     "the result of this clamp is thrown away, so nothing is clipped",
                     at=site,
                     fix="use the in-place clamp_(), or nn.utils.clip_grad_value_() for gradients",
-                    details=["the copy is freed unread, and the optimizer works on the original"],
+                    details=["the clamped copy is freed without being read, and the optimizer uses the original"],
                     evidence={"tensors": sum(clamp.site == site for clamp in dropped)},
                 )
 
     @on(SamplingGap)
-    def gap(self, _: SamplingGap) -> None:
+    def on_sampling_gap(self, _: SamplingGap) -> None:
         for line in self._lines.values():
             line.pending = line.unclipped = None
 
     @on(GradientsApplied)
-    def spent(self, fact: GradientsApplied) -> None:
-        fresh = [share for content in fact.contents.values() for share in content.fresh]
-        if fresh and not any(share.clipped for share in fresh):
+    def on_gradients_applied(self, fact: GradientsApplied) -> None:
+        fresh = [each for gradient in fact.contents.values() for each in gradient.fresh]
+        if fresh and not any(each.clipped for each in fresh):
             for line in self._lines.values():
                 if line.unclipped is None or not fact.contents.keys().isdisjoint(line.scope):
                     line.unclipped = fact
 
     @on(MeasuredClip)
-    def clipped(self, fact: MeasuredClip) -> None:
+    def on_measured_clip(self, fact: MeasuredClip) -> None:
         if fact.limit >= MEASURING_LIMIT:
             return
         line, ledger = self._lines[fact.site], self.run.ledger
-        unknown = any(ledger.account(parameter).foreign for parameter in fact.before.gradients)
-        if unknown or any(share.uses > uses for share, uses in line.pending or ()):
-            line.effective, line.idle = line.effective + 1, 0
-            if line.effective > 1:  # A generator lasts for one call.
+        unknown = any(ledger.account(parameter).untracked for parameter in fact.before.gradients)
+        if unknown or any(contribution.uses > uses for contribution, uses in line.pending or ()):
+            line.effective, line.ineffective = line.effective + 1, 0
+            if line.effective > 1:  # One effective call proves nothing, since a generator lasts for one call.
                 self.withdraw(fact.site)
         elif line.pending is not None and line.unclipped is not None:
-            line.idle += 1
-            if line.idle == CALLS and line.effective <= 1:
+            line.ineffective += 1
+            if line.ineffective == CALLS and line.effective <= 1:
                 self._report(fact, line.unclipped)
-        unapplied = (share for share in ledger.shares(fact.before.gradients) if not share.applied_by)
-        line.pending = [(share, share.uses) for share in unapplied]
+        unapplied = (each for each in ledger.shares(fact.before.gradients) if not each.applied_by)
+        line.pending = [(each, each.uses) for each in unapplied]
         line.scope, line.unclipped = fact.before.scope, None
 
-    def _report(self, clip: MeasuredClip, spent: GradientsApplied) -> None:
-        update, scope = spent.update, clip.before.scope
-        shares = self.run.ledger.shares(scope)
+    def _report(self, clip: MeasuredClip, applied: GradientsApplied) -> None:
+        update, scope = applied.update, clip.before.scope
+        contributions = self.run.ledger.shares(scope)
         fix = "clip after backward() and before step()"
         if not scope:
             message = "clipping is given no tensors"
-            fix = "pass model.parameters() anew, or keep them in a list: a generator is empty after one use"
-        elif spent.contents.keys().isdisjoint(scope):
-            if not shares and any(parameter.optimizers for parameter in scope):
-                return  # A part of the model that is resting.
+            fix = "call model.parameters() each time, or keep it as a list: a generator is empty after one use"
+        elif applied.contents.keys().isdisjoint(scope):
+            if not contributions and any(parameter.optimizers for parameter in scope):
+                return  # This part of the model is not being trained at the moment.
             message = f"clipping is given {wording.names(scope)}, which the step that follows does not update"
             fix = "pass the parameters of the optimizer that steps next"
         elif not any(self.run.histories[parameter].nonzero for parameter in scope):
             return
-        elif shares:
+        elif contributions:
             message = "clipping sees only gradients that a step has already applied"
         else:
-            message = f"clipping runs while none of its {len(scope)} parameters has a gradient"
+            message = f"clipping runs while none of its {len(scope)} parameter tensors has a gradient"
         norm = wording.total(gradient.norm for gradient in update.before.gradients.values())
         self.report(
             Severity.ERROR,
@@ -145,8 +145,8 @@ class ClipWithoutEffect(Rule):
             at=clip.site,
             fix=fix,
             related=[
-                (spent.passes[-1].site if spent.passes else None, "the gradients are computed here"),
-                (update.site, "and applied here, unclipped"),
+                (applied.passes[-1].site if applied.passes else None, "the gradients are computed here"),
+                (update.site, "the gradients are applied here, unclipped"),
             ],
             parameters=update.changes,
             details=[f"the limit is {wording.figure(clip.limit)}; the step applied a norm of {wording.figure(norm)}"],

@@ -1,8 +1,8 @@
 """One loss's gradients end up in another optimizer's step.
 
-A generator's loss also writes gradients to the discriminator, and an actor's to the critic. Unless they
-are cleared before that network's own backward pass, its step also serves its opponent. Where the two
-losses merely share a trunk, this is a note.
+A generator's loss also writes gradients to the discriminator, and an actor's loss to the critic. Unless those
+gradients are zeroed before that network's own backward pass, its optimizer also trains it to help its opponent.
+If the two losses merely share a trunk, the finding is a note.
 
 Bad:
 
@@ -39,7 +39,7 @@ from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 
-UPDATES = 3  # Once may be the seam between two phases of training.
+UPDATES = 3  # A single leak may only be the change from one phase of training to the next.
 
 
 class GradientLeak(Rule):
@@ -51,56 +51,53 @@ class GradientLeak(Rule):
         self._cleared_at: BoundedDict[Parameter, Site | None] = BoundedDict(lambda: None)
 
     @on(MeasuredZeroGrad)
-    def cleared(self, fact: MeasuredZeroGrad) -> None:
+    def on_measured_zero_grad(self, fact: MeasuredZeroGrad) -> None:
         for parameter in fact.after.scope[:1]:
             self._cleared_at[parameter] = fact.site
 
     @on(GradientsApplied)
-    def spent(self, fact: GradientsApplied) -> None:
+    def on_gradients_applied(self, fact: GradientsApplied) -> None:
         optimizer = fact.update.optimizer
-        origins: dict[BackwardPass, list[Parameter]] = {}
-        for parameter, content in fact.contents.items():
-            for share in content.fresh:
-                if not share.edited:
-                    origins.setdefault(share.origin, []).append(parameter)
-        own = [origin for origin in origins if optimizer in origin.owners]
+        reached_by: dict[BackwardPass, list[Parameter]] = {}
+        for parameter, gradient in fact.contents.items():
+            for contribution in gradient.fresh:
+                if not contribution.edited:
+                    reached_by.setdefault(contribution.origin, []).append(parameter)
+        own = [origin for origin in reached_by if optimizer in origin.owners]
         own_losses = {origin.loss_identity for origin in own}
-        strays = {o.site: o for o in origins if o.owners and o.applied and o.loss_identity not in own_losses}
-        for site, stray in strays.items() if own else ():
-            others = [p for p in stray.owners[0].parameters if p in stray.reached and p not in fact.contents]
+        leaked_passes = {o.site: o for o in reached_by if o.owners and o.applied and o.loss_identity not in own_losses}
+        for site, leaked in leaked_passes.items() if own else ():
+            others = [p for p in leaked.owners[0].parameters if p in leaked.reached and p not in fact.contents]
             if not others:
                 continue
             self._leaks[optimizer, site] += 1
             if self._leaks[optimizer, site] == UPDATES:
-                self._report(fact, own[-1], stray, origins[stray], others)
+                self._report(fact, own[-1], leaked, reached_by[leaked], others)
 
     def _report(
         self,
         fact: GradientsApplied,
         own: BackwardPass,
-        stray: BackwardPass,
-        polluted: list[Parameter],
+        leaked: BackwardPass,
+        affected: list[Parameter],
         others: list[Parameter],
     ) -> None:
         update = fact.update
-        # A judge comes after what it judges. A loss that passes through the judge opposes the judge's own.
-        uses = [stray.reached[p].last for p in polluted if p in stray.reached]
-        is_judge = min(uses, default=-1) > min(stray.reached[p].first for p in others)
-        is_judged = any(p in own.reached for p in others)
+        # A critic runs after the network that it scores. A loss that passes through a critic opposes the critic's own.
+        uses = [leaked.reached[p].last for p in affected if p in leaked.reached]
+        is_critic = min(uses, default=-1) > min(leaked.reached[p].first for p in others)
+        has_critic = any(p in own.reached for p in others)
         self.report(
-            Severity.WARNING if is_judge or is_judged else Severity.NOTE,
-            f"this step also applies, to {wording.names(polluted)}, the gradients of another optimizer's loss",
+            Severity.WARNING if is_critic or has_critic else Severity.NOTE,
+            f"this step also applies, to {wording.names(affected)}, the gradients of another optimizer's loss",
             at=update.site,
-            fix=f"call this optimizer's zero_grad() just before its own backward() on {wording.line(own.site)}",
+            fix=f"call this optimizer's zero_grad() just before the backward() on {wording.line(own.site)}",
             related=[
-                (stray.site, f"they come from here, and are meant for {wording.names(others)}"),
-                (
-                    self._cleared_at.get(update.optimizer.parameters[0]),
-                    "this clears too early to remove them",
-                ),
-                (own.site, "its own loss is added on top"),
+                (leaked.site, f"the gradients come from here, and are meant for {wording.names(others)}"),
+                (self._cleared_at.get(update.optimizer.parameters[0]), "this zero_grad() runs too early for them"),
+                (own.site, "this adds the gradients of the optimizer's own loss"),
             ],
-            parameters=polluted,
-            details=[f"seen on {UPDATES} steps; {len(polluted)} of its {len(fact.contents)} parameters are affected"],
-            evidence={"updates": UPDATES, "polluted_parameters": len(polluted)},
+            parameters=affected,
+            details=[f"on {UPDATES} steps, this affected {len(affected)} of {len(fact.contents)} parameter tensors"],
+            evidence={"updates": UPDATES, "polluted_parameters": len(affected)},
         )

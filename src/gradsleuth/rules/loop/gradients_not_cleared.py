@@ -1,7 +1,7 @@
 """Gradients that a step has applied are still there at the next step.
 
-`backward()` adds to `.grad`. Unless it is cleared after each step, every update also repeats all earlier
-ones. Accumulating several passes into one step is left alone, and so is decaying the gradient by hand.
+`backward()` adds to `.grad`. Unless the gradients are zeroed after each step, every update also repeats all earlier
+updates. Accumulating several backward passes into one step is not reported, and neither is decaying `.grad` by hand.
 
 Bad:
 
@@ -31,9 +31,9 @@ from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 
-UPDATES = 3  # One leftover, as at the turn of an epoch, does no lasting harm.
-SHARE = 0.4  # Of the steps. Clearing once for every two steps leaves half of them stale.
-STREAK = 8  # In a row. After many healthy steps, the share would take too long to rise.
+UPDATES = 3  # One leftover gradient, as at the turn of an epoch, does no lasting harm.
+STALE_SHARE = 0.4  # Fraction of the updates. Zeroing once for every two updates leaves half of them stale.
+STALE_STREAK = 8  # Stale updates in a row. After many healthy ones, the fraction would take too long to rise.
 
 
 @dataclass
@@ -60,27 +60,27 @@ class GradientsNotCleared(Rule):
         self._counts: BoundedDict[tuple[Optimizer, Site | None], _Count] = BoundedDict(_Count)
         self._cleared_at: Site | None = None
         self._norms: dict[Parameter, float | None] = {}
-        self._by_hand = 0
+        self._stale_manual_updates = 0
 
     def why_not_checked(self) -> str | None:
-        by_hand = not self.run.updates and self.run.measured_steps > UPDATES
-        return None if by_hand else super().why_not_checked()
+        manual = not self.run.updates and self.run.measured_steps > UPDATES
+        return None if manual else super().why_not_checked()
 
     @on(ZeroGrad)
-    def cleared(self, fact: ZeroGrad) -> None:
+    def on_zero_grad(self, fact: ZeroGrad) -> None:
         self._cleared_at = fact.site
 
     @on(MeasuredBackward)
-    def passed(self, fact: MeasuredBackward) -> None:
-        """Without an optimizer, a step shows as weights that have moved since the last pass."""
+    def on_measured_backward(self, fact: MeasuredBackward) -> None:
+        """Check a loop with no optimizer, where an update shows as weights that moved since the last backward pass."""
         if self.run.updates:
             return
         before = fact.before
         kept = [p for p, g in before.gradients.items() if g.norm and g.norm == self._norms.get(p) and p in fact.written]
         stale = [p for p in kept if before.moved.get(p) and (p in before.read or not p.declared)]
         self._norms = {parameter: gradient.norm for parameter, gradient in fact.after.gradients.items()}
-        self._by_hand = self._by_hand + 1 if stale else 0
-        if self._by_hand == UPDATES:
+        self._stale_manual_updates = self._stale_manual_updates + 1 if stale else 0
+        if self._stale_manual_updates == UPDATES:
             norm = wording.total(before.gradients[parameter].norm for parameter in stale)
             self.report(
                 Severity.ERROR,
@@ -88,14 +88,12 @@ class GradientsNotCleared(Rule):
                 at=fact.site,
                 fix="set .grad to None, or call .grad.zero_(), after each update",
                 parameters=stale,
-                details=[
-                    f"the weights have moved, and this pass adds to an old gradient of norm {wording.figure(norm)}"
-                ],
+                details=[f"the weights moved, and backward() adds to an old gradient of norm {wording.figure(norm)}"],
                 evidence={"stale_updates": UPDATES, "old_norm": norm},
             )
 
     @on(GradientsApplied)
-    def spent(self, fact: GradientsApplied) -> None:
+    def on_gradients_applied(self, fact: GradientsApplied) -> None:
         update = fact.update
         count = self._counts[update.optimizer, update.site]
         stale = {p: c for p, c in fact.contents.items() if c.fresh and any(not s.edited for s in c.stale)}
@@ -106,20 +104,20 @@ class GradientsNotCleared(Rule):
         count.streak = count.streak + 1 if stale else 0
         if not stale or self.has_reported(update.site):
             return
-        if count.stale < max(UPDATES, SHARE * count.updates) and count.streak < STREAK:
+        if count.stale < max(UPDATES, STALE_SHARE * count.updates) and count.streak < STALE_STREAK:
             if count.streak > 1:
                 self.send(MeasureMore())
             return
-        content = next(iter(stale.values()))
-        oldest, norm = content.stale[0].origin, wording.total(norms)
+        applied = next(iter(stale.values()))
+        oldest, norm = applied.stale[0].origin, wording.total(norms)
         self.report(
             Severity.ERROR,
             f"the gradients of {wording.names(stale)} are not cleared between steps",
             at=update.site,
             fix="call zero_grad() on this optimizer once for every step()",
             related=[
-                (content.fresh[-1].origin.site, "this adds to what is already there"),
-                (self._cleared_at, "this misses them, or runs too seldom"),
+                (applied.fresh[-1].origin.site, "this backward pass adds to the old gradients"),
+                (self._cleared_at, "this zero_grad() misses these parameters, or runs too seldom"),
             ],
             parameters=stale,
             details=[

@@ -1,8 +1,7 @@
-"""A GradScaler's factor is applied and removed an unequal number of times, or it skips every step.
+"""A GradScaler's scale is not applied and removed exactly once, or the scaler skips every step.
 
-Each loss must go through `scaler.scale()`, and each optimizer through `scaler.step()`, which removes the
-factor and skips the step after an overflow. A scaler that is built anew on each step never finds a factor
-that fits.
+Each loss must go through `scaler.scale()`, and each optimizer through `scaler.step()`, which unscales the gradients
+and skips the step after an overflow. A scaler that is built again on each step never finds a scale that fits.
 
 Bad:
 
@@ -36,12 +35,12 @@ from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 
-SKIPS = 30  # Each skip halves the factor. From 65,536, this many take it far below 1.
+SKIPS = 30  # Each skipped step halves the scale. From 65,536, this many take it far below 1.
 
 
 @dataclass
 class _Skips:
-    running: int = 0
+    streak: int = 0
     scalers: int = 0
 
 
@@ -61,21 +60,21 @@ class ScalerMisuse(Rule):
         self._caches_gradients = False
 
     @on(MeasuredBackward)
-    def passed(self, fact: MeasuredBackward) -> None:
-        """A scaled gradient that is kept on a plain tensor may carry the factor into a later loss."""
+    def on_measured_backward(self, fact: MeasuredBackward) -> None:
+        """Note whether a scaled gradient is kept on a plain tensor, from where it may carry the scale into a loss."""
         if (fact.scale or 1) > 1:
             self._caches_gradients = fact.differentiated or not any(p.optimizers for p in fact.written)
 
     @on(GradientsApplied)
-    def spent(self, fact: GradientsApplied) -> None:
+    def on_gradients_applied(self, fact: GradientsApplied) -> None:
         update = fact.update
         if update.through_scaler or self.has_reported(update.site):
             return
-        shares = [s for c in fact.contents.values() for s in c.fresh if (s.origin.scale or 1) > 1]
+        contributions = [c for g in fact.contents.values() for c in g.fresh if (c.origin.scale or 1) > 1]
         norm = wording.total(gradient.norm for gradient in update.before.gradients.values())
-        if shares and not any(share.unscaled or share.edited for share in shares):
-            message = f"this step applies gradients that are still scaled by {shares[0].origin.scale:g}"
-        elif shares and not math.isfinite(norm):
+        if contributions and not any(each.unscaled or each.edited for each in contributions):
+            message = f"this step applies gradients that are still scaled by {contributions[0].origin.scale:g}"
+        elif contributions and not math.isfinite(norm):
             message = "this step applies overflowed gradients, which scaler.step() would have skipped"
         else:
             return
@@ -84,26 +83,26 @@ class ScalerMisuse(Rule):
             message,
             at=update.site,
             fix="call scaler.step(optimizer) in place of optimizer.step(), then scaler.update()",
-            related=[(shares[0].origin.site, "the scaled loss is backpropagated here")],
+            related=[(contributions[0].origin.site, "the scaled loss is backpropagated here")],
             parameters=update.changes,
             details=[f"gradient norm {wording.figure(norm)} at the step"],
-            evidence={"scale": shares[0].origin.scale, "gradient_norm": norm},
+            evidence={"scale": contributions[0].origin.scale, "gradient_norm": norm},
         )
 
     @on(Unscale)
-    def unscaled(self, fact: Unscale) -> None:
-        shares = self.run.ledger.shares(fact.before.gradients) if fact.scale > 1 else []
-        for share in shares:
-            if share.edited or share.uses:
+    def on_unscale(self, fact: Unscale) -> None:
+        contributions = self.run.ledger.shares(fact.before.gradients) if fact.scale > 1 else []
+        for contribution in contributions:
+            if contribution.edited or contribution.uses:
                 continue
-            if share.origin.scale == 1 and not self._caches_gradients:
-                at, other = share.origin.site, (fact.site, "its gradients are divided here")
+            if contribution.origin.scale == 1 and not self._caches_gradients:
+                at, other = contribution.origin.site, (fact.site, "its gradients are divided here")
                 message = f"this loss is not scaled, yet its gradients are divided by {fact.scale:g}"
                 fix = "backpropagate scaler.scale(loss), as for every loss that this optimizer applies"
-            elif share.unscaled > 1:
-                at, other = fact.site, (share.origin.site, "they are accumulated here")
+            elif contribution.unscaled > 1:
+                at, other = fact.site, (contribution.origin.site, "the gradients are accumulated here")
                 message = f"accumulated gradients are divided by {fact.scale:g} more than once"
-                fix = "call unscale_() and update() only on the passes that end in a step"
+                fix = "call unscale_() and update() only on the iterations that end in an optimizer step"
             else:
                 continue
             norm = wording.total(gradient.norm for gradient in fact.after.gradients.values())
@@ -121,28 +120,28 @@ class ScalerMisuse(Rule):
             return
 
     @on(ScalerStep)
-    def stepped(self, fact: ScalerStep) -> None:
+    def on_scaler_step(self, fact: ScalerStep) -> None:
         skips = self._skips[fact.site]
         if not fact.skipped:
-            if skips.running >= SKIPS:
+            if skips.streak >= SKIPS:
                 self.withdraw(fact.site)
-            skips.running = skips.scalers = 0
+            skips.streak = skips.scalers = 0
             return
-        skips.running += 1
+        skips.streak += 1
         skips.scalers += fact.first_use
         rebuilt = skips.scalers > 1
-        if skips.running != SKIPS or not (rebuilt or (fact.scale or 0) < 1):
-            skips.running -= skips.running == SKIPS  # Still coming down from a very high factor.
+        if skips.streak != SKIPS or not (rebuilt or (fact.scale or 0) < 1):
+            skips.streak -= skips.streak == SKIPS  # The scale may still be falling from a very high start.
             return
         self.report(
             Severity.ERROR,
-            f"the scaler has skipped {SKIPS} steps running, because the gradients are not finite",
+            f"the scaler has skipped {SKIPS} steps in a row, because the gradients are not finite",
             at=fact.site,
             fix="build one GradScaler before the loop, and keep it"
             if rebuilt
-            else "no factor helps, so find the NaN or overflow in the forward pass, or use bfloat16",
-            related=[(fact.scaler_built_at, "it starts afresh here" if rebuilt else "it is built here")],
+            else "no scale helps, so find the NaN or overflow in the forward pass, or use bfloat16",
+            related=[(fact.scaler_built_at, f"the scaler is built {'again ' if rebuilt else ''}here")],
             parameters=fact.optimizer.parameters,
-            details=[f"its factor is {wording.figure(fact.scale)}"],
+            details=[f"the scale is {wording.figure(fact.scale)}"],
             evidence={"skipped": SKIPS, "scale": fact.scale, "scalers": max(skips.scalers, 1)},
         )

@@ -1,8 +1,8 @@
-"""A scheduler follows its metric the wrong way, or takes a metric for an epoch number.
+"""A scheduler follows its metric the wrong way, or reads a metric as an epoch number.
 
-`ReduceLROnPlateau` takes lower for better unless it has `mode="max"`, so it reads a rising accuracy as a
-plateau and cuts the rate while the model improves. Every other scheduler reads the argument of `step()` as
-the epoch. A validation loss that rises through overfitting is left alone.
+`ReduceLROnPlateau` assumes that lower is better unless it has `mode="max"`, so it reads a rising accuracy as a plateau
+and cuts the learning rate while the model improves. Every other scheduler reads the argument of `step()` as the
+epoch. A validation loss that rises through overfitting is not reported.
 
 Bad:
 
@@ -38,9 +38,9 @@ from gradsleuth.rules.framework_locations import FrameworkSetting
 _LOWER_IS_BETTER = re.compile(r"loss|err|mse|mae|nll|ppl|perplex|cost|[wc]er\b|fid\b|dist|-", re.IGNORECASE)
 _HIGHER_IS_BETTER = re.compile(r"acc(?!um)|f1|auc|iou|dice|bleu|psnr|reward|recall|precision|r2", re.IGNORECASE)
 
-STEADY = 0.8  # The share of its moves that an unnamed metric must make the same way to count as a trend.
-LOSS_FALL = 0.9  # The training loss must be below this share of its start, to show that the model improved.
-STEPS = 4  # Before an argument that goes up and down is taken for a metric.
+STEADY = 0.8  # A metric whose name says nothing has a trend if this fraction of its changes go the same way.
+LOSS_FALL = 0.9  # The model has improved if the training loss is below this fraction of its first value.
+STEPS = 4  # After this many scheduler steps, an argument that goes up and down is taken to be a metric.
 
 
 @dataclass
@@ -50,7 +50,7 @@ class _Metric:
     rises: int = 0
     falls: int = 0
     fractional: bool = True
-    cuts: int = 0
+    reductions: int = 0
 
 
 class SchedulerMetric(Rule):
@@ -63,7 +63,7 @@ class SchedulerMetric(Rule):
         self._metrics: BoundedDict[Scheduler, _Metric] = BoundedDict(_Metric)
 
     @on(SchedulerStep)
-    def stepped(self, fact: SchedulerStep) -> None:
+    def on_scheduler_step(self, fact: SchedulerStep) -> None:
         if fact.argument is None or self.has_reported(fact.site):
             return
         metric, schedule = self._metrics[fact.scheduler], self.run.schedules[fact.scheduler]
@@ -77,18 +77,18 @@ class SchedulerMetric(Rule):
         if fact.scheduler.mode is None:
             self._judge_epoch(fact, metric, schedule.steps)
         elif schedule.rate < schedule.previous_rate:
-            metric.cuts += 1
+            metric.reductions += 1
             self._judge_direction(fact, metric, metric.first, schedule.peak)
 
     def _judge_epoch(self, fact: SchedulerStep, metric: _Metric, steps: int) -> None:
-        from_torch = fact.scheduler.kind in _COUNTING
+        from_torch = fact.scheduler.kind in _EPOCH_SCHEDULERS
         if from_torch and steps == STEPS and metric.fractional and metric.falls >= 2:
             self.report(
                 Severity.ERROR,
                 f"{fact.scheduler.kind} is passed a metric, and reads it as the epoch number",
                 at=fact.site,
                 fix="call step() with no argument; only ReduceLROnPlateau takes a metric",
-                related=[(fact.scheduler.built_at, "it is built here")],
+                related=[(fact.scheduler.built_at, "the scheduler is built here")],
                 details=[f"its epoch went from {wording.figure(metric.first)} to {wording.figure(metric.last)}"],
                 evidence={"first_argument": metric.first, "last_argument": metric.last},
             )
@@ -104,42 +104,33 @@ class SchedulerMetric(Rule):
         worse = metric.last > first if minimises else metric.last < first
         steady = against >= max(STEADY * (metric.rises + metric.falls), 3)
         improved = span is not None and span[1] < span[0] - (1 - LOSS_FALL) * abs(span[0])
-        # A validation loss can rise steadily too, but it is no count over a total.
-        unnamed = steady and improved and (not minimises or _is_share(first, metric.last))
-        if agrees or not worse or not (disagrees or unnamed):
+        # A validation loss can rise steadily too, but unlike an accuracy it is not a count divided by a total.
+        looks_reversed = steady and improved and (not minimises or _are_simple_fractions(first, metric.last))
+        if agrees or not worse or not (disagrees or looks_reversed):
             return
         rate = max(fact.rates, default=0.0)
         self.report(
             Severity.WARNING,
-            f'ReduceLROnPlateau has mode="{fact.scheduler.mode}", and cuts the rate because a metric '
+            f'ReduceLROnPlateau has mode="{fact.scheduler.mode}", and cuts the learning rate because a metric '
             f"{'rose' if minimises else 'fell'} as the model improved",
             at=fact.site,
             fix=f'pass mode="{"max" if minimises else "min"}" to ReduceLROnPlateau',
-            related=[(fact.scheduler.built_at, "its mode is set here")],
+            related=[(fact.scheduler.built_at, "the mode is set here")],
             details=[
                 f"the metric went from {wording.figure(first)} to {wording.figure(metric.last)}, "
-                f"and the rate from {wording.figure(peak)} to {wording.figure(rate)}"
+                f"and the learning rate from {wording.figure(peak)} to {wording.figure(rate)}"
             ],
-            evidence={"first_metric": first, "last_metric": metric.last, "rate": rate, "cuts": metric.cuts},
+            evidence={"first_metric": first, "last_metric": metric.last, "rate": rate, "cuts": metric.reductions},
         )
 
 
-def _is_share(*numbers: float) -> bool:
-    """Whether each is a count over a small total, as an accuracy is and a loss is not."""
+def _are_simple_fractions(*numbers: float) -> bool:
+    """Return whether each number is a count divided by the same small total, as an accuracy is and a loss is not."""
     return any(all(abs(n * total - round(n * total)) < 1e-4 for n in numbers) for total in range(1, 2001))
 
 
-# A user's own scheduler may well take a metric.
-_COUNTING = frozenset(
+# Only PyTorch's schedulers are known to read their argument as an epoch. A user's own may well take a metric.
+_EPOCH_SCHEDULERS = {
     f"{stem}LR"
-    for stem in (
-        "Step",
-        "MultiStep",
-        "Exponential",
-        "CosineAnnealing",
-        "Lambda",
-        "Linear",
-        "Polynomial",
-        "OneCycle",
-    )
-) | {"CosineAnnealingWarmRestarts"}
+    for stem in ("Step", "MultiStep", "Exponential", "CosineAnnealing", "Lambda", "Linear", "Polynomial", "OneCycle")
+} | {"CosineAnnealingWarmRestarts"}

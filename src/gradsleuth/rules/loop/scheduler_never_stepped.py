@@ -1,8 +1,8 @@
 """A learning-rate scheduler is built and has no effect.
 
-It changes the rate only when its `step()` is called, and it counts from the start again each time that it
-is built. One that is never stepped is reported when the program has run to its end, and is a note
-if the file has a call that the run did not reach.
+A scheduler changes the learning rate only when its `step()` is called, and it counts from the start again each time
+that it is built. A scheduler that is never stepped is reported once the program has run to its end. The finding is a
+note if the file has a call of `step()` that the run did not reach.
 
 Bad:
 
@@ -31,8 +31,8 @@ from gradsleuth.facts.subjects import Optimizer, Site
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 
-UPDATES = 30  # A shorter run is a smoke test, which may end inside its first epoch.
-REBUILDS = 3  # Two may be two phases of training.
+UPDATES = 30  # A run with fewer updates is a smoke test, which may end inside its first epoch.
+REBUILDS = 3  # Building a scheduler twice may only mean two phases of training.
 
 
 @dataclass
@@ -54,11 +54,11 @@ class SchedulerNeverStepped(Rule):
         optimizers = {schedule.optimizer for schedule in self.run.schedules.all()}
         waiting = [o for o in optimizers if o.updates and self.run.schedules.latest_stepped(o) is None]
         if waiting and (self.run.ending is not Ending.COMPLETED or all(o.updates < UPDATES for o in waiting)):
-            return "a scheduler has not been stepped, but the run may have ended before its turn"
+            return "a scheduler has not been stepped, but the run may have ended before its first step was due"
         return None
 
     @on(Update)
-    def updated(self, fact: Update) -> None:
+    def on_update(self, fact: Update) -> None:
         rates = self._rates[fact.optimizer]
         if rates.first is None:
             rates.first, rates.site = fact.rates, fact.site
@@ -66,7 +66,7 @@ class SchedulerNeverStepped(Rule):
             rates.changed = True
 
     @on(End)
-    def ended(self, fact: End) -> None:
+    def on_end(self, fact: End) -> None:
         for optimizer, rates in self._rates.items() if fact.ending is Ending.COMPLETED else ():
             schedules = self.run.schedules.of(optimizer)
             if rates.first and not rates.changed and schedules and schedules[0].updates >= UPDATES:
@@ -82,7 +82,7 @@ class SchedulerNeverStepped(Rule):
             message = f"this {scheduler.kind} is never stepped" + (": its step() was not reached" * unreached)
             fix = "call scheduler.step() after optimizer.step(), or after each epoch if it counts epochs"
         elif len(builds) >= REBUILDS and all(schedule.steps <= 1 and not schedule.start for schedule in schedules):
-            message = f"this {scheduler.kind} was built anew {len(builds)} times, and never got past its first step"
+            message = f"this {scheduler.kind} was built {len(builds)} times, and never got past its first step"
             fix = "build the scheduler once, before the loop"
         else:
             return
@@ -91,7 +91,7 @@ class SchedulerNeverStepped(Rule):
             message,
             at=scheduler.built_at,
             fix=fix,
-            related=[(last.site, "it is stepped here"), (updated_at, "the optimizer steps here")],
-            details=[f"the rate stayed at {wording.figure(rate)} for all {schedules[0].updates} updates"],
+            related=[(last.site, "the scheduler is stepped here"), (updated_at, "the optimizer steps here")],
+            details=[f"the learning rate stayed at {wording.figure(rate)} for all {schedules[0].updates} updates"],
             evidence={"updates": schedules[0].updates, "rate": rate},
         )

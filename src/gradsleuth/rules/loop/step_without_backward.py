@@ -1,7 +1,7 @@
 """The optimizer steps, and no backward pass has run.
 
-With no gradients `step()` does nothing, and says nothing. If old gradients are still there, it applies
-those again. Stepping with no forward pass, as when a schedule is plotted, is left alone.
+With no gradients, `step()` silently does nothing. If old gradients are still there, it applies them again. Stepping
+with no forward pass, as when a schedule is plotted, is not reported.
 
 Bad:
 
@@ -29,7 +29,7 @@ from gradsleuth.facts.subjects import Optimizer, Site
 from gradsleuth.rules.base import BoundedDict, Rule
 from gradsleuth.rules.framework_locations import FrameworkSetting
 
-UPDATES = 5  # A batch that is skipped now and then does not come this many times running.
+UPDATES = 5  # A batch that is skipped now and then is not skipped this many times in a row.
 
 
 class StepWithoutBackward(Rule):
@@ -39,33 +39,34 @@ class StepWithoutBackward(Rule):
     needs_updates = UPDATES
 
     def start(self) -> None:
-        self._hungry: BoundedDict[Site | None, int] = BoundedDict(int)
-        self._fed: BoundedDict[Site | None, int] = BoundedDict(int)
-        self._just_fed: BoundedDict[Optimizer, Site | None] = BoundedDict(lambda: None)
+        self._without_backward: BoundedDict[Site | None, int] = BoundedDict(int)
+        self._with_backward: BoundedDict[Site | None, int] = BoundedDict(int)
+        self._last_good_step: BoundedDict[Optimizer, Site | None] = BoundedDict(lambda: None)
         self._repeats: BoundedDict[Site | None, int] = BoundedDict(int)
 
     @on(GradientsApplied)
-    def spent(self, fact: GradientsApplied) -> None:
-        update, contents = fact.update, fact.contents.values()
+    def on_gradients_applied(self, fact: GradientsApplied) -> None:
+        update, gradients = fact.update, fact.contents.values()
         site, optimizer = update.site, update.optimizer
-        repeated = [share for content in contents for share in content.stale]
-        fed = any(content.fresh or content.touched for content in contents)
+        repeated = [each for gradient in gradients for each in gradient.stale]
+        has_new_gradient = any(gradient.fresh or gradient.modified for gradient in gradients)
         moved = any(change.moved for change in update.changes.values()) or any(update.before.moved.values())
-        if fact.passes or fed or (moved and not repeated):
-            self._hungry[site], self._just_fed[optimizer] = 0, site
-            self._fed[site] += 1
-            if self._fed[site] > 1 and self._repeats[site] < UPDATES:  # One pass ahead of the loop does not feed it.
+        if fact.passes or has_new_gradient or (moved and not repeated):
+            self._without_backward[site], self._last_good_step[optimizer] = 0, site
+            self._with_backward[site] += 1
+            # A single backward pass before the loop is not enough to withdraw the finding.
+            if self._with_backward[site] > 1 and self._repeats[site] < UPDATES:
                 self.withdraw(site)
             return
-        if repeated and not update.forward_ran and optimizer in self._just_fed:
-            self._judge_second_step(fact, self._just_fed.pop(optimizer))
-        self._hungry[site] += update.forward_ran
-        if self._hungry[site] != UPDATES or self._fed[site] > 1:
+        if repeated and not update.forward_ran and optimizer in self._last_good_step:
+            self._judge_second_step(fact, self._last_good_step.pop(optimizer))
+        self._without_backward[site] += update.forward_ran
+        if self._without_backward[site] != UPDATES or self._with_backward[site] > 1:
             return
         effect = "applied the same old gradients again" if repeated else "found no gradient and changed nothing"
         self.report(
             Severity.ERROR,
-            f"{optimizer.kind} has stepped {UPDATES} times running with no backward pass before it",
+            f"{optimizer.kind} has stepped {UPDATES} times in a row with no backward pass before it",
             at=site,
             fix="return the loss from training_step()"
             if frameworks.hands_over(site)
@@ -85,8 +86,8 @@ class StepWithoutBackward(Rule):
                 f"{update.optimizer.kind} steps a second time on the same gradients",
                 at=update.site,
                 fix="step once for each backward(); scaler.step(optimizer) already includes optimizer.step()",
-                related=[(first_at, "it has just stepped here")],
+                related=[(first_at, "the optimizer has just stepped here")],
                 parameters=update.changes,
-                details=[f"no forward or backward pass ran between the two, on {UPDATES} occasions"],
+                details=[f"no forward or backward pass ran between the two steps, on {UPDATES} occasions"],
                 evidence={"repeats": UPDATES},
             )

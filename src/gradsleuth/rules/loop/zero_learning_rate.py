@@ -1,8 +1,8 @@
 """The optimizer keeps stepping at a learning rate of zero, or below.
 
-A schedule that has run out, or a factor that is zero through integer division, leaves every later step
-without effect. A negative rate climbs the loss. A warm-up that starts from zero is left alone, and so is
-a zero rate for only some groups.
+A schedule that has ended, or a factor that is zero through integer division, leaves every later step without effect.
+A negative learning rate increases the loss. A warm-up that starts from zero is not reported, and neither is a learning
+rate of zero for only some parameter groups.
 
 Bad:
 
@@ -31,16 +31,16 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 from gradsleuth.rules.framework_locations import FrameworkSetting
 
-UPDATES = 20  # A schedule that ends a few steps early loses nothing.
-SHARE = 0.3  # Of all updates. A decay to zero, stepped per epoch, may idle through its last epoch.
-NEGATIVE_UPDATES = 3  # One may be a rounding error at the end of a decay.
-OPENING_UPDATES = 2000  # A warm-up that is stepped per epoch spends its first epoch at zero.
+UPDATES = 20  # A schedule that ends fewer updates early than this loses nothing.
+SHARE = 0.3  # Fraction of all updates. A decay that is stepped per epoch may spend its last epoch at zero.
+NEGATIVE_UPDATES = 3  # A single negative learning rate may be a rounding error at the end of a decay.
+FIRST_EPOCH_UPDATES = 2000  # A warm-up that is stepped per epoch spends its first epoch at zero.
 
 
 @dataclass
 class _Streak:
     updates: int = 0
-    stalled: bool = False
+    stuck_at_zero: bool = False
     latest: Update | None = None
     reported_at: Site | None = None
 
@@ -56,29 +56,29 @@ class ZeroLearningRate(Rule):
 
     def why_not_checked(self) -> str | None:
         if any(streak.updates == optimizer.updates for optimizer, streak in self._streaks.items()):
-            return "the rate has been zero so far, which may be the start of a warm-up"
+            return "the learning rate has been zero so far, which may be the start of a warm-up"
         return None
 
     @on(Update)
-    def updated(self, fact: Update) -> None:
+    def on_update(self, fact: Update) -> None:
         optimizer = fact.optimizer
         if not fact.rates or max(fact.rates) > 0:
             streak = self._streaks.pop(optimizer, None) if self._streaks else None
-            if streak is not None and streak.reported_at is not None and not streak.stalled:
+            if streak is not None and streak.reported_at is not None and not streak.stuck_at_zero:
                 self.withdraw(streak.reported_at)
         elif fact.with_gradient:
             streak = self._streaks[optimizer]
             streak.updates, streak.latest = streak.updates + 1, fact
-            opening = streak.updates == optimizer.updates and streak.updates < OPENING_UPDATES
+            may_be_warm_up = streak.updates == optimizer.updates and streak.updates < FIRST_EPOCH_UPDATES
             schedule = self.run.schedules.latest_stepped(optimizer)
-            # A warm-up leaves zero on its first step. Only one of several optimizers may wait for its turn.
+            # A warm-up leaves zero on its first step, but one of several optimizers may be waiting for its turn.
             alone = optimizer.updates == self.run.updates
-            streak.stalled |= opening and alone and schedule is not None and schedule.steps >= UPDATES
-            if streak.reported_at is None and (not opening or streak.stalled or min(fact.rates) < 0):
+            streak.stuck_at_zero |= may_be_warm_up and alone and schedule is not None and schedule.steps >= UPDATES
+            if streak.reported_at is None and (not may_be_warm_up or streak.stuck_at_zero or min(fact.rates) < 0):
                 self._judge(streak, fact)
 
     @on(End)
-    def ended(self, fact: End) -> None:
+    def on_end(self, fact: End) -> None:
         for streak in self._streaks.values():
             if streak.latest is not None and (fact.ending is Ending.COMPLETED or streak.reported_at):
                 self._judge(streak, streak.latest)
@@ -91,7 +91,7 @@ class ZeroLearningRate(Rule):
         schedule = self.run.schedules.latest_stepped(optimizer) or (schedules[-1] if schedules else None)
         peak = self.run.peak_rate(optimizer)
         if schedule is None and peak <= 0 and rate == 0 and optimizer.updates < self.run.updates:
-            return  # One of several optimizers, switched off by its settings.
+            return  # This is one of several optimizers, and its settings switch it off.
         streak.reported_at = (schedule.scheduler.built_at if schedule else optimizer.built_at) or fact.site
         self.report(
             Severity.ERROR if rate < 0 else Severity.WARNING,
@@ -100,12 +100,12 @@ class ZeroLearningRate(Rule):
             at=streak.reported_at,
             fix="make the schedule cover the whole run, and stay above zero"
             if schedule
-            else "give the optimizer a positive rate, and check the code that sets param_group['lr']",
+            else "give the optimizer a positive learning rate, and check the code that sets param_group['lr']",
             related=[
-                (schedule.site if schedule else None, "it is stepped here"),
-                (fact.site, "this uses it"),
+                (schedule.site if schedule else None, "the scheduler is stepped here"),
+                (fact.site, "the optimizer steps here"),
             ],
             parameters=optimizer.parameters,
-            details=[f"the rate is {wording.figure(rate)}, and its highest was {wording.figure(peak)}"],
+            details=[f"the learning rate is {wording.figure(rate)}, and its peak was {wording.figure(peak)}"],
             evidence={"idle_updates": streak.updates, "updates": optimizer.updates, "rate": rate},
         )

@@ -1,7 +1,7 @@
 """One gradient is applied to a parameter twice.
 
-A parameter that is listed twice in an optimizer, as a shared layer easily is, or that two optimizers step on
-the same gradient, moves at twice its rate. Two optimizers that each apply their own loss are left alone.
+A parameter moves at twice its learning rate if an optimizer lists it twice, which easily happens to a shared layer, or
+if two optimizers apply the same gradient to it. Two optimizers that each apply their own loss are not reported.
 
 Bad:
 
@@ -27,7 +27,7 @@ from gradsleuth.facts.subjects import Optimizer, Parameter
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 
-UPDATES = 3  # Once may be the hand-over from one optimizer to the next.
+UPDATES = 3  # A single double update may only be the switch from one optimizer to the next.
 
 
 class DuplicateParameters(Rule):
@@ -35,23 +35,23 @@ class DuplicateParameters(Rule):
     needs_updates = UPDATES
 
     def start(self) -> None:
-        self._strikes: BoundedDict[Optimizer, int] = BoundedDict(int)
+        self._double_updates: BoundedDict[Optimizer, int] = BoundedDict(int)
 
     @on(GradientsApplied)
-    def spent(self, fact: GradientsApplied) -> None:
+    def on_gradients_applied(self, fact: GradientsApplied) -> None:
         optimizer = fact.update.optimizer
-        if self._strikes[optimizer] >= UPDATES:
+        if self._double_updates[optimizer] >= UPDATES:
             return
         moved = {p: c for p, c in fact.contents.items() if c.fresh and fact.update.changes[p].moved}
         repeats = [p for p, count in Counter(optimizer.parameters).items() if count > 1 and p in moved]
         shared: dict[Parameter, Optimizer] = {}
-        for parameter, content in moved.items():
-            if all(len(share.applied_by) > 1 and not share.edited for share in content.fresh):
-                shared[parameter] = content.fresh[-1].applied_by[0]
+        for parameter, gradient in moved.items():
+            if all(len(each.applied_by) > 1 and not each.edited for each in gradient.fresh):
+                shared[parameter] = gradient.fresh[-1].applied_by[0]
         if not repeats and not shared:
             return
-        self._strikes[optimizer] += 1
-        if self._strikes[optimizer] < UPDATES:
+        self._double_updates[optimizer] += 1
+        if self._double_updates[optimizer] < UPDATES:
             return
         parameters, other = (repeats, None) if repeats else (list(shared), next(iter(shared.values())))
         self.report(
@@ -62,10 +62,10 @@ class DuplicateParameters(Rule):
             at=optimizer.built_at or fact.update.site,
             fix="give each parameter to one optimizer, once",
             related=[
-                (other.built_at if other else None, "the other is built here"),
-                (fact.update.site, "it steps here"),
+                (other.built_at if other else None, "the other optimizer is built here"),
+                (fact.update.site, "the optimizer steps here"),
             ],
             parameters=parameters,
-            details=[f"each was updated twice from one gradient, on {UPDATES} steps"],
+            details=[f"each tensor was updated twice from one gradient, on {UPDATES} steps"],
             evidence={"parameters": len(parameters), "updates": UPDATES},
         )

@@ -1,6 +1,6 @@
 """Updates are too small for the weights' dtype, and are rounded away.
 
-bfloat16 keeps about three digits, so a weight of 0.1 ignores any step below 0.0002. This is a warning when
+bfloat16 keeps about three digits, so a weight of 0.1 ignores any update below 0.0002. The finding is a warning when
 most of the model is affected, and a note for a few tensors, such as normalisation gains.
 
 Bad:
@@ -34,17 +34,19 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 from gradsleuth.rules.framework_locations import FrameworkSetting
 
-UPDATES = 6  # Running, at the full rate.
-LOST = 0.75  # The share of a tensor's intended step. Round-to-nearest gives back part of a smaller loss.
-MOST = 0.5  # The share of all weights.
-OPENING = 24  # Updates at the full rate. Later, tiny steps mean that training has converged.
+UPDATES = 6  # Updates in a row, at the full learning rate.
+LOST_SHARE = 0.75  # Fraction of a tensor's intended update. If less is lost, round-to-nearest makes up for part.
+WARNING_SHARE = 0.5  # The finding is a warning if the affected tensors hold this fraction of all weights.
+MAX_UPDATES = 24  # Updates at the full learning rate. After these, tiny updates mean that training has converged.
 
 
 @dataclass
 class _Count:
+    """How many updates were judged, and how many in a row were lost for some tensors and for most weights."""
+
     judged: int = 0
-    some: int = 0
-    most: int = 0
+    some_lost: int = 0
+    most_lost: int = 0
 
 
 class LostToRounding(Rule):
@@ -62,40 +64,38 @@ class LostToRounding(Rule):
         return super().why_not_checked()
 
     @on(MeasuredUpdate)
-    def updated(self, fact: MeasuredUpdate) -> None:
+    def on_measured_update(self, fact: MeasuredUpdate) -> None:
         optimizer, count = fact.optimizer, self._counts[fact.optimizer]
         changes = {p: change for p, change in fact.changes.items() if change.intended is not None}
         rate = max((change.rate or 0.0 for change in fact.changes.values()), default=0.0)
-        full = max(
-            [
-                self.run.peak_rate(optimizer),
-                *(s.scheduler.base_rate or 0 for s in self.run.schedules.of(optimizer)),
-            ]
-        )
-        if not changes or count.judged >= OPENING or rate < full / 2 or self.run.rate_is_rising(optimizer):
+        base_rates = (schedule.scheduler.base_rate or 0 for schedule in self.run.schedules.of(optimizer))
+        full = max([self.run.peak_rate(optimizer), *base_rates])
+        if not changes or count.judged >= MAX_UPDATES or rate < full / 2 or self.run.rate_is_rising(optimizer):
             return
         count.judged += 1
-        lost = [parameter for parameter, change in changes.items() if change.rounded_away >= LOST]
-        share = _size(lost) / max(_size(list(changes)), 1)
-        narrow = [parameter for parameter in lost if parameter.dtype in ("bfloat16", "float16")]
-        count.some = count.some + 1 if narrow else 0
-        count.most = count.most + 1 if share >= MOST and (narrow or count.most + 1 == count.judged) else 0
-        if count.most != UPDATES and (count.some != UPDATES or self.has_reported(optimizer.built_at or fact.site)):
+        lost = [parameter for parameter, change in changes.items() if change.rounded_away >= LOST_SHARE]
+        share = _elements(lost) / max(_elements(list(changes)), 1)
+        half_precision = [parameter for parameter in lost if parameter.dtype in ("bfloat16", "float16")]
+        count.some_lost = count.some_lost + 1 if half_precision else 0
+        widespread = share >= WARNING_SHARE and (half_precision or count.most_lost + 1 == count.judged)
+        count.most_lost = count.most_lost + 1 if widespread else 0
+        site = optimizer.built_at or fact.site
+        if count.most_lost != UPDATES and (count.some_lost != UPDATES or self.has_reported(site)):
             return
-        lost = narrow or lost
+        lost = half_precision or lost
         example = max(lost, key=lambda parameter: math.prod(parameter.shape))
         change = changes[example]
         self.report(
-            Severity.WARNING if count.most == UPDATES else Severity.NOTE,
+            Severity.WARNING if count.most_lost == UPDATES else Severity.NOTE,
             f"{example.dtype} rounds away the updates of {wording.names(lost)}",
-            at=optimizer.built_at or fact.site,
+            at=site,
             fix="keep the weights in float32, and use torch.autocast for speed"
-            if narrow
+            if half_precision
             else "raise the learning rate, or the scale of the loss",
             related=[(example.cast_at, "the weights are cast here"), (fact.site, "the step runs here")],
             parameters=lost,
             details=[
-                f"{example.name} should move by {wording.figure(change.intended)} at a size of "
+                f"{example.name} should move by {wording.figure(change.intended)} where its weights are about "
                 f"{wording.figure(change.size)}, and {change.rounded_away:.0%} of that is lost",
                 f"the affected tensors hold {share:.0%} of the weights",
             ],
@@ -103,5 +103,5 @@ class LostToRounding(Rule):
         )
 
 
-def _size(parameters: list[Parameter]) -> int:
+def _elements(parameters: list[Parameter]) -> int:
     return sum(math.prod(parameter.shape) for parameter in parameters)

@@ -1,8 +1,8 @@
 """The model computes with a copy of a parameter that was made once, and the copy never changes.
 
-`nn.Parameter(...).to(device)`, `.float()` or a product gives a plain non-leaf tensor. A module does not
-register it, so no optimizer gets it. If an optimizer does hold the original, it updates a tensor that the
-model no longer reads. So it is with `torch.autocast` around the whole loop, which caches its casts.
+`nn.Parameter(...).to(device)`, `.float()` or a product gives a plain non-leaf tensor. A module does not register that
+tensor, so no optimizer gets it. If an optimizer does hold the original, it updates a tensor that the model no longer
+reads. The same happens with `torch.autocast` around the whole loop, because autocast caches its casts.
 
 Bad:
 
@@ -25,6 +25,7 @@ Good:
 
 from __future__ import annotations
 
+import re
 from weakref import WeakKeyDictionary
 
 from gradsleuth.analysis.graph.flow import Flow
@@ -35,27 +36,13 @@ from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import Rule
 
-UPDATES = 4  # Some loops reuse one graph for two or three steps, as adversarial ones do.
+UPDATES = 4  # Some loops, such as adversarial ones, reuse one graph for two or three updates.
 
 _CASTS = ("ToCopyBackward", "CloneBackward")
 # A view shares the parameter's memory, so it follows every update.
-_VIEWS = (
-    "View",
-    "TBackward",
-    "Transpose",
-    "Permute",
-    "Expand",
-    "Slice",
-    "Select",
-    "Squeeze",
-    "Unsqueeze",
-    "AsStrided",
-    "Alias",
-    "Split",
-    "Unbind",
-    "Reshape",
-    "Diagonal",
-    "Unfold",
+_VIEWS = re.compile(
+    "View|TBackward|Transpose|Permute|Expand|Slice|Select|Squeeze|Unsqueeze|AsStrided|Alias|Split|Unbind|Reshape"
+    "|Diagonal|Unfold"
 )
 
 
@@ -67,17 +54,17 @@ class NonLeaf(Rule):
 
     def start(self) -> None:
         self._uses: WeakKeyDictionary[Parameter, tuple[int, int]] = WeakKeyDictionary()
-        """The newest node that consumes each, and for how many updates it has been that same node."""
+        """The newest graph node that consumes each parameter, and for how many updates that node has stayed."""
         self._copied_at: dict[int | None, Site | None] = {}
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
+    def on_flow(self, flow: Flow) -> None:
         if not self._copied_at:  # Autocast makes its copies in the first forward pass.
             casts = (flow.operators[index] for index in flow.parents)
             self._copied_at = {o.sequence: o.site for o in casts if o.name == "_to_copy" and o.inputs[0].parameter}
 
     @on(GradientsApplied)
-    def spent(self, fact: GradientsApplied) -> None:
+    def on_gradients_applied(self, fact: GradientsApplied) -> None:
         if not fact.passes:
             return
         latest, optimizer = fact.passes[-1], fact.update.optimizer
@@ -90,7 +77,7 @@ class NonLeaf(Rule):
             if self._uses[parameter][1] != UPDATES or parameter.sharded or not use.node:
                 continue
             if parameter.optimizers:
-                stale = use.node.startswith(_CASTS) or (not use.node.startswith(_VIEWS) and parameter.unregistered)
+                stale = use.node.startswith(_CASTS) or (not _VIEWS.match(use.node) and parameter.unregistered)
             else:
                 meant_to_learn = parameter.declared or (parameter.unregistered and not latest.differentiated)
                 stale = meant_to_learn and not self.run.histories[parameter].moved
@@ -99,25 +86,22 @@ class NonLeaf(Rule):
                 found.setdefault(made_at or parameter.made_at or optimizer.built_at, []).append(parameter)
         for site, parameters in found.items():
             node_name = latest.reached[parameters[0]].node
-            how = (
-                "a cast such as .to()" if node_name.startswith("ToCopy") else node_name.partition("Backward")[0].lower()
-            )
+            is_cast = node_name.startswith("ToCopy")
+            how = "a cast such as .to()" if is_cast else node_name.partition("Backward")[0].lower()
             held = bool(parameters[0].optimizers)
-            effect = (
-                "the optimizer moves the original, and the copy stays" if held else "no optimizer holds the original"
-            )
+            effect = "the optimizer moves only the original" if held else "no optimizer holds the original"
             norm = wording.total(self.run.histories[parameter].norm for parameter in parameters)
             self.report(
                 Severity.ERROR,
                 f"the model uses a non-leaf copy of {wording.names(parameters)}, made once by {how}",
                 at=site,
-                fix="enter torch.autocast anew for each forward pass: it keeps its casts until the block ends"
+                fix="enter torch.autocast again for each forward pass: it keeps its casts until the block ends"
                 if held and latest.reached[parameters[0]].last in self._copied_at
                 else "convert the data first and wrap it last: nn.Parameter(data.to(...))",
                 related=[(optimizer.built_at, "this optimizer cannot change the copy")],
                 parameters=parameters,
                 details=[
-                    f"the same copy served {UPDATES} updates, with gradient norm {wording.figure(norm)}; {effect}"
+                    f"one copy was used for {UPDATES} updates, with gradient norm {wording.figure(norm)}; {effect}"
                 ],
                 evidence={"operator": node_name, "gradient_norm": norm, "updates": UPDATES},
             )

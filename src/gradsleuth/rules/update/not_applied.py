@@ -1,6 +1,6 @@
 """A parameter has gradients, its optimizer steps, and it does not change.
 
-Either the step never writes to it, as when a hand-written optimizer rebinds a name or a kernel fails on the
+Either `step()` never writes to the parameter, as when a hand-written optimizer rebinds a name or a kernel fails on the
 tensor's layout, or the program puts the old values back after every step.
 
 Bad:
@@ -32,12 +32,12 @@ from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import Rule
 
-UPDATES = 5  # For an optimizer whose formula is known.
-SUSPICIOUS_UPDATES = 2  # Leaves the kernel audit time to name the cause first.
-BLIND_UPDATES = 10  # For any other, which may gather statistics or gradients before it moves.
-IGNORED = 0.9  # The share of the intended step that must be missing although the dtype could hold it.
-VISIBLE = 1e-4  # A relative step that float32 holds with ease.
-SMALLEST_UNDONE = 16  # Elements. A few scalars may rightly be clamped back to their bounds.
+UPDATES = 5  # Updates without a change, for an optimizer whose formula is known.
+AUDIT_UPDATES = 2  # The kernel audit is requested this early, so that it can name the cause first.
+UNCERTAIN_UPDATES = 10  # Updates that are undone, or by any other optimizer, which may gather statistics first.
+IGNORED_SHARE = 0.9  # This fraction of the intended update must be missing, although the dtype could hold it.
+MIN_RELATIVE_STEP = 1e-4  # float32 easily holds an update of this fraction of the weights.
+MIN_UNDONE_ELEMENTS = 16  # A few scalars may rightly be clamped back to their bounds.
 
 
 class NotApplied(Rule):
@@ -46,36 +46,36 @@ class NotApplied(Rule):
     needs_updates = UPDATES
 
     def start(self) -> None:
-        self._idle: WeakKeyDictionary[Parameter, int] = WeakKeyDictionary()
+        self._unmoved: WeakKeyDictionary[Parameter, int] = WeakKeyDictionary()
         self._undone: WeakKeyDictionary[Parameter, int] = WeakKeyDictionary()
-        self._blamed: WeakKeyDictionary[Parameter, Site | None] = WeakKeyDictionary()
+        self._reported_at: WeakKeyDictionary[Parameter, Site | None] = WeakKeyDictionary()
         self._moved: dict[Parameter, Site | None] = {}
         self._loaded_at: Site | None = None
         self._episodic = False
 
     @on(StateLoaded)
-    def state_loaded(self, _: StateLoaded) -> None:
-        """Test-time adaptation resets the optimizer too, before each batch."""
+    def on_state_loaded(self, _: StateLoaded) -> None:
+        """Recognise test-time adaptation, which resets the optimizer as well as the weights before each batch."""
         self._episodic |= bool(self._moved)
 
     @on(SamplingGap)
-    def gap(self, _: SamplingGap) -> None:
+    def on_sampling_gap(self, _: SamplingGap) -> None:
         self._moved = {}
 
     @on(WeightsLoaded)
-    def loaded(self, fact: WeightsLoaded) -> None:
+    def on_weights_loaded(self, fact: WeightsLoaded) -> None:
         if not self._moved.keys().isdisjoint(fact.parameters):
             self._loaded_at = fact.site
 
     @on(MeasuredUpdate)
-    def updated(self, fact: MeasuredUpdate) -> None:
-        stuck, known = [], True
+    def on_measured_update(self, fact: MeasuredUpdate) -> None:
+        stuck, formula_known = [], True
         for parameter, change in fact.changes.items():
             gradient = fact.before.gradients.get(parameter)
             if change.moved:
                 self._moved[parameter] = fact.site
-                if self._idle.pop(parameter, 0) and parameter in self._blamed:
-                    self.withdraw(self._blamed.pop(parameter))
+                if self._unmoved.pop(parameter, 0) and parameter in self._reported_at:
+                    self.withdraw(self._reported_at.pop(parameter))
             if change.moved is not False or not change.rate or not change.trainable:
                 continue
             if gradient is None or not gradient.norm or not math.isfinite(gradient.norm):
@@ -83,68 +83,70 @@ class NotApplied(Rule):
             if change.intended is None:
                 plain_step = change.rate * gradient.norm / math.sqrt(math.prod(parameter.shape) or 1)
                 full_precision = parameter.dtype in ("float32", "float64")
-                if self.run.histories[parameter].moved or not full_precision or plain_step < VISIBLE * change.size:
+                too_small = plain_step < MIN_RELATIVE_STEP * change.size
+                if self.run.histories[parameter].moved or not full_precision or too_small:
                     continue
-            elif change.ignored < IGNORED:
+            elif change.ignored < IGNORED_SHARE:
                 continue
-            self._idle[parameter] = self._idle.get(parameter, 0) + 1
-            if self._idle[parameter] == SUSPICIOUS_UPDATES:
+            self._unmoved[parameter] = self._unmoved.get(parameter, 0) + 1
+            if self._unmoved[parameter] == AUDIT_UPDATES:
                 self.send(AuditKernels())
-            if self._idle[parameter] == (BLIND_UPDATES if change.intended is None else UPDATES):
+            if self._unmoved[parameter] == (UNCERTAIN_UPDATES if change.intended is None else UPDATES):
                 stuck.append(parameter)
-                known &= change.intended is not None
+                formula_known &= change.intended is not None
         if stuck:
-            self._report_stuck(fact, stuck, known)
+            self._report_stuck(fact, stuck, formula_known)
 
     @on(MeasuredBackward)
-    def passed(self, fact: MeasuredBackward) -> None:
+    def on_measured_backward(self, fact: MeasuredBackward) -> None:
         moved, self._moved = self._moved, {}
-        ripe = []
+        reverted = []
         for parameter in moved:
             count = self._undone.get(parameter, 0)
-            undone = parameter in fact.restored and count >= 0 and math.prod(parameter.shape) >= SMALLEST_UNDONE
-            self._undone[parameter] = count + 1 if undone else -1  # Once it has kept an update, it learns.
-            if self._undone[parameter] == BLIND_UPDATES:
-                ripe.append(parameter)
-            elif count >= BLIND_UPDATES and not undone and parameter in self._blamed:
-                self.withdraw(self._blamed.pop(parameter))
-        if ripe and not self._episodic:
-            site = self._loaded_at or moved[ripe[0]]
-            self._blamed.update(dict.fromkeys(ripe, site))
+            undone = parameter in fact.restored and count >= 0 and math.prod(parameter.shape) >= MIN_UNDONE_ELEMENTS
+            self._undone[parameter] = count + 1 if undone else -1  # -1: it has kept an update, so it is learning.
+            if self._undone[parameter] == UNCERTAIN_UPDATES:
+                reverted.append(parameter)
+            elif count >= UNCERTAIN_UPDATES and not undone and parameter in self._reported_at:
+                self.withdraw(self._reported_at.pop(parameter))
+        if reverted and not self._episodic:
+            site = self._loaded_at or moved[reverted[0]]
+            self._reported_at.update(dict.fromkeys(reverted, site))
             self.report(
                 Severity.WARNING,
-                f"every update of {wording.names(ripe)} is undone before the next step",
+                f"every update of {wording.names(reverted)} is undone before the next step",
                 at=site,
                 fix="set or load these weights once, before the loop",
-                related=[(moved[ripe[0]], "they are updated here"), (fact.site, "and are as before by here")],
-                parameters=ripe,
-                details=[f"after each of {BLIND_UPDATES} updates they were back at their earlier values, bit for bit"],
-                evidence={"updates": BLIND_UPDATES, "parameters": len(ripe)},
+                related=[
+                    (moved[reverted[0]], "the weights are updated here"),
+                    (fact.site, "the old values are back here"),
+                ],
+                parameters=reverted,
+                details=[f"after each of {UNCERTAIN_UPDATES} updates, the weights were restored bit for bit"],
+                evidence={"updates": UNCERTAIN_UPDATES, "parameters": len(reverted)},
             )
 
-    def _report_stuck(self, fact: MeasuredUpdate, stuck: list[Parameter], known: bool) -> None:
+    def _report_stuck(self, fact: MeasuredUpdate, stuck: list[Parameter], formula_known: bool) -> None:
         optimizer, first = fact.optimizer, stuck[0]
-        stuck = [p for p in fact.changes if p in stuck or (self._blamed.get(p) == fact.site and p in self._blamed)]
-        self._blamed.update(dict.fromkeys(stuck, fact.site))
+        earlier = {p for p, site in self._reported_at.items() if site == fact.site}
+        stuck = [p for p in fact.changes if p in stuck or p in earlier]
+        self._reported_at.update(dict.fromkeys(stuck, fact.site))
         norm = wording.total(fact.before.gradients[p].norm for p in stuck if p in fact.before.gradients)
-        details = [f"gradient norm {wording.figure(norm)} at rate {wording.figure(fact.changes[first].rate)}"]
-        if known:
-            details[0] += f"; the formula asks for a step of {wording.figure(fact.changes[first].intended)}"
-        mover = next((p for p, change in fact.changes.items() if change.distance), None)
-        if mover is not None:
-            details.append(f"{mover.name} moves by {wording.figure(fact.changes[mover].distance)} in the same step")
+        details = [f"gradient norm {wording.figure(norm)} at learning rate {wording.figure(fact.changes[first].rate)}"]
+        if formula_known:
+            details[0] += f"; the update should have been {wording.figure(fact.changes[first].intended)}"
+        moving = next((p for p, change in fact.changes.items() if change.distance), None)
+        if moving is not None:
+            details.append(f"{moving.name} moves by {wording.figure(fact.changes[moving].distance)} in the same step")
         self.report(
-            Severity.ERROR if known else Severity.WARNING,
-            f"{wording.names(stuck)} had gradients for {self._idle[first]} steps and did not change",
+            Severity.ERROR if formula_known else Severity.WARNING,
+            f"{wording.names(stuck)} had gradients for {self._unmoved[first]} steps and did not change",
             at=fact.site,
             fix="make the tensor contiguous before the optimizer is built, or try foreach=False and fused=False"
-            if known
+            if formula_known
             else f"make {optimizer.kind}.step() write to each parameter in place, as p.sub_(update) does",
-            related=[
-                (optimizer.step_at, "its step is defined here"),
-                (first.made_at, f"{first.name} is made here"),
-            ],
+            related=[(optimizer.step_at, "step() is defined here"), (first.made_at, f"{first.name} is made here")],
             parameters=stuck,
             details=details,
-            evidence={"gradient_norm": norm, "updates": self._idle[first]},
+            evidence={"gradient_norm": norm, "updates": self._unmoved[first]},
         )

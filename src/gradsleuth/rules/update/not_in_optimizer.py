@@ -1,8 +1,8 @@
 """Parameters get gradients, and no optimizer holds them.
 
-They keep their starting values while the rest trains. Usual causes are a module left out of the optimizer,
-layers kept in a plain list, and parameters added or unfrozen after the optimizer was built. Pretrained or
-eval-mode layers that may be meant to stay fixed draw a note.
+These parameters keep their starting values while the rest of the model trains. The usual causes are a module that is
+left out of the optimizer, layers that are kept in a plain list, and parameters that are added or unfrozen after the
+optimizer was built. The finding is a note for pretrained or eval-mode layers, which may be meant to stay fixed.
 
 Bad:
 
@@ -31,7 +31,7 @@ from gradsleuth.facts.subjects import Optimizer, Parameter, ParameterOrigin, Sit
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import Rule
 
-UPDATES = 5  # By then a second optimizer, or an update by hand, has had its turn.
+UPDATES = 5  # Within this many updates, a second optimizer or a manual update would have had its turn.
 
 
 class NotInOptimizer(Rule):
@@ -40,43 +40,43 @@ class NotInOptimizer(Rule):
     needs_updates = UPDATES
 
     def start(self) -> None:
-        self._waits: WeakKeyDictionary[Parameter, int] = WeakKeyDictionary()
-        self._blamed: WeakKeyDictionary[Parameter, Site | None] = WeakKeyDictionary()
+        self._missed_updates: WeakKeyDictionary[Parameter, int] = WeakKeyDictionary()
+        self._reported_at: WeakKeyDictionary[Parameter, Site | None] = WeakKeyDictionary()
 
     @on(GradientsApplied)
-    def spent(self, fact: GradientsApplied) -> None:
-        if not any(content.fresh for content in fact.contents.values()):
+    def on_gradients_applied(self, fact: GradientsApplied) -> None:
+        if not any(gradient.fresh for gradient in fact.contents.values()):
             return
-        histories, ripe = self.run.histories, []
+        histories, overdue = self.run.histories, []
         differentiates = any(origin.differentiated for origin in fact.passes)
         for parameter in orphans(fact, histories):
             history = histories[parameter]
             if history.held or history.moved or (differentiates and not parameter.declared):
-                continue  # The last is an input that a physics loss differentiates by.
-            self._waits[parameter] = self._waits.get(parameter, 0) + 1
-            if self._waits[parameter] == UPDATES:
-                ripe.append(parameter)
+                continue  # The last case is an input by which a physics-informed loss differentiates.
+            self._missed_updates[parameter] = self._missed_updates.get(parameter, 0) + 1
+            if self._missed_updates[parameter] == UPDATES:
+                overdue.append(parameter)
         groups: dict[tuple[Severity, str], list[Parameter]] = {}
-        for parameter in ripe:
-            groups.setdefault(self._classify(parameter, fact.update.optimizer, ripe), []).append(parameter)
+        for parameter in overdue:
+            groups.setdefault(self._classify(parameter, fact.update.optimizer, overdue), []).append(parameter)
         for (severity, cause), parameters in sorted(groups.items(), key=lambda item: item[0][0].rank)[:1]:
             self._report(severity, cause, parameters, fact.update.optimizer)
 
     @on(MeasuredUpdate, End)
-    def reconsider(self, _: MeasuredUpdate | End) -> None:
-        for parameter, site in list(self._blamed.items()):
+    def on_update_or_end(self, _: MeasuredUpdate | End) -> None:
+        for parameter, site in list(self._reported_at.items()):
             if self.run.histories[parameter].moved:
                 self.withdraw(site)
-                del self._blamed[parameter]
+                del self._reported_at[parameter]
 
     def _classify(self, parameter: Parameter, optimizer: Optimizer, peers: list[Parameter]) -> tuple[Severity, str]:
         if parameter.frozen_when_optimizer_built:
             return Severity.WARNING, "unfrozen"
         fresh = parameter.origin is ParameterOrigin.INITIALISED or (parameter.unregistered and not parameter.declared)
         if parameter.model is None and parameter.origin is ParameterOrigin.UNKNOWN:
-            fresh = True  # A bare nn.Parameter.
+            fresh = True  # This is a bare nn.Parameter, outside any module.
         held = optimizer.parameters
-        # An input is being fitted, or only biases and gains, or these gradients are wanted as scores.
+        # Leaving it out is deliberate if only an input, or only biases and gains, are trained, or if its .grad is read.
         selective = all(each.model is None for each in held) and parameter.model is not None
         selective |= all(len(each.shape) < 2 for each in held) and any(len(each.shape) > 1 for each in peers)
         selective |= parameter.gradient_read and not any(each.gradient_read for each in held)
@@ -106,7 +106,7 @@ class NotInOptimizer(Rule):
                 "build the optimizer once the model is complete, or use optimizer.add_param_group()",
             ),
             "left out": (
-                f"this {optimizer.kind} holds {len(optimizer.parameters)} others",
+                f"this {optimizer.kind} holds {len(optimizer.parameters)} other parameter tensors",
                 "pass them to the optimizer; if they are meant to stay fixed, use requires_grad_(False)",
             ),
         }[cause]
@@ -114,7 +114,7 @@ class NotInOptimizer(Rule):
         if severity is Severity.NOTE and self.has_reported(site):
             return
         for parameter in parameters:
-            self._blamed[parameter] = site
+            self._reported_at[parameter] = site
         norm = wording.total(self.run.histories[parameter].norm for parameter in parameters)
         self.report(
             severity,

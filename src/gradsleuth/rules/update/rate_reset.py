@@ -1,7 +1,7 @@
 """A scheduler that is built after the optimizer's state is loaded overwrites the restored learning rate.
 
-Building a scheduler sets the rate to the start of its schedule, and loading the scheduler's own state does not
-put it back. Schedulers that work from the current rate then stay off course for the rest of the run.
+Building a scheduler sets the learning rate to the start of its schedule, and loading the scheduler's own state does not
+put it back. A scheduler that computes each learning rate from the current one then stays wrong for the rest of the run.
 
 Bad:
 
@@ -49,8 +49,8 @@ from gradsleuth.facts.subjects import Optimizer, Scheduler
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 
-FACTOR = 2.0  # A schedule does not move the rate this far by itself on the very step of a resume.
-STEPS = 2  # Of the scheduler. One that works from a formula is back on course after its first.
+FACTOR = 2.0  # A schedule does not change the learning rate by this factor on the very step of a resume.
+STEPS = 2  # Scheduler steps to wait. A scheduler with a closed formula is right again after its first step.
 
 
 @dataclass
@@ -68,17 +68,17 @@ class RateReset(Rule):
         self._resumes: BoundedDict[Optimizer, _Resume | None] = BoundedDict(lambda: None)
 
     @on(StateLoaded)
-    def loaded(self, fact: StateLoaded) -> None:
+    def on_state_loaded(self, fact: StateLoaded) -> None:
         self._resumes[fact.optimizer] = _Resume(fact)
 
     @on(SchedulerBuilt)
-    def built(self, fact: SchedulerBuilt) -> None:
+    def on_scheduler_built(self, fact: SchedulerBuilt) -> None:
         resume = self._resumes.get(fact.scheduler.optimizer)
         if resume is not None:
             resume.scheduler = fact.scheduler
 
     @on(Update)
-    def updated(self, fact: Update) -> None:
+    def on_update(self, fact: Update) -> None:
         resume = self._resumes.get(fact.optimizer)
         if resume is None:
             return
@@ -93,8 +93,11 @@ class RateReset(Rule):
                 f"building this {schedule.scheduler.kind} overwrote the learning rate that had been restored",
                 at=schedule.scheduler.built_at,
                 fix="build the optimizer and the scheduler first, then load the state of both",
-                related=[(resume.load.site, "the rate is restored here"), (schedule.restored_at, "this does not")],
+                related=[
+                    (resume.load.site, "the learning rate is restored here"),
+                    (schedule.restored_at, "loading the scheduler does not restore it"),
+                ],
                 parameters=fact.optimizer.parameters,
-                details=[f"the saved rate was {wording.figure(saved)}; {STEPS} steps on, it is {wording.figure(rate)}"],
+                details=[f"lr was saved as {wording.figure(saved)}; {STEPS} steps later it is {wording.figure(rate)}"],
                 evidence={"saved_rate": saved, "rate": rate},
             )

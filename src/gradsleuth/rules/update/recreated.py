@@ -1,7 +1,7 @@
-"""A parameter is made anew on every step.
+"""A parameter is created again on every step.
 
-Each new tensor gets one gradient and is thrown away. The optimizer never holds it, so the layer stays
-random, or stays where it began.
+Each new tensor gets one gradient and is thrown away. The optimizer never holds it, so the layer stays random, or
+keeps its starting values.
 
 Bad:
 
@@ -33,13 +33,13 @@ from gradsleuth.facts.subjects import Parameter, ParameterOrigin, Site
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 
-UPDATES = 3  # A model that grows adds a layer now and then, not on this many steps running.
+UPDATES = 3  # A model that grows adds a layer now and then, but not on this many updates in a row.
 
 
 @dataclass
-class _Line:
+class _CreationLine:
     newest: int = -1
-    """The serial of the latest parameter that it made."""
+    """The serial number of the latest parameter that this line created."""
     updates: int = 0
 
 
@@ -55,19 +55,19 @@ class Recreated(Rule):
     needs_updates = UPDATES
 
     def start(self) -> None:
-        self._lines: BoundedDict[Site | None, _Line] = BoundedDict(_Line)
+        self._lines: BoundedDict[Site | None, _CreationLine] = BoundedDict(_CreationLine)
         self._first_used_at: dict[Parameter, Site | None] = {}
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
+    def on_flow(self, flow: Flow) -> None:
         operators = (flow.operators[index] for index in reversed(flow.parents))
         self._first_used_at = {v.parameter: o.site for o in operators for v in o.inputs if v.parameter}
 
     @on(GradientsApplied)
-    def spent(self, fact: GradientsApplied) -> None:
+    def on_gradients_applied(self, fact: GradientsApplied) -> None:
         if any(origin.differentiated for origin in fact.passes):
             return  # Gradient matching draws a new network for each step, and trains through its gradients.
-        made: dict[Site | None, list[Parameter]] = {}
+        created: dict[Site | None, list[Parameter]] = {}
         for parameter in orphans(fact, self.run.histories):
             history = self.run.histories[parameter]
             own = (
@@ -79,9 +79,9 @@ class Recreated(Rule):
                 and history.passes == 1
                 and not (parameter.gradient_read or history.held or history.moved)
             ):
-                made.setdefault(parameter.made_at or self._first_used_at.get(parameter), []).append(parameter)
-        made.pop(None, None)
-        for site, parameters in made.items():
+                created.setdefault(parameter.made_at or self._first_used_at.get(parameter), []).append(parameter)
+        created.pop(None, None)
+        for site, parameters in created.items():
             line = self._lines[site]
             if min(parameter.serial for parameter in parameters) <= line.newest:
                 continue
@@ -94,13 +94,13 @@ class Recreated(Rule):
         norm = wording.total(self.run.histories[parameter].norm for parameter in parameters)
         replaced = [parameter for parameter in optimizer.parameters if parameter.replaced_at == site]
         nameless = len(parameters) > 1 and all(p.name == f"tensor{list(p.shape)}" for p in parameters)
-        made = f"{len(parameters):,} parameters" if nameless else wording.names(parameters)
+        created = f"{len(parameters):,} parameter tensors" if nameless else wording.names(parameters)
         self.report(
             Severity.ERROR,
-            f"every step makes {made} anew, so no update ever reaches them",
+            f"every step creates {created} again, so no update ever reaches them",
             at=site,
-            fix="make parameters once, in __init__, before the optimizer; in forward(), compute with plain tensors",
-            related=[(optimizer.built_at, "this optimizer does not hold the new ones")],
+            fix="create parameters once, in __init__, before the optimizer; in forward(), compute with plain tensors",
+            related=[(optimizer.built_at, "this optimizer does not hold the new tensors")],
             parameters=[*parameters, *replaced],
             details=[f"{UPDATES} updates each found new tensors; the latest had gradient norm {wording.figure(norm)}"],
             evidence={"updates": UPDATES, "gradient_norm": norm},

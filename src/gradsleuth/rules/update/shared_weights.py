@@ -1,4 +1,4 @@
-"""What should be a separate copy of the weights is the live weights themselves.
+"""A supposed copy of the weights shares its memory with the weights that are being trained.
 
 `target = model` copies nothing, and neither does `target_weight.data = weight.data` or
 `best = model.state_dict()`. A target network, teacher or best checkpoint made that way changes with every
@@ -34,7 +34,7 @@ from gradsleuth.facts.tape import ModelCall
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import Rule
 
-MAX_CALLS = 16  # Lines on which models are called, compared pair by pair.
+MAX_CALLS = 16  # At most this many model calls on a tape are compared, pair by pair.
 _COPY_NAME = re.compile(
     r"targ|tgt|teach|ema|old|ref|frozen|fixed|prev|slow|shadow|momentum|anchor|key|_k\b|avg|average", re.IGNORECASE
 )
@@ -45,54 +45,54 @@ class SharedWeights(Rule):
     needs_tapes = 1
 
     @on(WeightsLoaded)
-    def loaded(self, fact: WeightsLoaded) -> None:
+    def on_weights_loaded(self, fact: WeightsLoaded) -> None:
         if not fact.onto_itself or not fact.updates_since_taken or fact.taken_at in (None, fact.site):
             return
         if any(self.run.histories[parameter].moved for parameter in fact.parameters):
             self.report(
                 Severity.ERROR,
-                "this state_dict() is no snapshot, so loading it later restores nothing",
+                "this state_dict() is not a copy, so loading it later restores nothing",
                 at=fact.taken_at,
                 fix="take it with copy.deepcopy(model.state_dict())",
-                related=[(fact.site, "the weights are loaded onto themselves")],
+                related=[(fact.site, "the weights are loaded onto themselves here")],
                 parameters=fact.parameters,
-                details=[f"it shares the model's memory, and followed {fact.updates_since_taken} more updates"],
+                details=[f"it shares the model's memory, so {fact.updates_since_taken} later updates changed it"],
                 evidence={"updates_since": fact.updates_since_taken},
             )
 
     @on(MeasuredUpdate)
-    def updated(self, fact: MeasuredUpdate) -> None:
+    def on_measured_update(self, fact: MeasuredUpdate) -> None:
         moved = {p: held for p, held in fact.bystanders.items() if fact.changes[held].moved}
-        twins = {p: held for p, held in moved.items() if p.model != held.model and (p.layer or p.made_at)}
-        twins = twins or {p: held for p, held in fact.bystanders.items() if _COPY_NAME.search(p.name)}
-        if not twins or not any(fact.changes[held].moved for held in twins.values()):
+        aliases = {p: held for p, held in moved.items() if p.model != held.model and (p.layer or p.made_at)}
+        aliases = aliases or {p: held for p, held in fact.bystanders.items() if _COPY_NAME.search(p.name)}
+        if not aliases or not any(fact.changes[held].moved for held in aliases.values()):
             return
-        first, held = next(iter(twins.items()))
+        first, held = next(iter(aliases.items()))
         files = [site.file for site in (fact.site, first.made_at, fact.optimizer.built_at) if site is not None]
         site = source.rebinding(files) or first.attached_at or first.made_at or fact.site
         if not self.has_reported(site):
             self.report(
                 Severity.WARNING if _COPY_NAME.search(first.name + source.line(site)) else Severity.NOTE,
-                f"the optimizer also moves {wording.names(twins)}, through memory shared with {held.name}",
+                f"the optimizer also moves {wording.names(aliases)}, through memory shared with {held.name}",
                 at=site,
                 fix="copy the values with copy_() or load_state_dict(), in place of assigning the tensors",
                 related=[(fact.site, "this step moves both")],
-                parameters=twins,
+                parameters=aliases,
                 details=[
-                    f"no optimizer holds them, and they move by {wording.figure(fact.changes[held].distance)} a step"
+                    f"no optimizer holds them, and they move by {wording.figure(fact.changes[held].distance)} per step"
                 ],
-                evidence={"parameters": len(twins), "distance": fact.changes[held].distance},
+                evidence={"parameters": len(aliases), "distance": fact.changes[held].distance},
             )
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
+    def on_flow(self, flow: Flow) -> None:
         calls = list({(call.module, call.site): call for call in flow.tape.model_calls}.values())[:MAX_CALLS]
         for fixed, trained in itertools.permutations(calls, 2):
             if fixed.module == trained.module and _is_trained(flow, trained) and _is_target(flow, fixed):
                 self._judge_names(flow, fixed, trained)
 
     def _judge_names(self, flow: Flow, fixed: ModelCall, trained: ModelCall) -> None:
-        """One module under two names is a fault if one name was assigned from the other, and says it is a copy."""
+        """Report one module under two names, if one name was assigned from the other and sounds like a copy."""
         if fixed.site is None:
             return
         fixed_names, trained_names = (
@@ -108,8 +108,8 @@ class SharedWeights(Rule):
                         at=site,
                         fix=f"make it with copy.deepcopy({original}), and refresh it with load_state_dict()",
                         related=[
-                            (fixed.site, "it gives the fixed targets here"),
-                            (trained.site, "it is trained here"),
+                            (fixed.site, f"{alias} computes the targets here"),
+                            (trained.site, f"{original} is trained here"),
                         ],
                         parameters=flow.parameters(mask),
                         details=["both calls ran the very same parameters, and both feed the loss"],

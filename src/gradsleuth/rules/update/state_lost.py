@@ -1,8 +1,8 @@
-"""An optimizer's moments are lost: on resuming, or by building it anew for every step.
+"""An optimizer's moments are lost: on resuming, or because it is built again for every step.
 
-Without them Adam's first steps are full-sized in every direction, and undo fine progress. State counts as
-lost when it was loaded and then dropped, when the scheduler is resumed and the optimizer is not, or when the
-checkpoint's state goes unused and the loss jumps. Loading weights alone, as for fine-tuning, is left alone.
+Without its moments, Adam's first updates are full-sized in every direction, and undo fine progress. The state counts
+as lost if it is loaded and then dropped, if the scheduler is resumed and the optimizer is not, or if the checkpoint's
+state goes unused and the loss jumps. Loading only the weights, as for fine-tuning, is not reported.
 
 Bad:
 
@@ -29,23 +29,23 @@ from gradsleuth.facts.subjects import Optimizer, Site
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 
-REBUILDS = 8  # Running, each after a single step.
-SETBACK = 5.0  # Times the loss at the resume. Batches do not differ by this much.
-SETBACK_STEPS = 10  # Within which fresh moments do their harm.
+REBUILDS = 8  # The optimizer must be rebuilt or emptied this many times in a row, each time after a single update.
+LOSS_JUMP = 5.0  # Multiple of the loss at the resume. Batches do not differ by this much.
+LOSS_JUMP_STEPS = 10  # Empty moments do their harm within this many steps.
 
 
 @dataclass
 class _Resume:
-    """A checkpoint held state that fits this optimizer, and it started without."""
+    """A checkpoint held state that fits this optimizer, but the optimizer started without it."""
 
     read: StateRead
-    first: Update
+    optimizer: Optimizer
     step: int
     loss: float
 
 
 @dataclass
-class _Line:
+class _BuildLine:
     latest: Optimizer | None = None
     rebuilds: int = 0
 
@@ -55,34 +55,37 @@ class StateLost(Rule):
 
     def start(self) -> None:
         self._loaded: BoundedDict[Optimizer, StateLoaded | None] = BoundedDict(lambda: None)
-        """Those that have not stepped since."""
-        self._lines: BoundedDict[Site | None, _Line] = BoundedDict(_Line)
-        self._weights_are_set = False
-        self._wipes: BoundedDict[Optimizer, int] = BoundedDict(int)
+        """The optimizers that have had state loaded, and have not stepped since."""
+        self._lines: BoundedDict[Site | None, _BuildLine] = BoundedDict(_BuildLine)
+        self._weights_set_by_hand = False
+        self._resets: BoundedDict[Optimizer, int] = BoundedDict(int)
         self._read: StateRead | None = None
         self._weights_at: Site | None = None
         self._loss: float | None = None
         self._resume: _Resume | None = None
 
     @on(StateRead)
-    def read(self, fact: StateRead) -> None:
+    def on_state_read(self, fact: StateRead) -> None:
         self._read, self._weights_at = fact, None
 
     @on(Backward)
-    def passed(self, fact: Backward) -> None:
+    def on_backward(self, fact: Backward) -> None:
         self._loss, resume = fact.loss, self._resume
         if resume is None or fact.loss is None:
             return
-        if fact.step > resume.step + SETBACK_STEPS:
+        if fact.step > resume.step + LOSS_JUMP_STEPS:
             self._resume = None
-        elif fact.loss > SETBACK * resume.loss:
-            self._resume, optimizer = None, resume.first.optimizer
+        elif fact.loss > LOSS_JUMP * resume.loss:
+            self._resume, optimizer = None, resume.optimizer
             self.report(
                 Severity.WARNING,
                 f"the weights are resumed, and the checkpoint's state for {optimizer.kind} is never loaded",
                 at=self._weights_at,
                 fix="also call optimizer.load_state_dict() with the state in the checkpoint",
-                related=[(resume.read.site, "it is read here"), (optimizer.built_at, "this starts empty")],
+                related=[
+                    (resume.read.site, "the checkpoint is read here"),
+                    (optimizer.built_at, "this optimizer starts with no state"),
+                ],
                 parameters=optimizer.parameters,
                 details=[
                     f"at the same learning rate, the loss jumped from {wording.figure(resume.loss)} "
@@ -92,49 +95,49 @@ class StateLost(Rule):
             )
 
     @on(StateLoaded)
-    def loaded(self, fact: StateLoaded) -> None:
+    def on_state_loaded(self, fact: StateLoaded) -> None:
         self._loaded[fact.optimizer] = fact
 
     @on(WeightsLoaded)
-    def weights_loaded(self, fact: WeightsLoaded) -> None:
+    def on_weights_loaded(self, fact: WeightsLoaded) -> None:
         self._weights_at = fact.site
         self._lines.clear()  # Each round of federated or meta-learning starts afresh on purpose.
 
     @on(MeasuredBackward)
-    def measured(self, fact: MeasuredBackward) -> None:
-        self._weights_are_set |= fact.step > 1 and any(fact.before.moved.values())
+    def on_measured_backward(self, fact: MeasuredBackward) -> None:
+        self._weights_set_by_hand |= fact.step > 1 and any(fact.before.moved.values())
 
     @on(Update)
-    def updated(self, fact: Update) -> None:
+    def on_update(self, fact: Update) -> None:
         own = self._loaded.pop(fact.optimizer, None) if self._loaded else None
         if not (fact.state_was_empty and fact.keeps_state):
             return
         optimizer = fact.optimizer
         held = set(optimizer.parameters)
         earlier = (load for load in self._loaded.values() if load is not None and load.entries)
-        dropped = next((load for load in earlier if _succeeds(optimizer, load.optimizer)), None)
+        dropped = next((load for load in earlier if _replaces(optimizer, load.optimizer)), None)
         if own is not None and own.entries:
             self._report_dropped(fact, own, own.site, "is emptied before its first step")
         elif dropped is not None:
             del self._loaded[dropped.optimizer]
-            self._report_dropped(fact, dropped, optimizer.built_at, "is dropped when this one takes its place")
+            self._report_dropped(fact, dropped, optimizer.built_at, "is dropped when this optimizer replaces it")
         elif own is None and optimizer.updates == 1:
             self._judge_resume(fact)
         elif own is None:
-            self._judge_wipe(fact)
+            self._judge_reset(fact)
         line = self._lines[optimizer.built_at]
         previous, line.latest = line.latest, optimizer
-        single = previous is not None and previous is not optimizer and previous.updates == 1
-        line.rebuilds = line.rebuilds + 1 if single and previous is not None and held == set(previous.parameters) else 0
-        if line.rebuilds == REBUILDS and optimizer.kind != "LBFGS" and not self._weights_are_set:
+        rebuilt = previous and previous is not optimizer and previous.updates == 1 and held == set(previous.parameters)
+        line.rebuilds = line.rebuilds + 1 if rebuilt else 0
+        if line.rebuilds == REBUILDS and optimizer.kind != "LBFGS" and not self._weights_set_by_hand:
             self.report(
                 Severity.WARNING,
-                f"this {optimizer.kind} is built anew for every step, so it never gathers any state",
+                f"this {optimizer.kind} is built again for every step, so it never gathers any state",
                 at=optimizer.built_at,
                 fix="build the optimizer once, before the loop",
-                related=[(fact.site, "each steps once, here")],
+                related=[(fact.site, "each optimizer steps once, here")],
                 parameters=held,
-                details=[f"{REBUILDS} optimizers running held the same parameters, and each began empty"],
+                details=[f"{REBUILDS} optimizers in a row held the same parameters, and each began with no state"],
                 evidence={"optimizers": REBUILDS},
             )
 
@@ -146,20 +149,20 @@ class StateLost(Rule):
             fix="load the state last, into the optimizer that will step",
             related=[(load.site, "the state is loaded here"), (fact.site, "the first step finds none")],
             parameters=fact.optimizer.parameters,
-            details=[f"state for {load.entries} parameters was loaded, and none was there at the first step"],
+            details=[f"state for {load.entries} parameter tensors was loaded, and none was there at the first step"],
             evidence={"loaded_entries": load.entries},
         )
 
-    def _judge_wipe(self, fact: Update) -> None:
+    def _judge_reset(self, fact: Update) -> None:
         optimizer = fact.optimizer
-        self._wipes[optimizer] += 1
-        if self._wipes[optimizer] == REBUILDS == optimizer.updates - 1:
+        self._resets[optimizer] += 1
+        if self._resets[optimizer] == REBUILDS == optimizer.updates - 1:
             self.report(
                 Severity.WARNING,
-                f"the state of this {optimizer.kind} is wiped after every step",
+                f"the state of this {optimizer.kind} is emptied after every step",
                 at=fact.site,
                 fix="leave optimizer.state alone when only the parameters' values change",
-                related=[(optimizer.built_at, "it is built here")],
+                related=[(optimizer.built_at, "the optimizer is built here")],
                 parameters=optimizer.parameters,
                 details=[f"each of its first {optimizer.updates} steps began with no state"],
                 evidence={"updates": optimizer.updates},
@@ -169,7 +172,7 @@ class StateLost(Rule):
         optimizer, read = fact.optimizer, self._read
         fits = read is not None and (read.parameters, read.rates) == (len(optimizer.parameters), fact.rates)
         if read is not None and fits and self._weights_at is not None and self._loss is not None and self._loss > 0:
-            self._read, self._resume = None, _Resume(read, fact, self.run.step, self._loss)
+            self._read, self._resume = None, _Resume(read, optimizer, self.run.step, self._loss)
         for schedule in self.run.schedules.of(optimizer):
             if schedule.restored_at is not None and schedule.start > 0:
                 self._resume = None
@@ -179,15 +182,15 @@ class StateLost(Rule):
                     at=schedule.restored_at,
                     fix="save optimizer.state_dict() too, and load it with optimizer.load_state_dict()",
                     related=[
-                        (optimizer.built_at, "nothing is loaded into this"),
-                        (fact.site, "its first step"),
+                        (optimizer.built_at, "no state is loaded into this optimizer"),
+                        (fact.site, "the first step runs here"),
                     ],
                     parameters=optimizer.parameters,
-                    details=["its state was empty at the first step after the resume"],
+                    details=["the optimizer's state was empty at the first step after the resume"],
                     evidence={"scheduler_position": schedule.start},
                 )
 
 
-def _succeeds(new: Optimizer, old: Optimizer) -> bool:
-    """The same kind over the same parameters. A change of either begins a new phase on purpose."""
+def _replaces(new: Optimizer, old: Optimizer) -> bool:
+    """Return whether `new` has the class and parameters of `old`. A change of either begins a new phase on purpose."""
     return new.serial > old.serial and new.kind == old.kind and set(new.parameters) == set(old.parameters)

@@ -1,7 +1,7 @@
-"""The optimizer holds other tensors than those that the model trains with.
+"""The optimizer holds different tensors from those that the model computes with.
 
-An optimizer keeps the tensors that it was given. If they are another model's, or the model has since been
-rebuilt, copied or had a layer replaced, its steps reach nothing that matters.
+An optimizer keeps the tensors that it was given. If they belong to another model, or if the model has since been
+rebuilt, copied or had a layer replaced, the optimizer updates tensors that the model does not use.
 
 Bad:
 
@@ -27,7 +27,7 @@ from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 
-UPDATES = 3  # By then another optimizer, or an update by hand, has had its turn.
+UPDATES = 3  # Within this many updates, another optimizer or a manual update would have had its turn.
 
 
 class WrongParameters(Rule):
@@ -43,38 +43,38 @@ class WrongParameters(Rule):
     needs_updates = UPDATES
 
     def start(self) -> None:
-        self._strikes: BoundedDict[tuple[Optimizer, Site | None], int] = BoundedDict(int)
+        self._counts: BoundedDict[tuple[Optimizer, Site | None], int] = BoundedDict(int)
 
     @on(GradientsApplied)
-    def spent(self, fact: GradientsApplied) -> None:
+    def on_gradients_applied(self, fact: GradientsApplied) -> None:
         optimizer, histories = fact.update.optimizer, self.run.histories
-        free = not any(parameter.declared for parameter in fact.contents)  # It fits plain tensors.
+        fits_inputs = not any(parameter.declared for parameter in fact.contents)  # The optimizer holds plain tensors.
         reached = {parameter for origin in fact.passes for parameter in origin.reached}
-        waiting = [
+        unheld = [
             p
-            for p in orphans(fact, histories, inputs_too=free)
+            for p in orphans(fact, histories, inputs_too=fits_inputs)
             if not p.made_in_forward and p not in fact.update.before.read
         ]
-        waiting = [p for p in waiting if histories[p].held or not histories[p].moved]
-        idle = [p for p, c in fact.contents.items() if not (c.fresh or c.touched or p in reached)]
-        if not waiting or not idle:
+        unheld = [p for p in unheld if histories[p].held or not histories[p].moved]
+        idle = [p for p, c in fact.contents.items() if not (c.fresh or c.modified or p in reached)]
+        if not unheld or not idle:
             return
-        replacements = {parameter.replaced_at for parameter in idle} - {None}
-        heirs = [parameter for parameter in waiting if parameter.attached_at in replacements]
-        if heirs:
-            site = heirs[0].attached_at
-            self._strikes[optimizer, site] += 1
-            if self._strikes[optimizer, site] == UPDATES:
-                self._report_stale(optimizer, site, heirs, [p for p in idle if p.replaced_at is not None])
+        replaced_at = {parameter.replaced_at for parameter in idle} - {None}
+        replacements = [parameter for parameter in unheld if parameter.attached_at in replaced_at]
+        if replacements:
+            site = replacements[0].attached_at
+            self._counts[optimizer, site] += 1
+            if self._counts[optimizer, site] == UPDATES:
+                self._report_stale(optimizer, site, replacements, [p for p in idle if p.replaced_at is not None])
             return
-        foreign = self._foreign(fact, idle, waiting)
-        if foreign:
-            self._strikes[optimizer, None] += 1
-            if self._strikes[optimizer, None] == UPDATES:
-                self._report_foreign(fact, foreign, idle)
+        other_model = self._other_model(fact, idle, unheld)
+        if other_model:
+            self._counts[optimizer, None] += 1
+            if self._counts[optimizer, None] == UPDATES:
+                self._report_other_model(fact, other_model, idle)
 
-    def _foreign(self, fact: GradientsApplied, idle: list[Parameter], waiting: list[Parameter]) -> list[Parameter]:
-        """Nothing that the optimizer holds is in use, and nothing else has applied the loss that came before."""
+    def _other_model(self, fact: GradientsApplied, idle: list[Parameter], unheld: list[Parameter]) -> list[Parameter]:
+        """Return the model that gets the gradients, if this optimizer's is unused and no other applied the loss."""
         latest = fact.passes[-1]
         if len(idle) < len(fact.contents) or any(
             p.optimizers and p.optimizers[0] in latest.owners for p in latest.reached
@@ -82,29 +82,29 @@ class WrongParameters(Rule):
             return []
         shapes = [parameter.shape for parameter in idle]
         others = any(parameter.optimizers for parameter in latest.reached)
-        # Where other optimizers have a part in the loss, only a twin of what this one holds is its model.
-        return [p for p in waiting if p.shape in shapes or (p.declared and idle[0].declared and not others)]
+        # If the loss also reaches other optimizers' parameters, only tensors of matching shapes count as this model.
+        return [p for p in unheld if p.shape in shapes or (p.declared and idle[0].declared and not others)]
 
     def _report_stale(
-        self, optimizer: Optimizer, site: Site | None, heirs: list[Parameter], stale: list[Parameter]
+        self, optimizer: Optimizer, site: Site | None, replacements: list[Parameter], stale: list[Parameter]
     ) -> None:
-        if not any(parameter.training for parameter in heirs):
+        if not any(parameter.training for parameter in replacements):
             return
         self.report(
             Severity.ERROR,
-            f"{wording.names(heirs)} took the place of tensors that the optimizer still holds",
+            f"{wording.names(replacements)} took the place of tensors that the optimizer still holds",
             at=site,
             fix="build the optimizer after this line, or copy new values into the existing parameters",
             related=[
-                (optimizer.built_at, "it was built with the old ones"),
-                (heirs[0].made_at, "they are made here"),
+                (optimizer.built_at, "the optimizer was built with the old tensors"),
+                (replacements[0].made_at, "the new tensors are made here"),
             ],
-            parameters=[*heirs, *stale],
-            details=[self._evidence(heirs, stale, optimizer)],
-            evidence={"unheld": len(heirs), "stale": len(stale), "updates": UPDATES},
+            parameters=[*replacements, *stale],
+            details=[self._detail(replacements, stale, optimizer)],
+            evidence={"unheld": len(replacements), "stale": len(stale), "updates": UPDATES},
         )
 
-    def _report_foreign(self, fact: GradientsApplied, waiting: list[Parameter], idle: list[Parameter]) -> None:
+    def _report_other_model(self, fact: GradientsApplied, unheld: list[Parameter], idle: list[Parameter]) -> None:
         optimizer = fact.update.optimizer
         self.report(
             Severity.ERROR,
@@ -112,20 +112,17 @@ class WrongParameters(Rule):
             at=optimizer.built_at or fact.update.site,
             fix="build the optimizer from the model that is trained, after any rebuilding or copying of it",
             related=[
-                (
-                    min(waiting, key=lambda p: p.serial).made_at,
-                    "the model that gets the gradients is made here",
-                ),
-                (fact.update.site, "this step changes none of it"),
+                (min(unheld, key=lambda p: p.serial).made_at, "the model that gets the gradients is made here"),
+                (fact.update.site, "this step does not change that model"),
             ],
-            parameters=[*waiting, *idle],
-            details=[self._evidence(waiting, idle, optimizer)],
-            evidence={"unheld": len(waiting), "stale": len(idle), "updates": UPDATES},
+            parameters=[*unheld, *idle],
+            details=[self._detail(unheld, idle, optimizer)],
+            evidence={"unheld": len(unheld), "stale": len(idle), "updates": UPDATES},
         )
 
-    def _evidence(self, waiting: list[Parameter], idle: list[Parameter], optimizer: Optimizer) -> str:
-        norm = wording.total(self.run.histories[parameter].norm for parameter in waiting)
+    def _detail(self, unheld: list[Parameter], idle: list[Parameter], optimizer: Optimizer) -> str:
+        norm = wording.total(self.run.histories[parameter].norm for parameter in unheld)
         return (
-            f"gradient norm {wording.figure(norm)} on {wording.names(waiting)}, which no optimizer holds; "
-            f"{len(idle)} tensors in {optimizer.kind} got none in {UPDATES} updates"
+            f"gradient norm {wording.figure(norm)} on {wording.names(unheld)}, which no optimizer holds; "
+            f"{len(idle)} tensors in {optimizer.kind} got no gradient in {UPDATES} updates"
         )
