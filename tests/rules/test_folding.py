@@ -14,7 +14,7 @@ def test_a_chain_folds_under_its_first_cause_in_any_order():
     assert kept.explains == ("about symptom", "about link")
 
 
-def test_other_parameters_are_another_fault():
+def test_a_symptom_on_other_parameters_is_not_folded():
     assert len(fold([finding("cause"), finding("link", subjects=("v",))], EXPLAINS)) == 2
 
 

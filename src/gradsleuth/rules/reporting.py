@@ -1,4 +1,4 @@
-"""Build a finding from lines of the program, for the rules and the checks alike."""
+"""Build a `Finding` with its source lines. The rules, `check_gradients` and `check_overfit` all use this module."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from gradsleuth.facts.subjects import Site
 
 
 def key(rule: str, site: Site | None) -> str:
+    """Return the identity of a finding. A rule has at most one finding for each line."""
     return rule if site is None else f"{rule}@{site.file}:{site.line}"
 
 
@@ -27,7 +28,7 @@ def finding(
     details: Sequence[str] = (),
     evidence: Evidence | None = None,
 ) -> Finding:
-    """A line that is related twice keeps its first label. JSON has no NaN or infinity, so those become text."""
+    """Build a finding. A line that is related twice keeps its first label. NaN and infinity become text, for JSON."""
     labels: dict[Site, str] = {}
     for site, label in related:
         if site is not None and site != at:

@@ -1,9 +1,10 @@
-"""Phrases that many findings share."""
+"""Format the names, numbers and phrases that many findings share, so that all rules word them alike."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from pathlib import PurePath
 
 from gradsleuth.analysis.code import hints, source
 from gradsleuth.analysis.graph.flow import ESCAPES, Cut, CutKind
@@ -14,30 +15,33 @@ from gradsleuth.facts.tape import Extent, LayerCall, ModelCall, Operator
 
 
 def as_written(parameters: Iterable[Parameter]) -> list[Parameter]:
-    """In the order of their making, with FSDP's flat parameters taken apart."""
+    """Return the parameters in the order of their creation, with FSDP's flat parameters split into the user's."""
     return sorted((each for parameter in parameters for each in parameter.as_written()), key=lambda p: p.serial)
 
 
 def names(parameters: Iterable[Parameter]) -> str:
-    """Such as "fc.weight and fc.bias", or "fc.weight and 5 more parameters"."""
-    ordered = list(dict.fromkeys(p.name for p in as_written(parameters)))
-    return " and ".join(ordered) if len(ordered) <= 2 else f"{ordered[0]} and {len(ordered) - 1} more parameters"
+    """Name the parameters for a message: "fc.weight and fc.bias", or "fc.weight and 5 more parameter tensors"."""
+    unique = list(dict.fromkeys(p.name for p in as_written(parameters)))
+    return " and ".join(unique) if len(unique) <= 2 else f"{unique[0]} and {len(unique) - 1} more parameter tensors"
 
 
 def figure(number: float | None) -> str:
+    """Format a number with three significant digits, or return "unknown" for None."""
     return "unknown" if number is None else f"{number:.3g}"
 
 
 def total(norms: Iterable[float | None]) -> float:
+    """Return the L2 norm of several tensors together, given the norm of each. Unknown norms are left out."""
     return math.hypot(*(norm for norm in norms if norm is not None))
 
 
 def line(site: Site | None) -> str:
-    return f"line {site.line}" if site is not None else "an unknown line"
+    """Name a line for a message: "line 12 of train.py", or "line 3 of Cell In[2]" in a notebook."""
+    return f"line {site.line} of {source.cell(site.file) or PurePath(site.file).name}" if site else "an unknown line"
 
 
 def culprit(cut: Cut) -> str:
-    """What the user wrote that makes the cut."""
+    """Describe the code that cuts the gradient, such as ".detach()", in a form that can be a sentence's subject."""
     if cut.kind is CutKind.DETACH:
         text = source.line(cut.site)
         spellings = (".detach()", ".data", "torch.tensor(", "Variable(", "Parameter(")
@@ -48,17 +52,18 @@ def culprit(cut: Cut) -> str:
         CutKind.DERIVATIVE: "taking a derivative without create_graph=True",
         CutKind.ESCAPE: ESCAPES.get(cut.name, cut.name),
         CutKind.REWRAP: "copying values into a new tensor",
-        CutKind.DISCRETE: f"the non-differentiable result of {_OPERATORS.get(cut.name, cut.name)}",
+        CutKind.DISCRETE: f"the non-differentiable result of {_DISCRETE_OPERATORS.get(cut.name, cut.name)}",
         CutKind.STAIRCASE: f"{cut.name}(), whose derivative is zero,",
         CutKind.SAMPLE: f"sampling with {cut.name}()",
     }[cut.kind]
 
 
-_OPERATORS = {
+_DISCRETE_OPERATORS = {
     "_to_copy": "a cast to integers",
     **dict.fromkeys(("gt", "ge", "lt", "le", "eq", "ne"), "a comparison"),
 }
 
+# The fix to suggest for each kind of cut.
 REPAIRS = {
     CutKind.DETACH: "use the tensor itself here, and detach only the copy that is logged or stored",
     CutKind.NO_GRAD: "run this part of the forward pass outside no_grad() and inference_mode()",
@@ -71,24 +76,25 @@ REPAIRS = {
     CutKind.SAMPLE: "reparameterise the draw: rsample(), mean + std * torch.randn_like(std), or gumbel_softmax()",
 }
 
+# The fix to suggest when a PEFT adapter was loaded frozen, or was merged.
 THAW_ADAPTER = "load the adapter with is_trainable=True, and leave it unmerged until the training is over"
 
 
 def shape(sizes: Iterable[int]) -> str:
+    """Format a tensor's shape: "[32, 10]"."""
     return str(list(sizes))
 
 
 def extent(found: Extent | None) -> str:
-    """Such as "from -1 to 3.2"."""
+    """Describe the range of a tensor's values: "from -1 to 3.2", "all 0", "with NaN" or "with unknown values"."""
     if found is None or found.has_nan:
         return "with unknown values" if found is None else "with NaN"
-    return (
-        f"all {figure(found.low)}" if found.low == found.high else f"from {figure(found.low)} to {figure(found.high)}"
-    )
+    low, high = figure(found.low), figure(found.high)
+    return f"all {low}" if found.low == found.high else f"from {low} to {high}"
 
 
 def operator(name: str) -> str:
-    """As the user knows it: "softmax" for `_safe_softmax`."""
+    """Return the name by which a user knows an ATen operator: "softmax" for `_safe_softmax`."""
     name = name.strip("_").removesuffix("_forward").removesuffix("_for_cpu")
     for prefix in ("foreach_", "safe_", "native_", "unsafe_", "linalg_"):
         name = name.removeprefix(prefix)
@@ -96,36 +102,39 @@ def operator(name: str) -> str:
 
 
 def written_at(entry: Operator) -> Site | None:
-    """The line that builds the layer of PyTorch's that ran this operator, or else the operator's own."""
+    """Return the line that constructs the built-in layer that ran this operator, or else the operator's own line."""
     layer = entry.within
     return (built_at(layer) if layer is not None and layer.builtin else None) or entry.site
 
 
 def built_at(layer: LayerCall) -> Site | None:
-    """The user's line that names its class, if that is where it was attached to its parent."""
+    """Return the line that constructs the layer, or None if that is not where it was attached to its parent."""
     site = source.construction(layer.attached_at, layer.kind)
     return site if layer.kind in source.line(site) else None
 
 
 def origins(site: Site | None) -> list[tuple[Site | None, str]]:
-    """Where the data that a line passes on is first given its values."""
+    """Return the line that turns the data used at `site` into tensors or scales it, as a finding's `related` list."""
     return [(each, "the data is prepared here") for each in hints.origins(site)]
 
 
 def feeders(call: ModelCall) -> list[tuple[Site | None, str]]:
+    """Return the line that prepares the input of a model call, as a finding's `related` list."""
     return [place for site in (call.batch.stack if call.batch else ()) for place in origins(site)][:1]
 
 
-def guess(course: LossCurve) -> str:
-    return "always guessing the " + ("class prior" if course.task is Task.CLASSES else "mean")
+def guess(curve: LossCurve) -> str:
+    """Describe the constant prediction with which the loss is compared: "always guessing the mean"."""
+    return "always guessing the " + ("class prior" if curve.task is Task.CLASSES else "mean")
 
 
-def against_guessing(course: LossCurve) -> str:
-    return f"the loss is {figure(course.recent)}, where {guess(course)} gives {figure(course.baseline)}"
+def against_guessing(curve: LossCurve) -> str:
+    """Return a clause that compares the recent loss with the loss of the best constant prediction."""
+    return f"the loss is {figure(curve.recent)}, where {guess(curve)} gives {figure(curve.baseline)}"
 
 
 def size(count: float) -> str:
-    """Such as "1.5 MB", in units of 1,024."""
+    """Format a number of bytes, in units of 1,024: "1.5 MB"."""
     for unit in ("bytes", "kB", "MB"):
         if count < 1000:
             return f"{count:.3g} {unit}"
@@ -134,4 +143,5 @@ def size(count: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Format a time with two significant digits: "12 ms" or "1.5 s"."""
     return f"{seconds * 1000:.2g} ms" if seconds < 0.1 else f"{seconds:.2g} s"
