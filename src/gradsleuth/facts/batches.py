@@ -1,4 +1,4 @@
-"""What is known while model calls are followed: each batch, where it came from, and its labels."""
+"""Batches, their labels, the dataloaders that they come from, and random seeds."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from gradsleuth.facts.subjects import Parameter, Site
 
 @dataclass(eq=False)
 class Model:
-    """A module with parameters that the program calls from outside any module."""
+    """A module that has parameters, and that the program calls from outside any other module."""
 
     name: str
     parameters: list[Parameter] = field(default_factory=list, repr=False)
@@ -20,77 +20,86 @@ class Model:
 
 @dataclass(eq=False)
 class Loader:
-    """A `DataLoader`."""
+    """A `DataLoader`. One that is rebuilt for each epoch, on the same line and dataset, keeps its description."""
 
     built_at: Site | None
     workers: int
     shuffles: bool
     own_generator: bool
+    """Whether its sampler has a random generator of its own."""
     iterable: bool
+    """Whether its dataset is an `IterableDataset`."""
     dataset: str
+    """The name of the dataset's class."""
     fetches_at: Site | None
     """The dataset's `__getitem__` or `__iter__`, if the user wrote it."""
     seeds_workers_at: Site | None
-    """Its `worker_init_fn`, likewise."""
+    """The `worker_init_fn`, if the user wrote it."""
     batches: int | None = None
-    """In one pass. It is asked only of a loader that keeps starting over."""
+    """The dataloader's length. It is read only if the program keeps restarting the dataloader before its end."""
     passes: int = 0
+    """The number of iterations over the dataloader that have begun."""
     finished_passes: int = 0
     delivered: int = 0
+    """The number of batches that it has delivered in all."""
     iterated_at: Site | None = None
     trains: bool = False
-    """One of its batches has led to a backward pass."""
+    """Whether one of its batches has led to a backward pass."""
 
 
 @dataclass(frozen=True, slots=True)
 class LayerMode:
-    """A layer that computes differently in train and in eval mode, as it was during one call."""
+    """The state, during one model call, of a layer that computes differently in train mode and in eval mode."""
 
     name: str
     dropout: bool
-    """Otherwise it is a normalisation with running statistics."""
+    """True for dropout, and False for a normalisation layer with running statistics."""
     training: bool
     set_at: Site | None
-    """The `train()` or `eval()` call that last reached it."""
+    """The latest `train()` or `eval()` call that reached the layer."""
     set_alone: bool
-    """That call was on this very layer, or its flag was assigned."""
+    """Whether that call was made on this very layer, or the layer's `training` flag was assigned directly."""
     set_by_library: bool
+    """Whether an installed package made that call."""
     evaluated_at: tuple[Site, ...] | None
-    """The stack of the first call since then that led to no backward pass."""
+    """The stack of the first model call since `set_at` that led to no backward pass."""
     fresh: bool
-    """No backward pass has run since that call."""
+    """Whether no backward pass has run since `set_at`."""
     trained: bool
-    """The nearest parameters around it require gradients."""
+    """Whether the layer is in train mode, or the parameters nearest to it require gradients."""
 
 
 @dataclass(slots=True, eq=False)
 class Batch(Fact):
-    """A model is about to be called."""
+    """Published just before a model is called, on steps whose model calls are traced."""
 
     model: Model
     step: int
-    """The backward passes so far."""
+    """The number of backward passes that have finished."""
     stack: tuple[Site, ...]
-    """The user's lines, innermost first."""
+    """The user's lines that led to the call, innermost first."""
     grad_enabled: bool
     mode: LayerMode
-    """Of the called module itself."""
+    """The mode of the called module itself."""
     layers: tuple[LayerMode, ...]
+    """The modes of its dropout and normalisation layers, or of an even sample of them."""
     loader: Loader | None
+    """The dataloader that has delivered the latest batch during this step."""
     companion: Loader | None
-    """Another that has delivered during this step, before that one."""
+    """Another dataloader that delivered a batch during this step, before `loader` did."""
     digest: int | None = None
-    """Of all its tensors."""
+    """A hash of the input tensors. It is None if they cannot be read, or one of them requires a gradient."""
     tensors: int = 0
+    """The number of input tensors that were found."""
     shape: tuple[int, ...] = ()
-    """This and the rest are of the first tensor."""
+    """The shape of the first input tensor. `floating` and `shaped_as_delivered` describe that tensor too."""
     floating: bool = False
     rows: tuple[int, ...] = ()
-    """A digest of each slice along the first axis, with those of the other tensors that are as long."""
+    """A hash of each slice along the first axis, combined with the slices of other inputs that are equally long."""
     shaped_as_delivered: bool = False
-    """The loader's batch holds a tensor with as many rows and elements."""
+    """Whether the dataloader's batch holds a tensor with the same numbers of rows and elements."""
     graphs: int = 0
-    """If the loader's batch is so many graphs, joined into one whose rows are their nodes."""
+    """The number of graphs that PyTorch Geometric has joined into this batch, whose rows are then nodes, or 0."""
 
     @property
     def site(self) -> Site | None:
@@ -98,40 +107,43 @@ class Batch(Fact):
 
 
 class Task(enum.Enum):
+    """Whether a loss is for classification or for regression."""
+
     CLASSES = enum.auto()
     NUMBERS = enum.auto()
 
 
 @dataclass(slots=True)
 class LossTargets:
-    """The one built-in loss behind a backward pass."""
+    """The targets of a backward pass whose loss contains exactly one of PyTorch's built-in losses."""
 
     task: Task
     loss: float
     baseline: float
-    """What the best constant prediction for this batch would score. NaN for a weighted or an unreduced loss."""
+    """The loss of the best constant prediction for this batch. It is NaN for a weighted or unreduced loss."""
     targets: int
-    """Along their first axis."""
+    """The length of the targets' first axis."""
     spread: float
     """The standard deviation of the predictions across the batch."""
     labels: tuple[float, ...]
-    """Empty unless there is exactly one for each sample."""
+    """The label of each sample. It is empty unless each sample has exactly one."""
     alone: bool
-    """It is the whole loss, but for a constant factor."""
+    """Whether the built-in loss is the whole loss, apart from a constant factor."""
 
 
 @dataclass(slots=True)
 class TrainingBatch(Fact):
-    """A backward pass is about to run on these batches."""
+    """Published just before a backward pass, on steps whose model calls are traced."""
 
     step: int
     site: Site | None
     batches: list[Batch]
+    """The model calls that have run with gradients since the previous backward pass."""
     loss_targets: LossTargets | None
 
 
 class GeneratorStates(NamedTuple):
-    """Digests of a random generator's state, around a worker's first batch."""
+    """Hashes of a random generator's state before and after a dataloader's worker fetched its first batch."""
 
     before: int
     after: int
@@ -139,15 +151,18 @@ class GeneratorStates(NamedTuple):
 
 @dataclass(slots=True)
 class WorkersStarted(Fact):
+    """Published in a dataloader's first few epochs, once each of its workers has delivered a batch."""
+
     loader: Loader
     streams: list[dict[str, GeneratorStates]]
-    """For each worker, by the generator's name."""
+    """For each worker, the states of its random generators, by the generator's name."""
     made_at: dict[str, Site | None]
+    """The line that made each generator, by the generator's name."""
 
 
 @dataclass(slots=True)
 class DatasetChanged(Fact):
-    """Fetching a batch changed an array that the dataset keeps."""
+    """Published when fetching an epoch's first batch has changed an array that the dataset keeps in `attribute`."""
 
     loader: Loader
     attribute: str
@@ -155,13 +170,14 @@ class DatasetChanged(Fact):
 
 @dataclass(slots=True)
 class Reseeded(Fact):
-    """A global generator was seeded, and a backward pass has followed."""
+    """Published at the first or second backward pass after the program has seeded a global random generator."""
 
     site: Site | None
     callers: tuple[Site, ...]
     library: str
+    """One of "torch", "numpy" and "random"."""
     seed: int
     state: int
-    """A digest of its state at that pass."""
+    """A hash of the generator's state at the first backward pass, which may be combined with a hash of the batch."""
     drawn_for_training: bool
-    """It has been drawn from since, by something other than an evaluation."""
+    """Whether anything other than an evaluation has drawn from the generator since it was seeded."""

@@ -1,4 +1,4 @@
-"""Storages and their lifetimes, on a clock that ticks once for each operator."""
+"""The storages that `gradsleuth memory` records, and their lifetimes. The clock ticks once for each operator."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Phase
 
 NEVER = sys.maxsize
+"""The tick of an event that has not happened."""
 REFUSED = "refused"
-"""In place of a dtype, for a block that was asked for and never given."""
+"""The `dtype` of a block that was requested and could not be allocated."""
 
 
 class TensorRole(enum.Enum):
@@ -22,43 +23,46 @@ class TensorRole(enum.Enum):
     ACTIVATIONS = "saved_activations"
     TEMPORARIES = "temporaries"
     OTHER = "other"
-    """Data, buffers, and whatever else is older than the step."""
+    """Data, buffers, and anything else that is older than the step."""
 
 
 WEIGHT_KINDS = (TensorRole.PARAMETERS, TensorRole.GRADIENTS, TensorRole.STATE)
 
 
 class AllocationSite(NamedTuple):
-    """Where an operator was called. In backward, where its forward twin was."""
+    """Where an operator was called. For an operator of the backward pass, it is where the forward operator was."""
 
     site: Site | None = None
     inner: Site | None = None
-    """The line of an installed package that `site` led to."""
+    """The innermost line of an installed package that `site` called."""
     instruction: int = 0
-    """Tells two calls on one line apart."""
+    """The bytecode offset, which tells two calls on one line apart."""
 
 
 @dataclass(slots=True, eq=False)
 class ModuleCall:
-    """One call of a module in a forward pass."""
+    """One call of a module in a forward pass, which lasted from the tick `start` to the tick `end`."""
 
     name: str
     kind: str
+    """The name of the module's class."""
     parent: ModuleCall | None
     stack: tuple[Site, ...]
     grad_enabled: bool
     start: int
     end: int = NEVER
     shape: tuple[int, ...] = ()
-    """Of its first input."""
+    """The shape of its first input."""
     time_first: bool = False
+    """Whether the module has `batch_first=False` and got a sequence."""
     mixes_samples: bool = False
+    """Whether the module is a batch normalisation in train mode."""
     inputs: list[Block] = field(default_factory=list)
 
 
 @dataclass(slots=True, eq=False)
 class Block:
-    """One storage. It is alive from the tick `born` up to, and without, the tick `died`."""
+    """One storage of `size` bytes. It is alive from the tick `allocated` up to, but not including, the tick `freed`."""
 
     size: int
     device: str
@@ -73,31 +77,32 @@ class Block:
     module: str = ""
     call: ModuleCall | None = None
     parameter: Parameter | None = None
-    """The one that it is, or is the gradient or the optimizer's state of."""
+    """The parameter whose weights, gradient or optimizer state the block holds."""
     last_use: int = 0
-    """The latest tick of a forward pass at which it was read or returned."""
+    """The latest tick of a forward pass at which the block was read or returned."""
     released: int = NEVER
-    """When the graph let go of it, if something else held on."""
+    """The tick at which the graph let go of the block, if something else kept it alive."""
     attached: bool = False
-    """At the latest look, it was a tensor with a graph behind it, or was saved by a graph."""
+    """Whether, when it was last examined, the block held a tensor with a graph or a tensor that a graph had saved."""
     from_weights: bool = False
-    """It was computed from parameters alone."""
+    """Whether the block was computed from parameters alone."""
     lowers: bool = False
-    """Autocast would have made it in half precision."""
+    """Whether autocast would have made the block in half precision."""
 
 
 class WeightUse(NamedTuple):
-    """An operator of a forward pass computed with a weight."""
+    """An operator of a forward pass, such as a matrix product, for which autocast would cast a weight."""
 
     tick: int
     weight: tuple[int, int]
+    """The `id` of the weight's block, and the weight's offset in it."""
     maker: AllocationSite
     call: ModuleCall | None
 
 
 @dataclass(slots=True)
 class MeteredStep:
-    """One backward pass, with all since the step before it, and the optimizer steps that follow it."""
+    """One backward pass, with everything since the previous step and the optimizer steps that follow it."""
 
     step: int
     start: int
@@ -105,7 +110,7 @@ class MeteredStep:
     forward_end: int = NEVER
     backward_end: int = NEVER
     end: int = NEVER
-    """Its last tick."""
+    """The last tick of the step."""
     blocks: list[Block] = field(default_factory=list)
     calls: list[ModuleCall] = field(default_factory=list)
     uses: list[WeightUse] = field(default_factory=list)

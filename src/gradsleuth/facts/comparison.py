@@ -1,4 +1,4 @@
-"""What `gradsleuth compare` tells the user."""
+"""The results of `gradsleuth compare`. A *gap* is the distance between two runs' values, relative to their size."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from gradsleuth.facts.run_trace import Plain
 
 
 class ComparisonVerdict(str, enum.Enum):
+    """Whether two runs differ and, if they do, the cause."""
+
     IDENTICAL = "identical"
     ROUNDING = "rounding"
     SETTINGS = "settings"
@@ -36,7 +38,7 @@ class Stage(enum.IntEnum):
 
 @dataclass
 class Divergence:
-    """A place where two runs differ by more than rounding, and why."""
+    """A point at which two runs differ by more than rounding, and the reason."""
 
     verdict: ComparisonVerdict
     step: int
@@ -48,13 +50,16 @@ class Divergence:
     module: str | None = None
     parameter: str | None = None
     places: tuple[Place | None, Place | None] = (None, None)
-    """In each run."""
+    """The line in each of the two runs."""
     gap: float | None = None
     deep_at: str | None = None
+    """The value of `--deep-at` with which both runs would record the operator at fault."""
 
 
 @dataclass(frozen=True)
 class Difference:
+    """A setting, or a property of the environment, that has a different value in each run from `step` on."""
+
     name: str
     first: Plain
     second: Plain
@@ -67,42 +72,44 @@ class WeightDrift:
     gap: float
     """The distance between the two runs' weights, as a share of their norm."""
     moved: tuple[float | None, float | None]
-    """How far each run has taken it from where it started, likewise."""
+    """How far each run has moved the weights from their starting values, as a share of their norm."""
 
 
 @dataclass
 class Comparison:
-    """Of one process of each run."""
+    """The comparison of one process of each run."""
 
     rank: int | None
     steps: tuple[int, int]
     verdict: ComparisonVerdict = ComparisonVerdict.IDENTICAL
     parting: Divergence | None = None
+    """The first divergence, if there is one."""
     settings: list[Difference] = field(default_factory=list)
     environment: list[Difference] = field(default_factory=list)
     changed_lines: tuple[list[Place], list[Place]] = field(default_factory=lambda: ([], []))
-    """The lines that computed in only one of the runs."""
+    """For each run, the lines that ran operators only in that run."""
     losses: int = 0
-    """How many were compared."""
+    """The number of losses that were compared."""
     first_loss_gap: tuple[int, float] | None = None
     largest_loss_gap: tuple[int, float] | None = None
-    """Each is a step, and the gap there."""
+    """This field and `first_loss_gap` each hold a step and the gap between the losses at that step."""
     taped_steps: list[int] = field(default_factory=list)
     operators: int = 0
+    """The number of operators that were compared, on the `taped_steps`."""
     weight_steps: list[int] = field(default_factory=list)
     drift: list[WeightDrift] = field(default_factory=list)
-    """At the last of those steps, the largest first."""
+    """The gaps between the weights at the last of the `weight_steps`, largest first."""
     not_checked: list[str] = field(default_factory=list)
 
 
 @dataclass
 class Comparisons:
-    """Of two whole runs."""
+    """The comparison of two whole runs."""
 
     runs: tuple[str, str]
     directories: tuple[str | None, str | None]
     processes: list[Comparison]
-    """The one that parts first comes first."""
+    """The process that diverges first is listed first."""
     not_checked: list[str]
 
     @property
@@ -111,6 +118,7 @@ class Comparisons:
 
 
 def share(gap: float) -> str:
+    """Return a gap as text: a percentage, or a power of ten if it is very small."""
     if math.isinf(gap):
         return "not finite"
     return f"{gap:.0%}" if gap >= 0.1 else f"{gap:.1%}" if gap >= 0.001 else f"{gap:.0e}" if gap else "0"

@@ -1,4 +1,4 @@
-"""The components of capture that can be lost on their own, to an internal error or to a change in PyTorch."""
+"""The components of capture that an internal error, or a change in PyTorch, can disable one at a time."""
 
 from __future__ import annotations
 

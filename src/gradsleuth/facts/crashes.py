@@ -1,4 +1,4 @@
-"""What is known when one of a few familiar errors has ended the program."""
+"""The facts that are published when one of a few familiar PyTorch errors has ended the program."""
 
 from __future__ import annotations
 
@@ -20,28 +20,33 @@ class VariableKind(enum.Enum):
 
 @dataclass(slots=True)
 class Variable:
-    """What a name, or a path such as `self.mask`, stood for."""
+    """The value that a name, or a path such as `self.mask`, had when the program crashed."""
 
     kind: VariableKind
     identity: int = 0
+    """The object's `id`."""
     device: str = ""
     shape: tuple[int, ...] = ()
     requires_grad: bool = False
-    """For a module, that any of its parameters does."""
+    """For a module, whether any of its parameters requires a gradient."""
     storage: int | None = None
+    """The address of a tensor's storage."""
     node: int | None = None
+    """The sequence number of a tensor's graph node."""
     node_name: str = ""
     parameter: Parameter | None = None
     made_at: Site | None = None
     is_buffer: bool = False
     pinned: bool = False
-    """For a loader, that it has `pin_memory`."""
+    """Whether a dataloader has `pin_memory`."""
     integers: tuple[int, ...] = ()
-    """For a tensor of integers that can be read: its two lowest values, its median and its two highest."""
+    """The value of an `int`, or the two lowest values, the median and the two highest values of an integer tensor."""
 
 
 @dataclass(slots=True)
 class Frame:
+    """One frame of a traceback, with its variables by name or path."""
+
     site: Site
     function: str
     by_user: bool
@@ -50,9 +55,11 @@ class Frame:
 
 @dataclass(slots=True)
 class Crash(Fact):
+    """The error and its traceback. It is not published on its own: each of the facts below carries it."""
+
     message: str
     frames: list[Frame]
-    """Innermost first: the user's, and the last few of PyTorch's."""
+    """The user's frames and the last few of PyTorch's, innermost first."""
 
     @property
     def user_frames(self) -> list[Frame]:
@@ -65,6 +72,8 @@ class Crash(Fact):
 
 @dataclass(slots=True)
 class MixedDevices(Fact):
+    """Published when the program has crashed because an operator got tensors on different devices."""
+
     crash: Crash
     moved_at: Site | None
     """The latest call that moved a module to another device."""
@@ -72,11 +81,14 @@ class MixedDevices(Fact):
 
 @dataclass(slots=True)
 class StateLeftBehind(Fact):
+    """Published when an optimizer's step has crashed because its state is on another device than its parameters."""
+
     crash: Crash
     kind: str
+    """The name of the optimizer's class."""
     parameters: list[Parameter]
     entry: str
-    """Such as "exp_avg"."""
+    """The key of the state that is on the wrong device, such as "exp_avg"."""
     state_device: str
     device: str
     moved_at: Site | None
@@ -85,29 +97,33 @@ class StateLeftBehind(Fact):
 
 @dataclass(slots=True)
 class FailedNode:
-    """The graph node that refused to run."""
+    """The graph node that raised the error. `step` and `site` say where it was created."""
 
     name: str
     step: int
     site: Site | None
     inferred: bool
-    """Its step was not taped, so the line is that of its like on another."""
+    """Whether its step has no tape, so that `site` comes from the matching node of another step."""
 
 
 @dataclass(slots=True)
 class FreedGraph(Fact):
+    """Published when the program has crashed on a backward pass through a graph that an earlier pass had freed."""
+
     crash: Crash
     failed_node: FailedNode
     freed_at: Site | None
     same_loss: bool
-    """The pass that freed it started from the very same tensor."""
+    """Whether the pass that freed the graph started from the very same tensor."""
     older: set[int]
-    """The nodes that were there by then."""
+    """The sequence numbers of the nodes that already existed at the earlier pass."""
     entries: list[tuple[int, str, tuple[int, ...]]]
-    """Those of them that newer nodes read, each with its name and its result's shape."""
+    """The older nodes that newer nodes read, each as its sequence number, its name and the shape of its result."""
 
 
 class InPlaceWrite(NamedTuple):
+    """An operator that changed a tensor in place."""
+
     operator: str
     site: Site | None
     phase: Phase
@@ -116,30 +132,34 @@ class InPlaceWrite(NamedTuple):
 
 @dataclass(slots=True)
 class SavedTensorChanged(Fact):
+    """Published when a backward pass has crashed because a tensor that the graph saved was changed in place."""
+
     crash: Crash
     failed_node: FailedNode
     shape: tuple[int, ...]
     storage: int | None
     parameter: Parameter | None
     write: InPlaceWrite | None
-    """If a tape saw it."""
+    """The operator that changed the tensor, if it is on a tape."""
     taped_sites: frozenset[Site | None]
-    """The lines that ran on earlier taped steps, where nothing went wrong."""
+    """The lines that ran on earlier deep steps, on which nothing went wrong."""
 
 
 @dataclass(slots=True)
 class NoGraph(Fact):
+    """Published when a backward pass has crashed because the loss does not require a gradient."""
+
     crash: Crash
     grad_enabled: bool
     parameters: list[Parameter]
-    """Those that optimizers hold or, with no optimizer, that modules do."""
+    """The parameters that optimizers hold or, if there is no optimizer, the parameters of modules."""
     all_frozen: bool
     taped_sites: frozenset[Site | None]
 
 
 @dataclass(slots=True)
 class Lookup:
-    """An operator that takes indices or classes."""
+    """An operator that takes indices or classes. They must be `ignored`, or at least `lowest` and below `limit`."""
 
     operator: str
     site: Site | None
@@ -148,23 +168,27 @@ class Lookup:
     ignored: int | None = None
     shape: tuple[int, ...] = ()
     highest_seen: int = 0
+    """The highest valid index that the operator got on a deep step."""
     on_host: bool = True
 
     def offender(self, integers: tuple[int, ...]) -> int | None:
+        """Return the invalid index of the largest magnitude, or None if all are valid."""
         outside = [each for each in integers if not self.lowest <= each < self.limit and each != self.ignored]
         return max(outside, key=abs, default=None)
 
 
 @dataclass(slots=True)
 class OutOfRange(Fact):
+    """Published when the program has crashed on an index or class that is out of range, or a device-side assert."""
+
     crash: Crash
     on_device: bool
-    """It is a device-side assert: the traceback shows a later line, and the device cannot be read."""
+    """Whether it is a device-side assert. The traceback then shows a later line, and the device cannot be read."""
     seen: tuple[Lookup, int] | None
-    """The operator and the value, if a tape saw them."""
+    """The operator and the invalid index, if they are on a tape."""
     lookups: list[Lookup]
-    """Those of the taped steps."""
+    """The operators that took indices on deep steps."""
     layers: dict[int, Parameter]
-    """For each number of rows, the last weight that has so many."""
+    """For each number of rows, the most recently created weight that has that many."""
     delivered: list[Variable] = field(default_factory=list)
-    """The integer tensors of the latest batches from loaders, latest first."""
+    """The integer tensors of the dataloaders' latest batches, latest first."""

@@ -1,4 +1,4 @@
-"""What gradsleuth tells the user."""
+"""The findings and the summary that gradsleuth reports to the user."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ Evidence = dict[str, str | int | float | bool | None]
 
 
 class Severity(str, enum.Enum):
-    """`error` is proved wrong, `warning` is almost never meant, `note` is worth knowing and may be meant."""
+    """An `error` is proved wrong, a `warning` is almost never intended, and a `note` may be intended."""
 
     ERROR = "error"
     WARNING = "warning"
@@ -21,7 +21,7 @@ class Severity(str, enum.Enum):
 
     @property
     def rank(self) -> int:
-        """0 for the most severe."""
+        """Return the position in order of severity, which is 0 for an error."""
         return list(Severity).index(self)
 
 
@@ -54,7 +54,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault: its cause, the user's line, what was measured and the fix."""
+    """One fault: its cause, the user's line, what was measured, and the fix."""
 
     rule: str
     severity: Severity
@@ -62,7 +62,7 @@ class Finding:
     fix: str
     step: int
     key: str
-    """The same for the same fault, on any step and in any process."""
+    """An identifier that is the same for the same fault, on any step and in any process."""
     location: Place | None = None
     related: tuple[Place, ...] = ()
     subjects: tuple[str, ...] = ()
@@ -71,20 +71,22 @@ class Finding:
     """The evidence in words."""
     evidence: Evidence = field(default_factory=dict)
     explains: tuple[str, ...] = ()
-    """The messages of the symptoms folded under it."""
+    """The messages of other findings that are symptoms of this fault, and are not listed separately."""
     ranks: tuple[int, ...] = field(default=(), compare=False)
-    """Those that drew it, in a job with several."""
+    """The ranks that reported the finding, in a distributed job."""
 
 
 @dataclass(frozen=True)
 class NotChecked:
+    """A rule that could not check this run, and the reason."""
+
     rule: str
     reason: str
 
 
 @dataclass(frozen=True)
 class InternalError:
-    """A fault of gradsleuth's own. It switched off `part` and nothing else."""
+    """A bug in gradsleuth itself. It disabled the component `part` and nothing else."""
 
     part: str
     message: str
@@ -100,24 +102,24 @@ class Summary:
     measured_steps: int = 0
     deep_steps: int = 0
     parameters: int = 0
-    """Tensors that an optimizer holds for training, or that got a gradient as a model's parameter."""
+    """The number of tensors that an optimizer holds for training, or that got a gradient as a model's parameter."""
     with_gradient: int = 0
     moved: int = 0
-    """Of those with a gradient."""
+    """The number of parameter tensors that got a gradient and whose weights changed."""
     first_loss: float | None = None
     last_loss: float | None = None
     loss_line: int | None = None
-    """Of the backward call that those losses were passed to."""
+    """The line of the backward call that `first_loss` and `last_loss` were passed to."""
     rules_run: int = 0
     ending: str = "running"
     kinds_of_call: int = 0
-    """That the kernel audit saw: an operator with its dtypes, layouts, options and rough sizes."""
+    """How many kinds of call the kernel audit saw. `AuditCoverage` says what a kind of call is."""
     audited_kinds: int = 0
     ignored: int = 0
-    """Findings that a comment has set aside."""
+    """The number of findings that a comment in the user's code has suppressed."""
     stopped_by: str | None = None
     """The rule whose finding made `--stop-on` end the training."""
     sampled: str = ""
-    """What was too large to look at whole."""
+    """What was too large to check in full, in words."""
     loss_file: str | None = None
     """The file of `loss_line`. Records of the first release do not have it."""

@@ -1,4 +1,4 @@
-"""A model as FSDP1 sees it: a tree of layers, of which some are wrapped as units."""
+"""A model as FSDP1 sees it: a tree of layers, some of which are wrapped as units."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from gradsleuth.facts.subjects import Site
 
 @dataclass(eq=False)
 class FsdpWeight:
-    """A parameter that FSDP is to manage. A tied one is in several layers."""
+    """A parameter that FSDP is to manage. A tied parameter is listed in several layers."""
 
     name: str
     count: int
-    """Of its elements."""
+    """The number of its elements."""
     width: int
-    """Bytes for each element."""
+    """The bytes of one element."""
     dtype: str
     trainable: bool
     made_at: Site | None = None
@@ -37,25 +37,26 @@ class FsdpLayer:
     """A module, at one of its places in the model."""
 
     path: str
-    """As `named_modules()` of the model that is passed to FSDP gives it, less any FSDP wrappers."""
+    """Its name in `named_modules()` of the model that is passed to FSDP, without any FSDP wrappers."""
     name: str
-    """What the user calls it."""
+    """Its name in messages to the user."""
     kind: str
     """The name of its class."""
     weights: list[FsdpWeight] = field(default_factory=list)
     children: list[FsdpLayer] = field(default_factory=list)
     chosen: bool = False
-    """The user's policy, or the user's own call of FSDP, makes it a unit."""
+    """Whether the user's policy, or the user's own call of FSDP, makes the module a unit."""
     wrapped: bool = False
-    """It was a unit before this call."""
+    """Whether the module was already a unit before this call of FSDP."""
     uncalled: str = ""
-    """Why its parameters are used without a call of it, which is what makes FSDP gather them."""
+    """In words, how its parameters are used without a call of the module. Only such a call makes FSDP gather them."""
     container: bool = False
-    """It has no `forward` at all."""
+    """Whether the module has no `forward` at all."""
     caution: str = ""
-    """What to take care of if anything inside it is a unit."""
+    """A warning for the user that applies if any layer inside the module is a unit."""
 
     def walk(self) -> Iterator[FsdpLayer]:
+        """Yield this layer and every layer inside it, depth first."""
         stack = [self]
         while stack:
             yield (layer := stack.pop())
@@ -64,25 +65,25 @@ class FsdpLayer:
 
 @dataclass(slots=True)
 class Wrapped(Fact):
-    """`FullyShardedDataParallel(...)` returned."""
+    """Published when `FullyShardedDataParallel(...)` has returned."""
 
     site: Site | None
     model: FsdpLayer | None
-    """None unless its parameters are of more than one sort, or some are tied."""
+    """The model. It is None unless its parameters differ in `requires_grad` or dtype, or some of them are tied."""
     variable: str
-    """The program's name for that model, if it has one."""
+    """The program's name for the model, if it has one."""
     ranks: int
-    """Over which each gradient is sharded."""
+    """The number of ranks over which each gradient is sharded."""
     use_orig_params: bool
 
 
 @dataclass(slots=True)
 class WrapRefused(Fact):
-    """`FullyShardedDataParallel(...)` raised, because a unit would hold parameters of more than one sort."""
+    """Published when `FullyShardedDataParallel(...)` has raised because a unit would hold unlike parameters."""
 
     site: Site | None
     model: FsdpLayer
     variable: str
     over_dtypes: bool
-    """Or else over `requires_grad`."""
+    """True if the parameters differ in dtype, and False if they differ in `requires_grad`."""
     use_orig_params: bool

@@ -1,4 +1,4 @@
-"""What the kernel audit finds."""
+"""The results of the kernel audit, which checks the results of operators against references."""
 
 from __future__ import annotations
 
@@ -13,11 +13,13 @@ from gradsleuth.facts.tape import LayerCall, Operator, Phase
 
 
 class Layout(str, enum.Enum):
+    """How a tensor's elements lie in its storage."""
+
     CONTIGUOUS = "contiguous"
     OFFSET = "offset"
-    """Contiguous, and begins inside its storage."""
+    """The tensor is contiguous, and begins inside its storage."""
     AMBIGUOUS = "ambiguously strided"
-    """Contiguous, with unusual strides along axes of length 1, from which kernels guess another format."""
+    """The tensor is contiguous, but its strides on axes of length 1 make kernels guess another memory format."""
     CHANNELS_LAST = "channels-last"
     TRANSPOSED = "transposed"
     SLICED = "sliced"
@@ -74,6 +76,8 @@ class KernelOperand:
 
 
 class Symptom(str, enum.Enum):
+    """The way in which an operator's result is wrong."""
+
     WRONG = "wrong"
     UNWRITTEN = "unwritten"
     """The destination keeps its old values."""
@@ -82,71 +86,75 @@ class Symptom(str, enum.Enum):
     SMEARED = "smeared"
     """The destination overlaps a source. The kernel is right on separate tensors."""
     SLOPE = "wrong gradient"
-    """Autograd's gradient for the operator is not its slope."""
+    """Autograd's gradient for the operator disagrees with a finite difference."""
 
 
 class Factor(str, enum.Enum):
-    """What a trial varies, in the order in which they are preferred as the trigger."""
+    """What a `KernelVariant` changes. If several changes fix the result, the first here is named as the cause."""
 
     LAYOUT = "layout"
     DTYPE = "dtype"
     DEVICE = "device"
     OPTION = "option"
     KERNEL = "kernel"
-    """The same sum by other kernels: unfused, tensor by tensor, or from simpler operators."""
+    """Other kernels compute the same result: unfused, tensor by tensor, or from simpler operators."""
 
 
 @dataclass(frozen=True, slots=True)
 class KernelVariant:
-    """The call once more, with one thing changed."""
+    """A repeat of a faulty call with one thing changed. `works` says whether its result was right."""
 
     factor: Factor
     change: str
-    """Such as "in float32"."""
+    """The change in words, such as "in float32"."""
     works: bool
     operands: tuple[KernelOperand, ...] = ()
-    """For a layout, those that were made contiguous."""
+    """For a change of layout, the operands that were made contiguous."""
 
 
 @dataclass(slots=True)
 class KernelMismatch:
-    """One call's result is wrong by more than rounding, and is so again on copies."""
+    """A call whose result is wrong by more than rounding, and is wrong again when it is repeated on copies."""
 
     operator: str
     dtype: str
     devices: tuple[str, ...]
-    """Two, for a transfer."""
+    """The call's device, or both devices of a transfer."""
     result: str
+    """The name of the result that is wrong."""
     symptom: Symptom
     wrong: int
+    """How many of the `elements` are wrong. For a wrong gradient, both fields count random directions."""
     elements: int
     got: float
     expected: float
-    """Both at the element that is furthest off."""
+    """The reference's value at the element that is furthest off, where the kernel gave `got`."""
     reference: str
-    """What `expected` comes from, in words."""
+    """Where `expected` comes from, in words."""
     proved: bool
-    """False where only a formula contradicts the kernel, or it may just be too coarse for these values."""
+    """False if only a formula contradicts the kernel, or the kernel may just be too imprecise for these values."""
     trials: list[KernelVariant] = field(default_factory=list)
     shrunk: bool = False
-    """The call was too large to copy, so a corner of it was run."""
+    """Whether the call was too large to copy, so that only a slice of it was run."""
 
     @property
     def account(self) -> str:
+        """Return the mismatch in words, with its figures."""
         if self.symptom is Symptom.SLOPE:
             return (
                 f"along {self.wrong} of {self.elements} random directions, the gradient of {self.result} is off: "
-                f"one slope is {self.got:.4g}, where {self.reference} is {self.expected:.4g}"
+                f"along one of them it is {self.got:.4g}, where {self.reference} is {self.expected:.4g}"
             )
         verb = "keep their old values" if self.symptom is Symptom.UNWRITTEN else "are wrong"
-        corner = "; the call was too large to copy, so this is a corner of it" if self.shrunk else ""
+        caveat = "; the call was too large to copy, so only a slice of it was checked" if self.shrunk else ""
         return (
             f"{self.wrong:,} of {self.elements:,} elements of {self.result} {verb}: one is {self.got:.4g}, "
-            f"where {self.reference} gives {self.expected:.4g}{corner}"
+            f"where {self.reference} gives {self.expected:.4g}{caveat}"
         )
 
     @property
     def remedies(self) -> list[KernelVariant]:
+        """Return the variants whose result was right."""
         return [trial for trial in self.trials if trial.works]
 
 
@@ -156,35 +164,37 @@ class CallContext:
 
     phase: Phase
     site: Site | None
-    """In backward, the line of the forward operator."""
+    """The call's line. In a backward pass, it is the line of the forward operator."""
     layer: LayerCall | None = None
     built_at: Site | None = None
-    """The optimizer that made the call, or the definition of the user's own operator."""
+    """The line that built the optimizer which made the call, or that defines the user's own operator."""
     operators: Sequence[Operator] = ()
     """The tape up to the call."""
     creators: Mapping[int, Operator] = field(default_factory=dict)
+    """The forward operator behind each graph node, by the node's sequence number."""
 
 
 @dataclass(slots=True)
 class KernelFault(Fact):
-    """Of one of PyTorch's own operators."""
+    """Published when one of PyTorch's own operators gives a wrong result, and again as more parameters are affected."""
 
     mismatch: KernelMismatch
     context: CallContext
     parameters: list[Parameter]
-    """Those that an optimizer updates through calls of this kind."""
+    """The parameters that an optimizer updates through calls of this kind."""
     reproducer: str = ""
-    """Its path."""
+    """The path of a script that reproduces the fault."""
     own_values: tuple[str, ...] = ()
-    """The arguments for which the reproducer holds the run's values."""
+    """The arguments for which the reproducer holds the values of this run."""
     trouble: str = ""
-    """Why there is none."""
+    """Why no reproducer could be written."""
     is_told: bool = False
+    """Whether the fault of an optimizer's call has been published before."""
 
 
 @dataclass(slots=True)
 class ExtensionFault(Fact):
-    """Of a custom operator or Function."""
+    """Published when a custom operator or a custom `autograd.Function` gives a wrong result."""
 
     mismatch: KernelMismatch
     context: CallContext
@@ -192,39 +202,41 @@ class ExtensionFault(Fact):
 
 @dataclass(slots=True)
 class UndeclaredWrite(Fact):
-    """A custom operator or Function changed an input or its previous result, and PyTorch was not told."""
+    """Published when a custom operator or Function overwrites an input, or its previous result, unknown to PyTorch."""
 
     operator: str
     operand: KernelOperand
     changed: int | None
-    """Elements. None where it returned the same memory again."""
+    """The number of elements that changed. It is None if the call returned the memory of its previous result."""
     storage: int
+    """The overwritten storage, as an index into the tape's storages."""
     returned: bool
-    """The call's result is that same storage."""
+    """Whether the call's result lies in that storage."""
     context: CallContext
     after: int
-    """The first operator of the tape after the call."""
+    """The index of the tape's first operator after the call."""
     sequence: int
-    """Of the call's graph node."""
+    """The sequence number of the call's graph node."""
 
 
 @dataclass(slots=True)
 class RegionMismatch(Fact):
-    """A compiled graph against the same graph run eagerly."""
+    """Published when a compiled graph has repeatedly disagreed with the same graph run eagerly."""
 
     site: Site | None
-    """Where the result at fault is computed, or the input at fault is first used."""
+    """The line that computes the wrong output, or that first uses the input whose gradient is wrong."""
     called_at: Site | None
     backend: str
     what: str
+    """The wrong result in words, such as "output 1"."""
     error: float
     rounding: float
-    """Both are relative to the norm of the eager result."""
+    """The error that rounding would explain. Like `error`, it is relative to the norm of the eager result."""
 
 
 @dataclass(slots=True)
 class Unaudited(Fact):
-    """Code that the audit had reason to check, and could not."""
+    """Published for custom code, or a `compiled` graph, that the audit should have checked and could not."""
 
     name: str
     reason: str
@@ -233,7 +245,7 @@ class Unaudited(Fact):
 
 @dataclass(slots=True)
 class AuditCoverage:
-    """Counts kinds of call: an operator with its dtypes, layouts, options and rough sizes."""
+    """Counts of the kinds of call. A kind is an operator with its dtypes, layouts, options and rough sizes."""
 
     seen: int = 0
     checked: int = 0

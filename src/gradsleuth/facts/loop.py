@@ -1,4 +1,4 @@
-"""What is known on every step: the calls of the training loop, in order, with their lines."""
+"""The calls of the training loop, with their lines. These facts are published on every step, in order."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ from gradsleuth.facts.subjects import Optimizer, Parameter, Scheduler, Site
 
 @dataclass(slots=True)
 class Backward(Fact):
-    """An outermost backward pass returned. These are the clock: the first is step 1."""
+    """Published when an outermost backward pass has returned. Each such pass is one step, counted from 1."""
 
     step: int
     site: Site | None
     loss: float | None
-    """Without any GradScaler factor. None unless it is one number that could be read cheaply."""
+    """The loss without any GradScaler factor. It is None unless the loss is one number that could be read cheaply."""
     modes: tuple[bool, ...]
-    """`training` of each top-level module seen so far."""
+    """The `training` flag of each top-level module seen so far."""
     layout: tuple[int, int]
-    """How many lines have made parameters, and how many once-frozen parameters are now trainable."""
+    """How many lines have made parameters, and how many parameters that were frozen are now trainable."""
     on_device: bool = False
-    """The loss is on an accelerator. If it has not been read, `LateLosses` will tell it."""
+    """Whether the loss is on an accelerator. If it has not been read, it arrives later in a `LateLosses`."""
 
 
 class LateLoss(NamedTuple):
@@ -34,71 +34,78 @@ class LateLoss(NamedTuple):
 
 @dataclass(slots=True)
 class LateLosses(Fact):
-    """Of the passes since an accelerator was last waited for."""
+    """Published when the losses on an accelerator have been fetched. They are those since the previous fetch."""
 
     losses: list[LateLoss]
 
 
 @dataclass(slots=True)
 class Update(Fact):
-    """`optimizer.step()` returned."""
+    """Published when `optimizer.step()` has returned."""
 
     optimizer: Optimizer
     site: Site | None
     rates: tuple[float, ...]
-    """One for each group whose rate could be read."""
+    """The learning rate of each parameter group whose learning rate could be read."""
     with_gradient: int
+    """The number of the optimizer's parameter tensors whose `.grad` is not None."""
     trainable: int
+    """The number of its parameter tensors that require a gradient."""
     state_was_empty: bool
     keeps_state: bool
+    """Whether the optimizer has any state after the update. `state_was_empty` describes it before the update."""
 
 
 @dataclass(slots=True)
 class ZeroGrad(Fact):
-    """`zero_grad()` was called on an optimizer or a module."""
+    """Published when `zero_grad()` is called on an optimizer or a module. The fast path leaves out repeated calls."""
 
     site: Site | None
 
 
 @dataclass(slots=True)
 class Clip(Fact):
-    """Gradients were clipped by norm or by value."""
+    """Published when gradients are about to be clipped, by norm or by value."""
 
     site: Site | None
 
 
 @dataclass(slots=True)
 class OptimizerBuilt(Fact):
+    """Published when `Optimizer.__init__` has returned."""
+
     optimizer: Optimizer
 
 
 @dataclass(slots=True)
 class StateLoaded(Fact):
-    """`optimizer.load_state_dict()` returned."""
+    """Published when `optimizer.load_state_dict()` has returned."""
 
     optimizer: Optimizer
     site: Site | None
     entries: int
+    """The number of parameter tensors for which the optimizer now has state."""
     rates: tuple[float, ...]
 
 
 @dataclass(slots=True)
 class StateRead(Fact):
-    """`torch.load()` returned a checkpoint that holds an optimizer's state."""
+    """Published when `torch.load()` has returned a checkpoint that holds an optimizer's state."""
 
     site: Site | None
     parameters: int
+    """The number of parameter tensors in the saved optimizer's groups, whose learning rates are `rates`."""
     rates: tuple[float, ...]
 
 
 @dataclass(slots=True)
 class WeightsLoaded(Fact):
-    """`module.load_state_dict()` was called."""
+    """Published when `module.load_state_dict()` is called."""
 
     site: Site | None
     parameters: tuple[Parameter, ...]
     onto_itself: bool
-    """Every tensor given was the module's own memory."""
+    """Whether every tensor that was passed lies in the module's own memory, so that the call changes nothing."""
     taken_at: Site | None
     """The module's latest `state_dict()` call."""
     updates_since_taken: int
@@ -106,36 +113,41 @@ class WeightsLoaded(Fact):
 
 @dataclass(slots=True)
 class StateTaken(Fact):
-    """`module.state_dict()` was called, after training began."""
+    """Published when `module.state_dict()` is called after the first update."""
 
     site: Site | None
     parameters: tuple[Parameter, ...]
     left_out: tuple[Parameter, ...]
-    """Those that the module keeps in plain attributes, lists and dicts."""
+    """The parameters that are not saved, because the module keeps them in plain attributes, lists or dicts."""
 
 
 @dataclass(slots=True)
 class KeysMatched(Fact):
-    """The user's own call of `module.load_state_dict()` returned."""
+    """Published when the user's own call of `module.load_state_dict()` has returned."""
 
     site: Site | None
     entries: int
+    """The number of entries in the checkpoint."""
     loaded: tuple[Parameter, ...]
     missing: dict[str, Parameter]
-    """The module's parameters that got nothing, by key."""
+    """The module's parameters for which the checkpoint has no entry, by key."""
     unused: dict[str, tuple[int, ...] | None]
-    """The checkpoint's entries that went nowhere, with their shapes."""
+    """The shapes of the checkpoint's entries that match nothing in the module, by key."""
 
 
 @dataclass(slots=True)
 class SchedulerBuilt(Fact):
+    """Published when a learning-rate scheduler has been built."""
+
     scheduler: Scheduler
     position: int
-    """Its `last_epoch`."""
+    """The scheduler's `last_epoch`."""
 
 
 @dataclass(slots=True)
 class SchedulerRestored(Fact):
+    """Published when `scheduler.load_state_dict()` has returned. `position` is the scheduler's `last_epoch`."""
+
     scheduler: Scheduler
     site: Site | None
     position: int
@@ -143,25 +155,29 @@ class SchedulerRestored(Fact):
 
 @dataclass(slots=True)
 class SchedulerStep(Fact):
+    """Published when an outermost `scheduler.step()` has returned. `rates` are the new learning rates."""
+
     scheduler: Scheduler
     site: Site | None
     argument: float | None
     """The metric or epoch that was passed."""
     rates: tuple[float, ...]
     drives: Optimizer
-    """The optimizer whose groups it writes to: its own, or the one that its own wraps."""
+    """The optimizer whose groups the scheduler writes to: its own optimizer, or the optimizer that its own wraps."""
 
 
 @dataclass(slots=True)
 class ScalerStep(Fact):
-    """`GradScaler.step()` returned."""
+    """Published when `GradScaler.step()` has returned."""
 
     site: Site | None
     optimizer: Optimizer
     skipped: bool
+    """Whether the scaler withheld the update because the gradients overflowed."""
     scale: float | None
     scaler_built_at: Site | None
     first_use: bool
+    """Whether this is the scaler's first step."""
 
 
 class Ending(enum.Enum):
@@ -172,6 +188,6 @@ class Ending(enum.Enum):
 
 @dataclass(slots=True)
 class End(Fact):
-    """The watched program, or the `watch()` block, is over."""
+    """Published last, when the watched program or the `watch()` block is over."""
 
     ending: Ending

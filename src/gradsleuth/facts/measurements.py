@@ -1,4 +1,4 @@
-"""What is known on measured steps: the gradients and weights around each call of the loop."""
+"""The gradients and weights around each call of the training loop. These facts are published only on measured steps."""
 
 from __future__ import annotations
 
@@ -11,27 +11,27 @@ from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 @dataclass(slots=True)
 class Gradient:
     norm: float | None
-    """None where the tensor's type cannot be read safely."""
+    """The L2 norm. It is None for a type of tensor that cannot be read safely."""
     replaced: bool
-    """It is another tensor than at the previous look."""
+    """Whether `.grad` is another tensor than at the previous snapshot."""
 
 
 @dataclass(slots=True)
 class ParameterSnapshot:
-    """The gradients at one moment, and what became of them since the previous look."""
+    """The gradients of the parameters in `scope` at one moment, and what has happened since the previous snapshot."""
 
     scope: list[Parameter]
     gradients: dict[Parameter, Gradient]
-    """A parameter in scope that is missing here has `.grad` None."""
+    """A parameter in `scope` is missing here if its `.grad` is None."""
     read: set[Parameter] = field(default_factory=set)
-    """Code outside PyTorch touched their `.grad`, or may have done so unseen."""
+    """The parameters whose `.grad` code outside PyTorch has read, or may have read unseen."""
     moved: dict[Parameter, bool] = field(default_factory=dict)
-    """Whether the weights changed, where that is certain."""
+    """Whether each parameter's weights have changed. A parameter is missing here if that is not certain."""
 
 
 @dataclass(slots=True)
 class ParameterUse:
-    """The graph nodes that consume a parameter, by autograd's sequence numbers."""
+    """The sequence numbers of the first and last graph nodes that use a parameter, and the name of the last."""
 
     first: int
     last: int
@@ -40,7 +40,7 @@ class ParameterUse:
 
 @dataclass(slots=True)
 class EarlyRead:
-    """A backward hook read `.grad` before this pass had been added to it, and never again."""
+    """A backward hook's read of `.grad` before this pass had added to it, with no later read during the pass."""
 
     site: Site
     parameter: Parameter
@@ -49,59 +49,69 @@ class EarlyRead:
 
 @dataclass(slots=True)
 class MeasuredBackward(Fact):
+    """Published after `Backward` on a measured step, with snapshots from before and after the backward pass."""
+
     step: int
     site: Site | None
     loss: float | None
     before: ParameterSnapshot
     after: ParameterSnapshot
     reached: dict[Parameter, ParameterUse]
+    """The parameters that are part of the loss's graph."""
     written: set[Parameter]
+    """The parameters to which this pass gave a gradient."""
     scale: float | None
-    """The GradScaler factor in the loss: 1 for none, None if that cannot be told."""
+    """The GradScaler factor in the loss. It is 1 without a scaler, and None if it is not known."""
     nodes: set[int]
-    """Sequence numbers of the nodes behind this loss, or behind a `torch.autograd.grad` since the last."""
+    """The sequence numbers of the nodes behind this loss, or behind a `torch.autograd.grad` since the previous step."""
     differentiated: bool
-    """`torch.autograd.grad` ran since the previous step."""
+    """Whether `torch.autograd.grad` has run since the previous step."""
     in_closure: bool
-    """It ran inside an optimizer's step."""
+    """Whether the backward pass ran inside an optimizer's step."""
     seeded_by_itself: bool
-    """A scalar loss was also passed as its own upstream gradient."""
+    """Whether a scalar loss was passed as its own upstream gradient, as in `loss.backward(loss)`."""
     tapped: bool
-    """The program has hooks that see this pass's gradients, so it may have run for their sake."""
+    """Whether hooks of the program's see this pass's gradients, so that the pass may have run only for their sake."""
     early_reads: list[EarlyRead]
     restored: set[Parameter]
-    """Moved by an optimizer since the previous pass, and now exactly as they were before that."""
+    """The parameters that an optimizer has moved since the previous pass, and that are now back at their old values."""
     masked_drift: dict[Parameter, MaskedDrift]
 
 
 @dataclass(slots=True)
 class MaskedDrift:
-    """Elements whose gradient is always wiped before the step, and that have moved all the same."""
+    """The elements of a parameter that have moved although the program zeroes their gradient before every update."""
 
     updates: int
     share: float
+    """Their share of the parameter's elements."""
     relative_change: float
+    """How far they have moved during the `updates`, relative to their norm."""
 
 
 @dataclass(slots=True)
 class MeasuredZeroGrad(Fact):
+    """Published on a measured step when `zero_grad()` has returned."""
+
     site: Site | None
     after: ParameterSnapshot
 
 
 @dataclass(slots=True)
 class MeasuredClip(Fact):
+    """Published on a measured step when gradients are about to be clipped to the norm or value `limit`."""
+
     site: Site | None
     limit: float
     before: ParameterSnapshot
-    """Its scope is the tensors that were passed."""
+    """A snapshot of the tensors that were passed."""
     by_local_norm: bool = False
-    """The norm is taken of plain tensors that are only this rank's part of the gradients."""
+    """Whether the norm is computed from plain tensors that hold only this rank's shard of the gradients."""
 
 
 @dataclass(slots=True)
 class Unscale(Fact):
-    """A GradScaler divided an optimizer's gradients by its factor."""
+    """Published on a measured step when a GradScaler has divided an optimizer's gradients by its factor, `scale`."""
 
     site: Site | None
     scale: float
@@ -111,55 +121,59 @@ class Unscale(Fact):
 
 @dataclass(slots=True)
 class Change:
-    """What one optimizer step did to one parameter. Figures come from a sample of its elements."""
+    """What one update did to one parameter. The figures come from a sample of its elements."""
 
     rate: float | None
+    """The learning rate of the parameter's group."""
     trainable: bool
     moved: bool | None
     size: float = 0.0
-    """Root mean square of the weights."""
+    """The root mean square of the weights before the update."""
     distance: float = 0.0
-    """Root mean square of their change."""
+    """The root mean square of the change in the weights."""
     intended: float | None = None
-    """Mean size of the step that the optimizer's formula asks for. None for an unknown formula."""
+    """The mean size of the change that the optimizer's formula asks for. It is None if the formula is not known."""
     rounded_away: float = 0.0
-    """The share of that which is too small for the weights' dtype."""
+    """The share of the intended change that was lost because it is too small for the weights' dtype."""
     ignored: float = 0.0
-    """The share of it which was large enough, and still changed nothing."""
+    """The share of the intended change that was large enough, and was lost all the same."""
     impossible_state: float = 0.0
-    """The share of elements whose first moment is not zero while their second is zero or negative."""
+    """The share of the elements with a first moment whose second moment is zero or negative."""
     blank_state: bool = False
-    """Both moments are all zeros after the step, although the gradient is not."""
+    """Whether both moments are all zeros after the update, although the gradient is not."""
 
 
 @dataclass(slots=True)
 class MeasuredUpdate(Fact):
+    """Published after `Update` on a measured step, with snapshots from before and after the update."""
+
     optimizer: Optimizer
     site: Site | None
     before: ParameterSnapshot
     after: ParameterSnapshot
     changes: dict[Parameter, Change]
     forward_ran: bool
-    """A forward pass built a graph since this optimizer's previous step."""
+    """Whether a forward pass has built a graph since this optimizer's previous update."""
     through_scaler: bool
+    """Whether `GradScaler.step()` made the update."""
     bystanders: dict[Parameter, Parameter]
-    """Frozen parameters that it does not hold, each with the held one whose memory it shares."""
+    """On a deep step, the parameters that no optimizer holds, each with the held parameter whose memory it shares."""
 
 
 @dataclass(slots=True)
 class SkippedUpdate(Fact):
-    """A GradScaler withheld a step because the gradients overflowed."""
+    """Published on a measured step when a GradScaler has withheld an update because the gradients overflowed."""
 
     optimizer: Optimizer
 
 
 @dataclass(slots=True)
 class SamplingGap(Fact):
-    """Measuring starts or stops here, so nothing known about the gradients carries over."""
+    """Published when measuring starts or stops, or a backward pass raises. Earlier snapshots are then out of date."""
 
 
 @dataclass(slots=True)
 class FinalSnapshot(Fact):
-    """The weights that are still alive when the run ends."""
+    """Published when the run ends. It says whether the weights of each parameter that is still alive have changed."""
 
     moved: dict[Parameter, bool]

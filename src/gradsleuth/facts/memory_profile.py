@@ -1,4 +1,4 @@
-"""What gradsleuth tells the user about memory. Sizes are in bytes. docs/memory.md describes the fields."""
+"""What gradsleuth reports about memory. Sizes are in bytes, and docs/memory.md describes the fields."""
 
 from __future__ import annotations
 
@@ -11,18 +11,20 @@ from gradsleuth.facts.subjects import Site
 
 @dataclass(frozen=True)
 class Allocation:
-    """A line or a module, and the tensors that it made which are still alive."""
+    """A line or a module, with the total of the tensors that it made and that are still alive."""
 
     bytes: int
     tensors: int
     what: str
     place: Place | None = None
     inner: Place | None = None
-    """The line of an installed package that `place` led to."""
+    """The innermost line of an installed package that `place` called."""
 
 
 @dataclass(frozen=True)
 class MemoryBreakdown:
+    """The bytes that are alive at one named moment of a step, in all and for each `TensorRole`."""
+
     name: str
     bytes: int
     kinds: dict[str, int]
@@ -30,19 +32,21 @@ class MemoryBreakdown:
 
 @dataclass(frozen=True)
 class LeakVerdict:
+    """Whether memory piles up from step to step."""
+
     kind: str
-    """One of "honest", "leak", "growth" and "unknown"."""
+    """One of "honest" (steady), "leak" (tensors pile up with their graphs), "growth" (without graphs) and "unknown"."""
     reason: str
     levels: tuple[int, ...] = ()
-    """The bytes at the same point of each step."""
+    """The bytes that are alive at the same point of each step."""
     bytes_per_step: int = 0
     holders: tuple[Allocation, ...] = ()
-    """What is kept, with its bytes for one step."""
+    """The lines whose tensors pile up, each with the bytes that it adds in one step."""
 
 
 @dataclass(frozen=True)
 class QuadraticGrowth:
-    """A line whose saved bytes are quadratic in some length."""
+    """A line whose saved tensors grow with the square of some `length`."""
 
     place: Place | None
     bytes: int
@@ -53,6 +57,8 @@ class QuadraticGrowth:
 
 @dataclass(frozen=True)
 class Remedy:
+    """A change to the program, with the bytes that it `saves` and the `peak` that would be left."""
+
     kind: str
     action: str
     saves: int
@@ -63,20 +69,21 @@ class Remedy:
 
 @dataclass(frozen=True)
 class Scaling:
-    """How the peak follows the size of the batch."""
+    """How the peak depends on the batch size, which is now `size`."""
 
     size: int
     basis: str
+    """Where the batch size was read from, in words."""
     bytes_per_sample: int
     fixed_bytes: int
-    """The peak that is left as the batch shrinks to nothing."""
+    """The part of the peak that does not depend on the batch size."""
     fits: int | None = None
-    """The largest batch within the budget."""
+    """The largest batch size that fits the budget."""
 
 
 @dataclass(frozen=True)
 class DeviceProfile:
-    """The step that took most memory on one device."""
+    """The step that took the most memory on one device."""
 
     device: str
     step: int
@@ -91,7 +98,7 @@ class DeviceProfile:
     batch: Scaling | None
     remedies: tuple[Remedy, ...]
     allocator_peak: int | None = None
-    """Where the device's allocator keeps count."""
+    """The peak that the device's allocator reports, if it keeps count."""
 
 
 @dataclass(frozen=True)
@@ -101,35 +108,36 @@ class MemoryProfile:
     steps: int
     updates: int
     devices: tuple[DeviceProfile, ...]
-    """The one that matters most comes first."""
+    """The most important device comes first."""
     budget: int | None = None
     unfinished: bool = False
-    """It shows a step that had not ended, so the peak is a lower bound."""
+    """Whether the profile shows a step that had not ended, so that the peak is a lower bound."""
     caveats: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class MemoryState:
-    """What a process held at one moment of a run."""
+    """The memory that a process held at one moment of a run."""
 
     step: int
     phase: str
     device: str
     resident: int | None
     limit: int | None = None
-    """The most that the machine, or its control group, has for it."""
+    """The most memory that the machine, or the process's control group, has for the process."""
     allocated: int | None = None
-    """On `device`, if that is an accelerator whose allocator keeps count."""
+    """The bytes allocated on `device`, if that is an accelerator whose allocator keeps count."""
     holders: tuple[Allocation, ...] = ()
     holders_step: int = 0
+    """The step at which `holders` was listed."""
     trend: str = ""
     bytes_per_step: int = 0
     levels: dict[str, int] = field(default_factory=dict)
-    """By step, the bytes after it: allocated where that is known, or else resident."""
+    """The bytes in use after each step: the allocated bytes if they are known, or else the resident bytes."""
 
     @property
     def when(self) -> str:
-        """Such as "in the backward pass of step 3"."""
+        """Return the moment in words, such as "in the backward pass of step 3"."""
         phrases = {
             "forward": "in the forward pass of step {:,}",
             "backward": "in the backward pass of step {:,}",
@@ -142,9 +150,10 @@ class MemoryState:
 
 @dataclass(slots=True)
 class OutOfMemory(Fact):
-    """An allocation failed, and the error ended the program."""
+    """Published when a failed allocation has ended the program."""
 
     site: Site | None
     requested: int | None
     address_limit: int | None
+    """The process's limit on its address space, if it has one and the allocation was on the host."""
     state: MemoryState

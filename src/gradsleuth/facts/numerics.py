@@ -1,4 +1,4 @@
-"""What the always-on guard finds when a number is not finite."""
+"""The facts that the NaN guard publishes, on any step, when it finds a value that is not finite."""
 
 from __future__ import annotations
 
@@ -11,64 +11,69 @@ from gradsleuth.facts.tape import Extent
 
 @dataclass(slots=True)
 class SavedTensor:
-    """A tensor that a graph node kept for backward."""
+    """A tensor that a graph node saved for the backward pass."""
 
     name: str
     extent: Extent | None
     shape: tuple[int, ...]
     dtype: str
     maker: int | None
-    """The node that it came from. None for data and constants."""
+    """The index of the node that computed the tensor. It is None for data and constants."""
     flaws: str = ""
+    """Where its non-finite elements are, in words, if the tensor does not require a gradient."""
 
 
 @dataclass(slots=True)
 class NodeRecord:
-    """A graph node of a step that was not taped."""
+    """What can be read from a graph node without a tape."""
 
     name: str
     sequence: int
     edges: list[int | None]
+    """The node's `next_functions`, as indices into the same list of records."""
     parameter: Parameter | None = None
     saved: list[SavedTensor] = field(default_factory=list)
     result: Extent | None = None
-    """Where it was kept, or could be worked out from what was."""
+    """The range of the node's result, if that was saved or could be recomputed from what was saved."""
     empty: bool = False
-    """Its input had no elements."""
+    """Whether the node's input had no elements."""
 
 
 @dataclass(slots=True)
 class NonFiniteLoss(Fact):
-    """A value that is not finite is about to be backpropagated, or was in hand when the program raised."""
+    """Published before a backward pass from a loss that is not finite, or after a crash with such a value in hand."""
 
     step: int
     site: Site | None
     node_records: list[NodeRecord]
-    """The first is the value's own node. Empty once enough have been examined."""
+    """The graph, starting with the value's own node. It is usually empty once several losses have been examined."""
     fatal: bool = False
+    """Whether the value was found in the traceback of a crash."""
 
 
 @dataclass(slots=True)
 class NonFiniteGradients(Fact):
-    """A finite loss gave these parameters gradients that are not finite."""
+    """Published when a backward pass has given these parameters gradients that are not finite."""
 
     step: int
     site: Site | None
     parameters: list[Parameter]
     node_records: list[NodeRecord]
     born_at: int | None
+    """The index in `node_records` of the node in which the non-finite gradient first appeared, if that was seen."""
     scaled: bool
-    """A GradScaler's factor is in the loss."""
+    """Whether the loss includes a GradScaler's factor."""
 
 
 @dataclass(slots=True)
 class NonFiniteWeights(Fact):
-    """These weights are no longer finite."""
+    """Published when the weights of these parameters are found to be no longer finite."""
 
     step: int
     site: Site | None
     parameters: list[Parameter]
     optimizer: Optimizer | None
     gradients_finite: bool | None
-    """Of the latest update. None where nothing is left to tell by."""
+    """Whether the gradients of the latest update were finite. It is None if they can no longer be read."""
     epsilon: float | None = None
+    """The `eps` of the optimizer's first parameter group."""

@@ -1,4 +1,4 @@
-"""What is known of a job with several ranks: what they tell each other of their weights, and of where they are."""
+"""What the ranks of a distributed job exchange: snapshots of their weights, and where each rank is in the program."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from gradsleuth.facts.base import Fact
 from gradsleuth.facts.batches import Loader
 from gradsleuth.facts.subjects import Parameter, Site
 
-MAX_SPANS = 6  # Of ranks, in one phrase.
+MAX_SPANS = 6  # A message lists at most this many ranges of ranks.
 
 
 @dataclass
 class RankCoverage:
-    """How far this rank could be compared with another."""
+    """The number of ranks, and how many snapshots this rank could compare with another rank's."""
 
     world: int = 1
     compared: int = 0
@@ -25,35 +25,40 @@ class RankCoverage:
 
 
 class ReplicaSketch(NamedTuple):
-    """A sample of a tensor, as its norm and two fixed projections, which keep distances roughly."""
+    """A sample of a tensor, reduced to its norm and two fixed projections, which roughly preserve distances."""
 
     norm: float
     first: float
     second: float
 
     def gap(self, other: ReplicaSketch) -> float:
-        """The distance to another, relative to their size."""
+        """Return the distance to another sketch, relative to the larger norm."""
         distance = max(math.hypot(self.first - other.first, self.second - other.second), abs(self.norm - other.norm))
         return distance and distance / max(self.norm, other.norm)
 
 
 class DdpMembership(str, enum.Enum):
-    """How a parameter stands to `DistributedDataParallel`."""
+    """Whether `DistributedDataParallel` averages a parameter's gradient and, if it does not, the reason."""
 
     HELD = "held"
     ADDED = "added"
+    """The parameter was added after the model was wrapped."""
     THAWED = "thawed"
+    """The parameter was frozen when the model was wrapped."""
     MOVED = "moved"
+    """The parameter got another dtype or device after the model was wrapped."""
     OUTSIDE = "outside"
-    """It is in no wrapped module."""
+    """The parameter is in no wrapped module."""
 
 
 class RankEventKind(str, enum.Enum):
-    """Something that a rank did, which can explain why it differs from another."""
+    """Something that a rank did, which can explain why its weights differ from another rank's."""
 
     NO_SYNC = "no_sync"
     BYPASS = "bypass"
+    """The model was called directly, and not through its `DistributedDataParallel` wrapper."""
     EXTRA_PASS = "extra pass"
+    """Several backward passes followed one forward pass of the wrapper."""
     HOOK = "hook"
     CLIP = "clip"
     SCHEDULE = "schedule"
@@ -62,15 +67,15 @@ class RankEventKind(str, enum.Enum):
     EDIT = "edit"
     EDIT_GRADIENT = "edit gradient"
     REDUCE = "reduce"
-    """A collective of the program's own carried gradients."""
+    """One of the program's own collectives carried gradients."""
     BROADCAST = "broadcast"
-    """One carried parameters."""
+    """One of the program's own collectives carried parameters."""
     SPLIT_MODEL = "split model"
-    """One carried activations, as in tensor, pipeline and expert parallelism."""
+    """A collective carried activations, as in tensor, pipeline and expert parallelism."""
     SPLIT_DATA = "split data"
-    """A `DistributedSampler` was read."""
+    """A dataloader used a `DistributedSampler`."""
     WRAP = "wrap"
-    """Another model is wrapped."""
+    """Another model is wrapped in `DistributedDataParallel`, and this one is not."""
 
 
 class RankEvent(NamedTuple):
@@ -80,26 +85,27 @@ class RankEvent(NamedTuple):
 
 
 class ParameterReplica(NamedTuple):
-    """One parameter, just before an update."""
+    """One rank's copy of one parameter, just before an update."""
 
     name: str
     weights: ReplicaSketch
     gradient: ReplicaSketch | None
     tie: DdpMembership
     tie_at: Site | None
-    """The line that gave it that standing, or else made it."""
+    """The line that caused the membership `tie`, or else the line that made the parameter."""
     loaded: RankEvent | None
+    """The latest `load_state_dict()` that wrote to the parameter."""
 
 
 @dataclass(frozen=True)
 class RankSnapshot:
-    """One set of parameters on one rank, at a moment that every rank comes to."""
+    """One set of parameters on one rank, at a moment that every rank reaches."""
 
     rank: int
     track: str
-    """The same on every rank for the same set of parameters."""
+    """An identifier of the set of parameters, which is the same on every rank."""
     number: int
-    """Of the update or, for the track of a wrapper, of its synchronised forward pass."""
+    """The number of the update or, for a snapshot of a DDP wrapper, the number of its synchronised forward pass."""
     step: int
     updates: int
     replicas: tuple[ParameterReplica, ...]
@@ -109,15 +115,16 @@ class RankSnapshot:
     backward_at: Site | None = None
     events: tuple[RankEvent, ...] = ()
     options: tuple[tuple[str, ...], ...] = ()
-    """Such as "lr=0.1", for each group of the optimizer."""
+    """The options of each of the optimizer's groups, such as "lr=0.1"."""
     passes: int = 0
+    """The backward passes so far or, under DDP, the synchronised forward passes."""
     rhythm: int = 0
-    """A digest of how many passes went into each update so far."""
+    """A hash of how many passes went into each update so far."""
     batch: int | None = None
-    """A digest of the latest batch."""
+    """A hash of the latest batch."""
     loss: float | None = None
     busy: float = 0.0
-    """The seconds so far outside backward passes and collectives, where ranks wait for each other."""
+    """The part of the `elapsed` seconds outside backward passes and collectives, in which ranks wait for each other."""
     elapsed: float = 0.0
 
     def event(self, kind: RankEventKind) -> RankEvent | None:
@@ -126,7 +133,7 @@ class RankSnapshot:
 
 @dataclass(slots=True)
 class SnapshotPair(Fact):
-    """Another rank's snapshot of the same moment has arrived. Those of one track come in order."""
+    """Published when another rank's snapshot of the same moment has arrived. The pairs of one track come in order."""
 
     own: RankSnapshot
     peer: RankSnapshot
@@ -134,25 +141,25 @@ class SnapshotPair(Fact):
 
 @dataclass(slots=True)
 class WeightsAveraged(Fact):
-    """A track's weights changed outside its optimizer in a way that averaging them over the ranks would explain."""
+    """Published when a track's weights have changed outside its optimizer, as averaging over the ranks would do."""
 
     track: str
 
 
 @dataclass(slots=True)
 class SamplerStarted(Fact):
-    """A loader begins a pass in the order of a `DistributedSampler`."""
+    """Published when a dataloader with a `DistributedSampler` begins an epoch."""
 
     loader: Loader
     site: Site | None
     built_at: Site | None
     order: tuple[int, ...] | None
-    """All that decides its shuffle. None if it does not shuffle."""
+    """The seed, epoch and size that decide the sampler's shuffle. It is None if there is no shuffle by these."""
     replicas: int
 
 
 class Usage(NamedTuple):
-    """A module of the user's holds a layer or a parameter under this name."""
+    """An attribute of one of the user's modules that holds a layer or a parameter, and that module's `forward`."""
 
     attribute: str
     forward_at: Site
@@ -160,18 +167,19 @@ class Usage(NamedTuple):
 
 @dataclass(slots=True)
 class ReductionUnfinished(Fact):
-    """`DistributedDataParallel` raised, because parameters had no gradient from the previous pass."""
+    """Published when `DistributedDataParallel` has raised because `parameters` got no gradient in the previous pass."""
 
     site: Site | None
     wrapped_at: Site | None
     parameters: list[Parameter]
     held: int
+    """The number of parameter tensors whose gradients the wrapper averages."""
     usages: list[Usage]
-    """Of the first of them, innermost first."""
+    """The attributes that lead to the first of the `parameters`, innermost first."""
     skipped_backward: bool
-    """No backward pass has run since the previous forward pass."""
+    """Whether no backward pass has run since the previous forward pass."""
     searches: bool
-    """It has `find_unused_parameters=True`."""
+    """Whether the wrapper has `find_unused_parameters=True`."""
 
 
 class RankState(str, enum.Enum):
@@ -179,7 +187,7 @@ class RankState(str, enum.Enum):
     WAITING = "waiting"
     TIMED_OUT = "timed out"
     CUT_OFF = "cut off"
-    """Its wait ended because a connection closed."""
+    """The rank's wait ended because a connection closed."""
     FINISHED = "finished"
     STOPPED = "stopped"
     CRASHED = "crashed"
@@ -187,38 +195,41 @@ class RankState(str, enum.Enum):
 
 @dataclass(frozen=True)
 class RankStatus:
+    """Where one rank is in the program."""
+
     rank: int
     state: RankState
     step: int
     collectives: int
-    """How many of the program's own have returned."""
+    """How many of the program's own collectives have returned."""
     stack: tuple[Site, ...] = ()
     """The user's lines, innermost first."""
     call: str = ""
-    """What it waits in."""
+    """The name of the call in which the rank is waiting."""
     seconds: float = 0.0
-    """For how long it has been there."""
+    """How long the rank has been at this place."""
 
 
 @dataclass(slots=True)
 class HangReport(Fact):
-    """This rank has waited too long, or its wait has failed."""
+    """Published when this rank has waited too long for the others, or its wait has failed."""
 
     own: RankStatus
     others: list[RankStatus]
-    """The latest word from each."""
+    """The latest status of each other rank."""
     silent: set[int]
-    """Those that have stopped giving word, or never gave any."""
+    """The ranks that have stopped sending their status, or never sent it."""
     store_lost: bool
+    """Whether the process group's store, through which ranks send their status, could not be reached."""
 
 
 @dataclass(slots=True)
 class WaitEnded(Fact):
-    """The wait of the latest roll call came to a good end."""
+    """Published when the wait of the latest `HangReport` has ended normally."""
 
 
 def phrase(ranks: Iterable[int]) -> str:
-    """Such as "rank 3", or "ranks 0-2, 7"."""
+    """Return the ranks in words, such as "rank 3" or "ranks 0-2, 7"."""
     ordered = sorted(set(ranks))
     spans: list[list[int]] = []
     for rank in ordered:

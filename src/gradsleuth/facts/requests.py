@@ -1,4 +1,4 @@
-"""What a rule may ask for, and the answers."""
+"""The requests that a rule can send, and the facts that are published in answer."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from gradsleuth.facts.tape import CustomCall, Value
 
 @dataclass(frozen=True, slots=True)
 class MeasureMore:
-    """A rule is suspicious: measure the next steps, and tape them too if `deep`."""
+    """Measure the next steps and, if `deep` is set, record their tapes too."""
 
     deep: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class AuditKernels:
-    """A rule has seen what a faulty kernel could cause: check every kind of call again, at once."""
+    """Check every kind of operator call again at once, because a rule has seen what a faulty kernel could cause."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,61 +30,63 @@ class AuditBackward:
 
 @dataclass(slots=True)
 class GradientMismatch:
-    """A returned gradient against the true one, over the elements where that is not zero."""
+    """How a custom backward's gradient for one argument differs from the true gradient, where that is not zero."""
 
     argument: int
     error: float
-    """Relative to the norm of the true gradient."""
+    """The distance between the two gradients, relative to the norm of the true gradient."""
     cosine: float
     ratio: float
-    """Of the returned norm to the true norm."""
+    """The norm of the returned gradient, divided by the norm of the true gradient."""
 
 
 @dataclass(slots=True)
 class BackwardAudit(Fact):
+    """Published in answer to `AuditBackward`."""
+
     call: CustomCall
     skip_reason: str = ""
     """Why no comparison was possible."""
     worst: GradientMismatch | None = None
     forward_operators: frozenset[str] = frozenset()
     identity: bool = False
-    """Forward returned its input's values, or backward returned the incoming gradient's."""
+    """Whether the forward returned its input's values, or the backward returned the incoming gradient's values."""
     spare_argument: bool = False
-    """Forward takes a tensor that only backward uses, so backward is meant to differ."""
+    """Whether the forward takes a tensor that only the backward uses, so that the backward is meant to differ."""
     epsilon: float = 0.0
-    """Of the coarsest dtype involved."""
+    """The machine epsilon of the least precise dtype involved."""
 
 
 @dataclass(frozen=True, slots=True)
 class TapeEvaluation:
-    """Tape the model call that is about to run, and what is then done with its result."""
+    """Record the model call that is about to run, and what is done with its result. An `Evaluation` is the answer."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Alteration:
-    """Give some elements of a tensor the values of others, just before an operator runs."""
+    """A change for a replay: some elements of `value` take the values of others, just before the operator `before`."""
 
     value: Value
     before: int
     axis: int
     places: tuple[tuple[int | None, int], ...]
-    """Each is an index along `axis`, after one along the other leading axis, or None for all of that."""
+    """The slices to change, each as an index on the other leading axis (None for all of it) and an index on `axis`."""
     transient: bool = False
-    """Only that one operator sees it. Targets may share the tensor's storage."""
+    """Whether only that one operator sees the change. This matters if the targets share the tensor's storage."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Replay:
-    """Run the tape again with each alteration in turn, and see which elements of `goal` change."""
+    """Run the tape's forward pass again with each alteration in turn, and find which elements of `goal` change."""
 
     alterations: tuple[Alteration, ...]
     goal: Value
     before: int
-    """The operator ahead of which `goal` is read."""
+    """The index of the operator before which `goal` is read."""
     feature_axis: int | None = None
-    """If given, list the changed positions along all the other axes."""
+    """If this is given, the answer lists the changed positions along all the other axes."""
     trace: bool = False
-    """Also see what changes in each operator on the way."""
+    """Whether to find also what changes in the result of each operator on the way."""
 
 
 @dataclass(slots=True)
@@ -95,7 +97,7 @@ class ChangedElements:
     spans: tuple[int, ...]
     """For each axis, how many of its indices hold a change."""
     starts: tuple[int, ...]
-    """For each axis, the first of those."""
+    """For each axis, the first index that holds a change."""
     share: float
     largest: float
     positions: dict[int, float] = field(default_factory=dict)
@@ -104,13 +106,18 @@ class ChangedElements:
 
 @dataclass(slots=True)
 class ReplayEffect:
+    """What one alteration changed."""
+
     goal: ChangedElements | None = None
-    """None if the alteration changed a shape, or was no change."""
+    """It is None if the alteration changed a shape, or left its own tensor as it was."""
     trace: dict[int, ChangedElements] = field(default_factory=dict)
+    """The changes in each operator's result, by the operator's index, if the request asked for them."""
 
 
 @dataclass(slots=True)
 class Replayed(Fact):
+    """Published in answer to `Replay`, with one effect for each alteration, or with the reason why there are none."""
+
     request: Replay
     effects: list[ReplayEffect]
     skip_reason: str = ""
@@ -118,21 +125,23 @@ class Replayed(Fact):
 
 @dataclass(frozen=True, slots=True)
 class ProbeLabels:
-    """Test whether the labels that a model has been trained on can be told from their inputs."""
+    """Test whether the labels that a model has been trained on can be predicted from their inputs."""
 
     model: Model
 
 
 @dataclass(slots=True)
 class LabelProbe(Fact):
+    """Published in answer to `ProbeLabels`."""
+
     model: Model
     samples: int
     evidence: float
-    """Of the best of several simple predictors, in standard deviations above chance."""
+    """The score of the best of several simple predictors, in standard deviations above chance."""
     clustering: float
     """The distance between neighbouring inputs, as a share of what it is with each feature shuffled."""
     correlation: float
-    """The inputs' spread along their main axis, over what it is with each feature shuffled."""
+    """The inputs' spread along their main axis, divided by what it is with each feature shuffled."""
 
 
 Request = MeasureMore | AuditKernels | AuditBackward | TapeEvaluation | Replay | ProbeLabels

@@ -1,4 +1,4 @@
-"""What outlives its step: the tensors and graphs that the program holds, and how it holds them."""
+"""The tensors, graphs and hooks that outlive their step, and how the program holds them. Sizes are in bytes."""
 
 from __future__ import annotations
 
@@ -8,29 +8,29 @@ from dataclasses import dataclass
 from gradsleuth.facts.base import Fact
 from gradsleuth.facts.subjects import Site
 
-NODE_BYTES = 750  # Resident memory for one graph node, measured on a chain of linear layers.
+NODE_BYTES = 750  # The resident memory of one graph node, measured on a chain of linear layers.
 
 
 @dataclass(slots=True)
 class Graphs:
-    """The graphs behind one holder's tensors. Figures for a long list or chain are scaled up from a part."""
+    """The graphs behind one holder's tensors. For a long list or chain, the figures are scaled up from a sample."""
 
     steps: int
-    """How many different steps built them."""
+    """How many different steps built the graphs."""
     oldest: int | None
-    """The first of those. None if it lies too far back to be told."""
+    """The first of those steps. It is None if that is too long ago to be known."""
     updates: int
-    """Optimizer steps since then."""
+    """The number of updates since the first of those steps."""
     nodes: int
     saved: int
-    """Bytes of the activations that no backward pass has freed."""
+    """The size of the saved activations that no backward pass has freed."""
     chained: bool
-    """Each step's graph is built on the one before."""
+    """Whether each step's graph is built on the previous step's. `chained_at` is the line that joins them."""
     chained_at: Site | None
     backpropagated: bool
-    """The latest backward pass went through the graphs of earlier steps."""
+    """Whether the latest backward pass went through the graphs of earlier steps."""
     evaluations: int
-    """Model calls among them that no backward pass has reached."""
+    """The number of model calls in these graphs that no backward pass has reached."""
 
     @property
     def size(self) -> int:
@@ -39,32 +39,34 @@ class Graphs:
 
 @dataclass(slots=True)
 class Holder:
-    """All the tensors that lie at one place in the program's variables."""
+    """All the tensors that one place in the program's variables holds."""
 
     pattern: str
-    """Such as "trainer.history[*]"."""
+    """The path to all of the tensors, such as "trainer.history[*]"."""
     example: str
-    """Such as "trainer.history[3]"."""
+    """The path to one of the tensors, such as "trainer.history[3]"."""
     aliases: tuple[str, ...]
-    """Other names that the program has for its container."""
+    """Other names that the program has for the container."""
     scope: Site | None
-    """The running line of the function or module whose variable it starts from."""
+    """The line that is running in the function or module whose variable the path starts from."""
     capacity: int | None
-    """The `maxlen` of a deque on the way."""
+    """The `maxlen` of a deque on the path."""
     keyed_by_tensors: bool
     tensors: int
     size: int
-    """Bytes of their storages."""
+    """The size of the tensors' storages."""
     made_at: Site | None
     graphs: Graphs | None
     pinned: int = 0
-    """Storages that only a small view keeps alive."""
+    """The number of storages that only a small view keeps alive. Their size is `pinned_size`."""
     pinned_size: int = 0
     viewed_size: int = 0
-    """The part of that which the views cover."""
+    """The part of `pinned_size` that the views cover."""
 
 
 class ScanMoment(enum.Enum):
+    """When a heap scan ran: after a backward pass, among model calls without one, or at the end of the run."""
+
     AFTER_PASS = enum.auto()
     BETWEEN_PASSES = enum.auto()
     END = enum.auto()
@@ -72,49 +74,51 @@ class ScanMoment(enum.Enum):
 
 @dataclass(slots=True)
 class HeapScan(Fact):
+    """Published after a search of the program's variables for tensors. Scans get rarer as the run goes on."""
+
     step: int
     moment: ScanMoment
     site: Site | None
-    """Of the backward pass that has just returned."""
+    """The line of the latest backward pass."""
     retained: bool
-    """That pass had `retain_graph`."""
+    """Whether the scan follows a backward pass that had `retain_graph`."""
     holders: list[Holder]
     files: tuple[str, ...]
-    """Of the user's code that was met on the way."""
+    """The files of the user's code that the scan came across."""
     complete: bool
-    """The walk ended before its limit."""
+    """Whether the scan ended before it reached its limit."""
 
 
 @dataclass(slots=True)
 class UnusedGraphs(Fact):
-    """A model's calls from one line build graphs. Sent again as the figures change."""
+    """Published when a model's calls from one line build graphs that are never used, and as the figures change."""
 
     model: str
     stack: tuple[Site, ...]
     training: bool
     calls: int
     alive: int
-    """The most of those graphs that were alive at once."""
+    """The greatest number of those graphs that were alive at once."""
     size: int
-    """Bytes that one of them holds."""
+    """The size of one such graph."""
     training_size: int
-    """The same for the largest call that is trained on."""
+    """The size of the largest graph of a model call that is trained on."""
     used: bool
-    """A backward pass has reached one after all."""
+    """Whether a backward pass has reached one of the graphs after all."""
     holder: Holder | None
     files: tuple[str, ...]
 
 
 @dataclass(slots=True)
 class RepeatedHooks(Fact):
-    """One line has registered hooks on the same object again and again, and they are all still there."""
+    """Published when one line keeps registering hooks on the same object, `owner`, and none has been removed."""
 
     stack: tuple[Site, ...]
     method: str
     owner: str
     hooks: int
     occasions: int
-    """Registrations with a step or a model call between them."""
+    """The number of registrations that a step or a model call separates from each other."""
     hook_at: Site | None
 
 
@@ -124,30 +128,32 @@ class CycleKind(enum.Enum):
     CONTEXT = enum.auto()
     """A custom Function keeps its own output as an attribute of `ctx`."""
     OBJECTS = enum.auto()
-    """Python objects that refer to each other, which only the garbage collector can free."""
+    """Python objects refer to each other, so that only the garbage collector can free them."""
 
 
 @dataclass(slots=True)
 class Cycles(Fact):
+    """Published, at a heap scan, when reference cycles keep tensors from several steps alive."""
+
     kind: CycleKind
     site: Site | None
-    """The backward call, the Function's `forward`, or the line that made the tensor."""
+    """Depending on `kind`, the backward call, the Function's `forward`, or the line that made the tensor."""
     made_at: Site | None
     names: tuple[str, ...]
-    """The Function and the attribute, or the links around the cycle."""
+    """The names of the Function and the attribute, or of the types of the objects in the cycle."""
     alive: int
-    """How many steps have left one that is still there."""
+    """How many steps have left a cycle that is still alive."""
     size: int
-    """Bytes that each step leaves."""
+    """The memory that each step leaves behind."""
 
 
 @dataclass(slots=True)
 class UnreachedGraphs(Fact):
-    """The graphs of past losses are alive, and no variable leads to them. Sent again if they go."""
+    """Published when the graphs of past losses are alive and no variable leads to them, and again if one is freed."""
 
     site: Site | None
     """The line that makes the loss, or else the backward call."""
     sampled: int
-    """Losses that were followed, all of which are still alive. 0 once one has gone."""
+    """The number of losses that were sampled, all of which are still alive. It is 0 once one has been freed."""
     nodes: int
-    """Behind one of them."""
+    """The number of nodes in the graph of one loss."""

@@ -1,4 +1,4 @@
-"""What a run leaves behind for `gradsleuth compare`: losses, and sketches of weights and of operators' tensors."""
+"""The run trace, which `gradsleuth compare` reads: losses, and sketches of weights and of operators' tensors."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ class Sketch(NamedTuple):
     """A few numbers that stand for a tensor, whatever its layout and device."""
 
     digest: int
-    """Of its bits."""
+    """A hash of the tensor's bits."""
     norm: float
     sums: tuple[float, ...]
-    """Of its elements under fixed signs. Two tensors' sums lie about as far apart as the tensors do."""
+    """Sums of the elements with fixed signs. The sums of two tensors lie about as far apart as the tensors do."""
 
 
 @dataclass(slots=True)
@@ -26,16 +26,16 @@ class TracedTensor:
     shape: tuple[int, ...]
     dtype: str
     name: str = ""
-    """If it is a parameter."""
+    """The name of the parameter, if the tensor is one."""
     origin: int | None = None
-    """The operation that last wrote its memory. None if that was before the tape."""
+    """The index of the operation that last wrote the tensor's memory. It is None if that was before the tape."""
     sketch: Sketch | None = None
-    """None if it could not be read."""
+    """It is None if the tensor could not be read."""
 
 
 @dataclass(slots=True)
 class TracedOperation:
-    """One operator that computes. A foreach or fused one, or an optimizer's whole step, is one for each tensor."""
+    """An operator that computes. A foreach or fused operator, or a whole optimizer step, gives one for each tensor."""
 
     name: str
     phase: Phase
@@ -43,43 +43,44 @@ class TracedOperation:
     inputs: list[TracedTensor]
     outputs: list[TracedTensor] = field(default_factory=list)
     in_place: bool = False
-    """Its first output is its first input, changed."""
+    """Whether its first output is its first input, changed in place."""
     random: bool = False
     differentiated: bool = False
-    """It is a part of the autograd graph."""
+    """Whether the operator is part of the autograd graph."""
     root: bool = False
-    """Backward starts from its result."""
+    """Whether the backward pass starts from its result."""
     module: str = ""
     place: Place | None = None
 
 
 class StepReading(NamedTuple):
-    """What is kept of an ordinary step. Each is None where it was not read."""
+    """What the run trace keeps of an ordinary step. A field is None if it was not read."""
 
     loss: float | None
     rate: float | None
-    """The sum of the learning rates of the updates since the step before."""
+    """The sum of the learning rates of the updates since the previous step."""
     batch: float | None
-    """A digest of the model's inputs."""
+    """A hash of the model's inputs."""
 
 
 @dataclass
 class RunTrace:
-    """Of one process."""
+    """The run trace of one process. The readings and the tapes are keyed by step."""
 
     time: float = 0.0
     rank: int | None = None
     environment: dict[str, Plain] = field(default_factory=dict)
     settings: dict[str, tuple[int, Plain]] = field(default_factory=dict)
-    """Each with the step at which it first counts."""
+    """For each setting, the step at which it first has an effect, and its value."""
     generator: int | None = None
-    """A digest of the state of torch's generator when the model is first called."""
+    """A hash of the state of torch's random generator when the model is first called."""
     readings: dict[int, StepReading] = field(default_factory=dict)
     weights: dict[int, list[TracedTensor]] = field(default_factory=dict)
-    """By the number of steps that lie behind them."""
+    """The weights, by the number of steps that came before them."""
     tapes: dict[int, list[TracedOperation]] = field(default_factory=dict)
     cut_tapes: set[int] = field(default_factory=set)
+    """The steps of which only the first operators were kept."""
     updates: dict[int, list[TracedOperation]] = field(default_factory=dict)
-    """By the step that they follow."""
+    """The optimizers' updates, by the step that they follow."""
     steps: int = 0
     ended: bool = False

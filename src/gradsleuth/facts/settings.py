@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass
 ENVIRONMENT_VARIABLE = "GRADSLEUTH_SETTINGS"
 AUDITS = ("all", "compiled")
 NEVER = "never"
-LEVELS = ("error", "warning", NEVER)  # Of `--fail-on` and `--stop-on`.
-HANG_SECONDS = 120.0  # Longer than most checkpoints take, and well short of NCCL's timeout of ten minutes.
+LEVELS = ("error", "warning", NEVER)  # The values of `--fail-on` and `--stop-on`.
+HANG_SECONDS = 120.0  # This is longer than most checkpoints take, and well below NCCL's timeout of ten minutes.
 
 
 @dataclass(frozen=True)
@@ -17,21 +17,24 @@ class Settings:
     rules: tuple[str, ...]
     """The full names of the rules to run."""
     folder: str | None = None
-    """Where the record goes. None keeps it in memory."""
+    """The folder for the record. With None, the record is kept in memory."""
     steps: int | None = None
+    """Stop the program after this many steps."""
     deep: bool = True
+    """Whether any step may be recorded operator by operator. `deep_at` lists steps that must be."""
     deep_at: tuple[int, ...] = ()
     audit: tuple[str, ...] = ()
-    """Any of `AUDITS`."""
+    """Any of `AUDITS`, each of which widens the kernel audit."""
     stop_on: str | None = None
-    """End the training once a finding this severe has stood for a while."""
+    """End the training once a finding of this severity has stood for a dozen steps."""
     trace: bool = False
-    """Record the timeline of one step."""
+    """Whether to record the timeline of one step."""
     profile: bool = False
-    """Meter the memory of the first steps, and then stop the program."""
+    """Whether to record every allocation of the first steps, and then stop the program."""
     budget: int | None = None
     """The bytes that a profiled step should fit into."""
     hang_after: float = HANG_SECONDS
+    """The seconds that a rank may wait for the others before a hang is reported."""
 
     def __post_init__(self) -> None:
         if self.steps is not None and self.steps < 1:
@@ -39,17 +42,19 @@ class Settings:
         if not 0 < self.hang_after < float("inf"):
             raise ValueError(f"--hang-after takes a number of seconds above 0, not {self.hang_after:g}")
         if any(step < 1 for step in self.deep_at):
-            raise ValueError(f"steps are counted from 1, so step {min(self.deep_at)} cannot be deep")
+            raise ValueError(f"steps are counted from 1, so --deep-at cannot take step {min(self.deep_at)}")
         if self.stop_on not in (None, *LEVELS[:2]):
             raise ValueError(f"a run can stop on 'error' or 'warning', not on '{self.stop_on}'")
         if self.deep_at and not self.deep:
-            raise ValueError("deep steps are both asked for and switched off")
+            raise ValueError("deep steps are both asked for and switched off; leave out --deep-at or --no-deep")
         if unknown := [name for name in self.audit if name not in AUDITS]:
             raise ValueError(f"the audit can be 'all' or 'compiled', not '{unknown[0]}'")
         if self.audit and not self.deep:
-            raise ValueError("the kernel audit needs deep steps, which are switched off")
+            raise ValueError(
+                "the kernel audit needs deep steps, which are switched off; leave out --audit or --no-deep"
+            )
         if self.audit and not any(rule.startswith("kernel/") for rule in self.rules):
-            raise ValueError("a wider audit is asked for, but no rule of the kernel family is selected")
+            raise ValueError("--audit has no effect, because no rule of the kernel family is selected")
 
     def encode(self) -> str:
         return json.dumps(asdict(self))
@@ -61,6 +66,7 @@ class Settings:
 
 
 def step_numbers(given: str | None) -> tuple[int, ...]:
+    """Return the steps that a value of `--deep-at`, such as "100,200-203", stands for."""
     steps: list[int] = []
     for part in given.split(",") if given is not None else ():
         first, dash, last = (piece.strip() for piece in part.partition("-"))

@@ -1,4 +1,4 @@
-"""What a sweep of a device's kernels finds."""
+"""The results of `gradsleuth backend`, which sweeps a device's kernels for faults."""
 
 from __future__ import annotations
 
@@ -7,23 +7,24 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Row:
-    """One operator, failing in one way."""
+    """One operator that fails in one way."""
 
     operator: str
     problem: str
-    """A `Symptom`, or "crash" or "hang"."""
+    """The value of a `Symptom`, or "crash" or "hang"."""
     trigger: str | None
-    """A `Factor`. None if nothing that was tried made it right."""
+    """The value of a `Factor`. It is None if no change that was tried made the result right."""
     dtypes: list[str]
     layouts: list[str]
-    """Such as "self transposed". Empty unless the layout is the trigger."""
+    """The layouts that fail, such as "self transposed". It is empty unless the layout is the trigger."""
     cases: list[str]
-    """The functions or optimizers that led to it."""
+    """The functions or optimizers that called the operator."""
     detail: str
     workarounds: list[str] = field(default_factory=list)
     reproducer: str | None = None
 
     def absorb(self, other: Row) -> None:
+        """Add the dtypes, layouts and cases of another row for the same failure."""
         for own, more in ((self.dtypes, other.dtypes), (self.layouts, other.layouts), (self.cases, other.cases)):
             own += [each for each in more if each not in own]
 
@@ -38,12 +39,12 @@ class Sweep:
     torch: str = ""
     cases: int = 0
     optimizers: int = 0
-    """Classes, each in all the forms that it has."""
+    """The number of optimizer classes that were tested, each in all of its implementations."""
     calls: int = 0
-    """That were compared with a reference."""
+    """The number of operator calls that were compared with a reference."""
     operators: list[str] = field(default_factory=list)
     refused: dict[str, list[str]] = field(default_factory=dict)
-    """The dtypes for which a case raises, which is no silent fault."""
+    """For each case, the dtypes for which it raises. An error is not a silent fault."""
     rows: list[Row] = field(default_factory=list)
     seconds: float = 0.0
 

@@ -1,4 +1,4 @@
-"""Parse the program's text without a trace."""
+"""Parse the user's source code without any effect on the program's warnings."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ _IGNORE = ("ignore", None, Warning, None, 0)
 
 
 def parse(text: str) -> ast.Module:
-    """With no warnings, since Python gave them when it compiled the file."""
-    # After `catch_warnings`, the program would show again every warning that it has shown.
+    """Return the syntax tree. Warnings are suppressed, since Python already gave them when it compiled the file."""
+    # `catch_warnings` would reset every module's memory of the warnings that it has shown.
     filters: Any = warnings.filters
     filters.insert(0, _IGNORE)
     try:

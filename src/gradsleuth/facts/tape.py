@@ -1,4 +1,7 @@
-"""What is known on deep steps: every operator, and the graph that backward walked."""
+"""The tape: every operator of one deep step, and the graph that its backward pass ran through.
+
+Operators are referred to by their index in `Tape.operators`, and graph nodes by autograd's sequence numbers.
+"""
 
 from __future__ import annotations
 
@@ -39,14 +42,16 @@ class Extent(NamedTuple):
 
 @dataclass(slots=True)
 class Storage:
+    """The memory of one or more tensors."""
+
     size: int
-    """In bytes."""
+    """The size in bytes."""
     born: int | None
-    """The operator that allocated it. None if it is older than the tape."""
+    """The operator that allocated the storage. It is None if the storage is older than the tape."""
     died: int | None = None
-    """The first operator after it was freed."""
+    """The first operator after the storage was freed."""
     lasting: bool = False
-    """It was older than the tape before this one, too."""
+    """Whether the storage is also older than the previous tape."""
 
 
 @dataclass(slots=True)
@@ -54,7 +59,7 @@ class Value:
     """A tensor as one operator saw it."""
 
     storage: int | None
-    """An index into `Tape.storages`. None for layouts and subclasses without plain storage."""
+    """An index into `Tape.storages`. It is None for layouts and subclasses that have no plain storage."""
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
@@ -70,11 +75,11 @@ class Value:
     node: int | None = None
     """For a tensor older than the tape, the sequence number of its graph node."""
     extent: Extent | None = None
-    """Known where an operator outside backward computes with it or returns it. Views only pass it on."""
+    """Its range, which is known if the operator computes with it or returns it outside the backward pass."""
     contents: tuple[float, ...] = ()
     """Its elements in order, for a small tensor that is a model's input, an embedding's indices or a target."""
     flaws: str = ""
-    """Where its non-finite elements lie, in words, if it is older than the tape."""
+    """Where its non-finite elements are, in words, if the tensor is older than the tape."""
 
 
 @dataclass(slots=True, eq=False)
@@ -83,30 +88,30 @@ class LayerCall:
 
     name: str
     kind: str
-    """Its class, or the class from `torch.nn` that it derives from."""
+    """The name of the class from `torch.nn` that the module derives from, if it is `builtin`, or else of its own."""
     builtin: bool
     training: bool
     attached_at: Site | None
-    """Where it became a part of another module."""
+    """Where the module became part of another module."""
     registered: bool
-    """It is called from outside any module, or `train()` and `eval()` reach it from a parent."""
+    """Whether `train()` and `eval()` reach the module from a parent, or it is called from outside any module."""
     batch_first: bool | None
     parent: LayerCall | None
 
 
 @dataclass(slots=True, eq=False)
 class FunctionCall:
-    """One call of a loss or a dropout from `torch.nn.functional`."""
+    """One call of a loss or a dropout from `torch.nn.functional`, which ran the operators `first` to `last`."""
 
     name: str
     site: Site | None
     within: LayerCall | None
     first: int
     last: int
-    """Its first and its last operator."""
     input: Value
     target: Value | None
     options: dict[str, float | str]
+    """Its arguments such as `reduction` and `ignore_index`, and whether it is "weighted"."""
 
 
 @dataclass(slots=True, eq=False)
@@ -117,31 +122,34 @@ class CustomCall:
     site: Site | None
     sequence: int
     checkpoint: bool
+    """Whether the Function's name shows it to be an activation checkpoint."""
     any_input_requires_grad: bool
     backward_at: Site | None
-    """Its `backward`, if the user wrote it."""
+    """The Function's `backward`, if the user wrote it."""
     returns_at: Site | None = None
-    """The last line of that."""
+    """The last line of that `backward`."""
 
 
 @dataclass(slots=True)
 class Transfer:
-    """A copy from one device to another, or a read that makes the host wait for one."""
+    """A copy from one device to another, or a read that makes the host wait for a device."""
 
     source: str
     target: str
     size: int
-    """In bytes. 0 for a read."""
+    """The bytes that are copied, which is 0 for a read."""
     seconds: float = 0.0
     digest: int | None = None
-    """Of what is uploaded from the host, outside backward."""
+    """A hash of the data, for an upload from the host outside the backward pass."""
 
 
 @dataclass(slots=True)
 class Operator:
+    """One call of an operator."""
+
     index: int
     name: str
-    """Such as "addmm". `.numpy()` and `.tolist()` are operators too."""
+    """The name, such as "addmm". `.numpy()` and `.tolist()` count as operators too."""
     site: Site | None
     module: str
     phase: Phase
@@ -151,19 +159,20 @@ class Operator:
     """Its positional arguments that are Python numbers."""
     grad_enabled: bool
     sequence: int | None = None
-    """The graph node that it created or, in backward, that it runs for."""
+    """The graph node that the operator created or, in the backward pass, the node that it runs for."""
     values: tuple[float, ...] = ()
-    """Its result if that is one number; the first few numbers of a tensor built from Python data."""
+    """Its result, if that is one number, or the first few numbers of a tensor that is built from Python data."""
     disabled_at: Site | None = None
-    """Where gradients were switched off."""
+    """Where gradients were switched off, if they are off."""
     call: CustomCall | None = None
     within: LayerCall | None = None
     function: FunctionCall | None = None
+    """`call`, `within` and `function` are the custom Function, module and functional call around the operator."""
     is_view: bool = False
     draw: int | None = None
-    """If it drew random numbers, a digest of its generator's state before."""
+    """If the operator drew random numbers, a hash of its generator's state beforehand."""
     flat: float | None = None
-    """For a ReLU, the share of units that are off for every sample. For tanh and sigmoid, the share saturated."""
+    """The share of a ReLU's units that are off for every sample, or of a tanh or sigmoid that is saturated."""
     transfer: Transfer | None = None
 
 
@@ -180,57 +189,61 @@ class CustomBackward:
 
 @dataclass(slots=True)
 class Node:
-    """A node of the autograd graph. Norms are None for a node that did not run."""
+    """A node of the autograd graph."""
 
     name: str
     sequence: int
     edges: list[int | None] = field(default_factory=list)
+    """The node's `next_functions`, as indices into `Tape.nodes`."""
     parameter: Parameter | None = None
     site: Site | None = None
     module: str = ""
     incoming: float | None = None
+    """The norm of the gradients that the node received. It is None if the node did not run."""
     outgoing: list[float] = field(default_factory=list)
-    """One for each edge; 0 where it passed nothing on."""
+    """The norm of the gradient that the node passed along each edge, which is 0 where it passed none."""
     incoming_shape: tuple[int, ...] = ()
     call: CustomCall | None = None
 
 
 @dataclass(slots=True)
 class ModelCall:
-    """A call of a module that has parameters, from outside any such module's own layers."""
+    """A call of a module that has parameters, made from outside any module or directly by an outermost module."""
 
     module: int
+    """The `serial` of the module's first parameter, which identifies the module."""
     site: Site | None
     grad_enabled: bool
     operators: range
     batch: Batch | None = None
-    """For a call from outside any module."""
+    """The batch, for a call from outside any module."""
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class Tape(Fact):
-    """The operators from the return of one backward pass to the return of the next."""
+    """Published after a deep step's backward pass, with the operators since the previous backward pass returned."""
 
     step: int
     site: Site | None
     operators: list[Operator]
     storages: list[Storage]
     roots: list[Value]
+    """The tensors that the backward pass started from, which is usually just the loss."""
     nodes: list[Node]
     custom_backwards: list[CustomBackward]
     model_calls: list[ModelCall]
     refused: bool
-    """Backward raised, because the loss does not require a gradient."""
+    """Whether the backward pass raised because the loss does not require a gradient."""
     functions: list[FunctionCall]
     replayable: bool
-    """Its forward pass was kept, so rules may ask for a replay."""
+    """Whether the forward pass was kept, so that a rule can send a `Replay` while it handles this fact."""
 
 
 @dataclass(slots=True)
 class Evaluation(Fact):
-    """A model's call that a rule asked to see, and the operators from its start."""
+    """Published in answer to `TapeEvaluation`, with the model call and the operators from its start onwards."""
 
     call: ModelCall
     operators: list[Operator]

@@ -17,11 +17,13 @@ class StepPart(enum.Enum):
     TRANSFERS = "transfers"
     OTHER = "other"
     OURS = "gradsleuth"
-    """Left out of every figure."""
+    """The time that gradsleuth itself takes, which is left out of every figure."""
 
 
 @dataclass(frozen=True)
 class Span:
+    """One bar of a timeline. Its `track` is "host", "modules" or the name of a device."""
+
     name: str
     track: str
     start: float
@@ -36,13 +38,13 @@ class StepTimeline:
 
 @dataclass(slots=True)
 class TimedStep(Fact):
-    """One timed step, from the return of a backward pass to the return of the next."""
+    """Published for a sample of steps, each timed from the return of one backward pass to the return of the next."""
 
     step: int
     clock: str
     seconds: dict[StepPart, float]
     waits: dict[Loader, float]
-    """The host's time in each loader, without the first batch of a pass, which starts its workers."""
+    """The host's time in each dataloader, without the first batch of an epoch, which starts the workers."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,6 @@ class Timing:
 
     steps: int
     clock: str
-    """It is "cpu"; "device" for a device's own events; "host" for an accelerator that has none."""
+    """One of "cpu", "device" (timed by a device's own events) and "host" (for an accelerator that has no events)."""
     seconds: float
     parts: dict[str, float]

@@ -9,7 +9,7 @@ _SIZE = re.compile(r"(\d+\.?\d*|\.\d+) ?(?:([kmgt])(i?)b?|b|bytes)?", re.IGNOREC
 
 
 def size(count: float) -> str:
-    """In decimal units, as in "1.25 GB"."""
+    """Return a number of bytes as text, in decimal units, such as "1.25 GB"."""
     for unit in ("B", "kB", "MB", "GB"):
         if abs(count) < 999.5:
             return f"{count:.3g} {unit}"
@@ -18,7 +18,7 @@ def size(count: float) -> str:
 
 
 def parse_size(text: str) -> int | None:
-    """GB is 10^9 bytes, and GiB is 2^30."""
+    """Return the bytes that the text stands for, or None if it is not a size. GB is 10^9 bytes, and GiB is 2^30."""
     found = _SIZE.fullmatch(text.strip())
     if found is None:
         return None
