@@ -1,4 +1,4 @@
-"""Say when `torch.compile`, `export`, `jit` or `fx` takes over, so that they find PyTorch unpatched."""
+"""Pause capture while `torch.compile`, `export`, `jit` or `fx` is at work, so that they find PyTorch unpatched."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from gradsleuth.capture.core.patches import Leave, Patches, never_compile
 
 Resume = Callable[[], None]
 Pause = Callable[[], Resume]
+"""A function that removes our patches, and returns a function that puts them back."""
 
 
 def install(patches: Patches, pause: Pause, pause_for_dynamo: Pause) -> None:
@@ -23,27 +24,27 @@ def install(patches: Patches, pause: Pause, pause_for_dynamo: Pause) -> None:
         resume = pause()
         return lambda _: resume()
 
-    # `compile` binds `_call_impl`, and the others trace.
+    # `Module.compile` would bind our wrapper of `_call_impl`, and the tracers would record our wrappers.
     patches.observe(torch.nn.Module, "compile", enter)
     patches.observe(torch.fx.Tracer, "trace", enter)
-    # The private functions are reached however a program has imported the public ones.
+    # The private functions are patched, because a program may have imported the public ones under any name.
     if internals.find("torch.jit._trace._trace_impl") is not None:
         patches.observe(torch.jit._trace, "_trace_impl", enter)
-    elif hasattr(torch.jit, "trace"):  # TorchScript is on its way out: torch 2.16 has no public tracer.
+    elif hasattr(torch.jit, "trace"):  # TorchScript is being removed, and torch 2.16 has no public tracer.
         patches.observe(torch.jit, "trace", enter)
 
-    def follow_export(module: Any) -> None:
+    def patch_export(module: Any) -> None:
         if hasattr(module, "_export"):
             patches.observe(module, "_export", enter)
-        else:  # The call that is importing it is under way, so this one pause has no end.
-            _give_way(patches, pause, f"torch {torch.__version__} has no torch.export._trace._export")
+        else:  # The export that is importing this module has already begun, and its end cannot be seen.
+            _end_capture(patches, pause, f"torch {torch.__version__} has no torch.export._trace._export")
 
-    on_import(patches, "torch.export._trace", pause, follow_export)
-    on_import(patches, "torch._dynamo", pause, lambda module: _follow_dynamo(patches, module, pause_for_dynamo))
+    on_import(patches, "torch.export._trace", pause, patch_export)
+    on_import(patches, "torch._dynamo", pause, lambda module: _patch_dynamo(patches, module, pause_for_dynamo))
 
 
 def on_import(patches: Patches, name: str, pause: Pause, then: Callable[[Any], None]) -> None:
-    """These modules keep references to what they find as they load, so they load during a pause too."""
+    """Call `then` once a module is imported. Capture pauses for the import, or the module would keep our wrappers."""
     if name in sys.modules:
         then(sys.modules[name])
         return
@@ -60,8 +61,8 @@ def on_import(patches: Patches, name: str, pause: Pause, then: Callable[[Any], N
     patches.on_undo(hook.remove)
 
 
-def _give_way(patches: Patches, pause: Pause, reason: str) -> None:
-    """A compiler that we cannot step aside for ends capture, and nothing is checked."""
+def _end_capture(patches: Patches, pause: Pause, reason: str) -> None:
+    """End capture for good, because it cannot pause for a compiler. Nothing is checked after that."""
 
     def stop() -> None:
         pause()
@@ -70,34 +71,35 @@ def _give_way(patches: Patches, pause: Pause, reason: str) -> None:
     patches.boundary.run(stop)
 
 
-def _give_way_to_dynamo(patches: Patches, pause: Pause, reason: str) -> None:
-    """Only if the program compiles: every optimizer imports Dynamo."""
+def _end_capture_on_compile(patches: Patches, pause: Pause, reason: str) -> None:
+    """End capture only if the program compiles, since every optimizer imports Dynamo."""
     backends = internals.find("torch._dynamo.eval_frame.cached_backends")
     if backends is None or any(backends.values()):
-        _give_way(patches, pause, reason)
+        _end_capture(patches, pause, reason)
     else:
-        patches.observe(torch, "compile", lambda args, kwargs: _give_way(patches, pause, reason))
+        patches.observe(torch, "compile", lambda args, kwargs: _end_capture(patches, pause, reason))
 
 
-def _follow_dynamo(patches: Patches, dynamo: Any, pause: Pause) -> None:
+def _patch_dynamo(patches: Patches, dynamo: Any, pause: Pause) -> None:
     """Pause for as long as a compiled callable runs.
 
-    The callable asks for the guard stance first, before it saves the thread's dispatch keys. It then sets
-    the frame hook twice: on the way in, and as the last thing on the way out.
+    The callable first asks for the guard stance, before it saves the thread's dispatch keys. It then sets the frame
+    hook twice: on the way in, and as the last thing on the way out.
     """
     if reason := internals.lacks("frames") or internals.lacks("Dynamo"):
-        _give_way_to_dynamo(patches, pause, reason)
+        _end_capture_on_compile(patches, pause, reason)
         return
     module = dynamo.eval_frame
     ask_stance, set_hook = module._is_skip_guard_eval_unsafe_stance, module._maybe_set_eval_frame
     running: dict[int, tuple[int, Resume]] = {}
+    """For each running compiled call, by its frame: how often it has yet to set the hook, and how to resume."""
     boundary: ErrorBoundary = patches.boundary
 
-    def entering(frame: FrameType) -> None:
+    def on_stance_asked(frame: FrameType) -> None:
         if frame.f_code.co_name == "compile_wrapper" and id(frame) not in running:
             running[id(frame)] = (2, pause())
 
-    def setting(frame: FrameType) -> None:
+    def on_hook_set(frame: FrameType) -> None:
         remaining, resume = running.pop(id(frame))
         if remaining > 1:
             running[id(frame)] = (remaining - 1, resume)
@@ -105,12 +107,12 @@ def _follow_dynamo(patches: Patches, dynamo: Any, pause: Pause) -> None:
             resume()
 
     def stance() -> Any:
-        boundary.run(entering, sys._getframe(1))
+        boundary.run(on_stance_asked, sys._getframe(1))
         return ask_stance()
 
     def hook(callback: Any) -> Any:
         if running and id(sys._getframe(1)) in running:
-            boundary.run(setting, sys._getframe(1))
+            boundary.run(on_hook_set, sys._getframe(1))
         return set_hook(callback)
 
     never_compile(stance.__code__, nor_its_callees=False)

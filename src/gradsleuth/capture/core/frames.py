@@ -1,4 +1,4 @@
-"""Tell the user's code from PyTorch's, ours and installed packages', and keep ours out of tracebacks."""
+"""Distinguish the user's stack frames from PyTorch's, ours and installed packages', and keep ours out of tracebacks."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ import gradsleuth
 from gradsleuth.capture.core import internals
 from gradsleuth.facts.subjects import Site
 
-# `warnings` passes over frames whose file name holds both of these words when it counts `stacklevel`.
-# Our wrappers take this name, so that PyTorch's warnings still point at the user's line.
+# When `warnings` counts `stacklevel`, it skips frames whose file name holds both "importlib" and "_bootstrap".
+# Our wrappers take this file name, so that PyTorch's warnings still point at the user's line.
 WRAPPER_FILE = "<gradsleuth: as importlib._bootstrap>"
-OWN_FRAMES = 3  # At the least, from an observer of a call out to its caller: itself, the fuse and the wrapper.
-MAX_DECORATORS = 5  # Lines between the start of a function and its `def`.
-MAX_CALLERS = 4  # Enough to get from a model's call to the line that names the split.
+OWN_FRAMES = 3  # At least this many frames are ours in an observed call: the observer, the boundary and the wrapper.
+MAX_DECORATORS = 5  # A function's `def` is looked for in this many lines from its first decorator.
+MAX_CALLERS = 4  # This many lines are enough to get from a model call to the line that names the data split.
 
 _OURS = os.path.dirname(gradsleuth.__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -32,6 +32,8 @@ _GENERATED = ("<frozen", "<eval_with_key", "<torch")
 
 
 class Author(enum.Enum):
+    """Who wrote a file of code."""
+
     USER = enum.auto()
     PACKAGE = enum.auto()
     PLATFORM = enum.auto()
@@ -40,6 +42,8 @@ class Author(enum.Enum):
 
 
 class _Authors(dict[str, Author]):
+    """The author of each file, by its path, worked out on first use."""
+
     def __missing__(self, file: str) -> Author:
         if file == WRAPPER_FILE or file.startswith(_OURS):
             author = Author.GRADSLEUTH
@@ -54,11 +58,11 @@ class _Authors(dict[str, Author]):
 
 
 authors = _Authors()
-_new = tuple.__new__  # A named tuple's own is a function of Python's.
+_new = tuple.__new__  # This is faster than a named tuple's own `__new__`, which is written in Python.
 
 
 def user_site(frame: FrameType | None = None) -> Site | None:
-    """The innermost line of the user's own code or, in a wholly installed program, of a package."""
+    """Return the innermost line of the user's own code or, if the whole program is installed, of a package."""
     frame = frame or sys._getframe(1)
     fallback = None
     while frame is not None:
@@ -73,7 +77,7 @@ def user_site(frame: FrameType | None = None) -> Site | None:
 
 
 def user_stack() -> tuple[Site, ...]:
-    """The innermost few lines of the user's own code."""
+    """Return the innermost few lines of the user's own code."""
     frame: FrameType | None = sys._getframe(1)
     found: list[Site] = []
     while frame is not None and len(found) < MAX_CALLERS:
@@ -84,7 +88,7 @@ def user_stack() -> tuple[Site, ...]:
 
 
 def caller(frame: FrameType | None, past: tuple[str, ...] = ()) -> Author:
-    """Whose code called into PyTorch, directly or through overrides with these names."""
+    """Return whose code called into PyTorch. A package's functions with the names in `past` are skipped."""
     while frame is not None:
         author = authors[frame.f_code.co_filename]
         if author is Author.USER or (author is Author.PACKAGE and frame.f_code.co_name not in past):
@@ -94,7 +98,7 @@ def caller(frame: FrameType | None, past: tuple[str, ...] = ()) -> Author:
 
 
 def is_within(function: str, frames: int) -> bool:
-    """Whether the name of one of the innermost few functions holds this text."""
+    """Return whether the text `function` is part of the name of a function in the innermost `frames` frames."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frames and function not in frame.f_code.co_name:
         frame, frames = frame.f_back, frames - 1
@@ -102,7 +106,7 @@ def is_within(function: str, frames: int) -> bool:
 
 
 def construction_site(instance: object) -> Site | None:
-    """The line that builds it, past the `super().__init__()` calls of the user's own subclasses."""
+    """Return the line that is building `instance`, skipping the `super().__init__()` calls of subclasses."""
     methods = (inspect.unwrap(kind.__init__) for kind in type(instance).__mro__)  # type: ignore[misc]
     initialisers = {getattr(method, "__code__", None) for method in methods}
     frame: FrameType | None = sys._getframe(1)
@@ -114,18 +118,19 @@ def construction_site(instance: object) -> Site | None:
 
 
 def definition(function: Callable[..., object]) -> Site | None:
-    """The `def` line of a function that the user wrote."""
+    """Return the `def` line of a function, or None if the user did not write it."""
     return code_site(getattr(inspect.unwrap(function), "__code__", None))
 
 
 def operator_definition(operator: torch._ops.OpOverload) -> Site | None:
-    """Likewise, for an operator made by `torch.library.custom_op`."""
+    """Return the `def` line of an operator that the user made with `torch.library.custom_op`."""
     made = (internals.find("torch._library.custom_ops.OPDEFS") or {}).get(operator.name())
     function = getattr(made, "_init_fn", None)
     return None if function is None else definition(function)
 
 
 def code_site(code: CodeType | None) -> Site | None:
+    """Return the `def` line of a code object, or None if the user did not write it."""
     if code is None or authors[code.co_filename] is not Author.USER:
         return None
     lines = range(code.co_firstlineno, code.co_firstlineno + MAX_DECORATORS)
@@ -134,9 +139,9 @@ def code_site(code: CodeType | None) -> Site | None:
 
 
 def global_name(target: object) -> str | None:
-    """The name that the user's running modules have for `target`.
+    """Return the name of a global variable that holds `target` in one of the user's running modules.
 
-    Locals are left alone: before Python 3.13, reading them keeps their values alive.
+    Local variables are not searched, because before Python 3.13 reading them keeps their values alive.
     """
     frame: FrameType | None = sys._getframe(1)
     seen = set()
@@ -151,7 +156,7 @@ def global_name(target: object) -> str | None:
 
 
 def hide_our_frames(error: BaseException) -> None:
-    """Unlink gradsleuth's frames from the traceback of an error that is the user's to see."""
+    """Unlink gradsleuth's frames from the traceback of an error that the user will see."""
     kept = []
     entry = error.__traceback__
     while entry is not None:
@@ -165,7 +170,7 @@ def hide_our_frames(error: BaseException) -> None:
 
 
 def hide_in_final_traceback() -> None:
-    """Python 3.10 puts a frame back as it re-raises, so there ours are unlinked again before printing."""
+    """Unlink our frames again before a traceback is printed, since Python 3.10 puts a frame back when it re-raises."""
     previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:

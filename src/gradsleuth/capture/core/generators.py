@@ -15,7 +15,7 @@ from gradsleuth.capture.core import statistics, values
 
 
 def state_for(device: torch.device, generator: torch.Generator | None) -> Tensor | None:
-    """Of the generator that an operator on this device draws from."""
+    """Return the state of the generator that an operator on this device draws from, or None if it cannot be read."""
     if generator is not None:
         return generator.get_state()
     if device.type == "cpu":
@@ -26,7 +26,7 @@ def state_for(device: torch.device, generator: torch.Generator | None) -> Tensor
 
 @contextlib.contextmanager
 def kept(devices: Iterable[torch.device]) -> Iterator[Callable[[], bool]]:
-    """Put these devices' generators back afterwards. What it yields tells whether they have been drawn from."""
+    """Restore these devices' generators afterwards. Yield a function that returns whether any has been drawn from."""
     states = {device: state for device in devices if (state := state_for(device, None)) is not None}
 
     def moved() -> list[torch.device]:
@@ -44,13 +44,14 @@ def kept(devices: Iterable[torch.device]) -> Iterator[Callable[[], bool]]:
 
 
 def global_generators() -> dict[str, Any]:
+    """Return the global generators by library. NumPy's is included only if the program has imported it."""
     found = {"torch": torch.default_generator, "random": vars(random)["_inst"]}
     numpy = sys.modules.get("numpy.random.mtrand")
     return found if numpy is None else found | {"numpy": numpy._rand}
 
 
 def digest(candidate: Any) -> int | None:
-    """None for anything that is no generator of torch, NumPy or the standard library."""
+    """Return a hash of a generator's state, or None if `candidate` is not a generator of torch, NumPy or `random`."""
     kind = type(candidate)
     if kind is torch.Generator:
         with values.unobserved():

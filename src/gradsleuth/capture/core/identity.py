@@ -1,4 +1,4 @@
-"""A weak mapping by identity: tensors and users' classes have their own ideas of `==` and `hash`."""
+"""A mapping with weak keys that are compared by identity, since tensors and users' classes redefine `==` and `hash`."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ V = TypeVar("V")
 
 
 class IdentityMap(Generic[K, V]):
-    def __init__(self, on_death: Callable[[V], None] | None = None) -> None:
+    def __init__(self, on_collected: Callable[[V], None] | None = None) -> None:
         self._entries: dict[int, tuple[weakref.ref[K], V]] = {}
-        self._on_death = on_death
+        self._on_collected = on_collected
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -27,8 +27,8 @@ class IdentityMap(Generic[K, V]):
 
         def forget(_: object) -> None:
             entry = self._entries.pop(address, None)
-            if entry is not None and self._on_death is not None:
-                self._on_death(entry[1])
+            if entry is not None and self._on_collected is not None:
+                self._on_collected(entry[1])
 
         self._entries[address] = (weakref.ref(key, forget), value)
         return value

@@ -1,4 +1,4 @@
-"""Act when the program imports a module, without importing it ourselves. Needs no torch."""
+"""Run a callback when the program imports a module, without importing it ourselves. This file must not need torch."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from typing import Any
 
 
 class ImportHook:
-    """Calls `before` and `after` around the execution of one module.
+    """Calls `before` and `after` around the execution of one module. `after` gets whether the import succeeded.
 
-    It stays on `sys.meta_path` until then, because `find_spec` alone need not lead to an import.
+    The hook stays on `sys.meta_path` until then, because a call of `find_spec` need not lead to an import.
     """
 
     def __init__(self, name: str, after: Callable[[bool], None], before: Callable[[], None] | None = None) -> None:
@@ -20,7 +20,7 @@ class ImportHook:
         sys.meta_path.insert(0, self)
 
     def remove(self) -> None:
-        # A new list, because the import system may be iterating over the old one.
+        # The list is replaced, because the import system may be iterating over the old one.
         sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:

@@ -1,6 +1,6 @@
-"""The private parts of PyTorch that each part of ours rests on, so that a release without one loses only that part.
+"""The private PyTorch APIs that each of our components needs, so that a missing API disables only that component.
 
-No module may fail to import for the lack of one. What is bound at import comes from `find`.
+No module may fail to import because such an API is missing. Use `find` for any that is bound at import time.
 """
 
 from __future__ import annotations
@@ -73,21 +73,21 @@ NEEDS: dict[str, tuple[str, ...]] = {
     ),
     "checks": (*_under("torch._C", "_is_fwd_grad_enabled _autograd._unsafe_set_version_counter"), *_PYTREE),
     "frames": _under("torch._C._dynamo.eval_frame", "_FrameAction _FrameExecStrategy set_code_exec_strategy"),
-    # These are asked about only once the program has imported them.
+    # The remaining APIs are looked up only once the program has imported their modules.
     "Dynamo": _under("torch._dynamo.eval_frame", "_is_skip_guard_eval_unsafe_stance _maybe_set_eval_frame"),
     "compiled regions": ("torch._dynamo.output_graph.OutputGraph.call_user_compiler",),
     "FSDP1": (f"{_FSDP}._flat_param.FlatParamHandle._use_unsharded_views",),
     "FSDP2": _under(f"{_FSDP}._fully_shard._fsdp_param.FSDPParam", "_init_sharded_param to_unsharded"),
 }
-"""By the name of the part. `watcher/blind_spots.py` says which rules go with each."""
+"""The private APIs by the name of the component. A rule names the components that it needs in `uses` and `requires`."""
 
 
 class MissingInternal(RuntimeError):
-    """This release of PyTorch lacks something that a part needs."""
+    """This release of PyTorch lacks a private API that a component needs."""
 
 
 def find(path: str) -> Any:
-    """What a dotted path leads to, or None. Nothing is imported."""
+    """Return the object at a dotted path that starts with `torch`, or None. Nothing is imported."""
     names = path.split(".")
     found: Any = torch
     for depth, name in enumerate(names[1:], 2):
@@ -100,7 +100,7 @@ def find(path: str) -> Any:
 
 @functools.cache
 def lacks(part: str) -> str:
-    """Why this part cannot work, or nothing if it can."""
+    """Return the reason why this component cannot work with this PyTorch, or "" if it can."""
     absent = next((path for path in NEEDS[part] if find(path) is None), None)
     return f"torch {torch.__version__} has no {absent}" if absent else ""
 
@@ -111,7 +111,7 @@ def require(part: str) -> None:
 
 
 def offered(part: str, boundary: ErrorBoundary) -> bool:
-    """Whether this part can work. If not, that is reported as a fault of that part alone."""
+    """Return whether this component can work. If it cannot, report an error that disables only that component."""
     boundary.sibling(part).run(require, part)
     return not lacks(part)
 

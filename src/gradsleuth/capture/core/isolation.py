@@ -1,4 +1,4 @@
-"""Compute on copies from anywhere in the program, even inside an operator, and leave no trace."""
+"""Compute on copies from anywhere in the program, even inside an operator, with no effect on the program."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _IGNORE = ("ignore", None, Warning, None, 0)
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """Plain eager PyTorch with gradients off: no mode, autocast, hook, warning or patch of ours takes part."""
+    """Run plain eager PyTorch with gradients off. No mode, autocast, hook, warning or patch of ours takes part."""
     # `catch_warnings` would reset every module's memory of the warnings that it has shown.
     filters: Any = warnings.filters
     filters.insert(0, _IGNORE)
@@ -26,7 +26,7 @@ def isolated() -> Iterator[None]:
         with (
             patches.bypassed(),
             _internals._InferenceMode(False),
-            _internals._ForceDispatchKeyGuard(*_usual_keys()),
+            _internals._ForceDispatchKeyGuard(*_default_dispatch_keys()),
             values.unobserved(),
             _without_saved_tensor_hooks(),
         ):
@@ -36,14 +36,14 @@ def isolated() -> Iterator[None]:
             filters.remove(_IGNORE)
 
 
-class _Showing(internals.TorchDispatchMode):
+class _ObservingMode(internals.TorchDispatchMode):
     def __init__(self, observer: Callable[[Any, Any, Any], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._observer = observer
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # That would import Dynamo.
+        return False  # Skipping Dynamo would import it.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with isolated():
@@ -53,15 +53,15 @@ class _Showing(internals.TorchDispatchMode):
 
 @contextlib.contextmanager
 def shown_to(observer: Callable[[Any, Any, Any], None]) -> Iterator[None]:
-    """Inside `isolated`: the observer gets each operator and its arguments, before it runs."""
+    """Pass each operator and its arguments to `observer` before the operator runs. Use this inside `isolated`."""
     without_modes = torch.utils._python_dispatch._disable_current_modes()
-    with _internals._ForceDispatchKeyGuard(*_usual_keys()), without_modes, _Showing(observer):
+    with _internals._ForceDispatchKeyGuard(*_default_dispatch_keys()), without_modes, _ObservingMode(observer):
         yield
 
 
 @functools.cache
-def _usual_keys() -> tuple[Any, Any]:
-    """The dispatch keys that a new thread has included, and excluded."""
+def _default_dispatch_keys() -> tuple[Any, Any]:
+    """Return the sets of dispatch keys that a new thread includes and excludes."""
     keys = _internals.DispatchKey
     none = _internals.DispatchKeySet(keys.Undefined)
     return none.add(keys.BackendSelect).add(keys.ADInplaceOrView), none

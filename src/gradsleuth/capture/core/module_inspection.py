@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from gradsleuth.capture.core.frames import Author, authors
 from gradsleuth.facts.subjects import Site
 
-LONGEST_CONTAINER = 512  # A longer list attribute holds data, not layers.
-MAX_TENSORS = 4  # Of one call's arguments or results.
+MAX_CONTAINER_LENGTH = 512  # A list, tuple or dict with more items than this holds data, not layers.
+MAX_TENSORS = 4  # At most this many tensors are taken from one call's arguments or results.
 
 _WRAPPER_PARTS = {
     "_orig_mod",
@@ -32,22 +32,26 @@ def holds(parent: nn.Module, child: nn.Module) -> bool:
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """What it holds if it is a unit of FSDP1's, or else itself."""
+    """Return the module inside an FSDP1 unit, or the module itself if it is not a unit."""
     inner = dict(module._modules.items()).get("_fsdp_wrapped_module")
     return module if inner is None else inner
 
 
 def is_training(module: nn.Module) -> bool:
-    """A frozen TorchScript module has no mode."""
+    """Return whether the module is in train mode. The answer is False for frozen TorchScript, which has no mode."""
     return bool(getattr(module, "training", False))
 
 
 def join(parts: list[str]) -> str:
+    """Return the dotted name for a path of attributes, without the parts that wrappers add."""
     return ".".join(part for part in parts if part not in _WRAPPER_PARTS)
 
 
 def tree(top: nn.Module, *, unregistered: bool = False) -> Iterator[tuple[tuple[str, ...], nn.Module]]:
-    """Walks `_modules` itself, because users override `named_modules` and wrappers make it costly."""
+    """Yield each module under `top` with its path and, if `unregistered`, those in plain lists and dicts too.
+
+    This walks `_modules` directly, because users override `named_modules` and wrappers make it costly.
+    """
     seen = set()
     stack: list[tuple[tuple[str, ...], nn.Module]] = [((), top)]
     hidden: list[tuple[tuple[str, ...], nn.Module]] = []
@@ -75,12 +79,12 @@ def parameters(top: nn.Module) -> list[Tensor]:
 
 
 def tensors(module: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
-    """A layer's own parameters, then the leaves behind its plain attributes, which are marked True."""
+    """Yield (name, tensor, False) for a layer's own parameters, then (name, leaf, True) for its plain attributes."""
     for name, parameter in module._parameters.items():
         if parameter is not None:
             yield name, parameter, False
     for name, value in _plain_attributes(module):
-        # `isinstance` would wake a proxy.
+        # `isinstance` would make a lazy proxy load its object.
         if issubclass(type(value), Tensor) and value.requires_grad:
             leaf = _leaf_behind(value)
             if leaf is not None:
@@ -88,7 +92,7 @@ def tensors(module: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
 
 
 def _leaf_behind(tensor: Tensor) -> Tensor | None:
-    """The tensor itself, or the one leaf that it is a conversion of."""
+    """Return the tensor if it is a leaf, or else the single leaf that it was computed from, if there is one."""
     if tensor._is_view():
         return None  # Asking a stale view for its node would rebuild it.
     node: Any = tensor.grad_fn
@@ -107,7 +111,7 @@ def _plain_attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
     for name, value in list(vars(module).items()):
         if name.startswith("_"):
             continue
-        if type(value) in (list, tuple, dict) and len(value) <= LONGEST_CONTAINER:
+        if type(value) in (list, tuple, dict) and len(value) <= MAX_CONTAINER_LENGTH:
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 yield f"{name}[{repr(key) if type(key) in (str, int) else '...'}]", item
         else:
@@ -115,7 +119,7 @@ def _plain_attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def assignment(module: object, attribute: str) -> Site | None:
-    """The line of the user's class that sets this attribute, in `__init__` if there is one."""
+    """Return the line of the user's class that sets this attribute, preferring a line of `__init__`."""
     for kind in type(module).__mro__:
         methods = [value for value in vars(kind).values() if isinstance(value, FunctionType)]
         for method in sorted(methods, key=lambda method: method.__name__ != "__init__"):
@@ -131,6 +135,7 @@ def assignment(module: object, attribute: str) -> Site | None:
 
 
 def freeze_lookalike(thing: object) -> str:
+    """Return the name of a plain attribute, such as `require_grad`, that is set to False and that PyTorch ignores."""
     attributes = getattr(thing, "__dict__", {})
     return next((name for name in _FREEZE_LOOKALIKES if attributes.get(name) is False), "")
 
@@ -140,19 +145,19 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def is_flattened(tensor: Tensor) -> bool:
-    """It is a flat parameter of FSDP1's, or a stretch of one."""
+    """Return whether the tensor is a flat parameter of FSDP1's, or a slice of one."""
     marks = vars(tensor)
     return "_is_flat_param" in marks or "_fsdp_flattened" in marks
 
 
 def graphs_in(batch: object) -> int:
-    """How many graphs PyTorch Geometric has joined into this one. 0 for anything else."""
+    """Return how many graphs PyTorch Geometric has joined into this batch, or 0 for any other object."""
     count = (_graph_store(batch) or {}).get("_num_graphs")
     return count if type(count) is int else 0
 
 
 def _graph_store(thing: object) -> dict[str, Any] | None:
-    """The attributes of the object in which a graph of PyTorch Geometric's keeps its tensors."""
+    """Return the attributes of the object in which a PyTorch Geometric graph keeps its tensors."""
     if not any(kind.__module__ == "torch_geometric.data.data" for kind in type(thing).__mro__):
         return None
     attributes = vars(thing)
@@ -160,7 +165,7 @@ def _graph_store(thing: object) -> dict[str, Any] | None:
 
 
 def tensors_of(nest: object, depth: int = 3) -> list[Tensor]:
-    """The first few, looking only into containers that run none of the user's code to be read."""
+    """Return the first few tensors in nested containers. Containers are read without running any of the user's code."""
     if issubclass(type(nest), Tensor):
         return [nest]  # type: ignore[list-item]
     items: Any = ()

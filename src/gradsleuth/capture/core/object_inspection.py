@@ -1,4 +1,4 @@
-"""Read an object's attributes and a running function's locals, unnoticed by either."""
+"""Read an object's attributes and a running function's local variables, with no effect on either."""
 
 from __future__ import annotations
 
@@ -18,37 +18,44 @@ _of_class = type.__getattribute__
 
 
 class AttributeLayout:
-    """Where the instances of a class keep their attributes. Python's own descriptors are used, and no proxy's."""
+    """Where the instances of a class keep their attributes. It uses Python's own descriptors, never a proxy's."""
 
     def __init__(self, kind: Any) -> None:
-        spaces = [_of_class(owner, "__dict__") for owner in _of_class(kind, "__mro__")[:-1]]
-        name = spaces[0].get("__module__") if spaces else None
+        namespaces = [_of_class(owner, "__dict__") for owner in _of_class(kind, "__mro__")[:-1]]
+        name = namespaces[0].get("__module__") if namespaces else None
         module = sys.modules.get(name) if type(name) is str else None
         file = vars(module).get("__file__") if type(module) is types.ModuleType else None
-        methods = (each for space in spaces[:1] for each in list(space.values()) if type(each) is types.FunctionType)
+        methods = (
+            each
+            for namespace in namespaces[:1]
+            for each in list(namespace.values())
+            if type(each) is types.FunctionType
+        )
         self.file = users(file or next((method.__code__.co_filename for method in methods), None))
-        """The user's file that defines the class."""
+        """The file that defines the class, if it is one of the user's."""
         if kind is not types.SimpleNamespace and (type(name) is not str or name.startswith("gradsleuth")):
-            spaces = []
-        self._dict = next((s["__dict__"] for s in spaces if type(s.get("__dict__")) in _DESCRIPTORS), None)
-        slots = (pair for space in spaces if "__slots__" in space for pair in list(space.items()))
+            namespaces = []
+        self._dict = next((s["__dict__"] for s in namespaces if type(s.get("__dict__")) in _DESCRIPTORS), None)
+        slots = (pair for namespace in namespaces if "__slots__" in namespace for pair in list(namespace.items()))
         self._slots = [(name, slot) for name, slot in slots if type(slot) is types.MemberDescriptorType]
 
     def members(self, thing: object) -> dict[Any, Any]:
-        space = None if self._dict is None else self._dict.__get__(thing)
-        found = dict.copy(space) if type(space) is dict else {}
+        """Return the instance's attributes by name, including its slots."""
+        namespace = None if self._dict is None else self._dict.__get__(thing)
+        found = dict.copy(namespace) if type(namespace) is dict else {}
         for name, slot in self._slots:
-            with contextlib.suppress(AttributeError):  # Not set.
+            with contextlib.suppress(AttributeError):  # The slot is not set.
                 found[name] = slot.__get__(thing)
         return found
 
 
 def users(file: object) -> str | None:
+    """Return `file` if it is the path of one of the user's files, or else None."""
     return file if type(file) is str and authors[file] is Author.USER else None
 
 
 def local_variables(frame: types.FrameType) -> dict[str, Any]:
-    """Before Python 3.13, reading them leaves a copy on the frame, which would keep them alive. It is emptied."""
+    """Return a frame's local variables. Before Python 3.13, empty the copy that this leaves, which keeps them alive."""
     code = frame.f_code
     if not code.co_flags & inspect.CO_OPTIMIZED or _asks_for_its_locals(code):
         return {}
@@ -62,7 +69,7 @@ def local_variables(frame: types.FrameType) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=256)
 def _asks_for_its_locals(code: types.CodeType) -> bool:
-    """It may still hold the frame's copy, and would see it change."""
+    """Return whether the code uses `locals()` or `vars()`. It may then hold the frame's copy, and see it change."""
     if "vars" not in code.co_names:
         return "locals" in code.co_names
     pairs = itertools.pairwise(dis.get_instructions(code))

@@ -1,4 +1,4 @@
-"""Wrap PyTorch's functions so that they behave as before, our faults stay ours, and all can be undone."""
+"""Wrap PyTorch's functions so that they behave as before, our errors never reach the user, and all can be undone."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from gradsleuth.capture.core.imports import ImportHook
 T = TypeVar("T")
 Leave = Callable[[Any], None]
 Enter = Callable[[list[Any], dict[str, Any]], Leave | None]
-"""Sees a call's arguments. What it returns is called with the result, or with FAILED."""
+"""An observer, which gets a call's arguments. Any function that it returns gets the call's result, or FAILED."""
 
 FAILED: Any = object()
 _ABSENT: Any = object()
@@ -31,7 +31,7 @@ _bypassing: list[int] = []
 
 
 def observed(original: Callable[..., T], enter: Enter, boundary: ErrorBoundary) -> Callable[..., T]:
-    """`original`, with `enter` told of each call."""
+    """Return a wrapper of `original` that passes each call to the observer `enter`, behind an error boundary."""
 
     def wrapper(*args: Any, **kwargs: Any) -> T:
         if is_compiling() or "self" in kwargs or (_bypassing and threading.get_ident() in _bypassing):
@@ -58,7 +58,7 @@ def observed(original: Callable[..., T], enter: Enter, boundary: ErrorBoundary) 
 
 
 def as_hook(function: Callable[..., None], boundary: ErrorBoundary) -> Callable[..., None]:
-    """`function`, as safe to hand to PyTorch as a wrapper."""
+    """Return `function` as a hook that is safe to register with PyTorch, in the same way as `observed` is."""
 
     def hook(*args: Any) -> None:
         if is_compiling() or (_bypassing and threading.get_ident() in _bypassing):
@@ -78,7 +78,7 @@ _signature = functools.lru_cache(maxsize=256)(inspect.signature)
 
 @contextlib.contextmanager
 def bypassed() -> Iterator[None]:
-    """On this thread, every wrapper only passes its calls on."""
+    """Make every wrapper pass its calls on unobserved, on this thread only."""
     _bypassing.append(threading.get_ident())
     try:
         yield
@@ -87,7 +87,7 @@ def bypassed() -> Iterator[None]:
 
 
 def disguise(function: Callable[..., Any]) -> None:
-    """Make a frame between the user and PyTorch invisible to `warnings` and to `torch.compile`."""
+    """Make the frames of a wrapper invisible to `warnings` and to `torch.compile`."""
     function.__code__ = _disguised(function.__code__)
 
 
@@ -99,9 +99,9 @@ def _disguised(code: CodeType) -> CodeType:
 
 
 def never_compile(code: CodeType, *, nor_its_callees: bool) -> None:
-    """After a graph break, Dynamo takes every new frame for one to compile. It must not take ours."""
+    """Keep Dynamo from compiling this code. After a graph break, it would compile every new frame, including ours."""
     if internals.lacks("frames"):
-        return  # Then capture ends if the program compiles.
+        return  # Without this API, capture ends as soon as the program compiles.
     frames: Any = torch._C._dynamo.eval_frame
     action = frames._FrameAction
     callees = action.SKIP if nor_its_callees else action.DEFAULT
@@ -109,11 +109,12 @@ def never_compile(code: CodeType, *, nor_its_callees: bool) -> None:
 
 
 def argument(args: list[Any], kwargs: dict[str, Any], position: int, name: str) -> Any:
+    """Return an argument of a call, whether it was passed by position or by name, or None if it was not passed."""
     return args[position] if len(args) > position else kwargs.get(name)
 
 
 class _Method:
-    """Acts as the wrapper, and pickles as the original."""
+    """A stand-in for a method, which acts as the wrapper and is pickled as the original."""
 
     def __init__(self, original: Any, wrapper: Any, static: bool) -> None:
         self._original, self._wrapper, self._static = original, wrapper, static
@@ -126,7 +127,7 @@ class _Method:
 
 
 class _Function(functools.partial[Any]):
-    """Likewise, for a function that a module exports. A partial adds no frame to a traceback or a warning."""
+    """A stand-in for a function, which is pickled as the original. A partial adds no frame to a traceback."""
 
     __wrapped__: Any
     by_name = False
@@ -152,7 +153,7 @@ class Patches:
         self.replace(owner, name, observed(getattr(owner, name), enter, self.boundary))
 
     def observe_some(self, owner: type, name: str, enter: Enter, chosen: Container[int]) -> None:
-        """Only calls on the instances with these identities, at the least cost to the others."""
+        """Observe only the calls on instances whose `id` is in `chosen`, at the least cost to other instances."""
         original = getattr(owner, name)
         general = observed(original, enter, self.boundary)
 
@@ -167,20 +168,21 @@ class Patches:
         self.replace(owner, name, functools.update_wrapper(wrapper, general))
 
     def observe_method(self, owner: type, name: str, enter: Enter) -> None:
-        """For a class that may be the user's, which cloudpickle and dill would copy with our wrapper in it."""
+        """Observe a method of a class that may be the user's, without cloudpickle or dill copying our wrapper."""
         original = getattr(owner, name)
         self.replace(owner, name, _Method(original, observed(original, enter, self.boundary), name == "__new__"))
 
     def observe_function(self, module: Any, name: str, enter: Enter) -> None:
+        """Observe a function that a module exports, and keep it picklable."""
         original = getattr(module, name)
         function = _Function(observed(original, enter, self.boundary))
         functools.update_wrapper(function, original)
-        # Pickle finds an original that lives under this very name only through its stand-in.
+        # If the original is defined under this very name, pickle's lookup finds the stand-in, so pickle it by name.
         function.by_name = getattr(original, "__module__", "") == module.__name__ and not inspect.ismethod(original)
         self.replace(module, name, function)
 
     def once_imported(self, name: str, patch: Callable[[ModuleType], None]) -> None:
-        """Patch a module now, or else if the program comes to import it."""
+        """Patch a module now if it is imported, or else when the program imports it."""
         if name in sys.modules:
             patch(sys.modules[name])
         else:
@@ -192,13 +194,13 @@ class Patches:
 
         def undo() -> None:
             if vars(owner).get(name) is not value:
-                return  # Someone patched on top of us. Theirs stays, and ours only passes calls on.
+                return  # Another patch lies on top of ours. It stays, and our wrapper only passes calls on.
             if previous is _ABSENT:
                 delattr(owner, name)
             else:
                 setattr(owner, name, previous)
 
-        self.on_undo(undo)  # First, since Ctrl-C may come in between.
+        self.on_undo(undo)  # The undo is registered first, since Ctrl-C may come between the two lines.
         setattr(owner, name, value)
 
     def on_undo(self, undo: Callable[[], object]) -> None:

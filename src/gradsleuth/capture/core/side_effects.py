@@ -1,4 +1,4 @@
-"""Watch one call of the user's own code, to learn whether running it again could be noticed."""
+"""Watch one call of the user's own code for side effects, to learn whether it is safe to run again."""
 
 from __future__ import annotations
 
@@ -16,58 +16,60 @@ from gradsleuth.capture.core import generators, values
 from gradsleuth.capture.core.frames import Author, authors, code_site
 from gradsleuth.facts.subjects import Site
 
-MAX_OBJECTS = 2_000  # That the code can reach. With more, a change could go unseen.
-LARGEST_ARRAY = 8 << 20  # Bytes that are hashed.
+MAX_OBJECTS = 2_000  # If the code can reach more objects than this, a change to one could go unseen.
+MAX_ARRAY_BYTES = 8 << 20  # A NumPy array of up to this many bytes is hashed.
 
-_OUTSIDE = frozenset({"_io", "io", "posix", "nt", "_socket", "_ssl", "select", "_thread", "_posixsubprocess", "mmap"})
-_NOTICEABLE = frozenset({"print", "input", "next", "exec", "setattr", "run_backward", "warn"})
+_IO_MODULES = frozenset(
+    {"_io", "io", "posix", "nt", "_socket", "_ssl", "select", "_thread", "_posixsubprocess", "mmap"}
+)
+_EFFECTFUL_BUILTINS = frozenset({"print", "input", "next", "exec", "setattr", "run_backward", "warn"})
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque)
 
 
 class SideEffects:
-    """It is Python's profile function from `begin` to `end`."""
+    """Detects the side effects of the code between `begin` and `end`, by acting as Python's profile function."""
 
     def __init__(self, given: Iterable[object], devices: Iterable[torch.device]) -> None:
         self.definition: Site | None = None
-        """The first function of the user's that was called."""
+        """The `def` line of the first of the user's functions that was called."""
         self._reason = ""
         self._codes: set[types.CodeType] = set()
         self._devices = {torch.device("cpu"), *devices}
         self._states: list[tuple[Callable[[], object], Hashable]] = []
         roots = list(given)
-        self._remember(lambda: roots)
-        self._streams = self._random_streams()
+        self._watch(lambda: roots)
+        self._generator_states = self._read_generators()
 
     def begin(self) -> None:
         if sys.getprofile() is None:
-            sys.setprofile(self._event)
+            sys.setprofile(self._on_profile_event)
         else:
             self._reason = "a profiler is running"
 
     def end(self) -> str:
-        """Why it must not run again, or nothing."""
-        if sys.getprofile() == self._event:
+        """Return the reason why the code must not run again, or "" if it had no side effects."""
+        if sys.getprofile() == self._on_profile_event:
             sys.setprofile(None)
-        if not self._reason and self._random_streams() != self._streams:
+        if not self._reason and self._read_generators() != self._generator_states:
             return "it draws random numbers"
         if not self._reason and any(_fingerprint(read()) != before for read, before in self._states):
             return "it changes state outside itself"
         return self._reason
 
-    def _event(self, frame: types.FrameType, event: str, target: Any) -> None:
+    def _on_profile_event(self, frame: types.FrameType, event: str, target: Any) -> None:
         if self._reason:
             return
         if event == "call":
-            self._entered(frame)
+            self._on_call(frame)
         elif event == "c_call":
             owner = getattr(target, "__module__", None) or type(getattr(target, "__self__", None)).__module__
             name = getattr(target, "__name__", "")
             author = authors[frame.f_code.co_filename]
-            noticeable = name in _NOTICEABLE and (author is Author.USER or name == "run_backward")
-            if (owner in _OUTSIDE or noticeable) and not _is_for_us(frame):
+            has_effect = name in _EFFECTFUL_BUILTINS and (author is Author.USER or name == "run_backward")
+            if (owner in _IO_MODULES or has_effect) and not _is_called_by_gradsleuth(frame):
                 self._reason = f"it calls {name}()"
 
-    def _entered(self, frame: types.FrameType) -> None:
+    def _on_call(self, frame: types.FrameType) -> None:
         code = frame.f_code
         if code in self._codes:
             return
@@ -78,24 +80,24 @@ class SideEffects:
         if author is Author.USER or (author is Author.PACKAGE and not self._states[1:]):
             self.definition = self.definition or code_site(code)
             scope, enclosed = frame.f_globals, [frame.f_locals.get(name) for name in code.co_freevars]
-            self._remember(lambda: [*map(scope.get, code.co_names), *(enclosed if "<" not in code.co_name else ())])
+            self._watch(lambda: [*map(scope.get, code.co_names), *(enclosed if "<" not in code.co_name else ())])
             if _rebinds(code):
                 self._reason = "it changes state outside itself"
 
-    def _remember(self, read: Callable[[], object]) -> None:
+    def _watch(self, read: Callable[[], object]) -> None:
         fingerprint = _fingerprint(read())
         if fingerprint is None:
-            self._reason = "it reaches too much state to watch"
+            self._reason = "it uses too many objects to be checked for side effects"
         self._states.append((read, fingerprint))
 
-    def _random_streams(self) -> list[int | None]:
+    def _read_generators(self) -> list[int | None]:
         with values.unobserved():
             states = [generators.state_for(device, None) for device in self._devices]
             digests = [None if state is None else hash(bytes(state.tolist())) for state in states]
         return digests + [generators.digest(each) for each in generators.global_generators().values()]
 
 
-def _is_for_us(frame: types.FrameType | None) -> bool:
+def _is_called_by_gradsleuth(frame: types.FrameType | None) -> bool:
     while frame is not None and authors[frame.f_code.co_filename] is Author.PLATFORM:
         frame = frame.f_back
     return frame is None or authors[frame.f_code.co_filename] is Author.GRADSLEUTH
@@ -103,14 +105,15 @@ def _is_for_us(frame: types.FrameType | None) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _rebinds(code: types.CodeType) -> bool:
-    steps = dis.get_instructions(code)
+    """Return whether the code assigns to a global or a nonlocal variable."""
+    instructions = dis.get_instructions(code)
     return any(
-        s.opname == "STORE_GLOBAL" or (s.opname == "STORE_DEREF" and s.argval in code.co_freevars) for s in steps
+        s.opname == "STORE_GLOBAL" or (s.opname == "STORE_DEREF" and s.argval in code.co_freevars) for s in instructions
     )
 
 
 def _fingerprint(root: object) -> Hashable:
-    """It changes with anything that can be reached from `root`. None if that is too much."""
+    """Return a value that changes when anything reachable from `root` does, or None if too much is reachable."""
     pending, seen = [root], set()
     found: list[Hashable] = []
     for item in pending:
@@ -120,13 +123,13 @@ def _fingerprint(root: object) -> Hashable:
             found.append(repr(item))
         elif id(item) not in seen:
             seen.add(id(item))
-            parts = _parts(item)
-            found.append((item is root or id(item), len(parts), _contents(item)))
-            pending += parts
+            children = _children(item)
+            found.append((item is root or id(item), len(children), _contents(item)))
+            pending += children
     return tuple(found)
 
 
-def _parts(item: Any) -> list[object]:
+def _children(item: Any) -> list[object]:
     kind = type(item)
     if issubclass(kind, dict):
         return list(dict.values(item))
@@ -146,5 +149,5 @@ def _contents(item: Any) -> Hashable:
             part = values.sample(item)
             return (item.is_inference() or item._version, values.checksum(item), part is None or repr(part.tolist()))
     if type(item).__name__ == "ndarray":
-        return item.nbytes > LARGEST_ARRAY or hash(item.tobytes())
+        return item.nbytes > MAX_ARRAY_BYTES or hash(item.tobytes())
     return generators.digest(item)

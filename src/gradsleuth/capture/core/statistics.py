@@ -11,10 +11,10 @@ from torch import Tensor
 from gradsleuth.capture.core import values
 from gradsleuth.facts.tape import Extent
 
-MAX_COLUMNS = 512  # Of one sample, for its digest.
-MAX_NAMED = 4  # Columns or rows that are listed by index.
-SATURATION = 0.99  # Of tanh, where its slope is down to 2%.
-MIN_SAMPLES = 8  # Below this, a unit is off for all of them by chance.
+MAX_COLUMNS = 512  # At most this many elements of one sample go into its digest.
+MAX_NAMED = 4  # A message lists at most this many columns or rows by index.
+SATURATION = 0.99  # A tanh is saturated beyond this output, where its slope is down to 2%.
+MIN_SAMPLES = 8  # With fewer samples than this, a ReLU unit may be off for all of them by chance.
 
 _ORDERED = (
     *(torch.float32, torch.float64, torch.bfloat16, torch.float16),
@@ -23,7 +23,7 @@ _ORDERED = (
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """It has real numbers, at least one, that are safe to read."""
+    """Return whether the tensor holds at least one real number, and is safe to read."""
     return values.has_plain_storage(tensor) and tensor.dtype in _ORDERED and tensor.numel() > 0
 
 
@@ -41,14 +41,14 @@ def extent(tensor: Tensor) -> Extent | None:
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """True also for one that cannot be read."""
+    """Return whether every element is finite. A tensor that cannot be read counts as finite."""
     part = values.readable(tensor)
     found = None if part is None else extent(part)
     return found is None or found.finite
 
 
 def flaws(tensor: Tensor) -> str:
-    """Such as "every value of columns 0 and 32", for a tensor that has elements which are not finite."""
+    """Return where a tensor's non-finite elements are, in words, such as "every value of columns 0, 32"."""
     bad = ~tensor.isfinite()
     count = int(bad.sum())
     if count == bad.numel():
@@ -63,18 +63,19 @@ def flaws(tensor: Tensor) -> str:
 
 
 def contents(tensor: Tensor, most: int) -> tuple[float, ...]:
+    """Return the elements in order, or nothing if there are more than `most` or they cannot be read."""
     return tuple(tensor.reshape(-1).tolist()) if is_plain(tensor) and tensor.numel() <= most else ()
 
 
 def flat_share(activation: str, output: Tensor) -> float | None:
-    """See `Operator.flat`."""
+    """Return the share of a ReLU's units that are off for every sample, or of a tanh or sigmoid that is saturated."""
     if not is_plain(output) or output.dim() < 2:
         return None
     if activation != "relu":
         low, high = (-SATURATION, SATURATION) if activation == "tanh" else ((1 - SATURATION) / 2, (1 + SATURATION) / 2)
         return int(((output < low) | (output > high)).count_nonzero()) / output.numel()
     shares = []
-    for axis in (1, 2) if output.dim() == 3 else (1,):  # Sequences keep their units on either axis.
+    for axis in (1, 2) if output.dim() == 3 else (1,):  # A sequence may have its units on either axis.
         if output.numel() < MIN_SAMPLES * output.shape[axis]:
             return None
         peaks = output.amax([other for other in range(output.dim()) if other != axis])
@@ -83,20 +84,21 @@ def flat_share(activation: str, output: Tensor) -> float | None:
 
 
 def rows(tensor: Tensor) -> Tensor:
-    """One row on the CPU for each slice along the first axis, thinned to `MOST_COLUMNS`."""
+    """Return a table on the CPU with one row for each slice along the first axis, thinned to `MAX_COLUMNS`."""
     table = tensor.detach().reshape(len(tensor), -1)
     if table.shape[1] > MAX_COLUMNS:
-        table = table[:, :: -(-table.shape[1] // MAX_COLUMNS) | 1]  # Odd, so out of step with an image's width.
+        # The stride is odd, so that it does not line up with the width of an image.
+        table = table[:, :: -(-table.shape[1] // MAX_COLUMNS) | 1]
     return table.to("cpu", torch.float32 if table.is_floating_point() else torch.int32, copy=True)
 
 
 def digests(table: Tensor) -> tuple[int, ...]:
-    """Integer arithmetic gives a row the same digest in any batch."""
+    """Return a hash of each row. Integer arithmetic gives a row the same hash in any batch."""
     return tuple((table.view(torch.int32) * _multipliers()[: table.shape[1]]).sum(1).tolist())
 
 
 def digest_of_state(state: Tensor) -> int:
-    """Of a generator's state, or any other small tensor of bytes on the CPU."""
+    """Return a hash of a generator's state, or of any other small tensor of bytes on the CPU."""
     whole = state[: len(state) // 8 * 8].view(torch.int64)
     return hash(tuple(whole.tolist()))
 

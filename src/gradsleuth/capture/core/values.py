@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gradsleuth.capture.core import internals
 
-SAMPLE_SIZE = 2048  # Elements kept of a larger tensor: shares to about 1%, and 16 kB a copy.
+SAMPLE_SIZE = 2048  # This many elements are sampled from a tensor, which gives shares to about 1% for 16 kB.
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -21,10 +21,10 @@ _SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _internals: Any = torch._C
 
 gradient_of: Callable[[Tensor], Tensor | None] = internals.find("torch._C.TensorBase.grad.__get__")
-"""`tensor.grad`, past the property that notices the user's reads."""
+"""Returns `tensor.grad`, bypassing our property that notices the user's reads."""
 
 nodes_made: Callable[[], int] = internals.find("torch._C._autograd._get_sequence_nr") or (lambda: 0)
-"""The sequence number that this thread's next graph node will get."""
+"""Returns the sequence number that this thread's next graph node will get."""
 
 
 set_grad_enabled: Callable[[bool], None] = internals.find("torch._C._set_grad_enabled")
@@ -32,7 +32,7 @@ set_grad_enabled: Callable[[bool], None] = internals.find("torch._C._set_grad_en
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Everything else in this module must be called inside this."""
+    """Hide our reads of tensors from PyTorch's machinery. This module's tensor functions must be called inside it."""
     enabled = torch.is_grad_enabled()
     with (
         _internals.DisableTorchFunction(),
@@ -48,7 +48,7 @@ def unobserved() -> Iterator[None]:
 
 
 def is_real_run() -> bool:
-    """False while PyTorch only pretends to compute, or records a CUDA graph, which a read would ruin."""
+    """Return False under fake tensors, and while a CUDA graph is being captured, which a read would break."""
     if _internals._get_dispatch_mode(_internals._TorchDispatchModeKey.FAKE) is not None:
         return False
     return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
@@ -59,13 +59,13 @@ def in_backward() -> bool:
 
 
 def running_node() -> int | None:
-    """The sequence number of the graph node that backward is in."""
+    """Return the sequence number of the graph node that the backward pass is running, if there is one."""
     node = _internals._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
 
 
 def has_plain_storage(tensor: Tensor) -> bool:
-    """Reading a wrapper subclass, or a storage that FSDP has freed, can crash the process."""
+    """Return whether the tensor is safe to read. Reading a wrapper subclass, or memory that FSDP freed, can crash."""
     return (
         (type(tensor) in _PLAIN_TYPES or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__)
         and not torch.nn.parameter.is_lazy(tensor)
@@ -79,13 +79,13 @@ def has_plain_storage(tensor: Tensor) -> bool:
 
 
 def shard(parameter: Tensor) -> Tensor:
-    """This rank's part of it, even while FSDP has the whole of a flat parameter gathered."""
+    """Return this rank's shard of a parameter, even while FSDP has gathered the whole of a flat parameter."""
     part: Tensor = vars(parameter).get("_local_shard", parameter)
     return part._local_tensor if type(part).__name__ == "DTensor" else part  # type: ignore[attr-defined]
 
 
 def readable(tensor: Tensor) -> Tensor | None:
-    """The real floating-point numbers that this process holds of `tensor`, if they are safe to read."""
+    """Return this process's part of `tensor` as real floating-point numbers, or None if that is not safe to read."""
     if type(tensor).__name__ == "DTensor":
         tensor = tensor._local_tensor  # type: ignore[attr-defined]
     if tensor.layout is torch.sparse_coo and type(tensor) in _PLAIN_TYPES:
@@ -98,9 +98,9 @@ def readable(tensor: Tensor) -> Tensor | None:
 
 
 def norms(tensors: Sequence[Tensor]) -> list[float | None]:
-    """L2 norms. They are 0 only for all zeros, and not finite only if an element is not."""
+    """Return the L2 norms. A norm is 0 only if every element is, and is not finite only if some element is not."""
     parts = [readable(tensor) for tensor in tensors]
-    pending = [None if part is None else torch.linalg.vector_norm(part, dtype=_wide(part)) for part in parts]
+    pending = [None if part is None else torch.linalg.vector_norm(part, dtype=_norm_dtype(part)) for part in parts]
     results: list[float | None] = []
     for part, norm in zip(parts, pending, strict=True):
         value = None if norm is None else float(norm)
@@ -112,11 +112,11 @@ def norms(tensors: Sequence[Tensor]) -> list[float | None]:
 
 
 def number(value: object, *, anywhere: bool) -> float | None:
-    """`value` as a float. Unless `anywhere`, an accelerator is not made to wait for it."""
+    """Return `value` as a float, or None. A tensor on an accelerator is read, and waited for, only if `anywhere`."""
     if value is None or type(value) is float:
         return value
-    if type(value) is Tensor and _nobody_listens() and value.is_cpu and not value.ndim and value.dtype in _FLOATS:
-        return float(value.item())  # The loss, on every step.
+    if type(value) is Tensor and _no_mode_is_active() and value.is_cpu and not value.ndim and value.dtype in _FLOATS:
+        return float(value.item())  # This shortcut is for the loss, which is read on every step.
     if isinstance(value, Tensor):
         with unobserved():
             part = readable(value)
@@ -124,13 +124,13 @@ def number(value: object, *, anywhere: bool) -> float | None:
                 return None
             return float(part.item())
     if isinstance(value, int | float) or type(value).__module__ == "numpy":
-        with contextlib.suppress(TypeError, ValueError):  # An array, not a number.
+        with contextlib.suppress(TypeError, ValueError):  # The value is an array, not a number.
             return float(value)  # type: ignore[arg-type]
     return None
 
 
 def sample(tensor: Tensor) -> Tensor | None:
-    """A copy on the CPU of a fixed choice of elements: all of them, for a small tensor."""
+    """Return a copy on the CPU of a fixed choice of elements, or of all elements of a small tensor."""
     part = readable(tensor) if tensor.layout is torch.strided else None
     if part is None or part.numel() == 0:
         return None
@@ -142,7 +142,7 @@ def sample(tensor: Tensor) -> Tensor | None:
 
 
 def checksum(tensor: Tensor) -> int | None:
-    """Changes when any element does, and needs no copy. None if `sample` is the whole tensor anyway."""
+    """Return a sum of all the bits, which needs no copy, or None if `sample` covers the whole tensor anyway."""
     part = readable(tensor)
     if part is None or not _is_large(part):
         return None
@@ -151,14 +151,14 @@ def checksum(tensor: Tensor) -> int | None:
 
 
 def same(first: Tensor, second: Tensor) -> bool:
-    """Whether two samples hold the same bits. NaN equals NaN."""
+    """Return whether two samples hold the same bits, so that NaN equals NaN."""
     if first.dtype != second.dtype or first.shape != second.shape:
         return False
     bits = _SAME_WIDTH[first.element_size()]
     return torch.equal(first.view(bits), second.view(bits))
 
 
-def _nobody_listens() -> bool:
+def _no_mode_is_active() -> bool:
     modes = _internals._len_torch_dispatch_stack() + _internals._len_torch_function_stack()
     return not modes and not _internals._are_functorch_transforms_active()
 
@@ -167,12 +167,12 @@ def _is_large(tensor: Tensor) -> bool:
     return tensor.numel() > SAMPLE_SIZE
 
 
-def _wide(tensor: Tensor) -> torch.dtype | None:
+def _norm_dtype(tensor: Tensor) -> torch.dtype | None:
     return torch.float32 if tensor.element_size() < 4 else None
 
 
 @functools.lru_cache(maxsize=256)
 def _positions(count: int) -> Tensor:
-    """One element from each of equal stretches, at an offset that no row length is in step with."""
+    """Return one index from each of `SAMPLE_SIZE` equal ranges, at offsets that line up with no row length."""
     order = torch.arange(SAMPLE_SIZE, dtype=torch.int64, device="cpu")
     return order * count // SAMPLE_SIZE + order * 7919 % (count // SAMPLE_SIZE)

@@ -1,7 +1,7 @@
 """Notice when code outside PyTorch reads a parameter's `.grad`.
 
-A gradient that is read may be put to use in ways that we cannot follow, and one that is read inside
-backward may not be there yet.
+A gradient that is read may be used in ways that we cannot see. A gradient that is read during a backward pass may not
+have been written yet.
 """
 
 from __future__ import annotations
@@ -28,54 +28,55 @@ class GradientReads:
     def __init__(self, registry: ParameterRegistry) -> None:
         self._registry = registry
         self._read: set[Parameter] = set()
-        self._tapped = False
+        self._hook_registered = False
         self._written: set[TrackedParameter] | None = None
         self._early: dict[tuple[Site, TrackedParameter], float | None] = {}
 
     def install(self, patches: Patches) -> None:
-        """On `Parameter` only: `__torch_function__` recognises `Tensor.grad` by identity."""
+        """Patch `grad` on `Parameter` only, because `__torch_function__` recognises `Tensor.grad` by identity."""
         plain = _internals.TensorBase.grad
 
         def get(tensor: Tensor) -> Tensor | None:
             frame = sys._getframe(1)
             if authors[frame.f_code.co_filename] in (Author.USER, Author.PACKAGE):
-                patches.boundary.run(self._note, tensor, frame)
+                patches.boundary.run(self._on_read, tensor, frame)
             return values.gradient_of(tensor)
 
         patches.replace(torch.nn.Parameter, "grad", property(get, plain.__set__, plain.__delete__))
-        patches.observe(Tensor, "register_hook", self._tapping)
+        patches.observe(Tensor, "register_hook", self._on_register_hook)
 
     def take_tap(self) -> bool:
-        """Whether a tensor has been given a gradient hook since this was last asked."""
-        tapped, self._tapped = self._tapped, False
-        return tapped
+        """Return whether a gradient hook has been registered on a tensor since the previous call."""
+        registered, self._hook_registered = self._hook_registered, False
+        return registered
 
     def take(self, among: set[Parameter]) -> set[Parameter]:
-        """Those of `among` that have been read since they were last asked about."""
+        """Return those of these parameters whose `.grad` has been read, and forget those reads."""
         read = self._read & among
         self._read -= read
         return read
 
     def note_unseen(self) -> None:
-        """Code ran that we could not watch."""
+        """Count every gradient as read, because code has run that we could not watch."""
         self._read.update(tracked.parameter for tracked in self._registry.active)
 
     def forget(self) -> None:
         self._read.clear()
 
     def begin_pass(self, written: set[TrackedParameter]) -> None:
-        """`written` fills as the pass reaches each parameter."""
+        """Start to look for early reads. The caller adds each parameter to `written` as its gradient is stored."""
         self._written, self._early = written, {}
 
     def end_pass(self) -> list[EarlyRead]:
+        """Return the reads that came before the backward pass wrote the gradient, and were not repeated afterwards."""
         written, early = self._written or set(), self._early
         self._written, self._early = None, {}
         return [EarlyRead(site, t.parameter, norm) for (site, t), norm in early.items() if t in written]
 
-    def _tapping(self, args: list[Any], kwargs: dict[str, Any]) -> None:
-        self._tapped |= not _is_for_fsdp(sys._getframe(1))
+    def _on_register_hook(self, args: list[Any], kwargs: dict[str, Any]) -> None:
+        self._hook_registered |= not _is_for_fsdp(sys._getframe(1))
 
-    def _note(self, tensor: Tensor, frame: FrameType) -> None:
+    def _on_read(self, tensor: Tensor, frame: FrameType) -> None:
         tracked = self._registry.find(tensor)
         if tracked is None:
             return
@@ -93,7 +94,7 @@ class GradientReads:
 
 
 def _is_for_fsdp(frame: FrameType | None) -> bool:
-    """It hooks each unit's outputs to know when to gather, and has no use for their gradients."""
+    """Return whether FSDP is the caller. It hooks a unit's outputs only to know when to gather the unit."""
     while frame is not None and authors[frame.f_code.co_filename] in (Author.PLATFORM, Author.GRADSLEUTH):
         if frame.f_globals.get("__name__", "").startswith("torch.distributed.fsdp"):
             return True
@@ -102,9 +103,9 @@ def _is_for_fsdp(frame: FrameType | None) -> bool:
 
 
 def _in_hook(frame: FrameType | None) -> bool:
-    """A custom backward that touches `.grad` is accumulating by hand, not probing."""
+    """Return whether a backward hook is running. A custom backward does not count: it reads `.grad` to add to it."""
     while frame is not None:
         if frame.f_code.co_filename == _CUSTOM_BACKWARD:
             return False
         frame = frame.f_back
-    return bool(_internals._current_graph_task_id() != -1)
+    return values.in_backward()

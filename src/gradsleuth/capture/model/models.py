@@ -22,25 +22,29 @@ from gradsleuth.capture.model.registry import ParameterRegistry, TrackedParamete
 from gradsleuth.facts.subjects import Parameter, ParameterOrigin, Site
 from gradsleuth.facts.tape import LayerCall
 
-MAX_MODELS = 32  # Whose train/eval mode is followed on every step.
-LOADER_FRAMES = 12  # Between our hook and the function of a library that registers a parameter.
-MAX_FROZEN = 128  # Parameters that are checked for a thaw on every step.
+MAX_MODELS = 32  # The train/eval mode of at most this many models is read on every step.
+LOADER_FRAMES = 12  # A library's function that loads a checkpoint is within this many frames of our hook.
+MAX_FROZEN = 128  # At most this many frozen parameters are checked on every step for being unfrozen.
 
 
 @dataclass(eq=False)
 class _Layer:
+    """What is known about one module."""
+
     parents: list[weakref.ref[nn.Module]] = field(default_factory=list)
-    """The first that still holds it counts: a slice of a Sequential does not take its layers over."""
+    """The first of these that still holds the module is its parent, and so a slice of a Sequential is not."""
     name: str = ""
     label: str = ""
     attached_at: Site | None = None
     scanned: int = -1
-    """The value of `Models.changes` when the tree below it was last named."""
+    """The value of `Models.changes` when the module was last named."""
     sharded: dict[str, TrackedParameter] = field(default_factory=dict)
-    """Its parameters that FSDP has taken over, whatever tensors stand in their places at the moment."""
+    """Its parameters that FSDP manages, by name, whichever tensors stand in their places at the moment."""
 
 
 class Models:
+    """Keeps the tree of modules, and fills in each parameter's name, layer and history."""
+
     def __init__(self, registry: ParameterRegistry) -> None:
         self.forward_depth = 0
         self._registry = registry
@@ -49,21 +53,21 @@ class Models:
         self.changes = 0
         """Counts the parameters and layers that have been attached to any module."""
         self._frozen: list[TrackedParameter] = []
-        self._makers: set[Site | None] = set()
-        self._kinds: Counter[str] = Counter()
+        self._parameter_sites: set[Site | None] = set()
+        self._class_counts: Counter[str] = Counter()
 
     def install(self, patches: Patches) -> None:
         for handle in (
             module_hooks.register_module_parameter_registration_hook(
-                as_hook(self._parameter_registered, patches.boundary)
+                as_hook(self._on_parameter_registered, patches.boundary)
             ),
-            module_hooks.register_module_module_registration_hook(as_hook(self._layer_registered, patches.boundary)),
+            module_hooks.register_module_module_registration_hook(as_hook(self._on_layer_registered, patches.boundary)),
         ):
             patches.on_undo(handle.remove)
-        patches.observe(nn.Module, "_apply", self._converting)
+        patches.observe(nn.Module, "_apply", self._on_apply)
 
     def lodge(self, module: nn.Module, name: str, tracked: TrackedParameter) -> None:
-        """FSDP has taken over this parameter of a layer's."""
+        """Record that FSDP now manages this parameter of a module."""
         sharded = self._layer(module).sharded
         self.changes += sharded.get(name) is not tracked
         sharded[name], tracked.owner = tracked, weakref.ref(module)
@@ -89,7 +93,7 @@ class Models:
         )
 
     def ancestors(self, module: nn.Module) -> list[nn.Module]:
-        """Nearest first."""
+        """Return the modules that contain this module, nearest first."""
         found: list[nn.Module] = []
         while True:
             parents = (link() for link in self._layer(module).parents)
@@ -99,7 +103,7 @@ class Models:
             found.append(module := parent)
 
     def path_of(self, module: nn.Module) -> str:
-        """Within the model that it is part of."""
+        """Return the module's dotted name within the model that it is part of."""
         chain = [module, *self.ancestors(module)]
         steps = itertools.pairwise(reversed(chain))
         return module_inspection.join(
@@ -114,20 +118,21 @@ class Models:
         return tuple([module_inspection.is_training(top) for top, _ in self._tops.items()])
 
     def layout(self) -> tuple[int, int]:
+        """Return how many lines have made parameters, and how many frozen parameters have been unfrozen."""
         if not self._frozen:
-            return len(self._makers), 0
+            return len(self._parameter_sites), 0
         with torch._C.DisableTorchFunction():
             tensors = [tracked.get() for tracked in self._frozen]
-            return len(self._makers), sum([tensor is not None and tensor.requires_grad for tensor in tensors])
+            return len(self._parameter_sites), sum([tensor is not None and tensor.requires_grad for tensor in tensors])
 
     def note_called(self, module: nn.Module) -> None:
-        """Name the parameters of the model that `module` is part of, unless that is up to date."""
+        """Name the parameters of the model that `module` is part of, unless their names are up to date."""
         layer = self._layers.get(module)
         if layer is None or layer.scanned != self.changes:
             self._scan(self._top(module))
 
     def describe(self, group: Iterable[TrackedParameter]) -> None:
-        """Bring the name, shape and mode of each up to date."""
+        """Bring the name, shape, dtype and mode of each parameter up to date."""
         for tracked in group:
             tensor, parameter = tracked.get(), tracked.parameter
             if tensor is None or nn.parameter.is_lazy(tensor):
@@ -141,7 +146,7 @@ class Models:
             parameter.dtype = str(values.shard(tensor).dtype).removeprefix("torch.")
             parameter.sharded = module_inspection.is_sharded(tensor)
             if parameter.sharded:
-                # The least, because FSDP1 makes it whole for a while.
+                # The smallest share is kept, because FSDP1 gathers the whole parameter for a while.
                 parameter.share = min(values.shard(tensor).numel() / (math.prod(parameter.shape) or 1), parameter.share)
             for part in filter(None, tracked.members):
                 layer = part.owner() if part.owner is not None else None
@@ -151,7 +156,7 @@ class Models:
                 parameter.name = global_name(tensor) or f"tensor{list(parameter.shape)}"
 
     def note_frozen_siblings(self, group: Iterable[TrackedParameter]) -> None:
-        """An optimizer is being built from `group`: remember what is frozen in the same models."""
+        """Remember which parameters are frozen in the models of `group`, from which an optimizer is being built."""
         owners = (tracked.owner() for tracked in group if tracked.owner is not None)
         tops = {id(top): top for top in (self._top(owner) for owner in owners if owner is not None)}
         frozen = []
@@ -160,27 +165,27 @@ class Models:
                 if not tensor.requires_grad:
                     self._registry.track(tensor).parameter.frozen_when_optimizer_built = True
                     frozen.append(self._registry.track(tensor))
-        if frozen:  # Layers are thawed whole, so a spread of them tells as much as all would.
+        if frozen:  # Whole layers are unfrozen at once, so an even sample of the parameters is enough.
             self._frozen = frozen[:: -(-len(frozen) // MAX_FROZEN)]
 
-    def _parameter_registered(self, module: nn.Module, name: str, tensor: Any) -> None:
+    def _on_parameter_registered(self, module: nn.Module, name: str, tensor: Any) -> None:
         known = None if tensor is None else self._registry.find(tensor)
         if known is not None and known.parameter.sharded and known.owner is not None:
-            return  # FSDP puts it back after every use.
+            return  # FSDP registers its parameters again after every use.
         self.changes += 1
         old = module._parameters.get(name)
         if tensor is None or tensor is old:
             return
         site = user_site()
-        self._makers.add(site)
+        self._parameter_sites.add(site)
         tracked = self._registry.track(tensor)
         if known is None:
             tracked.owner = weakref.ref(module)
             tracked.parameter.made_at = site
             tracked.parameter.made_in_forward = self.forward_depth > 0
-            # Loaders of pretrained weights build on the meta device, or assign over a placeholder.
+            # Code that loads pretrained weights builds on the meta device, or assigns over a placeholder.
             with torch._C.DisableTorchFunction():
-                # What a checkpoint lacks, transformers assigns too, and then initialises.
+                # transformers also assigns the parameters that a checkpoint lacks, and then initialises them.
                 if not tensor.is_meta and (old is None or (old.is_meta and is_within("missing_keys", LOADER_FRAMES))):
                     tracked.parameter.origin = ParameterOrigin.INITIALISED
                 tracked.parameter.laid_out_at = None if _is_contiguous(tensor) else site
@@ -190,28 +195,28 @@ class Models:
                 before = self._registry.track(old).parameter
                 tracked.parameter.origin, tracked.parameter.made_at = before.origin, before.made_at
 
-    def _layer_registered(self, module: nn.Module, name: str, child: object) -> None:
+    def _on_layer_registered(self, module: nn.Module, name: str, child: object) -> None:
         self.changes += 1
         old = module._modules.get(name)
         if not isinstance(child, nn.Module) or child is old:
             return
-        self._adopt(module, child)
+        self._add_parent(module, child)
         self._layer(child).attached_at = self._layer(child).attached_at or user_site()
         if isinstance(old, nn.Module):
             self._note_replacement(module_inspection.parameters(old), module_inspection.parameters(child), user_site())
 
-    def _converting(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
+    def _on_apply(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
         module = args[0]
         with torch._C.DisableTorchFunction():
             dtypes = {name: tensor.dtype for name, tensor in module._parameters.items() if tensor is not None}
-            plain = {name for name in dtypes if _is_contiguous(module._parameters[name])}
+            contiguous = {name for name in dtypes if _is_contiguous(module._parameters[name])}
 
         def leave(_: object) -> None:
             with torch._C.DisableTorchFunction():
                 for name, tensor in module._parameters.items():
                     if tensor is not None and tensor.dtype != dtypes.get(name):
                         self._registry.track(tensor).parameter.cast_at = user_site()
-                    if tensor is not None and name in plain and not _is_contiguous(tensor):
+                    if tensor is not None and name in contiguous and not _is_contiguous(tensor):
                         self._registry.track(tensor).parameter.laid_out_at = user_site()
 
         return leave if dtypes else None
@@ -228,7 +233,7 @@ class Models:
     def _layer(self, module: nn.Module) -> _Layer:
         return self._layers.get(module) or self._layers.set(module, _Layer())
 
-    def _adopt(self, parent: nn.Module, child: nn.Module) -> None:
+    def _add_parent(self, parent: nn.Module, child: nn.Module) -> None:
         layer = self._layer(child)
         if not any(link() is parent for link in layer.parents):
             layer.parents = [*(link for link in layer.parents if link() is not None), weakref.ref(parent)]
@@ -236,21 +241,22 @@ class Models:
     def _top(self, module: nn.Module) -> nn.Module:
         return (self.ancestors(module) or [module])[-1]
 
-    def _is_elsewhere(self, layer: nn.Module, top: nn.Module) -> bool:
-        """It has been named as a part of another model."""
+    def _is_in_another_model(self, layer: nn.Module, top: nn.Module) -> bool:
+        """Return whether the layer has already been named as part of another model than `top`."""
         known = self._layer(layer)
         return len(known.parents) > 1 and bool(known.name) and self._top(layer) is not top
 
     def _label(self, top: nn.Module) -> str:
-        """Its variable's name, or else its class, with a number from the second model of that class on."""
+        """Return the name of the model's variable, or else of its class, numbered from the second such model on."""
         layer, kind = self._layer(top), type(module_inspection.unwrapped(top)).__name__
         layer.label = layer.label or global_name(top) or ""
         if not layer.label:
-            self._kinds[kind] += 1
-            layer.label = kind if self._kinds[kind] == 1 else f"{kind}#{self._kinds[kind]}"
+            self._class_counts[kind] += 1
+            layer.label = kind if self._class_counts[kind] == 1 else f"{kind}#{self._class_counts[kind]}"
         return layer.label
 
     def _scan(self, top: nn.Module) -> None:
+        """Name every layer and parameter of the model `top`."""
         layers = list(module_inspection.tree(top, unregistered=True))
         has_parameters = any(layer._parameters for _, layer in layers)
         for _, layer in layers[1:]:
@@ -261,21 +267,21 @@ class Models:
             if len(self._tops) < MAX_MODELS:
                 self._tops.set(top, model)
         label = self._label(top)
-        # "encoder.weight" says enough where there is one model, but "0.weight" and "weight" never do.
+        # With only one model, "encoder.weight" needs no prefix, but "0.weight" and "weight" always do.
         bare = next(filter(None, (module_inspection.join([*path]) for path, _ in layers)), "0").isdigit()
         prefix = [label] if bare or len(self._tops) > 1 else []
         registered = {id(layer) for _, layer in module_inspection.tree(top)}
-        borrowed = {id(layer) for _, layer in layers if id(layer) in registered and self._is_elsewhere(layer, top)}
-        layers = [(path, layer) for path, layer in layers if id(layer) not in borrowed]
-        freezes: dict[tuple[str, ...], str] = {}
+        shared = {id(layer) for _, layer in layers if id(layer) in registered and self._is_in_another_model(layer, top)}
+        layers = [(path, layer) for path, layer in layers if id(layer) not in shared]
+        lookalikes: dict[tuple[str, ...], str] = {}
         for path, module in layers:
             known = self._layer(module)
             known.scanned = self.changes
             known.name = module_inspection.join([*prefix, *path]) or label
-            freezes[path] = module_inspection.freeze_lookalike(module) or freezes.get(path[:-1], "")
+            lookalikes[path] = module_inspection.freeze_lookalike(module) or lookalikes.get(path[:-1], "")
             for child in module._modules.values():
                 if child is not None:
-                    self._adopt(module, child)
+                    self._add_parent(module, child)
         found = [(path, module, *entry) for path, module in layers for entry in self._tensors(module)]
         named = set()
         for path, module, name, tracked, plain in sorted(found, key=lambda entry: entry[-1]):
@@ -285,7 +291,7 @@ class Models:
             named.add(tracked)
             tracked.owner = weakref.ref(module)
             parameter.name, parameter.layer = module_inspection.join([*prefix, *path, name]), self._layer(module).name
-            parameter.model, parameter.ineffective_freeze = model, freezes[path]
+            parameter.model, parameter.ineffective_freeze = model, lookalikes[path]
             parameter.unregistered = plain or id(module) not in registered
             if plain:
                 parameter.made_at = module_inspection.assignment(module, name.partition("[")[0]) or parameter.made_at
@@ -293,7 +299,7 @@ class Models:
             flat.name = flat.parts[0].name if len(flat.parts) == 1 else f"FSDP({flat.layer})"
 
     def _tensors(self, module: nn.Module) -> list[tuple[str, TrackedParameter, bool]]:
-        """As `anatomy.tensors`, and past FSDP's stand-ins."""
+        """Return what `module_inspection.tensors` does, with FSDP's stand-ins replaced by the user's parameters."""
         sharded = self._layer(module).sharded
         found = [(name, tracked, False) for name, tracked in sharded.items()]
         for name, tensor, plain in module_inspection.tensors(module):

@@ -1,4 +1,4 @@
-"""On steps that are not followed, notice a model call that the followed ones did not have, as an evaluation's is."""
+"""Notice, on steps that are not traced, a model call that the traced steps did not have, such as an evaluation."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from collections import Counter
 
 from gradsleuth.facts.subjects import Site
 
-MAX_LINES = 64
+MAX_LINES = 64  # The usual number of model calls is kept for at most this many lines.
 
 
 class NewCallDetector:
     def __init__(self) -> None:
         self.usual: dict[Site | None, int] = {}
-        """The most calls that each line has made in one step."""
+        """The most model calls that each line has made in one traced step."""
         self._calls: Counter[Site | None] = Counter()
         self._step = -1
 
@@ -22,7 +22,7 @@ class NewCallDetector:
             self.usual[site] = max(self.usual.get(site, 0), calls)
 
     def is_first_stranger(self, step: int, site: Site | None) -> bool:
-        """Of this line, in this step."""
+        """Count a model call, and return whether it is this step's first beyond the line's usual number."""
         return self._count(step, site) == self.usual.get(site, 0) + 1
 
     def _count(self, step: int, site: Site | None) -> int:

@@ -1,4 +1,4 @@
-"""Follow one parameter's values from look to look, through a small sample."""
+"""Track one parameter's weights from snapshot to snapshot, through a small sample of its elements."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from gradsleuth.facts.measurements import MaskedDrift
 
 
 class Weights:
-    """Tells whether a tensor has changed. "No" is said only when the whole tensor has been compared."""
+    """Detects whether a tensor has changed. A checksum backs up the sample until the sample has shown a change."""
 
     def __init__(self) -> None:
         self.sample: Tensor | None = None
@@ -19,7 +19,7 @@ class Weights:
         self._before_update: Tensor | None = None
 
     def look(self, tensor: Tensor) -> bool | None:
-        """Whether it moved since the previous look. None if that is not known."""
+        """Take a new sample, and return whether the tensor has changed since the previous one, or None if unknown."""
         tensor = values.shard(tensor)
         previous, self.sample = self.sample, values.sample(tensor)
         previous_checksum, self._checksum = self._checksum, None
@@ -29,35 +29,35 @@ class Weights:
             self._ever_moved = True
             return True
         if self._ever_moved and self.sample.numel() == values.SAMPLE_SIZE:
-            return False  # The sample has shown that it catches this tensor's moves.
+            return False  # The sample has already shown that it catches this tensor's changes.
         self._checksum = values.checksum(tensor)
         if self._checksum is None:
             return False
         return None if previous_checksum is None else previous_checksum != self._checksum
 
     def note_update(self, before: Tensor) -> None:
-        """An optimizer has moved it from `before`."""
+        """Remember that an optimizer has moved the weights from the sample `before`."""
         if self._before_update is None:
             self._before_update = before
 
     def was_restored(self) -> bool:
-        """Whether the latest look found it back where it was before the optimizer moved it."""
+        """Return whether the latest sample equals the weights before an optimizer moved them, and forget those."""
         before, self._before_update = self._before_update, None
         return before is not None and self.sample is not None and values.same(before, self.sample)
 
 
 class Mask:
-    """Finds elements whose gradient the program wipes on every step, as people do to freeze part of one."""
+    """Finds the elements whose gradient the program zeroes on every step, as people do to freeze part of a tensor."""
 
     def __init__(self) -> None:
         self._computed: Tensor | None = None
-        self._wiped: Tensor | None = None
+        self._zeroed: Tensor | None = None
         self._passed: Tensor | None = None
         self._start: Tensor | None = None
         self._updates = 0
 
     def note_computed(self, gradient: Tensor) -> None:
-        """Backward produced this gradient."""
+        """Note the elements for which the backward pass has computed a gradient that is not zero."""
         sample = values.sample(gradient)
         if sample is not None:
             nonzero = sample != 0
@@ -68,28 +68,29 @@ class Mask:
         self._computed = None
 
     def note_applied(self, gradient: Tensor, weights: Tensor) -> None:
-        """The optimizer was given this sample of the gradient, with the weights at `weights`."""
+        """Compare the computed gradient with the sample that the optimizer got, when the weights were `weights`."""
         computed, self._computed = self._computed, None
         if computed is None or computed.shape != gradient.shape:
             return
         passed = gradient != 0
-        wiped = computed & ~passed
-        if self._wiped is None or self._passed is None or self._wiped.shape != wiped.shape:
-            if not wiped.any():
+        zeroed = computed & ~passed
+        if self._zeroed is None or self._passed is None or self._zeroed.shape != zeroed.shape:
+            if not zeroed.any():
                 return
-            self._wiped, self._passed, self._start, self._updates = wiped, passed, weights, 0
-        self._wiped, self._passed = self._wiped | wiped, self._passed | passed
+            self._zeroed, self._passed, self._start, self._updates = zeroed, passed, weights, 0
+        self._zeroed, self._passed = self._zeroed | zeroed, self._passed | passed
         self._updates += 1
-        if (self._wiped & self._passed).any():  # Not a fixed mask, but dropout or top-k of the gradient.
-            self._wiped = self._passed = self._start = None
+        if (self._zeroed & self._passed).any():  # The mask varies, as with dropout or top-k of the gradient.
+            self._zeroed = self._passed = self._start = None
 
     def drift(self, weights: Tensor | None) -> MaskedDrift | None:
-        if self._wiped is None or self._start is None or weights is None:
+        """Return how far the masked elements have moved, or None if they have stayed in place."""
+        if self._zeroed is None or self._start is None or weights is None:
             return None
         if weights.shape != self._start.shape:
             return None
-        start, now = self._start[self._wiped].double(), weights[self._wiped].double()
+        start, now = self._start[self._zeroed].double(), weights[self._zeroed].double()
         if (start != now).sum() * 2 <= start.numel() or not now.any():
-            return None  # Mostly in place, or put to zero as pruning does.
+            return None  # Most of the elements are unchanged, or all were set to zero, as in pruning.
         change = float(torch.dist(start, now) / start.norm().clamp_min(1e-30))
         return MaskedDrift(self._updates, start.numel() / weights.numel(), change)
