@@ -9,8 +9,8 @@ from gradsleuth._version import __version__
 
 __all__ = ["Finding", "FsdpPlan", "Watch", "__version__", "check_gradients", "check_overfit", "fsdp_plan", "watch"]
 
-# Loaded on first use, since pytest imports this package for every suite.
-_HOMES = {
+# Each public name is loaded from its module on first use, since pytest imports this package for every suite.
+_MODULES = {
     "Finding": "facts.findings",
     "FsdpPlan": "api.fsdp_plan",
     "Watch": "api.watch",
@@ -28,14 +28,14 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'gradsleuth' has no attribute '{name}'")
-        return getattr(importlib.import_module(f"gradsleuth.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"gradsleuth.{_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
 
 
 def load_ipython_extension(shell: object) -> None:
-    """`%load_ext gradsleuth` calls this, which adds the `%%gradsleuth` cell magic."""
+    """Add the `%%gradsleuth` cell magic. IPython calls this for `%load_ext gradsleuth`."""
     importlib.import_module("gradsleuth.api.magic").register(shell)

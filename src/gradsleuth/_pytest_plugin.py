@@ -19,7 +19,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture
 def watched_training(request: pytest.FixtureRequest) -> Iterator[Watch]:
-    """Fail the test if gradsleuth finds an error or a warning in the training that it does."""
+    """Fail the test if gradsleuth finds an error or a warning in the training that the test runs."""
     from gradsleuth import _project
     from gradsleuth.api.watch import watch
     from gradsleuth.facts.settings import LEVELS
@@ -34,28 +34,28 @@ def watched_training(request: pytest.FixtureRequest) -> Iterator[Watch]:
         run = block.enter_context(watch(quiet=options.pop("quiet", True), **options))
 
         def runtest() -> None:
-            """A failure here is the test's own. In the fixture's teardown it would be an error."""
+            """Check the findings as part of the test, since pytest counts a failure in a teardown as an error."""
             __tracebackhide__ = True
             try:
                 with block:
                     test()
             finally:
                 item.add_report_section("call", "gradsleuth", str(run) if run.findings else "")
-            _judge(run, fail_on)
+            _fail_on_findings(run, fail_on)
 
         item.runtest = runtest
         yield run
         del item.runtest
 
 
-def _judge(run: Watch, fail_on: str) -> None:
+def _fail_on_findings(run: Watch, fail_on: str) -> None:
     __tracebackhide__ = True
     failing = {"error": ("error",), "warning": ("error", "warning")}.get(fail_on, ())
     for finding in run.findings:
         if finding.severity in failing:
             pytest.fail(f"{finding.severity}[{finding.rule}]: {finding.message}", pytrace=False)
-    troubles = [f"an internal error switched off {error.part}: {error.message}" for error in run.internal_errors]
+    problems = [f"an internal error switched off {error.part}: {error.message}" for error in run.internal_errors]
     if not run.findings and any(entry.reason == "no training ran" for entry in run.not_checked):
-        troubles.append("no training ran in this test, so nothing was checked")
-    for trouble in troubles:
-        warnings.warn(pytest.PytestWarning(f"gradsleuth: {trouble}"), stacklevel=1)
+        problems.append("no training ran in this test, so nothing was checked")
+    for problem in problems:
+        warnings.warn(pytest.PytestWarning(f"gradsleuth: {problem}"), stacklevel=1)

@@ -19,7 +19,7 @@ __all__ = ["GradsleuthCallback"]
 class GradsleuthCallback(TrainerCallback):  # type: ignore[misc]
     """Watches `trainer.train()`, and sends findings and health figures to the loggers in `report_to`.
 
-    The arguments are those of `gradsleuth.watch()`. Under `gradsleuth run` or inside `watch()`, those options hold.
+    The arguments are those of `gradsleuth.watch()`. They have no effect under `gradsleuth run` or inside `watch()`.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class GradsleuthCallback(TrainerCallback):  # type: ignore[misc]
         deep: bool = True,
         quiet: bool = False,
     ) -> None:
-        self._relay = CallbackWatch(select, ignore, deep, quiet)
+        self._watch = CallbackWatch(select, ignore, deep, quiet)
         self._trainer: Any = None
         _wrap_train()
 
@@ -43,28 +43,28 @@ class GradsleuthCallback(TrainerCallback):  # type: ignore[misc]
 
     @property
     def findings(self) -> list[Finding]:
-        """Of the latest training in this process, so far."""
-        return self._relay.findings
+        """The findings so far of the latest training in this process."""
+        return self._watch.findings
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._relay.tell(self._send, figures=control.should_log)
+        self._watch.log(self._send, figures=control.should_log)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **kwargs: Any) -> None:
-        if "train_runtime" in (logs or ()):  # The closing summary. By `on_train_end` the loggers are shut.
-            self._relay.end(self._send)
+        if "train_runtime" in (logs or ()):  # This is the final summary. By `on_train_end` the loggers are closed.
+            self._watch.end(self._send)
 
     def _begin(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._relay.begin(main=trainer.is_world_process_zero())
+        self._watch.begin(main=trainer.is_world_process_zero())
 
     def _end(self, error: BaseException | None) -> None:
         try:
-            self._relay.end(self._send, error)
+            self._watch.end(self._send, error)
         finally:
             self._trainer = None
 
     def _send(self, figures: dict[str, float], texts: dict[str, str]) -> None:
-        """Not through `Trainer.log`, which would print them, and keep them in each checkpoint's history."""
+        """Call the loggers directly. `Trainer.log` would also print the entries, and keep them in each checkpoint."""
         trainer = self._trainer
         for callback in trainer.callback_handler.callbacks:
             if any(kind.__module__.startswith("transformers.integrations") for kind in type(callback).__mro__):
@@ -73,7 +73,7 @@ class GradsleuthCallback(TrainerCallback):  # type: ignore[misc]
 
 @functools.cache
 def _wrap_train() -> None:
-    """A callback is told neither of an exception nor of anything before the optimizer is built."""
+    """Wrap `Trainer.train`, since no callback is called on an exception, or before the optimizer is built."""
     original = Trainer.train
 
     def train(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The pytest fixture, in a suite of a user's."""
+"""The pytest fixture, run inside a user's test suite."""
 
 import xml.etree.ElementTree as ET
 

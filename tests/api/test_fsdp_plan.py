@@ -1,4 +1,4 @@
-"""`fsdp_plan` needs no process group. That its policies train is tested with the distributed rules."""
+"""`fsdp_plan`, which needs no process group. The tests of the distributed rules check that its policies train."""
 
 import copy
 import functools
@@ -54,8 +54,8 @@ def test_a_size_policy_counts_what_is_left_after_its_inner_units():
 
 def test_the_policy_can_be_copied_with_its_model():
     model = blocks()
-    twin, plan = copy.deepcopy((model, gradsleuth.fsdp_plan(model)))
-    assert len(chosen(plan, twin)) == 4
+    copied, plan = copy.deepcopy((model, gradsleuth.fsdp_plan(model)))
+    assert len(chosen(plan, copied)) == 4
 
 
 def test_a_frozen_weight_beside_a_trainable_bias():
@@ -111,12 +111,12 @@ class Reader(nn.Module):
         ("typed", ["", "typed"], None),
     ],
 )
-def test_only_layers_that_are_called_become_units(frozen, units, skip_reason):
+def test_only_layers_that_are_called_become_units(frozen, units, obstacle):
     model = Reader()
     getattr(model, frozen).requires_grad_(False)
     plan = gradsleuth.fsdp_plan(model)
     assert list(plan.units) == units
-    assert skip_reason in str(plan) if skip_reason else not plan.obstacles
+    assert obstacle in str(plan) if obstacle else not plan.obstacles
 
 
 def test_the_fast_path_of_an_encoder_layer_is_warned_of():

@@ -1,4 +1,4 @@
-"""A real kernel runs one notebook, and a progress bar shares the terminal."""
+"""The report in a notebook, which a real kernel runs, and beside a progress bar in a terminal."""
 
 import io
 import sys

@@ -1,4 +1,4 @@
-"""The public interface."""
+"""`gradsleuth.watch()`, as a user calls it."""
 
 import random
 
@@ -62,7 +62,7 @@ def test_a_healthy_run_says_so_with_evidence():
     assert "4 of 4 parameters received gradients, and 4 of those moved" in report
 
 
-def test_a_block_that_never_trains_is_told_so():
+def test_a_block_that_never_trains_says_so():
     run = watched("model(inputs)")
     assert "no training was seen" in str(run)
     assert {entry.reason for entry in run.not_checked} == {"no training ran"}

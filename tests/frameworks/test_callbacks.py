@@ -81,7 +81,7 @@ def train(request, tmp_path):
 
 
 def logged(folder):
-    """What is under our tags in the event files: figures and texts, each with its step."""
+    """Return the figures and texts under our tags in the event files, each with its step."""
     found = {}
     for path in folder.rglob("events.*"):
         events = EventAccumulator(str(path)).Reload()
@@ -123,7 +123,7 @@ def test_a_finding_is_logged_once_and_when_it_is_found(train, tmp_path):
     assert figures[f"{finding.severity}s"][-1][1] == 1
 
 
-def test_inside_watch_it_only_listens(train, tmp_path, capsys):
+def test_inside_watch_the_callback_only_logs(train, tmp_path, capsys):
     with gradsleuth.watch(quiet=True, deep=False) as run:
         scope = train(faulty=True)
         assert is_watched()

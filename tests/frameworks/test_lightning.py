@@ -84,7 +84,7 @@ def test_a_healthy_fit():
     ],
     ids=["one batch on purpose", "a layer in eval mode across validations"],
 )
-def test_a_technique(code):
+def test_a_deliberate_technique_is_not_reported(code):
     assert_silent(START + code)
 
 

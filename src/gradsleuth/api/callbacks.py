@@ -1,4 +1,4 @@
-"""What both callbacks do: watch one training, unless it is watched already, and gather news for a logger."""
+"""The logic that the Lightning and Trainer callbacks share: watch one training, and pass its results to a logger."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch  # noqa: F401  First: under `gradsleuth run`, importing it imports the watcher.
+import torch  # noqa: F401  torch comes first, because under `gradsleuth run` importing it also imports the watcher.
 
 from gradsleuth.api.watch import Watch, watch
 from gradsleuth.capture.core.boundary import ErrorBoundary
@@ -19,10 +19,12 @@ from gradsleuth.watcher.watcher import Watcher
 PREFIX = "gradsleuth/"
 
 Send = Callable[[dict[str, float], dict[str, str]], None]
-"""Takes figures and texts, each by its tag."""
+"""A function that logs figures and texts, each by its tag."""
 
 
 class CallbackWatch:
+    """Opens a `watch()` block for the length of a training, unless the process is watched already."""
+
     def __init__(self, select: str | Iterable[str], ignore: str | Iterable[str], deep: bool, quiet: bool) -> None:
         select, ignore = ((names,) if isinstance(names, str) else tuple(names) for names in (select, ignore))
         watch(select=select, ignore=ignore)  # An unknown rule is refused now, not when the training starts.
@@ -31,48 +33,51 @@ class CallbackWatch:
         self._block: Watch | None = None
         self._watcher: Watcher | None = None
         self._boundary: ErrorBoundary | None = None
-        self._told: dict[str, Finding] = {}
+        self._logged: dict[str, Finding] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy, as for a spawned process, starts idle."""
+        """Copy only the options, so that a copy, such as a spawned process gets, starts idle."""
         return CallbackWatch, self._options
 
     def begin(self, *, main: bool) -> None:
+        """Start to watch. Only the `main` rank prints and logs."""
         if self._watcher is not None:
             return
         select, ignore, deep, quiet = self._options
         if process.current() is None:
             self._block = watch(select=select, ignore=ignore, deep=deep, quiet=quiet or not main)
             self._block.__enter__()
-        self._watcher, self._told, self.findings = process.current(), {}, []
+        self._watcher, self._logged, self.findings = process.current(), {}, []
         self._boundary = ErrorBoundary("logging", self._watcher.fault) if main and self._watcher is not None else None
 
-    def tell(self, send: Send, *, figures: bool) -> None:
-        """Pass on the findings that are new and, if asked, the figures."""
+    def log(self, send: Send, *, figures: bool) -> None:
+        """Send the findings that are new or withdrawn and, if `figures` is set, the latest health figures."""
         if self._watcher is None:
             return
         self.findings = sorted(self._watcher.writer.process.findings.values(), key=lambda f: (f.severity.rank, f.step))
         if self._boundary is not None:
-            self._boundary.run(self._tell, self._watcher, send, figures)
+            self._boundary.run(self._log, self._watcher, send, figures)
 
     def end(self, send: Send, error: BaseException | None = None) -> None:
         block, self._block = self._block, None
         try:
             if block is not None:
                 block.__exit__(None if error is None else type(error), error, None)
-            self.tell(send, figures=True)
+            self.log(send, figures=True)
         finally:
             self._watcher = self._boundary = None
 
-    def _tell(self, watcher: Watcher, send: Send, with_figures: bool) -> None:
+    def _log(self, watcher: Watcher, send: Send, with_figures: bool) -> None:
         current, texts = {finding.key: finding for finding in self.findings}, dict[str, str]()
-        news = [(f, text.plain(text.diagnostic(f, os.getcwd()))) for key, f in current.items() if key not in self._told]
-        news += [(f, f"withdrawn: {f.message}\n") for key, f in self._told.items() if key not in current]
-        self._told = current
-        for finding, words in news:
+        changes = [
+            (f, text.plain(text.diagnostic(f, os.getcwd()))) for key, f in current.items() if key not in self._logged
+        ]
+        changes += [(f, f"withdrawn: {f.message}\n") for key, f in self._logged.items() if key not in current]
+        self._logged = current
+        for finding, message in changes:
             tag = PREFIX + finding.rule
             # Indented, which Markdown shows as it is.
-            texts[tag] = texts.get(tag, "") + "".join(f"    {line}\n" for line in words.splitlines()) + "\n"
+            texts[tag] = texts.get(tag, "") + "".join(f"    {line}\n" for line in message.splitlines()) + "\n"
         figures: dict[str, float] = {}
         if with_figures or texts:
             counts = Counter(finding.severity for finding in self.findings)

@@ -1,4 +1,4 @@
-"""Where a `watch()` block shows its findings: on stderr, or in a notebook's cell."""
+"""Show the findings of a `watch()` block, on stderr or in a notebook's cell."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Display:
         self._show(text.report(self._record, self._shown), running=False)
 
     def _show(self, lines: list[text.Line], *, running: bool) -> None:
-        """IPython and tqdm are used only if the program has imported them."""
+        """Show these lines. IPython and tqdm are used only if the program has imported them."""
         ipython, tqdm = sys.modules.get("IPython"), sys.modules.get("tqdm.std")
         if ipython is not None and hasattr(ipython.get_ipython(), "kernel"):
             page = notebook.render(self._record, running=running)
@@ -40,7 +40,7 @@ class Display:
             stderr.say(text.plain(lines))
         elif sys.stderr is not None:
             encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
-            words = text.plain(lines).encode(encoding, "backslashreplace").decode(encoding)
-            # It draws its bars again below. Making its lock would fix multiprocessing's start method.
-            with contextlib.suppress(OSError, ValueError):  # Full or closed.
-                tqdm.tqdm.write(words, file=sys.stderr, end="", nolock=True)
+            printable = text.plain(lines).encode(encoding, "backslashreplace").decode(encoding)
+            # tqdm redraws its bars below the text. Creating its lock would set multiprocessing's start method.
+            with contextlib.suppress(OSError, ValueError):  # The stream is full or closed.
+                tqdm.tqdm.write(printable, file=sys.stderr, end="", nolock=True)

@@ -20,39 +20,40 @@ _HEADINGS = ("Unit", "Class", "Count", "Holds", "Dtype", "Size of each")
 
 
 def plan(model: nn.Module, policy: object, ignored_states: Iterable[object]) -> FsdpPlan:
-    ignored = _checked(model, policy, ignored_states)
+    ignored = _validate(model, policy, ignored_states)
     survey = Survey(model)
     survey.leave_out(ignored)
     weights = [weight for layer in survey.model.walk() for weight in layer.weights]
     if not weights:
         raise ValueError("the model has no parameters for FSDP to shard")
-    whole = [weight.name for weight in weights if not survey.tensors[weight].is_floating_point()]
-    if whole:
+    not_floating = [weight.name for weight in weights if not survey.tensors[weight].is_floating_point()]
+    if not_floating:
         raise ValueError(
-            f"FSDP shards only floating-point parameters; pass {wrap_advice.listing(whole)} as ignored_states"
+            f"FSDP shards only floating-point parameters; pass {wrap_advice.listing(not_floating)} as ignored_states"
         )
     survey.read_code()
     if policy is not None:
         survey.ask(policy)
-    made = UnitPlan(survey.model, list(repeated_blocks(survey.model)) if policy is None else ())
-    options = {survey.modules[layer]: survey.options.get(layer) or True for layer in made.chosen}
+    unit_plan = UnitPlan(survey.model, list(repeated_blocks(survey.model)) if policy is None else ())
+    options = {survey.modules[layer]: survey.options.get(layer) or True for layer in unit_plan.chosen}
     return FsdpPlan(
-        CustomPolicy(_Choice(options)),
-        any(unit.mixes_freezing for unit in made.units),
-        {unit.layer.name: tuple(weight.name for weight in unit.weights) for unit in made.units},
-        tuple(made.obstacles()),
-        "\n".join(_text(made, global_name(model) or "model")),
+        CustomPolicy(_OptionsByModule(options)),
+        any(unit.mixes_freezing for unit in unit_plan.units),
+        {unit.layer.name: tuple(weight.name for weight in unit.weights) for unit in unit_plan.units},
+        tuple(unit_plan.obstacles()),
+        "\n".join(_text(unit_plan, global_name(model) or "model")),
     )
 
 
-class _Choice(dict[nn.Module, Any]):
-    """Not a closure, so that it is copied and pickled along with the model, as launchers do."""
+class _OptionsByModule(dict[nn.Module, Any]):
+    """The wrapping options for each module. It is not a closure, so that launchers can pickle it with the model."""
 
     def __call__(self, module: nn.Module) -> Any:
         return self.get(module, False)
 
 
-def _checked(model: object, policy: object, ignored_states: object) -> list[object]:
+def _validate(model: object, policy: object, ignored_states: object) -> list[object]:
+    """Raise an error for invalid arguments, and return the ignored states as a list."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
     if policy is not None and not is_policy(policy):
@@ -64,29 +65,28 @@ def _checked(model: object, policy: object, ignored_states: object) -> list[obje
     if not all(isinstance(state, nn.Module | nn.Parameter) for state in ignored):
         raise TypeError("ignored_states must be a list of modules or of parameters")
     tensors = module_inspection.parameters(model)
-    if any(is_unit(layer) for _, layer in module_inspection.tree(model)) or any(
-        map(module_inspection.is_flattened, tensors)
-    ):
+    has_units = any(is_unit(layer) for _, layer in module_inspection.tree(model))
+    if has_units or any(map(module_inspection.is_flattened, tensors)):
         raise ValueError("the model is wrapped in FSDP already; plan before wrapping")
     if any(map(nn.parameter.is_lazy, tensors)):
         raise ValueError("the model has lazy parameters; run one forward pass first")
     return ignored
 
 
-def _text(made: UnitPlan, variable: str) -> list[str]:
-    rows = [_HEADINGS, *map(_row, wrap_advice.alike(made.units))]
+def _text(unit_plan: UnitPlan, variable: str) -> list[str]:
+    rows = [_HEADINGS, *map(_row, wrap_advice.alike(unit_plan.units))]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-    if made.mixed:
-        lines += ["", "Wrapping cannot separate these:", *(f"- {text}" for text in wrap_advice.obstacles(made))]
-        wasted = sum(weight.size for unit in made.mixed if unit.mixes_freezing for weight in unit.frozen)
+    if unit_plan.mixed:
+        lines += ["", "Wrapping cannot separate these:", *(f"- {text}" for text in wrap_advice.obstacles(unit_plan))]
+        wasted = sum(weight.size for unit in unit_plan.mixed if unit.mixes_freezing for weight in unit.frozen)
         lines.append(
-            f"What to do: {wrap_advice.remedy(made)}" + (f" ({size(wasted)} over all ranks)." if wasted else ".")
+            f"What to do: {wrap_advice.remedy(unit_plan)}" + (f" ({size(wasted)} over all ranks)." if wasted else ".")
         )
     else:
-        lines += ["", "Every unit is of one sort."]
-    lines += [f"Note: {text}." for text in wrap_advice.remarks(made)]
-    return [*lines, "", "The policy, written out:", f"    {wrap_advice.policy(made, variable)}"]
+        lines += ["", "No unit mixes frozen and trainable parameters, or different dtypes."]
+    lines += [f"Note: {text}." for text in wrap_advice.remarks(unit_plan)]
+    return [*lines, "", "The policy, written out:", f"    {wrap_advice.policy(unit_plan, variable)}"]
 
 
 def _row(group: list[Unit]) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""The `%%gradsleuth` cell magic. IPython loads this module, so it may be imported here."""
+"""The `%%gradsleuth` cell magic. Only IPython loads this module, so it is safe to import IPython here."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _run(shell: Any, line: str, cell: str) -> Any:
         block = watch(deep_at=settings.step_numbers(options.pop("deep_at")), **options)
     except ValueError as error:
         raise UsageError(f"%%gradsleuth: {error}") from None
-    # The comment stands for the magic's line, so that lines keep their numbers.
+    # A comment takes the place of the magic's line, so that the cell's lines keep their numbers.
     code = f"# %%gradsleuth {line}\n{shell.transform_cell(cell)}"
     file = shell.compile.cache(code, max(len(shell.history_manager.input_hist_raw) - 1, 0))
     tree = shell.transform_ast(shell.compile.ast_parse(code, file))

@@ -1,8 +1,7 @@
-"""A `watch()` block inside another, as when a library watches its own training. It shares the outer one's watcher."""
+"""A `watch()` block inside another, as when a library watches its own training. It shares the outer block's watcher."""
 
 from __future__ import annotations
 
-import dataclasses
 import threading
 
 from gradsleuth.facts.findings import NotChecked, Summary
@@ -16,48 +15,48 @@ _COUNTS = ("steps", "updates", "measured_steps", "deep_steps")
 
 
 class NestedWatch:
-    """Copies to `writer` what the host finds from now on. The host sees just what it would without this block."""
+    """Copies the outer watcher's new findings to `writer`. That watcher sees just what it would without this block."""
 
-    def __init__(self, host: Watcher, host_rules: tuple[str, ...], settings: Settings, writer: Writer) -> None:
+    def __init__(self, outer: Watcher, outer_rules: tuple[str, ...], settings: Settings, writer: Writer) -> None:
         self.stop: SystemExit | None = None
-        """What was raised to leave this block early, as was asked for."""
-        self._host, self._settings, self._writer = host, settings, writer
+        """The exception that was raised to leave this block early, because of `steps` or `stop_on`."""
+        self._outer, self._settings, self._writer = outer, settings, writer
         self._stopping, self._thread = Stopping(settings), threading.get_ident()
         self._finished = False
-        host.refresh()
-        self._earlier, self._before = dict(host.writer.process.findings), host.writer.process.summary
+        outer.refresh()
+        self._earlier, self._before = dict(outer.writer.process.findings), outer.writer.process.summary
         self._unchecked = {each.rule: "the outer block has reported it already" for each in self._earlier.values()}
-        self._unchecked |= dict.fromkeys({*settings.rules} - {*host_rules}, "not selected by the outer block")
+        self._unchecked |= dict.fromkeys({*settings.rules} - {*outer_rules}, "not selected by the outer block")
 
     def start(self) -> None:
         if self._settings.steps or self._settings.stop_on:
-            self._host.guests.append(self._step_begins)
+            self._outer.guests.append(self._on_step_begin)
 
     def refresh(self, ending: str = "running") -> None:
         if self._finished:
             return
-        self._host.refresh()
+        self._outer.refresh()
         self._copy_findings()
-        theirs = self._host.writer.process
-        counts = {name: getattr(theirs.summary, name) - getattr(self._before, name) for name in _COUNTS}
-        summary = dataclasses.replace(Summary(), ending=ending, stopped_by=self._stopping.cause, **counts)
-        reasons = {each.rule: each.reason for each in theirs.not_checked} | self._unchecked
+        process = self._outer.writer.process
+        counts = {name: getattr(process.summary, name) - getattr(self._before, name) for name in _COUNTS}
+        summary = Summary(ending=ending, stopped_by=self._stopping.cause, **counts)
+        reasons = {each.rule: each.reason for each in process.not_checked} | self._unchecked
         self._writer.status(summary, [NotChecked(r, reasons[r]) for r in self._settings.rules if r in reasons])
-        self._writer.process.internal_errors, self._writer.process.timing = [*theirs.internal_errors], theirs.timing
+        self._writer.process.internal_errors, self._writer.process.timing = [*process.internal_errors], process.timing
 
-    def finish(self, ending: Ending, error: BaseException | None) -> None:
-        if self._step_begins in self._host.guests:
-            self._host.guests.remove(self._step_begins)
+    def finish(self, ending: Ending) -> None:
+        if self._on_step_begin in self._outer.guests:
+            self._outer.guests.remove(self._on_step_begin)
         self.refresh(ending.value)
         self._finished = True
 
     def _copy_findings(self) -> None:
-        theirs = list(self._host.writer.process.findings.values())
-        findings = [each for each in theirs if each.rule in self._settings.rules and each.key not in self._earlier]
+        current = list(self._outer.writer.process.findings.values())
+        findings = [each for each in current if each.rule in self._settings.rules and each.key not in self._earlier]
         self._stopping.note(findings)
         self._writer.findings(findings)
 
-    def _step_begins(self, step: int) -> None:
+    def _on_step_begin(self, step: int) -> None:
         if threading.get_ident() != self._thread:
             return  # Another thread's training is not in this block.
         self._copy_findings()

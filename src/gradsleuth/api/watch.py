@@ -26,7 +26,7 @@ _entering = threading.RLock()  # Threads that each open a block must not patch P
 
 
 class Watch:
-    """What `watch()` returns. Its results are up to date inside the block, and final after it."""
+    """The context manager that `watch()` returns. Its results are up to date inside the block, and final after it."""
 
     _open: Watch | None = None
 
@@ -34,24 +34,24 @@ class Watch:
         self._settings = settings
         self._writer = Writer(None, self._announce)
         self._record = Record([self._writer.process], [], os.getcwd(), [*settings.rules], skipped_rules, 0)
-        self._screen = None if quiet else Display(self._record)
+        self._display = None if quiet else Display(self._record)
         self._watcher: Watcher | None = None
-        self._guest: NestedWatch | None = None
-        """In place of the watcher, inside another block."""
+        self._nested: NestedWatch | None = None
+        """Inside another block, this takes the place of the watcher."""
 
     @property
     def findings(self) -> list[Finding]:
-        """Errors, then warnings, then notes, with symptoms folded under their causes."""
+        """The errors, then the warnings, then the notes. A symptom of another finding is listed in its `explains`."""
         return self._latest().findings
 
     @property
     def not_checked(self) -> list[NotChecked]:
-        """Each has a `rule` and a `reason`."""
+        """The rules that could not check this run. Each entry has a `rule` and a `reason`."""
         return self._latest().not_checked
 
     @property
     def internal_errors(self) -> list[InternalError]:
-        """Each has the `part` that it switched off, and a `message`."""
+        """The bugs that gradsleuth met in itself. Each has a `message`, and the `part` that it switched off."""
         return self._latest().internal_errors
 
     def __str__(self) -> str:
@@ -64,29 +64,29 @@ class Watch:
         printer.text(str(self))
 
     def __enter__(self) -> Watch:
-        # Not at the top, since the command line must not import torch. And torch first: under
-        # `gradsleuth run`, importing it imports the watcher.
+        # These imports are late, because the command line must not import torch. torch comes first, because under
+        # `gradsleuth run` importing it also imports the watcher.
         importlib.import_module("torch")
         from gradsleuth.watcher import process
         from gradsleuth.watcher.watcher import Watcher
 
-        if self._watcher is not None or self._guest is not None:
+        if self._watcher is not None or self._nested is not None:
             raise RuntimeError("a watch() block cannot be entered twice; call watch() for each block")
         with _entering:
             outer = Watch._open
             if outer is not None and outer._watcher is not None:
                 from gradsleuth.api.nested import NestedWatch
 
-                self._guest = NestedWatch(outer._watcher, outer._settings.rules, self._settings, self._writer)
-                self._screen = None if outer._screen is not None else self._screen  # Nothing is shown twice.
-                self._guest.start()
+                self._nested = NestedWatch(outer._watcher, outer._settings.rules, self._settings, self._writer)
+                self._display = None if outer._display is not None else self._display  # Only one block shows findings.
+                self._nested.start()
                 return self
             watcher = Watcher(self._settings, self._writer)
             try:
                 Watch._open, self._watcher = self, watcher
                 self._writer.folder = process.suspend(watcher)
                 watcher.start()
-            except BaseException as error:  # Ctrl-C, after which Python would not call `__exit__`.
+            except BaseException as error:  # After a Ctrl-C here, Python would not call `__exit__`.
                 self._finish(Ending.STOPPED, error)
                 raise
         return self
@@ -97,16 +97,16 @@ class Watch:
         failure = Ending.CRASHED if isinstance(error, Exception) else Ending.STOPPED
         with _entering:
             self._finish(Ending.COMPLETED if error is None else failure, error)
-        if self._screen is not None:
-            self._screen.close()
-        ours = self._guest or self._watcher
-        return error is not None and ours is not None and error is ours.stop
+        if self._display is not None:
+            self._display.close()
+        active = self._nested or self._watcher
+        return error is not None and active is not None and error is active.stop
 
     def _finish(self, ending: Ending, error: BaseException | None) -> None:
         from gradsleuth.watcher import process
 
-        if self._guest is not None:
-            self._guest.finish(ending, error)
+        if self._nested is not None:
+            self._nested.finish(ending)
         elif self._watcher is not None and Watch._open is self:
             Watch._open = None
             try:
@@ -115,15 +115,15 @@ class Watch:
                 process.resume()
 
     def _latest(self) -> Record:
-        if self._guest is not None:
-            self._guest.refresh()
+        if self._nested is not None:
+            self._nested.refresh()
         elif self._watcher is not None and Watch._open is self:
             self._watcher.catch_up()
         return self._record
 
     def _announce(self, finding: Finding) -> None:
-        if self._screen is not None:
-            self._screen.announce(finding)
+        if self._display is not None:
+            self._display.announce(finding)
 
 
 def watch(
@@ -142,15 +142,16 @@ def watch(
     Args:
         steps: Leave the block after this many backward passes.
         select: Run only these rules or families.
-        ignore: Do not run these rules or families. Both default to the project's `[tool.gradsleuth]`.
-        deep: Whether any step may be followed operator by operator.
-        deep_at: Steps, counted from 1, to follow that way besides the usual ones.
-        audit: "all" checks every operator call, and "compiled" lets the audit run your own code again.
-        stop_on: Leave the block once an "error", or at least a "warning", has stood for a dozen steps.
+        ignore: Do not run these rules or families. This and `select` default to the project's `[tool.gradsleuth]`.
+        deep: Whether any step may be recorded operator by operator, which some rules need.
+        deep_at: Further steps to record in that way. A step is one backward pass, and the first is step 1.
+        audit: Widen the check of PyTorch's kernels: "all" checks every operator call, and "compiled" lets the check
+            run your own code again.
+        stop_on: Leave the block once a finding this severe, "error" or "warning", has stood for a dozen steps.
         quiet: Show nothing. Otherwise findings and a summary go to stderr, or to a notebook's cell.
 
     Raises:
-        ValueError: For an unknown rule or audit, a step number below 1, or a fault in the project's settings.
+        ValueError: For an unknown rule or audit, a step number below 1, or a mistake in the project's settings.
     """
     from gradsleuth.rules import catalogue
 

@@ -1,7 +1,7 @@
-"""Python runs this as it starts, in every process under `gradsleuth run`. It waits for torch to be imported.
+"""Python runs this at start-up in every process under `gradsleuth run`. It starts a watcher when torch is imported.
 
-The process may be another Python than ours, and need not have gradsleuth installed. Until torch is
-imported, nothing of the package is, and the syntax here is what old versions of Python accept.
+The process may run another Python than ours, and need not have gradsleuth installed. The package is therefore not
+imported until torch is, and this file uses only syntax that old versions of Python accept.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def _load(name: str, path: str, *, register: bool) -> ModuleType:
     return module
 
 
-def _torch_imported(imported: bool, settings: str) -> None:
+def _on_torch_imported(imported: bool, settings: str) -> None:
     if not imported:
         return
     try:
@@ -40,7 +40,7 @@ def _torch_imported(imported: bool, settings: str) -> None:
 
 
 def _record_failure(settings: str, error: Exception) -> None:
-    """In the record's format, written here because the package may be what failed to load."""
+    """Write the error to the record without using the package, which may be what failed to load."""
     import json
     import traceback
 
@@ -58,8 +58,8 @@ def _record_failure(settings: str, error: Exception) -> None:
         print(f"gradsleuth: this process is not watched: {message}", file=sys.stderr)
 
 
-def _run_the_next_one() -> None:
-    """The environment's own `sitecustomize` would have run in our place."""
+def _run_hidden_sitecustomize() -> None:
+    """Run the environment's own `sitecustomize`, which this file hides."""
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", sys.path)
     if spec is not None and spec.loader is not None:
         sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
@@ -72,8 +72,8 @@ def _install() -> None:
     if settings:
         path = os.path.join(_PACKAGE, "capture", "core", "imports.py")
         imports = _load("gradsleuth.capture.core.imports", path, register=False)
-        imports.ImportHook("torch", lambda imported: _torch_imported(imported, settings))
-    _run_the_next_one()
+        imports.ImportHook("torch", lambda imported: _on_torch_imported(imported, settings))
+    _run_hidden_sitecustomize()
 
 
 if __name__ == "sitecustomize":
