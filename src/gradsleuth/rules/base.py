@@ -1,4 +1,4 @@
-"""What a rule is: it hears the facts that it names, keeps bounded state, and reports or withdraws."""
+"""The base class of every rule. CONTRIBUTING.md shows how to add one."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from gradsleuth.rules.framework_locations import FrameworkSetting, Related
 K = TypeVar("K")
 V = TypeVar("V")
 
-MAX_ENTRIES = 256  # Lines or objects that one rule follows at a time.
-MAX_MODELS = 8  # Of which a rule keeps much.
-MAX_FINDINGS = 20  # From one rule. More would be the same fault over again.
+MAX_ENTRIES = 256  # Lines or objects about which one rule keeps state at a time.
+MAX_MODELS = 8  # The same limit for a rule that keeps a lot about each model.
+MAX_FINDINGS = 20  # Findings from one rule. More would be the same fault over again.
 
 
 @dataclass(frozen=True)
@@ -36,30 +36,30 @@ Outcome = Finding | Withdrawal | Request
 class BoundedDict(dict[K, V], Generic[K, V]):
     """A `defaultdict` that forgets its oldest entry when it is full."""
 
-    def __init__(self, factory: Callable[[], V], most: int = MAX_ENTRIES) -> None:
+    def __init__(self, factory: Callable[[], V], limit: int = MAX_ENTRIES) -> None:
         super().__init__()
-        self._factory, self._most = factory, most
+        self._factory, self._limit = factory, limit
 
     def __missing__(self, key: K) -> V:
         value = self[key] = self._factory()
         return value
 
     def __setitem__(self, key: K, value: V) -> None:
-        if len(self) >= self._most and key not in self:
+        if len(self) >= self._limit and key not in self:
             del self[next(iter(self))]
         super().__setitem__(key, value)
 
 
 class Rule:
-    """The docstring of a rule's module is its manual page."""
+    """A rule handles facts in methods that are marked with `@on`. The docstring of its module is its manual page."""
 
     name: ClassVar[str]
     explains: ClassVar[tuple[str, ...]] = ()
-    """The rules whose findings, on the same parameters, are symptoms of this one's."""
+    """The findings of these rules, on the same parameters, are symptoms, and are shown under this rule's finding."""
     symptom_of: ClassVar[tuple[str, ...]] = ()
-    """The families of which any rule explains this one."""
+    """Every rule of these families explains this rule."""
     last_resort: ClassVar[bool] = False
-    """Its findings are shown only while no rule has an error or a warning."""
+    """This rule's findings are shown only while no rule has an error or a warning."""
     plots: ClassVar[tuple[PlotKind, ...]] = ()
     """The HTML report draws the first of these plots that has data beside each finding."""
     framework_settings: ClassVar[tuple[FrameworkSetting, ...]] = ()
@@ -68,39 +68,47 @@ class Rule:
     """If one of these is lost, the rule keeps running and its findings hold, but it is listed as not checked."""
     requires: ClassVar[tuple[Component, ...]] = ()
     """If one of these is lost, the rule is switched off, since it would take an unseen call for a missing one."""
-    needs_labels: ClassVar[bool] = False
-    needs_audit: ClassVar[bool] = False
     needs_steps: ClassVar[int] = 0
+    """With fewer measured steps than this, the rule is listed as not checked. The other `needs_` work in that way."""
     needs_updates: ClassVar[int] = 0
+    """This counts measured optimizer steps."""
     needs_tapes: ClassVar[int] = 0
     needs_batches: ClassVar[int] = 0
-    """The fewest measured steps, measured updates, deep steps and steps with a model's call from which it can tell."""
+    """This counts steps whose model call was traced."""
+    needs_labels: ClassVar[bool] = False
+    needs_audit: ClassVar[bool] = False
 
     def __init__(self, run: Run, send: Callable[[Outcome], None]) -> None:
-        self.run, self.send = run, send
+        self.run = run
+        self.send = send
+        """Call this with one of the requests in `facts/requests.py`, to ask for more evidence."""
         self._reported: set[str] = set()
 
     def start(self) -> None:
-        """Set up the rule's own state, before it hears anything."""
+        """Set up the rule's own state, before it receives any fact."""
 
     @classmethod
     def manual(cls) -> str:
         return (sys.modules[cls.__module__].__doc__ or cls.name).strip()
 
     def why_not_checked(self) -> str | None:
-        """Why its silence does not mean that all is well."""
-        for needed, seen, what in (
-            (self.needs_tapes, self.run.deep_steps, "deep step"),
-            (self.needs_steps, self.run.measured_steps, "measured step"),
-            (self.needs_updates, self.run.measured_updates, "measured optimizer step"),
-            (self.needs_batches, self.run.training_batches, "watched model call"),
+        """Return why this run lacked the evidence on which the rule could have reported, or None if it had it."""
+        run = self.run
+        for needed, seen, noun, verb, remedy in (
+            (self.needs_tapes, run.deep_steps, "step", "recorded operator by operator", ", or use --deep-at"),
+            (self.needs_steps, run.measured_steps, "backward pass", "measured", ""),
+            (self.needs_updates, run.measured_updates, "optimizer step", "measured", ""),
+            (self.needs_batches, run.training_batches, "step", "seen to call a model", ""),
         ):
+            if not seen and needed:
+                return f"no {noun} was {verb}"
             if seen < needed:
-                return f"needs more {what}s than the {seen} in this run" if seen else f"no {what} ran"
-        if self.needs_audit and (self.run.audit.skip_reason or not self.run.audit.checked):
-            return self.run.audit.skip_reason or "no operator call could be audited"
-        if self.needs_labels and not self.run.labelled_batches:
-            return "the labels are read from one of PyTorch's own losses, and no step has exactly one"
+                counted = f"1 {noun} was" if seen == 1 else f"{seen} {noun}{'es' if noun.endswith('s') else 's'} were"
+                return f"only {counted} {verb}; train for more steps{remedy}"
+        if self.needs_audit and (run.audit.skip_reason or not run.audit.checked):
+            return run.audit.skip_reason or "no operator call could be compared with a reference"
+        if self.needs_labels and not run.labelled_batches:
+            return "labels can be read only from a step with exactly one of PyTorch's own losses, and no step had that"
         return None
 
     def has_reported(self, site: Site | None) -> bool:
@@ -119,7 +127,12 @@ class Rule:
         details: Sequence[str] = (),
         evidence: Evidence | None = None,
     ) -> None:
-        """A rule has one finding for each line. A later report on that line replaces it."""
+        """Report a finding at the line `at`. A rule has one finding for each line, and a later report replaces it.
+
+        `message` says what happened, `details` give the measured figures in words, and `evidence` gives them as data
+        for the JSON report. `parameters` are those affected, and `subjects` name anything else that is. Symptoms are
+        folded under their cause where these names overlap.
+        """
         key = self._key(at)
         if key not in self._reported and len(self._reported) >= MAX_FINDINGS:
             return
@@ -143,6 +156,7 @@ class Rule:
         self.send(replace(finding, key=key))
 
     def withdraw(self, site: Site | None) -> None:
+        """Take back the finding at this line, if there is one, because later steps have disproved it."""
         if self._reported and self.has_reported(site):
             self._reported.remove(self._key(site))
             self.send(Withdrawal(self._key(site)))

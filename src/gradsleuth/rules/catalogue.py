@@ -1,4 +1,4 @@
-"""Every rule, found by looking in the families' folders, and the choice of some by name."""
+"""Find every rule by importing the modules in the families' folders, and select rules by name."""
 
 from __future__ import annotations
 
@@ -30,20 +30,11 @@ FAMILIES = (
 
 
 @functools.cache
-def manuals() -> dict[str, str]:
-    """Return each rule's manual page, by the name of the rule."""
-    return {name: rule.manual() for name, rule in rules().items()}
-
-
-def plots() -> RulePlots:
-    return {name: rule.plots for name, rule in rules().items()}
-
-
-@functools.cache
 def rules() -> dict[str, type[Rule]]:
+    """Return every rule by its name. Nothing is imported before the first call, so that `--help` stays quick."""
     from gradsleuth.rules.base import Rule
 
-    found = {}
+    found: dict[str, type[Rule]] = {}
     for family in FAMILIES:
         package = importlib.import_module(f"gradsleuth.rules.{family}")
         for entry in pkgutil.iter_modules(package.__path__):
@@ -53,9 +44,17 @@ def rules() -> dict[str, type[Rule]]:
     return found
 
 
+def manuals() -> dict[str, str]:
+    return {name: rule.manual() for name, rule in rules().items()}
+
+
+def plots() -> RulePlots:
+    return {name: rule.plots for name, rule in rules().items()}
+
+
 @functools.cache
 def symptoms() -> dict[str, set[str]]:
-    """For each rule, those whose findings it can explain."""
+    """Return, for each rule, the rules whose findings it can explain."""
     return {
         name: {*rule.explains, *(other for other, kind in rules().items() if name.partition("/")[0] in kind.symptom_of)}
         for name, rule in rules().items()
@@ -63,11 +62,11 @@ def symptoms() -> dict[str, set[str]]:
 
 
 def matching(name: str) -> list[str]:
-    """The rules that a full name, a name without its family, or a family stands for."""
+    """Return the rules that a full name, a name without its family, or a family stands for."""
     wanted = name.lower().replace("_", "-")
-    found = [rule for rule in manuals() if wanted == rule or wanted in rule.split("/")]
+    found = [rule for rule in rules() if wanted == rule or wanted in rule.split("/")]
     if not found:
-        known = [*manuals(), *FAMILIES, *(rule.partition("/")[2] for rule in manuals())]
+        known = [*rules(), *FAMILIES, *(rule.partition("/")[2] for rule in rules())]
         close = difflib.get_close_matches(wanted, known, n=1)
         hint = f"did you mean '{close[0]}'?" if close else "`gradsleuth rule` lists them"
         raise ValueError(f"no rule or family is called '{name}'; {hint}")
@@ -75,14 +74,14 @@ def matching(name: str) -> list[str]:
 
 
 def named(entries: Iterable[str]) -> set[str]:
-    """Each entry may hold several names, separated by commas."""
+    """Return the rules that the entries stand for. An entry may hold several names, separated by commas."""
     return {rule for entry in entries for name in entry.split(",") if name.strip() for rule in matching(name.strip())}
 
 
 def choose(select: Iterable[str], ignore: Iterable[str]) -> tuple[str, ...]:
-    """All rules if `select` is empty."""
+    """Return the selected rules that are not ignored. An empty `select` selects all rules."""
     selected, ignored = named(select), named(ignore)
-    chosen = tuple(rule for rule in manuals() if (rule in selected or not selected) and rule not in ignored)
+    chosen = tuple(rule for rule in rules() if (rule in selected or not selected) and rule not in ignored)
     if not chosen:
         raise ValueError("every selected rule is also ignored, so nothing would be checked")
     return chosen
