@@ -8,7 +8,7 @@ PYTEST_FLAGS ?= --numprocesses 2 --dist loadfile
 ROWS ?= 3.10-2.9.1 3.11-2.13.0 3.13-newest
 MATRIX ?= .matrix
 
-.PHONY: demo test test-all test-matrix bench lint docs
+.PHONY: demo test test-matrix bench lint docs
 
 demo: $(VENV)/.demo
 	$(BIN)/gradsleuth run examples/digits.py
@@ -17,9 +17,6 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q src tests
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
-
-test-all:
-	THOROUGH=1 $(MAKE) test
 
 test-matrix:
 	@status=0; results=; \
