@@ -1,4 +1,4 @@
-"""The one thread that talks to the store, so that a slow rank or a dead store never holds up the training."""
+"""Run the only thread that uses the store, so that a slow rank or a dead store never holds up the training."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from gradsleuth.facts.ranks import RankSnapshot, RankStatus, SnapshotPair
 from gradsleuth.record.entries import decode_nested, encode
 from gradsleuth.watcher.watchdog import Watchdog
 
-MAX_SNAPSHOTS = 128  # Kept in the store for ranks that lag, and here for a rank that leads.
-CLOSING_SECONDS = 2.0  # For the last words, which take milliseconds unless the store has frozen.
+MAX_SNAPSHOTS = 128  # This many are kept in the store for ranks that lag, and in memory while this rank is ahead.
+CLOSING_SECONDS = 2.0  # This is the wait for the last writes, which take milliseconds unless the store has frozen.
 
 
 class Exchange:
-    """Every rank compares itself with the first of its group, and that one with the second.
+    """Every rank compares itself with the first rank of its group, and the first rank with the second.
 
-    So two ranks of a group write, and each reads one: the work of a rank does not depend on how many there are.
+    So only two ranks of a group write, and each rank reads from one. Its work does not grow with the number of ranks.
     """
 
     def __init__(self, membership: Membership, store: StoreClient, watchdog: Watchdog, boundary: ErrorBoundary) -> None:
@@ -31,10 +31,10 @@ class Exchange:
         self._posted: collections.deque[tuple[RankSnapshot, Sequence[int]]] = collections.deque(maxlen=MAX_SNAPSHOTS)
         self._unmatched: collections.deque[tuple[RankSnapshot, int]] = collections.deque(maxlen=MAX_SNAPSHOTS)
         self._written: collections.deque[str] = collections.deque()
-        self._farewell: RankStatus | None = None
+        self._final_status: RankStatus | None = None
         self._has_matched = False
         self._wake = threading.Event()
-        self._thread = threading.Thread(target=boundary.run, args=(self._work,), name="gradsleuth", daemon=True)
+        self._thread = threading.Thread(target=boundary.run, args=(self._run,), name="gradsleuth", daemon=True)
         self._thread.start()
 
     def post(self, snapshot: RankSnapshot, ranks: Sequence[int]) -> None:
@@ -42,9 +42,9 @@ class Exchange:
             self._posted.append((snapshot, ranks[:2]))
             self._wake.set()
 
-    def close(self, farewell: RankStatus) -> bool:
-        """Whether the thread has ended."""
-        self._farewell = farewell
+    def close(self, final_status: RankStatus) -> bool:
+        """Ask the thread to write the final status and end, and return whether it has ended."""
+        self._final_status = final_status
         self._wake.set()
         return self.join()
 
@@ -52,24 +52,24 @@ class Exchange:
         self._thread.join(CLOSING_SECONDS)
         return not self._thread.is_alive()
 
-    def _work(self) -> None:
+    def _run(self) -> None:
         try:
             self.store.open(self._rank)
             due = time.monotonic()
             while True:
                 self._wake.wait(max(due - time.monotonic(), 0))
                 self._wake.clear()
-                farewell = self._farewell
-                beats = farewell is None and time.monotonic() >= due
+                final_status = self._final_status
+                heartbeat_due = final_status is None and time.monotonic() >= due
                 self._write()
-                # PyTorch logs a read from a store that has closed, as rank 0's does about now.
-                if farewell is None or self.store.lasts or not self._has_matched:
+                # Rank 0's store may be closing by now, and PyTorch logs a read from a closed store.
+                if final_status is None or self.store.outlives_peers or not self._has_matched:
                     self._read()
-                if farewell is not None:
-                    self._watchdog.end(farewell)
+                if final_status is not None:
+                    self._watchdog.end(final_status)
                     return
-                if beats:
-                    self._watchdog.beat()
+                if heartbeat_due:
+                    self._watchdog.heartbeat()
                     due = time.monotonic() + self._watchdog.interval
         finally:
             self.store.close()
@@ -85,13 +85,13 @@ class Exchange:
                 self.store.discard(self._written.popleft())
 
     def _read(self) -> None:
-        behind = set()
+        lagging_tracks = set()
         for _ in range(len(self._unmatched)):
             own, peer = entry = self._unmatched.popleft()
             key = _key(own, peer)
-            text = None if own.track in behind else self.store.fetch([key]).get(key)
+            text = None if own.track in lagging_tracks else self.store.fetch([key]).get(key)
             if text is None:
-                behind.add(own.track)
+                lagging_tracks.add(own.track)
                 self._unmatched.append(entry)
             else:
                 self._has_matched = True

@@ -1,4 +1,4 @@
-"""Drive `gradsleuth memory` in the watched process: cut the meter's log into steps, keep the largest, and stop."""
+"""Run `gradsleuth memory` in the watched process: split the meter's log into steps, and report the largest step."""
 
 from __future__ import annotations
 
@@ -26,21 +26,23 @@ from gradsleuth.facts.tape import Phase
 from gradsleuth.record.writer import Writer
 from gradsleuth.watcher.collectors import Collectors
 
-ROUNDS = 6  # Of the loop: one to warm up, four to compare, and the last.
-PATIENCE = 64  # Passes, while an optimizer has not yet stepped twice.
-MAX_PASSES = 512  # Some rounds of the longest accumulation in common use.
-MAX_SECONDS = 60.0  # After which the fewest rounds that give a verdict will do.
-RULE_SECONDS = 2.0  # For the memory rules, after the profile.
-LEAK_SECONDS = 30.0  # Likewise, if memory grows, since those rules can name its holder.
-SLOW_SECONDS = 0.5  # For a metered pass. Of slower ones, too few would fit into that time.
-TIE = 0.99  # Of the highest peak. A later step this close to it is the more typical.
-RISE, LEAST_RISE = 1.25, 32_000_000  # Since the latest entry, for another to be written in case of a kill.
-MAX_LOGGED = 1_000_000  # Blocks of one step, about 400 MB of ours. Beyond it, those that are gone are dropped.
-LEAST_SHARE = 0.001  # Of the largest device's peak, for another device to be shown.
+ITERATIONS = 6  # The profile covers this many iterations of the loop: one to warm up, four to compare, and the last.
+MAX_WAIT_PASSES = 64  # The profile waits for up to this many backward passes until every optimizer has stepped twice.
+MAX_PASSES = 512  # This covers a few iterations of the longest gradient accumulation in common use.
+MAX_SECONDS = 60.0  # After this long, the profile ends as soon as it has enough iterations for a verdict.
+RULE_SECONDS = 2.0  # The program runs for this long after the profile, so that the memory rules can check it.
+LEAK_SECONDS = 30.0  # The program runs on for this long if memory grows, since those rules can name the holder.
+SLOW_SECONDS = 0.5  # If a metered step is slower than this, too few steps would fit into `RULE_SECONDS`.
+NEAR_PEAK = 0.99  # A later step that reaches this share of the highest peak is shown instead, as it is more typical.
+# In case the process is killed, the profile is written again when memory grows by this factor and this many bytes.
+RISE_FACTOR, MIN_RISE = 1.25, 32_000_000
+MAX_LOGGED = 1_000_000  # This many blocks take about 400 MB. Beyond them, a step's freed blocks are dropped.
+MIN_DEVICE_SHARE = 0.001  # A device is shown only if its peak is over this share of the largest device's.
 
 UPDATE = "optimizer step"
 
 Point = tuple[str, Site | None]
+"""A point in the training loop: the kind of call, and its line."""
 
 
 class Profiler:
@@ -49,24 +51,24 @@ class Profiler:
     ) -> None:
         self.done = False
         self._storages, self._settings, self._writer, self._boundary = storages, settings, writer, boundary
-        self._clock, self._bus, self._hooks = collectors.clock, collectors.bus, collectors.hooks
+        self._clock, self._bus, hooks = collectors.clock, collectors.bus, collectors.hooks
         self._instrumentation, self._registry = collectors.instrumentation, collectors.registry
         self._meter = Meter(
-            self._hooks, self._instrumentation, self._registry, collectors.models, storages, boundary, self._allocated
+            hooks, self._instrumentation, self._registry, collectors.models, storages, boundary, self._on_allocation
         )
         self.reset()
-        self._hooks.before_pass.append(functools.partial(boundary.run, self._pass_begins))
-        self._hooks.after_pass.append(functools.partial(boundary.run, self._pass_ended))
-        self._hooks.around_update.append(functools.partial(boundary.run, self._update))
+        hooks.before_pass.append(functools.partial(boundary.run, self._before_pass))
+        hooks.after_pass.append(functools.partial(boundary.run, self._after_pass))
+        hooks.around_update.append(functools.partial(boundary.run, self._around_update))
 
     def reset(self) -> None:
-        self._meter.running = self._thinned = self._stepping = False
-        self._stretch = MeteredStep(self._clock.step + 1, self._storages.tick + 1)
+        self._meter.running = self._dropped_blocks = self._stepping = False
+        self._step = MeteredStep(self._clock.step + 1, self._storages.tick + 1)
         self._largest: dict[str, tuple[int, MeteredStep]] = {}
-        self._marks: dict[Point, list[LoopVisit]] = defaultdict(list)
+        self._visits: dict[Point, list[LoopVisit]] = defaultdict(list)
         self._verdicts: dict[str, LeakVerdict] = {}
         self._saved: list[Block] = []
-        self._updated: dict[str, MemoryBreakdown] = {}
+        self._after_update: dict[str, MemoryBreakdown] = {}
         self._started = time.monotonic()
         self._written = self._passes = self._updates = 0
 
@@ -75,7 +77,7 @@ class Profiler:
 
     @on(OptimizerBuilt)
     def on_optimizer_built(self, _: OptimizerBuilt) -> None:
-        """A model that is no module is first seen here."""
+        """Start the meter, since this is the first sign of a model that is not an `nn.Module`."""
         if not self.done and not self._instrumentation.switched_off:
             self._meter.start()
 
@@ -83,119 +85,122 @@ class Profiler:
         if self._settings.steps is not None or self._passes < leaks.LEAST_MARKS:
             return False
         late = time.monotonic() - self._started > MAX_SECONDS and not has_peers()
-        if self._passes >= MAX_PASSES or (late and (self._updates > 1 or self._passes >= PATIENCE)):
+        if self._passes >= MAX_PASSES or (late and (self._updates > 1 or self._passes >= MAX_WAIT_PASSES)):
             return True
-        # By their parameters, since a framework's wrapper is an optimizer that never steps itself.
+        # Optimizers are grouped by a parameter, since a framework's wrapper is an optimizer that never steps itself.
         held = [optimizer.parameters[0] for _, optimizer in self._registry.optimizers.items() if optimizer.parameters]
-        if self._passes < PATIENCE and any(all(each.updates < 2 for each in p.optimizers) for p in held):
+        if self._passes < MAX_WAIT_PASSES and any(all(each.updates < 2 for each in p.optimizers) for p in held):
             return False
         point = self._point()
-        return len(self._marks[point]) >= ROUNDS and (point[0] == UPDATE or not held)
+        return len(self._visits[point]) >= ITERATIONS and (point[0] == UPDATE or not held)
 
     def seconds_for_rules(self) -> float:
-        """How long the program should go on after the profile. The memory rules have had no tapes until then."""
+        """Return how long the program should run on after the profile, so that the memory rules get their tapes."""
         quick = time.monotonic() - self._started < SLOW_SECONDS * self._passes
         grows = any(verdict.bytes_per_step for verdict in self._verdicts.values())
         return 0.0 if has_peers() else LEAK_SECONDS if grows else RULE_SECONDS * quick
 
-    def finish(self, failed: bool, shortage: OutOfMemory | None = None) -> None:
+    def finish(self, failed: bool, oom: OutOfMemory | None = None) -> None:
         if self._meter.running:
-            if shortage is not None and shortage.requested:
-                self._meter.note_refusal(shortage.requested, shortage.state.device)
+            if oom is not None and oom.requested:
+                self._meter.note_failed_allocation(oom.requested, oom.state.device)
             unfinished = failed or not self._passes
             if unfinished:
-                self._meter.take_stock()
-            for device, stretch in self._publish(unfinished=unfinished)[:1]:
-                self._bus.publish(memory_timeline.of_stretch(stretch, device))
+                self._meter.classify_blocks()
+            for device, step in self._write(unfinished=unfinished)[:1]:
+                self._bus.publish(memory_timeline.of_stretch(step, device))
         self.abandon()
 
     def abandon(self) -> None:
         self.done = True
         self._meter.stop()
 
-    def _pass_begins(self, site: Site | None, roots: Sequence[Any]) -> None:
+    def _before_pass(self, site: Site | None, roots: Sequence[Any]) -> None:
         if self.done:
             return
         self._meter.start()
         self._meter.stepping = False
         self._started = self._started if self._passes else time.monotonic()
-        if self._stretch.backward_end < NEVER:
-            self._close()
-        self._stretch.site, self._stretch.forward_end = site, self._storages.advance()
-        self._saved = self._meter.take_stock(roots)
+        if self._step.backward_end < NEVER:
+            self._close_step()
+        self._step.site, self._step.forward_end = site, self._storages.advance()
+        self._saved = self._meter.classify_blocks(roots)
         if not self._passes or self._has_risen():
-            self._publish(unfinished=True)
+            self._write(unfinished=True)
 
-    def _pass_ended(self) -> None:
+    def _after_pass(self) -> None:
         if not self._meter.running:
             return
-        stretch, tick = self._stretch, self._storages.advance()
-        stretch.backward_end = stretch.end = tick
-        for block in self._storages.log or ():  # Checkpoints and hooks hide what they save, until backward frees it.
-            if block.kind is TensorRole.TEMPORARIES and block.born < stretch.forward_end < block.died - 1 < tick:
+        step, tick = self._step, self._storages.advance()
+        step.backward_end = step.end = tick
+        # Checkpoints and hooks hide what they save, so a block that the backward pass freed counts as an activation.
+        for block in self._storages.log or ():
+            if block.kind is TensorRole.TEMPORARIES and block.born < step.forward_end < block.died - 1 < tick:
                 block.kind = TensorRole.ACTIVATIONS
         for block in () if self._meter.retains_graph else self._saved:
             block.released = tick
-        self._saved = self._meter.take_stock(())
+        self._saved = self._meter.classify_blocks(())
         self._meter.forget_graph()
         self._meter.stepping = self._stepping
         self._passes += 1
-        self._mark(("backward pass", stretch.site))
+        self._note_visit(("backward pass", step.site))
 
-    def _update(self, site: Site | None, ended: bool) -> None:
+    def _around_update(self, site: Site | None, ended: bool) -> None:
         self._meter.stepping = self._stepping = not ended
         if not ended or not self._meter.running or in_backward():
             return
         tick = self._storages.advance()
-        if self._stretch.backward_end < NEVER:
-            self._stretch.end = tick
-        self._meter.take_stock(())
+        if self._step.backward_end < NEVER:
+            self._step.end = tick
+        self._meter.classify_blocks(())
         self._updates += 1
         alive = self._storages.alive()
-        for device in self._mark((UPDATE, site)).levels:
+        for device in self._note_visit((UPDATE, site)).levels:
             blocks = (block for block in alive if block.device == device)
-            self._updated[device] = occupancy.moment("after_optimizer", blocks, tick, tick)
+            self._after_update[device] = occupancy.moment("after_optimizer", blocks, tick, tick)
 
-    def _mark(self, point: Point) -> LoopVisit:
+    def _note_visit(self, point: Point) -> LoopVisit:
+        """Note the memory in use at this point of the loop, and update the verdicts on leaks."""
         alive, levels = self._storages.alive(), Counter[str]()
         for block in alive:
             levels[block.device] += block.size
-        marks = self._marks[point]
-        marks.append(LoopVisit(self._storages.tick, levels))
+        visits = self._visits[point]
+        visits.append(LoopVisit(self._storages.tick, levels))
         if point == self._point():
-            if any(leaks.judge(marks, alive, device, point[0]).bytes_per_step for device in levels):
-                self._meter.take_stock()  # To learn whether what is kept has a graph.
-            self._verdicts = {device: leaks.judge(marks, alive, device, point[0]) for device in levels}
-        return marks[-1]
+            if any(leaks.judge(visits, alive, device, point[0]).bytes_per_step for device in levels):
+                self._meter.classify_blocks()  # This finds out whether the tensors that pile up have a graph.
+            self._verdicts = {device: leaks.judge(visits, alive, device, point[0]) for device in levels}
+        return visits[-1]
 
     def _point(self) -> Point:
-        """The point of the loop at which steps are compared."""
+        """Return the point of the loop at which steps are compared."""
 
         def rank(point: Point) -> tuple[bool, int]:
-            count = len(self._marks[point])
+            count = len(self._visits[point])
             return point[0] == UPDATE and count >= min(leaks.LEAST_MARKS - 1, self._passes), count
 
-        return max(self._marks, key=rank, default=("", None))
+        return max(self._visits, key=rank, default=("", None))
 
-    def _allocated(self, phase: Phase) -> None:
+    def _on_allocation(self, phase: Phase) -> None:
         log = self._storages.log
         if log is not None and len(log) > MAX_LOGGED:
-            self._keep(self._cut(self._storages.tick), self._largest)
+            self._keep_largest(self._slice(self._storages.tick), self._largest)
             log[:] = self._storages.alive()
-            self._meter.calls, self._meter.uses, self._thinned = [], [], True
+            self._meter.calls, self._meter.uses, self._dropped_blocks = [], [], True
         if self._has_risen():
             if phase is not Phase.BACKWARD:  # Other threads may be freeing the graph.
-                self._meter.take_stock()
-            self._publish(unfinished=True)
+                self._meter.classify_blocks()
+            self._write(unfinished=True)
 
     def _has_risen(self) -> bool:
-        return self._storages.total > max(RISE * self._written, self._written + LEAST_RISE)
+        return self._storages.total > max(RISE_FACTOR * self._written, self._written + MIN_RISE)
 
-    def _cut(self, end: int, stretch: MeteredStep | None = None) -> MeteredStep:
-        stretch, meter = stretch or self._stretch, self._meter
-        start = max(stretch.start, min(meter.first_graph, end))
+    def _slice(self, end: int, step: MeteredStep | None = None) -> MeteredStep:
+        """Return a copy of the step that ends at the tick `end`, with its blocks, module calls and uses of weights."""
+        step, meter = step or self._step, self._meter
+        start = max(step.start, min(meter.first_graph, end))
         return dataclasses.replace(
-            stretch,
+            step,
             start=start,
             end=max(end, start),
             blocks=[block for block in self._storages.log or () if block.born <= end and block.died > start],
@@ -203,40 +208,41 @@ class Profiler:
             uses=[use for use in meter.uses if start <= use.tick <= end],
         )
 
-    def _close(self) -> None:
-        end, meter = self._stretch.end, self._meter
-        self._keep(self._cut(end), self._largest)
-        self._stretch = MeteredStep(self._clock.step + 1, end + 1)
+    def _close_step(self) -> None:
+        end, meter = self._step.end, self._meter
+        self._keep_largest(self._slice(end), self._largest)
+        self._step = MeteredStep(self._clock.step + 1, end + 1)
         self._storages.log = [block for block in self._storages.log or () if block.died > end + 1]
         meter.calls, meter.uses = [c for c in meter.calls if c.start > end], [u for u in meter.uses if u.tick > end]
 
     @staticmethod
-    def _keep(stretch: MeteredStep, largest: dict[str, tuple[int, MeteredStep]], tie: float = TIE) -> None:
-        for device in {block.device for block in stretch.blocks}:
-            part = device_profile.on_device(stretch, device)
+    def _keep_largest(step: MeteredStep, largest: dict[str, tuple[int, MeteredStep]], share: float = NEAR_PEAK) -> None:
+        """Put the step into `largest` for each device on which its peak is the highest so far, or close to it."""
+        for device in {block.device for block in step.blocks}:
+            part = device_profile.on_device(step, device)
             peak, highest = occupancy.highest(part, map(occupancy.life, part.blocks)), largest.get(device, (0,))[0]
-            if peak >= tie * highest:
+            if peak >= share * highest:
                 largest[device] = (max(peak, highest), part)
 
-    def _publish(self, *, unfinished: bool) -> list[tuple[str, MeteredStep]]:
-        """Returns each device that it shows, with its step."""
+    def _write(self, *, unfinished: bool) -> list[tuple[str, MeteredStep]]:
+        """Write the profile, and return each device that it shows, with that device's largest step."""
         self._written = max(self._written, self._storages.total)
-        largest, stretch, now = dict(self._largest), self._stretch, self._storages.tick
-        if stretch.backward_end < NEVER:
+        largest, step, now = dict(self._largest), self._step, self._storages.tick
+        if step.backward_end < NEVER:
             stepping = unfinished and self._meter.stepping
-            self._keep(self._cut(now if stepping else stretch.end), largest)
-            stretch = MeteredStep(stretch.step + 1, now + 1 if stepping else stretch.end + 1)
-        if unfinished and stretch.start <= now:
-            self._keep(self._cut(now, stretch), largest, tie=1.0)
+            self._keep_largest(self._slice(now if stepping else step.end), largest)
+            step = MeteredStep(step.step + 1, now + 1 if stepping else step.end + 1)
+        if unfinished and step.start <= now:
+            self._keep_largest(self._slice(now, step), largest, share=1.0)
         top = max((peak for peak, _ in largest.values()), default=0)
-        shown = [device for device, (peak, _) in largest.items() if peak > LEAST_SHARE * top]
+        shown = [device for device, (peak, _) in largest.items() if peak > MIN_DEVICE_SHARE * top]
         devices = []
         for device in sorted(shown, key=lambda device: (device == "cpu", -largest[device][0])):
             verdict = self._verdicts.get(device)
             if verdict is None or (verdict.kind == "unknown" and largest[device][1].step == 1):
-                verdict = LeakVerdict("honest", "all of it belongs to the first step, with no earlier one to leak from")
+                verdict = LeakVerdict("honest", "the peak is in the first step, so no earlier step can have leaked")
             found = device_profile.footprint(
-                largest[device][1], device, self._updated.get(device), verdict, self._settings.budget
+                largest[device][1], device, self._after_update.get(device), verdict, self._settings.budget
             )
             devices.append(dataclasses.replace(found, allocator_peak=memory_usage.allocated(device, peak=True)))
         caveats = tuple(self._caveats())
@@ -249,8 +255,8 @@ class Profiler:
         if self._meter.saw_compiled:
             yield "compiled code shows only what it returns and saves, so its temporaries are missing from the peak"
         if self._registry.optimizers and not self._updates:
-            yield "no optimizer step had ended, so any state that the optimizer keeps comes on top"
+            yield "no optimizer step had ended, so the peak leaves out any state that the optimizer keeps"
         if self._storages.overflowed:
-            yield f"more than {MAX_ALIVE:,} tensors were alive at once, and the rest are missing"
-        if self._thinned:
-            yield f"a step made more than {MAX_LOGGED:,} tensors, so the savings are judged from a part of it"
+            yield f"more than {MAX_ALIVE:,} tensors were alive at once, and the rest are missing from the figures"
+        if self._dropped_blocks:
+            yield f"a step made more than {MAX_LOGGED:,} tensors, so the savings are estimated from part of that step"

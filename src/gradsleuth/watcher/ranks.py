@@ -1,4 +1,4 @@
-"""Wire up what watches a process as one rank among several. Until it joins a process group, none of it is on."""
+"""Watch a process as one rank among several. Nothing here is active until the process joins a process group."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from gradsleuth.watcher.engine import RuleEngine
 from gradsleuth.watcher.exchange import Exchange
 from gradsleuth.watcher.watchdog import Watchdog
 
-HANG = "distributed/hang"
+HANG_RULE = "distributed/hang"
 
 
 class Ranks:
@@ -39,33 +39,25 @@ class Ranks:
         self._settings, self._clock, self._bus = settings, collectors.clock, collectors.bus
         self._coverage, self._writer, self._boundary = run.ranks, writer, capture.sibling("ranks")
         self._patches, self._installed = Patches(self._boundary), False
-        self._replicas = Replicas(
-            self._clock,
-            self._bus,
-            collectors.hooks,
-            collectors.registry,
-            collectors.models,
-            run.ranks,
-            self._post,
-            capture,
-        )
+        hooks, registry, models = collectors.hooks, collectors.registry, collectors.models
+        self._replicas = Replicas(self._clock, self._bus, hooks, registry, models, run.ranks, self._post, capture)
         self._exchange: Exchange | None = None
         self._inherited: list[Exchange | None] = []
         self._stuck: Exchange | None = None
-        # This rule is heard while the training thread is stuck, so it has a panel to itself.
+        # The rule for hangs runs while the training thread is stuck, so it has an engine of its own.
         self._engine = RuleEngine(run, Subscribers(), fault)
-        self._engine.load(name for name in settings.rules if name == HANG)
+        self._engine.load(name for name in settings.rules if name == HANG_RULE)
 
     @property
     def is_member(self) -> bool:
-        """This very process has joined a group, and has not left it."""
+        """Whether this process itself, and not its parent, has joined a group and is still in it."""
         return self._exchange is not None
 
     def start(self) -> None:
-        self._boundary.run(store.install, self._patches, self._joined, self._left)
+        self._boundary.run(store.install, self._patches, self._on_join, self._on_leave)
 
     def forked(self) -> None:
-        """The thread stays behind. Its store must not be closed from here, which would count as a rank leaving."""
+        """Keep the parent's exchange alive but unused, because closing its store would count as the rank leaving."""
         self._inherited.append(self._exchange)
         self._exchange = None
 
@@ -75,11 +67,8 @@ class Ranks:
             self._deliver(self._exchange)
 
     def finish(self, ending: Ending, error: BaseException | None) -> None:
-        if (
-            self._installed
-            and error is not None
-            and (fact := self._boundary.run(self._replicas.wrappers.explain, error))
-        ):
+        explain = self._replicas.wrappers.explain
+        if self._installed and error is not None and (fact := self._boundary.run(explain, error)):
             self._bus.publish(fact)
         self._boundary.run(self._leave, ending, error)
 
@@ -88,12 +77,12 @@ class Ranks:
         self._patches.undo()
         if self._exchange is not None:
             self._exchange.close(RankStatus(self._replicas.rank, RankState.STOPPED, *self._progress()))
-        # A thread that comes back from the store while Python is shutting down aborts the process.
+        # A thread that returns from a call to the store while Python is shutting down aborts the process.
         stuck, self._stuck = self._stuck, None
         if stuck is not None:
             stuck.join()
 
-    def _joined(self, membership: Membership, box: StoreClient) -> None:
+    def _on_join(self, membership: Membership, client: StoreClient) -> None:
         self._writer.rank(membership.rank, membership.world)
         self._coverage.world, self._replicas.rank = membership.world, membership.rank
         if membership.world < 2 or not any(name.startswith("distributed/") for name in self._settings.rules):
@@ -103,11 +92,11 @@ class Ranks:
             for subscriber in (self._replicas, self):
                 self._bus.subscribe(BusStage.RECORDING, subscriber, self._boundary)
             self._replicas.install(self._patches)
-        watchdog = Watchdog(membership, box, self._settings.hang_after, self._progress, self._tell)
-        self._exchange = Exchange(membership, box, watchdog, self._boundary.sibling("the exchange between ranks"))
+        watchdog = Watchdog(membership, client, self._settings.hang_after, self._progress, self._report_hang)
+        self._exchange = Exchange(membership, client, watchdog, self._boundary.sibling("the exchange between ranks"))
 
-    def _left(self) -> None:
-        error = sys.exc_info()[1]  # From a `finally` block.
+    def _on_leave(self) -> None:
+        error = sys.exc_info()[1]  # This is set if the program destroys the group in a `finally` block.
         stopped = isinstance(error, SystemExit | KeyboardInterrupt)
         self._leave(Ending.STOPPED if stopped else Ending.COMPLETED if error is None else Ending.CRASHED, error)
 
@@ -115,23 +104,21 @@ class Ranks:
         exchange, self._exchange = self._exchange, None
         if exchange is None:
             return
-        state, position = (
-            RankState.STOPPED if ending is Ending.STOPPED else RankState.FINISHED,
-            rank_position.Position((), ""),
-        )
+        state = RankState.STOPPED if ending is Ending.STOPPED else RankState.FINISHED
+        position = rank_position.Position((), "")
         if ending is Ending.CRASHED and error is not None:
             state, position = rank_position.of_error(error)
-        farewell = RankStatus(self._replicas.rank, state, *self._progress(), *position)
-        closed = exchange.close(farewell)
+        final_status = RankStatus(self._replicas.rank, state, *self._progress(), *position)
+        closed = exchange.close(final_status)
         if not closed:
             self._stuck = exchange
             if state in (RankState.TIMED_OUT, RankState.CUT_OFF):
-                self._tell(HangReport(farewell, [], set(), True))
+                self._report_hang(HangReport(final_status, [], set(), True))
         if exchange.store.lost or not closed:
             self._coverage.skip_reason = "the process group's store could not be reached"
         self._deliver(exchange)
         if not kills_the_device(error):
-            self._replicas.settle()
+            self._replicas.finish()
 
     def _progress(self) -> tuple[int, int]:
         return self._clock.step, self._replicas.collectives.returned
@@ -145,6 +132,6 @@ class Ranks:
             self._coverage.compared += 1
             self._bus.publish(exchange.arrived.popleft())
 
-    def _tell(self, fact: Fact) -> None:
+    def _report_hang(self, fact: Fact) -> None:
         self._engine.deliver(fact)
-        self._writer.findings(self._engine.findings(), source=HANG)
+        self._writer.findings(self._engine.findings(), source=HANG_RULE)

@@ -1,4 +1,4 @@
-"""Give word of where this rank is, and call the roll when it has waited too long. Runs on the exchange's thread."""
+"""Write this rank's status to the store, and report a long wait as a hang. This runs on the exchange's thread."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from gradsleuth.facts.base import Fact
 from gradsleuth.facts.ranks import HangReport, RankState, RankStatus, WaitEnded
 from gradsleuth.record.entries import decode_nested, encode
 
-BEAT_SECONDS = 0.5
-BEATS_PER_SECOND = 256  # Of all ranks together, at the most, so that the store's load has a bound.
-SILENT_BEATS = 8  # That a live rank does not miss in a row, even on a busy machine.
-LATER_SHARE = 0.25  # Of the wait so far, between one roll call and the next.
+HEARTBEAT_SECONDS = 0.5
+MAX_HEARTBEATS_PER_SECOND = 256  # This caps the heartbeats of all ranks together, so that the store's load is bounded.
+SILENT_HEARTBEATS = 8  # A live rank never misses this many heartbeats in a row, even on a busy machine.
+REPEAT_SHARE = 0.25  # The next hang report comes when the wait has grown by this share.
 
-_PRESENT = (RankState.RUNNING, RankState.WAITING)
+_LIVE_STATES = (RankState.RUNNING, RankState.WAITING)
 
 
 class Watchdog:
@@ -28,68 +28,71 @@ class Watchdog:
         self,
         membership: Membership,
         store: StoreClient,
-        patience: float,
+        hang_after: float,
         progress: Callable[[], tuple[int, int]],
-        tell: Callable[[Fact], None],
+        publish: Callable[[Fact], None],
     ) -> None:
-        """`progress` gives the backward passes and the collectives that have returned."""
-        self.interval = max(BEAT_SECONDS, membership.world / BEATS_PER_SECOND)
-        self._membership, self._store, self._patience = membership, store, patience
-        self._progress, self._tell = progress, tell
+        """`progress` returns the numbers of backward passes and of collectives that have returned."""
+        self.interval = max(HEARTBEAT_SECONDS, membership.world / MAX_HEARTBEATS_PER_SECOND)
+        self._membership, self._store, self._hang_after = membership, store, hang_after
+        self._progress, self._publish = progress, publish
         self._thread = threading.get_ident()
         self._place: object = None
         self._since = self._due = 0.0
-        self._calls_the_roll: bool | None = None
-        self._told: tuple[int, int] | None = None
-        """The progress at the latest roll call that the rule has heard of."""
-        self._heard: dict[int, tuple[str | None, float]] = {}
+        self._is_reporter: bool | None = None
+        self._reported: tuple[int, int] | None = None
+        """The progress at the latest hang report that the rule has received."""
+        self._last_seen: dict[int, tuple[str | None, float]] = {}
+        """The latest status of each other rank, and the time at which that status was first read."""
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         now, progress, position = time.monotonic(), self._progress(), rank_position.of_thread(self._thread)
         if (progress, position) != self._place:
-            self._place, self._since, self._calls_the_roll = (progress, position), now, None
-            self._due = max(self._patience - (SILENT_BEATS + 1) * self.interval, self.interval)
-        if self._told not in (None, progress):
-            self._told = None
-            self._tell(WaitEnded())
+            self._place, self._since, self._is_reporter = (progress, position), now, None
+            self._due = max(self._hang_after - (SILENT_HEARTBEATS + 1) * self.interval, self.interval)
+        if self._reported not in (None, progress):
+            self._reported = None
+            self._publish(WaitEnded())
         waited, state = now - self._since, RankState.WAITING if position.call else RankState.RUNNING
         own = RankStatus(self._membership.rank, state, *progress, *position, waited)
-        self._give_word(own)
+        self._write_status(own)
         if position.call and waited >= self._due:
-            if self._calls_the_roll is None:
-                self._calls_the_roll = self._is_chosen(own)
-            # The first call is early, so that the next can tell who has been silent since.
-            self._due = self._patience if waited < self._patience else waited * (1 + LATER_SHARE)
-            roll = self._call_the_roll(own) if self._calls_the_roll else None
-            if roll is not None and waited >= self._patience:
-                self._told = progress
-                self._tell(roll)
+            if self._is_reporter is None:
+                self._is_reporter = self._claim_report(own)
+            # The statuses are first read early, so that the next reading shows which ranks have been silent since.
+            self._due = self._hang_after if waited < self._hang_after else waited * (1 + REPEAT_SHARE)
+            report = self._build_report(own) if self._is_reporter else None
+            if report is not None and waited >= self._hang_after:
+                self._reported = progress
+                self._publish(report)
 
     def end(self, own: RankStatus) -> None:
-        self._give_word(own)
-        if own.state in (RankState.TIMED_OUT, RankState.CUT_OFF) and (self._told is not None or self._is_chosen(own)):
-            self._tell(self._call_the_roll(own))
-        elif self._told is not None and (own.state is RankState.FINISHED or self._told != self._progress()):
-            self._tell(WaitEnded())
+        self._write_status(own)
+        wait_failed = own.state in (RankState.TIMED_OUT, RankState.CUT_OFF)
+        if wait_failed and (self._reported is not None or self._claim_report(own)):
+            self._publish(self._build_report(own))
+        elif self._reported is not None and (own.state is RankState.FINISHED or self._reported != self._progress()):
+            self._publish(WaitEnded())
 
-    def _give_word(self, own: RankStatus) -> None:
-        self._store.put(f"whereabouts/{own.rank}", json.dumps(encode(own) | {"time": time.time()}))
+    def _write_status(self, own: RankStatus) -> None:
+        self._store.put(f"status/{own.rank}", json.dumps(encode(own) | {"time": time.time()}))
 
-    def _is_chosen(self, own: RankStatus) -> bool:
-        """Of the ranks on one machine that wait alike, one reads about all the others."""
+    def _claim_report(self, own: RankStatus) -> bool:
+        """Return whether this rank makes the report. One does so for all ranks on a machine that wait alike."""
         return self._store.is_first(f"caller/{platform.node()}/{own.state.value}/{own.step}/{own.collectives}")
 
-    def _call_the_roll(self, own: RankStatus) -> HangReport:
-        keys = {rank: f"whereabouts/{rank}" for rank in range(self._membership.world) if rank != own.rank}
-        words, now = self._store.fetch(list(keys.values())), time.monotonic()
-        roll = HangReport(own, [], set(), self._store.lost)
-        for rank, key in () if roll.store_lost else keys.items():
-            word = words.get(key)
-            earlier, since = self._heard.get(rank, (None, -math.inf))
-            self._heard[rank] = word, since if word == earlier else now
-            other = None if word is None else decode_nested(RankStatus, json.loads(word))
+    def _build_report(self, own: RankStatus) -> HangReport:
+        keys = {rank: f"status/{rank}" for rank in range(self._membership.world) if rank != own.rank}
+        texts, now = self._store.fetch(list(keys.values())), time.monotonic()
+        report = HangReport(own, [], set(), self._store.lost)
+        for rank, key in () if report.store_lost else keys.items():
+            text = texts.get(key)
+            earlier, since = self._last_seen.get(rank, (None, -math.inf))
+            since = since if text == earlier else now
+            self._last_seen[rank] = text, since
+            other = None if text is None else decode_nested(RankStatus, json.loads(text))
             if other is not None:
-                roll.others.append(other)
-            if other is None or (other.state in _PRESENT and now - self._heard[rank][1] > SILENT_BEATS * self.interval):
-                roll.silent.add(rank)
-        return roll
+                report.others.append(other)
+            if other is None or (other.state in _LIVE_STATES and now - since > SILENT_HEARTBEATS * self.interval):
+                report.silent.add(rank)
+        return report

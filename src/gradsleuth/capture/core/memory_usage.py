@@ -1,4 +1,4 @@
-"""Ask the system and the allocators about memory, and recognise their refusals."""
+"""Read memory usage and limits from the system and the allocators, and recognise failed allocations."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from gradsleuth.capture.core.frames import Author, authors
 from gradsleuth.facts import units
 from gradsleuth.facts.subjects import Site
 
-MAX_CAUSES = 8  # Errors raised from one another.
+MAX_CAUSES = 8  # At most this many errors in a `raise ... from` chain are examined.
 
-_REFUSALS = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc|\w+:? out of memory")
+_OOM_TEXT = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc|\w+:? out of memory")
 _REQUEST = re.compile(r"[Tt]ried to allocate ([\d.]+ ?\w+)|Unable to allocate ([\d.]+ ?\w+)")
-_GROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _OPTIMIZERS = os.path.dirname(torch.optim.__file__)
 _PHASES = {
     "_engine_run_backward": "backward",
@@ -29,7 +29,7 @@ _PHASES = {
     "_next_data": "data loading",
     "_apply": "set-up",
 }
-"""By the name of a function of PyTorch's."""
+"""The phase of training that each of these PyTorch functions belongs to."""
 
 
 class FailedAllocation(NamedTuple):
@@ -40,7 +40,7 @@ class FailedAllocation(NamedTuple):
 
 
 def resident() -> int | None:
-    """Where the system tells only the peak, it is that."""
+    """Return the process's resident bytes, or their peak on a system that reports only the peak."""
     if sys.platform == "win32":
         return None
     with contextlib.suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
@@ -51,11 +51,12 @@ def resident() -> int | None:
 
 
 def physical_limit() -> int | None:
+    """Return the bytes of the machine's memory, or the control group's limit if that is lower."""
     limits = []
     with contextlib.suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE)
-    for path in _GROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # "max" is no limit.
+    for path in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # The file holds "max" if there is no limit.
             limits.append(int(Path(path).read_bytes()))
     return min(limits, default=None)
 
@@ -70,31 +71,31 @@ def address_limit() -> int | None:
 
 
 def allocated(device: str, *, peak: bool = False) -> int | None:
-    """By the allocator's own count, which needs no sync."""
+    """Return the bytes that the CUDA allocator counts on `device`. This does not synchronise."""
     if not device.startswith("cuda") or not torch.cuda.is_initialized():
         return None
     return torch.cuda.max_memory_allocated(device) if peak else torch.cuda.memory_allocated(device)
 
 
-def refusal(error: BaseException | None) -> FailedAllocation | None:
-    """The failed allocation that this error is, or was raised from."""
+def failed_allocation(error: BaseException | None) -> FailedAllocation | None:
+    """Return the failed allocation that this error reports, or that it was raised from."""
     for _ in range(MAX_CAUSES):
         if error is None:
             break
-        # A user's own `__str__` is not ours to run.
+        # Only known types are converted to text, so that no `__str__` of the user's runs.
         text = str(error) if type(error).__module__.partition(".")[0] in ("builtins", "torch", "numpy") else ""
-        said = _REFUSALS.search(text) if isinstance(error, RuntimeError) else None
-        if said or isinstance(error, MemoryError | torch.OutOfMemoryError):
+        match = _OOM_TEXT.search(text) if isinstance(error, RuntimeError) else None
+        if match or isinstance(error, MemoryError | torch.OutOfMemoryError):
             request = _REQUEST.search(text)
             requested = units.parse_size(request[1] or request[2]) if request else None
-            on_host = isinstance(error, MemoryError) or (said is not None and "out of" not in said[0])
-            return FailedAllocation(*_whereabouts(error), requested, on_host)
+            on_host = isinstance(error, MemoryError) or (match is not None and "out of" not in match[0])
+            return FailedAllocation(*_locate(error), requested, on_host)
         error = error.__cause__
     return None
 
 
-def _whereabouts(error: BaseException) -> tuple[Site | None, str]:
-    """The innermost line of the user's, and the innermost phase. A forward pass inside backward is backward's."""
+def _locate(error: BaseException) -> tuple[Site | None, str]:
+    """Return the user's innermost line and the innermost phase. All that runs inside backward counts as backward."""
     site, phase = None, ""
     for frame, line in traceback.walk_tb(error.__traceback__):
         code = frame.f_code

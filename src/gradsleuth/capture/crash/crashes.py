@@ -1,4 +1,4 @@
-"""Work out what lay behind an error that has ended the program, from its frames and from the graph that is left."""
+"""Find the cause of an error that has ended the program, from its frames and from the graph that is left."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import functools
 import math
 import re
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -17,9 +16,9 @@ from gradsleuth.capture.control.hooks import LoopHooks
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.boundary import DEAD_DEVICE, ErrorBoundary
 from gradsleuth.capture.core.patches import Patches
-from gradsleuth.capture.crash import variables
 from gradsleuth.capture.crash.lookups import Lookups
 from gradsleuth.capture.crash.transfers import Transfers
+from gradsleuth.capture.crash.variables import FrameDescriber, Stack, traceback_frames
 from gradsleuth.capture.loop.optimizers import Optimizers
 from gradsleuth.capture.memory.history import GraphHistory, PassRecord, address_of
 from gradsleuth.capture.model.models import Models
@@ -30,7 +29,7 @@ from gradsleuth.facts.base import Fact
 from gradsleuth.facts.crashes import Crash, FailedNode
 
 MAX_NODES = 100_000
-MAX_CAUSES = 4  # Errors that a framework raised one from another.
+MAX_CAUSES = 4  # At most this many errors are examined in a chain that a framework made with `raise ... from`.
 
 _WHOLE_VIEWS = ("TBackward", "Transpose", "Permute", "View", "ReshapeAlias", "Squeeze", "Unsqueeze")
 _FREED = "backward through the graph a second time"
@@ -43,8 +42,6 @@ _MIXED = (
 )
 _RANGE = r"index out of range in self|is out of bounds|Class values must be|Index \d+ of input takes value"
 
-Stack = list[tuple[FrameType, int]]
-
 
 class Crashes:
     def __init__(
@@ -54,12 +51,11 @@ class Crashes:
         registry: ParameterRegistry,
         models: Models,
         optimizers: Optimizers,
-        timeline: GraphHistory,
+        history: GraphHistory,
         boundary: ErrorBoundary,
     ) -> None:
         self._bus, self._hooks, self._registry, self._models = bus, hooks, registry, models
-        self._optimizers, self._timeline = optimizers, timeline
-        self._boundary = boundary.sibling("crashes")
+        self._optimizers, self._history, self._boundary = optimizers, history, boundary.sibling("crashes")
         self._transfers, self._lookups = Transfers(), Lookups(boundary)
 
     def install(self, patches: Patches) -> None:
@@ -76,52 +72,52 @@ class Crashes:
             self._bus.publish(fact)
 
     def _examine(self, last: BaseException) -> Fact | None:
-        readers: list[tuple[str, Callable[[Crash, Stack], Fact | None]]] = [
+        explainers: list[tuple[str, Callable[[Crash, Stack], Fact | None]]] = [
             (DEAD_DEVICE, self._out_of_range),
-            (_FREED, self._freed),
-            (_CHANGED, self._changed),
+            (_FREED, self._freed_graph),
+            (_CHANGED, self._changed_in_place),
             (_NO_GRAPH, self._no_graph),
-            (_MIXED, self._mixed),
+            (_MIXED, self._mixed_devices),
             (_RANGE, self._out_of_range),
         ]
         for error in _causes(last):
             message = _message(error)
-            reader = next((reader for pattern, reader in readers if re.search(pattern, message)), None)
-            if reader is not None:
+            explainer = next((explainer for pattern, explainer in explainers if re.search(pattern, message)), None)
+            if explainer is not None:
                 grad_enabled = torch.is_grad_enabled()
                 with values.unobserved():
                     self._models.describe([tracked for _, tracked in self._registry.alive()])
-                    stack = variables.running(error)
-                    found = variables.Variables(self._registry, self._timeline, device_is_dead=kills_the_device(last))
-                    fact = reader(Crash(message, found.frames(stack)), stack)
+                    stack = traceback_frames(error)
+                    describer = FrameDescriber(self._registry, self._history, device_is_dead=kills_the_device(last))
+                    fact = explainer(Crash(message, describer.frames(stack)), stack)
                 if isinstance(fact, crashes.NoGraph):
                     fact.grad_enabled = grad_enabled
                 return fact
         return None
 
-    def _mixed(self, crash: Crash, stack: Stack) -> Fact:
+    def _mixed_devices(self, crash: Crash, stack: Stack) -> Fact:
         owners = (frame.f_locals.get("self") for frame, _ in stack)
         optimizer = next((owner for owner in owners if isinstance(owner, torch.optim.Optimizer)), None)
-        behind = [
+        misplaced = [
             (tensor, name, entry)
             for tensor, state in (optimizer.state.items() if optimizer is not None else ())
             if isinstance(tensor, Tensor) and isinstance(state, dict)
             for name, entry in state.items()
             if isinstance(entry, Tensor) and name != "step" and entry.dim() and entry.device != tensor.device
         ]
-        if not behind or optimizer is None:
+        if not misplaced or optimizer is None:
             return crashes.MixedDevices(crash, self._transfers.moved_at)
-        (tensor, name, entry), fact = behind[0], self._optimizers.held(optimizer).fact
-        parameters = list(dict.fromkeys(self._registry.track(each).parameter for each, _, _ in behind))
+        (tensor, name, entry), fact = misplaced[0], self._optimizers.held(optimizer).fact
+        parameters = list(dict.fromkeys(self._registry.track(each).parameter for each, _, _ in misplaced))
         devices = str(entry.device), str(tensor.device)
         return crashes.StateLeftBehind(
             crash, fact.kind, parameters, name, *devices, self._transfers.moved_at, fact.built_at
         )
 
-    def _freed(self, crash: Crash, stack: Stack) -> Fact | None:
-        """The engine runs the latest node first, so the latest that an earlier pass freed is the one that raised."""
-        nodes = _graph(stack)
-        passes = [each for each in reversed(self._timeline.passes) if not each.retained]
+    def _freed_graph(self, crash: Crash, stack: Stack) -> Fact | None:
+        """The engine runs later nodes first, so the node that raised is the latest one that an earlier pass freed."""
+        nodes = _failed_graph(stack)
+        passes = [each for each in reversed(self._history.passes) if not each.retained]
         for node in nodes:
             first_use = next((each for each in passes if _went_through(each, node._sequence_nr())), None)
             refusal = saved_tensors.refusal(node) if first_use is not None else None
@@ -136,10 +132,10 @@ class Crashes:
             for parent, output in edges
             if parent is not None and parent._sequence_nr() in older
         ]
-        return crashes.FreedGraph(crash, self._saver(node), first_use.site, not entries, older, entries)
+        return crashes.FreedGraph(crash, self._failed_node(node), first_use.site, not entries, older, entries)
 
-    def _changed(self, crash: Crash, stack: Stack) -> Fact | None:
-        for node in _graph(stack):
+    def _changed_in_place(self, crash: Crash, stack: Stack) -> Fact | None:
+        for node in _failed_graph(stack):
             message, tensor = saved_tensors.refusal(node) or ("", None)
             if _CHANGED in message:
                 break
@@ -150,37 +146,38 @@ class Crashes:
         tensor = _changed_leaf(node, message, shape) if tensor is None else tensor
         address = None if tensor is None else address_of(tensor)
         owners = (t.parameter for each, t in self._registry.alive() if address and address_of(each) == address)
-        write = None if address is None else self._timeline.writer_of(address)
-        sites = self._timeline.taped_sites()
-        return crashes.SavedTensorChanged(crash, self._saver(node), shape, address, next(owners, None), write, sites)
+        write = None if address is None else self._history.writer_of(address)
+        failed, sites = self._failed_node(node), self._history.taped_sites()
+        return crashes.SavedTensorChanged(crash, failed, shape, address, next(owners, None), write, sites)
 
     def _no_graph(self, crash: Crash, stack: Stack) -> Fact:
         alive = [(tensor, tracked.parameter) for tensor, tracked in self._registry.alive()]
         held = [pair for pair in alive if pair[1].optimizers] or [pair for pair in alive if pair[1].declared]
         frozen = bool(held) and not any(tensor.requires_grad for tensor, _ in held)
-        return crashes.NoGraph(crash, True, [parameter for _, parameter in held], frozen, self._timeline.taped_sites())
+        return crashes.NoGraph(crash, True, [parameter for _, parameter in held], frozen, self._history.taped_sites())
 
     def _out_of_range(self, crash: Crash, stack: Stack) -> Fact:
         lookups, on_device = self._lookups, DEAD_DEVICE in crash.message
         weights = [t.parameter for _, t in self._registry.alive() if len(t.parameter.shape) > 1]
         layers = {weight.shape[0]: weight for weight in sorted(weights, key=lambda weight: weight.serial)}
-        seen = lookups.offence
+        seen = lookups.violation
         if seen is not None and seen[0].on_host and (on_device or seen[0].site != crash.site):
-            seen = None  # The program caught that one.
+            seen = None  # The program caught the error from that earlier lookup.
         return crashes.OutOfRange(crash, on_device, seen, [*lookups.known.values()], layers, [*lookups.delivered])
 
-    def _saver(self, node: Any) -> FailedNode:
-        timeline = self._timeline
-        site, step = timeline.site_of(node), timeline.step_of(node._sequence_nr())
-        return FailedNode(type(node).__name__, step, site or timeline.likely_site_of(node), site is None)
+    def _failed_node(self, node: Any) -> FailedNode:
+        history = self._history
+        site, step = history.site_of(node), history.step_of(node._sequence_nr())
+        return FailedNode(type(node).__name__, step, site or history.likely_site_of(node), site is None)
 
 
 def kills_the_device(error: BaseException | None) -> bool:
+    """Return whether the error is a device-side assert, after which the device cannot be read."""
     return error is not None and any(DEAD_DEVICE in _message(each) for each in _causes(error))
 
 
 def _causes(error: BaseException) -> list[BaseException]:
-    """It, and those that it was raised from on purpose."""
+    """Return the error and those that it was explicitly raised from, with the original cause first."""
     found = [error]
     while len(found) < MAX_CAUSES and found[-1].__cause__ is not None:
         found.append(found[-1].__cause__)
@@ -188,21 +185,23 @@ def _causes(error: BaseException) -> list[BaseException]:
 
 
 def _message(error: BaseException) -> str:
-    """Without calling the `__str__` of a class of the user's."""
+    """Return the error's message without calling `__str__`, which may be the user's code."""
     known = isinstance(error, RuntimeError | IndexError)
     return " ".join(part for part in error.args if isinstance(part, str)) if known else ""
 
 
-def _graph(stack: Stack) -> list[Any]:
-    """The nodes behind the pass that failed, latest first."""
+def _failed_graph(stack: Stack) -> list[Any]:
+    """Return the nodes of the backward pass that failed, latest first."""
     roots = next((f.f_locals["t_outputs"] for f, _ in stack if f.f_code.co_name == "_engine_run_backward"), ())
     nodes = [node for node in graph.walk(roots, MAX_NODES) if type(node).__name__ != "AccumulateGrad"]
     return sorted(nodes, key=lambda node: -node._sequence_nr())
 
 
 def _changed_leaf(node: Any, message: str, shape: tuple[int, ...]) -> torch.Tensor | None:
-    """torch 2.9 does not show a saved tensor that has changed. If it is a leaf or a view of one, the two share the
-    version that the error names."""
+    """Return the leaf that was modified in place, if exactly one has the size and the version that the error names.
+
+    torch 2.9 does not expose a saved tensor that has changed. A view of a leaf shares the leaf's version.
+    """
     version = re.search(r"is at version (\d+)", message)
     parents = [parent for parent, _ in node.next_functions if parent is not None]
     for parent in parents:

@@ -1,4 +1,4 @@
-"""Check indices and classes on taped steps, before an accelerator can stop at one and become unreadable."""
+"""Check indices and class labels in deep steps, because an accelerator cannot be read after it meets a bad one."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator, Phase
 
 MAX_LOOKUPS = 64
-MAX_DELIVERED = 8  # Tensors: those of the last two or three batches, since the device runs behind the host.
+MAX_DELIVERED = 8  # This many tensors cover the last two or three batches, since the device runs behind the host.
 
 _ALONG_AN_AXIS = ("gather", "scatter", "scatter_add", "scatter_reduce", "index_select", "index_add", "index_copy")
 
@@ -27,10 +27,11 @@ _ALONG_AN_AXIS = ("gather", "scatter", "scatter_add", "scatter_reduce", "index_s
 class Lookups:
     def __init__(self, boundary: ErrorBoundary) -> None:
         self.known: dict[tuple[Site | None, str, int], Lookup] = {}
-        self.offence: tuple[Lookup, int] | None = None
+        self.violation: tuple[Lookup, int] | None = None
+        """A lookup that had an index out of range, and that index."""
         self.delivered: collections.deque[Variable] = collections.deque(maxlen=MAX_DELIVERED)
         self.patches = Patches(boundary)
-        """In place only once an accelerator has been seen to take indices."""
+        """These are installed only once a lookup has been seen on an accelerator."""
 
     def inspect(self, entry: Operator, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if entry.phase is not Phase.FORWARD:
@@ -48,13 +49,13 @@ class Lookups:
                 lookup = self.known.setdefault(key, lookup)
             lookup.shape, lookup.on_host = tuple(indices.shape), entry.inputs[0].device == "cpu"
             lookup.highest_seen = max(lookup.highest_seen, min(ends[1], lookup.limit - 1))
-            if value is not None and (lookup.on_host or self.offence is None):
-                self.offence = (lookup, value)
+            if value is not None and (lookup.on_host or self.violation is None):
+                self.violation = (lookup, value)
             if not (lookup.on_host or self.patches or internals.lacks("loaders")):
-                self.patches.observe(dataloader._BaseDataLoaderIter, "__next__", lambda args, kwargs: self._delivered)
+                self.patches.observe(dataloader._BaseDataLoaderIter, "__next__", lambda args, kwargs: self._on_batch)
 
-    def _delivered(self, batch: object) -> None:
-        """The batch is still on the host, so this makes nothing wait."""
+    def _on_batch(self, batch: object) -> None:
+        """Note the range of each integer tensor in a batch. The batch is still on the host, so nothing synchronises."""
         with torch._C.DisableTorchFunction():
             tensors = [
                 each for each in module_inspection.tensors_of(batch) if each.dtype is torch.int64 and each.is_cpu
@@ -68,6 +69,7 @@ class Lookups:
 
 
 def _lookups(entry: Operator, args: tuple[Any, ...]) -> Iterator[tuple[Tensor, Lookup]]:
+    """Yield each tensor of indices that the operator takes, with the range that the indices must lie in."""
     name, sizes = entry.name.strip("_"), entry.inputs[0].shape if entry.inputs else ()
     if not sizes:
         return
@@ -81,6 +83,6 @@ def _lookups(entry: Operator, args: tuple[Any, ...]) -> Iterator[tuple[Tensor, L
     elif name in ("index", "index_put"):
         for size, indices in zip(sizes, args[1], strict=False):
             if indices is not None and indices.dtype in (torch.bool, torch.uint8):
-                return  # A mask takes up an axis for each of its own.
+                return  # A mask indexes as many axes as it has, so the later sizes no longer line up.
             if indices is not None:
                 yield indices, Lookup("indexing", entry.site, size, lowest=-size)

@@ -1,4 +1,4 @@
-"""Time the copies between devices on taped steps, and note where modules are moved."""
+"""Time the copies between devices in deep steps, and note the line that moves a module to another device."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from gradsleuth.capture.core.patches import Leave, Patches
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator, Phase, Transfer
 
-PROBE_BYTES = 4 << 20  # Uploaded again to time a copy. A larger one is scaled up from this much.
-MAX_PROBES = 64
+MAX_TIMED_BYTES = 4 << 20  # An upload is timed by copying at most this many bytes, and scaling the time up.
+MAX_TIMED_UPLOADS = 64
 
-_WAITS = frozenset({"_local_scalar_dense", "nonzero", "masked_select", "equal"})
+_SYNCHRONISING = frozenset({"_local_scalar_dense", "nonzero", "masked_select", "equal"})
 
 
 class Transfers:
@@ -26,12 +26,12 @@ class Transfers:
         self._uploads: dict[tuple[Site | None, int], float] = {}
 
     def install(self, patches: Patches) -> None:
-        patches.observe(nn.Module, "_apply", self._converting)
+        patches.observe(nn.Module, "_apply", self._on_module_apply)
 
     def inspect(self, entry: Operator, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
         if entry.name in ("_to_copy", "copy_") and isinstance(tensor := args[entry.name == "copy_"], Tensor):
             target = torch.device(kwargs.get("device") or args[0].device)
-        elif entry.name in _WAITS:
+        elif entry.name in _SYNCHRONISING:
             tensor, target = args[0], torch.device("cpu")
         else:
             return None
@@ -39,7 +39,7 @@ class Transfers:
         same = origin.type == target.type and target.index in (None, origin.index)
         if same or "meta" in (origin.type, target.type) or not values.has_plain_storage(tensor):
             return None
-        size = 0 if entry.name in _WAITS else tensor.numel() * tensor.element_size()
+        size = 0 if entry.name in _SYNCHRONISING else tensor.numel() * tensor.element_size()
         transfer = entry.transfer = Transfer(str(origin), str(target), size)
         if tensor.is_cpu and entry.phase is not Phase.BACKWARD:
             with values.unobserved():
@@ -53,19 +53,20 @@ class Transfers:
         return leave
 
     def _time_upload(self, entry: Operator, tensor: Tensor, target: torch.device, size: int) -> float:
-        """The operator's own time would include the tape's look at its result."""
+        """Return the seconds for a separate upload, as the operator's own time includes the tape reading its result."""
         key = (entry.site, size)
-        if key not in self._uploads and size and len(self._uploads) < MAX_PROBES:
-            probe = torch.zeros(min(size, PROBE_BYTES), dtype=torch.uint8, device="cpu")
+        if key not in self._uploads and size and len(self._uploads) < MAX_TIMED_UPLOADS:
+            sample = torch.zeros(min(size, MAX_TIMED_BYTES), dtype=torch.uint8, device="cpu")
             start = time.perf_counter()
             try:
-                probe.to(target)
-            except (RuntimeError, AssertionError):  # Full or absent, which the program's own copy will report.
+                sample.to(target)
+            # The device is full or absent, which the program's copy will report.
+            except (RuntimeError, AssertionError):
                 return 0.0
-            self._uploads[key] = (time.perf_counter() - start) * size / len(probe)
+            self._uploads[key] = (time.perf_counter() - start) * size / len(sample)
         return self._uploads.get(key, 0.0)
 
-    def _converting(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
+    def _on_module_apply(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
         module = args[0]
         before = _device(module)
 
@@ -77,18 +78,19 @@ class Transfers:
 
 
 def _device(module: nn.Module) -> torch.device | None:
-    """Of its own parameters."""
+    """Return the device of the module's own parameters."""
     with torch._C.DisableTorchFunction():
         return next((tensor.device for _, tensor, plain in module_inspection.tensors(module) if not plain), None)
 
 
 def _digest(tensor: Tensor) -> int | None:
-    """Of every byte, by sums that tell where in the tensor each one lies."""
+    """Return a hash of all of the tensor's bytes. It sums rows and columns, so that the position of a value matters."""
     if not statistics.is_plain(tensor):
         return None
     flat = tensor.detach().contiguous().view(-1)
     flat = flat.view({1: torch.uint8, 2: torch.int16}.get(flat.element_size(), torch.int32))
     width = max(int(len(flat) ** 0.5), 1)
     table, rest = flat[: len(flat) // width * width].view(-1, width), flat[len(flat) // width * width :]
-    kind = torch.int32  # Wraps round, and needs no wider copy.
-    return hash((tensor.shape, *table.sum(0, dtype=kind).tolist(), *table.sum(1, dtype=kind).tolist(), *rest.tolist()))
+    dtype = torch.int32  # The sums wrap around, and need no copy in a wider dtype.
+    columns, rows = table.sum(0, dtype=dtype).tolist(), table.sum(1, dtype=dtype).tolist()
+    return hash((tensor.shape, *columns, *rows, *rest.tolist()))

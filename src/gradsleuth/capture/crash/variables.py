@@ -19,13 +19,16 @@ from gradsleuth.facts.crashes import Frame, Variable, VariableKind
 from gradsleuth.facts.subjects import Site
 
 MAX_USER_FRAMES = 8
-MAX_OTHER_FRAMES = 2  # The innermost, where the operands are.
-MAX_OBJECTS = 2_000  # Behind one frame's names.
-MAX_INTEGERS = 1 << 24  # Read of one tensor.
+MAX_OTHER_FRAMES = 2  # This many innermost frames are described even in a library, since they hold the operands.
+MAX_OBJECTS = 2_000  # At most this many objects are walked from one frame's variables.
+MAX_INTEGERS = 1 << 24  # At most this many elements of one tensor are read.
+
+Stack = list[tuple[FrameType, int]]
+"""Frames with their line numbers, innermost first."""
 
 
-def running(error: BaseException) -> list[tuple[FrameType, int]]:
-    """Innermost first, down to the call of the operator: a kernel that is written in Python is no part of it."""
+def traceback_frames(error: BaseException) -> Stack:
+    """Return the error's frames down to the operator's call, without ours or those of a kernel written in Python."""
     found = []
     for frame, line in traceback.walk_tb(error.__traceback__):
         code = frame.f_code
@@ -37,36 +40,36 @@ def running(error: BaseException) -> list[tuple[FrameType, int]]:
     return found[::-1]
 
 
-def user_lines(stack: list[tuple[FrameType, int]]) -> list[Site]:
+def user_lines(stack: Stack) -> list[Site]:
     sites = (Site(frame.f_code.co_filename, line) for frame, line in stack)
     return [site for site in sites if authors[site.file] is Author.USER]
 
 
-class Variables:
-    def __init__(self, registry: ParameterRegistry, timeline: GraphHistory, *, device_is_dead: bool) -> None:
-        self._registry, self._timeline, self._device_is_dead = registry, timeline, device_is_dead
+class FrameDescriber:
+    def __init__(self, registry: ParameterRegistry, history: GraphHistory, *, device_is_dead: bool) -> None:
+        self._registry, self._history, self._device_is_dead = registry, history, device_is_dead
         self._known: dict[int, Variable | None] = {}
         self._buffers: set[int] = set()
 
-    def frames(self, stack: list[tuple[FrameType, int]]) -> list[Frame]:
+    def frames(self, stack: Stack) -> list[Frame]:
         found: list[Frame] = []
         for depth, (frame, line) in enumerate(stack):
             code = frame.f_code
             by_user = authors[code.co_filename] is Author.USER
             if len(found) < MAX_USER_FRAMES + MAX_OTHER_FRAMES if by_user else depth < MAX_OTHER_FRAMES:
-                found.append(Frame(Site(code.co_filename, line), code.co_name, by_user, self._of(frame, by_user)))
+                found.append(Frame(Site(code.co_filename, line), code.co_name, by_user, self._in_frame(frame, by_user)))
         for variable in filter(None, map(self._known.get, self._buffers)):
             variable.is_buffer = True
         return found
 
-    def _of(self, frame: FrameType, by_user: bool) -> dict[str, Variable]:
-        code, space = frame.f_code, frame.f_globals
+    def _in_frame(self, frame: FrameType, by_user: bool) -> dict[str, Variable]:
+        code, scope = frame.f_code, frame.f_globals
         names = dict(frame.f_locals) if by_user or code.co_flags & inspect.CO_OPTIMIZED else {}
-        names |= {name: space[name] for name in code.co_names if by_user and name in space and name not in names}
+        names |= {name: scope[name] for name in code.co_names if by_user and name in scope and name not in names}
         found = {
             name: Variable(VariableKind.NUMBER, integers=(each,)) for name, each in names.items() if type(each) is int
         }
-        roots = heap.named(names, None)
+        roots = heap.roots_of(names, None)
         for each in (*roots, *heap.HeapWalk(MAX_OBJECTS).objects(roots)):
             if issubclass(type(each.thing), nn.Module):
                 self._buffers.update(map(id, vars(each.thing).get("_buffers", {}).values()))
@@ -88,7 +91,7 @@ class Variables:
         if not (issubclass(type(thing), Tensor) and isinstance(thing, Tensor)) or nn.parameter.is_lazy(thing):
             return None
         node, tracked, address = node_of(thing), self._registry.find(thing), address_of(thing)
-        birth = self._timeline.births.get(address) if address is not None else None
+        record = self._history.storages.get(address) if address is not None else None
         return Variable(
             VariableKind.TENSOR,
             id(thing),
@@ -99,13 +102,13 @@ class Variables:
             None if node is None else node._sequence_nr(),
             "" if node is None else type(node).__name__,
             None if tracked is None else tracked.parameter,
-            None if birth is None else birth.site,
+            None if record is None else record.site,
             integers=integers(thing) if thing.is_cpu or not self._device_is_dead else (),
         )
 
 
 def integers(tensor: Tensor) -> tuple[int, ...]:
-    """See `Variable.integers`. The second from each end is for when the first is an `ignore_index`."""
+    """Return `Variable.integers`. The second value from each end is needed when the first is an `ignore_index`."""
     if tensor.dtype not in (torch.int64, torch.int32, torch.uint8) or not statistics.is_plain(tensor):
         return ()
     flat = tensor.reshape(-1)[:MAX_INTEGERS]

@@ -1,4 +1,4 @@
-"""The collectives that the program calls itself: how many, how long they take, and what they carry."""
+"""Observe the collectives that the program calls itself: their number, their time, and what they carry."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ from gradsleuth.capture.tape.recorder import tensors_in
 from gradsleuth.facts.ranks import RankEvent, RankEventKind
 from gradsleuth.facts.subjects import Site
 
-EXAMINED_CALLS = 16  # Of one line: a loop over parameters has come to a matrix by then.
-LARGE_STEPS = 4  # On which one line's large collectives are told of. Weights that are averaged show it at once.
+EXAMINED_CALLS = 16  # This many calls from each line are examined. A loop over parameters reaches a matrix by then.
+LARGE_STEPS = 4  # `on_large` is called on this many steps for each line. Averaging of weights shows at once.
 MAX_LINES = 256
 
 _SUMS = ("all_reduce", "all_reduce_coalesced", "reduce", "reduce_scatter", "reduce_scatter_tensor")
@@ -41,6 +41,7 @@ class _Line:
     calls: int = 0
     kind: RankEventKind | None = None
     large: bool = False
+    """The collective on this line could carry weights."""
     large_steps: int = 0
     latest_step: int = -1
 
@@ -54,23 +55,22 @@ class Collectives:
         self.reduced_over: tuple[int, ...] = ()
         """The ranks that take part in the program's own reduction of gradients."""
         self.awaits_update = False
-        """A backward pass has run, and no update since."""
-        self._clock, self._registry = clock, registry
-        self._on_large = on_large
+        """A backward pass has run, and no update has followed it yet."""
+        self._clock, self._registry, self._on_large = clock, registry, on_large
         self._lines: dict[tuple[str, Site | None], _Line] = {}
 
     def install(self, patches: Patches) -> None:
-        """Inside each function's logging decorator, since programs and Dynamo know the outer one by identity."""
+        """Patch inside each function's logging decorator, since programs and Dynamo know the outer one by identity."""
         for name in (*_SUMS, *_COPIES, *_EXCHANGES, *_OBJECTS, "barrier"):
             outer = getattr(torch.distributed, name, None)
             cells = dict(zip(outer.__code__.co_freevars, outer.__closure__ or (), strict=True)) if outer else {}
             if "func" in cells:
                 cell, inner = cells["func"], cells["func"].cell_contents
                 position = list(inspect.signature(inner).parameters).index("group")
-                cell.cell_contents = observed(inner, functools.partial(self._calling, name, position), patches.boundary)
+                cell.cell_contents = observed(inner, functools.partial(self._enter, name, position), patches.boundary)
                 patches.on_undo(functools.partial(setattr, cell, "cell_contents", inner))
 
-    def _calling(self, name: str, position: int, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
+    def _enter(self, name: str, position: int, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
         if not (self._clock.on_training_thread() or in_backward()):
             return None
         site = user_site()
@@ -97,8 +97,9 @@ class Collectives:
 
         return leave
 
-    def _examine(self, line: _Line, name: str, given: list[Tensor]) -> None:
-        tensors = [t for t in given if values.has_plain_storage(t) and t.is_floating_point() and t.numel()]
+    def _examine(self, line: _Line, name: str, arguments: list[Tensor]) -> None:
+        """Work out whether the collective carries weights, gradients or activations."""
+        tensors = [t for t in arguments if values.has_plain_storage(t) and t.is_floating_point() and t.numel()]
         if not tensors or (line.large and line.kind is not None):
             return
         weights = [t for t, _ in self._registry.alive() if values.has_plain_storage(t) and t.is_leaf]
@@ -119,7 +120,7 @@ class Collectives:
 
 
 def _in_forward() -> bool:
-    """Inside a module or a custom Function, or that Function's backward."""
+    """Return whether the caller is inside a module's call, or inside a custom Function's forward or backward."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_code.co_name in _FORWARD and frame.f_globals.get("__name__", "").startswith("torch."):

@@ -1,4 +1,4 @@
-"""Tell from a thread's stack, or an error's, whether a rank waits for others, and on which line."""
+"""Work out from the stack of a thread or an error whether a rank is waiting for other ranks, and on which line."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import os
 import re
 import sys
 import traceback
-from types import FrameType
 from typing import NamedTuple
 
 from gradsleuth.capture.core.frames import MAX_CALLERS, Author, authors
@@ -26,12 +25,12 @@ _CUT_OFF = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Socket clo
 class Position(NamedTuple):
     stack: tuple[Site, ...]
     call: str
-    """What it waits in, if it may be waiting for other ranks."""
+    """The call in which the rank may be waiting for other ranks, or an empty string."""
 
 
 def of_thread(thread: int) -> Position:
-    """No frame is kept, nor any of its variables read."""
-    # Before 3.11.8, a collection that starts inside `_current_frames` can deadlock the interpreter.
+    """Return where a thread is now. No frame is kept, and no frame's variables are read."""
+    # Before Python 3.11.8, a garbage collection that starts inside `_current_frames` can deadlock the interpreter.
     unsafe = (3, 11) <= sys.version_info < (3, 11, 8) and gc.isenabled()
     if unsafe:
         gc.disable()
@@ -44,14 +43,14 @@ def of_thread(thread: int) -> Position:
 
 
 def of_error(error: BaseException) -> tuple[RankState, Position]:
-    position = _position(variables.running(error))
+    position = _position(variables.traceback_frames(error))
     message = " ".join(part for part in error.args if isinstance(part, str)) if isinstance(error, RuntimeError) else ""
     if position.call and _CUT_OFF.search(message):
         return RankState.CUT_OFF, position
     return RankState.TIMED_OUT if position.call and _TIMED_OUT.search(message) else RankState.CRASHED, position
 
 
-def _position(frames: list[tuple[FrameType, int]]) -> Position:
+def _position(frames: variables.Stack) -> Position:
     frames = [entry for entry in frames if authors[entry[0].f_code.co_filename] is not Author.GRADSLEUTH]
     stack = tuple(variables.user_lines(frames)[:MAX_CALLERS])
     if not frames:

@@ -1,4 +1,4 @@
-"""Take snapshots of the parameters on a schedule that is the same on every rank, with what could set them apart."""
+"""Take parameter snapshots at the same moments on every rank, and note the events that could make ranks differ."""
 
 from __future__ import annotations
 
@@ -46,23 +46,23 @@ from gradsleuth.facts.ranks import (
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.facts.tape import Phase, Tape
 
-FIRST_UPDATES = 12  # Each is compared: as many as the governor measures.
-LONGEST_INTERVAL = 512  # Updates between two snapshots. Up to there, there are four for each doubling.
-WRAPPER_PASSES = (8, 16)  # At which a wrapper's weights are compared, since a rank may never step at all.
-MAX_PARAMETERS = 256  # In one snapshot, which is then 40 kB.
-MAX_PROBED = 4  # Parameters that are sampled to see whether weights were averaged.
+FIRST_UPDATES = 12  # Each of the first updates is compared. The sampling policy measures the same number.
+MAX_INTERVAL = 512  # Snapshots are at most this many updates apart. Below that, each doubling has four.
+WRAPPER_PASSES = (8, 16)  # A wrapper's weights are compared at these forward passes, as a rank may never update.
+MAX_PARAMETERS = 256  # A snapshot of this many parameter tensors takes 40 kB.
+MAX_SAMPLED = 4  # This many parameter tensors are sampled to see whether the weights were averaged.
 MAX_TRACKS = 64
-MAX_GROUPS = 4  # Whose options are compared.
+MAX_GROUPS = 4  # The options of this many parameter groups are compared.
 _EVENT_KINDS = {Clip: RankEventKind.CLIP, SchedulerStep: RankEventKind.SCHEDULE, StateLoaded: RankEventKind.LOAD_STATE}
 
 
 def is_due(update: int) -> bool:
-    return update <= FIRST_UPDATES or update % min(1 << (update.bit_length() - 3), LONGEST_INTERVAL) == 0
+    return update <= FIRST_UPDATES or update % min(1 << (update.bit_length() - 3), MAX_INTERVAL) == 0
 
 
 @dataclass(eq=False)
 class _Track:
-    """The parameters of one optimizer. Another that is built over the same ones carries on with it."""
+    """The parameters of one optimizer. A later optimizer over the same parameters continues the same track."""
 
     key: str
     group: list[TrackedParameter]
@@ -71,13 +71,16 @@ class _Track:
     step: int = 0
     forwards: int = 0
     passes: int = 0
-    """These three as of its latest update."""
+    """`step`, `forwards` and `passes` are the counts at the track's latest update."""
     rhythm: int = 0
+    """A hash of how many backward passes went into each update so far."""
     step_at: Site | None = None
     events: dict[RankEventKind, RankEvent] = field(default_factory=dict)
-    """Since its latest snapshot."""
-    taken: tuple[tuple[ParameterReplica, ...], tuple[tuple[str, ...], ...]] | None = None
-    probe: list[ReplicaSketch | None] | None = None
+    """The events since the track's latest snapshot."""
+    pending: tuple[tuple[ParameterReplica, ...], tuple[tuple[str, ...], ...]] | None = None
+    """The parameters and the optimizer's options, read before an update that is due for a snapshot."""
+    baseline: list[ReplicaSketch | None] | None = None
+    """A sample of the weights, which shows whether they change before the next update."""
 
 
 class Replicas:
@@ -90,39 +93,39 @@ class Replicas:
         models: Models,
         coverage: RankCoverage,
         post: Callable[[RankSnapshot, Sequence[int]], None],
-        capture: ErrorBoundary,
+        boundary: ErrorBoundary,
     ) -> None:
         """`post` gets each snapshot, and the ranks that should hold the same weights."""
-        self.collectives = Collectives(clock, registry, self._probe)
-        self.wrappers = DdpWrappers(clock, registry, models, self._forwarding)
+        self.collectives = Collectives(clock, registry, self._take_baselines)
+        self.wrappers = DdpWrappers(clock, registry, models, self._on_wrapper_forward)
         self.rank = 0
         self._clock, self._bus, self._hooks, self._registry, self._models = clock, bus, hooks, registry, models
-        self._coverage, self._post, self._capture = coverage, post, capture
+        self._coverage, self._post, self._boundary = coverage, post, boundary
         self._tracks: dict[str, _Track] = {}
         self._known: weakref.WeakKeyDictionary[Optimizer, tuple[object, _Track | None]] = weakref.WeakKeyDictionary()
         self._loads: weakref.WeakKeyDictionary[Parameter, RankEvent] = weakref.WeakKeyDictionary()
         self._events: dict[RankEventKind, RankEvent] = {}
-        self._pass: Backward | None = None
+        self._backward: Backward | None = None
         self._batches: list[Batch] = []
-        self._started = self._pass_began = time.perf_counter()
-        self._in_passes = 0.0
+        self._started = self._backward_began = time.perf_counter()
+        self._backward_seconds = 0.0
 
     def install(self, patches: Patches) -> None:
         self.collectives.install(patches)
         self.wrappers.install(patches)
-        patches.on_undo(register_optimizer_step_pre_hook(as_hook(self._stepping, patches.boundary)).remove)
-        self._hooks.before_pass.append(self._pass_begins)
-        self._clock.wake_ups.append(lambda: 0)  # Ranks are compared as they go.
+        patches.on_undo(register_optimizer_step_pre_hook(as_hook(self._before_update, patches.boundary)).remove)
+        self._hooks.before_pass.append(self._before_pass)
+        self._clock.wake_ups.append(lambda: 0)  # Ranks are compared as they train, so no step takes the fast path.
 
-    def settle(self) -> None:
-        """The training is over."""
+    def finish(self) -> None:
+        """Check for averaged weights one last time, when the training has ended."""
         for track in self._tracks.values():
-            self._read_probe(track)
+            self._check_averaging(track)
 
     @on(Backward)
     def on_backward(self, fact: Backward) -> None:
-        self._pass, self.collectives.awaits_update = fact, True
-        self._in_passes += time.perf_counter() - self._pass_began
+        self._backward, self.collectives.awaits_update = fact, True
+        self._backward_seconds += time.perf_counter() - self._backward_began
 
     @on(TrainingBatch)
     def on_training_batch(self, fact: TrainingBatch) -> None:
@@ -131,9 +134,8 @@ class Replicas:
     @on(WeightsLoaded)
     def on_weights_loaded(self, fact: WeightsLoaded) -> None:
         if not fact.onto_itself:
-            self._loads.update(
-                dict.fromkeys(fact.parameters, RankEvent(RankEventKind.LOAD, fact.site, self._clock.step))
-            )
+            event = RankEvent(RankEventKind.LOAD, fact.site, self._clock.step)
+            self._loads.update(dict.fromkeys(fact.parameters, event))
 
     @on(Clip, SchedulerStep, StateLoaded)
     def on_call(self, fact: Clip | SchedulerStep | StateLoaded) -> None:
@@ -147,12 +149,12 @@ class Replicas:
     def _note(self, kind: RankEventKind, site: Site | None) -> None:
         self._events[kind] = RankEvent(kind, site, self._clock.step)
 
-    def _pass_begins(self, site: Site | None, roots: Sequence[Any]) -> None:
-        self._pass_began = time.perf_counter()
+    def _before_pass(self, site: Site | None, roots: Sequence[Any]) -> None:
+        self._backward_began = time.perf_counter()
 
     @on(Tape)
     def on_tape(self, tape: Tape) -> None:
-        """Lines outside the optimizer that write to trained weights, or to what the optimizer then reads."""
+        """Note lines outside the optimizer that write to trained weights, or to what the optimizer then reads."""
         weights = {v.storage for o in tape.operators for v in o.inputs if v.parameter and v.parameter.optimizers}
         stepping = [operator for operator in tape.operators if operator.phase is Phase.OPTIMIZER]
         read = {value.storage for operator in stepping for value in operator.inputs} - weights - {None}
@@ -165,9 +167,9 @@ class Replicas:
             elif storage in read and operator.index < stepping[0].index and not (clip and clip.site == operator.site):
                 self._note(RankEventKind.EDIT_GRADIENT, operator.site)
 
-    def _stepping(self, optimizer: Any, step_args: tuple[Any, ...], step_kwargs: dict[str, Any]) -> None:
+    def _before_update(self, optimizer: Any, step_args: tuple[Any, ...], step_kwargs: dict[str, Any]) -> None:
         fact = self._registry.optimizers.get(optimizer)
-        if fact is None or not self._capture.enabled or in_backward() or not self._clock.is_training_call():
+        if fact is None or not self._boundary.enabled or in_backward() or not self._clock.is_training_call():
             return
         layout = (self.wrappers.built, sum([len(group["params"]) for group in optimizer.param_groups]))
         known, track = self._known.get(fact, (None, None))
@@ -177,18 +179,18 @@ class Replicas:
             self._known[fact] = layout, track
         if track is None:
             return
-        self._read_probe(track)
+        self._check_averaging(track)
         if is_due(track.updates + 1):
             closure = argument(list(step_args), step_kwargs, 1, "closure")
             groups = [conditions.options(group) for group in optimizer.param_groups[:MAX_GROUPS]]
             options = tuple(tuple(f"{name}={value}" for name, value in group.items()) for group in groups)
-            track.taken = self._replicas(track.group, gradients=closure is None), options
+            track.pending = self._replicas(track.group, gradients=closure is None), options
 
     def _track(self, tensors: list[Tensor]) -> _Track | None:
         group = [self._registry.track(tensor) for tensor in tensors if not module_inspection.is_sharded(tensor)]
         self._models.describe(group)
-        standings = self.wrappers.standings()
-        wrapper = next((standings[tracked][0] for tracked in group if tracked in standings), None)
+        memberships = self.wrappers.memberships()
+        wrapper = next((memberships[tracked][0] for tracked in group if tracked in memberships), None)
         layout = repr([(tracked.parameter.name, tracked.parameter.shape) for tracked in group])
         key = f"{wrapper.number if wrapper else 0}-{zlib.crc32(layout.encode()):x}"
         if not group:
@@ -204,23 +206,23 @@ class Replicas:
     def on_update(self, fact: Update) -> None:
         self.collectives.awaits_update = False
         _, track = self._known.get(fact.optimizer, (None, None))
-        if track is None or self._pass is None:
+        if track is None or self._backward is None:
             return
         step, wrapper = self._clock.step, track.wrapper
-        track.updates, track.step_at, track.probe = track.updates + 1, fact.site, None
+        track.updates, track.step_at, track.baseline = track.updates + 1, fact.site, None
         track.passes = step if wrapper is None else wrapper.synchronised
         track.rhythm = hash((track.rhythm, track.passes))
-        if wrapper is not None and step != track.step and (lapse := self._lapse(track, wrapper)) is not None:
-            track.events.setdefault(lapse.kind, lapse)
+        if wrapper is not None and step != track.step and (missed := self._missed_reduction(track, wrapper)):
+            track.events.setdefault(missed.kind, missed)
         track.step, track.forwards = step, wrapper.forwards if wrapper is not None else 0
-        taken, track.taken = track.taken, None
-        if taken is None or self._is_exempt(wrapper):
+        pending, track.pending = track.pending, None
+        if pending is None or self._is_exempt(wrapper):
             return
         events, track.events = self._events | self.collectives.events | track.events, {}
         if wrapper is None and self.wrappers.built:
             events.setdefault(RankEventKind.WRAP, RankEvent(RankEventKind.WRAP, None, step))
-        if wrapper is None:  # Weights may also travel by routes that are not seen, such as `isend`.
-            track.probe = _probed(track.group)
+        if wrapper is None:  # Weights may also travel by routes that are not observed, such as `isend`.
+            track.baseline = _sample_weights(track.group)
         digests = tuple(batch.digest for batch in self._batches if batch.step == step - 1 and batch.digest is not None)
         elapsed = time.perf_counter() - self._started
         snapshot = RankSnapshot(
@@ -229,34 +231,34 @@ class Replicas:
             track.updates,
             step,
             track.updates,
-            taken[0],
+            pending[0],
             wrapper.site if wrapper else None,
             fact.site,
             fact.optimizer.built_at,
-            self._pass.site,
+            self._backward.site,
             (*events.values(), *filter(None, [wrapper.hook if wrapper else None])),
-            taken[1],
+            pending[1],
             track.passes,
             track.rhythm,
             hash(digests) if digests else None,
-            self._pass.loss if self._pass.loss is not None and math.isfinite(self._pass.loss) else None,
-            elapsed - self._in_passes - self.collectives.seconds - self.wrappers.seconds,
+            self._backward.loss if self._backward.loss is not None and math.isfinite(self._backward.loss) else None,
+            elapsed - self._backward_seconds - self.collectives.seconds - self.wrappers.seconds,
             elapsed,
         )
         self._post(snapshot, wrapper.ranks if wrapper else self.collectives.reduced_over or store.members(None))
 
-    def _lapse(self, track: _Track, wrapper: DdpWrapper) -> RankEvent | None:
-        """Why the wrapper may not have averaged the gradients of this update."""
-        step, backward_at = self._clock.step, self._pass.site if self._pass else None
+    def _missed_reduction(self, track: _Track, wrapper: DdpWrapper) -> RankEvent | None:
+        """Return the reason why the wrapper may not have averaged the gradients of this update, if there is one."""
+        step, backward_at = self._clock.step, self._backward.site if self._backward else None
         if wrapper.forwards == track.forwards:
             own = {tracked.parameter for tracked in track.group} if RankEventKind.BYPASS not in track.events else set()
             calls = [batch.stack for batch in self._batches if own and not own.isdisjoint(batch.model.parameters)]
-            return RankEvent(RankEventKind.BYPASS, _entry(calls[0]) if calls and calls[0] else backward_at, step)
+            return RankEvent(RankEventKind.BYPASS, _entry_line(calls[0]) if calls and calls[0] else backward_at, step)
         if wrapper.unsynchronised is None and step - wrapper.forward_step > 1:
             return RankEvent(RankEventKind.EXTRA_PASS, backward_at, step)
         return wrapper.unsynchronised
 
-    def _forwarding(self, wrapper: DdpWrapper) -> None:
+    def _on_wrapper_forward(self, wrapper: DdpWrapper) -> None:
         if wrapper.synchronised in WRAPPER_PASSES and values.is_real_run() and not self._is_exempt(wrapper):
             tracks = [track for track in self._tracks.values() if track.wrapper is wrapper]
             snapshot = RankSnapshot(
@@ -273,59 +275,58 @@ class Replicas:
             self._post(snapshot, wrapper.ranks)
 
     def _is_exempt(self, wrapper: DdpWrapper | None) -> bool:
-        if wrapper is not None and wrapper.exempt:
-            self._coverage.skip_reason = wrapper.exempt
-        return wrapper is not None and bool(wrapper.exempt)
+        if wrapper is not None and wrapper.skip_reason:
+            self._coverage.skip_reason = wrapper.skip_reason
+        return wrapper is not None and bool(wrapper.skip_reason)
 
     def _replicas(self, group: list[TrackedParameter], *, gradients: bool) -> tuple[ParameterReplica, ...]:
         found = []
         with values.unobserved():
-            standings, chosen = self.wrappers.standings(), []
+            memberships, chosen = self.wrappers.memberships(), []
             for tracked in group:
-                _, standing = standings.get(tracked, (None, (DdpMembership.OUTSIDE, None)))
+                _, membership = memberships.get(tracked, (None, (DdpMembership.OUTSIDE, None)))
                 tensor = tracked.get()
-                if standing is not None and tensor is not None and tensor.requires_grad and tensor.is_leaf:
-                    chosen.append((tracked, tensor, *standing))
+                if membership is not None and tensor is not None and tensor.requires_grad and tensor.is_leaf:
+                    chosen.append((tracked, tensor, *membership))
             held = [entry for entry in chosen if entry[2] is DdpMembership.HELD]
             others = [entry for entry in chosen if entry[2] is not DdpMembership.HELD]
             chosen = _spread(others, MAX_PARAMETERS // (2 if held else 1))
             chosen = _spread(held, MAX_PARAMETERS - len(chosen)) + chosen
             self._models.describe(entry[0] for entry in chosen if not entry[0].parameter.name)
-            for tracked, tensor, tie, site in chosen:
+            for tracked, tensor, relation, site in chosen:
                 parameter, weights = tracked.parameter, _sketch(tensor)
                 gradient = _sketch(values.gradient_of(tensor)) if gradients else None
                 if weights is not None:
-                    site = site or parameter.made_at
-                    found.append(
-                        ParameterReplica(parameter.name, weights, gradient, tie, site, self._loads.get(parameter))
-                    )
+                    site, loaded = site or parameter.made_at, self._loads.get(parameter)
+                    found.append(ParameterReplica(parameter.name, weights, gradient, relation, site, loaded))
         return tuple(found)
 
-    def _probe(self) -> None:
+    def _take_baselines(self) -> None:
         for track in self._tracks.values():
-            if track.probe is None and values.is_real_run():
-                track.probe = _probed(track.group)
+            if track.baseline is None and values.is_real_run():
+                track.baseline = _sample_weights(track.group)
 
-    def _read_probe(self, track: _Track) -> None:
-        before, track.probe = track.probe, None
-        if before is not None and before != _probed(track.group):
+    def _check_averaging(self, track: _Track) -> None:
+        before, track.baseline = track.baseline, None
+        if before is not None and before != _sample_weights(track.group):
             self._bus.publish(WeightsAveraged(track.key))
 
 
-def _entry(stack: Sequence[Site]) -> Site:
-    """The line that goes into the model from outside, and not one of a method's own that calls a layer."""
+def _entry_line(stack: Sequence[Site]) -> Site:
+    """Return the line that calls into the model from outside, rather than one where a model's method calls a layer."""
     texts = {site: linecache.getline(*site) for site in stack}
     return min(stack, key=lambda site: (".module" not in texts[site], "self." in texts[site]))
 
 
-def _spread(items: list[Any], most: int) -> list[Any]:
-    return items if len(items) <= most else [items[index * len(items) // most] for index in range(most)]
+def _spread(items: list[Any], limit: int) -> list[Any]:
+    """Return at most `limit` of the items, evenly spaced."""
+    return items if len(items) <= limit else [items[index * len(items) // limit] for index in range(limit)]
 
 
-def _probed(group: Iterable[TrackedParameter]) -> list[ReplicaSketch | None]:
+def _sample_weights(group: Iterable[TrackedParameter]) -> list[ReplicaSketch | None]:
     with values.unobserved():
         tensors = [tensor for tracked in group if (tensor := tracked.get()) is not None and tensor.requires_grad]
-        return [_sketch(tensor) for tensor in _spread(tensors, MAX_PROBED)]
+        return [_sketch(tensor) for tensor in _spread(tensors, MAX_SAMPLED)]
 
 
 def _sketch(tensor: Tensor | None) -> ReplicaSketch | None:
@@ -341,6 +342,6 @@ def _sketch(tensor: Tensor | None) -> ReplicaSketch | None:
 
 @functools.cache
 def _directions() -> Tensor:
-    """Two rows that look random and draw nothing, scaled so that a vector's image is about as long as it is."""
+    """Return two pseudo-random rows, made without any generator and scaled so that projections roughly keep lengths."""
     order = torch.arange(1, 2 * values.SAMPLE_SIZE + 1, dtype=torch.int64, device="cpu")
     return ((order**3 * 7919 % 10007).double() / 10007 - 0.5).view(2, -1) * math.sqrt(6)

@@ -1,4 +1,4 @@
-"""Find tensors that keep themselves alive: through their gradient, through a `ctx`, or in a ring of objects."""
+"""Find tensors that are kept alive by a reference cycle: through their gradient, a `ctx`, or Python objects."""
 
 from __future__ import annotations
 
@@ -24,42 +24,44 @@ from gradsleuth.capture.tape import graph
 from gradsleuth.facts.retention import NODE_BYTES, CycleKind, Cycles
 from gradsleuth.facts.subjects import Site
 
-PASSES = 48  # Examined after a knot is first seen.
-MAX_LEAVES = 8  # Examined in one pass.
-LINGER = 2  # Steps that the program's own variables may keep a tensor for.
-FEWEST = 3  # From different steps, alive at once and older than that.
-MAX_SCANS = 3  # Of all the garbage collector's objects, which takes about 0.1 s for each link followed.
-LARGE_BYTES = 128 << 10  # A smaller stray is not worth a scan.
-LONGEST_RING = 6
+FOLLOW_UP_PASSES = 48  # This many backward passes are examined after a possible cycle is first seen.
+MAX_LEAVES = 8  # This caps both the leaves that are examined in one backward pass and the possible cycles.
+GRACE_STEPS = 2  # The program's own variables may rightly keep a tensor for this many steps.
+MIN_LEAKED_STEPS = 3  # A cycle is reported once objects from this many steps have outlived the grace period.
+MAX_SCANS = 3  # A scan of all the garbage collector's objects takes about 0.1 s for each link that it follows.
+LARGE_BYTES = 128 << 10  # An unreachable tensor that is smaller than this is not worth a scan.
+MAX_CYCLE_LENGTH = 6  # The search for a cycle follows at most this many references back from a tensor.
 
 _Key = tuple[CycleKind, Site | None, tuple[str, ...]]
 
 
-class Canary:
-    """Kept in a node's metadata, it lives as long as the node."""
+class NodeSentinel:
+    """A sentinel is stored in a graph node's metadata, so that a weak reference to it shows when the node is freed."""
 
     @classmethod
-    def of(cls, node: Any) -> Canary:
-        canary: Canary = node.metadata.setdefault("gradsleuth", cls())
-        return canary
+    def of(cls, node: Any) -> NodeSentinel:
+        sentinel: NodeSentinel = node.metadata.setdefault("gradsleuth", cls())
+        return sentinel
 
 
 @dataclass
 class _Suspects:
-    since: int
+    """The objects that one possible cycle has left behind."""
+
+    first_step: int
     size: int = 0
-    """What the first step left."""
+    """The bytes that the first step left behind."""
     made_at: Site | None = None
-    links: dict[int, weakref.ref[Any]] = field(default_factory=dict)
-    """One witness from each step."""
+    witnesses: dict[int, weakref.ref[Any]] = field(default_factory=dict)
+    """A weak reference to one object from each step, by step."""
 
 
 class CycleFinder:
-    def __init__(self, clock: StepClock, bus: EventBus, registry: ParameterRegistry, timeline: GraphHistory) -> None:
+    def __init__(self, clock: StepClock, bus: EventBus, registry: ParameterRegistry, history: GraphHistory) -> None:
         self.passes_wanted = 0
-        self._clock, self._bus, self._registry, self._timeline = clock, bus, registry, timeline
+        self._clock, self._bus, self._registry, self._history = clock, bus, registry, history
         self._suspects: dict[_Key, _Suspects] = {}
-        self._scanned: dict[Site | None, int] = {}
+        self._scanned_at: dict[Site | None, int] = {}
         self._scans = 0
 
     @property
@@ -67,7 +69,7 @@ class CycleFinder:
         return bool(self._suspects)
 
     def examine(self, nodes: Sequence[Any], site: Site | None, *, created_graph: bool) -> None:
-        """A pass over these nodes has returned. Call it inside `values.unobserved`."""
+        """Look for cycles in the nodes of a backward pass that has returned. Call this inside `values.unobserved`."""
         self.passes_wanted = max(self.passes_wanted - 1, 0)
         for node in nodes:
             if isinstance(node, torch.autograd.function.BackwardCFunction):
@@ -76,14 +78,17 @@ class CycleFinder:
         for leaf in sorted(leaves, key=lambda leaf: isinstance(leaf, nn.Parameter))[:MAX_LEAVES]:
             self._examine_gradient(leaf, site)
 
-    def tell(self) -> None:
+    def publish(self) -> None:
+        """Publish each possible cycle whose objects have piled up."""
         step = self._clock.step
         for (kind, site, names), suspects in self._suspects.items():
-            suspects.links = {born: link for born, link in suspects.links.items() if link() is not None}
-            if len({id(link()) for born, link in suspects.links.items() if born < step - LINGER}) >= FEWEST:
-                self._bus.publish(Cycles(kind, site, suspects.made_at, names, len(suspects.links), suspects.size))
+            suspects.witnesses = {at: ref for at, ref in suspects.witnesses.items() if ref() is not None}
+            leaked = {id(ref()) for at, ref in suspects.witnesses.items() if at < step - GRACE_STEPS}
+            if len(leaked) >= MIN_LEAKED_STEPS:
+                self._bus.publish(Cycles(kind, site, suspects.made_at, names, len(suspects.witnesses), suspects.size))
 
     def _examine_context(self, node: Any) -> None:
+        """Check whether a custom Function has stored its own output on `ctx`."""
         for name, kept in list(vars(node).items()):
             own = [tensor for tensor in module_inspection.tensors_of(kept) if node_of(tensor) is node]
             if own:
@@ -92,6 +97,7 @@ class CycleFinder:
                 return
 
     def _examine_gradient(self, leaf: Tensor, site: Site | None) -> None:
+        """Check whether the graph of a leaf's `.grad` leads back to the leaf."""
         gradient = values.gradient_of(leaf)
         node = None if gradient is None else node_of(gradient)
         tracked = self._registry.find(leaf)
@@ -99,55 +105,55 @@ class CycleFinder:
             return
         behind = graph.walk([graph.Edge(node)], heap_scan.MAX_NODES)
         if any(type(each).__name__ == "AccumulateGrad" and each.variable is leaf for each in behind):
-            self._suspect((CycleKind.GRADIENT, site, ()), Canary.of(node), leaf, node)
+            self._suspect((CycleKind.GRADIENT, site, ()), NodeSentinel.of(node), leaf, node)
 
     def _suspect(self, key: _Key, witness: object, tensor: Tensor, node: Any) -> None:
         if key not in self._suspects:
             if len(self._suspects) >= MAX_LEAVES:
                 return
-            self.passes_wanted, self._suspects[key] = PASSES, _Suspects(self._clock.step)
+            self.passes_wanted, self._suspects[key] = FOLLOW_UP_PASSES, _Suspects(self._clock.step)
             nodes, saved = heap_scan.graph_size([node])
             self._suspects[key].size = saved + nodes * NODE_BYTES
         suspects = self._suspects[key]
-        if suspects.since == self._clock.step:
+        if suspects.first_step == self._clock.step:
             suspects.size += tensor.numel() * tensor.element_size()
         if key[0] is CycleKind.CONTEXT:
-            suspects.made_at = suspects.made_at or self._timeline.site_of(node)
-        if len(suspects.links) < 2 * PASSES:
-            suspects.links.setdefault(self._clock.step, weakref.ref(witness))
+            suspects.made_at = suspects.made_at or self._history.site_of(node)
+        if len(suspects.witnesses) < 2 * FOLLOW_UP_PASSES:
+            suspects.witnesses.setdefault(self._clock.step, weakref.ref(witness))
 
-    def look_for_rings(self, count: heap_scan.HeapScanner) -> list[Cycles]:
-        """Storages of taped steps that are still alive, and that no variable leads to, are the suspicion."""
-        strays: dict[Site | None, dict[int, int]] = collections.defaultdict(dict)
-        for address, birth in list(self._timeline.births.items()):
-            old = birth.step < self._clock.step - LINGER and birth.size >= LARGE_BYTES
-            if old and address not in count.memories and address not in count.saved:
-                strays[birth.site][birth.step] = address
-        for site, addresses in strays.items():
-            again = self._clock.step >= 4 * self._scanned.get(site, 0)
-            if len(addresses) >= FEWEST and again and self._scans < MAX_SCANS and not self.found_any:
-                self._scans, self._scanned[site] = self._scans + 1, self._clock.step
-                return _scan(site, set(addresses.values()), count)
+    def find_object_cycles(self, scanner: heap_scan.HeapScanner) -> list[Cycles]:
+        """Return a cycle of Python objects, if storages from deep steps are alive but no variable leads to them."""
+        unreachable: dict[Site | None, dict[int, int]] = collections.defaultdict(dict)
+        for address, record in list(self._history.storages.items()):
+            old = record.step < self._clock.step - GRACE_STEPS and record.size >= LARGE_BYTES
+            if old and address not in scanner.storages and address not in scanner.saved:
+                unreachable[record.site][record.step] = address
+        for site, addresses in unreachable.items():
+            is_due = self._clock.step >= 4 * self._scanned_at.get(site, 0)
+            if len(addresses) >= MIN_LEAKED_STEPS and is_due and self._scans < MAX_SCANS and not self.found_any:
+                self._scans, self._scanned_at[site] = self._scans + 1, self._clock.step
+                return _scan(site, set(addresses.values()), scanner)
         return []
 
 
-def _scan(site: Site | None, addresses: set[int], count: heap_scan.HeapScanner) -> list[Cycles]:
-    """It only lists objects, and collects nothing."""
-    lost = [each for each in gc.get_objects() if type(each) is Tensor and address_of(each) not in count.memories]
-    first = next((tensor for tensor in lost if address_of(tensor) in addresses), None)
+def _scan(site: Site | None, addresses: set[int], scanner: heap_scan.HeapScanner) -> list[Cycles]:
+    """Return the cycle that holds a tensor at one of `addresses`. This lists objects, and collects no garbage."""
+    unreachable = [t for t in gc.get_objects() if type(t) is Tensor and address_of(t) not in scanner.storages]
+    first = next((tensor for tensor in unreachable if address_of(tensor) in addresses), None)
     if first is None:
         return []
-    alike = {address_of(each) for each in lost if address_of(each) and each.shape == first.shape}
+    alike = {address_of(each) for each in unreachable if address_of(each) and each.shape == first.shape}
     size, chain = first.untyped_storage().nbytes(), [first]
-    del lost, first
-    links = _ring(chain, count.walk)
-    return [Cycles(CycleKind.OBJECTS, site, site, links, len(alike), size)] if links else []
+    del unreachable, first
+    names = _cycle_types(chain, scanner.walk)
+    return [Cycles(CycleKind.OBJECTS, site, site, names, len(alike), size)] if names else []
 
 
-def _ring(owners: list[Any], walk: heap.HeapWalk) -> tuple[str, ...]:
-    """The kinds of object that hold a tensor, if they hold each other and nothing else holds them."""
+def _cycle_types(owners: list[Any], walk: heap.HeapWalk) -> tuple[str, ...]:
+    """Return the type names of the objects that hold `owners[0]`, if they hold each other and nothing else does."""
     known, closed = {id(owners[0])}, False
-    for _ in range(LONGEST_RING):
+    for _ in range(MAX_CYCLE_LENGTH):
         referrers = gc.get_referrers(*owners)
         referrers = [each for each in referrers if each is not owners and not _is_arguments(each, owners)]
         if any(id(each) in walk.seen or isinstance(each, types.ModuleType | type) for each in referrers):
@@ -159,18 +165,18 @@ def _ring(owners: list[Any], walk: heap.HeapWalk) -> tuple[str, ...]:
         known.update(map(id, new))
         owners += new
         del referrers, new
-        if len(owners) > LONGEST_RING**2:
+        if len(owners) > MAX_CYCLE_LENGTH**2:
             break
     kinds = (each.__name__ if type(each) is types.FunctionType else type(each).__name__ for each in owners[1:])
     return tuple(dict.fromkeys(kind for kind in kinds if kind not in ("dict", "tuple", "cell"))) if closed else ()
 
 
 def _is_arguments(thing: object, owners: list[Any]) -> bool:
-    """The tuple that `get_referrers` was called with."""
+    """Return whether `thing` is the tuple of arguments that `gc.get_referrers` was called with."""
     return type(thing) is tuple and len(thing) == len(owners) and thing[0] is owners[0] and thing[-1] is owners[-1]
 
 
 def _holds_itself(owners: list[Any]) -> bool:
-    """Every one of them is held by one of them, but perhaps the tensor."""
+    """Return whether each of `owners` is referred to by one of them."""
     held = {id(referent) for owner in owners for referent in gc.get_referents(owner)}
     return all(id(owner) in held for owner in owners)

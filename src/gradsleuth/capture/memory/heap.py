@@ -18,13 +18,13 @@ from gradsleuth.capture.core.frames import Author, authors
 from gradsleuth.capture.core.object_inspection import AttributeLayout, local_variables, users
 from gradsleuth.facts.subjects import Site
 
-MAX_OBJECTS = 20_000  # About 0.3 s, and enough for a model of two thousand layers.
-ENDS = 48  # Items taken from each end of a long container. They stand for the rest.
-MAX_FOREIGN = 3  # Objects of installed packages in a row. Further in lie only loggers and registries.
-LONGEST_PATH = 200  # Characters. A linked list goes on and on.
+MAX_OBJECTS = 20_000  # Walking this many takes about 0.3 s, and is enough for a model of two thousand layers.
+END_ITEMS = 48  # This many items are taken from each end of a long container, as a sample of the rest.
+MAX_FOREIGN = 3  # The walk stops after this many library objects in a row. Only loggers and registries lie deeper.
+MAX_PATH_LENGTH = 200  # The walk stops at a path of this many characters, so that it leaves a long linked list.
 KEY = ".keys()[*]"
 
-# By identity, since hashing a class runs its metaclass's code.
+# These sets hold the identities of types, because hashing a class runs its metaclass's code.
 _ATOMS = frozenset(map(id, (int, float, complex, bool, str, bytes, type(None), range, types.BuiltinFunctionType)))
 _PLAIN = frozenset(map(id, (dict, collections.OrderedDict, list, tuple, set)))
 _SEQUENCES = (list, tuple, collections.deque, set, frozenset)
@@ -32,7 +32,7 @@ _OPAQUE = frozenset(map(id, (functools.partial, type(functools.cache(print)), it
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 Edge = tuple[str, str, Any]
-"""How an object is reached from its owner: exactly, with any index as `*`, and the object."""
+"""The exact path from an owner to an object, the same path with `*` for any index, and the object."""
 
 
 class HeapObject(NamedTuple):
@@ -41,29 +41,31 @@ class HeapObject(NamedTuple):
     pattern: str
     scope: Site | None
     weight: float = 1.0
-    """How many objects like it this one stands for."""
+    """The number of similar objects that this one represents, if a container on its path was sampled."""
     capacity: int | None = None
+    """The `maxlen` of a deque on the path."""
     foreign: int = 0
+    """The number of library objects in a row at the end of the path."""
     keyed: bool = False
-    """A mapping on the way has tensors for keys."""
+    """A mapping on the path has tensors as keys."""
 
 
 class HeapWalk:
-    """Breadth first, so that each object is found by its shortest name. Call it inside `values.unobserved`."""
+    """The walk is breadth first, so that each object gets its shortest name. Use it inside `values.unobserved`."""
 
-    def __init__(self, most: int = MAX_OBJECTS) -> None:
+    def __init__(self, max_objects: int = MAX_OBJECTS) -> None:
         self.seen: dict[int, str] = {}
-        """The pattern of each object but tensors, by identity."""
+        """The pattern of each object that is not a tensor, by the object's identity."""
         self.aliases: dict[str, set[str]] = collections.defaultdict(set)
         self.files: dict[str, None] = {}
-        self.left = most
+        self.remaining = max_objects
         self._layouts: dict[int, AttributeLayout] = {}
 
     def objects(self, roots: Iterable[HeapObject]) -> Iterator[HeapObject]:
         queue = collections.deque(roots)
-        while queue and self.left > 0:
+        while queue and self.remaining > 0:
             found = queue.popleft()
-            thing, self.left = found.thing, self.left - 1
+            thing, self.remaining = found.thing, self.remaining - 1
             kind = type(thing)
             if not issubclass(kind, Tensor):
                 if id(thing) in self.seen:
@@ -75,7 +77,7 @@ class HeapWalk:
             file = layout.file or _file_of(thing)
             if file is not None:
                 self.files[file] = None
-            if len(found.path) < LONGEST_PATH:
+            if len(found.path) < MAX_PATH_LENGTH:
                 queue.extend(self._children(found, kind, layout, file is not None))
 
     def _children(self, found: HeapObject, kind: type, layout: AttributeLayout, is_users: bool) -> list[HeapObject]:
@@ -88,9 +90,9 @@ class HeapWalk:
             edges = _definitions(thing, layout) if is_users else _closure(thing) if foreign < MAX_FOREIGN else []
             foreign = 0 if is_users else foreign + 1
         elif issubclass(kind, (dict, *_SEQUENCES)):
-            edges, share = _items(thing, kind)
-            weight *= share
-            keyed = keyed or any(exact is KEY and _has_passing_tensor(key) for exact, _, key in edges[-1:])
+            edges, scale = _items(thing, kind)
+            weight *= scale
+            keyed = keyed or any(exact is KEY and _has_non_parameter(key) for exact, _, key in edges[-1:])
             if kind is collections.deque and thing.maxlen is not None:
                 capacity = thing.maxlen
             edges += _attributes(thing, kind, layout) if is_users else []
@@ -104,8 +106,11 @@ class HeapWalk:
         ]
 
 
-def variables(frame: types.FrameType | None) -> list[HeapObject]:
-    """The globals, then the locals from the outside in, of the user's frames from this one up, and of `__main__`."""
+def variable_roots(frame: types.FrameType | None) -> list[HeapObject]:
+    """Return the globals and then the locals of the user's frames, from the outermost one in to `frame`.
+
+    If no frame is the user's, the globals of `__main__` are used.
+    """
     frames: list[types.FrameType] = []
     unnamed: list[HeapObject] = []
     while frame is not None:
@@ -113,28 +118,28 @@ def variables(frame: types.FrameType | None) -> list[HeapObject]:
         if author is Author.USER:
             frames.insert(0, frame)
         elif author is Author.PACKAGE and frame.f_code.co_varnames[:1] == ("self",):
-            unnamed[:0] = _entrusted(frame)
+            unnamed[:0] = _framework_arguments(frame)
         frame = frame.f_back
     main = sys.modules.get("__main__")
     file = _file_of(main)
-    spaces = {id(vars(main)): (vars(main), Site(file, 1))} if file is not None and not frames else {}
+    namespaces = {id(vars(main)): (vars(main), Site(file, 1))} if file is not None and not frames else {}
     for each in frames:
-        spaces.setdefault(id(each.f_globals), (each.f_globals, Site(each.f_code.co_filename, each.f_lineno)))
+        namespaces.setdefault(id(each.f_globals), (each.f_globals, Site(each.f_code.co_filename, each.f_lineno)))
     scopes = [
-        *spaces.values(),
+        *namespaces.values(),
         *((local_variables(each), Site(each.f_code.co_filename, each.f_lineno)) for each in frames),
     ]
-    return [found for names, site in scopes for found in named(names, site)] + unnamed
+    return [found for names, site in scopes for found in roots_of(names, site)] + unnamed
 
 
-def _entrusted(frame: types.FrameType) -> list[HeapObject]:
-    """The user's objects that a framework works on, which may have no name: `Trainer().fit(Model())`."""
+def _framework_arguments(frame: types.FrameType) -> list[HeapObject]:
+    """Return the user's objects in a framework's frame. They may have no name, as in `Trainer().fit(Model())`."""
     kinds = ((thing, type(thing)) for thing in local_variables(frame).values())
     files = ((thing, kind.__name__, AttributeLayout(kind).file) for thing, kind in kinds)
     return [HeapObject(each, name, name, Site(file, 1)) for each, name, file in files if file]
 
 
-def named(names: dict[str, Any], scope: Site | None) -> list[HeapObject]:
+def roots_of(names: dict[str, Any], scope: Site | None) -> list[HeapObject]:
     # IPython keeps each cell's result under an underscore and its number.
     items = [(name, thing) for name, thing in list(names.items()) if type(name) is str and _may_hold(thing)]
     return [
@@ -144,8 +149,8 @@ def named(names: dict[str, Any], scope: Site | None) -> list[HeapObject]:
     ]
 
 
-def _has_passing_tensor(key: Any) -> bool:
-    """A parameter is rightly known by its identity, as in an optimizer's state."""
+def _has_non_parameter(key: Any) -> bool:
+    """Return whether `key` holds a tensor that is not a parameter. Parameters are proper keys, as in an optimizer."""
     return any(not isinstance(tensor, nn.Parameter) for tensor in module_inspection.tensors_of(key))
 
 
@@ -155,7 +160,7 @@ def _may_hold(thing: Any) -> bool:
 
 
 def _file_of(thing: Any) -> str | None:
-    """The user's file that defines this function, module or class."""
+    """Return the file that defines this function, module or class, if it is one of the user's."""
     if type(thing) is types.FunctionType:
         return users(thing.__code__.co_filename)
     if type(thing) is types.ModuleType:
@@ -168,7 +173,7 @@ def _definitions(thing: Any, layout: AttributeLayout) -> list[Edge]:
         code, defaults = thing.__code__, thing.__defaults__ or ()
         given = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(defaults), strict=False)
         return _closure(thing) + _dotted([*given, *vars(thing).items()])
-    # A module may be of a subclass, such as a lazy importer, which acts when it is asked for an attribute.
+    # A module may be of a subclass, such as a lazy importer, that runs code when an attribute is read.
     members = type.__getattribute__(thing, "__dict__") if issubclass(type(thing), type) else layout.members(thing)
     return _dotted(list(members.items()))
 
@@ -186,11 +191,14 @@ def _dotted(members: Iterable[tuple[Any, Any]]) -> list[Edge]:
 
 
 def _items(thing: Any, kind: type) -> tuple[list[Edge], float]:
-    """Each end is copied in one call, which another thread cannot interrupt."""
+    """Return the items at both ends of a container, and how many items each of them represents.
+
+    Each end is copied in a single call, which another thread cannot interrupt.
+    """
     base: Any = dict if issubclass(kind, dict) else next(each for each in _SEQUENCES if issubclass(kind, each))
     count = base.__len__(thing)
-    extra = min(max(count - ENDS, 0), ENDS)
-    head = list(itertools.islice(dict.items(thing) if base is dict else base.__iter__(thing), ENDS))
+    extra = min(max(count - END_ITEMS, 0), END_ITEMS)
+    head = list(itertools.islice(dict.items(thing) if base is dict else base.__iter__(thing), END_ITEMS))
     if not extra or base in (set, frozenset):
         tail = []
     elif base is tuple:
@@ -198,12 +206,12 @@ def _items(thing: Any, kind: type) -> tuple[list[Edge], float]:
     else:
         tail = list(itertools.islice(reversed(dict.items(thing)) if base is dict else base.__reversed__(thing), extra))
         tail.reverse()
-    share = count / max(len(head) + len(tail), 1)
+    scale = count / max(len(head) + len(tail), 1)
     if base is dict:
         keys = [(KEY, KEY, key) for key, _ in head + tail if id(type(key)) not in _ATOMS]
-        return [(_subscript(key), "[*]", item) for key, item in head + tail if _may_hold(item)] + keys, share
+        return [(_subscript(key), "[*]", item) for key, item in head + tail if _may_hold(item)] + keys, scale
     placed = itertools.chain(enumerate(head), enumerate(tail, count - len(tail)))
-    return [(f"[{index}]", "[*]", item) for index, item in placed if _may_hold(item)], share
+    return [(f"[{index}]", "[*]", item) for index, item in placed if _may_hold(item)], scale
 
 
 def _subscript(key: Any) -> str:
@@ -216,7 +224,7 @@ def _attributes(thing: Any, kind: type, layout: AttributeLayout) -> list[Edge]:
     if kind is types.GeneratorType:
         return [] if thing.gi_running or thing.gi_frame is None else _dotted(local_variables(thing.gi_frame).items())
     if id(kind) in _OPAQUE:
-        return [("", "", each) for each in gc.get_referents(thing)[: 2 * ENDS] if not issubclass(type(each), type)]
+        return [("", "", each) for each in gc.get_referents(thing)[: 2 * END_ITEMS] if not issubclass(type(each), type)]
     members = layout.members(thing)
     if issubclass(kind, nn.Module):
         parts = [part for name in _MODULE_PARTS if issubclass(type(part := members.pop(name, None)), dict)]

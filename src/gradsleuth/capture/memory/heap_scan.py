@@ -1,4 +1,4 @@
-"""Count the tensors and graphs that the program's variables hold, place by place."""
+"""Count the tensors and graphs that the program's variables hold, grouped by the path that leads to them."""
 
 from __future__ import annotations
 
@@ -21,88 +21,96 @@ from gradsleuth.capture.tape import saved_tensors
 from gradsleuth.facts.retention import Graphs, Holder
 from gradsleuth.facts.subjects import Site
 
-LONG_RUN = 3_000  # Steps.
-MAX_NODES = 4_000  # Walked behind one holder, in about 40 ms.
-ALL_NODES = 12_000
-MAX_HOLDERS = 48  # Reported: those with graphs, then the largest.
-SMALL_VIEW = 0.25  # Of its storage. Slicing off a margin or one of a few heads wastes too little to matter.
-FEW_BYTES = 16 << 10  # A holder with less, and no graph, is not reported.
+LONG_RUN_STEPS = 3_000  # From this step on, a scan walks a tenth as many nodes for each holder.
+MAX_NODES = 4_000  # At most this many nodes are walked for one holder, which takes about 40 ms.
+MAX_TOTAL_NODES = 12_000  # Once a scan has walked this many nodes, each further holder gets only a short walk.
+MAX_HOLDERS = 48  # Holders with graphs are reported first, and then the largest ones.
+# A view is small if it covers at most this share of its storage. Slicing off a margin, or one of a few heads,
+# wastes too little to matter.
+SMALL_VIEW = 0.25
+MIN_HOLDER_BYTES = 16 << 10  # A holder with fewer bytes than this and no graph is not reported.
 THE_LOSS = "the loss"
 
 _internals: Any = torch._C
 
 
 @dataclass(slots=True)
-class _Memory:
-    """One storage."""
-
+class _Storage:
     size: int
     users: int
-    """The tensors on it, less the base that a view keeps."""
+    """The number of tensors that use the storage, not counting the base that a view keeps alive."""
     views: dict[int, int] = field(default_factory=dict)
-    """The bytes that each tensor found on it covers."""
+    """The bytes that each tensor found on the storage covers, by the tensor's identity."""
 
     @property
     def is_pinned(self) -> bool:
+        """Whether only small views keep the storage alive."""
         return self.users <= len(self.views) and sum(self.views.values()) <= SMALL_VIEW * self.size
 
 
 @dataclass(slots=True)
 class _Place:
+    """The tensors whose paths have the same pattern."""
+
     first: heap.HeapObject
     tensors: float = 0.0
     storages: dict[int, float] = field(default_factory=dict)
-    """With the weight of each."""
+    """The `HeapObject.weight` of each storage, by address."""
     heads: dict[Any, float] = field(default_factory=dict)
+    """The `HeapObject.weight` of each of the tensors' graph nodes."""
 
 
 class HeapScanner:
-    """One census. It holds the program's objects, so drop it at once. Use it inside `values.unobserved`."""
+    """One heap scan. It holds the program's objects, so drop it promptly. Use it inside `values.unobserved`."""
 
-    def __init__(self, timeline: GraphHistory, roots: Sequence[Any], idle: Collection[int]) -> None:
+    def __init__(self, history: GraphHistory, roots: Sequence[Any], unused: Collection[int]) -> None:
         internals.require("memory")
         self.walk = heap.HeapWalk()
-        self.memories: dict[int, _Memory] = {}
+        self.storages: dict[int, _Storage] = {}
         self.saved: set[int] = set()
-        """The storages that reachable graphs have saved."""
-        self._timeline, self._idle = timeline, idle
+        """The addresses of the storages that reachable graphs have saved."""
+        self._history, self._unused = history, unused
         self._places: dict[str, _Place] = {}
         self._nodes: set[Any] = set()
         self._roots = [root for root in roots if isinstance(root, Tensor)]
         loss = [heap.HeapObject(root, THE_LOSS, THE_LOSS, None) for root in self._roots]
-        for found in self.walk.objects(heap.variables(sys._getframe(1)) + loss):
+        for found in self.walk.objects(heap.variable_roots(sys._getframe(1)) + loss):
             if issubclass(type(found.thing), Tensor):
                 self._add(found, found.thing)
             elif (tensor := _tensor_under(found.thing)) is not None:
                 self._add(found, tensor)
 
     def holders(self) -> list[Holder]:
-        """A node counts for the first to reach it: a list before a single tensor, and a state before its loss."""
+        """Return the holders that are worth reporting.
+
+        A node counts for the first holder to reach it, so a list precedes a single tensor, and a state its loss.
+        """
 
         def precedence(place: _Place) -> tuple[int, int]:
-            steps = {self._timeline.step_of(node._sequence_nr()) for node in place.heads}
+            steps = {self._history.step_of(node._sequence_nr()) for node in place.heads}
             return -len(steps), max((node._sequence_nr() for node in place.heads), default=0)
 
         found = [self._holder(place) for place in sorted(self._places.values(), key=precedence)]
-        found = [holder for holder in found if holder.graphs or holder.size >= FEW_BYTES]
+        found = [holder for holder in found if holder.graphs or holder.size >= MIN_HOLDER_BYTES]
         found.sort(key=lambda holder: (-(holder.graphs.steps if holder.graphs else 0), -holder.size))
         return found[:MAX_HOLDERS]
 
     @property
     def visits(self) -> int:
-        return heap.MAX_OBJECTS - self.walk.left + len(self._nodes)
+        return heap.MAX_OBJECTS - self.walk.remaining + len(self._nodes)
 
     def _add(self, found: heap.HeapObject, tensor: Tensor) -> None:
         address = address_of(tensor)
         if address is not None:
-            if address not in self.memories:
-                # One use is the storage's Python object.
+            if address not in self.storages:
+                # The storage's own Python object accounts for one use.
                 users = _internals._storage_Use_Count(address) - 1 - (tensor._base is not None)
                 storage = tensor.untyped_storage()
-                # One that is borrowed from NumPy or a file spans memory which is not its own.
+                # A storage that is borrowed from NumPy or a file spans memory that it does not own.
                 owned = storage.resizable() or found.thing is not tensor
-                self.memories[address] = _Memory(storage.nbytes() if owned else _covered(tensor), users)
-            self.memories[address].views[id(tensor)] = _covered(tensor) if found.thing is tensor else found.thing.nbytes
+                self.storages[address] = _Storage(storage.nbytes() if owned else _covered_bytes(tensor), users)
+            covered = _covered_bytes(tensor) if found.thing is tensor else found.thing.nbytes
+            self.storages[address].views[id(tensor)] = covered
         if isinstance(tensor, nn.Parameter) and node_of(tensor) is None:
             return
         place = self._places.get(found.pattern) or self._places.setdefault(found.pattern, _Place(found))
@@ -116,9 +124,9 @@ class HeapScanner:
             place.heads[node] = found.weight
 
     def _holder(self, place: _Place) -> Holder:
-        first, memories, births = place.first, self.memories, self._timeline.births
-        sites = [self._timeline.site_of(node) for node in place.heads]
-        sites = sites if any(sites) else [births[address].site for address in place.storages if address in births]
+        first, storages, records = place.first, self.storages, self._history.storages
+        sites = [self._history.site_of(node) for node in place.heads]
+        sites = sites if any(sites) else [records[address].site for address in place.storages if address in records]
         containers = (first.pattern, first.pattern.partition("[")[0], first.pattern.rpartition("[")[0])
         holder = Holder(
             first.pattern,
@@ -128,75 +136,79 @@ class HeapScanner:
             first.capacity,
             first.keyed,
             round(place.tensors),
-            round(sum(memories[address].size * weight for address, weight in place.storages.items())),
-            _commonest(sites),
+            round(sum(storages[address].size * weight for address, weight in place.storages.items())),
+            _most_common(sites),
             self._graphs(place) if place.heads else None,
         )
-        pinned = [(memories[address], weight) for address, weight in place.storages.items()]
-        pinned = [(memory, weight) for memory, weight in pinned if memory.is_pinned]
+        pinned = [(storages[address], weight) for address, weight in place.storages.items()]
+        pinned = [(storage, weight) for storage, weight in pinned if storage.is_pinned]
         holder.pinned = round(sum(weight for _, weight in pinned))
-        holder.pinned_size = round(sum(memory.size * weight for memory, weight in pinned))
-        holder.viewed_size = round(sum(sum(memory.views.values()) * weight for memory, weight in pinned))
+        holder.pinned_size = round(sum(storage.size * weight for storage, weight in pinned))
+        holder.viewed_size = round(sum(sum(storage.views.values()) * weight for storage, weight in pinned))
         return holder
 
     def _graphs(self, place: _Place) -> Graphs | None:
-        timeline = self._timeline
+        history = self._history
         nodes, saved = collections.Counter[int](), collections.Counter[int]()
-        joints: list[Site | None] = []
-        # Censuses add up along a growing chain, and it must not be seen deeper than `graph.MOST_DEPTH` explains.
-        most = MAX_NODES if self._timeline.step < LONG_RUN else MAX_NODES // 10
-        evaluations, limit = 0, min(most, max(ALL_NODES - len(self._nodes), MAX_NODES // 20))
+        chain_sites: list[Site | None] = []
+        # Each scan exposes more nodes of a growing chain to Python, and too many overflow the stack when the chain is
+        # freed (see `graph.MAX_DEPTH`).
+        max_nodes = MAX_NODES if history.step < LONG_RUN_STEPS else MAX_NODES // 10
+        evaluations, limit = 0, min(max_nodes, max(MAX_TOTAL_NODES - len(self._nodes), MAX_NODES // 20))
         walked = list(itertools.islice(oldest_first(place.heads, self._nodes), limit))
-        several = len({timeline.step_of(sequence) for _, sequence, _ in walked}) > 1
+        several = len({history.step_of(sequence) for _, sequence, _ in walked}) > 1
         for node, sequence, parents in walked:
-            step = timeline.step_of(sequence)
+            step = history.step_of(sequence)
             nodes[step] += 1
             saved[step] += self._newly_saved(node) if several else 0
-            evaluations += sequence in self._idle
-            if parents and timeline.step_of(min(parents)) < step:
-                joints.append(timeline.site_of(node))
+            evaluations += sequence in self._unused
+            if parents and history.step_of(min(parents)) < step:
+                chain_sites.append(history.site_of(node))
         if not nodes:
             return None
         whole, oldest = nodes.total() < limit, min(nodes)
-        heads = {timeline.step_of(node._sequence_nr()) for node in place.heads}
+        heads = {history.step_of(node._sequence_nr()) for node in place.heads}
         weight = sum(place.heads.values()) / len(place.heads)
         chained = len(nodes) > 2 * len(heads) + 1
         steps = len(nodes) if whole or chained else len(heads)
-        steps = steps if chained else min(round(steps * weight), timeline.step - oldest + 1)
+        steps = steps if chained else min(round(steps * weight), history.step - oldest + 1)
         totals = [
-            round(tally.total() * (1 if chained else weight)) if whole else max(tally.values()) * steps
-            for tally in (nodes, saved)
+            round(counter.total() * (1 if chained else weight)) if whole else max(counter.values()) * steps
+            for counter in (nodes, saved)
         ]
         return Graphs(
             steps,
-            oldest if (whole or not chained) and (oldest > timeline.first or not timeline.first) else None,
-            timeline.updates_by(timeline.step) - timeline.updates_by(oldest),
+            oldest if (whole or not chained) and (oldest > history.first or not history.first) else None,
+            history.updates_by(history.step) - history.updates_by(oldest),
             totals[0],
             totals[1],
             chained,
-            _commonest(joints),
-            chained and 2 * len(self._trained & nodes.keys()) > len(nodes),
+            _most_common(chain_sites),
+            chained and 2 * len(self._backpropagated_steps & nodes.keys()) > len(nodes),
             evaluations,
         )
 
     @functools.cached_property
-    def _trained(self) -> set[int]:
-        """The steps that the latest pass went through."""
+    def _backpropagated_steps(self) -> set[int]:
+        """The steps whose graphs the latest backward pass went through."""
         behind = itertools.islice(oldest_first(filter(None, map(node_of, self._roots)), set()), MAX_NODES)
-        return {self._timeline.step_of(sequence) for _, sequence, _ in behind}
+        return {self._history.step_of(sequence) for _, sequence, _ in behind}
 
     def _newly_saved(self, node: Any) -> int:
         size = 0
         for tensor in saved_tensors.everything_saved(node):
             address = address_of(tensor)
-            if address is not None and address not in self.memories and address not in self.saved:
+            if address is not None and address not in self.storages and address not in self.saved:
                 self.saved.add(address)
                 size += tensor.untyped_storage().nbytes()
         return size
 
 
 def oldest_first(heads: Iterable[Any], seen: set[Any]) -> Iterable[tuple[Any, int, list[int]]]:
-    """The nodes behind these, each with its number and its parents'. This order soon gets to a chain's far end."""
+    """Yield each node behind `heads`, with its sequence number and those of its parents.
+
+    Taking the oldest node first soon reaches the far end of a chain.
+    """
     order = itertools.count()
     queue = sorted((node._sequence_nr(), next(order), node) for node in heads)
     while queue:
@@ -212,7 +224,7 @@ def oldest_first(heads: Iterable[Any], seen: set[Any]) -> Iterable[tuple[Any, in
 
 
 def graph_size(heads: Iterable[Any]) -> tuple[int, int]:
-    """The nodes behind these, and the bytes that they have saved besides parameters."""
+    """Return the number of nodes behind `heads`, and the bytes that they have saved apart from parameters."""
     sizes: dict[int | None, int] = {}
     nodes = 0
     for node, _, _ in itertools.islice(oldest_first(heads, set()), MAX_NODES):
@@ -221,21 +233,21 @@ def graph_size(heads: Iterable[Any]) -> tuple[int, int]:
             address = address_of(tensor)
             if address is not None and not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
                 # A batch may be a slice of the whole dataset.
-                sizes[address] = max(_covered(tensor), sizes.get(address, 0))
+                sizes[address] = max(_covered_bytes(tensor), sizes.get(address, 0))
     return nodes, sum(sizes.values())
 
 
 def _tensor_under(array: Any) -> Tensor | None:
-    """The tensor whose memory a NumPy array, or a slice of one, shares."""
+    """Return the tensor whose memory a NumPy array, or a slice of one, shares."""
     while type(array).__name__ == "ndarray":
         array = array.base
     return array if issubclass(type(array), Tensor) else None
 
 
-def _covered(tensor: Tensor) -> int:
+def _covered_bytes(tensor: Tensor) -> int:
     return min(tensor.numel() * tensor.element_size(), tensor.untyped_storage().nbytes())
 
 
-def _commonest(sites: Iterable[Site | None]) -> Site | None:
+def _most_common(sites: Iterable[Site | None]) -> Site | None:
     counts = collections.Counter(site for site in sites if site is not None)
     return counts.most_common(1)[0][0] if counts else None

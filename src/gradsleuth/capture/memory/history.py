@@ -1,4 +1,4 @@
-"""When and where graph nodes and storages were made: the step for all of them, the line for those on a tape."""
+"""Remember the step that made each graph node and, for deep steps, the line that made each node and storage."""
 
 from __future__ import annotations
 
@@ -17,23 +17,23 @@ from gradsleuth.facts.crashes import InPlaceWrite
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator, Phase
 
-MAX_STEPS = 2048  # Told apart. Older nodes count as one step.
-FIRST_TAPES = 4  # Whose lines are kept for good, since a leak's oldest objects come from them.
+MAX_STEPS = 2048  # At least this many recent steps are told apart. All older nodes count as one step.
+FIRST_TAPES = 4  # The lines of the first tapes are kept for good, since a leak's oldest objects come from them.
 LATEST_TAPES = 3
-MAX_BIRTHS = 4096  # Living storages whose line is remembered.
-MAX_PASSES = 32  # Between a graph's first use and its second.
+MAX_STORAGES = 4096  # The line is remembered for at most this many live storages.
+MAX_PASSES = 32  # A graph's first use is found only if it lies within this many backward passes of its second.
 
 
 @dataclass(slots=True)
 class PassRecord:
-    """A backward pass or a `torch.autograd.grad` that returned."""
+    """A backward pass, or a call of `torch.autograd.grad`, that has returned."""
 
     site: Site | None
     root: int
-    """The sequence number of its latest node."""
+    """The sequence number of the pass's latest node."""
     retained: bool
     nodes: set[int] | None = None
-    """Known for the first passes only."""
+    """The sequence numbers of all of its nodes. They are known only for the first passes."""
 
 
 @dataclass(slots=True)
@@ -45,76 +45,77 @@ class StorageRecord:
 
 
 @dataclass(slots=True)
-class _Taped:
+class _TapeSummary:
     start: int
-    """The sequence number at which its step began."""
+    """The sequence number at which the tape's step began."""
     nodes: dict[int, tuple[str, Site | None]] = field(default_factory=dict)
+    """The operator and the line that made each node, by sequence number."""
     writes: dict[int, InPlaceWrite] = field(default_factory=dict)
-    """The latest in-place operator on each storage."""
+    """The latest in-place operator on each storage, by address."""
     sites: set[Site | None] = field(default_factory=set)
 
 
 class GraphHistory:
     def __init__(self) -> None:
         self.passes: collections.deque[PassRecord] = collections.deque(maxlen=MAX_PASSES)
-        self.births: dict[int, StorageRecord] = {}
-        """By the storage's address."""
+        self.storages: dict[int, StorageRecord] = {}
+        """The live storages that were allocated in deep steps, by address."""
         self.first = 0
-        """The step that ended at the first of the marks."""
-        self._marks, self._updates = [values.nodes_made()], [0]
-        self._tapes: dict[int, _Taped] = {}
+        """The oldest step whose end is still remembered."""
+        self._step_ends, self._updates = [values.nodes_made()], [0]
+        self._tapes: dict[int, _TapeSummary] = {}
 
     @property
     def step(self) -> int:
-        """The one under way."""
-        return self.first + len(self._marks)
+        """The step that is under way."""
+        return self.first + len(self._step_ends)
 
-    def mark(self, nodes: int, updates: int) -> None:
-        """A step has ended, with so many made so far."""
-        self._marks.append(nodes)
+    def end_step(self, nodes: int, updates: int) -> None:
+        """Note the end of a step, with the numbers of graph nodes and of updates so far."""
+        self._step_ends.append(nodes)
         self._updates.append(updates)
-        if len(self._marks) > 2 * MAX_STEPS:
-            del self._marks[:MAX_STEPS], self._updates[:MAX_STEPS]
+        if len(self._step_ends) > 2 * MAX_STEPS:
+            del self._step_ends[:MAX_STEPS], self._updates[:MAX_STEPS]
             self.first += MAX_STEPS
 
     def step_of(self, sequence: int) -> int:
-        return self.first + bisect.bisect_right(self._marks, sequence)
+        return self.first + bisect.bisect_right(self._step_ends, sequence)
 
     def updates_by(self, step: int) -> int:
         return self._updates[min(max(step - self.first, 0), len(self._updates) - 1)]
 
     def site_of(self, node: Any) -> Site | None:
-        """The line that made a node, if its step was taped."""
+        """Return the line that made a node, if its step has a tape."""
         sequence = node._sequence_nr()
         tape = self._tapes.get(self.step_of(sequence))
-        # An in-place operator on a view makes several nodes, and the tape has the number of one.
+        # An in-place operator on a view makes several nodes, and the tape has the number of only one of them.
         near = (sequence + each for each in (0, 1, -1, 2, -2))
         return next((tape.nodes[each][1] for each in near if each in tape.nodes), None) if tape else None
 
     def likely_site_of(self, node: Any) -> Site | None:
-        """The line that made the same kind of node at the same point of a taped step, or the only such line."""
-        sequence, kind = node._sequence_nr(), _spelling(type(node).__name__.partition("Backward")[0])
+        """Return the line that made this kind of node at the same point of a deep step, or else the only such line."""
+        sequence, kind = node._sequence_nr(), _normalised(type(node).__name__.partition("Backward")[0])
         position = self.step_of(sequence) - self.first
-        offset = sequence - self._marks[max(position - 1, 0)]
+        offset = sequence - self._step_ends[max(position - 1, 0)]
         sites = set()
         for tape in reversed(self._tapes.values()):
             name, site = tape.nodes.get(tape.start + offset, ("", None))
-            if _spelling(name) == kind:
+            if _normalised(name) == kind:
                 return site
-            sites |= {site for name, site in tape.nodes.values() if _spelling(name) == kind}
+            sites |= {site for name, site in tape.nodes.values() if _normalised(name) == kind}
         return sites.pop() if len(sites) == 1 else None
 
     def writer_of(self, address: int) -> InPlaceWrite | None:
-        """The latest in-place operator on a storage, in this step or the one before."""
+        """Return the latest in-place operator on a storage, in this step or the one before."""
         tapes = (self._tapes.get(step) for step in (self.step, self.step - 1))
         return next((tape.writes[address] for tape in tapes if tape and address in tape.writes), None)
 
     def taped_sites(self) -> frozenset[Site | None]:
-        """The lines that ran in the taped steps before this one."""
+        """Return the lines that ran in the deep steps before this one."""
         return frozenset().union(*(tape.sites for step, tape in self._tapes.items() if step != self.step))
 
     def inspect(self, entry: Operator, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
-        tape = self._tapes.get(self.step) or self._open()
+        tape = self._tapes.get(self.step) or self._open_tape()
         tape.sites.add(entry.site)
         if entry.phase is Phase.FORWARD and entry.sequence is not None:
             site = entry.site if entry.call is None else entry.call.site
@@ -124,38 +125,42 @@ class GraphHistory:
                 if address is not None:
                     tape.writes[address] = InPlaceWrite(entry.name, entry.site, entry.phase, entry.within)
             return None
-        return None if entry.is_view and entry.name != "lift_fresh" else lambda result: self._born(entry, result)
+        if entry.is_view and entry.name != "lift_fresh":
+            return None
+        return lambda result: self._note_storages(entry, result)
 
-    def _open(self) -> _Taped:
+    def _open_tape(self) -> _TapeSummary:
         for step in list(self._tapes)[FIRST_TAPES : 1 - LATEST_TAPES]:
             del self._tapes[step]
-        tape = self._tapes[self.step] = _Taped(self._marks[-1])
+        tape = self._tapes[self.step] = _TapeSummary(self._step_ends[-1])
         return tape
 
-    def _born(self, entry: Operator, result: Any) -> None:
-        births = self.births
+    def _note_storages(self, entry: Operator, result: Any) -> None:
+        storages = self.storages
         for tensor, value in zip(tensors_in(result), entry.outputs, strict=False):
-            if value.storage is not None and len(births) < MAX_BIRTHS:
+            if value.storage is not None and len(storages) < MAX_STORAGES:
                 storage = tensor.untyped_storage()
                 address = storage._cdata
-                if address not in births:
-                    for tape in self._tapes.values():  # Those writes were to a storage that has died.
+                if address not in storages:
+                    # Earlier writes at this address were to a storage that has been freed.
+                    for tape in self._tapes.values():
                         tape.writes.pop(address, None)
-                    link = weakref.ref(storage, lambda _, address=address: births.pop(address, None))  # type: ignore[misc]
-                    births[address] = StorageRecord(link, entry.site, self.step, storage.nbytes())
+                    ref = weakref.ref(storage, lambda _, address=address: storages.pop(address, None))  # type: ignore[misc]
+                    storages[address] = StorageRecord(ref, entry.site, self.step, storage.nbytes())
 
 
 def address_of(tensor: Tensor) -> int | None:
-    """Tells storages apart for as long as they live."""
+    """Return a number that identifies the tensor's storage for as long as the storage lives."""
     return tensor.untyped_storage()._cdata if values.has_plain_storage(tensor) else None
 
 
 def node_of(tensor: Tensor) -> Any:
-    """Its graph node, or its base's: asking a stale view for its own would rebuild it."""
+    """Return the tensor's graph node, or its base's for a view, because reading a stale view's node rebuilds it."""
     if not tensor.requires_grad:
         return None
     return (tensor if tensor._base is None else tensor._base).grad_fn
 
 
-def _spelling(name: str) -> str:
+def _normalised(name: str) -> str:
+    """Return a form of the name in which an operator and its backward node are spelled alike."""
     return name.removesuffix("_forward").replace("_", "").lower().removeprefix("native")

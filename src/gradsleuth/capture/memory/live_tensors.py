@@ -1,4 +1,4 @@
-"""Find the tensors that are alive, and what each is for, without having seen them made."""
+"""Find the tensors that are alive and the role of each. Call everything here inside `values.unobserved`."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from gradsleuth.capture.tape.storages import Storages, plain
 from gradsleuth.facts.blocks import TensorRole
 from gradsleuth.facts.subjects import Parameter
 
-MAX_TENSORS = 200_000  # About a second to go through, as are the nodes.
+MAX_TENSORS = 200_000  # Going through this many tensors, or through `MAX_NODES` nodes, takes about a second.
 MAX_NODES = 500_000
 
 _PREFIX = "_raw_saved_"
 _CONTAINERS = {list, tuple, dict, collections.deque, collections.defaultdict, types.MethodType, functools.partial}
-_WITHOUT_TENSORS = ("facts", "analysis", "rules", "record")
+_PACKAGES_WITHOUT_TENSORS = ("facts", "analysis", "rules", "record")
 
 
 class LiveTensor(NamedTuple):
@@ -33,11 +33,11 @@ class LiveTensor(NamedTuple):
     kind: TensorRole
     parameter: Parameter | None = None
     node: str = ""
-    """The kind of graph node that saved it."""
+    """The type of the graph node that saved the tensor."""
 
 
 def weights(registry: ParameterRegistry) -> Iterator[LiveTensor]:
-    """Parameters, their gradients and the optimizers' state. Like `everything`, it needs `values.unobserved`."""
+    """Yield the parameters, their gradients and the optimizers' state."""
     for tensor, tracked in registry.alive():
         parameter = tracked.parameter
         if (parameter.declared or parameter.optimizers or not registry.optimizers) and tensor.is_leaf:
@@ -55,20 +55,21 @@ def weights(registry: ParameterRegistry) -> Iterator[LiveTensor]:
 
 
 def saved(roots: Iterable[Any]) -> Iterator[LiveTensor]:
+    """Yield the tensors that the graphs behind `roots` have saved."""
     for node in graph.walk(roots, MAX_NODES):
         yield from (LiveTensor(part, TensorRole.ACTIVATIONS, None, type(node).__name__) for part in plain(_saved(node)))
 
 
-def everything(registry: ParameterRegistry, ours: object, *, graphs: bool = True) -> Iterator[LiveTensor]:
-    """The weights, then what graphs have saved, then the rest. One storage may come several times.
+def all_tensors(registry: ParameterRegistry, ours: object, *, graphs: bool = True) -> Iterator[LiveTensor]:
+    """Yield the weights, then the tensors that graphs have saved, then all others. A storage may come several times.
 
     `ours` is any object that leads to the watcher, whose own copies of tensors are left out.
     """
     yield from weights(registry)
-    # Instances refer to their class. Unlike `get_objects`, this lays hold of nothing that another thread is building.
+    # Instances refer to their class. Unlike `get_objects`, this takes no object that another thread is still building.
     kinds = (Tensor, torch.nn.Parameter)
     tensors = [each for each in gc.get_referrers(*kinds) if type(each) in kinds][:MAX_TENSORS]
-    # Asking a stale view for its node would rebuild it.
+    # Reading the node of a stale view would rebuild that node.
     bases = (tensor if tensor._base is None else tensor._base for tensor in tensors if tensor.requires_grad)
     yield from saved([graph.Edge(base.grad_fn) for base in bases if graphs])
     copies = _our_copies(ours)
@@ -77,20 +78,20 @@ def everything(registry: ParameterRegistry, ours: object, *, graphs: bool = True
 
 
 def _our_copies(root: object) -> set[int]:
-    """The identities of the tensors that gradsleuth's own objects hold, such as samples and inputs for replay."""
+    """Return the identities of the tensors that gradsleuth's own objects hold, such as samples and replay inputs."""
     found: set[int] = set()
-    seen, front = {id(root)}, [root]
-    while front:
-        reached = {id(each): each for each in gc.get_referents(*front) if id(each) not in seen}
+    seen, frontier = {id(root)}, [root]
+    while frontier:
+        reached = {id(each): each for each in gc.get_referents(*frontier) if id(each) not in seen}
         found.update(key for key, each in reached.items() if type(each) is Tensor)
-        front = [each for each in reached.values() if type(each) in _CONTAINERS or _is_ours(each)]
-        seen.update(map(id, front))
+        frontier = [each for each in reached.values() if type(each) in _CONTAINERS or _is_ours(each)]
+        seen.update(map(id, frontier))
     return found
 
 
 def _is_ours(thing: object) -> bool:
     package, _, rest = str(type(thing).__module__).partition(".")
-    return package == "gradsleuth" and not rest.startswith(_WITHOUT_TENSORS) and type(thing) is not Storages
+    return package == "gradsleuth" and not rest.startswith(_PACKAGES_WITHOUT_TENSORS) and type(thing) is not Storages
 
 
 def _saved(node: Any) -> Iterator[Tensor]:
@@ -98,7 +99,7 @@ def _saved(node: Any) -> Iterator[Tensor]:
     for name in _saved_names(kind):
         try:
             raw = getattr(node, _PREFIX + name)
-        except RuntimeError:  # A list of saved tensors that backward has freed.
+        except RuntimeError:  # The backward pass has freed this list of saved tensors.
             continue
         if isinstance(raw, tuple):
             yield from tensors_in(saved_tensors.saved_list(node, name))
@@ -108,5 +109,5 @@ def _saved(node: Any) -> Iterator[Tensor]:
 
 @functools.lru_cache(maxsize=1024)
 def _saved_names(kind: type) -> tuple[str, ...]:
-    """With those that a custom Function's node inherits."""
+    """Return the names of a node type's saved tensors, including those that a custom Function's node inherits."""
     return tuple(name.removeprefix(_PREFIX) for name in dir(kind) if name.startswith(_PREFIX))

@@ -1,4 +1,4 @@
-"""Follow the graphs of a few losses, to notice a leak whose holder no census can reach."""
+"""Track the graphs of a few losses, to notice a leak whose holder no heap scan can reach."""
 
 from __future__ import annotations
 
@@ -6,36 +6,38 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from gradsleuth.capture.memory.cycles import LINGER, Canary
+from gradsleuth.capture.memory.cycles import GRACE_STEPS, NodeSentinel
 from gradsleuth.facts.retention import HeapScan, UnreachedGraphs
 from gradsleuth.facts.subjects import Site
 
-FEWEST = 10  # Losses: those of the first eight steps, and of two censuses. The next census is at step 31.
-MOST = 64
+MIN_LOSSES = 10  # These are the losses of the first eight steps and two heap scans. The next scan is at step 31.
+MAX_LOSSES = 64
 
 
 class LossGraphs:
     def __init__(self) -> None:
-        self._links: dict[int, weakref.ref[Canary]] = {}
+        self._sentinels: dict[int, weakref.ref[NodeSentinel]] = {}
         self._site: Site | None = None
         self._nodes = 0
-        self._told = self._over = False
+        self._reported = self._ended = False
 
-    def follow(self, step: int, nodes: Sequence[Any], site: Site | None) -> None:
-        """`nodes` starts with the loss's own. Following ends for good as soon as one graph has been freed."""
-        if nodes and not self._over and len(self._links) < MOST and type(nodes[0]).__name__ != "AccumulateGrad":
-            self._links[step] = weakref.ref(Canary.of(nodes[0]))
+    def track(self, step: int, nodes: Sequence[Any], site: Site | None) -> None:
+        """Track a loss, whose own node is the first of `nodes`. Tracking ends for good once a graph is freed."""
+        has_room = not self._ended and len(self._sentinels) < MAX_LOSSES
+        if has_room and nodes and type(nodes[0]).__name__ != "AccumulateGrad":
+            self._sentinels[step] = weakref.ref(NodeSentinel.of(nodes[0]))
             self._site, self._nodes = self._site or site, len(nodes)
-            self._over = any(link() is None for link in self._links.values())
+            self._ended = any(ref() is None for ref in self._sentinels.values())
 
-    def verdict(self, scan: HeapScan) -> UnreachedGraphs | None:
-        alive = {id(link()) for step, link in self._links.items() if step < scan.step - LINGER}
-        claimed = any(holder.graphs is not None and holder.graphs.steps > LINGER + 1 for holder in scan.holders)
-        self._over |= claimed or id(None) in alive
-        if self._over and self._told:
-            self._told = False
+    def check(self, scan: HeapScan) -> UnreachedGraphs | None:
+        """Return a fact if the tracked graphs are alive with no known holder, or to withdraw an earlier one."""
+        alive = {id(ref()) for step, ref in self._sentinels.items() if step < scan.step - GRACE_STEPS}
+        has_holder = any(holder.graphs is not None and holder.graphs.steps > GRACE_STEPS + 1 for holder in scan.holders)
+        self._ended |= has_holder or id(None) in alive
+        if self._ended and self._reported:
+            self._reported = False
             return UnreachedGraphs(self._site, 0, self._nodes)
-        if self._over or len(alive) < FEWEST:
+        if self._ended or len(alive) < MIN_LOSSES:
             return None
-        self._told = True
+        self._reported = True
         return UnreachedGraphs(self._site, len(alive), self._nodes)

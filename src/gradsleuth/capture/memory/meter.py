@@ -1,4 +1,4 @@
-"""Note what every operator allocates, for `gradsleuth memory`. Unlike a tape, it reads no values and has no cap."""
+"""Record what each operator allocates, for `gradsleuth memory`. Unlike a tape, this reads no values and has no cap."""
 
 from __future__ import annotations
 
@@ -39,8 +39,9 @@ from gradsleuth.facts.blocks import (
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Phase
 
-_LOWERED = ("addmm", "mm", "bmm", "baddbmm", "convolution", "_scaled_dot_product", "mkldnn_rnn", "_cudnn_rnn")
-_KEPT_WIDE = ("softmax", "layer_norm", "group_norm", "loss", "exp", "log", "pow", "sum")
+# Autocast runs the first of these groups of operators in half precision, and keeps the second in float32.
+_HALF_PRECISION = ("addmm", "mm", "bmm", "baddbmm", "convolution", "_scaled_dot_product", "mkldnn_rnn", "_cudnn_rnn")
+_FULL_PRECISION = ("softmax", "layer_norm", "group_norm", "loss", "exp", "log", "pow", "sum")
 _internals: Any = torch._C
 
 
@@ -53,39 +54,39 @@ class Meter:
         models: Models,
         storages: Storages,
         boundary: ErrorBoundary,
-        allocated: Callable[[Phase], None],
+        on_allocation: Callable[[Phase], None],
     ) -> None:
-        """`allocated` is called after each operator that returned new memory."""
+        """`on_allocation` is called after each operator that returned new memory."""
         self.calls: list[ModuleCall] = []
         self.uses: list[WeightUse] = []
         self.running = self.saw_compiled = False
         self.first_graph = 0
-        """The tick at which a graph was first built. What came before is set-up."""
+        """The tick at which a graph was first built. Everything before it is set-up."""
         self.retains_graph = False
-        """The latest backward pass was told to."""
+        """The latest backward pass had `retain_graph`."""
         self.stepping = False
         """An optimizer's step is under way."""
         self._hooks, self._instrumentation, self._registry, self._models = hooks, instrumentation, registry, models
         self._storages, self._boundary = storages, boundary
-        self._allocated = allocated
+        self._on_allocation = on_allocation
         self._interceptor = interceptor.Interceptor(self, boundary)
         self._thread = 0
         self._within: ModuleCall | None = None
         self._latest: tuple[str, Phase, AllocationSite, ModuleCall | None] = ("", Phase.FORWARD, AllocationSite(), None)
         self._node = (-1, 0)
-        """The sequence number of the node that backward is running, and its first tick."""
+        """The sequence number of the node that the backward pass is running, and the tick at which that node began."""
         self._creators: dict[int, tuple[AllocationSite, ModuleCall | None]] = {}
-        """By the sequence number of a graph node."""
+        """The line and the module call that made each graph node, by sequence number."""
 
     def arm(self) -> None:
-        """Start at the first call of a module that may build a graph."""
-        self._hooks.on_compiled_call = self._compiled
+        """Make the meter start at the first call of a module that may build a graph."""
+        self._hooks.on_compiled_call = self._on_compiled_call
         self._instrumentation.set_extra_patches(self._patch, self._boundary)
 
     def start(self) -> None:
         if not self.running:
             self.running, self._thread, self._storages.log = True, threading.get_ident(), []
-            self.take_stock(found=TensorRole.OTHER)
+            self.classify_blocks(new_role=TensorRole.OTHER)
         self.arm()
 
     def stop(self) -> None:
@@ -93,21 +94,26 @@ class Meter:
         self._instrumentation.set_extra_patches(None, self._boundary)
         self._storages.log = None
 
-    def take_stock(self, roots: Sequence[Any] | None = None, found: TensorRole = TensorRole.TEMPORARIES) -> list[Block]:
-        """Learn what each block is for, and return those that graphs hold. Any that is new gets the kind `found`.
+    def classify_blocks(
+        self, roots: Sequence[Any] | None = None, new_role: TensorRole = TensorRole.TEMPORARIES
+    ) -> list[Block]:
+        """Update the role of each block, and return the blocks that graphs hold. A new block gets `new_role`.
 
-        Given `roots`, it looks only at the weights and behind those. Otherwise it searches the heap, which is slow.
+        With `roots`, only the weights and the graphs behind `roots` are searched. Otherwise the heap is, which is slow.
         """
         storages, saved = self._storages, []
         for block in storages.alive():
             block.attached = False
         with values.unobserved():
-            known = itertools.chain(live_tensors.weights(self._registry), live_tensors.saved(roots or ()))
-            for tensor, kind, parameter, _ in live_tensors.everything(self._registry, self) if roots is None else known:
+            if roots is None:
+                tensors = live_tensors.all_tensors(self._registry, self)
+            else:
+                tensors = itertools.chain(live_tensors.weights(self._registry), live_tensors.saved(roots))
+            for tensor, kind, parameter, _ in tensors:
                 seen = storages.find(tensor)
-                if seen is None and kind is TensorRole.OTHER and found is not kind and not tensor.requires_grad:
-                    continue  # No operator of the program has touched it, so it is a copy of ours.
-                block = seen or storages.add(tensor, found)
+                if seen is None and kind is TensorRole.OTHER and new_role is not kind and not tensor.requires_grad:
+                    continue  # No operator of the program has touched this tensor, so it is one of our copies.
+                block = seen or storages.add(tensor, new_role)
                 if kind in WEIGHT_KINDS and block.kind is not TensorRole.PARAMETERS:
                     block.kind, block.parameter = kind, parameter or block.parameter
                 elif kind is TensorRole.ACTIVATIONS and block.kind in (kind, TensorRole.TEMPORARIES):
@@ -116,11 +122,11 @@ class Meter:
                 block.attached |= kind is TensorRole.ACTIVATIONS or tensor.requires_grad
         return saved
 
-    def note_refusal(self, size: int, device: str) -> None:
-        """The latest operator asked for this much in vain. It is part of what the step needs."""
-        name, phase, maker, call = self._latest
-        block = Block(size, device, (size,), REFUSED, self._storages.tick, phase=phase, operator=name, maker=maker)
-        block.call, block.module = call, call.name if call is not None else ""
+    def note_failed_allocation(self, size: int, device: str) -> None:
+        """Log the allocation that failed in the latest operator, since it is part of what the step needs."""
+        name, phase, site, call = self._latest
+        block = Block(size, device, (size,), REFUSED, self._storages.tick, phase=phase, operator=name)
+        block.maker, block.call, block.module = site, call, call.name if call is not None else ""
         if self._storages.log is not None:
             self._storages.log.append(block)
 
@@ -137,33 +143,33 @@ class Meter:
             phase = Phase.OPTIMIZER
         if node is not None and node._sequence_nr() != self._node[0]:
             self._node = (node._sequence_nr(), tick)
-        twin = self._creators.get(self._node[0]) if node is not None and call is None else None
-        maker, call = twin or (_maker(sys._getframe(1)), call)
-        inputs, builds = [], False
+        creator = self._creators.get(self._node[0]) if node is not None and call is None else None
+        site, call = creator or (_allocation_site(sys._getframe(1)), call)
+        inputs, builds_graph = [], False
         with _internals._DisableTorchDispatch():
             for tensor in plain(tensors_in((args, tuple(kwargs.values())))):
                 block = storages.find(tensor)
-                if block is None:  # A loader's worker, NumPy or compiled code made it.
+                if block is None:  # A dataloader's worker, NumPy or compiled code made this tensor.
                     block = storages.add(tensor)
-                    block.maker, block.phase = maker, phase
+                    block.maker, block.phase = site, phase
                 inputs.append(block)
-                builds |= tensor.requires_grad
+                builds_graph |= tensor.requires_grad
                 if phase is Phase.FORWARD:
                     block.last_use = tick
-                    if grad_enabled and tensor.requires_grad and _is_weight(block) and name.startswith(_LOWERED):
-                        self.uses.append(WeightUse(tick, (id(block), int(tensor.storage_offset())), maker, call))
+                    if grad_enabled and tensor.requires_grad and _is_weight(block) and name.startswith(_HALF_PRECISION):
+                        self.uses.append(WeightUse(tick, (id(block), int(tensor.storage_offset())), site, call))
         if name == "add" and node is not None and not grad_enabled and len(inputs) == 2:
             self._note_accumulation(args[0], inputs[0])
-        if builds and grad_enabled and name != "detach":
+        if builds_graph and grad_enabled and name != "detach":
             self.first_graph = self.first_graph or tick
-            self._creators.setdefault(values.nodes_made() - 1, (maker, call))
-        # With gradients on inside backward, a checkpoint is run again or a second graph is built.
+            self._creators.setdefault(values.nodes_made() - 1, (site, call))
+        # If gradients are on inside a backward pass, a checkpoint is being recomputed or a second graph is being built.
         kind = TensorRole.ACTIVATIONS if node is not None and grad_enabled else TensorRole.TEMPORARIES
-        self._latest = (name, phase, maker, call)
-        return functools.partial(self._after, name, phase, kind, maker, call, inputs)
+        self._latest = (name, phase, site, call)
+        return functools.partial(self._after, name, phase, kind, site, call, inputs)
 
     def _note_accumulation(self, gradient: torch.Tensor, block: Block) -> None:
-        """The engine adds to a waiting gradient in place if no one else holds it, but not while it is intercepted."""
+        """Count this addition as in place, as it is without interception if nothing else holds the gradient."""
         if block.born < self._node[1] and not gradient._is_view():
             self._storages.overwritten = block
 
@@ -172,7 +178,7 @@ class Meter:
         name: str,
         phase: Phase,
         kind: TensorRole,
-        maker: AllocationSite,
+        site: AllocationSite,
         call: ModuleCall | None,
         inputs: list[Block],
         result: Any,
@@ -182,15 +188,15 @@ class Meter:
             for tensor in plain(tensors_in(result)):
                 if storages.find(tensor) is None:
                     block = storages.add(tensor, kind)
-                    block.operator, block.phase, block.maker, block.call = name, phase, maker, call
+                    block.operator, block.phase, block.maker, block.call = name, phase, site, call
                     block.module = call.name if call is not None else ""
                     block.from_weights = bool(inputs) and all(map(_is_weight, inputs))
-                    block.lowers = block.dtype == "float32" and _lowers(name, inputs)
+                    block.lowers = block.dtype == "float32" and _autocast_lowers(name, inputs)
         if block is not None:
-            self._allocated(phase)
+            self._on_allocation(phase)
 
     def _patch(self, patches: Patches) -> None:
-        patches.observe(nn.Module, "_call_impl", self._called)
+        patches.observe(nn.Module, "_call_impl", self._on_module_call)
         if self.running and self._thread == threading.get_ident() and interceptor.is_untraced():
             exactness.install()
             exactness.protect_constructors(patches)
@@ -200,6 +206,7 @@ class Meter:
             patches.on_undo(interceptor.stop)
 
     def _protect(self, args: list[Any], _: dict[str, Any]) -> Leave:
+        """Keep the nodes of a backward pass on the formulas that they use without interception."""
         if not in_backward():
             self.retains_graph = bool(args[2])
         hooks = graph.Graph(self._registry, self._boundary, None, {})
@@ -207,12 +214,12 @@ class Meter:
             hooks.protect(graph.walk(args[0]))
         return lambda _: hooks.release()
 
-    def _compiled(self) -> None:
+    def _on_compiled_call(self) -> None:
         self.saw_compiled = True
         if not self.running and torch.is_grad_enabled():
             self.start()
 
-    def _called(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
+    def _on_module_call(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
         module, storages, parent = args[0], self._storages, self._within
         if not self.running and torch.is_grad_enabled() and values.is_real_run() and interceptor.is_untraced():
             self.start()
@@ -244,7 +251,7 @@ class Meter:
 
 
 def has_peers() -> bool:
-    """Other processes train in step with this one, and would wait for it in vain if it stopped alone."""
+    """Return whether other processes train in step with this one, and would hang if it stopped alone."""
     return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
 
 
@@ -252,9 +259,11 @@ def _is_weight(block: Block) -> bool:
     return block.from_weights or block.kind in WEIGHT_KINDS
 
 
-def _lowers(name: str, inputs: list[Block]) -> bool:
+def _autocast_lowers(name: str, inputs: list[Block]) -> bool:
+    """Return whether autocast would give this operator's result in half precision."""
     floats = [b.lowers for b in inputs if b.dtype == "float32" and len(b.shape) > 1 and not _is_weight(b)]
-    return name.startswith(_LOWERED) or (bool(floats) and all(floats) and not any(w in name for w in _KEPT_WIDE))
+    inherits = bool(floats) and all(floats) and not any(part in name for part in _FULL_PRECISION)
+    return name.startswith(_HALF_PRECISION) or inherits
 
 
 @functools.lru_cache(maxsize=4096)
@@ -262,8 +271,8 @@ def _name(operator: Any) -> str:
     return str(operator.__name__).partition(".")[0]
 
 
-def _maker(frame: FrameType | None) -> AllocationSite:
-    """The user's innermost line, and the innermost line of a package that it called."""
+def _allocation_site(frame: FrameType | None) -> AllocationSite:
+    """Return the user's innermost line, and the innermost line of a library that it called."""
     inner, instruction = None, 0
     while frame is not None:
         file = frame.f_code.co_filename

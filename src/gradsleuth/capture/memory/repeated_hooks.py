@@ -22,15 +22,17 @@ from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.facts.retention import RepeatedHooks
 from gradsleuth.facts.subjects import Site
 
-MIN_HOOKS = 3  # On one object, before any is looked at.
-EVERY_ONE = 32  # Registrations that are each told of. After that, every power of two.
+MIN_HOOKS = 3  # An object's hooks are examined only once it has this many.
+MAX_EXAMINED = 32  # Up to this many hooks, each registration is examined. After that, only each power of two is.
 
 
 @dataclass
-class _Pile:
+class _Registrations:
+    """The hooks that one line has registered on one object."""
+
     handles: dict[int, tuple[int, int]] = field(default_factory=dict)
-    """The moment at which each was made."""
-    told: int = 0
+    """The step and the count of model calls at which each handle was made, by the handle's id."""
+    reported: int = 0
 
 
 class HookCounter:
@@ -45,37 +47,37 @@ class HookCounter:
     ) -> None:
         self._clock, self._bus, self._registry, self._models, self._boundary = clock, bus, registry, models, boundary
         self._model_calls = model_calls
-        self._piles: IdentityMap[dict[int, Any], dict[Site, _Pile]] = IdentityMap()
+        self._registrations: IdentityMap[dict[int, Any], dict[Site, _Registrations]] = IdentityMap()
 
     def install(self, patches: Patches) -> None:
-        patches.observe(RemovableHandle, "__init__", self._registering)
+        patches.observe(RemovableHandle, "__init__", self._on_handle)
 
-    def _registering(self, args: list[Any], _: dict[str, Any]) -> None:
+    def _on_handle(self, args: list[Any], _: dict[str, Any]) -> None:
         if len(args) > 1 and isinstance(args[1], dict) and len(args[1]) >= MIN_HOOKS - 1:
-            self._boundary.run(self._note, args[1], RemovableHandle.next_id)
+            self._boundary.run(self._examine, args[1], RemovableHandle.next_id)
 
-    def _note(self, hooks: dict[int, Any], handle: int) -> None:
-        if len(hooks) > EVERY_ONE and len(hooks) & (len(hooks) + 1):
+    def _examine(self, hooks: dict[int, Any], handle: int) -> None:
+        if len(hooks) > MAX_EXAMINED and len(hooks) & (len(hooks) + 1):
             return
         method, stack = _registering_frame(), user_stack()
         if method is None or not stack or type(hooks) is dict or not self._clock.on_training_thread():
             return
-        piles = self._piles.get(hooks) or self._piles.set(hooks, {})
-        pile = piles.setdefault(stack[0], _Pile())
-        pile.handles = {each: moment for each, moment in pile.handles.items() if each in hooks}
-        pile.handles[handle] = (self._clock.step, self._model_calls())
-        given = method.f_locals
-        hook: Any = given.get("hook")
+        by_line = self._registrations.get(hooks) or self._registrations.set(hooks, {})
+        line = by_line.setdefault(stack[0], _Registrations())
+        line.handles = {each: moment for each, moment in line.handles.items() if each in hooks}
+        line.handles[handle] = (self._clock.step, self._model_calls())
+        arguments = method.f_locals
+        hook: Any = arguments.get("hook")
         alike = 1 + sum(_code(each) is _code(hook) for each in hooks.values())
-        # The first few went by unseen.
-        occasions = min(len(set(pile.handles.values())) + MIN_HOOKS - 1, alike)
-        if occasions > MIN_HOOKS and alike > pile.told:
-            pile.told = alike
+        # The first registrations on this object were not examined.
+        occasions = min(len(set(line.handles.values())) + MIN_HOOKS - 1, alike)
+        if occasions > MIN_HOOKS and alike > line.reported:
+            line.reported = alike
             defined = definition(hook) if hasattr(type(hook), "__code__") or hasattr(type(hook), "__func__") else None
-            owner = self._name(given.get("self"))
+            owner = self._name_of(arguments.get("self"))
             self._bus.publish(RepeatedHooks(stack, method.f_code.co_name, owner, alike, occasions, defined))
 
-    def _name(self, owner: object) -> str:
+    def _name_of(self, owner: object) -> str:
         if isinstance(owner, nn.Module):
             return self._models.name_of(owner)
         tracked = self._registry.find(owner) if isinstance(owner, Tensor) else None
@@ -85,7 +87,7 @@ class HookCounter:
 
 
 def _registering_frame() -> FrameType | None:
-    """PyTorch's method that makes the handle, unless it is gradsleuth that called it."""
+    """Return the frame of the `register_*` method that is making the handle, or None if another function is."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and authors[frame.f_code.co_filename] is Author.GRADSLEUTH:
         frame = frame.f_back
@@ -93,8 +95,8 @@ def _registering_frame() -> FrameType | None:
 
 
 def _code(hook: Any) -> object:
-    """What two hooks share if the same code made them."""
-    for name in ("hook", "func", "__func__"):  # PyTorch's wrapper, a partial, a bound method.
+    """Return an object that is the same for two hooks if the same code made them."""
+    for name in ("hook", "func", "__func__"):  # These unwrap PyTorch's wrapper, a partial and a bound method.
         if name in vars(type(hook)) or (type(hook).__name__ == "_WrappedHook" and name == "hook"):
             hook = getattr(hook, name)
     return hook.__code__ if "__code__" in vars(type(hook)) else type(hook)
