@@ -36,20 +36,17 @@ def test_the_problems_that_need_a_device():
 
 
 @pytest.mark.parametrize("name", ["frozen_layer", "scrambled_gradients"])
-@pytest.mark.thorough
 def test_the_problems_with_a_faulty_kernel(tmp_path, name):
     _, report = run_with_report(tmp_path, EXAMPLES / f"{name}.py")
     assert [finding["rule"] for finding in report["findings"]] == ["kernel/wrong-result"]
 
 
-@pytest.mark.thorough
 def test_the_refusal_by_fsdp(tmp_path):
     launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port()}"
     _, report = run_with_report(tmp_path, *launcher.split(), EXAMPLES / "fsdp_frozen.py")
     assert [finding["rule"] for finding in report["findings"]] == ["distributed/fsdp-mixed-unit"]
 
 
-@pytest.mark.thorough
 def test_the_memory_that_is_no_leak(tmp_path):
     shown = command_line(tmp_path, "memory", "--steps", "3", EXAMPLES / "memory_in_backward.py").stderr
     assert "quadratic" in shown and "not a leak" in shown
@@ -66,14 +63,12 @@ def test_the_demo_is_diagnosed_and_the_fix_cures_it(tmp_path, capsys):
     assert float(capsys.readouterr().out.split()[-1].rstrip("%")) > 85
 
 
-@pytest.mark.thorough
 def test_the_fine_tune_is_healthy(tmp_path):
     result, report = run_with_report(tmp_path, EXAMPLES / "finetune_distilgpt2.py")
     assert (result.returncode, report["findings"]) == (0, [])
     assert "76 of 76 parameters received gradients, and 76 of those moved" in result.stderr
 
 
-@pytest.mark.thorough
 def test_a_fault_in_the_fine_tune_is_located(tmp_path):
     code = (EXAMPLES / "finetune_distilgpt2.py").read_text()
     (tmp_path / "faulty.py").write_text(code.replace("        optimizer.zero_grad()", "    optimizer.zero_grad()"))

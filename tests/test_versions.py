@@ -111,10 +111,10 @@ def can_hide(path):
 
 def cases(parts):
     for part in parts:
-        for number, path in enumerate(filter(can_hide, internals.NEEDS[part])):
+        for path in filter(can_hide, internals.NEEDS[part]):
             if part == "checks" and path in internals.NEEDS["tape"]:
                 continue
-            yield pytest.param(part, path, id=f"{part}-{path}", marks=[pytest.mark.thorough] * bool(number))
+            yield pytest.param(part, path, id=f"{part}-{path}")
 
 
 def result(code):
@@ -190,7 +190,7 @@ def imported_afresh():
         sys.modules.update(ours)
 
 
-@pytest.mark.parametrize("core", [pytest.param(True, marks=pytest.mark.thorough), False])
+@pytest.mark.parametrize("core", [True, False])
 def test_the_package_imports_without_them(core):
     needs = [path for part, paths in internals.NEEDS.items() if not core or part != "capture" for path in paths]
     paths = [path for path in dict.fromkeys([*needs, *REPLACEABLE]) if can_hide(path)]
@@ -211,7 +211,6 @@ def test_a_check_says_that_it_could_not_tell(check):
     assert note.severity == "note" and "_unsafe_set_version_counter" in note.message
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("path", [*internals.NEEDS["Dynamo"], *internals.NEEDS["frames"]])
 def test_capture_ends_when_it_cannot_step_aside_for_the_compiler(path):
     code = f"{LOOP}model = torch.compile(model, backend='eager', fullgraph=True)\n{LOOP}"
@@ -231,7 +230,6 @@ def _unlisted():
     return [p for p, each in found.items() if each and can_hide(p) and not isinstance(each, types.ModuleType)]
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("path", _unlisted())
 def test_any_other_private_name_does_no_harm(path):
     run = unharmed_without(path)

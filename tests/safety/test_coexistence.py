@@ -17,7 +17,6 @@ import gradsleuth
 from gradsleuth.capture.core import values
 
 SHORT = "batches = batches[:5]\n"
-thorough = pytest.mark.thorough
 
 
 def compiling(backend):
@@ -233,7 +232,6 @@ seen = y.tolist()
     "torch.compile": compiling("aot_eager"),
     "Inductor": compiling("inductor"),
 }
-SLOW = ("spawned loader workers", "Inductor", "export and fx", "torch.compile")
 
 
 def outcome(code):
@@ -273,7 +271,7 @@ def modes_add_detaches():
 BLURRED = {"cProfile": profiler_loses_callers, "a subclass with a dispatch handler": modes_add_detaches}
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[thorough] * (name in SLOW)) for name in PROGRAMS])
+@pytest.mark.parametrize("name", PROGRAMS)
 def test_the_tool_sees_the_same(name):
     for _ in range(1 + (name == "jit")):  # TorchScript computes otherwise while it profiles its first calls.
         seen, weights = outcome(PROGRAMS[name])

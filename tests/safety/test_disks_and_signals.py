@@ -101,7 +101,6 @@ def test_but_not_if_it_was_to_be_stopped(tmp_path):
     assert (result.returncode, result.stdout) == (2, "")
 
 
-@pytest.mark.thorough
 def test_a_job_whose_log_shares_the_full_disk_ends_as_it_would(tmp_path):
     name = script(tmp_path, LOOP + FILL.format(0) + UNCLEARED + "print(model[0].weight.tolist())")
     with open("/dev/full", "w") as full:
@@ -114,7 +113,8 @@ def test_a_job_whose_log_shares_the_full_disk_ends_as_it_would(tmp_path):
 
 SIGNALS = [
     signal.SIGTERM,
-    *(pytest.param(each, marks=pytest.mark.thorough) for each in (signal.SIGKILL, signal.SIGINT)),
+    signal.SIGKILL,
+    signal.SIGINT,
 ]
 
 

@@ -15,7 +15,6 @@ def test_a_correct_program_is_silent_and_bit_identical(program):
     assert_unharmed(program.code)
 
 
-@pytest.mark.thorough
 @examples(usual=2, thorough=2)
 @given(programs().map(lambda program: dataclasses.replace(program, epochs=70)))
 def test_so_is_a_long_one(program):
@@ -42,7 +41,6 @@ for step, (x, y) in enumerate(batches * 25):
 """
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("rule", ["loop/gradients-not-cleared", "loop/zero-learning-rate", "numerics/born-in-forward"])
 def test_a_fault_that_begins_late_on_the_same_lines_is_found(rule):
     run = watched(f"FAULT = {rule!r}\n{LATE}")

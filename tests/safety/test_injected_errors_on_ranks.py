@@ -26,7 +26,6 @@ for x, y in batches[rank::2][:6]:
 SHARDED = "model = shard(Net())\ntrain(model, then=lambda: clip(model, 1.0))"
 
 
-@pytest.mark.thorough
 def test_an_error_on_one_rank():
     sharded = [program(kind, SHARDED) for kind in ("flat", "orig", "fsdp2")]
     codes = [f"{code}\nresult = {STATE}" for code in (DDP, *sharded)]

@@ -42,7 +42,6 @@ def test_a_graph_that_is_large_and_shallow_is_walked_whole(monkeypatch):
     assert "sampled" not in str(assert_silent(wide + LOOP.replace("batches", "batches[:4]")))
 
 
-@pytest.mark.thorough
 def test_freeing_a_very_deep_graph_does_not_overflow_the_stack(tmp_path):
     result, report = run_with_report(tmp_path, script(tmp_path, CHAIN.format(steps=2, length=50_000)))
     assert result.returncode == 0
@@ -65,7 +64,6 @@ def test_too_many_tensors_are_sampled_and_their_gradients_all_followed(monkeypat
     assert [finding.rule for finding in alarms(watched(left_out + LOOP))] == ["update/not-in-optimizer"]
 
 
-@pytest.mark.thorough
 def test_what_we_hold_does_not_grow_with_the_steps():
     blocks = []
 
