@@ -20,17 +20,18 @@ from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.facts.batches import Batch, Model
 from gradsleuth.facts.subjects import Site
 
-MAX_ROWS = 4096  # Of one batch. A longer one is a whole dataset, and its start stands for it.
-MAX_PENDING = 8  # Calls that wait for one backward pass.
+MAX_ROWS = 4096  # Rows that are read of one batch. A longer batch is a whole dataset, and its start represents it.
+MAX_PENDING = 8  # At most this many model calls are remembered for one backward pass.
 
 
 @dataclass
-class _Root:
+class _CalledModule:
     fact: Model | None
-    """None for a module without parameters."""
-    survey: list[ModeSensitiveLayer] = field(default_factory=list)
+    """This is None for a module without parameters."""
+    layers: list[ModeSensitiveLayer] = field(default_factory=list)
     changes: int = -1
-    latest: tuple[int, Site | None] = (-1, None)
+    """The value of `Models.changes` when the module was last inspected."""
+    latest_call: tuple[int, Site | None] = (-1, None)
 
 
 class Batches:
@@ -41,49 +42,51 @@ class Batches:
         self.pending: collections.deque[tuple[Batch, Tensor | None]] = collections.deque(maxlen=MAX_PENDING)
         """The calls with gradients since the last backward pass, each with the rows of its first tensor."""
         self._clock, self._registry, self._models, self._loaders = clock, registry, models, loaders
-        self._roots: IdentityMap[nn.Module, _Root] = IdentityMap()
+        self._called: IdentityMap[nn.Module, _CalledModule] = IdentityMap()
 
-    def knows(self, module: nn.Module) -> bool:
-        """It has been called as a whole model before."""
-        root = self._roots.get(module)
-        return root is not None and root.fact is not None
+    def is_known_model(self, module: nn.Module) -> bool:
+        """Return whether `module` has been called as a whole model before."""
+        called = self._called.get(module)
+        return called is not None and called.fact is not None
 
     def model_of(self, module: nn.Module) -> Model | None:
-        return self._root(module).fact
+        return self._look_up(module).fact
 
     def begin(self, module: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Batch | None:
-        root, step, grad_enabled = self._root(module), self._clock.step, torch.is_grad_enabled()
-        if root.fact is None:
+        """Describe an outermost call of `module`. Return None if the module has no parameters."""
+        called, step, grad_enabled = self._look_up(module), self._clock.step, torch.is_grad_enabled()
+        if called.fact is None:
             return None
         stack = user_stack()
         site = stack[0] if stack else None
-        if not grad_enabled or (root.latest[0] == step and root.latest[1] != site):
-            self.modes.note_evaluation(root.survey[0], stack)
-        root.latest = (step, site)
+        if not grad_enabled or (called.latest_call[0] == step and called.latest_call[1] != site):
+            self.modes.note_evaluation(called.layers[0], stack)
+        called.latest_call = (step, site)
         delivery = self._loaders.latest(step)
         with values.unobserved():
-            layers = self.modes.snapshot(root.survey)
+            layers = self.modes.snapshot(called.layers)
             batch = Batch(
-                root.fact, step, stack, grad_enabled, layers[0], layers[1:], delivery.loader, delivery.companion
+                called.fact, step, stack, grad_enabled, layers[0], layers[1:], delivery.loader, delivery.other_loader
             )
             batch.graphs = delivery.graphs
-            table = _fingerprint(batch, module_inspection.tensors_of((args, kwargs)), delivery.sizes)
+            table = _describe_inputs(batch, module_inspection.tensors_of((args, kwargs)), delivery.sizes)
         if grad_enabled:
             self.pending.append((batch, table))
         return batch
 
-    def _root(self, module: nn.Module) -> _Root:
-        root = self._roots.get(module) or self._roots.set(module, _Root(None))
-        if root.changes != self._models.changes:
-            root.changes = self._models.changes
+    def _look_up(self, module: nn.Module) -> _CalledModule:
+        called = self._called.get(module) or self._called.set(module, _CalledModule(None))
+        if called.changes != self._models.changes:
+            called.changes = self._models.changes
             parameters = [self._registry.track(tensor).parameter for tensor in module_inspection.parameters(module)]
             if parameters:
-                root.fact = root.fact or Model(self._models.name_of(module))
-                root.fact.parameters, root.survey = parameters, self.modes.survey(module)
-        return root
+                called.fact = called.fact or Model(self._models.name_of(module))
+                called.fact.parameters, called.layers = parameters, self.modes.find_layers(module)
+        return called
 
 
-def _fingerprint(batch: Batch, tensors: list[Tensor], delivered: list[tuple[int, int]]) -> Tensor | None:
+def _describe_inputs(batch: Batch, tensors: list[Tensor], delivered: list[tuple[int, int]]) -> Tensor | None:
+    """Fill in the shape and digests of `batch`, and return the rows of its first tensor if they were read."""
     plain = [tensor for tensor in tensors if statistics.is_plain(tensor) and tensor.dim()]
     if not plain or plain[0] is not tensors[0]:
         return None

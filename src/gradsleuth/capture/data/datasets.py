@@ -1,4 +1,4 @@
-"""Look through a dataset's attributes for its arrays and its random generators."""
+"""Search a dataset's attributes for its arrays and its random generators."""
 
 from __future__ import annotations
 
@@ -14,41 +14,41 @@ from torch import Tensor, nn
 from gradsleuth.capture.core import generators, module_inspection, statistics, values
 from gradsleuth.facts.subjects import Site
 
-MAX_OBJECTS = 400  # Looked at in one dataset.
-MAX_ITEMS = 64  # Looked at in one list.
-MAX_BYTES = 32 << 20  # Summed for one comparison.
-DEPTH = 5  # A subset of a dataset with a list of transforms that hold a generator.
+MAX_OBJECTS = 400  # At most this many objects are visited in one dataset.
+MAX_ITEMS = 64  # At most this many items are visited in one list, tuple or dict.
+MAX_BYTES = 32 << 20  # At most this many bytes are checksummed for one comparison.
+MAX_DEPTH = 5  # This reaches a generator held by a transform in a list, in a dataset that is wrapped in a `Subset`.
 
 
 def attributes(dataset: object) -> Iterator[tuple[str, object, Any]]:
-    """Each with its name and its owner, breadth first."""
+    """Yield the name, the owner and the value of each object that `dataset` leads to, breadth first."""
     queue: list[tuple[str, object, Any, int]] = [("", None, dataset, 0)]
     seen = {id(dataset)}
     for name, owner, item, depth in itertools.islice(queue, MAX_OBJECTS):
         yield name, owner, item
-        for child_name, child_owner, child in _children(name, owner, item) if depth < DEPTH else ():
+        for child_name, child_owner, child in _children(name, owner, item) if depth < MAX_DEPTH else ():
             if id(child) not in seen and type(child) not in (int, float, str, bool):
                 seen.add(id(child))
                 queue.append((child_name, child_owner, child, depth + 1))
 
 
 def _children(name: str, owner: object, item: Any) -> list[tuple[str, object, Any]]:
-    kind = type(item)
-    if kind in (list, tuple, dict):
-        return [(name, owner, each) for each in itertools.islice(item.values() if kind is dict else item, MAX_ITEMS)]
-    if kind is MethodType:
+    cls = type(item)
+    if cls in (list, tuple, dict):
+        return [(name, owner, each) for each in itertools.islice(item.values() if cls is dict else item, MAX_ITEMS)]
+    if cls is MethodType:
         return [(name, owner, item.__func__)]
-    if kind is FunctionType:
+    if cls is FunctionType:
         return [(key, None, item.__globals__[key]) for key in item.__code__.co_names if key in item.__globals__]
-    if issubclass(kind, Tensor | type | ModuleType | nn.Module) or not kind.__dictoffset__:
+    if issubclass(cls, Tensor | type | ModuleType | nn.Module) or not cls.__dictoffset__:
         return []
     own = [(key, item, value) for key, value in object.__getattribute__(item, "__dict__").items()]
-    methods = (vars(kind).get(method) for method in ("__getitem__", "__call__"))
+    methods = (vars(cls).get(method) for method in ("__getitem__", "__call__"))
     return own + [(name, owner, method) for method in methods if method is not None]
 
 
 def random_generators(dataset: object) -> dict[str, tuple[Any, Site | None]]:
-    """Its own and the global ones, each with the line that made it."""
+    """Return the dataset's own generators and the global ones by name, each with the line that assigned it."""
     found: dict[str, tuple[Any, Site | None]] = {
         f"{library}'s global generator": (generator, None)
         for library, generator in generators.global_generators().items()
@@ -60,14 +60,17 @@ def random_generators(dataset: object) -> dict[str, tuple[Any, Site | None]]:
 
 
 def checksums(dataset: object) -> dict[tuple[str, int], int]:
-    """Of the arrays that hold samples: counters and per-sample weights have one axis, or integers."""
+    """Return a checksum of each array that may hold samples, keyed by its name and id.
+
+    An array with one axis is taken for counters or per-sample weights, unless it is an item of a list, tuple or dict.
+    """
     found, budget = {}, MAX_BYTES
     for name, owner, item in attributes(dataset):
         is_array = type(item).__module__ == "numpy" and type(item).__name__ == "ndarray"
         if not (is_array or (type(item) is Tensor and item.layout is torch.strided and not item.is_nested)):
             continue
-        listed = type(getattr(owner, "__dict__", {}).get(name)) in (list, tuple, dict)
-        if item.ndim < 2 - listed or item.nbytes > budget:
+        in_container = type(getattr(owner, "__dict__", {}).get(name)) in (list, tuple, dict)
+        if item.ndim < 2 - in_container or item.nbytes > budget:
             continue
         budget -= item.nbytes
         if is_array and item.dtype.kind in "fiu":

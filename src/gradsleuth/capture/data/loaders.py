@@ -1,4 +1,4 @@
-"""Data loaders: their passes and batches, their workers' random streams, and datasets that change when read."""
+"""Observe dataloaders: their epochs and batches, their workers' generators, and datasets that change when read."""
 
 from __future__ import annotations
 
@@ -26,61 +26,59 @@ from gradsleuth.capture.data import datasets
 from gradsleuth.facts.batches import DatasetChanged, GeneratorStates, Loader, WorkersStarted
 from gradsleuth.facts.subjects import Site
 
-PASSES = 3  # Over one dataset, whose first batch is examined.
-RESTARTS = 8
-SLOT_BYTES = 4096  # For one worker's report.
-MAX_GENERATORS = 8  # In one report.
+EXAMINED_EPOCHS = 3  # The first batch is examined in this many epochs of each dataloader.
+RESTARTS = 8  # After this many unfinished epochs, a dataloader is asked for its length.
+SLOT_BYTES = 4096  # Each worker has this much shared memory for its report.
+MAX_GENERATORS = 8  # A worker reports on at most this many generators.
 
 
 @dataclass
 class Delivery:
+    """The latest batch that a dataloader has yielded."""
+
     step: int = -1
     loader: Loader | None = None
-    companion: Loader | None = None
+    other_loader: Loader | None = None
     sizes: list[tuple[int, int]] = field(default_factory=list)
-    """The rows and the elements of each tensor."""
+    """The numbers of rows and of elements in each tensor."""
     graphs: int = 0
 
 
 @dataclass
-class _Pass:
+class _Epoch:
     loader: Loader
-    board: mmap.mmap | None = None
-    """Memory that forked workers share with us, to report in."""
+    shared: mmap.mmap | None = None
+    """Forked workers write their reports to this shared memory."""
     delivered: int = 0
 
 
+@dataclass(eq=False)
 class Loaders:
-    def __init__(
-        self,
-        clock: StepClock,
-        bus: EventBus,
-        instrumentation: Instrumentation,
-        stopwatch: Stopwatch,
-        boundary: ErrorBoundary,
-    ) -> None:
-        self._clock, self._bus, self._instrumentation, self._stopwatch = clock, bus, instrumentation, stopwatch
-        self._boundary = boundary
-        self._loaders: IdentityMap[Any, Loader] = IdentityMap()
-        self._built: dict[tuple[Site | None, int], Loader] = {}
-        self._passes: IdentityMap[Any, _Pass] = IdentityMap()
-        self._starting: _Pass | None = None
-        self._latest = Delivery()
+    _clock: StepClock
+    _bus: EventBus
+    _instrumentation: Instrumentation
+    _stopwatch: Stopwatch
+    _boundary: ErrorBoundary
+    _loaders: IdentityMap[Any, Loader] = field(default_factory=IdentityMap)
+    _by_line_and_dataset: dict[tuple[Site | None, int], Loader] = field(default_factory=dict)
+    _epochs: IdentityMap[Any, _Epoch] = field(default_factory=IdentityMap)
+    _starting: _Epoch | None = None
+    _latest: Delivery = field(default_factory=Delivery)
 
     def install(self, patches: Patches) -> None:
-        patches.observe(data.DataLoader, "__init__", self._building)
+        patches.observe(data.DataLoader, "__init__", self._on_init)
         if not internals.offered("loaders", patches.boundary):
             return
-        patches.observe(dataloader._BaseDataLoaderIter, "__init__", self._iterating)
-        patches.observe(dataloader._BaseDataLoaderIter, "_reset", self._restarting)
-        patches.observe(dataloader._BaseDataLoaderIter, "__next__", self._delivering)
+        patches.observe(dataloader._BaseDataLoaderIter, "__init__", self._on_iterator_init)
+        patches.observe(dataloader._BaseDataLoaderIter, "_reset", self._on_reset)
+        patches.observe(dataloader._BaseDataLoaderIter, "__next__", self._on_next)
         patches.observe(dataloader._DatasetKind, "create_fetcher", lambda args, kwargs: self._watch_first_fetch)
 
     def latest(self, step: int) -> Delivery:
-        """From a loader in mid-pass, during this step."""
+        """Return the latest delivery, or an empty one unless it came during `step` and its epoch is still running."""
         return self._latest if self._latest.step == step else Delivery()
 
-    def _building(self, args: list[Any], _: dict[str, Any]) -> Leave:
+    def _on_init(self, args: list[Any], _: dict[str, Any]) -> Leave:
         def leave(result: object) -> None:
             if result is not FAILED:
                 self.describe(args[0], construction_site(args[0]))
@@ -88,7 +86,7 @@ class Loaders:
         return leave
 
     def describe(self, loader: Any, site: Site | None = None) -> Loader:
-        """One that is built anew for each epoch, on the same line and dataset, is the same loader."""
+        """Return the `Loader` for `loader`. Dataloaders that one line builds on one dataset count as the same."""
         fact = self._loaders.get(loader)
         if fact is None:
             dataset, sampler = loader.dataset, getattr(loader.batch_sampler, "sampler", loader.sampler)
@@ -105,49 +103,47 @@ class Loaders:
                 definition(fetch) if fetch is not None else None,
                 definition(loader.worker_init_fn) if loader.worker_init_fn is not None else None,
             )
-            if len(self._built) > 64:
-                self._built.clear()
-            fact = self._loaders.set(loader, self._built.setdefault((site, id(dataset)), fact))
+            if len(self._by_line_and_dataset) > 64:
+                self._by_line_and_dataset.clear()
+            fact = self._loaders.set(loader, self._by_line_and_dataset.setdefault((site, id(dataset)), fact))
         return fact
 
-    def _iterating(self, args: list[Any], _: dict[str, Any]) -> None:
+    def _on_iterator_init(self, args: list[Any], _: dict[str, Any]) -> None:
         loader = self.describe(args[1])
-        self._starting = started = self._passes.set(args[0], _Pass(loader))
+        self._starting = epoch = self._epochs.set(args[0], _Epoch(loader))
         loader.passes, loader.iterated_at = loader.passes + 1, user_site()
         if loader.passes - loader.finished_passes == RESTARTS and not loader.iterable:
             with contextlib.suppress(TypeError, NotImplementedError):  # A sampler need not have a length.
                 loader.batches = len(args[1])
-        if loader.workers and loader.passes <= PASSES and not loader.iterable:
-            started.board = mmap.mmap(-1, loader.workers * SLOT_BYTES)
+        if loader.workers and loader.passes <= EXAMINED_EPOCHS and not loader.iterable:
+            epoch.shared = mmap.mmap(-1, loader.workers * SLOT_BYTES)
 
-    def _restarting(self, args: list[Any], _: dict[str, Any]) -> None:
-        known = self._passes.get(args[0])
-        if known is not None and known.delivered:
-            known.loader.passes, known.delivered = known.loader.passes + 1, 0
+    def _on_reset(self, args: list[Any], _: dict[str, Any]) -> None:
+        epoch = self._epochs.get(args[0])
+        if epoch is not None and epoch.delivered:
+            epoch.loader.passes, epoch.delivered = epoch.loader.passes + 1, 0
 
-    def _delivering(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
-        known = self._passes.get(args[0])
-        if known is None or not self._clock.on_training_thread():
+    def _on_next(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
+        epoch = self._epochs.get(args[0])
+        if epoch is None or not self._clock.on_training_thread():
             return None
-        timed = self._stopwatch.loading(known.loader, first=not known.delivered) if self._stopwatch.running else None
+        timed = self._stopwatch.loading(epoch.loader, first=not epoch.delivered) if self._stopwatch.running else None
 
         def leave(result: object) -> None:
             if timed is not None:
                 timed(result)
-            loader = known.loader
+            loader = epoch.loader
             if result is FAILED:
                 loader.finished_passes += 1
                 self._latest = Delivery()
                 return
-            known.delivered, loader.delivered = known.delivered + 1, loader.delivered + 1
-            if known.board is not None and known.delivered == loader.workers:
-                self._read_board(known, known.board)
+            epoch.delivered, loader.delivered = epoch.delivered + 1, loader.delivered + 1
+            if epoch.shared is not None and epoch.delivered == loader.workers:
+                self._publish_worker_reports(epoch, epoch.shared)
             if self._instrumentation.active:
                 with values.unobserved():
-                    tensors = [
-                        t for t in module_inspection.tensors_of(result) if values.has_plain_storage(t) and t.dim()
-                    ]
-                    sizes = [(len(tensor), tensor.numel()) for tensor in tensors]
+                    tensors = module_inspection.tensors_of(result)
+                    sizes = [(len(t), t.numel()) for t in tensors if values.has_plain_storage(t) and t.dim()]
                 earlier = self.latest(self._clock.step)
                 other = earlier.loader if earlier.loader is not loader else None
                 self._latest = Delivery(self._clock.step, loader, other, sizes + (earlier.sizes[-4:] if other else []))
@@ -156,18 +152,18 @@ class Loaders:
         return leave
 
     def _watch_first_fetch(self, fetcher: Any) -> None:
-        started, self._starting = self._starting, None
-        if started is None or fetcher is FAILED or started.loader.iterable or started.loader.passes > PASSES:
+        epoch, self._starting = self._starting, None
+        if epoch is None or fetcher is FAILED or epoch.loader.iterable or epoch.loader.passes > EXAMINED_EPOCHS:
             return
         worker = data.get_worker_info()
 
         def enter(args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
             del args[0].fetch
             if worker is None:
-                return self._compare_dataset(started.loader, args[0].dataset)
-            return None if started.board is None else _report_streams(started.board, worker.id, args[0].dataset)
+                return self._compare_dataset(epoch.loader, args[0].dataset)
+            return None if epoch.shared is None else _report_generators(epoch.shared, worker.id, args[0].dataset)
 
-        # Through a proxy, or the fetcher would keep itself and its dataset alive.
+        # Without the proxy, the fetcher would keep itself and its dataset alive.
         fetcher.fetch = functools.partial(observed(type(fetcher).fetch, enter, self._boundary), weakref.proxy(fetcher))
 
     def _compare_dataset(self, loader: Loader, dataset: object) -> Leave:
@@ -181,17 +177,17 @@ class Loaders:
 
         return leave
 
-    def _read_board(self, known: _Pass, board: mmap.mmap) -> None:
-        known.board = None
-        slots = [board[start : start + SLOT_BYTES] for start in range(0, len(board), SLOT_BYTES)]
+    def _publish_worker_reports(self, epoch: _Epoch, shared: mmap.mmap) -> None:
+        epoch.shared = None
+        slots = [shared[start : start + SLOT_BYTES] for start in range(0, len(shared), SLOT_BYTES)]
         reports = [marshal.loads(slot[1:]) for slot in slots if slot[0]]
-        streams = [{name: GeneratorStates(before, after) for name, before, after, _ in report} for report in reports]
+        states = [{name: GeneratorStates(before, after) for name, before, after, _ in report} for report in reports]
         made_at = {name: Site(*site) if site else None for report in reports for name, _, _, site in report}
-        self._bus.publish(WorkersStarted(known.loader, streams, made_at))
+        self._bus.publish(WorkersStarted(epoch.loader, states, made_at))
 
 
-def _report_streams(board: mmap.mmap, worker: int, dataset: object) -> Leave:
-    """Runs in a worker."""
+def _report_generators(shared: mmap.mmap, worker: int, dataset: object) -> Leave:
+    """In a worker, write the states of the generators before and after its first batch to the shared memory."""
     found = list(datasets.random_generators(dataset).items())[:MAX_GENERATORS]
     before = [generators.digest(generator) for _, (generator, _) in found]
 
@@ -202,7 +198,7 @@ def _report_streams(board: mmap.mmap, worker: int, dataset: object) -> Leave:
         ]
         payload, start = marshal.dumps(report), worker * SLOT_BYTES
         if len(payload) < SLOT_BYTES:
-            board[start + 1 : start + 1 + len(payload)] = payload
-            board[start] = 1  # Last, so that half a report is never read.
+            shared[start + 1 : start + 1 + len(payload)] = payload
+            shared[start] = 1  # This flag is set last, so that half a report is never read.
 
     return leave

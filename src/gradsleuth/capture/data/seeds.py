@@ -20,7 +20,7 @@ from gradsleuth.capture.data.modes import Modes
 from gradsleuth.facts.batches import Batch, Reseeded
 from gradsleuth.facts.subjects import Site
 
-MAX_SEEDINGS = 6  # Examined for each line: reading a state takes as long as a small step.
+MAX_SEEDINGS = 6  # Steps that are examined for each line. Reading a generator's state takes as long as a small step.
 
 
 @dataclass
@@ -31,61 +31,63 @@ class _Seeding:
     evaluations: int
     every_step: bool
     state: int | None
-    """Just after the seeding or, once a pass has followed, at that pass."""
-    repeat: int | None = None
+    """The generator's digest just after the seeding or, once a backward pass has followed, at that pass."""
+    published_state: int | None = None
+    """The digest that is published, by which rules see that draws repeat. It is set at the first backward pass."""
 
 
 class Seeds:
     def __init__(self, clock: StepClock, bus: EventBus, instrumentation: Instrumentation, modes: Modes) -> None:
         self._clock, self._bus, self._instrumentation, self._modes = clock, bus, instrumentation, modes
-        self._open: dict[str, _Seeding] = {}
+        self._pending: dict[str, _Seeding] = {}
         self._seen: dict[tuple[str, Site | None], tuple[int, int]] = {}
-        """On how many steps each line has seeded, and the latest of those."""
+        """For each library and line, the number of steps on which it has seeded, and the latest such step."""
 
     def install(self, patches: Patches) -> None:
-        # TorchScript knows `manual_seed` itself by identity, and Numba and Dynamo know the other two that way.
-        self._clock.wake_ups.append(lambda: 0 if self._open else math.inf)
+        self._clock.wake_ups.append(lambda: 0 if self._pending else math.inf)
+        # TorchScript recognises `torch.manual_seed` by identity, so a function that it calls is patched instead.
+        # Numba and Dynamo recognise the other two `seed` functions that way, so those patches are undone for them.
         if internals.offered("seeds", patches.boundary):
-            patches.observe(torch.random, "_seed_custom_device", self._seeding("torch"))
-        others = self._instrumentation.until_compiled
-        patches.on_undo(others.undo)
+            patches.observe(torch.random, "_seed_custom_device", self._observer("torch"))
+        until_compiled = self._instrumentation.until_compiled
+        patches.on_undo(until_compiled.undo)
 
         def observe(module: str, library: str) -> None:
             if module in sys.modules and "numba" not in sys.modules:
-                others.observe_function(sys.modules[module], "seed", self._seeding(library))
+                until_compiled.observe_function(sys.modules[module], "seed", self._observer(library))
 
         observe("random", "random")
         observe("numpy.random", "numpy")
-        patches.on_undo(ImportHook("numba", lambda _: None, before=others.undo).remove)
+        patches.on_undo(ImportHook("numba", lambda _: None, before=until_compiled.undo).remove)
         if "numpy.random" not in sys.modules:
             hook = ImportHook("numpy.random", lambda _: patches.boundary.run(observe, "numpy.random", "numpy"))
             patches.on_undo(hook.remove)
 
     def pass_begins(self, batch: Batch | None) -> None:
-        for library, seeding in list(self._open.items()):
+        for library, seeding in list(self._pending.items()):
             state = generators.digest(generators.global_generators()[library])
             drawn = state != seeding.state
-            if seeding.repeat is None:
-                seeding.repeat = seeding.state = state
-                if not drawn or not self._drew_for(batch, library, seeding):
-                    continue  # The next pass shows whether training itself draws.
+            if seeding.published_state is None:
+                seeding.published_state = seeding.state = state
+                if not drawn or not self._training_drew(batch, library, seeding):
+                    continue  # The next backward pass shows whether training itself draws.
                 if not seeding.every_step and batch is not None and not (library == "torch" and _shuffles(batch)):
-                    seeding.repeat = hash((state, batch.digest))  # Draws that change nothing do no harm.
-            del self._open[library]
+                    seeding.published_state = hash((state, batch.digest))  # Draws that change nothing do no harm.
+            del self._pending[library]
             self._bus.publish(
-                Reseeded(seeding.site, seeding.callers, library, seeding.seed, seeding.repeat or 0, drawn)
+                Reseeded(seeding.site, seeding.callers, library, seeding.seed, seeding.published_state or 0, drawn)
             )
 
-    def _drew_for(self, batch: Batch | None, library: str, seeding: _Seeding) -> bool:
-        """An evaluation may draw too, and any loader takes a seed from torch, whether it shuffles or not."""
+    def _training_drew(self, batch: Batch | None, library: str, seeding: _Seeding) -> bool:
+        """Return whether the draws were for training. Evaluations draw too, and every dataloader draws a torch seed."""
         if library == "torch" and batch is not None and batch.loader is not None and not seeding.every_step:
             return _shuffles(batch)
         return self._modes.evaluations == seeding.evaluations
 
-    def _seeding(self, library: str) -> Enter:
+    def _observer(self, library: str) -> Enter:
         def enter(args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
             seed = next(iter((*args, *kwargs.values())), None)
-            self._open.pop(library, None)
+            self._pending.pop(library, None)
             if type(seed) is not int or self._instrumentation.switched_off or not self._clock.on_training_thread():
                 return None
             site = user_site()
@@ -96,11 +98,11 @@ class Seeds:
 
             def leave(result: object) -> None:
                 if result is not FAILED and (library != "torch" or -(2**63) <= seed < 2**64):
-                    # torch's own generator is seeded last, after this returns.
+                    # PyTorch seeds its CPU generator last, after the patched function has returned.
                     own = torch.Generator().manual_seed(seed) if library == "torch" else None
                     state = generators.digest(own or generators.global_generators()[library])
                     evaluations, every_step = self._modes.evaluations, step + 1 == self._clock.step
-                    self._open[library] = _Seeding(site, user_stack()[1:], seed, evaluations, every_step, state)
+                    self._pending[library] = _Seeding(site, user_stack()[1:], seed, evaluations, every_step, state)
                     self._instrumentation.set_tracing(True)
 
             return leave

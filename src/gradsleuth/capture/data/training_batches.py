@@ -1,4 +1,4 @@
-"""Pair each followed backward pass with its batches, and read the labels from the loss's own graph node."""
+"""Pair each traced backward pass with its batches, and read the labels that the loss's graph node has saved."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ from gradsleuth.capture.tape import saved_tensors
 from gradsleuth.facts.batches import Batch, LossTargets, Model, Task, TrainingBatch
 from gradsleuth.facts.subjects import Site
 
-MAX_SPECIMENS = 2048  # Samples kept of one model's input: 4 MB at the most.
-MAX_MODELS = 4  # For which they are kept.
-MAX_NODES = 24  # Between the loss and the built-in losses that it adds up.
-MAX_ELEMENTS = 1 << 18  # Of a regression or binary target.
+MAX_SPECIMENS = 2048  # At most this many samples, or 4 MB, are kept of one model's input.
+MAX_MODELS = 4  # Samples are kept for at most this many models.
+MAX_NODES = 24  # At most this many nodes are searched between the total loss and the built-in losses that it adds up.
+MAX_ELEMENTS = 1 << 18  # A target with more elements than this is not read.
 
-_CARRIERS = ("Add", "Sub", "Mul", "Div", "Mean", "Sum", "ToCopy", "View", "Neg", "Sqrt", "Clone")
-_NUMBERS = {"MseLoss": functional.mse_loss, "SmoothL1": functional.l1_loss, "HuberLoss": functional.l1_loss}
-_LOSSES = ("NllLoss", "BinaryCrossEntropy", *_NUMBERS)
+_PASS_THROUGH = ("Add", "Sub", "Mul", "Div", "Mean", "Sum", "ToCopy", "View", "Neg", "Sqrt", "Clone")
+_REGRESSION_LOSSES = {"MseLoss": functional.mse_loss, "SmoothL1": functional.l1_loss, "HuberLoss": functional.l1_loss}
+_LOSSES = ("NllLoss", "BinaryCrossEntropy", *_REGRESSION_LOSSES)
 
 
 @dataclass
@@ -69,18 +69,18 @@ class TrainingBatches:
         with values.unobserved():
             node, alone = _loss_node(roots)
             samples = max((batch.shape[0] if batch.shape else MAX_ROWS for batch, _ in pending), default=0)
-            loss_targets = _supervision(node, alone, min(samples, MAX_ROWS)) if node is not None else None
+            loss_targets = _loss_targets(node, alone, min(samples, MAX_ROWS)) if node is not None else None
             if loss_targets is not None and _is_weighted(node):
                 loss_targets.baseline = math.nan
-            fed = [(batch, table) for batch, table in pending if table is not None]
-            if loss_targets is not None and fed:
-                self._keep(*fed[-1], loss_targets)
+            with_rows = [(batch, table) for batch, table in pending if table is not None]
+            if loss_targets is not None and with_rows:
+                self._keep_samples(*with_rows[-1], loss_targets)
         for batch, _ in pending[-1:]:
             if batch.loader is not None:
                 batch.loader.trains = True
         return TrainingBatch(step, site, [batch for batch, _ in pending], loss_targets)
 
-    def _keep(self, batch: Batch, table: Tensor, loss_targets: LossTargets) -> None:
+    def _keep_samples(self, batch: Batch, table: Tensor, loss_targets: LossTargets) -> None:
         if len(loss_targets.labels) != len(batch.rows):
             return
         if batch.model not in self.samples and len(self.samples) < MAX_MODELS:
@@ -96,7 +96,7 @@ class TrainingBatches:
 
 
 def _loss_node(roots: Sequence[Any]) -> tuple[Any, bool]:
-    """The one built-in loss under the sums and factors of a scalar, and whether nothing else is there."""
+    """Return the only built-in loss behind a scalar's sums and factors, and whether it is the whole loss."""
     root = roots[0] if len(roots) == 1 else None
     if type(root) is not Tensor or root.numel() != 1 or root.grad_fn is None:
         return None, False
@@ -106,7 +106,7 @@ def _loss_node(roots: Sequence[Any]) -> tuple[Any, bool]:
         name = type(node).__name__
         if name.startswith(_LOSSES) and hasattr(node, "_saved_reduction"):
             losses.append(node)
-        elif name.startswith(_CARRIERS) and len(nodes) < MAX_NODES:
+        elif name.startswith(_PASS_THROUGH) and len(nodes) < MAX_NODES:
             nodes += [parent for parent, _ in node.next_functions if parent is not None and parent not in nodes]
         else:
             others.append(node)
@@ -122,19 +122,18 @@ def _is_weighted(node: Any) -> bool:
     )
 
 
-def _supervision(node: Any, alone: bool, samples: int) -> LossTargets | None:
-    name, predicted, target = (
-        type(node).__name__,
-        saved_tensors.saved(node, "self"),
-        saved_tensors.saved(node, "target"),
-    )
+def _loss_targets(node: Any, alone: bool, samples: int) -> LossTargets | None:
+    """Return the loss of `node`, its labels, and the loss that the best constant prediction would have."""
+    name = type(node).__name__
+    predicted, target = saved_tensors.saved(node, "self"), saved_tensors.saved(node, "target")
     if predicted is None or target is None or not (statistics.is_plain(predicted) and statistics.is_plain(target)):
         return None
     if target.requires_grad or not target.dim() or target.numel() > MAX_ELEMENTS:
         return None
     predicted = predicted.detach()
     if name.startswith("NllLoss"):
-        return _classes(predicted, target, node._saved_ignore_index, alone, samples) if predicted.dim() > 1 else None
+        ignored = node._saved_ignore_index
+        return _class_targets(predicted, target, ignored, alone, samples) if predicted.dim() > 1 else None
     predicted, target = predicted.float(), target.float()
     labels = tuple(target.reshape(-1).tolist()) if target.numel() == len(target) <= samples else ()
     mean = target.mean(0, keepdim=True).expand_as(target)
@@ -146,7 +145,7 @@ def _supervision(node: Any, alone: bool, samples: int) -> LossTargets | None:
         return LossTargets(
             Task.CLASSES, float(loss), float(baseline), len(target), _spread(logits), labels if hard else (), alone
         )
-    measure = next(function for start, function in _NUMBERS.items() if name.startswith(start))
+    measure = next(function for start, function in _REGRESSION_LOSSES.items() if name.startswith(start))
     if predicted.shape != target.shape:
         return None
     constant = mean if measure is functional.mse_loss else target.quantile(0.5, 0, True).expand_as(target)
@@ -154,7 +153,7 @@ def _supervision(node: Any, alone: bool, samples: int) -> LossTargets | None:
     return LossTargets(Task.NUMBERS, float(loss), float(baseline), len(target), _spread(predicted), labels, alone)
 
 
-def _classes(predicted: Tensor, target: Tensor, ignored: int, alone: bool, samples: int) -> LossTargets | None:
+def _class_targets(predicted: Tensor, target: Tensor, ignored: int, alone: bool, samples: int) -> LossTargets | None:
     ignored -= (ignored >> 63) << 64  # The node gives a negative index as unsigned.
     target = target.long()
     counted = target[target != ignored]
@@ -168,6 +167,7 @@ def _classes(predicted: Tensor, target: Tensor, ignored: int, alone: bool, sampl
 
 
 def _spread(predicted: Tensor) -> float:
+    """Return the standard deviation of the predictions across the batch."""
     if len(predicted) < 2:
         return math.nan
     return math.sqrt(predicted.float().var(0).mean())

@@ -18,10 +18,10 @@ from gradsleuth.facts.subjects import Parameter
 
 
 @dataclass
-class Before:
-    """A look, with its samples."""
+class UpdateStart:
+    """A snapshot from before an update, with samples of the weights and gradients."""
 
-    look: ParameterSnapshot
+    snapshot: ParameterSnapshot
     weights: dict[TrackedParameter, Tensor | None]
     gradients: dict[TrackedParameter, Tensor | None]
 
@@ -30,18 +30,19 @@ class UpdateMeasurer:
     def __init__(self, instrumentation: Instrumentation, registry: ParameterRegistry, models: Models) -> None:
         self._instrumentation, self._registry, self._models = instrumentation, registry, models
 
-    def before(self, group: list[TrackedParameter]) -> Before:
+    def before(self, group: list[TrackedParameter]) -> UpdateStart:
         self._models.describe(tracked for tracked in group if not tracked.parameter.name)
-        look = self._instrumentation.snapshot(group, weights=True)
-        return Before(look, {tracked: tracked.weights.sample for tracked in group}, _gradient_samples(group))
+        snapshot = self._instrumentation.snapshot(group, weights=True)
+        return UpdateStart(snapshot, {tracked: tracked.weights.sample for tracked in group}, _gradient_samples(group))
 
-    def after_closure(self, group: list[TrackedParameter], earlier: Before | None) -> Before:
-        """The gradients that it has computed, with the weights as they were last seen before the step."""
-        look, known = self._instrumentation.snapshot(group), {} if earlier is None else earlier.weights
+    def after_closure(self, group: list[TrackedParameter], earlier: UpdateStart | None) -> UpdateStart:
+        """Return the gradients that the step's closure computed, with the weights as last seen before the step."""
+        snapshot, known = self._instrumentation.snapshot(group), {} if earlier is None else earlier.weights
         weights = {each: each.weights.sample if known.get(each) is None else known[each] for each in group}
-        return Before(look, weights, _gradient_samples(group))
+        return UpdateStart(snapshot, weights, _gradient_samples(group))
 
-    def since(self, optimizer: Optimizer, old: Before, after: ParameterSnapshot) -> dict[Parameter, Change]:
+    def changes(self, optimizer: Optimizer, old: UpdateStart, after: ParameterSnapshot) -> dict[Parameter, Change]:
+        """Return how the step changed each of the optimizer's parameters."""
         changes: dict[Parameter, Change] = {}
         for group in optimizer.param_groups:
             rate = values.number(group.get("lr"), anywhere=True)
@@ -61,23 +62,24 @@ class UpdateMeasurer:
                     tracked.mask.note_applied(gradient, start)
         return changes
 
-    def bystanders(self, group: list[TrackedParameter]) -> dict[Parameter, Parameter]:
-        """Parameters that no optimizer holds, each with the one of `group` whose memory it shares."""
-        places = {_place(tracked.get()): tracked.parameter for tracked in group}
-        places.pop(None, None)
+    def sharing_memory(self, group: list[TrackedParameter]) -> dict[Parameter, Parameter]:
+        """Map each parameter that no optimizer holds to the parameter in `group` whose memory it shares, if any."""
+        by_memory = {_memory_of(tracked.get()): tracked.parameter for tracked in group}
+        by_memory.pop(None, None)
         unheld = (
-            (tracked, places.get(_place(tensor)))
+            (tracked, by_memory.get(_memory_of(tensor)))
             for tensor, tracked in self._registry.alive()
             if tracked.parameter.declared and not tracked.parameter.optimizers
         )
-        twins = {tracked: twin for tracked, twin in unheld if twin is not None}
-        self._models.describe(twins)
-        return {tracked.parameter: twin for tracked, twin in twins.items()}
+        counterparts = {tracked: counterpart for tracked, counterpart in unheld if counterpart is not None}
+        self._models.describe(counterparts)
+        return {tracked.parameter: counterpart for tracked, counterpart in counterparts.items()}
 
 
-def _place(tensor: Tensor | None) -> tuple[int, int] | None:
-    plain = tensor is not None and values.has_plain_storage(tensor) and tensor.numel() > 0
-    return (tensor.data_ptr(), tensor.numel()) if tensor is not None and plain else None
+def _memory_of(tensor: Tensor | None) -> tuple[int, int] | None:
+    if tensor is not None and values.has_plain_storage(tensor) and tensor.numel() > 0:
+        return tensor.data_ptr(), tensor.numel()
+    return None
 
 
 def _state(optimizer: Optimizer, tensor: Tensor) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Checkpoints: what they hold, which weights were loaded, and whether what was loaded was a copy at all."""
+"""Observe `state_dict`, `load_state_dict` and `torch.load`, to learn what a checkpoint holds and what was loaded."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.facts.loop import KeysMatched, StateRead, StateTaken, WeightsLoaded
 from gradsleuth.facts.subjects import ParameterOrigin, Site
 
-MAX_TELLINGS = 64  # For one line, which may run on every step to keep an average.
+MAX_CALLS_PER_LINE = 64  # Published `state_dict` calls. A line may make one on every step, to keep an average.
 
 
 @dataclass
-class _Taken:
+class _StateDictCall:
     site: Site | None
     updates: int
 
@@ -36,48 +36,48 @@ class _Taken:
 class Checkpoints:
     def __init__(self, clock: StepClock, bus: EventBus, registry: ParameterRegistry, models: Models) -> None:
         self._clock, self._bus, self._registry, self._models = clock, bus, registry, models
-        self._taken: IdentityMap[nn.Module, _Taken] = IdentityMap()
-        self._told: Counter[Site | None] = Counter()
+        self._latest_calls: IdentityMap[nn.Module, _StateDictCall] = IdentityMap()
+        self._calls_published: Counter[Site | None] = Counter()
 
     def install(self, patches: Patches) -> None:
-        patches.observe(nn.Module, "state_dict", self._taking)
-        patches.observe(nn.Module, "load_state_dict", self._loading)
-        patches.observe_function(torch, "load", lambda args, kwargs: self._read)
+        patches.observe(nn.Module, "state_dict", self._on_state_dict)
+        patches.observe(nn.Module, "load_state_dict", self._on_load_state_dict)
+        patches.observe_function(torch, "load", lambda args, kwargs: self._after_torch_load)
 
-    def _read(self, checkpoint: object) -> None:
+    def _after_torch_load(self, checkpoint: object) -> None:
         parts = list(checkpoint.values()) if type(checkpoint) is dict else []
         for part in parts:
-            if type(part) is dict and part.keys() == {"state", "param_groups"} and _is_filled(part):
+            if type(part) is dict and part.keys() == {"state", "param_groups"} and _has_optimizer_state(part):
                 groups = [group for group in part["param_groups"] if isinstance(group, dict)]
                 rates = tuple(values.number(group.get("lr"), anywhere=True) or 0.0 for group in groups)
                 self._bus.publish(StateRead(user_site(), sum(len(group.get("params", ())) for group in groups), rates))
 
-    def _taking(self, args: list[Any], kwargs: dict[str, Any]) -> None:
-        if len(args) == 1 and kwargs.get("destination") is None:  # Not a child, called by its parent.
+    def _on_state_dict(self, args: list[Any], kwargs: dict[str, Any]) -> None:
+        if len(args) == 1 and kwargs.get("destination") is None:  # A call from a parent module has a destination.
             with values.unobserved():
-                self._taken.set(args[0], _Taken(user_site(), self._clock.updates))
-                if self._clock.updates and self._told[user_site()] < MAX_TELLINGS:
-                    self._told[user_site()] += 1
-                    self._tell_taken(args[0])
+                self._latest_calls.set(args[0], _StateDictCall(user_site(), self._clock.updates))
+                if self._clock.updates and self._calls_published[user_site()] < MAX_CALLS_PER_LINE:
+                    self._calls_published[user_site()] += 1
+                    self._publish_state_taken(args[0])
 
-    def _tell_taken(self, module: nn.Module) -> None:
+    def _publish_state_taken(self, module: nn.Module) -> None:
         registry = self._registry
         saved = {registry.track(tensor).parameter: None for _, tensor in named_parameters(module)}
         layers = module_inspection.tree(module, unregistered=True)
-        kept = (
+        everything = (
             registry.track(tensor).parameter for _, layer in layers for _, tensor, _ in module_inspection.tensors(layer)
         )
-        self._bus.publish(StateTaken(user_site(), tuple(saved), tuple(p for p in kept if p not in saved)))
+        self._bus.publish(StateTaken(user_site(), tuple(saved), tuple(p for p in everything if p not in saved)))
 
-    def _loading(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
+    def _on_load_state_dict(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
         module, state = args[0], argument(args, kwargs, 1, "state_dict")
-        if type(state) not in (dict, OrderedDict):  # Any other may load each tensor as it is read.
+        if type(state) not in (dict, OrderedDict):  # Another mapping may load each tensor when it is accessed.
             state = dict.fromkeys(state) if isinstance(state, Mapping) else {}
         with values.unobserved():
             pairs = [(tensor, state[name]) for name, tensor in named_parameters(module) if name in state]
             group = [self._registry.track(tensor) for tensor, _ in pairs]
             onto_itself = bool(pairs) and all(_same_memory(*pair) for pair in pairs)
-            taken = self._taken.get(module)
+            taken = self._latest_calls.get(module)
             if onto_itself:
                 self._models.describe(group)
         for tracked in () if onto_itself else group:
@@ -87,9 +87,9 @@ class Checkpoints:
         self._bus.publish(WeightsLoaded(user_site(), parameters, onto_itself, taken_at, updates))
         if onto_itself or caller(sys._getframe(1)) is not Author.USER:
             return None  # Libraries load one shard or one adapter at a time.
-        return functools.partial(self._loaded, module, state)
+        return functools.partial(self._publish_keys, module, state)
 
-    def _loaded(self, module: nn.Module, state: dict[str, Any], result: Any) -> None:
+    def _publish_keys(self, module: nn.Module, state: dict[str, Any], result: Any) -> None:
         if not hasattr(result, "unexpected_keys"):
             return
         own = dict(named_parameters(module))
@@ -113,5 +113,5 @@ def _same_memory(own: Tensor, given: object) -> bool:
     )
 
 
-def _is_filled(state: dict[str, Any]) -> bool:
+def _has_optimizer_state(state: dict[str, Any]) -> bool:
     return isinstance(state["state"], dict) and isinstance(state["param_groups"], list) and bool(state["state"])

@@ -1,4 +1,4 @@
-"""Gradient clipping, hooked below its public names, which programs import in many ways."""
+"""Observe gradient clipping. The patches sit below the public names, which programs import in many ways."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import math
 import sys
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -31,67 +32,61 @@ _ACCELERATE = "accelerate.accelerator"
 _PLAIN_BACKENDS = ("NO", "MULTI_CPU", "MULTI_GPU")  # DeepSpeed, FSDP and the like clip in their own ways.
 
 
+@dataclass(eq=False)
 class Clipping:
-    def __init__(
-        self,
-        clock: StepClock,
-        bus: EventBus,
-        hooks: LoopHooks,
-        instrumentation: Instrumentation,
-        registry: ParameterRegistry,
-        boundary: ErrorBoundary,
-    ) -> None:
-        self._clock, self._bus, self._hooks, self._instrumentation = clock, bus, hooks, instrumentation
-        self._registry, self._boundary = registry, boundary
-        self._calls = 0
-        self._follows_accelerate = False
+    _clock: StepClock
+    _bus: EventBus
+    _hooks: LoopHooks
+    _instrumentation: Instrumentation
+    _registry: ParameterRegistry
+    _boundary: ErrorBoundary
+    _calls: int = 0
+    _awaits_accelerate: bool = True
 
     def install(self, patches: Patches) -> None:
         patches.boundary.sibling("clipping").run(self._install, patches)
 
     def _install(self, patches: Patches) -> None:
         internals.require("clipping")
-        # Each public function is a `no_grad` closure around the real one. `clip_grad_norm_` ends in the first.
+        # Each public function is a `no_grad` closure around the real one. `clip_grad_norm_` calls the first of these.
         for function, limit in (
             (clip_grad._clip_grads_with_norm_, "max_norm"),
             (clip_grad.clip_grad_value_, "clip_value"),
         ):
-            _observe_inner(patches, function, functools.partial(self._clipping, limit))
-
-        self._hooks.before_pass.append(lambda *_: self._follow_accelerate(patches))
-
+            _observe_inner(patches, function, functools.partial(self._on_clip, limit))
+        self._hooks.before_pass.append(lambda *_: self._patch_accelerate(patches))
         patches.once_imported(
-            FSDP1, lambda fsdp: patches.observe(fsdp.FullyShardedDataParallel, "clip_grad_norm_", self._clipping_shards)
+            FSDP1, lambda fsdp: patches.observe(fsdp.FullyShardedDataParallel, "clip_grad_norm_", self._on_fsdp_clip)
         )
 
-    def _follow_accelerate(self, patches: Patches) -> None:
-        """Not as we attach: it may be Accelerate that is importing torch, with its class not yet defined."""
-        kind = None if self._follows_accelerate else getattr(sys.modules.get(_ACCELERATE), "Accelerator", None)
-        if kind is not None:
-            self._follows_accelerate = True
-            patches.observe(kind, "clip_grad_norm_", self._accelerating)
+    def _patch_accelerate(self, patches: Patches) -> None:
+        """This cannot be done on attaching, when Accelerate may still be importing torch and lack its class."""
+        accelerator = getattr(sys.modules.get(_ACCELERATE), "Accelerator", None) if self._awaits_accelerate else None
+        if accelerator is not None:
+            self._awaits_accelerate = False
+            patches.observe(accelerator, "clip_grad_norm_", self._on_accelerate_clip)
 
-    def _clipping(self, limit_name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
+    def _on_clip(self, limit_name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
         self._calls += 1
         if self._clock.is_training_call():
             site, limit = user_site(), argument(args, kwargs, 1, limit_name)
             self._bus.publish(Clip(site))
-            own_norm = self._instrumentation.measuring and _takes_its_own_norm()
-            self._take_tensors(args, kwargs, 0, lambda tensors: self._measure(site, limit, tensors, own_norm))
+            own_norm = self._instrumentation.measuring and _is_inside_clip_grad_norm()
+            self._with_tensors(args, kwargs, 0, lambda tensors: self._measure(site, limit, tensors, own_norm))
 
-    def _clipping_shards(self, args: list[Any], kwargs: dict[str, Any]) -> None:
-        """FSDP1's own method. Where nothing is sharded, it calls PyTorch's function."""
+    def _on_fsdp_clip(self, args: list[Any], kwargs: dict[str, Any]) -> None:
+        """Observe FSDP1's own method. If nothing is sharded, that calls PyTorch's function, which is observed too."""
         if args[0].sharding_strategy.name != "NO_SHARD" and self._clock.is_training_call():
             self._bus.publish(Clip(user_site()))
             if self._instrumentation.measuring:
                 self._measure(user_site(), argument(args, kwargs, 1, "max_norm"), module_inspection.parameters(args[0]))
 
-    def _accelerating(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
-        """Where no tensor has a gradient, which is the fault to be found, Accelerate never calls PyTorch."""
+    def _on_accelerate_clip(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
+        """If no tensor has a gradient, which is the very fault to find, Accelerate never calls PyTorch's function."""
         if getattr(args[0].distributed_type, "name", "") not in _PLAIN_BACKENDS or not self._clock.is_training_call():
             return None
         calls, limit, given = self._calls, argument(args, kwargs, 2, "max_norm"), list[list[Any]]()
-        self._take_tensors(args, kwargs, 1, given.append)
+        self._with_tensors(args, kwargs, 1, given.append)
 
         def leave(result: object) -> None:
             if result is not FAILED and self._calls == calls and given:
@@ -99,19 +94,20 @@ class Clipping:
 
         return leave
 
-    def _take_tensors(
-        self, args: list[Any], kwargs: dict[str, Any], position: int, then: Callable[[list[Any]], None]
+    def _with_tensors(
+        self, args: list[Any], kwargs: dict[str, Any], position: int, callback: Callable[[list[Any]], None]
     ) -> None:
+        """On a measured step, pass the call's `parameters` argument to `callback` as a list."""
         given = argument(args, kwargs, position, "parameters") if self._instrumentation.measuring else None
         if isinstance(given, Tensor | list | tuple):
-            then([given] if isinstance(given, Tensor) else list(given))
+            callback([given] if isinstance(given, Tensor) else list(given))
         elif given is not None:
-            # An iterator is the user's code, so PyTorch must be the one to run it and meet its errors.
-            relay = _Relay(given, lambda tensors: self._boundary.run(then, tensors))
+            # An iterator runs the user's code, so PyTorch must be the one to exhaust it and to receive its errors.
+            reporting = _ReportingIterable(given, lambda tensors: self._boundary.run(callback, tensors))
             if len(args) > position:
-                args[position] = relay
+                args[position] = reporting
             else:
-                kwargs["parameters"] = relay
+                kwargs["parameters"] = reporting
 
     def _measure(self, site: Site | None, limit: object, tensors: list[Any], own_norm: bool = False) -> None:
         number = values.number(limit, anywhere=True)
@@ -123,16 +119,13 @@ class Clipping:
                 for t, p in pieces
                 if t is not None and module_inspection.is_flattened(t)
             ]
-            in_part = 0 < sum(here for here, _ in sizes) < sum(whole for _, whole in sizes)
-            self._bus.publish(
-                MeasuredClip(
-                    site, math.inf if number is None else number, self._instrumentation.snapshot(group), in_part
-                )
-            )
+            by_local_norm = 0 < sum(local for local, _ in sizes) < sum(whole for _, whole in sizes)
+            snapshot = self._instrumentation.snapshot(group)
+            self._bus.publish(MeasuredClip(site, math.inf if number is None else number, snapshot, by_local_norm))
 
 
-def _takes_its_own_norm() -> bool:
-    """Not so `clip_grads_with_norm_`, to which a program may bring a norm that it has summed over the ranks."""
+def _is_inside_clip_grad_norm() -> bool:
+    """Return False for a direct call of `clip_grads_with_norm_`, whose norm may have been summed over the ranks."""
     frames = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
     return any(code.co_name == "clip_grad_norm_" and code.co_filename == clip_grad.__file__ for code in frames)
 
@@ -144,8 +137,8 @@ def _observe_inner(patches: Patches, function: Any, enter: Enter) -> None:
     patches.on_undo(lambda: setattr(cell, "cell_contents", inner))
 
 
-class _Relay:
-    """Passes an iterable on, and reports its items when they run out."""
+class _ReportingIterable:
+    """Wraps an iterable, and passes its items to `report` when it is iterated."""
 
     def __init__(self, source: Any, report: Any) -> None:
         self._source, self._report = source, report

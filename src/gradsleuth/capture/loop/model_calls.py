@@ -1,9 +1,9 @@
-"""Follow the calls of modules: name them on the tape, and tell the rules of each batch and evaluation."""
+"""Observe the calls of modules: name them on the tape, and publish each batch and each taped evaluation."""
 
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -28,56 +28,55 @@ from gradsleuth.capture.tape.recorder import Recorder
 from gradsleuth.facts.batches import Batch
 from gradsleuth.facts.tape import Evaluation, ModelCall
 
-MAX_CALLS = 16  # Described on a step that is only measured.
-CALL_SECONDS = 4e-6  # What the wrapper adds to one module's call, which is too little to time.
+MAX_CALLS = 16  # On a step that is measured but not traced, this many outermost calls are described.
+CALL_SECONDS = 4e-6  # The wrapper adds about this much to one call of a module, which is too little to time.
 
 
 @dataclass
-class _Evaluating:
+class _TapedEvaluation:
     recorder: Recorder
     call: ModelCall
 
 
+@dataclass(eq=False)
 class ModelCalls:
-    def __init__(
-        self,
-        clock: StepClock,
-        bus: EventBus,
-        hooks: LoopHooks,
-        instrumentation: Instrumentation,
-        models: Models,
-        sampling: SamplingPolicy,
-        call_tracing: CallTracingPolicy,
-        batches: Batches,
-    ) -> None:
-        self._clock, self._bus, self._hooks, self._instrumentation = clock, bus, hooks, instrumentation
-        self._models, self._sampling, self._call_tracing, self._batches = models, sampling, call_tracing, batches
-        self._evaluating: list[_Evaluating] = []
-        self._asked = self._audited = False
-        self._calls, self._sentry = 0, NewCallDetector()
-        self._unfollowed = (0, 0)
-        """A step, and the outermost calls in it."""
+    _clock: StepClock
+    _bus: EventBus
+    _hooks: LoopHooks
+    _instrumentation: Instrumentation
+    _models: Models
+    _sampling: SamplingPolicy
+    _call_tracing: CallTracingPolicy
+    _batches: Batches
+    _evaluations: list[_TapedEvaluation] = field(default_factory=list)
+    _detector: NewCallDetector = field(default_factory=NewCallDetector)
+    _tape_requested: bool = False
+    _audit_requested: bool = False
+    _uncharged_calls: int = 0
+    _step: int = 0
+    _call_in_step: int = 0
+    """The index of the latest outermost call within `_step`."""
 
     def install(self, patches: Patches) -> None:
-        self._hooks.on_module_call = self._called
+        self._hooks.on_module_call = self._on_call
         self._hooks.on_grad_off = self._evaluation_may_begin
         self._batches.modes.install(patches, self._evaluation_may_begin)
 
     def tape_evaluation(self) -> None:
-        """For the call whose batch the rules are hearing of."""
-        self._asked = True
+        """Tape the model call whose `Batch` is being published, and publish that tape as an `Evaluation`."""
+        self._tape_requested = True
 
     def audit_evaluation(self) -> None:
-        """Likewise, but only the inspectors hear of it."""
-        self._audited = True
+        """Tape the model call whose `Batch` is being published, but show it only to the inspectors."""
+        self._audit_requested = True
 
     def end_evaluation(self) -> None:
-        evaluations, self._evaluating = self._evaluating, []
+        evaluations, self._evaluations = self._evaluations, []
         instrumentation = self._instrumentation
         if instrumentation.standalone:
             instrumentation.close_tape()
-        for evaluating in evaluations if instrumentation.tape_boundary.enabled else ():
-            recorder, call = evaluating.recorder, evaluating.call
+        for evaluation in evaluations if instrumentation.tape_boundary.enabled else ():
+            recorder, call = evaluation.recorder, evaluation.call
             later = [each for each in recorder.model_calls if each.operators.start >= call.operators.stop]
             self._bus.publish(Evaluation(call, recorder.operators[call.operators.start :], later))
 
@@ -86,12 +85,12 @@ class ModelCalls:
         if idle and self._call_tracing.wants_evaluation(user_site()) and self._clock.on_training_thread():
             self._instrumentation.set_tracing(True)
 
-    def _called(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
+    def _on_call(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
         module = args[0]
         instrumentation, models = self._instrumentation, self._models
-        if not instrumentation.active and not (instrumentation.detecting_new_calls and self._is_stranger(module)):
+        if not instrumentation.active and not (instrumentation.detecting_new_calls and self._trace_if_new(module)):
             return None
-        self._calls += 1
+        self._uncharged_calls += 1
         if models.forward_depth and instrumentation.recorder is None:
             return None  # The outermost call keeps the depth above zero.
         backward = in_backward()
@@ -99,37 +98,39 @@ class ModelCalls:
             return None
         if models.forward_depth and not backward:
             instrumentation.drop_full_tape()
-        batch = self._outermost(module, args[1:], kwargs) if not (models.forward_depth or backward) else None
+        batch = self._on_outermost_call(module, args[1:], kwargs) if not (models.forward_depth or backward) else None
         recorder = instrumentation.recorder
         models.forward_depth += 1
         if recorder is None:
-            return functools.partial(self._returned, batch)
+            return functools.partial(self._on_return, batch)
         within = recorder.within
         recorder.within = models.layer_call(module, within)
-        call = self._begin(recorder, module, batch, (args[1:], kwargs))
+        call = self._tape_call(recorder, module, batch, (args[1:], kwargs))
 
         def leave(result: object) -> None:
-            self._returned(batch, result)
+            self._on_return(batch, result)
             recorder.within = within
             if call is not None:
-                self._end(recorder, call, result)
+                self._tape_result(recorder, call, result)
 
         return leave
 
-    def _is_stranger(self, module: nn.Module) -> bool:
-        """If so, following begins with this very call. Training may have called `forward` itself, and no model."""
-        is_model = self._batches.knows(module) if self._sentry.usual else bool(module._parameters)
-        if is_model and not in_backward() and self._sentry.is_first_stranger(self._clock.step, user_site()):
+    def _trace_if_new(self, module: nn.Module) -> bool:
+        """Start tracing at this call if it is a new call of a model, and return whether the call is to be observed."""
+        # If training calls `forward` directly, no model is known, and so any module with parameters counts.
+        is_model = self._batches.is_known_model(module) if self._detector.usual else bool(module._parameters)
+        if is_model and not in_backward() and self._detector.is_first_stranger(self._clock.step, user_site()):
             self._evaluation_may_begin([], {})
         return self._instrumentation.active
 
-    def _returned(self, batch: Batch | None, result: object) -> None:
+    def _on_return(self, batch: Batch | None, result: object) -> None:
         models = self._models
         models.forward_depth = max(models.forward_depth - 1, 0)
         if batch is not None and result is not FAILED:
             self._hooks.on_model_result(batch, result)
 
-    def _outermost(self, module: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Batch | None:
+    def _on_outermost_call(self, module: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Batch | None:
+        """Publish and return the call's batch, if it is wanted, and open or close a tape."""
         start = clock.now()
         instrumentation, grad_enabled = self._instrumentation, torch.is_grad_enabled()
         with torch._C.DisableTorchFunction():
@@ -141,25 +142,28 @@ class ModelCalls:
             self.end_evaluation()
         if ended:
             instrumentation.close_tape()
-        batch, self._asked, self._audited = None, False, False
-        self._unfollowed = (self._clock.step, self._unfollowed[1] + 1 if self._unfollowed[0] == self._clock.step else 0)
-        wanted = instrumentation.tracing or self._unfollowed[1] < MAX_CALLS
+        batch, self._tape_requested, self._audit_requested = None, False, False
+        step = self._clock.step
+        self._step, self._call_in_step = step, self._call_in_step + 1 if self._step == step else 0
+        wanted = instrumentation.tracing or self._call_in_step < MAX_CALLS
         if wanted and self._clock.on_training_thread() and values.is_real_run() and interceptor.is_untraced():
             batch = self._batches.begin(module, args, kwargs)
         if batch is not None:
             if not instrumentation.detecting_new_calls:
-                self._sentry.learn(self._clock.step, batch.site)
+                self._detector.learn(self._clock.step, batch.site)
                 instrumentation.note_model(module)
             self._bus.publish(batch)
-        if not self._call_tracing.charge(clock.now() - start + self._calls * CALL_SECONDS):
+        if not self._call_tracing.charge(clock.now() - start + self._uncharged_calls * CALL_SECONDS):
             instrumentation.set_tracing(False)
-        self._calls = 0
+        self._uncharged_calls = 0
         instrumentation.model_begins(grad_enabled=grad_enabled)
-        if self._asked or self._audited:
+        if self._tape_requested or self._audit_requested:
             instrumentation.open_standalone_tape()
         return batch
 
-    def _begin(self, recorder: Recorder, module: nn.Module, batch: Batch | None, given: object) -> ModelCall | None:
+    def _tape_call(
+        self, recorder: Recorder, module: nn.Module, batch: Batch | None, inputs: object
+    ) -> ModelCall | None:
         parent = recorder.within.parent if recorder.within is not None else None
         first = self._models.first_parameter(module) if parent is None or parent.parent is None else None
         if first is None or recorder.dormant:
@@ -169,17 +173,17 @@ class ModelCalls:
         recorder.model_calls.append(call)
         if batch is None:
             return call
-        call.inputs = [recorder.inspect(tensor, contents=True) for tensor in module_inspection.tensors_of(given)]
-        if self._asked:
-            self._evaluating.append(_Evaluating(recorder, call))
+        call.inputs = [recorder.inspect(tensor, contents=True) for tensor in module_inspection.tensors_of(inputs)]
+        if self._tape_requested:
+            self._evaluations.append(_TapedEvaluation(recorder, call))
         elif call.grad_enabled and recorder.program is None and self._sampling.wants_replay():
             recorder.program = Program()
         return call
 
-    def _end(self, recorder: Recorder, call: ModelCall, result: object) -> None:
+    def _tape_result(self, recorder: Recorder, call: ModelCall, result: object) -> None:
         call.operators = range(call.operators.start, len(recorder.operators))
         if call.batch is not None and result is not FAILED and not recorder.dormant:
             with values.unobserved():
                 call.outputs = [recorder.describe(tensor) for tensor in module_inspection.tensors_of(result)]
-        if self._evaluating and recorder.dormant:
+        if self._evaluations and recorder.dormant:
             self.end_evaluation()

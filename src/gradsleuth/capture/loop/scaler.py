@@ -1,9 +1,9 @@
-"""`GradScaler`: which losses carry its factor, and which steps it withholds."""
+"""Observe `GradScaler`, to learn which losses are scaled and which updates it skips."""
 
 from __future__ import annotations
 
-import collections
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,11 +23,11 @@ from gradsleuth.facts.loop import ScalerStep
 from gradsleuth.facts.measurements import SkippedUpdate, Unscale
 from gradsleuth.facts.subjects import Site
 
-MAX_SCALED_LOSSES = 64  # That wait for their backward pass at one time.
+MAX_SCALED_LOSSES = 64  # At most this many scaled losses are remembered while they wait for their backward pass.
 
 
 @dataclass
-class _Known:
+class _TrackedScaler:
     built_at: Site | None = None
     used: bool = False
 
@@ -37,23 +37,22 @@ class Scalers:
         self, clock: StepClock, bus: EventBus, instrumentation: Instrumentation, optimizers: Optimizers
     ) -> None:
         self._clock, self._bus, self._instrumentation, self._optimizers = clock, bus, instrumentation, optimizers
-        self._known: IdentityMap[GradScaler, _Known] = IdentityMap()
-        self._scaled: collections.deque[tuple[int, weakref.ref[GradScaler]]] = collections.deque(
-            maxlen=MAX_SCALED_LOSSES
-        )
-        self._scaled_on_step = self._asked_on_step = -1
-        self._pauses = 0
+        self._tracked: IdentityMap[GradScaler, _TrackedScaler] = IdentityMap()
+        self._scaled: deque[tuple[int, weakref.ref[GradScaler]]] = deque(maxlen=MAX_SCALED_LOSSES)
+        """The latest scaled losses, each as the sequence number of its graph node, with its scaler."""
+        self._scaled_on_step = self._read_on_step = -1
+        self._compiler_runs = 0
 
     def install(self, patches: Patches) -> None:
-        patches.observe(GradScaler, "__init__", self._building)
-        patches.observe(GradScaler, "scale", self._scaling)
-        patches.observe(GradScaler, "get_scale", self._asking)
-        patches.observe(GradScaler, "unscale_", self._unscaling)
-        patches.observe(GradScaler, "step", self._stepping)
+        patches.observe(GradScaler, "__init__", self._on_init)
+        patches.observe(GradScaler, "scale", self._on_scale)
+        patches.observe(GradScaler, "get_scale", self._on_get_scale)
+        patches.observe(GradScaler, "unscale_", self._on_unscale)
+        patches.observe(GradScaler, "step", self._on_step)
 
     @property
     def is_scaling(self) -> bool:
-        """A loss has been scaled during this step."""
+        """Whether a loss has been scaled during this step."""
         return self._scaled_on_step == self._clock.step
 
     @property
@@ -61,11 +60,12 @@ class Scalers:
         return bool(self._scaled)
 
     def scale_in_use(self) -> Tensor | None:
-        """The factor that a loss has been given during this step, unread."""
+        """Return the tensor by which a loss was scaled during this step, without reading its value."""
         scale = getattr(self._scaled[-1][1](), "_scale", None) if self.is_scaling and self._scaled else None
         return scale if isinstance(scale, Tensor) else None
 
     def true_loss(self, roots: Sequence[Any], *, anywhere: bool) -> float | None:
+        """Return the unscaled loss, or None. A value on an accelerator is read only if `anywhere` is true."""
         loss = values.number(roots[0], anywhere=anywhere) if len(roots) == 1 else None
         if loss is None or self._scaled_on_step != self._clock.step or not self._scaled:
             return loss
@@ -73,24 +73,22 @@ class Scalers:
         return loss / scale if scale else None
 
     def factor_in(self, roots: Sequence[Any], nodes: set[int]) -> float | None:
-        """The factor in the graph of `nodes`: 1 for none, None if it may have got there unseen."""
-        compiled, self._pauses = (
-            self._pauses != self._instrumentation.compiler_runs,
-            self._instrumentation.compiler_runs,
-        )
+        """Return the loss scale in the graph of `nodes`: 1 if it has none, and None if one may have entered unseen."""
+        compiled = self._compiler_runs != self._instrumentation.compiler_runs
+        self._compiler_runs = self._instrumentation.compiler_runs
         for sequence, scaler in self._scaled:
             if sequence in nodes:
                 return _scale(scaler(), anywhere=True)
-        unseen = self._scaled_on_step != self._clock.step and (compiled or self._asked_on_step == self._clock.step)
+        unseen = self._scaled_on_step != self._clock.step and (compiled or self._read_on_step == self._clock.step)
         return None if unseen or any(not isinstance(r, Tensor) or r.numel() != 1 for r in roots) else 1.0
 
-    def _building(self, args: list[Any], _: dict[str, Any]) -> None:
-        self._known.set(args[0], _Known(user_site()))
+    def _on_init(self, args: list[Any], _: dict[str, Any]) -> None:
+        self._tracked.set(args[0], _TrackedScaler(user_site()))
 
-    def _asking(self, args: list[Any], _: dict[str, Any]) -> None:
-        self._asked_on_step = self._clock.step
+    def _on_get_scale(self, args: list[Any], _: dict[str, Any]) -> None:
+        self._read_on_step = self._clock.step
 
-    def _scaling(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
+    def _on_scale(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
         scaler = args[0]
 
         def leave(result: object) -> None:
@@ -102,7 +100,7 @@ class Scalers:
 
         return leave if scaler.is_enabled() else None
 
-    def _unscaling(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
+    def _on_unscale(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
         optimizer = argument(args, kwargs, 1, "optimizer")
         scale = _scale(args[0], anywhere=True) if self._instrumentation.measuring else None
         if scale is None or not isinstance(optimizer, TorchOptimizer) or not self._clock.is_training_call():
@@ -118,7 +116,7 @@ class Scalers:
 
         return leave
 
-    def _stepping(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
+    def _on_step(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
         scaler, optimizer = args[0], argument(args, kwargs, 1, "optimizer")
         if not scaler.is_enabled() or not isinstance(optimizer, TorchOptimizer) or not self._clock.is_training_call():
             return None
@@ -131,13 +129,13 @@ class Scalers:
             state = scaler._per_optimizer_states.get(id(optimizer), {})
             flags = state.get("found_inf_per_device", {}).values() if self._clock.updates == updates else ()
             skipped = any(values.number(flag, anywhere=True) for flag in flags)
-            known = self._known.get(scaler) or self._known.set(scaler, _Known())
-            first_use, known.used = not known.used, True
+            tracked = self._tracked.get(scaler) or self._tracked.set(scaler, _TrackedScaler())
+            first_use, tracked.used = not tracked.used, True
             fact = self._optimizers.driven_by(optimizer)
             if skipped and self._instrumentation.measuring:
                 self._bus.publish(SkippedUpdate(fact))
             scale = _scale(scaler, anywhere=skipped)
-            self._bus.publish(ScalerStep(user_site(), fact, skipped, scale, known.built_at, first_use))
+            self._bus.publish(ScalerStep(user_site(), fact, skipped, scale, tracked.built_at, first_use))
 
         return leave
 

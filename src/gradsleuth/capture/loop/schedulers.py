@@ -1,7 +1,8 @@
-"""Learning-rate schedulers: what they were built for, and each outermost call of `step`."""
+"""Observe learning-rate schedulers: what they were built for, and each outermost call of `step`."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch.optim import lr_scheduler
@@ -23,61 +24,61 @@ class Schedulers:
         self._bus, self._instrumentation, self._optimizers = bus, instrumentation, optimizers
         self._known: IdentityMap[LRScheduler, Scheduler] = IdentityMap()
         self._observed: IdentityMap[type, bool] = IdentityMap()
-        self._busy = False
+        self._in_call = False
 
     def install(self, patches: Patches) -> None:
         self._patches = patches
-        kinds: list[type] = [LRScheduler]
-        for kind in kinds:
-            kinds += type.__subclasses__(kind)
-            self._observe(kind)
+        classes: list[type] = [LRScheduler]
+        for cls in classes:
+            classes += type.__subclasses__(cls)
+            self._observe(cls)
 
-    def _observe(self, kind: type) -> None:
-        if self._observed.get(kind) or not issubclass(kind, LRScheduler):
+    def _observe(self, cls: type) -> None:
+        if self._observed.get(cls) or not issubclass(cls, LRScheduler):
             return
-        self._observed.set(kind, True)
+        self._observed.set(cls, True)
         for name, enter in (
-            ("__init__", self._building),
-            ("step", self._stepping),
-            ("load_state_dict", self._restoring),
+            ("__init__", self._on_init),
+            ("step", self._on_step),
+            ("load_state_dict", self._on_load_state_dict),
         ):
-            if name in vars(kind):
-                self._patches.observe_method(kind, name, enter)
+            if name in vars(cls):
+                self._patches.observe_method(cls, name, enter)
 
-    def _outermost(self, scheduler: LRScheduler, then: Any) -> Leave | None:
-        """Schedulers step themselves as they are built, and step each other."""
-        if self._busy:
+    def _if_outermost(self, scheduler: LRScheduler, callback: Callable[[], None]) -> Leave | None:
+        """Run `callback` after an outermost call. Schedulers also step each other, and themselves when built."""
+        if self._in_call:
             return None
-        self._busy = True
+        self._in_call = True
 
         def leave(result: object) -> None:
-            self._busy = False
+            self._in_call = False
             if result is not FAILED and isinstance(getattr(scheduler, "optimizer", None), TorchOptimizer):
-                then()
+                callback()
 
         return leave
 
-    def _building(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
+    def _on_init(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
         scheduler = args[0]
-        for kind in type(scheduler).__mro__:
-            self._observe(kind)
+        for cls in type(scheduler).__mro__:
+            self._observe(cls)
 
         def built() -> None:
             fact = self._fact(scheduler)
             fact.built_at = construction_site(scheduler)
             self._bus.publish(SchedulerBuilt(fact, _position(scheduler)))
 
-        return self._outermost(scheduler, built)
+        return self._if_outermost(scheduler, built)
 
-    def _restoring(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
+    def _on_load_state_dict(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
         def restored() -> None:
             fact = self._fact(args[0])
             fact.horizon, fact.horizon_argument = _horizon(args[0])
             self._bus.publish(SchedulerRestored(fact, user_site(), _position(args[0])))
 
-        return self._outermost(args[0], restored)
+        return self._if_outermost(args[0], restored)
 
-    def _stepping(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
+    def _on_step(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
         scheduler, given = args[0], next(iter((*args[1:], *kwargs.values())), None)
 
         def stepped() -> None:
@@ -86,7 +87,7 @@ class Schedulers:
             argument = values.number(given, anywhere=True)
             self._bus.publish(SchedulerStep(self._fact(scheduler), user_site(), argument, rates, drives))
 
-        return self._outermost(scheduler, stepped)
+        return self._if_outermost(scheduler, stepped)
 
     def _fact(self, scheduler: LRScheduler) -> Scheduler:
         optimizer = self._optimizers.held(scheduler.optimizer).fact
@@ -112,24 +113,24 @@ def _position(scheduler: LRScheduler) -> int:
 
 
 def _horizon(scheduler: Any) -> tuple[int | None, str]:
-    """The number of calls that the schedule is laid out over, and the argument that says so."""
-    kind = type(scheduler)
+    """Return the number of `step` calls that the schedule spans, and the name of the argument that sets it."""
+    cls = type(scheduler)
     length, name = None, ""
-    if kind is lr_scheduler.CosineAnnealingLR:
+    if cls is lr_scheduler.CosineAnnealingLR:
         length, name = scheduler.T_max, "T_max"
-    elif kind is lr_scheduler.OneCycleLR:
+    elif cls is lr_scheduler.OneCycleLR:
         length, name = scheduler.total_steps, "total_steps"
-    elif kind is lr_scheduler.PolynomialLR or (
-        kind is lr_scheduler.LinearLR and scheduler.end_factor < scheduler.start_factor
+    elif cls is lr_scheduler.PolynomialLR or (
+        cls is lr_scheduler.LinearLR and scheduler.end_factor < scheduler.start_factor
     ):
         length, name = scheduler.total_iters, "total_iters"
-    elif kind is lr_scheduler.MultiStepLR and scheduler.milestones:
+    elif cls is lr_scheduler.MultiStepLR and scheduler.milestones:
         length, name = max(scheduler.milestones), "milestones"
-    elif kind is lr_scheduler.LambdaLR and scheduler.lr_lambdas:
-        # The schedules of transformers are partial functions.
+    elif cls is lr_scheduler.LambdaLR and scheduler.lr_lambdas:
+        # The schedules of the transformers library are `functools.partial` objects.
         name = "num_training_steps"
         length = getattr(scheduler.lr_lambdas[0], "keywords", {}).get(name)
-    elif kind is lr_scheduler.SequentialLR and hasattr(scheduler, "_schedulers") and vars(scheduler).get("_milestones"):
+    elif cls is lr_scheduler.SequentialLR and hasattr(scheduler, "_schedulers") and vars(scheduler).get("_milestones"):
         length, name = _horizon(scheduler._schedulers[-1])
         length = None if length is None else length + scheduler._milestones[-1]
     number = values.number(length, anywhere=True)

@@ -1,4 +1,4 @@
-"""The parameters that have been seen, each with what we remember of it. No tensor is kept alive."""
+"""Remember each parameter that has been seen, without keeping any tensor alive."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from gradsleuth.capture.model.weights import Mask, Weights
 from gradsleuth.facts.measurements import Gradient, ParameterSnapshot
 from gradsleuth.facts.subjects import Optimizer, Parameter
 
-MAX_WEIGHTS = 2_000  # Tensors whose values are compared. Each takes about 0.3 ms of a measured step, and 16 kB.
-_GOLDEN = 0.6180339887  # Multiples of the golden ratio spread evenly, in step with no repeating block of layers.
+MAX_WEIGHTS = 2_000  # About this many tensors have their values compared. Each costs a measured step 0.3 ms and 16 kB.
+_GOLDEN = 0.6180339887  # Multiples of the golden ratio spread evenly, and align with no repeating block of layers.
 
 
 @dataclass(eq=False)
@@ -29,13 +29,13 @@ class TrackedParameter:
     tensor: weakref.ref[Tensor] | None
     owner: weakref.ref[torch.nn.Module] | None = None
     gradient: weakref.ref[Tensor] | None = None
-    """Its `.grad` at the latest look."""
+    """The parameter's `.grad` at the latest snapshot."""
     weights: Weights = field(default_factory=Weights)
     mask: Mask = field(default_factory=Mask)
     sampled: bool = True
-    """Its weights are followed, and not only its gradient's norm."""
+    """The parameter's values are sampled. If this is false, only the norm of its gradient is read."""
     members: list[TrackedParameter | None] = field(default_factory=list)
-    """For a flat parameter of FSDP's, what each of its stretches is. None stands for padding."""
+    """For a flat parameter of FSDP's, the parameters that it holds, in order. None stands for padding."""
 
     def get(self) -> Tensor | None:
         return self.tensor() if self.tensor is not None else None
@@ -54,7 +54,7 @@ class ParameterRegistry:
     def __init__(self) -> None:
         self.serials = itertools.count()
         self.active: dict[TrackedParameter, None] = {}
-        """Those that a graph has reached or an optimizer holds. Only these are measured."""
+        """The parameters that a graph has reached or that an optimizer holds. Only these are measured."""
         self.optimizers: IdentityMap[torch.optim.Optimizer, Optimizer] = IdentityMap()
         self.is_capped = False
         """A snapshot has left out some weights, because there are more than `MAX_WEIGHTS` tensors."""
@@ -66,8 +66,8 @@ class ParameterRegistry:
             self._forget_all()
             patches.boundary.disable(error)
 
-        # With a fuse of its own, since our references outlive a capture that is paused or switched off.
-        swap = observed(torch.utils.swap_tensors, self._let_go, ErrorBoundary("capture", give_up))
+        # This patch has its own error boundary, because our weak references outlive a paused or disabled capture.
+        swap = observed(torch.utils.swap_tensors, self._on_swap_tensors, ErrorBoundary("capture", give_up))
         patches.replace(torch.utils, "swap_tensors", swap)
         patches.on_undo(self._forget_all)
 
@@ -75,7 +75,7 @@ class ParameterRegistry:
         return self._aliases.get(tensor) or self._tracked.get(tensor)
 
     def alias(self, tensor: Tensor, tracked: TrackedParameter) -> None:
-        """The model computes with `tensor` in the place of a sharded parameter."""
+        """Note that the model computes with `tensor` in place of the sharded parameter `tracked`."""
         self._aliases.set(tensor, tracked)
 
     def stood_for(self, tensor: Tensor) -> TrackedParameter | None:
@@ -92,6 +92,10 @@ class ParameterRegistry:
         tracked = self.track(tensor)
         self.active[tracked] = None
         return tracked
+
+    def in_training(self) -> list[TrackedParameter]:
+        """Return the active tensors that are `nn.Parameter`s or that an optimizer holds."""
+        return [t for t in list(self.active) if t.parameter.declared or t.parameter.optimizers]
 
     def alive(self) -> Iterator[tuple[Tensor, TrackedParameter]]:
         return self._tracked.items()
@@ -130,26 +134,26 @@ class ParameterRegistry:
             tracked.gradient = weakref.ref(gradient)
         return snapshot
 
-    def _let_go(self, args: list[Any], kwargs: dict[str, Any]) -> Leave:
+    def _on_swap_tensors(self, args: list[Any], kwargs: dict[str, Any]) -> Leave:
         """`swap_tensors` refuses a tensor that has a weak reference, so drop ours while it runs."""
-        held = []
+        released = []
         for tensor in (*args, *kwargs.values()):
             if weakref.getweakrefcount(tensor):
                 self._aliases.pop(tensor)
                 tracked = self._tracked.pop(tensor)
                 if tracked is not None:
                     tracked.tensor = None
-                    held.append((tensor, tracked))
+                    released.append((tensor, tracked))
         if any(weakref.getweakrefcount(tensor) for tensor in (*args, *kwargs.values())):
             for tracked in list(self.active):
                 tracked.gradient = None
 
-        def take_back(_: object) -> None:
-            for tensor, tracked in held:
+        def restore(_: object) -> None:
+            for tensor, tracked in released:
                 tracked.tensor = weakref.ref(tensor)
                 self._tracked.set(tensor, tracked)
 
-        return take_back
+        return restore
 
     def _forget_all(self) -> None:
         for _, tracked in self._tracked.items():

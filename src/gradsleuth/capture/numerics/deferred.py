@@ -1,4 +1,4 @@
-"""Keep the losses of ordinary steps on the accelerator, and fetch them together, so that no such step waits for it."""
+"""Keep the losses of ordinary steps on the accelerator and fetch them together, so that those steps never sync."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from gradsleuth.capture.core import values
 from gradsleuth.facts.loop import LateLoss
 from gradsleuth.facts.subjects import Site
 
-INTERVAL = 2048  # Steps between two fetches, from that step on. Before it, they come at the powers of two.
+INTERVAL = 2048  # Losses are fetched at each power of two up to this step, and then once in this many steps.
 
-_NOT_EAGER = ("cpu", "xla", "lazy")  # The last two would compile a graph for each place in the store.
+_NOT_EAGER = ("cpu", "xla", "lazy")  # XLA and lazy tensors would compile a graph for each index of the buffer.
 
 
 def is_on_device(loss: object) -> bool:
-    """Whether it is one number that can be kept."""
+    """Return whether `loss` is a single number on an accelerator, which `DeferredLosses` can keep."""
     if type(loss) is not Tensor:
         return False
     with torch._C.DisableTorchFunction():
@@ -25,36 +25,36 @@ def is_on_device(loss: object) -> bool:
 
 
 def next_fetch(step: int) -> int:
-    """The first step after `step` that begins with one."""
+    """Return the first step after `step` that begins with a fetch."""
     return 1 << step.bit_length() if step < INTERVAL else (step // INTERVAL + 1) * INTERVAL
 
 
 class DeferredLosses:
     def __init__(self) -> None:
         self.passes: list[tuple[int, Site | None, bool]] = []
-        """The step, the line, and whether a factor was kept too."""
-        self._store: Tensor | None = None
+        """For each kept loss: its step, its line, and whether a loss scale was kept with it."""
+        self._buffer: Tensor | None = None
 
     def keep(self, step: int, site: Site | None, loss: Tensor, scale: Tensor | None) -> None:
-        """`scale` is a GradScaler's factor in the loss."""
+        """Copy `loss` into the buffer on its device. `scale` is the factor by which a `GradScaler` multiplied it."""
         if self.passes and self.passes[-1][0] == step:
-            self.passes.pop()  # That pass failed.
+            self.passes.pop()  # The earlier backward pass of this step raised an exception.
         with values.unobserved():
-            if self._store is None or (self._store.device != loss.device and not self.passes):
-                self._store = torch.empty(2, INTERVAL, dtype=torch.float32, device=loss.device)
-            store, place = self._store, len(self.passes)
-            if place < INTERVAL and loss.device == store.device and (scale is None or scale.device == store.device):
-                store[0, place].copy_(loss.view(()))
+            if self._buffer is None or (self._buffer.device != loss.device and not self.passes):
+                self._buffer = torch.empty(2, INTERVAL, dtype=torch.float32, device=loss.device)
+            buffer, index = self._buffer, len(self.passes)
+            if index < INTERVAL and loss.device == buffer.device and (scale is None or scale.device == buffer.device):
+                buffer[0, index].copy_(loss.view(()))
                 if scale is not None:
-                    store[1, place].copy_(scale.view(()))
+                    buffer[1, index].copy_(scale.view(()))
                 self.passes.append((step, site, scale is not None))
 
     def fetch(self) -> list[LateLoss]:
         passes, self.passes = self.passes, []
-        if not passes or self._store is None:
+        if not passes or self._buffer is None:
             return []
         with values.unobserved():
-            losses, scales = self._store.cpu()[:, : len(passes)].tolist()
+            losses, scales = self._buffer.cpu()[:, : len(passes)].tolist()
         return [
             LateLoss(step, site, loss / scale if scaled else loss)
             for (step, site, scaled), loss, scale in zip(passes, losses, scales, strict=True)

@@ -13,60 +13,61 @@ from gradsleuth.capture.core import values
 from gradsleuth.capture.tape import graph, saved_tensors
 from gradsleuth.facts.subjects import Site
 
-MAX_HOOKS = 32  # On one graph, nearest the loss first.
-MAX_SITES = 64
-REACH = 3  # Nodes behind a selection.
+MAX_HOOKS = 32  # At most this many nodes of one graph are hooked, those nearest to the loss first.
+MAX_SITES = 64  # The graphs of at most this many lines that call backward are remembered.
+SELECTION_REACH = 3  # This many nodes behind a selection, such as `torch.where`, count as affected by it.
 
 _SINGULAR = (
     *("Sqrt", "Rsqrt", "LogBackward", "Log2", "Log10", "Log1P", "Logit", "Reciprocal", "Div", "Pow", "ExpBackward"),
     *("Acos", "Asin", "Atanh", "Atan2", "Angle", "Hypot", "Std", "Xlogy", "Logsumexp", "Logcumsumexp", "Erfinv"),
     *("LinalgSvd", "LinalgEig", "LinalgQr", "LinalgCholesky", "LinalgSlogdet", "LinalgDet", "CtcLoss"),
 )
-_GUARDS = ("AddBackward", "ClampMin", "ClampBackward")
+_AWAY_FROM_ZERO = ("AddBackward", "ClampMin", "ClampBackward")
 _SELECTIONS = ("Where", "Nansum", "NanToNum", "MaskedSelect", "IndexBackward")
 
 
 @dataclass(slots=True)
-class _Plan:
-    """Where the singular nodes of a line's graph were, in the order of the walk."""
+class _Layout:
+    """The positions of the singular nodes in the walk of one line's graph, and the node types up to the last."""
 
-    names: list[type]
+    types: list[type]
     positions: list[int]
 
 
 class Singularities:
-    """A line's graph is seldom new, so it is walked only as far as the last such node was before."""
+    """A line's graph seldom changes, so it is walked only as far as its last singular node was the time before."""
 
     def __init__(self) -> None:
-        self._plans: dict[Site | None, _Plan] = {}
+        self._layouts: dict[Site | None, _Layout] = {}
 
     def expected(self, site: Site | None) -> bool:
-        return site in self._plans and bool(self._plans[site].positions)
+        """Return whether the graph of this line had any singular node when it was last walked."""
+        return site in self._layouts and bool(self._layouts[site].positions)
 
     def find(self, roots: Sequence[Any], site: Site | None, *, afresh: bool) -> list[Any]:
-        plan = None if afresh else self._plans.get(site)
-        if plan is not None:
-            nodes = graph.walk(roots, most=len(plan.names))
-            if [type(node) for node in nodes[: len(plan.names)]] == plan.names:
-                return [nodes[position] for position in plan.positions]
+        layout = None if afresh else self._layouts.get(site)
+        if layout is not None:
+            nodes = graph.walk(roots, most=len(layout.types))
+            if [type(node) for node in nodes[: len(layout.types)]] == layout.types:
+                return [nodes[position] for position in layout.positions]
         nodes = graph.walk(roots)
         with values.unobserved():
             positions = _singular_positions(nodes)
-        if site in self._plans or len(self._plans) < MAX_SITES:
-            self._plans[site] = _Plan([type(node) for node in nodes[: max(positions, default=-1) + 1]], positions)
+        if site in self._layouts or len(self._layouts) < MAX_SITES:
+            self._layouts[site] = _Layout([type(node) for node in nodes[: max(positions, default=-1) + 1]], positions)
         return [nodes[position] for position in positions]
 
 
 def _singular_positions(nodes: list[Any]) -> list[int]:
-    """With the nodes just behind a selection, which multiply its zeros by whatever was left out."""
+    """Include the nodes just behind a selection, which multiply its zero gradients by the values that it left out."""
     found, behind = [], dict[Any, int]()
     for position, node in enumerate(nodes):
         name, parents = type(node).__name__, [parent for parent, _ in node.next_functions]
-        reach = REACH if name.startswith(_SELECTIONS) else behind.get(node, 0) - 1
+        reach = SELECTION_REACH if name.startswith(_SELECTIONS) else behind.get(node, 0) - 1
         behind.update((parent, reach) for parent in parents if reach > 0)
         if _is_singular(node, name, parents) or (node in behind and name.startswith(("Mul", "Pow", "MseLoss"))):
             found.append(position)
-    # A row that is masked everywhere is NaN, which a loss that ignores padding does not show.
+    # The softmax of a fully masked row is NaN, and a loss that ignores padding does not show that.
     return sorted([*found[:MAX_HOOKS], *itertools.islice((p for p, n in enumerate(nodes) if _is_masked(n)), 1)])
 
 
@@ -87,5 +88,6 @@ def _is_singular(node: Any, name: str, parents: list[Any]) -> bool:
         if len(parents) < 2 or parents[1] is None:
             return divisor is not None and divisor.numel() > 1
         parents = parents[1:]
-    guarded = type(parents[0]).__name__.startswith(_GUARDS) and sum(p is not None for p, _ in parents[0].next_functions)
-    return not (guarded == 1 and name.startswith(("Rsqrt", "Div", "Reciprocal")))
+    is_offset = type(parents[0]).__name__.startswith(_AWAY_FROM_ZERO)
+    is_safe = is_offset and sum(parent is not None for parent, _ in parents[0].next_functions) == 1
+    return not (is_safe and name.startswith(("Rsqrt", "Div", "Reciprocal")))
