@@ -27,13 +27,13 @@ def start(encoded_settings: str) -> None:
     resume()
     frames.hide_in_final_traceback()
     atexit.register(_finish)
-    # The children of `multiprocessing` leave without running `atexit`, and drop earlier finalisers.
+    # The children of `multiprocessing` exit without running `atexit`, and drop the finalisers registered earlier.
     multiprocessing.util.register_after_fork(_settings, _finish_with_child)
     _finish_with_child(None)
 
 
 def suspend(block: Watcher) -> Path | None:
-    """Make way for a `watch()` block. Returns the folder of the run, for the block to record in."""
+    """Finish the process's watcher to make way for a `watch()` block, and return the folder for the block's record."""
     global _block
     _block = block
     if _watcher is None:
@@ -43,6 +43,7 @@ def suspend(block: Watcher) -> Path | None:
 
 
 def resume() -> None:
+    """Start a new watcher for the process, if it was launched with settings."""
     global _watcher, _block
     _block = None
     if _settings is not None:
@@ -57,8 +58,8 @@ def current() -> Watcher | None:
 
 @contextlib.contextmanager
 def paused(watcher: Watcher | None = None) -> Iterator[None]:
-    """Hide a stretch of the program from `watcher`, or else from whichever is on. It keeps what it knows."""
-    watcher = watcher or _block or _watcher
+    """Hide the code in this block from `watcher`, or else from the current one. The watcher keeps what it knows."""
+    watcher = watcher or current()
     with contextlib.nullcontext() if watcher is None else watcher.paused():
         yield
 

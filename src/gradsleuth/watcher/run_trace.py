@@ -1,4 +1,4 @@
-"""Keep the figures that `gradsleuth compare` lines up, at steps that do not depend on how fast the run is."""
+"""Write the run trace that `gradsleuth compare` aligns, at steps that do not depend on how fast the run is."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ from gradsleuth.record.trace_writer import TraceWriter
 from gradsleuth.record.writer import Writer
 from gradsleuth.watcher.collectors import Collectors
 
-MAX_OPERATIONS = 10_000  # Over the tapes that were not asked for: about 2 MB and a few seconds.
-MAX_ELEMENTS = 1 << 25  # Once so many have been sketched, no tape is begun that was not asked for.
-SPARE_OPERATIONS = 1_000  # While there are fewer, the opening tapes after the owed ones are kept too.
-OPENING_UPDATES = 2  # Of each optimizer: one that makes its state, and one that uses it.
+MAX_OPERATIONS = 10_000  # The total for tapes not requested by `--deep-at`. It costs about 2 MB and a few seconds.
+MAX_ELEMENTS = 1 << 25  # Once this many elements have been sketched, only requested tapes are begun.
+SPARE_OPERATIONS = 1_000  # Until this many operations are kept, opening tapes beyond the guaranteed ones are kept too.
+OPENING_UPDATES = 2  # Each optimizer's first update creates its state, and the second uses it. Both are sketched.
 MAX_OPTIMIZERS = 8
-MAX_GROUPS = 8  # Of one optimizer, whose options are kept.
-MAX_WAITING = 4096
-DIGEST_STEPS = 1 << 14  # Batches are followed for longer only by chance.
+MAX_GROUPS = 8  # The options of this many parameter groups of one optimizer are kept.
+MAX_WAITING = 4096  # At most this many readings wait for their losses to arrive from an accelerator.
+DIGEST_STEPS = 1 << 14  # No batch digests are kept after this step, because later steps are traced only by chance.
 
 
 class TraceRecorder:
@@ -44,19 +44,18 @@ class TraceRecorder:
         self._clock, self._hooks, self._instrumentation = collectors.clock, collectors.hooks, collectors.instrumentation
         self._registry, self._models = collectors.registry, collectors.models
         self._writer, self._folder, self._boundary = writer, folder, boundary
-        self._asked = frozenset(settings.deep_at)
+        self._requested_steps = frozenset(settings.deep_at)
         self._file: TraceWriter | None = None
         self._operations: Operations | None = None
-        self._kept = self._elements = self._optimizers = self._next_weights = 0
+        self._operations_kept = self._elements = self._optimizers = self._next_weights = 0
         self._tape: Tape | None = None
         self._updates: IdentityMap[Any, int] = IdentityMap()
-        self._stepping: updates.WholeStep | None = None
+        self._whole_step: updates.WholeStep | None = None
         self._settings: dict[str, Plain] = {}
         self._generator: int | None = None
-        self._rate: float | None = None
-        self._batch: int | None = None
+        self._learning_rate: float | None = None
+        self._batch_digest: int | None = None
         self._waiting: list[tuple[Any, ...]] = []
-        """Readings whose losses are still on an accelerator."""
         self._hooks.inspectors.append(self._inspect)
         self._hooks.after_pass.append(self._after_pass)
         self._hooks.before_update.append(functools.partial(boundary.run, self._update_begins))
@@ -66,61 +65,62 @@ class TraceRecorder:
         return self._next_weights + 1 if self._is_on() and self._boundary.enabled else math.inf
 
     def file(self) -> TraceWriter:
-        """Only training opens a file, so a loader's worker has none."""
+        """Return the writer of this process. Only training opens a file, so a dataloader's worker has none."""
         if self._file is None or self._file.pid != os.getpid():
             self._file, self._next_weights = TraceWriter(self._folder, conditions.rank()), 0
         return self._file
 
     def _step(self) -> int:
-        """A loop that gets its gradients some other way has only its updates to count."""
+        """Return the step count, or the update count for a loop that gets its gradients without a backward pass."""
         return self._clock.step or self._clock.updates
 
     def _is_on(self) -> bool:
         return self._writer.folder is not None and (self._file is None or self._file.working)
 
     @on(Batch)
-    def _called(self, batch: Batch) -> None:
+    def on_batch(self, batch: Batch) -> None:
         if not batch.grad_enabled:
             return
-        if self._batch is None and not batch.step and not self._settings:
+        if self._batch_digest is None and not batch.step and not self._settings:
             self._settings = {"batch shape": str(list(batch.shape)), "autocast": conditions.autocast()}
             self._generator = conditions.generator()
-        if self._batch is None and batch.step < DIGEST_STEPS:
-            self._batch = batch.digest
+        if self._batch_digest is None and batch.step < DIGEST_STEPS:
+            self._batch_digest = batch.digest
 
     @on(Backward)
-    def _passed(self, fact: Backward) -> None:
-        digest = None if self._batch is None else float(self._batch % 16_777_213)  # Exact in float32.
+    def on_backward(self, fact: Backward) -> None:
+        # The modulus makes the digest exact in float32.
+        digest = None if self._batch_digest is None else float(self._batch_digest % 16_777_213)
         line = None if fact.site is None else fact.site.line
         if (self._waiting or (fact.on_device and fact.loss is None)) and len(self._waiting) < MAX_WAITING:
-            self._waiting.append((fact.step, fact.loss, self._rate, digest, line))
+            self._waiting.append((fact.step, fact.loss, self._learning_rate, digest, line))
         else:
             if self._waiting:
-                self._write_waiting(LateLosses([]))
-            self.file().reading(fact.step, fact.loss, self._rate, digest, line)
-        self._rate = self._batch = None
+                self.on_late_losses(LateLosses([]))
+            self.file().reading(fact.step, fact.loss, self._learning_rate, digest, line)
+        self._learning_rate = self._batch_digest = None
 
     @on(LateLosses)
-    def _write_waiting(self, fact: LateLosses) -> None:
+    def on_late_losses(self, fact: LateLosses) -> None:
         waiting, self._waiting, late = self._waiting, [], {each.step: each.loss for each in fact.losses}
         for step, loss, *others in waiting:
             self.file().reading(step, late.get(step, loss), *others)
 
     @on(Tape)
-    def _taped(self, tape: Tape) -> None:
+    def on_tape(self, tape: Tape) -> None:
         self._tape = None if tape.refused else tape
 
     def _after_pass(self) -> None:
-        """The larger jobs wait until here, so that their time is not taken from the rules' allowance."""
+        """Do the larger jobs here, so that their time is not charged to the budget for measuring."""
         tape, operations, self._tape, self._operations = self._tape, self._operations, None, None
         if tape is not None and operations is not None and operations.taped is tape.operators and self._is_on():
             self._boundary.run(self._write_tape, tape, operations)
         step = self._clock.step
-        if (step > self._next_weights or step in self._asked) and self._is_on():
+        if (step > self._next_weights or step in self._requested_steps) and self._is_on():
             self._boundary.run(self._write_weights, step - 1)
 
     def _write_weights(self, steps: int) -> None:
-        """After 0, 1, 2, 3, 4, 6, 8, 12, 16 steps and so on."""
+        """Sketch the weights. This is scheduled after 0, 1, 2, 3, 4, 6, 8, 12, 16 steps and so on."""
         file = self.file()
         operands, tensors = updates.weights(self._registry, self._models)
         if not self._next_weights:
@@ -137,12 +137,12 @@ class TraceRecorder:
             return None
         if self._operations is None or self._operations.taped is not instrumentation.recorder.operators:
             step = self._clock.step + 1
-            opening = step <= GUARANTEED_TAPES or (step <= TAPES and self._kept < SPARE_OPERATIONS)
-            has_room = self._kept < MAX_OPERATIONS and self._elements < MAX_ELEMENTS
-            if step not in self._asked and not (opening and has_room):
+            opening = step <= GUARANTEED_TAPES or (step <= TAPES and self._operations_kept < SPARE_OPERATIONS)
+            has_room = self._operations_kept < MAX_OPERATIONS and self._elements < MAX_ELEMENTS
+            if step not in self._requested_steps and not (opening and has_room):
                 return None
-            most = None if step in self._asked else MAX_OPERATIONS - self._kept
-            self._operations = Operations(instrumentation.recorder.operators, most)
+            limit = None if step in self._requested_steps else MAX_OPERATIONS - self._operations_kept
+            self._operations = Operations(instrumentation.recorder.operators, limit)
         leave = self._boundary.run(self._operations.before, entry, operator, args, kwargs)
         return None if leave is None else functools.partial(self._boundary.run, leave)
 
@@ -150,22 +150,22 @@ class TraceRecorder:
         nodes, found = {node.sequence: node for node in tape.nodes}, operations.finish(tape.roots)
         for entry, operation in found:
             node = nodes.get(entry.sequence or 0) if entry.phase is Phase.BACKWARD else None
-            made = node if node is not None and node.site is not None else entry
-            operation.place, operation.module = _place(made.site), made.module
-        self._kept, self._elements = self._kept + len(found), self._elements + operations.elements
-        self.file().tape(tape.step, [operation for _, operation in found], cut=operations.cut)
+            creator = node if node is not None and node.site is not None else entry
+            operation.place, operation.module = _place(creator.site), creator.module
+        self._operations_kept, self._elements = self._operations_kept + len(found), self._elements + operations.elements
+        self.file().tape(tape.step, [operation for _, operation in found], cut=operations.truncated)
 
     def _update_begins(self, optimizer: Any) -> None:
         count = self._updates.get(optimizer)
-        self._stepping = None
+        self._whole_step = None
         if count is None and self._optimizers >= MAX_OPTIMIZERS:
             return
-        asked = self._step() in self._asked or self._step() + 1 in self._asked
-        if ((count or 0) < OPENING_UPDATES or asked) and self._is_on():
+        requested = self._step() in self._requested_steps or self._step() + 1 in self._requested_steps
+        if ((count or 0) < OPENING_UPDATES or requested) and self._is_on():
             if count is None:
                 self._write_options(optimizer)
             self._updates.set(optimizer, (count or 0) + 1)
-            self._stepping = updates.WholeStep(self._registry, optimizer)
+            self._whole_step = updates.WholeStep(self._registry, optimizer)
 
     def _write_options(self, optimizer: Any) -> None:
         self._optimizers += 1
@@ -175,24 +175,24 @@ class TraceRecorder:
         for number, group in enumerate(groups):
             prefix = f"{label}, group {number + 1}" if number else label
             settings |= {f"{prefix}: {key}": value for key, value in conditions.options(group).items()}
-        ways = ", ".join(dict.fromkeys(map(conditions.implementation, groups)))
-        self.file().conditions(max(self._clock.step, 1), {f"{label} implementation": ways}, settings)
+        implementations = ", ".join(dict.fromkeys(map(conditions.implementation, groups)))
+        self.file().conditions(max(self._clock.step, 1), {f"{label} implementation": implementations}, settings)
 
     @on(Update)
-    def _updated(self, fact: Update) -> None:
+    def on_update(self, fact: Update) -> None:
         if fact.rates:
-            self._rate = (self._rate or 0.0) + sum(fact.rates)
-        stepping, self._stepping = self._stepping, None
-        if stepping is not None:
-            operations, place = stepping.finish(), _place(fact.site)
+            self._learning_rate = (self._learning_rate or 0.0) + sum(fact.rates)
+        whole_step, self._whole_step = self._whole_step, None
+        if whole_step is not None:
+            operations, place = whole_step.finish(), _place(fact.site)
             for operation in operations:
                 operation.place = place
             self.file().update(self._step(), operations)
 
     @on(End)
-    def _ended(self, _: End) -> None:
+    def on_end(self, _: End) -> None:
         if self._file is not None and self._is_on():
-            self._write_waiting(LateLosses([]))
+            self.on_late_losses(LateLosses([]))
             self._write_weights(self._step())
             self.file().end(self._step())
 

@@ -1,4 +1,4 @@
-"""Keep in the trail what the HTML report plots, from facts that are captured anyway, and thin it as the run grows."""
+"""Write the series that the HTML report plots, from facts that are captured anyway, and thin them as the run grows."""
 
 from __future__ import annotations
 
@@ -21,18 +21,18 @@ from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Tape
 from gradsleuth.record.trace_writer import TraceWriter
 
-MAX_ROWS = 4096  # Parameters. A step of so many takes at most 44 kB.
-FREE_STEPS, STEPS_PER_ROOT = 128, 2  # Measured steps that are kept: 1,022 by step 200,000, twice what is scheduled.
-SPIKE = 10.0  # Times the largest norm of the step kept last. Spikes have an allowance of their own, as large.
-MAX_OPTIMIZERS = 6  # Lines that build one, whose rates are kept.
-RATE_SPACING = 256  # A change of rate is kept if it comes this fraction of the run after the last.
-STEADY_SPACING = 16  # Likewise for a rate that has not changed, to show that its optimizer still steps.
-LEVEL_SPACING = 64  # Likewise for a level of memory.
-JUMP = 1.2  # A rate or a level that has changed by this factor is kept at once, within the same allowance.
+MAX_ROWS = 4096  # At most this many parameter tensors are plotted. One step of them takes at most 44 kB.
+FREE_STEPS, STEPS_PER_ROOT = 128, 2  # This keeps 1,022 measured steps by step 200,000, twice what is scheduled.
+SPIKE = 10.0  # A spike's largest norm is this many times the last kept step's. Spikes have their own allowance.
+MAX_OPTIMIZERS = 6  # Learning rates are kept for this many lines that build an optimizer.
+RATE_SPACING = 256  # A changed learning rate is kept once the run has grown by 1/256 since the last kept one.
+STEADY_SPACING = 16  # An unchanged rate is kept once the run has grown by 1/16, to show that its optimizer steps.
+LEVEL_SPACING = 64  # A memory level is kept once the run has grown by 1/64.
+JUMP = 1.2  # A learning rate or memory level that changes by this factor is kept at once, within an allowance.
 
 
 class _Allowance:
-    """Grows with the square root of the steps, so a run of any length stays small."""
+    """A quota of entries that grows with the square root of the steps, so that any run's record stays small."""
 
     def __init__(self) -> None:
         self._used = 0
@@ -44,8 +44,8 @@ class _Allowance:
 
 
 @dataclass(slots=True)
-class _Rates:
-    """Of the optimizers that one line builds."""
+class _RateSeries:
+    """The learning rates of the optimizers that one line builds."""
 
     name: str
     kept: tuple[float, ...] = ()
@@ -56,8 +56,7 @@ class _Rates:
 
 class SeriesRecorder:
     def __init__(self, registry: ParameterRegistry, run: Run, file: Callable[[], TraceWriter]) -> None:
-        self._registry, self._run = registry, run
-        self._file = file
+        self._registry, self._run, self._file = registry, run, file
         self._rows: WeakKeyDictionary[Parameter, int] = WeakKeyDictionary()
         self._names: list[str] = []
         self._renamed: dict[int, str] = {}
@@ -65,7 +64,7 @@ class SeriesRecorder:
         self._frozen: set[int] = set()
         self._largest = 0.0
         self._steps, self._spikes, self._rate_jumps, self._level_jumps = (_Allowance() for _ in range(4))
-        self._rates: dict[tuple[str, Site | None], _Rates] = {}
+        self._rates: dict[tuple[str, Site | None], _RateSeries] = {}
         self._level: MemoryLevel | None = None
 
     @on(MemoryTimeline)
@@ -73,32 +72,33 @@ class SeriesRecorder:
         self._file().memory_timeline(timeline)
 
     @on(Update)
-    def _updated(self, fact: Update) -> None:
+    def on_update(self, fact: Update) -> None:
         kind, site = key = fact.optimizer.kind, fact.optimizer.built_at
-        it = self._rates.get(key)
-        if it is None and len(self._rates) < MAX_OPTIMIZERS:
-            it = self._rates[key] = _Rates(kind if site is None else f"{kind} of line {site.line}")
-        if it is None or not fact.rates:
+        series = self._rates.get(key)
+        if series is None and len(self._rates) < MAX_OPTIMIZERS:
+            series = self._rates[key] = _RateSeries(kind if site is None else f"{kind} of line {site.line}")
+        if series is None or not fact.rates:
             return
-        it.latest, it.latest_step = rates, step = fact.rates, self._clock()
-        changed = rates != it.kept
-        due = not it.kept or step > it.kept_step + it.kept_step // (RATE_SPACING if changed else STEADY_SPACING)
-        if due or (changed and _jumps(max(it.kept), max(rates)) and self._rate_jumps.take(step)):
-            self._keep_rates(it)
+        series.latest, series.latest_step = rates, step = fact.rates, self._current_step()
+        changed = rates != series.kept
+        spacing = RATE_SPACING if changed else STEADY_SPACING
+        due = not series.kept or step > series.kept_step + series.kept_step // spacing
+        if due or (changed and _jumps(max(series.kept), max(rates)) and self._rate_jumps.take(step)):
+            self._keep_rates(series)
 
-    def _keep_rates(self, it: _Rates) -> None:
-        it.kept, it.kept_step = it.latest, it.latest_step
-        self._file().rate(it.name, Rate(it.kept_step, min(it.kept), max(it.kept)))
+    def _keep_rates(self, series: _RateSeries) -> None:
+        series.kept, series.kept_step = series.latest, series.latest_step
+        self._file().rate(series.name, Rate(series.kept_step, min(series.kept), max(series.kept)))
 
     @on(End)
-    def _ended(self, _: End) -> None:
-        self._close()
+    def on_end(self, _: End) -> None:
+        self._write_layers()
         for each in self._rates.values():
             if each.latest_step > each.kept_step:
                 self._keep_rates(each)
 
     @on(MemoryLevel)
-    def _levelled(self, level: MemoryLevel) -> None:
+    def on_memory_level(self, level: MemoryLevel) -> None:
         kept = self._level
         due = kept is None or level.step > kept.step + kept.step // LEVEL_SPACING
         if due or (kept is not None and _jumps(kept.bytes, level.bytes) and self._level_jumps.take(level.step)):
@@ -106,25 +106,22 @@ class SeriesRecorder:
             self._file().level(level)
 
     @on(Tape)
-    def _taped(self, tape: Tape) -> None:
-        """The second is the first with an optimizer's step in it, and the third the first like all the rest."""
-        if (
-            tape.step <= GUARANTEED_TAPES
-            and not tape.refused
-            and (timeline := memory_timeline.of_tape(tape)) is not None
-        ):
+    def on_tape(self, tape: Tape) -> None:
+        """Plot the first tapes: the second is the first to hold an update, and the third is the first typical one."""
+        wanted = tape.step <= GUARANTEED_TAPES and not tape.refused
+        if wanted and (timeline := memory_timeline.of_tape(tape)) is not None:
             self._file().memory_timeline(timeline)
 
-    def _clock(self) -> int:
-        """An optimizer may step inside the pass that it belongs to, or in a loop that never calls backward."""
+    def _current_step(self) -> int:
+        """An optimizer may step inside the backward pass that it belongs to, or in a loop that never calls backward."""
         return self._run.step + in_backward() or self._run.updates
 
     @on(MeasuredBackward)
-    def _measured_pass(self, fact: MeasuredBackward) -> None:
+    def on_measured_backward(self, fact: MeasuredBackward) -> None:
         layers = self._layers(fact.step)
         layers.line = None if fact.site is None else fact.site.line
         if not self._registry.optimizers:  # Plain tensors may be updated by hand.
-            self._admit([*fact.written])
+            self._assign_rows([*fact.written])
         for parameter, row in self._rows.items():
             gradient = fact.after.gradients.get(parameter)
             if parameter not in fact.written:
@@ -133,9 +130,9 @@ class SeriesRecorder:
                 layers.gradients[row] = gradient.norm / (fact.scale or 1.0)
 
     @on(MeasuredUpdate)
-    def _measured_update(self, fact: MeasuredUpdate) -> None:
-        layers = self._layers(self._clock())
-        self._admit([*fact.changes])
+    def on_measured_update(self, fact: MeasuredUpdate) -> None:
+        layers = self._layers(self._current_step())
+        self._assign_rows([*fact.changes])
         if not layers.updates:
             layers.updates = {row: FROZEN if row in self._frozen else ABSENT for row in self._rows.values()}
         for parameter, change in fact.changes.items():
@@ -145,22 +142,22 @@ class SeriesRecorder:
             if (ratio := _ratio(change)) is not None:
                 layers.updates[row] = ratio if ratio or change.trainable else FROZEN
             gradient = fact.before.gradients.get(parameter)
-            if gradient is not None and gradient.norm is not None:  # No pass may ever leave it in `.grad`.
+            if gradient is not None and gradient.norm is not None:  # The gradient may never be in `.grad` after a pass.
                 layers.gradients.setdefault(row, gradient.norm)
 
     def _layers(self, step: int) -> LayerReadings:
         if self._open is None or self._open.step != step:
-            self._close()
+            self._write_layers()
             self._open = LayerReadings(step, None)
-            # A frozen parameter is in no measurement, and is just what the picture must show.
+            # No measurement includes a frozen parameter, but the plot must show it.
             with values.unobserved():
-                trains = {tracked.parameter: tensor.requires_grad for tensor, tracked in self._registry.alive()}
-            self._admit([each for each in trains if each.name and (each.declared or each.optimizers)])
-            self._frozen = {row for parameter, row in self._rows.items() if not trains.get(parameter, True)}
+                trainable = {tracked.parameter: tensor.requires_grad for tensor, tracked in self._registry.alive()}
+            self._assign_rows([each for each in trainable if each.name and (each.declared or each.optimizers)])
+            self._frozen = {row for parameter, row in self._rows.items() if not trainable.get(parameter, True)}
         return self._open
 
-    def _admit(self, parameters: list[Parameter]) -> None:
-        """A parameter that replaces another of its name takes over that one's row."""
+    def _assign_rows(self, parameters: list[Parameter]) -> None:
+        """Give each parameter a row of the plot. One that replaces another of the same name takes over its row."""
         new = sorted((each for each in parameters if each not in self._rows), key=lambda each: each.serial)
         taken = set(self._rows.values()) if new else set()
         free = {name: row for row, name in enumerate(self._names) if row not in taken} if new else {}
@@ -176,7 +173,7 @@ class SeriesRecorder:
                 self._names[row] = self._renamed[row] = parameter.name
 
     @on(SamplingGap)
-    def _close(self, _: object = None) -> None:
+    def _write_layers(self, _: object = None) -> None:
         layers, self._open = self._open, None
         if layers is None:
             return
@@ -192,7 +189,7 @@ def _jumps(before: float, after: float) -> bool:
 
 
 def _ratio(change: Change) -> float | None:
-    """None where the sample of elements says nothing. Weights that start at zero change by all that they then are."""
+    """Return the update's size relative to the weights: 1 if they were zero, and None if the sample cannot tell."""
     if not change.distance:
         return None if change.moved or (change.moved is None and not change.size) else 0.0
     return change.distance / change.size if change.size else 1.0

@@ -14,14 +14,14 @@ from gradsleuth.capture.core import generators, internals, values
 from gradsleuth.facts.run_trace import Plain
 
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
-_NO_OPTIONS = ("params", "param_names", "initial_lr", *_IMPLEMENTATION)
+_NOT_OPTIONS = ("params", "param_names", "initial_lr", *_IMPLEMENTATION)
 _backends: Any = torch.backends
 
 
 def environment(weights: Iterable[Tensor]) -> dict[str, Plain]:
-    """What may change the rounding, and should change nothing else."""
+    """Return the conditions that may change the rounding, and should change nothing else."""
     devices = sorted({tensor.device for tensor in weights}, key=str)
-    kinds = {device.type for device in devices}
+    device_types = {device.type for device in devices}
     found: dict[str, Plain] = {
         "torch": str(torch.__version__),
         "python": platform.python_version(),
@@ -33,8 +33,8 @@ def environment(weights: Iterable[Tensor]) -> dict[str, Plain]:
         "cudnn.deterministic": _backends.cudnn.deterministic,
         "cudnn.benchmark": _backends.cudnn.benchmark,
     }
-    # The older flags raise once these have been set, and these can always be read.
-    backend = "cuda" if "cuda" in kinds else "mkldnn"
+    # Reading the older TF32 flags raises once these newer ones have been set, but the newer ones are always readable.
+    backend = "cuda" if "cuda" in device_types else "mkldnn"
     precision_of = internals.find("torch._C._get_fp32_precision_getter")
     for label, operator in (("float32 matmul", "matmul"), ("float32 convolution", "conv")):
         precision = None if precision_of is None else precision_of(backend, operator)
@@ -54,17 +54,18 @@ def seed() -> int:
 
 
 def generator() -> int | None:
+    """Return a digest of the state of PyTorch's CPU generator."""
     return generators.digest(torch.default_generator)
 
 
 def autocast() -> str:
-    kinds = [kind for kind in ("cpu", "cuda", "mps", "xpu") if torch.is_autocast_enabled(kind)]
-    return str(torch.get_autocast_dtype(kinds[0])).removeprefix("torch.") if kinds else "off"
+    enabled = [device for device in ("cpu", "cuda", "mps", "xpu") if torch.is_autocast_enabled(device)]
+    return str(torch.get_autocast_dtype(enabled[0])).removeprefix("torch.") if enabled else "off"
 
 
 def options(group: dict[str, Any]) -> dict[str, Plain]:
-    """Those of an optimizer's group that decide what it computes."""
-    found = {key: _option(value) for key, value in group.items() if isinstance(key, str) and key not in _NO_OPTIONS}
+    """Return the options of a parameter group that decide what the optimizer computes."""
+    found = {key: _option(value) for key, value in group.items() if isinstance(key, str) and key not in _NOT_OPTIONS}
     return dict(sorted(found.items()))
 
 
@@ -79,7 +80,7 @@ def _option(value: object) -> Plain:
     if isinstance(value, tuple | list) and len(value) <= 4:
         return f"({', '.join(str(_option(each)) for each in value)})"
     number = values.number(value, anywhere=True)
-    return None if number is None else float(f"{number:.6g}")  # A rate may be kept in a float32 tensor.
+    return None if number is None else float(f"{number:.6g}")  # A learning rate may be in a float32 tensor.
 
 
 def _device_name(device: torch.device) -> str:

@@ -1,4 +1,4 @@
-"""Sketch what goes into and comes out of each operator of one tape."""
+"""Sketch the inputs and outputs of each operator on one tape."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.patches import Leave
 from gradsleuth.capture.fingerprint import sketches
-from gradsleuth.capture.tape import annotations as notes
+from gradsleuth.capture.tape import annotations as tape_annotations
 from gradsleuth.capture.tape.recorder import tensors_in
 from gradsleuth.facts.run_trace import Plain, TracedOperation, TracedTensor
 from gradsleuth.facts.subjects import Parameter
@@ -27,22 +27,25 @@ _MAY_DROP_OUT = ("attention", "rnn", "lstm")
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class _Begun(NamedTuple):
+class _Pending(NamedTuple):
     position: int
     target: Tensor | None
-    """The tensor that it changes."""
+    """The tensor that the operator changes in place."""
     wanted: list[bool]
-    """A backward kernel's choice of results."""
+    """The mask with which a backward kernel is told which results to compute."""
 
 
 class Operations:
-    def __init__(self, taped: list[Operator], most: int | None) -> None:
+    """Collects up to `limit` operations for the tape whose list of operators is `taped`."""
+
+    def __init__(self, taped: list[Operator], limit: int | None) -> None:
         self.taped = taped
-        self.cut = False
-        self._most = most
+        self.truncated = False
+        self._limit = limit
         self._sketcher = sketches.Sketcher()
         self._found: list[tuple[Operator, TracedOperation]] = []
-        self._origins: dict[int | None, int] = {}
+        self._producers: dict[int | None, int] = {}
+        """For each storage, the position of the operation that last wrote it."""
         self._named: list[tuple[TracedTensor, Parameter]] = []
 
     @property
@@ -52,46 +55,49 @@ class Operations:
     def before(self, entry: Operator, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
         if entry.is_view or entry.name in _IGNORED or not isinstance(operator, torch._ops.OpOverload):
             return None
-        self.cut = self._most is not None and len(self._found) >= self._most
-        if self.cut:
+        self.truncated = self._limit is not None and len(self._found) >= self._limit
+        if self.truncated:
             return None
         known = dict(zip(map(id, tensors_in((args, tuple(kwargs.values())))), entry.inputs, strict=False))
         with values.unobserved():
-            begun = [self._begin(entry, operator, call, known) for call in _each_tensor(entry.name, args, kwargs)]
-        return functools.partial(self._after, entry, begun, known)
+            pending = [self._begin(entry, operator, call, known) for call in _each_tensor(entry.name, args, kwargs)]
+        return functools.partial(self._after, entry, pending, known)
 
     def finish(self, roots: list[Value]) -> list[tuple[Operator, TracedOperation]]:
+        """Fetch the sketches, mark the operations that produced the loss's `roots`, and return all operations."""
         for root in roots:
-            if root.storage is not None and root.storage in self._origins:
-                self._found[self._origins[root.storage]][1].root = True
+            if root.storage is not None and root.storage in self._producers:
+                self._found[self._producers[root.storage]][1].root = True
         with values.unobserved():
             self._sketcher.fetch()
         for operand, parameter in self._named:
             operand.name = parameter.name or f"tensor{list(operand.shape)}"
         return self._found
 
-    def _begin(self, entry: Operator, operator: Any, call: Call, known: dict[int, Value]) -> _Begun:
+    def _begin(self, entry: Operator, operator: Any, call: Call, known: dict[int, Value]) -> _Pending:
         name, (args, kwargs), (writes_first, outs) = entry.name, call, _written(operator)
         kwargs = {key: value for key, value in kwargs.items() if key not in _PLACEMENT and key not in outs}
         arguments = tuple(_plain((args, [kwargs[key] for key in sorted(kwargs)])))
         drops = any(type(each) is float and 0 < each < 1 for each in (*args, kwargs.get("dropout_p")))
-        random = notes.traits(operator)[1] and (drops or not any(word in name for word in _MAY_DROP_OUT))
+        random = tape_annotations.traits(operator)[1] and (drops or not any(word in name for word in _MAY_DROP_OUT))
         target = args[0] if writes_first and isinstance(args[0], Tensor) else None
-        blind = name in _OVERWRITES or name.endswith(_TAKES_ONLY_A_SHAPE) or (random and target is not None)
-        tensors = tensors_in((args[1:] if blind else args, tuple(kwargs.values()))) if _is_read(name) else ()
+        ignores_first = name in _OVERWRITES or name.endswith(_TAKES_ONLY_A_SHAPE) or (random and target is not None)
+        read = args[1:] if ignores_first else args
+        tensors = tensors_in((read, tuple(kwargs.values()))) if _is_readable(name) else ()
         workspace = torch.uint8 if "rnn" in name else None
-        inputs = [self._take(entry, tensor, known) for tensor in tensors if tensor.dtype is not workspace]
-        operation = TracedOperation(name, entry.phase, arguments, inputs, [], target is not None and not blind, random)
+        inputs = [self._sketch(entry, tensor, known) for tensor in tensors if tensor.dtype is not workspace]
+        in_place = target is not None and not ignores_first
+        operation = TracedOperation(name, entry.phase, arguments, inputs, [], in_place, random)
         operation.differentiated = entry.sequence is not None
         self._found.append((entry, operation))
         is_mask = bool(args) and type(args[-1]) is list and all(type(each) is bool for each in args[-1])
-        return _Begun(len(self._found) - 1, target, args[-1] if is_mask else [])
+        return _Pending(len(self._found) - 1, target, args[-1] if is_mask else [])
 
-    def _after(self, entry: Operator, begun: list[_Begun], known: dict[int, Value], result: Any) -> None:
+    def _after(self, entry: Operator, pending: list[_Pending], known: dict[int, Value], result: Any) -> None:
         known = dict(zip(map(id, tensors_in(result)), entry.outputs, strict=False)) | known
-        results = result if entry.name.startswith("_foreach_") and result else [result] * len(begun)
+        results = result if entry.name.startswith("_foreach_") and result else [result] * len(pending)
         with values.unobserved():
-            for (position, target, wanted), given in zip(begun, results, strict=False):
+            for (position, target, wanted), given in zip(pending, results, strict=False):
                 # Further results of a forward operator are workspaces, which need not be initialised.
                 several = entry.phase is Phase.BACKWARD and "backward" in entry.name
                 returned = given if isinstance(given, tuple | list) else (given,)
@@ -99,29 +105,30 @@ class Operations:
                     if not isinstance(tensor, Tensor):
                         continue
                     if id(tensor) in known:
-                        self._origins[known[id(tensor)].storage] = position
-                    if _is_read(entry.name) and (index == 0 or several) and wanted[index : index + 1] != [False]:
-                        self._found[position][1].outputs.append(self._take(entry, tensor, known))
+                        self._producers[known[id(tensor)].storage] = position
+                    if _is_readable(entry.name) and (index == 0 or several) and wanted[index : index + 1] != [False]:
+                        self._found[position][1].outputs.append(self._sketch(entry, tensor, known))
 
-    def _take(self, entry: Operator, tensor: Tensor, known: dict[int, Value]) -> TracedTensor:
+    def _sketch(self, entry: Operator, tensor: Tensor, known: dict[int, Value]) -> TracedTensor:
         value = known.get(id(tensor))
         parameter = value.parameter if value is not None else None
         parameter = parameter if parameter is not None and (parameter.declared or parameter.optimizers) else None
-        stepping = entry.phase is Phase.OPTIMIZER
-        largest = notes.LARGEST_IN_OPTIMIZER if stepping else sketches.LARGEST
-        operand = self._sketcher.take(tensor, data=parameter is None and not stepping, largest=largest)
-        operand.origin = self._origins.get(value.storage) if value is not None and value.storage is not None else None
+        in_optimizer = entry.phase is Phase.OPTIMIZER
+        largest = tape_annotations.LARGEST_IN_OPTIMIZER if in_optimizer else sketches.LARGEST
+        operand = self._sketcher.take(tensor, data=parameter is None and not in_optimizer, largest=largest)
+        operand.origin = self._producers.get(value.storage) if value is not None and value.storage is not None else None
         if parameter is not None:
             self._named.append((operand, parameter))
         return operand
 
 
-def _is_read(name: str) -> bool:
-    """An empty tensor holds anything, and a collective's tensors are still being written."""
+def _is_readable(name: str) -> bool:
+    """An empty tensor holds arbitrary values, and a collective's tensors are still being written."""
     return "empty" not in name and "c10d" not in name
 
 
 def _each_tensor(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Call]:
+    """Split a foreach or fused call into one call for each tensor."""
     if not name.startswith(("_foreach_", "_fused_")) or not args or not isinstance(args[0], list):
         return [(args, kwargs)]
     count = len(args[0])
@@ -140,7 +147,7 @@ def _plain(nest: Any) -> Iterator[Plain]:
 
 @functools.lru_cache(maxsize=4096)
 def _written(operator: Any) -> tuple[bool, frozenset[str]]:
-    """Whether it changes its first argument, and the names of its `out` arguments."""
+    """Return whether the operator changes its first argument, and the names of its `out` arguments."""
     arguments = operator._schema.arguments
     first = arguments[0].alias_info if arguments and not arguments[0].kwarg_only else None
     return first is not None and first.is_write, frozenset(each.name for each in arguments if each.is_out)

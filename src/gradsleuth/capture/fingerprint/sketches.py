@@ -1,4 +1,7 @@
-"""Reduce tensors to sketches where they lie, and fetch many at a time. Call all of it inside `values.unobserved`."""
+"""Reduce tensors to sketches on their own device, and fetch many at once. Call it all inside `values.unobserved`.
+
+A sketch holds a digest, a norm, and a few sums with random signs, which estimate the distance between two tensors.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +17,13 @@ from torch import Tensor
 from gradsleuth.capture.core import statistics, values
 from gradsleuth.facts.run_trace import Sketch, TracedTensor
 
-SUMS = 32  # They give a distance to within a quarter, 19 times in 20.
-FEW_SUMS = 8  # Kept of an operator's tensor. They give it to within a factor of two, 49 times in 50.
-CHUNK = 1 << 18  # Elements at a time: 2 MB of patterns and at most 3 MB of copies, whatever the tensor's size.
-LARGEST = 1 << 26  # Elements. A larger tensor is a dataset or a table, of which a step uses little.
-MAX_WAITING = 1024  # Chunks whose results wait on a device. Fetching them makes its queue drain.
-ELEMENTS_PER_SUM = 4  # At the least, in a tensor that may be data, so that the sums do not spell it out.
-SMALLEST_NORM = 1e-17  # Below this, squares underflow.
+SUMS = 32  # This many sums estimate a distance to within a quarter, 19 times in 20.
+FEW_SUMS = 8  # An operator's tensor keeps this many. They estimate it to within a factor of two, 49 times in 50.
+CHUNK = 1 << 18  # Elements are reduced this many at a time, which takes 2 MB of patterns and at most 3 MB of copies.
+LARGEST = 1 << 26  # A tensor with more elements is a dataset or a table, of which a step uses little.
+MAX_WAITING = 1024  # The results of this many chunks may wait on a device, since fetching them drains its queue.
+ELEMENTS_PER_SUM = 4  # A sum covers at least this many elements of what may be data, so the sums do not reveal it.
+SMALLEST_NORM = 1e-17  # Below this norm, the squares of the elements underflow.
 
 
 @dataclass(slots=True)
@@ -28,20 +31,20 @@ class _Waiting:
     operand: TracedTensor
     device: torch.device
     width: int
-    """How many sums to keep."""
+    """The number of sums to keep."""
     chunks: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)
 
 
 class Sketcher:
     def __init__(self) -> None:
         self.elements = 0
-        """That it has read."""
+        """The number of elements read so far."""
         self._waiting: list[_Waiting] = []
         self._chunks = 0
 
     def take(self, tensor: Tensor, *, sums: int = FEW_SUMS, data: bool = False, largest: int = LARGEST) -> TracedTensor:
-        """Its sketch is filled in by `fetch`."""
-        part = _numbers(tensor)
+        """Return a description of `tensor`. On an accelerator, its sketch is filled in later, by `fetch`."""
+        part = _readable(tensor)
         operand = TracedTensor(() if part is None else tuple(part.shape), str(tensor.dtype).removeprefix("torch."))
         if part is None or part.numel() > largest:
             return operand
@@ -51,7 +54,7 @@ class Sketcher:
         self.elements += part.numel()
         width = min(sums, max(part.numel() // ELEMENTS_PER_SUM, 1)) if data else sums
         width = width if part.is_floating_point() else 0
-        if part.is_cpu:  # Small results that wait would split the heap's large free blocks, and it would grow.
+        if part.is_cpu:  # Small results that wait would fragment the heap's large free blocks, and make it grow.
             reduced = map(_reduce, _chunks(part))
             operand.sketch = _combine([(int(a), float(b), c.tolist()) for a, b, c in reduced], width)
             return operand
@@ -63,8 +66,8 @@ class Sketcher:
         return operand
 
     def take_weight(self, tensor: Tensor, sums: int) -> TracedTensor:
-        """Evenly spaced rows stand for a very large one."""
-        part = _numbers(tensor)
+        """Like `take`, but a very large tensor is represented by evenly spaced rows."""
+        part = _readable(tensor)
         if part is None or part.numel() <= LARGEST:
             return self.take(tensor, sums=sums)
         operand = self.take(part[:: -(-2 * part.numel() // LARGEST)], sums=sums)
@@ -81,7 +84,7 @@ class Sketcher:
                 each.operand.sketch = _combine([next(rows) for _ in each.chunks], each.width)
 
 
-def _numbers(tensor: Tensor) -> Tensor | None:
+def _readable(tensor: Tensor) -> Tensor | None:
     if tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
         return None
     if values.has_plain_storage(tensor) and (statistics.is_plain(tensor) or not tensor.numel()):
@@ -90,7 +93,7 @@ def _numbers(tensor: Tensor) -> Tensor | None:
 
 
 def _chunks(tensor: Tensor) -> Iterator[Tensor]:
-    """Views, in the order of the indices. They depend on the shape alone."""
+    """Yield views of at most `CHUNK` elements, in index order. The split depends only on the shape."""
     if tensor.numel() <= CHUNK:
         yield tensor
         return
@@ -100,7 +103,7 @@ def _chunks(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def _reduce(chunk: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """No matrix product is used, since TF32 would round it."""
+    """Return the chunk's digest, norm and sums. This uses no matrix product, since TF32 would round it."""
     floating = chunk.is_floating_point()
     flat = chunk.to(torch.float32 if floating else torch.int32).contiguous()
     if flat.numel() % SUMS:
@@ -113,19 +116,19 @@ def _reduce(chunk: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _combine(chunks: list[tuple[int, float, list[float]]], width: int) -> Sketch:
-    """Chunks share their patterns, so each is turned and signed by its place."""
+    """Merge the chunks into one sketch. They share their patterns, so each is rotated and signed by its index."""
     digest, norm, sums = chunks[0]
-    for place, (chunk_digest, chunk_norm, chunk_sums) in enumerate(chunks[1:]):
+    for index, (chunk_digest, chunk_norm, chunk_sums) in enumerate(chunks[1:]):
         digest, norm = (digest * 1_000_003 + chunk_digest) % (1 << 32), math.hypot(norm, chunk_norm)
-        turn, *flips = _shuffle(place)
-        sums = [sums[k] + chunk_sums[(k + turn) % SUMS] * (1 if flips[k] & 1 else -1) for k in range(SUMS)]
+        rotation, *flips = _shuffle(index)
+        sums = [sums[k] + chunk_sums[(k + rotation) % SUMS] * (1 if flips[k] & 1 else -1) for k in range(SUMS)]
     norm = math.hypot(*sums) if norm < SMALLEST_NORM else norm
     return Sketch(digest % (1 << 32), norm, tuple([sum(sums[k::width]) for k in range(width)]))
 
 
 @functools.lru_cache(maxsize=1024)
-def _shuffle(place: int) -> bytes:
-    return hashlib.shake_128(str(place).encode()).digest(SUMS + 1)
+def _shuffle(index: int) -> bytes:
+    return hashlib.shake_128(str(index).encode()).digest(SUMS + 1)
 
 
 @functools.lru_cache(maxsize=256)
@@ -136,7 +139,7 @@ def _patterns(device: torch.device, rows: int) -> tuple[Tensor, Tensor]:
 
 @functools.cache
 def _whole_patterns(device: torch.device) -> tuple[Tensor, Tensor]:
-    """Odd multipliers, and signs. They come from a hash, so no generator is involved and every release agrees."""
+    """Return odd multipliers and signs. They come from a hash, so they need no generator and every release agrees."""
     noise = bytearray(hashlib.shake_128(b"gradsleuth").digest(4 * CHUNK))
     multipliers = torch.frombuffer(noise, dtype=torch.int32).bitwise_or_(1).view(-1, SUMS)
     return multipliers.to(device), multipliers.float().sign_().to(device)

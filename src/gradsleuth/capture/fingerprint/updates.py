@@ -16,16 +16,15 @@ from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.facts.run_trace import TracedOperation, TracedTensor
 from gradsleuth.facts.tape import Phase
 
-MAX_PARAMETERS = 768  # Sketched at one time. An even spread of them stands for more.
-MAX_IN_DETAIL = 192  # With more parameters each gets fewer sums, so that one look stays under 50 kB.
+MAX_PARAMETERS = 768  # At most this many parameter tensors are sketched at one time, evenly spread.
+MAX_IN_DETAIL = 192  # With more parameter tensors, each gets fewer sums, so that one snapshot stays under 50 kB.
 
 T = TypeVar("T")
 
 
 def weights(registry: ParameterRegistry, models: Models) -> tuple[list[TracedTensor], list[Tensor]]:
-    """The sketches of the parameters in training, and the parameters."""
-    active = [t for t in list(registry.active) if t.parameter.declared or t.parameter.optimizers]
-    group = _spread(sorted(active, key=lambda tracked: tracked.parameter.serial))
+    """Return the sketches of the parameters in training, and their tensors."""
+    group = _thin_out(sorted(registry.in_training(), key=lambda tracked: tracked.parameter.serial))
     sketcher, operands, tensors = Sketcher(), [], []
     with values.unobserved():
         models.describe(tracked for tracked in group if not tracked.parameter.name)
@@ -39,7 +38,7 @@ def weights(registry: ParameterRegistry, models: Models) -> tuple[list[TracedTen
 
 
 class WholeStep:
-    """For each parameter: its weights, gradient and state before the step, and its weights after."""
+    """Sketches each parameter's weights, gradient and state before an optimizer's step, and its weights after."""
 
     def __init__(self, registry: ParameterRegistry, optimizer: Any) -> None:
         self._sketcher = Sketcher()
@@ -48,13 +47,13 @@ class WholeStep:
         with values.unobserved():
             for group in optimizer.param_groups:
                 arguments = tuple(f"{key}={value}" for key, value in conditions.options(group).items() if value)
-                for tensor in _spread(group["params"])[: MAX_PARAMETERS - len(self._found)]:
+                for tensor in _thin_out(group["params"])[: MAX_PARAMETERS - len(self._found)]:
                     gradient = values.gradient_of(tensor) if tensor.is_leaf else None
                     if gradient is not None:
                         given = (tensor, gradient, *_state(optimizer, tensor))
                         inputs = [self._sketcher.take(each) for each in given]
                         operation = TracedOperation(name, Phase.OPTIMIZER, arguments, inputs, in_place=True)
-                        operation.random = not _is_a_formula(optimizer)
+                        operation.random = not _is_deterministic(optimizer)
                         self._found.append((registry.track(tensor), operation))
 
     def finish(self) -> list[TracedOperation]:
@@ -67,8 +66,8 @@ class WholeStep:
         return [operation for _, operation in self._found]
 
 
-def _is_a_formula(optimizer: Any) -> bool:
-    """Any other may depend on more than we see, as if it drew random numbers."""
+def _is_deterministic(optimizer: Any) -> bool:
+    """Any other optimizer may depend on more than is sketched, so it is treated as if it drew random numbers."""
     return type(optimizer).__module__.startswith("torch.optim") and not isinstance(optimizer, torch.optim.LBFGS)
 
 
@@ -78,5 +77,5 @@ def _state(optimizer: Any, tensor: Tensor) -> list[Tensor]:
     return [value for _, value in entries if isinstance(value, Tensor)]
 
 
-def _spread(items: Sequence[T]) -> Sequence[T]:
+def _thin_out(items: Sequence[T]) -> Sequence[T]:
     return items[:: max(-(-len(items) // MAX_PARAMETERS), 1)]

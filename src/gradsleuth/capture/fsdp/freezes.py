@@ -1,4 +1,4 @@
-"""Note the line that freezes each parameter, for when FSDP refuses the mix.
+"""Note the line that freezes each parameter, in case FSDP refuses a mix of frozen and trainable ones.
 
 This sees every assignment to an attribute of a parameter, so it is on only in a distributed program, and only until
 the first backward pass or compiled call.
@@ -45,15 +45,15 @@ class Freezes:
 
     def _begin(self) -> None:
         if not (self._patches or self._clock.step or self._instrumentation.compiler_runs):
-            self._patches.observe(nn.Parameter, "__setattr__", self._assigning)
-            self._patches.observe(nn.Parameter, "requires_grad_", self._calling)
+            self._patches.observe(nn.Parameter, "__setattr__", self._on_setattr)
+            self._patches.observe(nn.Parameter, "requires_grad_", self._on_requires_grad)
             self._instrumentation.until_compiled.on_undo(self._patches.undo)
 
-    def _assigning(self, args: list[Any], _: dict[str, Any]) -> None:
+    def _on_setattr(self, args: list[Any], _: dict[str, Any]) -> None:
         if args[1] == "requires_grad":
             self._note(args[0], args[2])
 
-    def _calling(self, args: list[Any], kwargs: dict[str, Any]) -> None:
+    def _on_requires_grad(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         self._note(args[0], argument(args, kwargs, 1, "requires_grad"))
 
     def _note(self, tensor: nn.Parameter, requires_grad: object) -> None:

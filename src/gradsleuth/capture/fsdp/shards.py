@@ -1,8 +1,8 @@
 """Recognise the user's parameters under FSDP, which computes with other tensors than those that an optimizer holds.
 
 FSDP1 lays a unit's parameters end to end in one flat tensor, and gives the layers views of it. The optimizer holds
-the flat tensor or, with `use_orig_params=True`, this rank's stretch of each parameter. FSDP2 gives the optimizer a
-DTensor and the layer a gathered twin. Only what this rank holds is ever read, so no collective runs for us.
+the flat tensor or, with `use_orig_params=True`, this rank's slice of each parameter. FSDP2 gives the optimizer a
+DTensor and the layer a gathered counterpart. Only this rank's data is ever read, so we start no collective.
 """
 
 from __future__ import annotations
@@ -34,33 +34,33 @@ class Shards:
         self._hooks, self._instrumentation, self._registry, self._models = hooks, instrumentation, registry, models
 
     def install(self, patches: Patches) -> None:
-        patches.once_imported(_PACKAGE, lambda fsdp: self._follow(patches, fsdp))
+        patches.once_imported(_PACKAGE, lambda fsdp: self._patch_fsdp(patches, fsdp))
 
-    def _follow(self, patches: Patches, fsdp: ModuleType) -> None:
-        """Shards that are not recognised would mislead every rule, so using an FSDP that has changed ends capture.
+    def _patch_fsdp(self, patches: Patches, fsdp: ModuleType) -> None:
+        """Unrecognised shards would mislead every rule, so capture ends if the program uses an FSDP that has changed.
 
-        Importing it does not: frameworks do so whether they shard or not.
+        Merely importing such an FSDP does not end it, because frameworks import FSDP whether they shard or not.
         """
         if internals.lacks("FSDP1"):
             if hasattr(fsdp, "FullyShardedDataParallel"):
                 patches.observe(fsdp.FullyShardedDataParallel, "__init__", lambda *_: internals.require("FSDP1"))
         else:
-            patches.observe(internals.find(_FLAT), "_use_unsharded_views", self._viewing)
-            patches.observe(nn.Module, "load_state_dict", self._loading)
+            patches.observe(internals.find(_FLAT), "_use_unsharded_views", self._on_unsharded_views)
+            patches.observe(nn.Module, "load_state_dict", self._on_load_state_dict)
         if internals.lacks("FSDP2"):
-            kinds = fsdp.FSDPModule.__subclasses__  # `fully_shard` makes one for each class that it is applied to.
-            self._hooks.before_pass.append(lambda *_: internals.require("FSDP2") if kinds() else None)
+            subclasses = fsdp.FSDPModule.__subclasses__  # `fully_shard` makes a subclass for each class it wraps.
+            self._hooks.before_pass.append(lambda *_: internals.require("FSDP2") if subclasses() else None)
         else:
-            patches.observe(internals.find(_FSDP2), "_init_sharded_param", self._sharding)
-            patches.observe(internals.find(_FSDP2), "to_unsharded", self._gathering)
+            patches.observe(internals.find(_FSDP2), "_init_sharded_param", self._on_shard)
+            patches.observe(internals.find(_FSDP2), "to_unsharded", self._on_gather)
 
-    def _viewing(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
-        """A unit does this when it is made, and before each use."""
+    def _on_unsharded_views(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
+        """An FSDP1 unit gives its layers views of its flat parameter when it is built, and before each use."""
         flat = args[0].flat_param
         unit = self._registry.track(flat)
         if not unit.members:
             with values.unobserved():
-                self._learn(flat, unit)
+                self._track_members(flat, unit)
         if not self._instrumentation.active or argument(args, kwargs, 1, "as_params"):
             return None
 
@@ -73,7 +73,8 @@ class Shards:
 
         return leave
 
-    def _learn(self, flat: Any, unit: TrackedParameter) -> None:
+    def _track_members(self, flat: Any, unit: TrackedParameter) -> None:
+        """Work out which of the user's parameters the flat parameter `flat` holds."""
         registry, site, whole = self._registry, user_site(), unit.parameter
         whole.sharded, whole.shape = True, tuple(flat._unpadded_unsharded_size)
         members = []
@@ -86,7 +87,7 @@ class Shards:
                 member = TrackedParameter(Parameter(next(registry.serials), declared=True, share=0.0), None)
                 member.parameter.optimizers = whole.optimizers
                 if old is not None:
-                    self._succeed(old, member.parameter, site, layer, name)
+                    self._carry_over(old, member.parameter, site, layer, name)
                 whole.parts.append(member.parameter)
             member.parameter.sharded, member.parameter.shape = True, tuple(flat._shapes[index])
             self._models.lodge(layer, name, member)
@@ -102,39 +103,39 @@ class Shards:
             whole.origin = ParameterOrigin.INITIALISED if fresh else ParameterOrigin.UNKNOWN
             whole.made_at, whole.attached_at = whole.parts[0].made_at, site
 
-    def _loading(self, args: list[Any], _: dict[str, Any]) -> None:
-        """FSDP's keys are not its parameters' names, so there is no telling which of them are loaded."""
+    def _on_load_state_dict(self, args: list[Any], _: dict[str, Any]) -> None:
+        """FSDP's keys are not the names of its parameters, so every flattened parameter is assumed to be loaded."""
         for tensor in module_inspection.parameters(args[0]):
             if module_inspection.is_flattened(tensor):
                 parameter = self._registry.track(tensor).parameter
                 for each in (parameter, *parameter.parts):
                     each.origin = ParameterOrigin.LOADED
 
-    def _sharding(self, args: list[Any], kwargs: dict[str, Any]) -> Leave:
+    def _on_shard(self, args: list[Any], kwargs: dict[str, Any]) -> Leave:
         state, original = args[0], argument(args, kwargs, 1, "param")
 
         def leave(result: object) -> None:
             if result is not FAILED:
                 shard = self._registry.track(state.sharded_param)
                 old, place = self._registry.track(original).parameter, state._module_info
-                self._succeed(old, shard.parameter, user_site(), place.module, place.param_name)
-                self._settle(state, shard)
+                self._carry_over(old, shard.parameter, user_site(), place.module, place.param_name)
+                self._note_shard(state, shard)
 
         return leave
 
-    def _gathering(self, args: list[Any], _: dict[str, Any]) -> None:
+    def _on_gather(self, args: list[Any], _: dict[str, Any]) -> None:
         state = args[0]
         shard = self._registry.track(state.sharded_param)
         if self._registry.find(state._unsharded_param) is not shard:
             self._registry.alias(state._unsharded_param, shard)
-            self._settle(state, shard)
+            self._note_shard(state, shard)
 
-    def _settle(self, state: Any, shard: TrackedParameter) -> None:
+    def _note_shard(self, state: Any, shard: TrackedParameter) -> None:
         shard.parameter.sharded = True
         self._models.lodge(state._module_info.module, state._module_info.param_name, shard)
 
-    def _succeed(self, old: Parameter, new: Parameter, site: Site | None, layer: nn.Module, name: str) -> None:
-        """To the user, the two are one parameter."""
+    def _carry_over(self, old: Parameter, new: Parameter, site: Site | None, layer: nn.Module, name: str) -> None:
+        """Copy the history of `old` to its replacement `new`, since to the user the two are one parameter."""
         new.origin, new.made_at, new.cast_at, new.frozen_at = old.origin, old.made_at, old.cast_at, old.frozen_at
         old.replaced_at = new.attached_at = site
         if old.optimizers and not old.name:

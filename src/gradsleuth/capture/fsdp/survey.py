@@ -30,29 +30,29 @@ def is_policy(policy: object) -> bool:
 
 
 class Survey:
-    """It holds the model's modules and tensors, so it must be let go soon."""
+    """A description of a model. It holds the model's modules and tensors, so release it soon."""
 
     def __init__(self, model: nn.Module, prefix: str = "") -> None:
         """`prefix` is the name of `model` within a larger one."""
         self.modules: dict[FsdpLayer, nn.Module] = {}
         self.tensors: dict[FsdpWeight, Tensor] = {}
         self.options: dict[FsdpLayer, dict[str, Any]] = {}
-        """What a `CustomPolicy` sets for a unit."""
+        """The arguments that a `CustomPolicy` sets for each unit."""
         self._ignored: set[nn.Module] = set()
         self._seen: set[nn.Module] = set()
         self._weights: dict[int, FsdpWeight] = {}
         self._flattened: dict[nn.Module, list[tuple[str, Tensor, int]]] = {}
         self._prefix = prefix.split(".") if prefix else []
-        self.model = self._layer(model, (), ())
+        self.model = self._describe_layer(model, (), ())
 
     @property
     def is_simple(self) -> bool:
-        """Any choice of units will do."""
+        """Whether any choice of units works, because the parameters are all of one kind and none is shared."""
         weights = [weight for layer in self.modules for weight in layer.weights]
         return len({(w.trainable, w.dtype) for w in weights}) < 2 and not any(w.aliases for w in weights)
 
     def leave_out(self, states: Collection[object]) -> None:
-        """These modules and parameters, which FSDP is told to ignore."""
+        """Remove the modules and parameters in `states`, which FSDP is told to ignore."""
         self._ignored = {
             each for state in states if isinstance(state, nn.Module) for _, each in module_inspection.tree(state)
         }
@@ -63,7 +63,7 @@ class Survey:
             layer.children = [child for child in layer.children if self.modules[child] not in self._ignored]
 
     def read_code(self) -> None:
-        """Fill in which layers are used without being called."""
+        """Read the source code of the modules, and mark the layers that are used without being called."""
         layers: dict[nn.Module, list[FsdpLayer]] = {}
         for layer, module in self.modules.items():
             layers.setdefault(module, []).append(layer)
@@ -95,7 +95,7 @@ class Survey:
             self._recurse(self.model, policy)
 
     def _recurse(self, layer: FsdpLayer, policy: Callable[..., object]) -> int:
-        """As FSDP's `_recursive_wrap` does. Returns the elements that are wrapped at or below `layer`."""
+        """Imitate FSDP's `_recursive_wrap`, and return the number of elements wrapped at or below `layer`."""
         module = self.modules[layer]
         count = sum(weight.count for weight in {weight for each in layer.walk() for weight in each.weights})
         if not layer.chosen and policy(module=module, recurse=True, nonwrapped_numel=count):
@@ -105,10 +105,10 @@ class Survey:
             layer.chosen = True
         return count if layer.chosen else 0
 
-    def _layer(self, module: nn.Module, path: tuple[str, ...], above: tuple[nn.Module, ...]) -> FsdpLayer:
+    def _describe_layer(self, module: nn.Module, path: tuple[str, ...], ancestors: tuple[nn.Module, ...]) -> FsdpLayer:
         wrapped = is_unit(module)
         if wrapped:
-            self._look_inside(module)
+            self._note_flattened(module)
             module = module_inspection.unwrapped(module)
         layer = FsdpLayer(".".join(path), self._name(path), type(module).__name__, chosen=wrapped, wrapped=wrapped)
         layer.container = isinstance(module, _CONTAINERS) or (
@@ -118,26 +118,26 @@ class Survey:
         for name, tensor in module._parameters.items():
             if tensor is not None and _is_unmanaged(tensor):
                 if id(tensor) not in self._weights:
-                    self._weights[id(tensor)] = self._weight((*path, name), tensor, tensor.numel())
+                    self._weights[id(tensor)] = self._describe_weight((*path, name), tensor, tensor.numel())
                 elif module not in self._seen:
                     self._weights[id(tensor)].aliases.append(self._name((*path, name)))
                 layer.weights.append(self._weights[id(tensor)])
         self._seen.add(module)
         for name, managed, count in self._flattened.get(module, ()):
-            layer.weights.append(self._weight((*path, name), managed, count))
+            layer.weights.append(self._describe_weight((*path, name), managed, count))
         for name, child in module._modules.items():
-            if child is not None and child not in (*above, module):
-                layer.children.append(self._layer(child, (*path, name), (*above, module)))
+            if child is not None and child not in (*ancestors, module):
+                layer.children.append(self._describe_layer(child, (*path, name), (*ancestors, module)))
         return layer
 
-    def _look_inside(self, unit: Any) -> None:
+    def _note_flattened(self, unit: Any) -> None:
         if unit._handle is not None:
             flat = unit._handle.flat_param
             for index, (name, module, _) in enumerate(flat._param_infos):
                 tensor = flat if flat._params is None else flat._params[index]
                 self._flattened.setdefault(module, []).append((name, tensor, flat._numels[index]))
 
-    def _weight(self, path: tuple[str, ...], tensor: Tensor, count: int) -> FsdpWeight:
+    def _describe_weight(self, path: tuple[str, ...], tensor: Tensor, count: int) -> FsdpWeight:
         dtype = str(tensor.dtype).removeprefix("torch.")
         weight = FsdpWeight(self._name(path), count, tensor.element_size(), dtype, tensor.requires_grad)
         self.tensors[weight] = tensor

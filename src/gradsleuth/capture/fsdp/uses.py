@@ -1,6 +1,6 @@
 """Find the layers whose parameters are used although the layer is not called, by reading the code of its parents.
 
-FSDP gathers a unit's parameters when the unit is called, so such a layer cannot be one.
+FSDP gathers a unit's parameters when the unit is called, so such a layer cannot be a unit.
 """
 
 from __future__ import annotations
@@ -18,10 +18,10 @@ from torch import nn
 from gradsleuth.capture.core import module_inspection
 from gradsleuth.facts import syntax
 
-_ENTRIES = ("forward", "training_step", "validation_step")
-_OFF_THE_PATH = ("merge", "unmerge")  # PEFT's `forward` calls these only while its adapters are switched off.
+_ENTRY_METHODS = ("forward", "training_step", "validation_step")
+_IGNORED_METHODS = ("merge", "unmerge")  # PEFT's `forward` calls these only while its adapters are switched off.
 _METADATA = ("dtype", "device", "requires_grad", "is_cuda")
-_ANY = "[]"
+_SUBSCRIPT = "[]"
 _FAST_PATH = (
     "nn.TransformerEncoderLayer's fast path reads its layers' weights without calling them; "
     "call torch.backends.mha.set_fastpath_enabled(False) before evaluating"
@@ -29,8 +29,8 @@ _FAST_PATH = (
 
 
 @dataclass(frozen=True)
-class _Use:
-    """Such as `self.blocks[i].norm.weight`."""
+class _AttributeUse:
+    """A chain of attributes and subscripts on `self`, such as `self.blocks[i].norm.weight`."""
 
     steps: tuple[str, ...]
     called: bool
@@ -43,65 +43,65 @@ def caution(module: nn.Module) -> str:
 
 
 def bypassed(parent: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    """The layers below `parent` that its code reaches into, each with how."""
-    kind = type(parent)
-    if not parent._modules or kind.forward is nn.TransformerEncoderLayer.forward:
+    """Yield each layer below `parent` that its code uses without calling it, with a phrase that says how."""
+    cls = type(parent)
+    if not parent._modules or cls.forward is nn.TransformerEncoderLayer.forward:
         return
-    for use in _uses(kind):
-        for trail, last in _follow(parent, use, 0):
-            how = f"{kind.__name__} uses self.{'.'.join(use.steps[: last + 1]).replace('.[]', '[...]')}"
-            yield from ((module, f"{how} without calling it") for module in trail)
+    for use in _uses(cls):
+        for uncalled, last in _resolve(parent, use, 0):
+            how = f"{cls.__name__} uses self.{'.'.join(use.steps[: last + 1]).replace('.[]', '[...]')}"
+            yield from ((module, f"{how} without calling it") for module in uncalled)
 
 
-def _follow(module: nn.Module, use: _Use, at: int) -> Iterator[tuple[list[nn.Module], int]]:
-    """The layers that the use passes through uncalled, and the step at which it takes something from them."""
-    step, rest = use.steps[at], use.steps[at + 1 :]
-    children = module._modules.values() if step == _ANY else [module._modules.get(step)]
+def _resolve(module: nn.Module, use: _AttributeUse, index: int) -> Iterator[tuple[list[nn.Module], int]]:
+    """Yield the layers that `use` passes through uncalled, and the index of the step that takes something from them."""
+    step, rest = use.steps[index], use.steps[index + 1 :]
+    children = module._modules.values() if step == _SUBSCRIPT else [module._modules.get(step)]
     for child in children:
         if child is None:
             continue
         child = module_inspection.unwrapped(child)
         if rest and rest != ("forward",):
-            yield from (([child, *trail], last) for trail, last in _follow(child, use, at + 1))
+            yield from (([child, *uncalled], last) for uncalled, last in _resolve(child, use, index + 1))
         elif use.called or use.iterated:
-            yield [child] if use.iterated else [], at
+            yield [child] if use.iterated else [], index
     if module._parameters.get(step) is not None:
         if not rest or rest[0] not in _METADATA:
-            yield [], at
+            yield [], index
     elif use.called and not rest and not hasattr(nn.Module, step):
         method = inspect.getattr_static(type(module), step, None)
         if isinstance(method, FunctionType) and _touches_parameters(module, step):
-            yield [], at
+            yield [], index
 
 
 def _touches_parameters(module: nn.Module, method: str) -> bool:
     firsts = {use.steps[0] for use in _uses(type(module), (method,))}
-    return not firsts.isdisjoint((*module._parameters, *module._modules.keys(), _ANY))
+    return not firsts.isdisjoint((*module._parameters, *module._modules.keys(), _SUBSCRIPT))
 
 
-def _uses(kind: type, entries: tuple[str, ...] = _ENTRIES) -> list[_Use]:
-    """In these methods, those that they override, and those that they call."""
-    found: list[_Use] = []
+def _uses(cls: type, entries: tuple[str, ...] = _ENTRY_METHODS) -> list[_AttributeUse]:
+    """Return the uses in the methods named `entries`, and in the methods that they override or call."""
+    found: list[_AttributeUse] = []
     names = list(entries)
     for name in names:
-        for owner in kind.__mro__:
+        for owner in cls.__mro__:
             method = vars(owner).get(name) if owner is not nn.Module else None
             if isinstance(method, FunctionType):
-                uses, goes_up = _read(getattr(inspect.unwrap(method), "__code__", method.__code__))
+                uses, calls_super = _parse_uses(getattr(inspect.unwrap(method), "__code__", method.__code__))
                 found += uses
                 called = dict.fromkeys(use.steps[0] for use in uses if use.called)
-                names += [each for each in called if each not in (*names, *_OFF_THE_PATH)]
-                if not goes_up:
+                names += [each for each in called if each not in (*names, *_IGNORED_METHODS)]
+                if not calls_super:
                     break
     return found
 
 
 @functools.lru_cache(maxsize=256)
-def _read(code: CodeType) -> tuple[tuple[_Use, ...], bool]:
-    """What a method does with `self`, and whether it calls `super()`."""
+def _parse_uses(code: CodeType) -> tuple[tuple[_AttributeUse, ...], bool]:
+    """Return what a method does with `self`, and whether it calls `super()`."""
     try:
         nodes = list(ast.walk(syntax.parse(textwrap.dedent(inspect.getsource(code)))))
-    except (OSError, SyntaxError):  # Typed at a prompt, or generated.
+    except (OSError, SyntaxError):  # The code was typed at a prompt, or generated.
         return (), False
     parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
     uses = []
@@ -110,11 +110,11 @@ def _read(code: CodeType) -> tuple[tuple[_Use, ...], bool]:
             steps, outer, sliced = [], parents[node], False
             while isinstance(outer, ast.Attribute | ast.Subscript) and outer.value is node:
                 sliced = isinstance(outer, ast.Subscript) and isinstance(outer.slice, ast.Slice)
-                steps += [] if sliced else [outer.attr if isinstance(outer, ast.Attribute) else _ANY]
+                steps += [] if sliced else [outer.attr if isinstance(outer, ast.Attribute) else _SUBSCRIPT]
                 node, outer = outer, parents[outer]
             function = outer.func if isinstance(outer, ast.Call) else None
             looped = sliced or (isinstance(outer, ast.For | ast.comprehension) and outer.iter is node)
             looped |= isinstance(function, ast.Name) and function.id in ("enumerate", "zip", "reversed", "list")
             if steps and not (isinstance(function, ast.Name) and function.id == "isinstance"):
-                uses.append(_Use(tuple(steps), function is node, looped))
+                uses.append(_AttributeUse(tuple(steps), function is node, looped))
     return tuple(uses), "super" in code.co_names

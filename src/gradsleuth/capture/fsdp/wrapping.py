@@ -1,4 +1,4 @@
-"""See what becomes of a model that is passed to FSDP1, also when FSDP refuses it."""
+"""Observe how FSDP1 wraps a model, or why it refuses to."""
 
 from __future__ import annotations
 
@@ -31,30 +31,30 @@ _MIXED_DTYPES = "Must flatten tensors with uniform dtype"
 class Wrapping:
     def __init__(self, bus: EventBus, registry: ParameterRegistry, models: Models, boundary: ErrorBoundary) -> None:
         self._bus, self._registry, self._models, self._boundary = bus, registry, models, boundary
-        self._under_way = False
+        self._in_call = False
 
     def install(self, patches: Patches) -> None:
-        def follow(module: Any) -> None:
+        def patch(module: Any) -> None:
             unit = module.FullyShardedDataParallel
-            enter = functools.partial(self._boundary.run, self._wrapping, inspect.signature(unit.__init__))
+            enter = functools.partial(self._boundary.run, self._on_init, inspect.signature(unit.__init__))
             patches.observe(unit, "__init__", enter)
 
-        patches.once_imported(FSDP1, follow)
+        patches.once_imported(FSDP1, patch)
 
-    def _wrapping(self, signature: inspect.Signature, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
-        """A policy makes FSDP call itself for each unit. Only the program's own call counts."""
+    def _on_init(self, signature: inspect.Signature, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
+        """With a wrap policy, FSDP calls its own constructor for each unit. Only the program's call is observed."""
         given = dict(zip(signature.parameters, args, strict=False)) | kwargs
         model = given.get("module")
-        if self._under_way or not isinstance(model, nn.Module):
+        if self._in_call or not isinstance(model, nn.Module):
             return None
         site, variable = user_site(), global_name(model) or ""
         with torch._C.DisableTorchFunction():
             survey = Survey(model, self._models.path_of(model))
-        self._note_lines(survey)
-        self._under_way = True
+        self._copy_sites(survey)
+        self._in_call = True
 
         def leave(result: object) -> None:
-            self._under_way = False
+            self._in_call = False
             error = sys.exc_info()[1] if result is FAILED else None
             fact = self._boundary.run(self._outcome, survey, given, site, variable, result is FAILED, error)
             if fact is not None:
@@ -62,8 +62,8 @@ class Wrapping:
 
         return leave
 
-    def _note_lines(self, survey: Survey) -> None:
-        """And let the tensors go, since FSDP frees each as it shards it."""
+    def _copy_sites(self, survey: Survey) -> None:
+        """Copy each parameter's known lines to the survey. Then drop its tensors, which FSDP frees as it shards."""
         for weight, tensor in survey.tensors.items():
             if (tracked := self._registry.find(tensor)) is not None:
                 known = tracked.parameter
@@ -85,7 +85,7 @@ class Wrapping:
         message = " ".join(part for part in error.args if type(part) is str) if type(error) is ValueError else ""
         if failed and not any(text in message for text in (*_MIXED_FREEZING, _MIXED_DTYPES)):
             return None
-        # Not from the arguments, which may be iterators.
+        # These are read from the unit, because the constructor's arguments may be exhausted iterators.
         survey.leave_out([*unit._ignored_modules, *unit._ignored_params])
         if not failed and survey.is_simple:
             return Wrapped(site, None, variable, 1, keeps_originals)
@@ -95,7 +95,7 @@ class Wrapping:
             ranks = 1 if unit.sharding_strategy.name == "NO_SHARD" else unit.world_size
             return Wrapped(site, survey.model, variable, ranks, keeps_originals)
         if policy is not None:
-            with contextlib.redirect_stdout(io.StringIO()):  # What a policy prints, it has printed.
+            with contextlib.redirect_stdout(io.StringIO()):  # The policy has already printed its output once.
                 survey.ask(policy)
             survey.choose_classes(getattr(given.get("mixed_precision"), "_module_classes_to_ignore", ()))
         return WrapRefused(site, survey.model, variable, _MIXED_DTYPES in message, keeps_originals)
