@@ -11,6 +11,7 @@ import torch
 from faults import planted
 from programs import LOOP, alarms, assert_found, assert_silent, watched
 
+from gradsleuth.capture.core.budget import LIMITS, Work
 from gradsleuth.watcher import auditing
 
 pytestmark = pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="kernels cannot be wrapped")
@@ -160,8 +161,8 @@ def test_evaluation_is_audited():
 
 def test_suspicion_reopens_the_audit(monkeypatch):
     """The fault needs a large update, which the warm-up hides from all the early checks."""
-    monkeypatch.setattr(auditing, "REPEAT_SECONDS", 0)
-    monkeypatch.setattr(auditing, "SHARE", 0)
+    monkeypatch.setitem(LIMITS, Work.REPEAT_AUDIT, (0.0, 0.0))
+    monkeypatch.setitem(LIMITS, Work.KERNEL_AUDIT, (LIMITS[Work.KERNEL_AUDIT][0], 0.0))
     code = ADAM.format(setup=TRANSPOSED, foreach=False)
     warm_up = "optimizer.param_groups[0]['lr'] = 1e-12 if x is batches[0][0] else 0.01"
     code = code.replace("optimizer.zero_grad()", f"optimizer.zero_grad(); {warm_up}")

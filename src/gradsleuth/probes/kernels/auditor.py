@@ -1,4 +1,4 @@
-"""Audit the calls that a run makes while it is taped."""
+"""Audit the operator calls that a run makes while a tape is being recorded."""
 
 from __future__ import annotations
 
@@ -31,13 +31,14 @@ from gradsleuth.probes.kernels.extensions import ExtensionCall
 from gradsleuth.probes.kernels.op_calls import OpCall
 from gradsleuth.probes.kernels.writes import Writes
 
-MAX_ITEMS = 8  # Checked at once of a list, as an optimizer passes for all its parameters.
-MAX_FAULTS = 16  # Operators at fault. A backend with more is beyond a report, and `gradsleuth backend` lists them.
+MAX_ITEMS = 8  # At most this many tensors of one foreach or fused call are checked at a time.
+MAX_FAULTS = 16  # The audit stops after this many faulty operators. `gradsleuth backend` can list them all.
 
 
 class AuditPolicy(Protocol):
-    is_thrifty: bool
-    """Nothing is under suspicion, so a corner will do for a large call of a well-trodden kind."""
+    """Decides which calls are worth checking, and how much may be copied for them."""
+
+    is_thrifty: bool  # No rule suspects a kernel, so a slice is enough to check a large call that is not risky.
 
     def wants(self, kind: Hashable, phase: Phase, *, risky: bool) -> bool: ...
 
@@ -47,27 +48,28 @@ class AuditPolicy(Protocol):
 
 
 class Auditor:
+    """Checks the calls that the policy selects, and publishes the faults that it finds."""
+
     def __init__(
         self,
         bus: EventBus,
         instrumentation: Instrumentation,
         registry: ParameterRegistry,
-        agenda: AuditPolicy,
-        keep: Callable[[str, str], Path],
+        policy: AuditPolicy,
+        save_reproducer: Callable[[str, str], Path],
         boundary: ErrorBoundary,
     ) -> None:
-        """`keep` saves the reproducer of an operator."""
-        self.optimizer: Optimizer | None = None
-        """The latest to begin a step."""
+        """`save_reproducer` takes an operator's name and a script, and returns the path of the saved file."""
+        self.optimizer: Optimizer | None = None  # This is the optimizer that began an update most recently.
         self.checks_pytorch = self.reruns_extensions = self.may_rerun = False
         self._bus, self._instrumentation, self._registry, self._boundary = bus, instrumentation, registry, boundary
-        self._agenda, self._keep = agenda, keep
+        self._policy, self._save_reproducer = policy, save_reproducer
         self._faults: dict[tuple[str, bool], KernelFault] = {}
         self._writes = Writes()
-        self._faulty: dict[Hashable, KernelFault] = {}
+        self._faulty_kinds: dict[Hashable, KernelFault] = {}
 
     def operator_called(self, entry: Operator | None, operator: Any, args: Any, kwargs: Any) -> Leave | None:
-        """`entry` is None beyond the end of a tape."""
+        """Start the check of a call, and return the callback that finishes it. `entry` is None once a tape is full."""
         leave = self._boundary.run(self._operator_called, operator, args, kwargs)
         return None if leave is None else functools.partial(self._boundary.run, leave)
 
@@ -76,47 +78,47 @@ class Auditor:
         return None if leave is None else functools.partial(self._boundary.run, leave)
 
     def _operator_called(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
-        sighting = OpCall.of(operator, args, kwargs)
+        op_call = OpCall.of(operator, args, kwargs)
         recorder = self._instrumentation.recorder
-        if sighting is None or recorder is None:
+        if op_call is None or recorder is None:
             return None
-        if not sighting.traits.ours:
-            return self._extension_called(sighting, recorder, lambda: operator_definition(operator))
+        if not op_call.traits.ours:
+            return self._extension_called(op_call, recorder, lambda: operator_definition(operator))
         if not self.checks_pytorch or len(self._faults) >= MAX_FAULTS:
             return None
         phase = _phase(recorder)
         chosen: dict[Hashable, OpCall] = {}
-        for part in sighting.parts():
+        for part in op_call.parts():
             kind = part.kind()
-            if kind in self._faulty:
-                self._implicate(self._faulty[kind], part)
+            if kind in self._faulty_kinds:
+                self._attach_parameter(self._faulty_kinds[kind], part)
                 continue
-            is_open = kind not in chosen and len(chosen) < MAX_ITEMS and part.has_other_form()
-            if is_open and self._agenda.wants(kind, phase, risky=_is_risky(part)):
+            is_candidate = kind not in chosen and len(chosen) < MAX_ITEMS and part.has_other_form()
+            if is_candidate and self._policy.wants(kind, phase, risky=_is_risky(part)):
                 chosen[kind] = part
         if not chosen:
             return None
-        start = time.thread_time()  # A system call, so it is not made for every operator.
-        whole, builds_graph = sighting, torch.is_grad_enabled()
-        if sighting.traits.listwise:
-            sighting = sighting.only(tuple(item for part in chosen.values() for item in part.items or ()))
+        start = time.thread_time()  # This is a system call, so it waits until the call has been chosen.
+        whole, builds_graph = op_call, torch.is_grad_enabled()
+        if op_call.traits.listwise:
+            op_call = op_call.only(tuple(item for part in chosen.values() for item in part.items or ()))
         with isolated():
             risky = any(map(_is_risky, chosen.values()))
-            most, thrifty = self._agenda.most_elements(risky=risky), self._agenda.is_thrifty and not risky
-            examination = Examination(sighting, most, thrifty=thrifty)
+            limit, thrifty = self._policy.most_elements(risky=risky), self._policy.is_thrifty and not risky
+            examination = Examination(op_call, limit, thrifty=thrifty)
         copying = time.thread_time() - start
 
         def leave(returned: object) -> None:
             start = time.thread_time() - copying
             with isolated():
                 fault = examination.conclude(returned) or (examination.differentiate() if builds_graph else None)
-            self._spent(list(chosen), phase, start, concluded=examination.concluded)
+            self._charge(list(chosen), phase, start, concluded=examination.concluded)
             if fault is not None:
-                kind = list(chosen)[fault.item if sighting.traits.listwise else 0]
-                self._faulty[kind] = found = self._found(fault, recorder)
+                kind = list(chosen)[fault.item if op_call.traits.listwise else 0]
+                self._faulty_kinds[kind] = found = self._record_fault(fault, recorder)
                 for part in whole.parts():
                     if part.kind() == kind:
-                        self._implicate(found, part)
+                        self._attach_parameter(found, part)
 
         return leave
 
@@ -126,43 +128,41 @@ class Auditor:
         if recorder is None or not instrumentation.is_intercepting() or not values.is_real_run():
             return None
         with values.unobserved():
-            sighting = extensions.sighting_of(call)
-            return (
-                None
-                if sighting is None
-                else self._extension_called(sighting, recorder, lambda: definition(call.method))
-            )
+            op_call = extensions.as_op_call(call)
+            if op_call is None:
+                return None
+            return self._extension_called(op_call, recorder, lambda: definition(call.method))
 
-    def _extension_called(self, sighting: OpCall, recorder: Recorder, defined: Callable[[], Site | None]) -> Leave:
-        kind, phase, start = sighting.kind(), _phase(recorder), time.thread_time()
-        wanted = self._agenda.wants(kind, phase, risky=True)
-        writes = self._writes.watch(sighting, recorder, lambda: self._circumstances(recorder, defined()))
-        most = self._agenda.most_elements(risky=True)
-        call = ExtensionCall(sighting, most, rerun=self.reruns_extensions, may_rerun=self.may_rerun) if wanted else None
+    def _extension_called(self, op_call: OpCall, recorder: Recorder, defined: Callable[[], Site | None]) -> Leave:
+        kind, phase, start = op_call.kind(), _phase(recorder), time.thread_time()
+        wanted = self._policy.wants(kind, phase, risky=True)
+        writes = self._writes.watch(op_call, recorder, lambda: self._context(recorder, defined()))
+        limit = self._policy.most_elements(risky=True)
+        call = ExtensionCall(op_call, limit, rerun=self.reruns_extensions, may_rerun=self.may_rerun) if wanted else None
         copying = time.thread_time() - start
 
         def leave(returned: object) -> None:
             start, facts = time.thread_time() - copying, []
             if call is not None:
-                facts = call.conclude(returned, lambda found: self._circumstances(recorder, defined() or found))
-                self._spent([kind], phase, start, concluded=call.concluded)
+                facts = call.conclude(returned, lambda found: self._context(recorder, defined() or found))
+                self._charge([kind], phase, start, concluded=call.concluded)
             for fact in (*facts, *writes(returned, call.copies if call is not None else None)):
                 self._bus.publish(fact)
 
         return leave
 
-    def _spent(self, kinds: list[Hashable], phase: Phase, start: float, *, concluded: bool) -> None:
+    def _charge(self, kinds: list[Hashable], phase: Phase, start: float, *, concluded: bool) -> None:
         seconds, recorder = time.thread_time() - start, self._instrumentation.recorder
-        self._agenda.spent(kinds, phase, seconds, concluded=concluded)
+        self._policy.spent(kinds, phase, seconds, concluded=concluded)
         if recorder is not None and recorder.program is not None:
             recorder.program.excuse(seconds)
 
-    def _found(self, fault: Fault, recorder: Recorder) -> KernelFault:
-        """One for each operator, however many lines and shapes it fails on."""
+    def _record_fault(self, fault: Fault, recorder: Recorder) -> KernelFault:
+        """Return the operator's fault, which is recorded once however many lines and shapes it fails on."""
         key = (fault.mismatch.operator, fault.mismatch.symptom is Symptom.SMEARED)
         if key not in self._faults:
-            found = self._faults[key] = KernelFault(fault.mismatch, self._circumstances(recorder), [])
-            if fault.mismatch.symptom is not Symptom.SMEARED:  # That is the program's fault, not PyTorch's.
+            found = self._faults[key] = KernelFault(fault.mismatch, self._context(recorder), [])
+            if fault.mismatch.symptom is not Symptom.SMEARED:  # An overlap is the program's fault, not PyTorch's.
                 self._reproduce(fault, found)
             if found.context.phase is not Phase.OPTIMIZER:
                 self._bus.publish(found)
@@ -172,13 +172,13 @@ class Auditor:
         with isolated():
             reproducer = fault.reproducer(True)
         try:
-            found.reproducer = str(self._keep(fault.mismatch.operator, reproducer.text))
+            found.reproducer = str(self._save_reproducer(fault.mismatch.operator, reproducer.text))
             found.own_values = reproducer.own_values
         except OSError as error:
             found.trouble = f"no reproducer could be written: {error.strerror}"
 
-    def _implicate(self, fault: KernelFault, call: OpCall) -> None:
-        """Name the parameter that an optimizer passes to a call which is known to fail."""
+    def _attach_parameter(self, fault: KernelFault, call: OpCall) -> None:
+        """Add the parameter that an optimizer passes to a faulty call to the fault, and publish what is new."""
         if fault.context.phase is Phase.OPTIMIZER:
             is_first, owner = not fault.is_told, self._owner(call.tensors)
             is_new = owner is not None and owner not in fault.parameters
@@ -188,26 +188,25 @@ class Auditor:
                 self._bus.publish(fault)
 
     def _owner(self, tensors: list[Tensor]) -> Parameter | None:
-        places = {tensor.data_ptr() for tensor in tensors}
+        pointers = {tensor.data_ptr() for tensor in tensors}
         for tracked in list(self._registry.active):
             tensor = tracked.get()
             for each in (tensor, values.gradient_of(tensor)) if tensor is not None and tensor.is_leaf else ():
-                if each is not None and values.has_plain_storage(each) and each.data_ptr() in places:
+                if each is not None and values.has_plain_storage(each) and each.data_ptr() in pointers:
                     return tracked.parameter
         return None
 
-    def _circumstances(self, recorder: Recorder, defined_at: Site | None = None) -> CallContext:
+    def _context(self, recorder: Recorder, defined_at: Site | None = None) -> CallContext:
         creators = {**self._instrumentation.earlier_creators, **recorder.creators}
-        where = CallContext(
-            _phase(recorder), user_site(), recorder.within, defined_at, list(recorder.operators), creators
-        )
+        operators = list(recorder.operators)
+        context = CallContext(_phase(recorder), user_site(), recorder.within, defined_at, operators, creators)
         node = running_node()
         creator = None if node is None else creators.get(node)
-        if where.phase is Phase.OPTIMIZER and self.optimizer is not None and defined_at is None:
-            where.built_at = self.optimizer.built_at
+        if context.phase is Phase.OPTIMIZER and self.optimizer is not None and defined_at is None:
+            context.built_at = self.optimizer.built_at
         elif creator is not None and recorder.within is None:
-            where.site, where.layer = creator.call.site if creator.call else creator.site, creator.within
-        return where
+            context.site, context.layer = creator.call.site if creator.call else creator.site, creator.within
+        return context
 
 
 def _phase(recorder: Recorder) -> Phase:
@@ -218,4 +217,4 @@ def _phase(recorder: Recorder) -> Phase:
 
 
 def _is_risky(call: OpCall) -> bool:
-    return call.traits.listwise or call.is_off_the_beaten_track()
+    return call.traits.listwise or call.is_unusual()

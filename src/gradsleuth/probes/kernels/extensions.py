@@ -22,7 +22,7 @@ from gradsleuth.probes.kernels.op_calls import OpCall
 from gradsleuth.probes.kernels.operators import Traits
 
 
-def sighting_of(call: FunctionInvocation) -> OpCall | None:
+def as_op_call(call: FunctionInvocation) -> OpCall | None:
     traits = Traits(call.name, tuple(call.arguments), (), None, ours=False)
     op_call = OpCall(call.again, traits, call.arguments, len(call.arguments), identity=call.method)
     return op_call if op_call.is_plain() else None

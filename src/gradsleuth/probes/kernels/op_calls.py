@@ -88,7 +88,7 @@ class OpCall:
     def has_odd_layout(self) -> bool:
         return any(_layout(tensor) is not Layout.CONTIGUOUS for tensor in self.tensors)
 
-    def is_off_the_beaten_track(self) -> bool:
+    def is_unusual(self) -> bool:
         """Return whether the call is anything but contiguous full precision on the CPU, which PyTorch tests best."""
         unusual = any(not t.is_cpu or (t.is_floating_point() and t.element_size() < 4) for t in self.tensors)
         moves = any(isinstance(item, torch.device) and item.type != "cpu" for item in self.arguments.values())
@@ -99,7 +99,7 @@ class OpCall:
         if self.traits.random_fill:
             return self.has_odd_layout()
         narrow = any(tensor.dtype is torch.float32 for tensor in self.tensors)
-        return narrow or self.is_off_the_beaten_track() or formulas.find(self.operator) is not None
+        return narrow or self.is_unusual() or formulas.find(self.operator) is not None
 
 
 def _layout(tensor: Tensor) -> Layout:
