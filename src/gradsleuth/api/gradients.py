@@ -1,4 +1,4 @@
-"""`check_gradients`: choose a precision, compare, and trace a difference to its cause."""
+"""Run `check_gradients`: choose a precision, compare the gradients, and trace a mismatch to its cause."""
 
 from __future__ import annotations
 
@@ -10,22 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradsleuth.api import gradient_findings as say
+from gradsleuth.api import gradient_findings as report
 from gradsleuth.capture.core.frames import definition
 from gradsleuth.capture.tape import graph
 from gradsleuth.facts.findings import Finding
-from gradsleuth.probes.gradcheck.differences import WRONG, Agreement, Direction, LossChange
-from gradsleuth.probes.gradcheck.functions import FunctionAudit, Imbalance
-from gradsleuth.probes.gradcheck.replica import JITTER, ParameterCopy, RepeatableLoss, pieces
+from gradsleuth.probes.gradcheck.differences import TOLERANCE, Agreement, FiniteDifference, Rounding
+from gradsleuth.probes.gradcheck.directions import Direction
+from gradsleuth.probes.gradcheck.functions import FunctionAudit, FunctionMismatch
+from gradsleuth.probes.gradcheck.repeatable_loss import JITTER, ParameterCopy, RepeatableLoss, chunks
 from gradsleuth.probes.gradcheck.stops import Stop
-from gradsleuth.probes.sandbox.sandbox import Loss, Sandbox, eager, sandbox
+from gradsleuth.probes.sandbox.sandbox import Loss, Sandbox, eager, sandboxed
 from gradsleuth.watcher import process
 
-MAX_SUSPECTS = 8  # Judged one by one and cleared, before the check gives up: each costs about ten passes.
-MAX_STOPS = 3  # Reported. Each costs two bisections.
-REPEATABLE = 1000  # Epsilons by which two runs may differ, as sums in another order on a GPU do.
+MAX_SUSPECTS = 8  # The check gives up after judging this many parameters singly. Each costs about ten forward passes.
+MAX_STOPS = 3  # At most this many stop-gradients are reported, because each costs two bisections.
+MAX_SCATTER = 1000  # Two evaluations may differ by this many epsilons, as when a GPU sums in another order.
 
-_REFUSALS = (RuntimeError, TypeError, ValueError, AssertionError)  # How code turns down a dtype or a value.
+_REFUSALS = (RuntimeError, TypeError, ValueError, AssertionError)  # Code rejects a dtype or a value with these.
 
 
 class _Refused(Exception):
@@ -33,131 +34,134 @@ class _Refused(Exception):
 
 
 def check(model: nn.Module, loss: Loss) -> list[Finding]:
-    with process.paused(), sandbox(model, loss) as box, eager():
-        functions, findings = _run_as_it_is(box)
+    with process.paused(), sandboxed(model, loss) as sandbox, eager():
+        functions, findings = _run_unchanged(sandbox)
         if findings:
             return findings
         reasons = []
         for dtype, jitter in itertools.product((torch.float64, torch.float32), (JITTER, 0.0)):
-            box.snapshot.restore()
+            sandbox.snapshot.restore()
             try:
-                return sorted(_attempt(box, dtype, jitter, functions), key=lambda finding: finding.severity.rank)
+                return sorted(_attempt(sandbox, dtype, jitter, functions), key=lambda finding: finding.severity.rank)
             except _Refused as refusal:
                 reasons.append(str(refusal))
-        box.snapshot.restore()
-        box.evaluate()  # If it fails as it is too, the error is the user's to see.
-        reason = f"its dtype is too coarse, and in a wider one it fails with {reasons[-1]}"
-        return [say.why_not_checked(box, reason, "check a float32 or float64 version of the model")]
+        sandbox.snapshot.restore()
+        sandbox.evaluate()  # If the loss also fails in its own dtype, the user should see that error.
+        reason = f"the model's dtype is too coarse, and a wider dtype fails with {reasons[-1]}"
+        return [report.not_checked(sandbox, reason, "check a float32 or float64 version of the model")]
 
 
-def _run_as_it_is(box: Sandbox) -> tuple[list[Any], list[Finding]]:
-    """Returns the custom Functions in the graph, and any finding that leaves nothing to compare."""
-    result = box.explore()
+def _run_unchanged(sandbox: Sandbox) -> tuple[list[Any], list[Finding]]:
+    """Return the custom Functions in the graph, and any finding that leaves nothing to compare."""
+    result = sandbox.explore()
     if not math.isfinite(value := result.item()):
-        return [], [say.why_not_checked(box, f"the loss is {value}", "make the loss finite on this batch first")]
+        return [], [report.not_checked(sandbox, f"the loss is {value}", "make the loss finite on this batch first")]
     if not result.requires_grad:
-        return [], [say.no_graph(box)]
-    kinds = dict.fromkeys(getattr(node, "_forward_cls", None) for node in graph.walk([result]))
-    functions = [kind for kind in kinds if kind is not None and "checkpoint" not in kind.__name__.lower()]
-    if len(functions) < len(kinds.keys() - {None}):
+        return [], [report.no_graph(sandbox)]
+    classes = dict.fromkeys(getattr(node, "_forward_cls", None) for node in graph.walk([result]))
+    functions = [
+        function for function in classes if function is not None and "checkpoint" not in function.__name__.lower()
+    ]
+    if len(functions) < len(classes.keys() - {None}):
         return functions, []  # Reentrant checkpointing refuses `autograd.grad`.
-    trainable = {name: tensor for name, tensor in box.model.named_parameters() if tensor.requires_grad}
-    box.clear_gradients()
-    found = torch.autograd.grad(result, list(trainable.values()), retain_graph=box.shares_graph, allow_unused=True)
+    trainable = {name: tensor for name, tensor in sandbox.model.named_parameters() if tensor.requires_grad}
+    sandbox.clear_gradients()
+    found = torch.autograd.grad(result, list(trainable.values()), retain_graph=sandbox.shares_graph, allow_unused=True)
     broken = [name for name, g in zip(trainable, found, strict=True) if g is not None and not _is_finite(g)]
-    return functions, [say.not_finite(box, broken, value)] if broken else []
+    return functions, [report.not_finite(sandbox, broken, value)] if broken else []
 
 
-def _attempt(box: Sandbox, dtype: torch.dtype, jitter: float, functions: list[Any]) -> list[Finding]:
+def _attempt(sandbox: Sandbox, dtype: torch.dtype, jitter: float, functions: list[Any]) -> list[Finding]:
     try:
-        replica = RepeatableLoss(box, dtype, jitter)
-    except (TypeError, torch.OutOfMemoryError) as error:  # The device has no such dtype, or no room for it.
+        loss = RepeatableLoss(sandbox, dtype, jitter)
+    except (TypeError, torch.OutOfMemoryError) as error:  # The device lacks this dtype, or the memory for it.
         raise _Refused(_first_line(error)) from error
-    with replica.installed():
+    with loss.installed():
         try:
-            centre, gradients = replica.begin(), replica.gradients()
+            centre, gradients = loss.begin(), loss.gradients()
         except _REFUSALS as error:
             raise _Refused(_first_line(error)) from error
         if not (math.isfinite(centre) and all(map(_is_finite, gradients.values()))):
             raise _Refused("a loss or a gradient that is not finite")
-        if replica.mode.saw_halves:
-            reason = "a part of it computes in 16 bits, which is too coarse, and it does not run in float64"
-            return [say.why_not_checked(box, reason, "check it without autocast and casts to 16 bits")]
-        again = replica.loss({})
-        if not abs(again - centre) <= REPEATABLE * torch.finfo(dtype).eps * abs(centre):
+        if loss.mode.used_16_bits:
+            reason = "a part of the model computes in 16 bits, which is too coarse, and does not run in float64"
+            return [report.not_checked(sandbox, reason, "check the model without autocast and casts to 16 bits")]
+        again = loss.evaluate({})
+        if not abs(again - centre) <= MAX_SCATTER * torch.finfo(dtype).eps * abs(centre):
             reason = f"the loss is not repeatable: it was {centre:.10g}, then {again:.10g}, from the same random state"
-            return [say.why_not_checked(box, reason, "let it use one fixed batch, and no random generator of its own")]
-        comparison = _Comparison(replica, centre, abs(again - centre), gradients, functions)
-        findings = _hooks(replica, gradients)
+            return [report.not_checked(sandbox, reason, "use one fixed batch, and only the global random generators")]
+        comparison = _Comparison(loss, centre, abs(again - centre), gradients, functions)
+        findings = _hooks(loss, gradients)
         del gradients
-        return findings + comparison.findings(torch.finfo(dtype).eps)
+        return findings + comparison.findings()
 
 
 class _Comparison:
+    """Compares the gradients along two directions, in one precision."""
+
     def __init__(
         self,
-        replica: RepeatableLoss,
+        loss: RepeatableLoss,
         centre: float,
         scatter: float,
         gradients: dict[ParameterCopy, Tensor],
         functions: list[Any],
     ) -> None:
-        self._replica, self._box, self._scatter, self._functions = replica, replica.box, scatter, functions
-        self._aligned, self._random = (Direction(replica, centre, gradients, aligned=a) for a in (True, False))
-        stops = list(replica.stops.values)
-        # Holding changes the loss if the program writes through what it has detached.
-        held = replica.loss({}, stops) if stops else centre
-        replica.held = stops if abs(held - centre) <= REPEATABLE * self._random.epsilon * abs(centre) else ()
+        self._loss, self._sandbox, self._scatter, self._functions = loss, loss.sandbox, scatter, functions
+        self._rounding = rounding = Rounding(centre, torch.finfo(loss.dtype).eps)
+        self._aligned, self._random = (Direction(loss, rounding, gradients, aligned=a) for a in (True, False))
+        stops = list(loss.stops.values)
+        # Holding the values changes the loss if the program writes through a tensor that it has detached.
+        held = loss.evaluate({}, stops) if stops else centre
+        loss.held = stops if abs(held - centre) <= MAX_SCATTER * rounding.epsilon * abs(centre) else ()
 
-    def findings(self, epsilon: float) -> list[Finding]:
-        noise = self._random.estimate_noise(epsilon, self._scatter)
+    def findings(self) -> list[Finding]:
+        self._random.estimate_noise(self._scatter)
         doubtful: list[ParameterCopy] = []
         for direction in (self._aligned, self._random):
-            direction.epsilon, direction.noise = epsilon, noise
-        for direction in (self._aligned, self._random):
-            for count, copy in enumerate(direction.suspects(self._replica.copies), 1):
-                verdict, reading = direction.judge(copy)
+            for count, copy in enumerate(direction.suspects(self._loss.copies), 1):
+                verdict, difference = direction.judge(copy)
                 if verdict is Agreement.DIFFERS:
-                    return self._blame(direction, copy, reading) + self._stops()
+                    return self._blame(direction, copy, difference) + self._stops()
                 if verdict is Agreement.AGREES_COARSELY:
-                    return self.findings(direction.epsilon)
+                    return self.findings()
                 if verdict is Agreement.UNCLEAR or count == MAX_SUSPECTS:
                     doubtful.append(copy)
                 if count == MAX_SUSPECTS:
                     break
-        return self._stops() + self._doubts(doubtful)
+        return self._stops() + self._inconclusive(doubtful)
 
-    def _blame(self, direction: Direction, copy: ParameterCopy, reading: LossChange) -> list[Finding]:
-        mismatch, replica = say.ParameterMismatch(direction, copy, reading), self._replica
-        functions = [kind for kind in self._functions if kind.__module__ != "torch.nn.modules._functions"]
-        imbalances: dict[object, Imbalance] = {}
+    def _blame(self, direction: Direction, copy: ParameterCopy, difference: FiniteDifference) -> list[Finding]:
+        mismatch, loss = report.ParameterMismatch(direction, copy, difference), self._loss
+        functions = [function for function in self._functions if function.__module__ != "torch.nn.modules._functions"]
+        first_by_function: dict[object, FunctionMismatch] = {}
         if functions:
-            audit = FunctionAudit(replica, functions)
-            found = audit.imbalances(direction, [copy])
-            if all(imbalance.call.technique for imbalance in found) and len(functions) > 1:
-                found += audit.imbalances(direction, replica.copies)  # A technique may have a fault behind it.
-            for imbalance in found:
-                imbalances.setdefault(imbalance.call.function, imbalance)
-        if imbalances:
-            return [mismatch.by_function(imbalance) for imbalance in imbalances.values()]
-        candidates = [*replica.stops.surrogates, *(stop for stop in replica.stops.values if stop not in replica.held)]
-        for module in self._box.modules.values():
+            audit = FunctionAudit(loss, functions)
+            found = audit.mismatches(direction, [copy])
+            if all(call.technique for call, _ in found) and len(functions) > 1:
+                found += audit.mismatches(direction, loss.copies)  # An intended mismatch may hide a faulty one.
+            for call, change in found:
+                first_by_function.setdefault(call.function, (call, change))
+        if first_by_function:
+            return [mismatch.by_function(*each) for each in first_by_function.values()]
+        candidates = [*loss.stops.surrogates, *(stop for stop in loss.stops.values if stop not in loss.held)]
+        for module in self._sandbox.modules.values():
             for hook in (*module._backward_hooks.values(), *module._backward_pre_hooks.values()):
-                candidates.append(Stop("a backward hook", definition(hook) or self._box.site, module))
-        certain = direction.epsilon < torch.finfo(torch.float32).eps and reading.measured != 0
+                candidates.append(Stop("a backward hook", definition(hook) or self._sandbox.site, module))
+        certain = self._rounding.epsilon < torch.finfo(torch.float32).eps and difference.measured != 0
         return [mismatch.unexplained(candidates, certain=certain)]
 
     def _stops(self) -> list[Finding]:
-        """A stop matters if the loss changes otherwise when its value is let go."""
-        direction, held, copies = self._random, self._replica.held, self._replica.copies
+        """Report the stop-gradients that matter: the loss changes differently once their values are not held."""
+        direction, held, copies = self._random, self._loss.held, self._loss.copies
         stops = [stop for stop in held if not stop.in_torch][::-1]
-        still: dict[tuple[ParameterCopy, ...], float] = {}
+        while_held: dict[tuple[ParameterCopy, ...], float] = {}
 
         def matters(released: Sequence[Stop], group: Sequence[ParameterCopy]) -> bool:
-            if tuple(group) not in still:
-                still[tuple(group)] = direction.read(group).measured
-            free = direction.read(group, held=[stop for stop in held if stop not in released])
-            return abs(free.measured - still[tuple(group)]) > direction.tolerance(group)
+            if tuple(group) not in while_held:
+                while_held[tuple(group)] = direction.measure(group).measured
+            free = direction.measure(group, held=[stop for stop in held if stop not in released])
+            return abs(free.measured - while_held[tuple(group)]) > direction.allowed_gap(group)
 
         findings: list[Finding] = []
         while stops and len(findings) < MAX_STOPS and matters(stops, copies):
@@ -168,52 +172,46 @@ class _Comparison:
                 group = group[:half] if matters(released, group[:half]) else group[half:]
             (stop,), (copy,) = released, group
             along = self._aligned if self._aligned.signal(copy) else direction
-            reading = along.read(group, held=[other for other in held if other != stop])
-            findings.append(say.ParameterMismatch(along, copy, reading).by_stop(stop))
+            difference = along.measure(group, held=[other for other in held if other != stop])
+            findings.append(report.ParameterMismatch(along, copy, difference).by_stop(stop))
             stops = [other for other in stops if other.site != stop.site]
         return findings
 
-    def _doubts(self, doubtful: list[ParameterCopy]) -> list[Finding]:
-        box, copies = self._box, self._replica.copies
+    def _inconclusive(self, doubtful: list[ParameterCopy]) -> list[Finding]:
+        """Return a note if the comparison found no mismatch, but could not have found one either."""
+        live = [copy for copy in self._loss.copies if self._aligned.signal(copy)]
+        names = [copy.name for copy in live if not self._aligned.resolves(copy)]
+        coarse = self._rounding.epsilon >= torch.finfo(torch.float32).eps
         if doubtful:
-            reason = f"the loss is too rough around {doubtful[0].name} for a finite difference to settle"
-            names = list(dict.fromkeys(copy.name for copy in doubtful))
-            return [
-                say.why_not_checked(
-                    box, reason, "try another batch, or check the smooth parts of the model alone", names
-                )
-            ]
-        live = [copy for copy in copies if self._aligned.signal(copy)]
-        if not live:
+            names = [copy.name for copy in doubtful]
+            reason = f"the loss is too rough around {names[0]} for a finite difference to converge"
+            fix = "try another batch, or check the smooth parts of the model alone"
+        elif not live:
             reason = "every gradient is zero, and no small step changes the loss"
-            return [
-                say.why_not_checked(box, reason, "use a batch on which the loss depends on this model's parameters")
-            ]
-        blurred = [copy.name for copy in live if not self._aligned.resolves(copy)]
-        coarse = self._aligned.epsilon >= torch.finfo(torch.float32).eps
-        if len(blurred) == len(live) or (coarse and 2 * len(blurred) > len(live)):
-            reason = f"rounding of the loss hides the effect of {len(blurred)} of {len(live)} parameters"
-            return [
-                say.why_not_checked(box, reason, "leave constants out of the loss, and let it run in float64", blurred)
-            ]
-        return []
+            fix = "use a batch on which the loss depends on this model's parameters"
+        elif len(names) == len(live) or (coarse and 2 * len(names) > len(live)):
+            reason = f"rounding of the loss hides the effect of {len(names)} of {len(live)} parameter tensors"
+            fix = "leave constants out of the loss, and let it run in float64"
+        else:
+            return []
+        return [report.not_checked(self._sandbox, reason, fix, names)]
 
 
-def _hooks(replica: RepeatableLoss, gradients: dict[ParameterCopy, Tensor]) -> list[Finding]:
-    """The copies have no hooks, so those of the originals are tried here."""
+def _hooks(loss: RepeatableLoss, gradients: dict[ParameterCopy, Tensor]) -> list[Finding]:
+    """Report a hook on a parameter that changes its gradient. The copies have no hooks, so they are called here."""
     changed = []
-    for copy in replica.copies:
+    for copy in loss.copies:
         for hook in list((copy.original._backward_hooks or {}).values()):
             before = gradients[copy].to(copy.original.dtype)
             after = hook(given := before.clone())
             change = ((given if after is None else after.to_dense()) - before).norm()
-            if (error := float(change / before.norm())) > WRONG:
-                changed.append((copy.name, error, definition(hook) or replica.box.site))
-    return [say.hooked(list(dict.fromkeys(name for name, _, _ in changed)), *changed[0][1:])] if changed else []
+            if (error := float(change / before.norm())) > TOLERANCE:
+                changed.append((copy.name, error, definition(hook) or loss.sandbox.site))
+    return [report.hooked(list(dict.fromkeys(name for name, _, _ in changed)), *changed[0][1:])] if changed else []
 
 
 def _is_finite(gradient: Tensor) -> bool:
-    return all(bool(piece.isfinite().all()) for piece in pieces(gradient.to_dense()))
+    return all(bool(chunk.isfinite().all()) for chunk in chunks(gradient.to_dense()))
 
 
 def _first_line(error: Exception) -> str:

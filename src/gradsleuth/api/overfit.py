@@ -10,7 +10,7 @@ from torch import nn
 from gradsleuth.facts.findings import Evidence, Finding, Severity
 from gradsleuth.facts.settings import Settings
 from gradsleuth.probes.overfit.trials import FitTrial, FitTrials
-from gradsleuth.probes.sandbox.sandbox import Loss, Sandbox, sandbox
+from gradsleuth.probes.sandbox.sandbox import Loss, Sandbox, sandboxed
 from gradsleuth.record.state import Record
 from gradsleuth.record.writer import Writer
 from gradsleuth.rules import catalogue, reporting
@@ -28,7 +28,7 @@ _DATA_RULES = ("data/input-scale", "data/target-scale")  # The others would obje
 
 def check(model: nn.Module, loss: Loss, optimizer: torch.optim.Optimizer, steps: int) -> list[Finding]:
     _vet(optimizer, steps)
-    with process.paused(), sandbox(model, loss, optimizer) as box:
+    with process.paused(), sandboxed(model, loss, optimizer) as box:
         box.explore()
         trials, writer = FitTrials(box, optimizer, steps), Writer(None)
         rules = tuple(filter(_applies, catalogue.rules()))

@@ -1,4 +1,4 @@
-"""The true gradient of a custom Function: replay its forward's operators on copies, with autograd on."""
+"""Check a custom Function's backward against autograd, by replaying the operators of its forward on copies."""
 
 from __future__ import annotations
 
@@ -10,17 +10,19 @@ from torch import Tensor
 from gradsleuth.capture.core.internals import tree_leaves, tree_map_only
 from gradsleuth.capture.tape.custom_functions import Recording, Slot
 from gradsleuth.facts.requests import BackwardAudit, GradientMismatch
+from gradsleuth.probes.gradcheck import differences
 
 
 def audit(recording: Recording) -> BackwardAudit:
+    """Return the audit of one recorded call. Its `worst` mismatch is None unless a gradient is wrong."""
     names = frozenset(step.operator.overloadpacket.__name__ for step in recording.program)
     result = BackwardAudit(
         recording.call, recording.skip_reason, forward_operators=names, spare_argument=bool(recording.unread)
     )
     if not result.skip_reason and not (recording.outputs and recording.returned):
-        result.skip_reason = "its outputs were not made by operators that could be seen"
+        result.skip_reason = "gradsleuth did not see the operators that made its outputs"
     if not result.skip_reason and any("empty" in name for name in names):
-        result.skip_reason = "its forward fills uninitialised memory, perhaps with a kernel of its own"
+        result.skip_reason = "its forward fills uninitialised memory, perhaps with a custom kernel"
     if not result.skip_reason:
         try:
             with torch.inference_mode(False), torch.enable_grad():
@@ -41,7 +43,7 @@ def _compare(recording: Recording, result: BackwardAudit) -> None:
     true = dict(zip(leaves, torch.autograd.grad(outputs, list(leaves.values()), seeds, allow_unused=True), strict=True))
     result.identity = any(_equal(output, leaf) for output in outputs for leaf in leaves.values())
     dtypes = {t.dtype for t in (*tensors.values(), *seeds) if t.is_floating_point() or t.is_complex()}
-    result.epsilon = max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
+    epsilon = max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
     for position, (slot, returned) in enumerate(zip(recording.arguments, recording.returned, strict=False)):
         expected = true[slot] if slot is not None and recording.arguments.count(slot) == 1 else None
         if expected is None or returned is None or returned.shape != expected.shape:
@@ -49,7 +51,9 @@ def _compare(recording: Recording, result: BackwardAudit) -> None:
         if any(_equal(returned, seed) for seed in seeds) and len(leaves) == 1:
             result.identity = True
         mismatch = _mismatch(position, returned, expected)
-        if mismatch is not None and (result.worst is None or mismatch.error > result.worst.error):
+        if mismatch is None or not differences.recorded_backward_differs(mismatch.error, epsilon):
+            continue
+        if result.worst is None or mismatch.error > result.worst.error:
             result.worst = mismatch
 
 
@@ -69,11 +73,11 @@ def _equal(first: Tensor, second: Tensor) -> bool:
 
 
 def _mismatch(position: int, returned: Tensor, expected: Tensor) -> GradientMismatch | None:
-    """Where the true gradient is zero, any other value is a surrogate, and is left alone."""
+    """Compare the elements whose true gradient is not zero. Any value in the others is taken for a surrogate."""
     if expected.is_complex():
         returned, expected = (torch.view_as_real(t.to(expected.dtype).resolve_conj()) for t in (returned, expected))
     if not expected.isfinite().all():
-        return None  # A stable backward for an unstable forward is the usual reason to write one.
+        return None  # People usually write a custom backward because autograd's own is unstable.
     keep = expected != 0
     got, want = returned.detach()[keep].cpu().double(), expected[keep].cpu().double()
     size, got_size = float(want.norm()), float(got.norm())

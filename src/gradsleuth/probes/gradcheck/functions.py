@@ -1,8 +1,8 @@
 """Find the autograd Function whose backward is not the derivative of its forward.
 
-When the parameters move a little, the change of a Function's outputs, times the gradients that it is given,
-equals the change of its inputs, times the gradients that it returns. One backward pass and two forward passes
-test that for every call at once.
+When the parameters move a little, the change of a Function's outputs times the gradients that it receives must equal
+the change of its inputs times the gradients that it returns. One backward pass, and two forward passes for each step
+size, test that for every call at once.
 """
 
 from __future__ import annotations
@@ -20,8 +20,9 @@ from gradsleuth.capture.core import values
 from gradsleuth.capture.core.frames import definition, user_site
 from gradsleuth.capture.core.values import in_backward
 from gradsleuth.facts.subjects import Site
-from gradsleuth.probes.gradcheck.differences import NOISES, SHORTER, STEADY, WRONG, Direction
-from gradsleuth.probes.gradcheck.replica import Move, ParameterCopy, RepeatableLoss, real
+from gradsleuth.probes.gradcheck.differences import SHORT_STEP, FiniteDifference, function_differs
+from gradsleuth.probes.gradcheck.directions import Direction
+from gradsleuth.probes.gradcheck.repeatable_loss import ParameterCopy, RepeatableLoss, real
 from gradsleuth.probes.gradcheck.stops import running_module
 
 Tensors = Sequence[Tensor | None]
@@ -29,61 +30,62 @@ Tensors = Sequence[Tensor | None]
 
 @dataclass(eq=False)
 class FunctionApplication:
+    """One call of a custom Function in the forward pass, with the gradients that went through its backward."""
+
     function: Any
     site: Site | None
     backward_at: Site | None
     module: nn.Module | None
     technique: str = ""
-    """The known technique that it has the form of."""
+    """The known technique that the call resembles, such as a straight-through estimator."""
     incoming: Tensors = ()
     returned: Tensors = ()
     products: list[tuple[float, float]] = field(default_factory=list)
-    """For each later pass, the outputs times `incoming` and the inputs times `returned`."""
+    """For each later forward pass, the outputs times `incoming` and the inputs times `returned`."""
 
 
-@dataclass(frozen=True)
-class Imbalance:
-    call: FunctionApplication
-    true: float
-    claimed: float
+FunctionMismatch = tuple[FunctionApplication, FiniteDifference]
 
 
 class FunctionAudit:
-    def __init__(self, replica: RepeatableLoss, functions: Sequence[Any]) -> None:
-        self._replica, self._functions = replica, functions
+    def __init__(self, loss: RepeatableLoss, functions: Sequence[Any]) -> None:
+        self._loss, self._functions = loss, functions
         self._calls: list[FunctionApplication] = []
         self._by_node: dict[int, FunctionApplication] = {}
-        self._replay: Iterator[FunctionApplication] | None = None
+        self._remaining: Iterator[FunctionApplication] | None = None
         with self._wrapped():
-            replica.gradients()
+            loss.gradients()
 
-    def imbalances(self, direction: Direction, group: Sequence[ParameterCopy]) -> list[Imbalance]:
-        """Nearest the loss first."""
-        usual, short = (self._measure(direction.move(group, f), direction.move(group, -f)) for f in (1.0, SHORTER))
+    def mismatches(self, direction: Direction, group: Sequence[ParameterCopy]) -> list[FunctionMismatch]:
+        """Return the calls whose backward is wrong when `group` moves, starting with the call nearest the loss."""
+        usual, short = (self._measure(direction, group, factor) for factor in (1.0, SHORT_STEP))
         found = []
         for call in reversed(self._calls):
-            if call in usual and call in short:
-                (true, claimed), (short_true, short_claimed) = usual[call], short[call]
-                gap = claimed - true
-                steady = abs((short_claimed - short_true) / SHORTER - gap) <= STEADY * abs(gap)
-                if steady and abs(gap) > WRONG * max(abs(true), abs(claimed)) + NOISES * direction.noise:
-                    call.technique = call.technique or ("" if true else "a surrogate gradient for a step function")
-                    found.append(Imbalance(call, true, claimed))
+            if call in usual and call in short and function_differs(usual[call], short[call], direction.rounding.noise):
+                if not (call.technique or usual[call].measured):
+                    call.technique = "a surrogate gradient for a step function"
+                found.append((call, usual[call]))
         return found
 
-    def _measure(self, *moves: Move) -> dict[FunctionApplication, tuple[float, float]]:
+    def _measure(
+        self, direction: Direction, group: Sequence[ParameterCopy], factor: float
+    ) -> dict[FunctionApplication, FiniteDifference]:
         for call in self._calls:
             call.products.clear()
         with self._wrapped():
-            for move in moves:
-                self._replay = iter(self._calls)
-                self._replica.loss(move)
-        pairs = {call: call.products for call in self._calls if len(call.products) == len(moves)}
-        return {call: ((a[0] - b[0]) / 2, (a[1] - b[1]) / 2) for call, (a, b) in pairs.items()}
+            for sign in (1, -1):
+                self._remaining = iter(self._calls)
+                self._loss.evaluate(direction.move(group, sign * factor))
+        found = {}
+        for call in self._calls:
+            if len(call.products) == 2:
+                true, claimed = ((ahead - behind) / (2 * factor) for ahead, behind in zip(*call.products, strict=True))
+                found[call] = FiniteDifference(claimed, true)
+        return found
 
     @contextlib.contextmanager
     def _wrapped(self) -> Iterator[None]:
-        """Autograd looks both methods up at each call, even through an `apply` that was bound long ago."""
+        """Wrap each Function's two methods. Autograd looks them up at each call, even through a bound `apply`."""
         with contextlib.ExitStack() as stack:
             for function in self._functions:
                 for name, wrapper in (("forward", self._forward), ("backward", self._backward)):
@@ -100,17 +102,17 @@ class FunctionAudit:
         if in_backward():
             return original(*args, **kwargs)
         has_context = bool(args) and isinstance(args[0], torch.autograd.function.FunctionCtx)
-        inputs, staircases = _copies(args[has_context:]), self._replica.stops.staircases
-        if self._replay is None:
+        inputs, step_functions = _copies(args[has_context:]), self._loss.stops.step_functions
+        if self._remaining is None:
             self._calls.append(
                 FunctionApplication(function, user_site(), definition(function.backward), running_module())
             )
             self._by_node[values.nodes_made() - 1] = self._calls[-1]
-        call = self._calls[-1] if self._replay is None else next(self._replay, None)
+        call = self._calls[-1] if self._remaining is None else next(self._remaining, None)
         result = original(*args, **kwargs)
         outputs = _copies(result)
-        if self._replay is None and call is not None:
-            if self._replica.stops.staircases > staircases:
+        if self._remaining is None and call is not None:
+            if self._loss.stops.step_functions > step_functions:
                 call.technique = "a straight-through estimator"
             elif _any_equal(inputs, outputs):
                 call.technique = "a layer that reverses, scales or clips gradients"

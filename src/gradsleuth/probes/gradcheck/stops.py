@@ -1,6 +1,6 @@
-"""Find where a forward pass stops gradients, and hold the stopped values still.
+"""Find where a forward pass stops gradients, and hold the stopped values constant.
 
-To a backward pass those values are constants, so finite differences match it only while they are held.
+A backward pass treats those values as constants, so finite differences match it only while they are held.
 """
 
 from __future__ import annotations
@@ -18,12 +18,12 @@ from torch.utils._pytree import tree_map_only
 
 from gradsleuth.capture.core.frames import Author, authors, user_site
 from gradsleuth.capture.core.values import in_backward
+from gradsleuth.capture.tape.recorder import tensors_in
 from gradsleuth.facts.subjects import Site
-from gradsleuth.probes.gradcheck.widening import tensors_in
 
 _ESCAPES = {"item": ".item()", "tolist": ".tolist()", "__float__": "float()"}
 _SPELLINGS = {"detach": ".detach()", "data": ".data", "grad": "autograd.grad() without create_graph=True", **_ESCAPES}
-_STAIRCASES = frozenset({"round", "floor", "ceil", "trunc", "sign", "sgn", "argmax", "argmin", "bucketize"})
+_STEP_FUNCTIONS = frozenset({"round", "floor", "ceil", "trunc", "sign", "sgn", "argmax", "argmin", "bucketize"})
 _MODULE_CALL = "_call_impl"
 _internals: Any = torch._C
 
@@ -36,16 +36,19 @@ class Stop:
     site: Site | None
     module: nn.Module | None
     in_torch: bool = False
-    """It is a part of one of PyTorch's layers, such as the power iteration of spectral norm."""
+    """Whether the line belongs to one of PyTorch's layers, such as the power iteration of spectral norm."""
 
 
 class Stops:
+    """Records the stops of one forward pass, and substitutes their recorded values in later passes."""
+
     def __init__(self) -> None:
         self.values: dict[Stop, list[Any]] = {}
-        """What came out of each, call by call, in the recorded pass."""
+        """The results of each stop in the recorded forward pass, call by call."""
         self.surrogates: dict[Stop, None] = {}
-        """Hooks and operators that replace a gradient with another."""
-        self.staircases = 0
+        """The hooks and operators that replace one gradient with another."""
+        self.step_functions = 0
+        """The number of calls so far to step functions such as `round`."""
         self._recording = False
         self._held: Collection[Stop] = ()
         self._calls: Counter[Stop] = Counter()
@@ -54,17 +57,20 @@ class Stops:
         self._recording, self._held = record, held
         self._calls.clear()
 
-    def see(self, name: str, tensors: list[Tensor], keywords: dict[str, Any], result: Any) -> Any:
-        self.staircases += name.rstrip("_") in _STAIRCASES
+    def on_call(self, name: str, tensors: list[Tensor], keywords: dict[str, Any], result: Any) -> Any:
+        """Return the result that a torch function should give, which is the recorded one for a held stop."""
+        self.step_functions += name.rstrip("_") in _STEP_FUNCTIONS
         if not (self._recording or self._held) or in_backward() or _in_custom_forward():
             return result
         if _internals._are_functorch_transforms_active() or not any(tensor.requires_grad for tensor in tensors):
             return result
         if self._recording and (name == "register_hook" or "fake_quant" in name or keywords.get("hard")):
-            self.surrogates[_here(f"{name}()")] = None
+            self.surrogates[_stop_at_caller(f"{name}()")] = None
         if not _is_stopped(name, result):
             return result
-        stop = _here(_SPELLINGS.get(name, f"{name}()" if torch.is_grad_enabled() else "running without gradients"))
+        stop = _stop_at_caller(
+            _SPELLINGS.get(name, f"{name}()" if torch.is_grad_enabled() else "running without gradients")
+        )
         if self._recording:
             self.values.setdefault(stop, []).append(_copy(result))
         elif stop in self._held and self._calls[stop] < len(self.values[stop]):
@@ -83,7 +89,7 @@ def running_module() -> nn.Module | None:
     return module
 
 
-def _here(what: str) -> Stop:
+def _stop_at_caller(what: str) -> Stop:
     frame = sys._getframe(1)
     while frame.f_back is not None and authors[frame.f_code.co_filename] is Author.GRADSLEUTH:
         frame = frame.f_back
@@ -92,17 +98,17 @@ def _here(what: str) -> Stop:
 
 
 def _in_custom_forward() -> bool:
-    """Forward-mode gradients are off inside an autograd Function, and `no_grad` leaves them on."""
+    """Detect a custom Function's forward, which turns forward-mode gradients off. `no_grad` leaves them on."""
     return not _internals._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def _is_stopped(name: str, result: object) -> bool:
     if name in _ESCAPES:
         return True
-    if name.endswith("_like") or name.startswith("new_"):  # These take only the shape.
+    if name.endswith("_like") or name.startswith("new_"):  # These functions use only the shape of their input.
         return False
     outputs = [tensor for tensor in tensors_in(result) if tensor.is_floating_point() or tensor.is_complex()]
-    # A view that is taken under `no_grad` says that it requires a gradient, and passes none on.
+    # A view that is taken under `no_grad` claims to require a gradient, but passes none back.
     return bool(outputs) and not any(t.requires_grad and (t.grad_fn or not t._is_view()) for t in outputs)
 
 

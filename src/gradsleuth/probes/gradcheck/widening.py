@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gradsleuth.capture.tape.recorder import tensors_in
+
 Observer = Callable[[str, list[Tensor], dict[str, Any], Any], Any]
-"""Sees a call's name, tensors, keywords and result, and returns the result to use."""
+"""An observer receives a call's name, tensors, keywords and result, and returns the result to use."""
 
 _HALVES = (torch.float16, torch.bfloat16)
 _WIDER = {
@@ -28,9 +30,9 @@ class Widening(TorchFunctionMode):
     def __init__(self, dtype: torch.dtype, observer: Observer) -> None:
         super().__init__()
         self.stand_ins: dict[int, Tensor] = {}
-        """By the identity of the original, which the loss may hold on to."""
-        self.saw_halves = False
-        """Something, such as autocast, computed in 16 bits all the same."""
+        """The stand-ins, keyed by the `id` of the original, because the loss may hold a reference to the original."""
+        self.used_16_bits = False
+        """Whether something, such as autocast, computed in 16 bits despite the widening."""
         self._dtype, self._wider, self._observer = dtype, _WIDER[dtype], observer
 
     def wider(self, dtype: torch.dtype) -> torch.dtype:
@@ -49,8 +51,8 @@ class Widening(TorchFunctionMode):
             return self._observer(name, [args[0]], {}, result) if name == "data" else result
         widen = name not in _BY_IDENTITY
         writes = name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
-        spared = writes or name == "__getitem__"  # A batch may be a slice of a large data set.
-        args = tuple(self._convert(item, widen and not (spared and index == 0)) for index, item in enumerate(args))
+        keeps_first = writes or name == "__getitem__"  # A batch may be a slice of a large data set.
+        args = tuple(self._convert(item, widen and not (keeps_first and index == 0)) for index, item in enumerate(args))
         kwargs = {key: self._convert(item, widen and key != "out") for key, item in kwargs.items()}
         if func is torch.nn.functional.embedding:
             kwargs |= _PLAIN_EMBEDDING | {"padding_idx": None}
@@ -60,10 +62,10 @@ class Widening(TorchFunctionMode):
             return args[0]
         result = func(*args, **kwargs)
         if isinstance(result, Tensor) and widen and not writes and kwargs.get("out") is None:
-            self.saw_halves |= result.dtype in _HALVES and result.grad_fn is not None
+            self.used_16_bits |= result.dtype in _HALVES and result.grad_fn is not None
             if not (result.is_leaf and result.requires_grad):
                 result = self._convert(result, widen=True)
-        return self._observer(name, tensors_in((*args, *kwargs.values())), kwargs, result)
+        return self._observer(name, list(tensors_in((*args, *kwargs.values()))), kwargs, result)
 
     def _convert(self, item: Any, widen: bool) -> Any:
         if isinstance(item, Tensor):
@@ -72,9 +74,3 @@ class Widening(TorchFunctionMode):
         if type(item) in (list, tuple):
             return type(item)(self._convert(each, widen) for each in item)
         return self.wider(item) if isinstance(item, torch.dtype) else item
-
-
-def tensors_in(nest: object) -> list[Tensor]:
-    if isinstance(nest, list | tuple):
-        return [tensor for item in nest for tensor in tensors_in(item)]
-    return [nest] if isinstance(nest, Tensor) else []

@@ -1,12 +1,11 @@
-"""Compare the gradient that autograd gives for an operator with the slope of the operator itself.
+"""Compare the gradient that autograd gives for an operator with finite differences of the operator itself.
 
-This finds a backward that is wrong in every form and has no formula, since it needs only the forward.
+This needs only the forward, so it finds a backward that has no reference formula and is wrong in every configuration.
 """
 
 from __future__ import annotations
 
 import functools
-import math
 import re
 from typing import Any
 
@@ -14,23 +13,24 @@ import torch
 from torch import Tensor
 
 from gradsleuth.facts.kernels import KernelMismatch, Symptom
+from gradsleuth.probes.gradcheck.differences import KERNEL_TOLERANCE, operator_differs
 from gradsleuth.probes.kernels import ambiguity, formulas
 from gradsleuth.probes.kernels.calls import REFUSALS, CopiedCall, map_items
 from gradsleuth.probes.kernels.host_tensors import FLOATS, HOST, HostTensor, dtype_name
-from gradsleuth.probes.kernels.references import MARGIN
 
-DIRECTIONS = 6  # The first alone settles nearly every call.
-ERROR = 0.1  # Of the slopes' size, over all directions.
-MAX_ELEMENTS = 1 << 17
+DIRECTIONS = 6  # The first direction alone settles nearly every call.
+ERROR = KERNEL_TOLERANCE
+MAX_ELEMENTS = 1 << 17  # A call whose tensors hold more elements than this in all is not checked.
 
-# Their gradients differ from their slopes by design, or only add up to them together with another operator's.
+# The gradients of these operators differ from the derivative by design, or are completed by another operator.
 _BY_DESIGN = re.compile(
     r"embedding|ctc_loss|copy|clone|batch_norm|rnn|attention|^_foreach|_like$|^new_|backward|nextafter|^cat$"
 )
 
 
+# Reproducers include the source of this function, so it may use nothing but torch.
 def slopes(operator: Any, args: list[Any], kwargs: dict[str, Any], x: Tensor, seed: int) -> list[float]:
-    """Autograd's slope along one direction, then the operator's own to the right and to the left."""
+    """Return autograd's derivative along a random direction, then the finite differences to the right and left."""
     generator, step = torch.Generator().manual_seed(seed), 1e-6
 
     def value() -> Tensor:
@@ -40,7 +40,7 @@ def slopes(operator: Any, args: list[Any], kwargs: dict[str, Any], x: Tensor, se
         return (result * weights).sum()
 
     start = x.detach().clone()
-    direction = start * torch.randn(x.shape, generator=generator, dtype=x.dtype)  # Zeros, where kinks lie, stay put.
+    direction = start * torch.randn(x.shape, generator=generator, dtype=x.dtype)  # Zeros, often kinks, do not move.
     with torch.enable_grad():
         x.requires_grad_()
         middle = value()
@@ -53,7 +53,7 @@ def slopes(operator: Any, args: list[Any], kwargs: dict[str, Any], x: Tensor, se
 
 
 def applies_to(call: CopiedCall) -> bool:
-    """An operator that has a formula is one of those whose backward has one too, or is well trodden."""
+    """Return whether to check this call. If an operator has a formula, its backward has one too or is widely used."""
     traits = call.traits
     small = sum(each.values.numel() for each in call.specimens) <= MAX_ELEMENTS
     plain = traits.ours and not traits.written and not _BY_DESIGN.search(traits.name)
@@ -61,7 +61,7 @@ def applies_to(call: CopiedCall) -> bool:
 
 
 def examine(call: CopiedCall, name: str) -> KernelMismatch | None:
-    """For the gradient of the argument that has this name."""
+    """Check the gradient for the argument called `name`, and return the mismatch if it is wrong."""
     wide = call.on_host().contiguous().widened(torch.float64)
     given = map_items(lambda _, item: item.make() if isinstance(item, HostTensor) else item, wide.arguments)
     if not isinstance(given[name], Tensor) or given[name].dtype not in FLOATS:
@@ -69,16 +69,16 @@ def examine(call: CopiedCall, name: str) -> KernelMismatch | None:
     measure = functools.partial(slopes, call.operator, *call.split(given), given[name])
     try:
         rows = [measure(0)]
-        if not _is_off(rows, ERROR / 10):
+        if not operator_differs(rows, ERROR / 10):
             return None
         rows += map(measure, range(1, DIRECTIONS))
     except (*REFUSALS, MemoryError):
         return None
-    if not _is_off(rows, ERROR):
+    if not operator_differs(rows):
         return None
     got, expected, _ = max(rows, key=lambda row: abs(row[0] - row[1]))
-    wrong = sum(_is_off([row], ERROR) for row in rows)
-    reference = "the operator's own slope in float64 on the CPU"
+    wrong = sum(operator_differs([row]) for row in rows)
+    reference = "finite differences of the operator in float64 on the CPU"
     devices = (str(HOST),)
     return KernelMismatch(
         call.traits.name,
@@ -93,11 +93,3 @@ def examine(call: CopiedCall, name: str) -> KernelMismatch | None:
         reference,
         proved=False,
     )
-
-
-def _is_off(rows: list[list[float]], share: float) -> bool:
-    """Where the two sides differ there is a kink, a step or a wave shorter than our own step, and no verdict."""
-    error = math.hypot(*(got - (right + left) / 2 for got, right, left in rows))
-    kink = math.hypot(*(right - left for _, right, left in rows))
-    size = math.hypot(*(right for _, right, _ in rows))
-    return kink < ERROR * size and error > max(share * size, MARGIN * kink)

@@ -132,7 +132,7 @@ class FitTrials:
 
         def closure() -> Tensor:
             self._optimizer.zero_grad()
-            for module in (self._box.model, *self._box.others):
+            for module in (self._box.model, *self._box.other_modules):
                 module.zero_grad()
             result = self._evaluate()
             if result.requires_grad:

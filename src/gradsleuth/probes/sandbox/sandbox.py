@@ -1,4 +1,4 @@
-"""Where a check runs: its arguments are vetted, no watcher sees it, and all that it touches is put back."""
+"""Validate the arguments of a check, and restore everything that the check touches."""
 
 from __future__ import annotations
 
@@ -19,19 +19,21 @@ from gradsleuth.probes.sandbox.snapshot import StateSnapshot
 Loss = Callable[[], Tensor]
 
 EXAMPLE = "lambda: loss_fn(model(x), y)"
-MAX_BATCH_BYTES = 64 << 20  # A larger tensor that the loss refers to is a data set, which is not copied.
+MAX_BATCH_BYTES = 64 << 20  # A larger tensor that the loss refers to is taken for a dataset, and is not copied.
 
 
 class Sandbox:
+    """The user's model and loss, with a snapshot of the state that they had before the check."""
+
     def __init__(self, model: nn.Module, loss: Loss, snapshot: StateSnapshot) -> None:
         self.model, self.snapshot = model, snapshot
         self.site = frames.user_site()
-        """The line that asked for the check."""
+        """The line that called the check."""
         self.modules: dict[int, nn.Module] = {id(module): module for module in model.modules()}
-        """The model's, and any other that the loss calls."""
+        """The model's modules and any others that the loss calls, keyed by `id`."""
         self.referred = _referred_to_by(loss)
         self.shares_graph = False
-        """The loss builds on a graph from before the check, which a backward pass must not free."""
+        """Whether the loss builds on a graph from before the check, which a backward pass must not free."""
         self._loss = loss
         self._names = {id(module): name for name, module in model.named_modules()}
         snapshot.add(*self.referred)
@@ -41,13 +43,14 @@ class Sandbox:
         return f"{name} ({kind})" if name else kind
 
     @property
-    def others(self) -> list[nn.Module]:
+    def other_modules(self) -> list[nn.Module]:
+        """The modules that the loss calls and that are not part of the model."""
         return [module for key, module in self.modules.items() if key not in self._names]
 
     def evaluate(self) -> Tensor:
         torch.clear_autocast_cache()  # An enclosing autocast would keep its casts of the earlier weights.
         for module in self.modules.values():
-            _keep_to_this_process(module)
+            _disable_sync(module)
         result: object = self._loss()
         if not isinstance(result, Tensor):
             hint = "; leave out .item()" if isinstance(result, float) else ""
@@ -65,7 +68,7 @@ class Sandbox:
         def called(module: nn.Module, _: object) -> None:
             self.modules[id(module)] = module
             self.snapshot.add(module)
-            _keep_to_this_process(module)
+            _disable_sync(module)
 
         start = values.nodes_made()
         with warnings.catch_warnings(), eager(), nn.modules.module.register_module_forward_pre_hook(called):
@@ -81,7 +84,7 @@ class Sandbox:
         return result
 
     def clear_gradients(self) -> None:
-        """So that no backward pass adds to a `.grad` of the user's, or steps an optimizer from a hook."""
+        """Keep the check's backward passes from adding to the user's `.grad`, or stepping an optimizer from a hook."""
         for tensor in self.snapshot.tensors:
             if tensor.is_leaf:
                 tensor.grad = None
@@ -89,9 +92,10 @@ class Sandbox:
 
 
 @contextlib.contextmanager
-def sandbox(model: nn.Module, loss: Loss, *more: object) -> Iterator[Sandbox]:
+def sandboxed(model: nn.Module, loss: Loss, *more: object) -> Iterator[Sandbox]:
+    """Yield a sandbox with gradients enabled, and afterwards restore the model and the objects in `more`."""
     with torch.inference_mode(False), torch.enable_grad():
-        _vet(model, loss)
+        _validate(model, loss)
         snapshot = StateSnapshot(model, *more)
         try:
             yield Sandbox(model, loss, snapshot)
@@ -101,20 +105,20 @@ def sandbox(model: nn.Module, loss: Loss, *more: object) -> Iterator[Sandbox]:
 
 
 def eager() -> contextlib.AbstractContextManager[object]:
-    """Compiled code would be compiled again for each of our hooks and copies."""
+    """Return a context that disables `torch.compile`, which would otherwise recompile for each hook and copy."""
     if "torch._dynamo" not in sys.modules:
         return contextlib.nullcontext()
     stance: contextlib.AbstractContextManager[object] = torch.compiler.set_stance("force_eager")
     return stance
 
 
-def _keep_to_this_process(module: nn.Module) -> None:
-    """As under `no_sync()`: the other ranks may not be running the check."""
+def _disable_sync(module: nn.Module) -> None:
+    """Keep DDP from synchronising, as `no_sync()` does, because the other ranks may not be running the check."""
     if isinstance(module, nn.parallel.DistributedDataParallel):
         module.require_backward_grad_sync = module.require_forward_param_sync = False
 
 
-def _vet(model: object, loss: object) -> None:
+def _validate(model: object, loss: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if not callable(loss):
@@ -127,7 +131,7 @@ def _vet(model: object, loss: object) -> None:
             raise ValueError(f"{name} is not initialised yet; run the model once before the check")
     for name, tensor in model.named_parameters():
         if tensor.requires_grad and not values.has_plain_storage(tensor):
-            raise ValueError(f"{name} is sharded, sparse or on the meta device, so it could not be put back afterwards")
+            raise ValueError(f"{name} is sharded, sparse or on the meta device, so it could not be restored afterwards")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         cause = "it has no parameters" if next(model.parameters(), None) is None else "all have requires_grad=False"
         raise ValueError(f"the model has no trainable parameters: {cause}")
@@ -146,7 +150,7 @@ def _leaves(nodes: list[Any]) -> list[Tensor]:
 
 
 def _referred_to_by(loss: Loss) -> list[object]:
-    """The batch, which an in-place layer may overwrite, and the generators that the function names."""
+    """Return the generators that `loss` names, and its batch tensors, which an in-place layer may overwrite."""
     if not inspect.isfunction(loss):
         return []
     named = [loss.__globals__.get(name) for name in loss.__code__.co_names]

@@ -1,4 +1,4 @@
-"""Remember the state that a check may disturb, and put it back in the same objects."""
+"""Remember the state that a check may disturb, and restore it in the same objects."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from torch import Tensor, nn
 from gradsleuth.capture.core import internals, values
 
 _ACCELERATORS = ("cuda", "xpu", "mtia")
-_FOLLOWED = (nn.Module, torch.optim.Optimizer, torch.amp.GradScaler, types.SimpleNamespace)
+_STATEFUL_TYPES = (nn.Module, torch.optim.Optimizer, torch.amp.GradScaler, types.SimpleNamespace)
 _internals: Any = torch._C
 
 
 class StateSnapshot:
-    """Of the random streams, and of whatever is added. It can be restored any number of times."""
+    """The state of the random generators and of the added objects. It can be restored any number of times."""
 
     def __init__(self, *roots: object, parameters: bool = True) -> None:
         self._parameters = parameters
@@ -31,11 +31,11 @@ class StateSnapshot:
         self._storages: set[int] = set()
         self._undo: list[Callable[[], object]] = []
         self.tensors: list[Tensor] = []
-        self._remember_streams()
+        self._remember_generators()
         self.add(*roots)
 
     def add(self, *roots: object) -> None:
-        """Follows modules, optimizers, containers and plain records. What is known already keeps its first state."""
+        """Remember these objects and what they hold. An object that was added before keeps its first state."""
         pending = list(roots)
         with values.unobserved():
             while pending:
@@ -50,7 +50,7 @@ class StateSnapshot:
                 undo()
 
     def _remember(self, item: Any) -> list[object]:
-        """Returns what `item` holds."""
+        """Remember the state of `item`, and return the objects that it holds."""
         if isinstance(item, Tensor):
             return self._remember_tensor(item)
         if isinstance(item, dict):
@@ -61,9 +61,9 @@ class StateSnapshot:
             return list(item)
         if isinstance(item, tuple):
             return list(item)
-        if isinstance(item, internals.SCRIPTED):  # It keeps these outside its `__dict__`.
+        if isinstance(item, internals.SCRIPTED):  # A scripted module keeps its tensors outside its `__dict__`.
             return [*item.parameters(), *item.buffers()]
-        if isinstance(item, _FOLLOWED) or _is_record(item):
+        if isinstance(item, _STATEFUL_TYPES) or _is_dataclass_instance(item):
             return [vars(item)]
         if isinstance(item, torch.Generator):
             self._undo.append(functools.partial(item.set_state, item.get_state()))
@@ -72,22 +72,19 @@ class StateSnapshot:
         return []
 
     def _remember_tensor(self, tensor: Tensor) -> list[object]:
-        if (
-            nn.parameter.is_lazy(tensor)
-            or tensor.is_meta
-            or (isinstance(tensor, nn.Parameter) and not self._parameters)
-        ):
+        excluded = isinstance(tensor, nn.Parameter) and not self._parameters
+        if excluded or nn.parameter.is_lazy(tensor) or tensor.is_meta:
             return []
         self.tensors.append(tensor)
         inner: list[object] = []
         if values.has_plain_storage(tensor):
-            self._undo.append(functools.partial(_point_back, tensor, tensor.data))
+            self._undo.append(functools.partial(_restore_data, tensor, tensor.data))
             storage = tensor.untyped_storage()
             if storage._cdata not in self._storages:
                 self._storages.add(storage._cdata)
                 content = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
-                self._undo.append(functools.partial(_write_back, content, content.to("cpu", copy=True)))
-        elif hasattr(tensor, "__tensor_flatten__"):  # A wrapper, such as the state of an 8-bit optimizer.
+                self._undo.append(functools.partial(_restore_contents, content, content.to("cpu", copy=True)))
+        elif hasattr(tensor, "__tensor_flatten__"):  # It is a wrapper, such as the state of an 8-bit optimizer.
             inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         elif tensor.layout is not torch.strided and not tensor.is_nested:
             self._undo.append(functools.partial(tensor.copy_, tensor.detach().clone()))
@@ -101,7 +98,7 @@ class StateSnapshot:
         self._undo.append(functools.partial(_set_gradient, tensor, tensor.requires_grad, gradient))
         return [*inner, gradient, tensor._post_accumulate_grad_hooks]
 
-    def _remember_streams(self) -> None:
+    def _remember_generators(self) -> None:
         undo = self._undo
         undo.append(functools.partial(torch.set_rng_state, torch.get_rng_state()))
         undo.append(functools.partial(random.setstate, random.getstate()))
@@ -114,7 +111,7 @@ class StateSnapshot:
             undo.append(functools.partial(numpy.random.set_state, numpy.random.get_state(legacy=False)))
 
 
-def _is_record(item: object) -> bool:
+def _is_dataclass_instance(item: object) -> bool:
     return dataclasses.is_dataclass(item) and not isinstance(item, type) and hasattr(item, "__dict__")
 
 
@@ -135,17 +132,15 @@ def _refill(container: list[object] | set[object] | deque[object], items: list[o
         (container.update if isinstance(container, set) else container.extend)(items)
 
 
-def _point_back(tensor: Tensor, data: Tensor) -> None:
-    """After an assignment to `.data`, or a resize."""
-    if (
-        len({(t.untyped_storage()._cdata, t.dtype, t.shape, t.stride(), t.storage_offset()) for t in (tensor, data)})
-        > 1
-    ):
+def _restore_data(tensor: Tensor, data: Tensor) -> None:
+    """Undo an assignment to `.data`, or a resize."""
+    layouts = {(t.untyped_storage()._cdata, t.dtype, t.shape, t.stride(), t.storage_offset()) for t in (tensor, data)}
+    if len(layouts) > 1:
         tensor.data = data
 
 
-def _write_back(content: Tensor, saved: Tensor) -> None:
-    """Only if it differs: the memory may be mapped from a file, and read-only."""
+def _restore_contents(content: Tensor, saved: Tensor) -> None:
+    """Restore the contents only if they changed, because the memory may be a read-only mapping of a file."""
     if not torch.equal(content.cpu(), saved):
         content.copy_(saved)
 

@@ -1,4 +1,4 @@
-"""The loss as a repeatable function of copies of the parameters. The user's own are never written to."""
+"""Make the loss a repeatable function of copies of the parameters. The user's own parameters are never written."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from gradsleuth.probes.gradcheck.widening import Widening
 from gradsleuth.probes.sandbox.sandbox import Sandbox
 from gradsleuth.probes.sandbox.snapshot import StateSnapshot
 
-JITTER = 1e-3  # Relative. It leaves exact kinks, zeros and minima behind, and is far above any step in float64.
-ZERO_SCALE = 0.1  # Taken as the size of a parameter that is all zeros: about that of an initialised weight.
-PIECE = 1 << 18  # Elements worked on at a time, so that temporary tensors stay in the cache.
+JITTER = 1e-3  # This relative shift moves weights off exact kinks, zeros and minima, and far exceeds a float64 step.
+ZERO_SCALE = 0.1  # A parameter that is all zeros is taken to be this large, which is typical of an initialised weight.
+CHUNK_SIZE = 1 << 18  # This many elements are processed at a time, so that temporary tensors stay in the cache.
 
 
 @dataclass(eq=False)
 class ParameterCopy:
-    """Of one trainable parameter."""
+    """The copy that stands in for one trainable parameter."""
 
     name: str
     original: Tensor
@@ -31,6 +31,7 @@ class ParameterCopy:
     centre: Tensor
     """The real numbers at which the gradient is taken."""
     scale: float
+    """The root mean square of the elements."""
     overwritten: Tensor | None = None
     """The elements that the forward pass itself writes to, as an embedding with `max_norm` does."""
 
@@ -40,17 +41,18 @@ Move = Mapping[ParameterCopy, tuple[Tensor, float]]
 
 
 class RepeatableLoss:
-    def __init__(self, box: Sandbox, dtype: torch.dtype, jitter: float) -> None:
-        self.box, self.dtype = box, dtype
+    def __init__(self, sandbox: Sandbox, dtype: torch.dtype, jitter: float) -> None:
+        self.sandbox, self.dtype = sandbox, dtype
         self.stops = Stops()
-        self.mode = Widening(dtype, self._see)
+        self.mode = Widening(dtype, self._on_call)
         self.held: Collection[Stop] = ()
+        """The stops whose values `evaluate` holds constant by default."""
         self.generator = torch.Generator().manual_seed(0)
         self.copies: list[ParameterCopy] = []
-        """From `begin` on, those whose first use is nearest the loss come first."""
+        """After `begin`, the parameters whose first use is nearest the loss come first."""
         self._first_uses: dict[int, None] = {}
         self._displaced: set[ParameterCopy] = set()
-        for name, tensor in (*box.model.named_parameters(), *box.model.named_buffers()):
+        for name, tensor in (*sandbox.model.named_parameters(), *sandbox.model.named_buffers()):
             stand_in = tensor.detach().to(self.mode.wider(tensor.dtype), copy=True)
             if isinstance(tensor, nn.Parameter):
                 stand_in = nn.Parameter(stand_in, tensor.requires_grad)
@@ -61,19 +63,20 @@ class RepeatableLoss:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
+        """Put the copies into the model's modules for the duration of the block."""
         with contextlib.ExitStack() as stack:
-            for module in self.box.model.modules():
+            for module in self.sandbox.model.modules():
                 tables: tuple[Any, ...] = (module._parameters, module._buffers)
                 for table in tables:
                     for name, tensor in list(table.items()):
                         if id(tensor) in self.mode.stand_ins:
                             stack.callback(table.__setitem__, name, tensor)
                             table[name] = self.mode.stand_ins[id(tensor)]
-            self._start = StateSnapshot(*self.box.modules.values(), *self.box.referred, parameters=False)
+            self._start = StateSnapshot(*self.sandbox.modules.values(), *self.sandbox.referred, parameters=False)
             yield
 
     def begin(self) -> float:
-        """The loss at the centre. This pass shows where gradients stop, and what the forward pass overwrites."""
+        """Return the loss at the centre, and record where gradients stop and what the forward pass overwrites."""
         self.stops.begin(record=True)
         value = self._run({}).item()
         order = {key: index for index, key in enumerate(self._first_uses)}
@@ -83,25 +86,25 @@ class RepeatableLoss:
             copy.overwritten = None if torch.equal(numbers, copy.centre) else numbers != copy.centre
         return value
 
-    def loss(self, move: Move, held: Collection[Stop] | None = None) -> float:
+    def evaluate(self, move: Move, held: Collection[Stop] | None = None) -> float:
         self.stops.begin(held=self.held if held is None else held)
         return self._run(move).item()
 
     def gradients(self) -> dict[ParameterCopy, Tensor]:
-        """At the centre, before any hook on the parameter itself."""
+        """Return the gradients at the centre, as they are before any hook on the parameter itself."""
         self.stops.begin()
         result = self._run({})
-        self.box.clear_gradients()
+        self.sandbox.clear_gradients()
         edge, seed = torch.autograd.graph.get_gradient_edge(result), torch.ones_like(result)
         with self.mode:  # Checkpointing runs the forward pass again in here, and `Tensor.backward` would drop the mode.
-            torch.autograd.backward([edge], [seed], retain_graph=self.box.shares_graph)
+            torch.autograd.backward([edge], [seed], retain_graph=self.sandbox.shares_graph)
         found = {}
         for copy in self.copies:
-            # The original gets a share if the loss hands it straight to an autograd Function.
-            shares = [
+            # The original gets a part of the gradient if the loss passes it directly to an autograd Function.
+            parts = [
                 t.grad.to_dense().to(copy.tensor.dtype) for t in (copy.tensor, copy.original) if t.grad is not None
             ]
-            found[copy] = sum(shares[1:], shares[0]) if shares else torch.zeros_like(copy.tensor)
+            found[copy] = sum(parts[1:], parts[0]) if parts else torch.zeros_like(copy.tensor)
             copy.tensor.grad = None
         return found
 
@@ -117,28 +120,28 @@ class RepeatableLoss:
                     numbers.copy_(copy.centre)
         self._displaced = set(move)
         with self.mode:
-            return self.box.evaluate()
+            return self.sandbox.evaluate()
 
-    def _see(self, name: str, tensors: list[Tensor], keywords: dict[str, Any], result: Any) -> Any:
+    def _on_call(self, name: str, tensors: list[Tensor], keywords: dict[str, Any], result: Any) -> Any:
         if isinstance(result, Tensor | tuple):
             self._first_uses.update((id(tensor), None) for tensor in tensors if isinstance(tensor, nn.Parameter))
-        return self.stops.see(name, tensors, keywords, result)
+        return self.stops.on_call(name, tensors, keywords, result)
 
     def _copy(self, name: str, original: Tensor, stand_in: Tensor, jitter: float) -> ParameterCopy:
         centre = real(stand_in.detach()).clone(memory_format=torch.contiguous_format)
         scale = float(torch.linalg.vector_norm(centre)) / math.sqrt(centre.numel())
         scale = scale if 0 < scale < math.inf else ZERO_SCALE
         if jitter:
-            for piece in pieces(centre):
-                shift = torch.empty(piece.shape, device="cpu").uniform_(-jitter, jitter, generator=self.generator)
-                piece.addcmul_(piece.masked_fill(piece == 0, scale), shift.to(piece))
+            for chunk in chunks(centre):
+                shift = torch.empty(chunk.shape, device="cpu").uniform_(-jitter, jitter, generator=self.generator)
+                chunk.addcmul_(chunk.masked_fill(chunk == 0, scale), shift.to(chunk))
             real(stand_in.data).copy_(centre)
         return ParameterCopy(name, original, stand_in, centre, scale)
 
 
-def pieces(tensor: Tensor) -> tuple[Tensor, ...]:
-    """Views, if it is contiguous."""
-    return tuple(tensor.reshape(-1).split(PIECE))
+def chunks(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Split a tensor into flat chunks, which are views if the tensor is contiguous."""
+    return tuple(tensor.reshape(-1).split(CHUNK_SIZE))
 
 
 def real(tensor: Tensor) -> Tensor:
