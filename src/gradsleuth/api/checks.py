@@ -1,4 +1,4 @@
-"""The checks that people run by hand, as functions. Their modules load on first use, since they import torch."""
+"""The checks that users call as functions. Their modules load on first use, because they import torch."""
 
 from __future__ import annotations
 
@@ -17,21 +17,21 @@ if TYPE_CHECKING:
 def check_gradients(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> list[Finding]:
     """Compare the gradients of `model`'s parameters with finite differences of the loss.
 
-    The model, its gradients and the random streams are left as they were.
+    The model, its gradients and the random generators are left as they were.
 
     Args:
         model: The module whose trainable parameters are checked.
         loss: Runs the forward pass and returns the scalar loss, as `lambda: loss_fn(model(x), y)` does.
 
     Returns:
-        An empty list if they agree. A difference that may be meant, and a check that could not tell, are notes.
+        An empty list if they agree. A difference that may be intended, or an inconclusive check, gives a note.
 
     Raises:
         TypeError: If an argument, or the result of `loss`, is of the wrong kind.
         ValueError: If the loss is not a scalar, or the model has nothing to train.
     """
-    importlib.import_module("torch")  # First: under `gradsleuth run`, importing it imports the watcher.
-    if notes := _unable("gradient/finite-differences"):
+    importlib.import_module("torch")  # This comes first, because under `gradsleuth run` it imports the watcher.
+    if notes := _unsupported("gradient/finite-differences"):
         return notes
     from gradsleuth.api import gradients
 
@@ -43,7 +43,7 @@ def check_overfit(
 ) -> list[Finding]:
     """Train on one small batch, and say why if the model cannot fit it.
 
-    The model, its gradients, the optimizer and the random streams are left as they were.
+    The model, its gradients, the optimizer and the random generators are left as they were.
 
     Args:
         model: The module to train.
@@ -59,7 +59,7 @@ def check_overfit(
         ValueError: If the loss is not a scalar, the model has nothing to train, or `steps` is below 1.
     """
     importlib.import_module("torch")
-    if notes := _unable("model/cannot-overfit"):
+    if notes := _unsupported("model/cannot-overfit"):
         return notes
     from gradsleuth.api import overfit
 
@@ -72,7 +72,7 @@ def fsdp_plan(
     *,
     ignored_states: Iterable[torch.nn.Module | torch.nn.Parameter] = (),
 ) -> FsdpPlan:
-    """Choose units for `FullyShardedDataParallel` that keep frozen parameters from trainable ones, and dtypes apart.
+    """Choose units for `FullyShardedDataParallel` that separate frozen from trainable parameters, and unlike dtypes.
 
     Call it after freezing and before wrapping. It needs no process group, and leaves the model as it was.
 
@@ -94,8 +94,8 @@ def fsdp_plan(
     return fsdp_planner.plan(model, policy, ignored_states)
 
 
-def _unable(rule: str) -> list[Finding]:
-    """A note, if this release of PyTorch lacks something that the checks need."""
+def _unsupported(rule: str) -> list[Finding]:
+    """Return a note if this release of PyTorch lacks something that the checks need."""
     from gradsleuth.capture.core import frames, internals
 
     reason = internals.lacks("capture") or internals.lacks("checks")

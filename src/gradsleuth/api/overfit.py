@@ -1,4 +1,4 @@
-"""`check_overfit`: train under the watcher, and explain a batch that is not fitted."""
+"""Run `check_overfit`: train under a watcher, and explain why a batch is not fitted."""
 
 from __future__ import annotations
 
@@ -17,20 +17,21 @@ from gradsleuth.rules import catalogue, reporting
 from gradsleuth.watcher import process
 from gradsleuth.watcher.watcher import Watcher
 
-HIGHER = (1e1, 1e2, 1e3, 1e4, 1e5, 1e6)  # Times the user's rate. The search ends early where the loss diverges.
+# The user's learning rate is multiplied by these factors. The search ends early where the loss diverges.
+HIGHER = (1e1, 1e2, 1e3, 1e4, 1e5, 1e6)
 LOWER = (1e-1, 1e-2, 1e-3, 1e-4)
-FAR_TOO_LOW = 1e3  # Fine-tuning rates are about 100 times below those that fit a batch in a few hundred steps.
-ENOUGH_STEPS = 100  # With fewer, healthy models often have not fitted yet.
-MAX_LAYERS = 6  # Whose update ratios are spelled out.
+FAR_TOO_LOW = 1e3  # Fine-tuning uses learning rates only about 100 times below those that fit a batch quickly.
+ENOUGH_STEPS = 100  # In fewer steps than this, healthy models often do not fit the batch.
+MAX_LAYERS = 6  # The finding lists the update ratios of this many layers.
 
-_DATA_RULES = ("data/input-scale", "data/target-scale")  # The others would object to the repeated batch.
+_DATA_RULES = ("data/input-scale", "data/target-scale")  # Other data rules would flag the repeated batch.
 
 
 def check(model: nn.Module, loss: Loss, optimizer: torch.optim.Optimizer, steps: int) -> list[Finding]:
-    _vet(optimizer, steps)
-    with process.paused(), sandboxed(model, loss, optimizer) as box:
-        box.explore()
-        trials, writer = FitTrials(box, optimizer, steps), Writer(None)
+    _validate(optimizer, steps)
+    with process.paused(), sandboxed(model, loss, optimizer) as sandbox:
+        sandbox.explore()
+        trials, writer = FitTrials(sandbox, optimizer, steps), Writer(None)
         rules = tuple(filter(_applies, catalogue.rules()))
         trial = trials.run(1.0, Watcher(Settings(rules), writer))
         record = Record([writer.process])
@@ -41,11 +42,11 @@ def check(model: nn.Module, loss: Loss, optimizer: torch.optim.Optimizer, steps:
         if causes and not any(other.fit.fitted for other in others):
             return record.findings
         faults = [f"an internal error switched off {error.part}: {error.message}" for error in record.internal_errors]
-        own = _explain(box, trial, others, trials.update_ratios(), steps, faults)
+        own = _explain(sandbox, trial, others, trials.update_ratios(), steps, faults)
         return sorted([own, *record.findings], key=lambda finding: finding.severity.rank)
 
 
-def _vet(optimizer: object, steps: object) -> None:
+def _validate(optimizer: object, steps: object) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
     if not isinstance(steps, int) or isinstance(steps, bool):
@@ -59,8 +60,8 @@ def _applies(rule: str) -> bool:
 
 
 def _other_rates(trials: FitTrials, trial: FitTrial) -> list[FitTrial]:
-    """Ends with the first that fits, if one does."""
-    if not trial.rate or not math.isfinite(trial.losses[0]) or trial.fit.constant_is_best or trial.fit.bottomless:
+    """Return trials at other learning rates. If one of them fits the batch, it comes last."""
+    if not trial.rate or not math.isfinite(trial.losses[0]) or trial.fit.constant_is_best or trial.fit.unbounded:
         return []
     others = []
     for factors in (LOWER,) if trial.overshot else (HIGHER, LOWER[:1] * (not trial.still_falling)):
@@ -74,14 +75,14 @@ def _other_rates(trials: FitTrials, trial: FitTrial) -> list[FitTrial]:
 
 
 def _explain(
-    box: Sandbox, trial: FitTrial, others: list[FitTrial], ratios: dict[str, float], steps: int, faults: list[str]
+    sandbox: Sandbox, trial: FitTrial, others: list[FitTrial], ratios: dict[str, float], steps: int, faults: list[str]
 ) -> Finding:
     fit, first, taken = trial.fit, trial.losses[0], len(trial.losses)
     better = next((other for other in others if other.fit.fitted), None)
     certain, cause, fix = _cause(trial, better)
     details = [f"the loss went from {first:.4g} to {fit.loss:.4g}"]
-    if fit.constant is not None and fit.floor is not None and not fit.bottomless:
-        details[0] += f"; one prediction for all samples gives {fit.constant:.4g}, and the best ones {fit.floor:.4g}"
+    if fit.constant is not None and fit.floor is not None and not fit.unbounded:
+        details[0] += f"; a constant prediction gives {fit.constant:.4g}, and the best possible is {fit.floor:.4g}"
     if fit.spread is not None and math.isfinite(fit.spread):
         state = "collapsed to a constant" if fit.collapsed else "not collapsed"
         details.append(f"the predictions have {state}: they vary by {fit.spread:.2g} of their size over the batch")
@@ -93,7 +94,9 @@ def _explain(
             f"update-to-weight ratio of the first step{which}: " + ", ".join(f"{n} {r:.2g}" for n, r in shown)
         )
     if others:
-        details.append("at other rates: " + ", ".join(f"{o.rate:.3g} ends at {o.fit.loss:.4g}" for o in others))
+        details.append(
+            "at other learning rates: " + ", ".join(f"{o.rate:.3g} ends at {o.fit.loss:.4g}" for o in others)
+        )
     evidence: Evidence = {
         "first_loss": first,
         "last_loss": fit.loss,
@@ -107,7 +110,7 @@ def _explain(
         "model/cannot-overfit",
         Severity.WARNING if certain and (steps >= ENOUGH_STEPS or trial.diverged) else Severity.NOTE,
         f"the model did not fit one batch in {taken} step{'' if taken == 1 else 's'}: {cause}",
-        at=box.site,
+        at=sandbox.site,
         fix=fix,
         step=taken,
         details=details + faults,
@@ -116,43 +119,37 @@ def _explain(
 
 
 def _cause(trial: FitTrial, better: FitTrial | None) -> tuple[bool, str, str]:
-    """Whether it is a fault for certain, what it is, and the fix."""
+    """Return whether the failure is certainly a fault, its cause, and the fix."""
     fit = trial.fit
     if better is not None:
-        fits = f"a rate of {better.rate:.3g} fits it in {len(better.losses)} steps"
+        fits = f"{better.rate:.3g} fits the batch in {len(better.losses)} steps"
         if better.rate < trial.rate:
-            return True, f"the learning rate {trial.rate:.3g} is too high, and {fits}", f"lower it to {better.rate:.3g}"
+            return True, f"the learning rate {trial.rate:.3g} is too high; {fits}", f"lower it to {better.rate:.3g}"
         if round(better.rate / trial.rate) >= FAR_TOO_LOW:
-            return True, f"the learning rate {trial.rate:.3g} is too low, and {fits}", f"raise it to {better.rate:.3g}"
-        fix = "nothing, if so low a rate is meant, as in fine-tuning; otherwise raise it"
-        return False, f"it is slow at the learning rate {trial.rate:.3g}, and {fits}", fix
+            return True, f"the learning rate {trial.rate:.3g} is too low; {fits}", f"raise it to {better.rate:.3g}"
+        fix = "nothing, if such a low learning rate is intended, as in fine-tuning; otherwise raise it"
+        return False, f"training is slow at the learning rate {trial.rate:.3g}; {fits}", fix
     if not math.isfinite(fit.loss):
         when = "from the start" if not math.isfinite(trial.losses[0]) else f"by step {len(trial.losses)}"
-        return (
-            True,
-            f"the loss is {fit.loss} {when}",
-            "look for NaN in the batch, and a logarithm, root or division at 0",
-        )
+        fix = "look for NaN in the batch, and for a logarithm, root or division at 0"
+        return True, f"the loss is {fit.loss} {when}", fix
     if not trial.rate and fit.loss == trial.losses[0]:
-        return True, "the learning rate is 0", "give the optimizer a rate above 0"
+        return True, "the learning rate is 0", "give the optimizer a learning rate above 0"
     if fit.constant_is_best:
         fix = "give the predictions and the targets the same shape, and use a batch whose targets differ"
         return False, "no predictions give a lower loss than the same one for every sample", fix
     if fit.collapsed:
         fix = "check that the inputs differ and reach the output, and look for dead or saturated units"
         return True, "it predicts the same for every sample", fix
-    if fit.bottomless:
-        return (
-            False,
-            "the loss has no lower bound",
-            "nothing, if that is meant, as for a critic; otherwise check its sign",
-        )
+    if fit.unbounded:
+        fix = "nothing, if that is intended, as for a critic; otherwise check the sign of the loss"
+        return False, "the loss has no lower bound", fix
     if trial.diverged:
         return True, f"the loss rises to {fit.loss:.4g}", "check the sign of the update, and run check_gradients()"
     if trial.still_falling:
         return False, "the loss is still falling", "allow more steps, or use a smaller batch"
     fix = "check the last activation against the loss and the range of the targets, or use a smaller batch"
     if fit.floor is None:
-        cause = f"the loss levels off at {fit.loss:.4g}, which could not be compared with its floor"
-        return False, cause, f"nothing, if that is its floor; otherwise {fix}"
+        cause = f"the loss levels off at {fit.loss:.4g}, and its lowest possible value is unknown"
+        return False, cause, f"nothing, if the loss cannot go lower; otherwise {fix}"
     return True, f"the loss levels off at {fit.loss:.4g}", fix

@@ -1,4 +1,4 @@
-"""Can the labels be told from their inputs at all? Ask a few simple predictors, each against chance."""
+"""Test whether the labels can be predicted from their inputs at all, by comparing simple predictors with chance."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ from gradsleuth.capture.data.training_batches import MAX_SPECIMENS, LabelledSamp
 from gradsleuth.facts.batches import Model, Task
 from gradsleuth.facts.requests import LabelProbe
 
-MAX_CLASSES = 64  # Further ones share a column.
-BUCKETS = 256  # For counting a sequence's tokens.
+MAX_CLASSES = 64  # Further classes share a column with an earlier class.
+BUCKETS = 256  # The tokens of a sequence are counted in this many buckets.
 NEIGHBOURS = 5
-BLOCK = 64  # Samples whose distances to all others are held at once.
+BLOCK = 64  # The distances from this many samples to all the others are held in memory at once.
 
 
-def probe(model: Model, specimens: LabelledSamples) -> LabelProbe:
+def probe(model: Model, samples: LabelledSamples) -> LabelProbe:
     with values.unobserved(), torch.device("cpu"):
-        inputs = torch.cat(specimens.tables)[:MAX_SPECIMENS]
-        labels = torch.tensor(specimens.labels[:MAX_SPECIMENS], dtype=torch.float32)
-        features = inputs.nan_to_num(0.0, 0.0, 0.0) if specimens.floating else _counts(inputs)
-        targets = _standardised(_one_hot(labels) if specimens.task is Task.CLASSES else _ranks(labels))
+        inputs = torch.cat(samples.tables)[:MAX_SPECIMENS]
+        labels = torch.tensor(samples.labels[:MAX_SPECIMENS], dtype=torch.float32)
+        features = inputs.nan_to_num(0.0, 0.0, 0.0) if samples.floating else _counts(inputs)
+        targets = _standardised(_one_hot(labels) if samples.task is Task.CLASSES else _ranks(labels))
         scaled = _standardised(features)
         distances, neighbours = _nearest(features - features.mean(0))
         guesses = (
@@ -33,9 +33,9 @@ def probe(model: Model, specimens: LabelledSamples) -> LabelProbe:
         )
         evidence = max(_deviations(guess, targets) for guess in guesses)
         order = torch.rand(features.shape, generator=torch.Generator().manual_seed(0)).argsort(0)
-        apart = float(_nearest((features - features.mean(0)).gather(0, order))[0].mean())
+        shuffled_distance = float(_nearest((features - features.mean(0)).gather(0, order))[0].mean())
         main, chance = (float(torch.linalg.matrix_norm(each, 2)) for each in (scaled, scaled.gather(0, order)))
-        clustering = float(distances.mean()) / apart if apart else 1.0
+        clustering = float(distances.mean()) / shuffled_distance if shuffled_distance else 1.0
         return LabelProbe(model, len(labels), evidence, clustering, main / chance if chance else 1.0)
 
 
@@ -61,31 +61,31 @@ def _standardised(table: Tensor) -> Tensor:
 
 
 def _summaries(features: Tensor) -> Tensor:
-    """What survives a shift or a permutation of a sample's elements."""
+    """Return statistics of each sample that survive a shift or a permutation of its elements."""
     steps = (features - features.roll(1, 1)).abs()
     parts = (features.mean(1), features.abs().mean(1), features.amax(1), features.amin(1), steps.mean(1))
     return _standardised(torch.stack(parts, 1))
 
 
 def _nearest(features: Tensor) -> tuple[Tensor, Tensor]:
-    """Each sample's distance to its nearest other, and the indices of its nearest few."""
+    """Return each sample's distance to its nearest neighbour, and the indices of its nearest few neighbours."""
     distances, indices = features.new_empty(len(features)), torch.empty(len(features), NEIGHBOURS, dtype=torch.int64)
     for start in range(0, len(features), BLOCK):
         block = torch.cdist(features[start : start + BLOCK], features)
         block.diagonal(start).fill_(math.inf)
         nearest = block.topk(NEIGHBOURS, largest=False)
         distances[start : start + BLOCK], indices[start : start + BLOCK] = nearest.values[:, 0], nearest.indices
-        del block, nearest  # Small results that outlive a block would split its place in the heap.
+        del block, nearest  # Small results that outlive a block would fragment the heap.
     return distances, indices
 
 
 def _correlations(features: Tensor, targets: Tensor) -> Tensor:
-    """Each sample's label as all the others' correlations predict it."""
+    """Predict each sample's label from the correlations between features and labels in all the other samples."""
     return features @ (features.T @ targets) - features.square().sum(1, keepdim=True) * targets
 
 
 def _deviations(guesses: Tensor, targets: Tensor) -> float:
-    """Each pair of samples can count twice, once from either side, which doubles the variance."""
+    """Return how far the guesses lie above chance, in standard deviations."""
     scores = (guesses * targets).sum(1)
-    spread = float(scores.std()) * math.sqrt(2)
+    spread = float(scores.std()) * math.sqrt(2)  # Each pair of samples can count twice, which doubles the variance.
     return float(scores.mean()) * math.sqrt(len(scores)) / spread if spread else 0.0

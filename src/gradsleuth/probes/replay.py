@@ -1,41 +1,44 @@
-"""Run a tape's forward pass again on altered inputs. No code of the user's runs, and nothing of theirs is written.
+"""Run a tape's forward pass again on altered inputs. No user code runs, and no user tensor is written.
 
-The unaltered pass runs beside the altered ones, and must give the very loss that the real one gave.
+The unaltered forward pass runs beside the altered ones, and must give exactly the loss that the real one gave.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from gradsleuth.capture.core import statistics, values
-from gradsleuth.capture.tape.program import InputSlot, Program, Step, span
+from gradsleuth.capture.tape.program import Instruction, Program, span
+from gradsleuth.capture.tape.recorded_calls import RecordedCall, Slot
 from gradsleuth.capture.tape.recorder import tensors_in
 from gradsleuth.facts.requests import Alteration, ChangedElements, Replay, Replayed, ReplayEffect
 from gradsleuth.facts.tape import Value
 
-ROUNDING = 64 * torch.finfo(torch.float32).eps  # Of the largest element. Subtracting a global maximum leaves less.
+# A change below this fraction of the largest element is rounding, such as subtracting a global maximum causes.
+ROUNDING = 64 * torch.finfo(torch.float32).eps
 _TAKES_ONLY_A_SHAPE = ("_like", "new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided")
 
 Memory = dict[int | None, tuple[UntypedStorage, int]]
-"""Each storage, with the byte of the original that it begins at."""
+"""For each storage of the tape, its contents and the offset in bytes at which they begin in the original."""
 
 
-class _Unfaithful(Exception):
-    """The replay has parted from the tape."""
+class _ReplayFailed(Exception):
+    """The replay has diverged from the tape."""
 
 
 @dataclass
 class _Variant:
+    """The forward pass with one alteration."""
+
     alteration: Alteration
     effect: ReplayEffect = field(default_factory=ReplayEffect)
     memory: Memory = field(default_factory=dict)
-    """Only the storages in which it differs from the unaltered pass."""
+    """The storages in which this variant differs from the unaltered pass."""
     alive: bool = True
 
 
@@ -45,7 +48,7 @@ def run(program: Program, request: Replay) -> Replayed:
     replayer = _Replayer(program, request)
     try:
         replayer.run()
-    except _Unfaithful as error:
+    except _ReplayFailed as error:
         return Replayed(request, [], str(error))
     except (RuntimeError, IndexError) as error:
         return Replayed(request, [], f"an operator could not be run again: {str(error).splitlines()[0]}")
@@ -57,105 +60,108 @@ class _Replayer:
         self.variants = [_Variant(alteration) for alteration in request.alterations]
         self._program, self._request = program, request
         self._memory: Memory = {}
-        self._unaltered = list(self.variants)
+        self._waiting = list(self.variants)
         self._read_goal = False
 
     def run(self) -> None:
         loss, request = self._program.loss, self._request
         if loss is None or loss.extent is None:
-            raise _Unfaithful("the loss cannot be read")
-        steps = _needed(self._program.steps, {loss.storage, request.goal.storage})
-        last_use = {v.storage: step.entry.index for step in steps for v in (*step.entry.inputs, *step.entry.outputs)}
+            raise _ReplayFailed("the loss cannot be read")
+        instructions = _needed(self._program.instructions, {loss.storage, request.goal.storage})
+        last_use = {
+            v.storage: instruction.entry.index
+            for instruction in instructions
+            for v in (*instruction.entry.inputs, *instruction.entry.outputs)
+        }
         kept = {loss.storage, request.goal.storage, *(each.value.storage for each in request.alterations)}
-        for step in steps:
-            self._reach(step.entry.index)
-            self._execute(step)
-            for value in (*step.entry.inputs, *step.entry.outputs):
-                if last_use[value.storage] == step.entry.index and value.storage not in kept:
+        for instruction in instructions:
+            self._advance_to(instruction.entry.index)
+            self._execute(instruction)
+            for value in (*instruction.entry.inputs, *instruction.entry.outputs):
+                if last_use[value.storage] == instruction.entry.index and value.storage not in kept:
                     for memory in (self._memory, *(variant.memory for variant in self.variants)):
                         memory.pop(value.storage, None)
-        self._reach(request.before)
+        self._advance_to(request.before)
         if statistics.extent(self._tensor(loss, {})) != loss.extent:
-            raise _Unfaithful("running its operators again does not give the same loss")
+            raise _ReplayFailed("running its operators again does not give the same loss")
 
-    def _reach(self, index: int) -> None:
+    def _advance_to(self, index: int) -> None:
+        """Read the goal and apply the alterations that are due before the operator with this index."""
         request = self._request
         if index >= request.before and not self._read_goal:
             self._read_goal = True
             for variant in self.variants:
-                if variant.alive and variant not in self._unaltered:
+                if variant.alive and variant not in self._waiting:
                     pair = self._tensor(request.goal, {}), self._tensor(request.goal, variant.memory)
-                    variant.effect.goal = _footprint(*pair, request.feature_axis)
+                    variant.effect.goal = _changed_elements(*pair, request.feature_axis)
                 variant.alive, variant.memory = False, {}
-        for variant in [each for each in self._unaltered if each.alive and index >= each.alteration.before]:
-            self._unaltered.remove(variant)
-            self._own(variant.alteration.value, variant.memory)
+        for variant in [each for each in self._waiting if each.alive and index >= each.alteration.before]:
+            self._waiting.remove(variant)
+            self._copy_storage(variant.alteration.value, variant.memory)
             variant.alive = _alter(self._tensor(variant.alteration.value, variant.memory), variant.alteration)
 
-    def _execute(self, step: Step) -> None:
-        entry = step.entry
+    def _execute(self, instruction: Instruction) -> None:
+        entry = instruction.entry
         touched = [v for v in self.variants if v.alive and any(value.storage in v.memory for value in entry.inputs)]
         if entry.name.endswith(_TAKES_ONLY_A_SHAPE):
             touched = []  # Two results of `empty_like`, as in dropout, would differ by whatever was in their memory.
         if entry.is_view:
             for variant in touched:
-                self._trace(step, variant)
+                self._trace(instruction, variant)
             return
-        pinned = "batch_norm" in entry.name and any(argument is True for argument in step.args)
-        for variant in () if pinned else touched:  # First, since the unaltered pass may write over what they share.
+        uses_batch_statistics = "batch_norm" in entry.name and any(
+            argument is True for argument in instruction.call.args
+        )
+        for variant in (
+            () if uses_batch_statistics else touched
+        ):  # The unaltered pass runs last, as it may overwrite shared inputs.
             try:
-                self._call(step, variant.memory)
-            except (_Unfaithful, RuntimeError, IndexError):
+                self._call(instruction, variant.memory)
+            except (_ReplayFailed, RuntimeError, IndexError):
                 variant.alive = False  # A shape depends on the data, as in expert routing.
-        results = self._call(step, self._memory)
+        results = self._call(instruction, self._memory)
         for variant in touched:
-            if pinned:
-                self._normalise_as_before(step, results, variant)
+            if uses_batch_statistics:
+                self._normalise_as_before(instruction, results, variant)
             if variant.alteration.transient:
                 variant.memory.pop(variant.alteration.value.storage, None)
             if variant.alive:
-                self._trace(step, variant)
+                self._trace(instruction, variant)
 
-    def _call(self, step: Step, memory: Memory) -> list[Tensor]:
-        entry = step.entry
+    def _call(self, instruction: Instruction, memory: Memory) -> list[Tensor]:
+        entry = instruction.entry
         for value in entry.inputs:
             # Batch normalisation writes its running statistics without declaring it.
             undeclared = "batch_norm" in entry.name and len(value.shape) == 1
-            if value.storage in step.written or undeclared:
-                self._own(value, memory)
+            if value.storage in instruction.written or undeclared:
+                self._copy_storage(value, memory)
 
-        def fill(item: Any) -> Any:
-            if isinstance(item, list):
-                return [fill(each) for each in item]
-            return self._tensor(entry.inputs[item.position], memory) if isinstance(item, InputSlot) else item
-
-        args, kwargs = fill(step.args), {name: fill(item) for name, item in step.kwargs.items()}
-        with _same_draws(step, args, kwargs):
-            # Recurrent kernels round differently by mode. Nothing here requires a gradient, so no graph is built.
+        with _same_draws(instruction) as call:
+            # Recurrent kernels round differently by grad mode. No tensor here requires grad, so no graph is built.
             values.set_grad_enabled(entry.grad_enabled)
-            results = list(tensors_in(step.operator(*args, **kwargs)))
+            results = list(tensors_in(call.run(lambda slot: self._tensor(entry.inputs[slot.index], memory))))
         for tensor, value in zip(results, entry.outputs, strict=False):
-            if value.storage in step.written:
+            if value.storage in instruction.written:
                 continue
             if value is entry.outputs[0] and (tuple(tensor.shape), tensor.stride()) != (value.shape, value.strides):
-                raise _Unfaithful(f"{entry.name} gave another shape")
+                raise _ReplayFailed(f"{entry.name} gave a different shape when it ran again")
             memory[value.storage] = (tensor.untyped_storage(), 0)
         return results
 
-    def _normalise_as_before(self, step: Step, results: list[Tensor], variant: _Variant) -> None:
-        """With the unaltered batch's statistics, since sharing those between samples is meant."""
-        source, (output, _, scale) = step.entry.inputs[0], results[:3]
-        if isinstance(step.args[1], InputSlot):
-            scale = scale * self._tensor(step.entry.inputs[step.args[1].position], {})
+    def _normalise_as_before(self, instruction: Instruction, results: list[Tensor], variant: _Variant) -> None:
+        """Normalise with the unaltered batch's statistics, because samples are meant to share those."""
+        source, (output, _, scale) = instruction.entry.inputs[0], results[:3]
+        if isinstance(weight := instruction.call.args[1], Slot):
+            scale = scale * self._tensor(instruction.entry.inputs[weight.index], {})
         change = self._tensor(source, variant.memory) - self._tensor(source, {})
         altered = output.clone().add_(change * scale.view(-1, *[1] * (output.dim() - 2)))
-        variant.memory[step.entry.outputs[0].storage] = (altered.untyped_storage(), 0)
+        variant.memory[instruction.entry.outputs[0].storage] = (altered.untyped_storage(), 0)
 
-    def _trace(self, step: Step, variant: _Variant) -> None:
-        output = step.entry.outputs[0] if step.entry.outputs else None
+    def _trace(self, instruction: Instruction, variant: _Variant) -> None:
+        output = instruction.entry.outputs[0] if instruction.entry.outputs else None
         if self._request.trace and output is not None and output.storage in variant.memory:
             pair = self._tensor(output, {}), self._tensor(output, variant.memory)
-            variant.effect.trace[step.entry.index] = _footprint(*pair, None)
+            variant.effect.trace[instruction.entry.index] = _changed_elements(*pair, None)
 
     def _find(self, value: Value, memory: Memory) -> tuple[UntypedStorage, int]:
         found = memory.get(value.storage) or self._memory.get(value.storage)
@@ -165,9 +171,10 @@ class _Replayer:
         for given in self._program.given.get(value.storage, ()) if value.storage is not None else ():
             if (storage := given.covering(*reach)) is not None:
                 return storage, given.start
-        raise _Unfaithful("a tensor came from where the tape could not see")
+        raise _ReplayFailed("a tensor came from code that gradsleuth could not record")
 
-    def _own(self, value: Value, memory: Memory) -> None:
+    def _copy_storage(self, value: Value, memory: Memory) -> None:
+        """Give `memory` a private copy of the value's storage, which an operator may then write to."""
         if value.storage not in memory and 0 not in value.shape:
             storage, start = self._find(value, memory)
             raw = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
@@ -180,21 +187,22 @@ class _Replayer:
         storage, start = self._find(value, memory)
         offset = value.offset - start // dtype.itemsize
         if offset < 0 or span(offset, value.shape, value.strides, dtype.itemsize)[1] > storage.nbytes():
-            raise _Unfaithful("a tensor was resized")  # `set_` would grow the storage, which may be the user's.
+            raise _ReplayFailed("a tensor was resized")  # `set_` would grow the storage, which may be the user's.
         return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, value.shape, value.strides)
 
 
-def _needed(steps: list[Step], storages: set[int | None]) -> list[Step]:
+def _needed(instructions: list[Instruction], storages: set[int | None]) -> list[Instruction]:
+    """Return the instructions that the contents of these storages depend on."""
     found = []
-    for step in reversed(steps):
-        if not storages.isdisjoint([*step.written, *(value.storage for value in step.entry.outputs)]):
-            storages = storages | {value.storage for value in step.entry.inputs}
-            found.append(step)
+    for instruction in reversed(instructions):
+        if not storages.isdisjoint([*instruction.written, *(value.storage for value in instruction.entry.outputs)]):
+            storages = storages | {value.storage for value in instruction.entry.inputs}
+            found.append(instruction)
     return found[::-1]
 
 
 def _alter(tensor: Tensor, alteration: Alteration) -> bool:
-    """Each place takes the values of the nearest other that differs from it. Returns whether any did."""
+    """Give each place the values of the nearest place that differs from it. Return whether anything changed."""
     if 0 in tensor.stride() and not tensor.is_contiguous():
         return False
     original, changed = tensor.clone().movedim(alteration.axis, 0), False
@@ -209,7 +217,7 @@ def _alter(tensor: Tensor, alteration: Alteration) -> bool:
     return changed
 
 
-def _footprint(old: Tensor, new: Tensor, feature_axis: int | None) -> ChangedElements:
+def _changed_elements(old: Tensor, new: Tensor, feature_axis: int | None) -> ChangedElements:
     if not old.numel() or old.is_complex():
         return ChangedElements(tuple(old.shape), (0,) * old.dim(), (0,) * old.dim(), 0.0, 0.0)
     tolerance = max(ROUNDING, 2 * torch.finfo(old.dtype).eps) if old.is_floating_point() else 0.0
@@ -227,29 +235,33 @@ def _footprint(old: Tensor, new: Tensor, feature_axis: int | None) -> ChangedEle
 
 
 @contextlib.contextmanager
-def _same_draws(step: Step, args: list[Any], kwargs: dict[str, Any]) -> Iterator[None]:
-    """From a private generator. An accelerator's fused dropout takes none, so its own is borrowed and put back."""
-    state, entry = step.generator_state, step.entry
-    if torch.Tag.nondeterministic_seeded not in step.operator.tags:
-        yield
+def _same_draws(instruction: Instruction) -> Iterator[RecordedCall]:
+    """Yield the call, set up to repeat its random draws from a private generator.
+
+    An accelerator's fused dropout takes no generator, so the device's own is borrowed and then restored.
+    """
+    state, entry, call = instruction.generator_state, instruction.entry, instruction.call
+    if torch.Tag.nondeterministic_seeded not in call.operator.tags:
+        yield call
         return
     device = torch.device(entry.outputs[0].device)
-    names = [argument.name for argument in step.operator._schema.arguments]
+    names = [argument.name for argument in call.operator._schema.arguments]
     if state is None or (device.type == "cpu" and entry.draw is not None and "generator" not in names):
-        raise _Unfaithful(f"the random draws of {entry.name} cannot be repeated")
+        raise _ReplayFailed(f"the random draws of {entry.name} cannot be repeated")
     if "generator" in names:
+        call = replace(call, args=list(call.args), kwargs=dict(call.kwargs))
         generator, position = torch.Generator(device).set_state(state), names.index("generator")
-        if position < len(args):
-            args[position] = generator
+        if position < len(call.args):
+            call.args[position] = generator
         else:
-            kwargs["generator"] = generator
+            call.kwargs["generator"] = generator
     if "generator" in names or entry.draw is None:
-        yield
+        yield call
         return
     owner = getattr(torch, device.type)
     previous = owner.get_rng_state(device)
     owner.set_rng_state(state, device)
     try:
-        yield
+        yield call
     finally:
         owner.set_rng_state(previous, device)

@@ -1,4 +1,4 @@
-"""Add to a tape's operators what only their tensors and frames can tell."""
+"""Add the details to a tape's operators that must be read from their tensors and stack frames."""
 
 from __future__ import annotations
 
@@ -13,18 +13,27 @@ from gradsleuth.capture.core import statistics
 from gradsleuth.capture.core.frames import Author, authors
 from gradsleuth.facts.tape import Extent, Operator, Phase, Value
 
-MAX_TOKENS = 1 << 16  # Kept of indices and class targets.
-MAX_NUMBERS = 1 << 14  # Kept of floating-point inputs and targets.
-LARGEST_IN_OPTIMIZER = 1 << 18  # Elements. An optimizer makes a dozen passes over each tensor.
+MAX_TOKENS = 1 << 16  # Indices and class targets are kept up to this many elements.
+MAX_NUMBERS = 1 << 14  # Floating-point inputs and targets are kept up to this many elements.
+LARGEST_IN_OPTIMIZER = 1 << 18  # More elements are not measured in an optimizer, which runs a dozen operators on each.
 
 _FUNCTIONAL = torch.nn.functional.__file__
-_FOLLOWED = ("_loss", "cross_entropy", "_with_logits", "kl_div", "dropout", "dropout1d", "dropout2d", "dropout3d")
+_RECORDED_FUNCTIONS = (
+    "_loss",
+    "cross_entropy",
+    "_with_logits",
+    "kl_div",
+    "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
+)
 _ACTIVATIONS = frozenset({"relu", "tanh", "sigmoid"})
 OPTIONS = ("reduction", "ignore_index", "log_target", "p", "training")
 
 
 class Extents:
-    """Measures each tensor once between writes to its storage."""
+    """A cache of extents, so that each tensor is measured once between writes to its storage."""
 
     def __init__(self) -> None:
         self._known: dict[int, dict[tuple[Any, ...], tuple[Extent | None, str]]] = {}
@@ -38,7 +47,7 @@ class Extents:
         known = self._known.setdefault(value.storage, {})
         axes = tuple(sorted(zip(value.strides, value.shape, strict=True)))
         key = (value.offset, value.dtype, _dense_size(axes) or axes)
-        if key not in known or known[key][1]:  # Flaws are told by their indices.
+        if key not in known or known[key][1]:  # Flaws are described by index, so each view needs its own text.
             extent = statistics.extent(tensor)
             known[key] = extent, statistics.flaws(tensor) if outside and extent and not extent.finite else ""
         value.extent, value.flaws = known[key]
@@ -46,7 +55,7 @@ class Extents:
 
 @functools.lru_cache(maxsize=4096)
 def _dense_size(axes: tuple[tuple[int, int], ...]) -> int:
-    """The elements of a view that has no gaps or repeats, and so holds what any other as large does. Otherwise 0."""
+    """Return the size of a view without gaps or repeats, or else 0. Such views of one size hold the same values."""
     size = 1
     for stride, length in axes:
         if length != 1 and stride != size:
@@ -67,10 +76,10 @@ def note_flatness(entry: Operator, output: Tensor) -> None:
 
 
 def functional_frame(frame: FrameType | None) -> FrameType | None:
-    """The outermost loss or dropout of `torch.nn.functional` between this frame and its caller outside PyTorch."""
+    """Return the outermost frame of a `torch.nn.functional` loss or dropout that lies below the code outside torch."""
     found = None
     while frame is not None and authors[frame.f_code.co_filename] in (Author.PLATFORM, Author.GRADSLEUTH):
-        if frame.f_code.co_filename == _FUNCTIONAL and frame.f_code.co_name.endswith(_FOLLOWED):
+        if frame.f_code.co_filename == _FUNCTIONAL and frame.f_code.co_name.endswith(_RECORDED_FUNCTIONS):
             found = frame
         frame = frame.f_back
     return found
@@ -78,7 +87,7 @@ def functional_frame(frame: FrameType | None) -> FrameType | None:
 
 @functools.lru_cache(maxsize=4096)
 def traits(operator: Any) -> tuple[bool, bool]:
-    """Whether it only returns a view, and whether it may draw random numbers."""
+    """Return whether an operator only makes a view, and whether it may draw random numbers."""
     if not isinstance(operator, torch._ops.OpOverload):
         return False, False
     is_view = operator.is_view or torch.Tag.inplace_view in operator.tags or operator._opname == "_unsafe_view"

@@ -1,4 +1,4 @@
-"""Notice `torch.autograd.Function`s at work, and keep copies of what the user's own ones compute."""
+"""Detect calls of a `torch.autograd.Function`, and record the forward and backward of those that the user wrote."""
 
 from __future__ import annotations
 
@@ -12,39 +12,26 @@ from torch import Tensor
 
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.frames import definition, user_site
-from gradsleuth.capture.core.internals import tree_leaves, tree_map_only
+from gradsleuth.capture.tape.recorded_calls import RecordedCall, Slot, record_call
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import CustomCall
 
-MAX_BYTES = 32 << 20  # Copied for one tape: small beside any model whose memory is tight.
+MAX_BYTES = 32 << 20  # The copies for one tape may take this much, which is little beside a model short of memory.
 MAX_OPERATORS = 200  # A longer forward is a solver, whose backward is rightly not its derivative.
-
-
-@dataclass(frozen=True)
-class Slot:
-    """Stands for a tensor in a recorded call."""
-
-    index: int
-
-
-@dataclass
-class Instruction:
-    operator: Any
-    args: Any
-    kwargs: Any
-    results: list[Slot] = field(default_factory=list)
 
 
 @dataclass
 class Recording:
-    """One forward and its backward, enough to work out the true gradient without the user's code."""
+    """One forward and its backward, with enough detail to compute the true gradient without the user's code."""
 
     call: CustomCall
     skip_reason: str = ""
     given: dict[Slot, Tensor] = field(default_factory=dict)
+    """Copies of the tensors that the forward reads and does not compute."""
     arguments: list[Slot | None] = field(default_factory=list)
     """For each tensor argument, its slot if it requires a gradient."""
-    program: list[Instruction] = field(default_factory=list)
+    operators: list[tuple[RecordedCall, list[Slot]]] = field(default_factory=list)
+    """Each operator of the forward, with the slots of its results."""
     unread: set[int] = field(default_factory=set)
     """The tensor arguments that no operator of the forward has read."""
     outputs: dict[int, Slot] = field(default_factory=dict)
@@ -53,10 +40,9 @@ class Recording:
 
 
 class CustomFunctions:
-    """The custom calls of one tape."""
+    """The calls of custom Functions on one tape."""
 
     def __init__(self) -> None:
-        self.calls: dict[int, CustomCall] = {}
         self.recordings: dict[CustomCall, Recording] = {}
         self.current: CustomCall | None = None
         self._frame: FrameType | None = None
@@ -65,7 +51,7 @@ class CustomFunctions:
         self._bytes = 0
         self._forwards: dict[CodeType | None, Any] = {}
 
-    def follow(self, frame: FrameType | None) -> None:
+    def update_current(self, frame: FrameType | None) -> None:
         """Set `current` to the outermost custom forward on the stack."""
         outermost = None
         while frame is not None:
@@ -78,20 +64,21 @@ class CustomFunctions:
                 self._enter(outermost)
 
     def _function_of(self, code: CodeType) -> Any:
-        """The Function that this is the forward of. `apply` itself has no Python frame from torch 2.14 on."""
+        """Return the Function whose forward has this code. `apply` itself has no Python frame from torch 2.14 on."""
         if code.co_name == "forward" and code not in self._forwards:
             self._forwards[code] = None
-            kinds: list[Any] = [torch.autograd.function._SingleLevelFunction]
-            for kind in kinds:
-                kinds += type.__subclasses__(kind)
-                if "forward" in vars(kind):
-                    self._forwards[getattr(inspect.unwrap(kind.forward), "__code__", None)] = kind
+            classes: list[Any] = [torch.autograd.function._SingleLevelFunction]
+            for function in classes:
+                classes += type.__subclasses__(function)
+                if "forward" in vars(function):
+                    self._forwards[getattr(inspect.unwrap(function.forward), "__code__", None)] = function
         return self._forwards.get(code) if code.co_name == "forward" else None
 
     def leave(self) -> None:
+        """End the current forward, and note which of its tensors became the Function's outputs."""
         recording = self._recording
         if recording is not None and not recording.skip_reason:
-            mutates = any(step.operator._schema.is_mutable for step in recording.program)
+            mutates = any(call.operator._schema.is_mutable for call, _ in recording.operators)
             for slot, tensor in self._slots.values():
                 # Asking a view for its node rebuilds that node if the base has been written to.
                 if slot not in recording.given or mutates:
@@ -105,7 +92,8 @@ class CustomFunctions:
         if self._recording is not None:
             self._recording.skip_reason = "its forward computes outside PyTorch"
 
-    def note_operator(self, operator: Any, args: Any, kwargs: Any) -> Instruction | None:
+    def note_operator(self, operator: Any, args: Any, kwargs: Any) -> list[Slot] | None:
+        """Record an operator that is about to run, and return the list that `note_results` must fill."""
         recording = self._recording
         if recording is None or recording.skip_reason:
             return None
@@ -113,23 +101,23 @@ class CustomFunctions:
             recording.skip_reason = f"its forward calls {operator}"
         elif torch.Tag.nondeterministic_seeded in operator.tags:
             recording.skip_reason = "its forward draws random numbers"
-        elif torch.is_grad_enabled() or len(recording.program) >= MAX_OPERATORS:
+        elif torch.is_grad_enabled() or len(recording.operators) >= MAX_OPERATORS:
             recording.skip_reason = "its forward runs a solver or builds a graph of its own"
         else:
-            instruction = Instruction(operator, *tree_map_only(Tensor, self._given, (args, kwargs)))
-            recording.program.append(instruction)
-            return instruction
+            results: list[Slot] = []
+            recording.operators.append((record_call(operator, args, kwargs, self._input_slot), results))
+            return results
         return None
 
-    def note_result(self, instruction: Instruction, result: Any) -> None:
-        instruction.results = [self._slot(t) for t in tree_leaves(result) if isinstance(t, Tensor)]
+    def note_results(self, slots: list[Slot], results: list[Tensor]) -> None:
+        slots.extend(map(self._slot, results))
 
     def copies(self, recording: Recording, gradients: tuple[Tensor | None, ...]) -> list[Tensor | None]:
         return [None if g is None else self._copy(recording, g) for g in gradients]
 
     def _enter(self, frame: FrameType) -> None:
-        given = inspect.getargvalues(frame)
-        args = [*map(given.locals.get, given.args), *given.locals.get(given.varargs or "", ())]
+        info = inspect.getargvalues(frame)
+        args = [*map(info.locals.get, info.args), *info.locals.get(info.varargs or "", ())]
         context = args[0] if args and isinstance(args[0], torch.autograd.function.FunctionCtx) else None
         function = getattr(context, "_forward_cls", None) or self._function_of(frame.f_code)
         tensors = [value for value in args if isinstance(value, Tensor)]
@@ -145,14 +133,13 @@ class CustomFunctions:
         if call.backward_at is not None:
             lines = inspect.unwrap(function.backward).__code__.co_lines()
             call.returns_at = Site(call.backward_at.file, max(line or 0 for _, _, line in lines))
-        self.calls[call.sequence] = call
         repeat = any((c.name, c.site) == (call.name, call.site) for c in self.recordings)
         if call.backward_at is not None and call.any_input_requires_grad and not repeat:
             self._recording = self.recordings[call] = Recording(call)
-            self._recording.arguments = [self._given(t) if t.requires_grad else None for t in tensors]
+            self._recording.arguments = [self._input_slot(t) if t.requires_grad else None for t in tensors]
             self._recording.unread = {tensor._cdata for tensor in tensors}
 
-    def _given(self, tensor: Tensor) -> Slot:
+    def _input_slot(self, tensor: Tensor) -> Slot:
         if self._recording is not None:
             self._recording.unread.discard(tensor._cdata)
         known = tensor._cdata in self._slots
@@ -174,8 +161,9 @@ class CustomFunctions:
             return tensor.detach().clone() if self._afford(recording, tensor) else None
 
     def _afford(self, recording: Recording, tensor: Tensor) -> bool:
+        """Count the tensor against the budget, and return whether the recording can go on."""
         if not recording.skip_reason and not values.has_plain_storage(tensor):
-            recording.skip_reason = "it works on tensors that cannot be copied safely"
+            recording.skip_reason = "it uses tensors that cannot be copied safely"
         if not recording.skip_reason:
             self._bytes += tensor.numel() * tensor.element_size()
             if self._bytes > MAX_BYTES:

@@ -1,7 +1,7 @@
 """Keep results bit-identical on deep steps.
 
 While any dispatch mode is on, a few of PyTorch's formulas take another route, which rounds differently
-or raises. The interceptor steps aside for each of them. `benchmarks/exactness.py` finds them.
+or raises. The interceptor is suspended for each of them. `benchmarks/exactness.py` finds them.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from gradsleuth.capture.tape import interceptor
 _internals: Any = torch._C
 
 PART = "exactness"
-"""It has fuses of its own, since the interceptor stays on for a while after another has blown."""
+"""This part has its own error boundaries, because the interceptor stays on for a while after another is disabled."""
 
 SENSITIVE_NODES = (
     "ProdBackward",
@@ -36,7 +36,7 @@ SENSITIVE_NODES = (
     "MaxBackward1",
     "CompiledFunctionBackward",
 )
-"""Backward nodes, by the start of their names, that run unintercepted."""
+"""The backward nodes whose names start like this run without the interceptor."""
 
 
 def _broadcasts_one_matrix(first: Tensor, second: Tensor) -> bool:
@@ -44,9 +44,9 @@ def _broadcasts_one_matrix(first: Tensor, second: Tensor) -> bool:
 
 
 _INSIDE_SENSITIVE_NODES = ("masked_scatter_", "masked_select", "cumprod")
-"""The kernels that those nodes rest on. The spare key still shows them to the observer."""
+"""The sensitive nodes call these kernels, which the spare key still shows to the observer."""
 
-_aside = threading.local()
+_suspended = threading.local()
 
 _SENSITIVE_OPERATORS: dict[str, Callable[..., bool]] = {
     "matmul": _broadcasts_one_matrix,
@@ -65,16 +65,16 @@ def install() -> None:
 def _register() -> tuple[object, ...]:
     """Register kernels under the spare key. They are reached only while the interceptor is on.
 
-    They stay for the life of the process, since another thread may still have the key on when we leave.
+    They stay for the life of the process, since another thread may still have the key on when watching ends.
     """
-    interceptor.rehearse()
+    interceptor.self_test()
     key = interceptor.SPARE_KEY_NAME
     everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     everything.fallback(torch.library.fallthrough_kernel, key)
     for name, is_sensitive in _SENSITIVE_OPERATORS.items():
         aten.impl(name, _kernel(getattr(torch.ops.aten, name).default, is_sensitive), key)
     for name in _INSIDE_SENSITIVE_NODES:
-        aten.impl(name, _kernel(getattr(torch.ops.aten, name).default, _is_aside), key)
+        aten.impl(name, _kernel(getattr(torch.ops.aten, name).default, _in_sensitive_node), key)
     # Higher-order operators, such as `torch.cond`, dispatch in Python and know no fallback.
     torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(interceptor.SPARE_KEY)
     for operator in torch._ops._higher_order_ops.values():
@@ -91,13 +91,13 @@ def _kernel(operator: Any, is_sensitive: Callable[..., bool]) -> Callable[..., A
                 if not is_sensitive(*args, **kwargs):
                     return operator._op(*args, **kwargs)
                 with interceptor.aside() as found:
-                    ours = found or (_aside.interceptor() if _is_aside() else None)
-                    if ours is None or ours.observer is None:
+                    mode = found or (_suspended.interceptor() if _in_sensitive_node() else None)
+                    if mode is None or mode.observer is None:
                         return operator._op(*args, **kwargs)
-                    leave = ours.boundary.run(ours.observer.before, operator, args, kwargs)
+                    leave = mode.boundary.run(mode.observer.before, operator, args, kwargs)
                     result = operator._op(*args, **kwargs)
                     if leave is not None:
-                        ours.boundary.run(leave, result)
+                        mode.boundary.run(leave, result)
                     return result
         except BaseException as error:
             hide_our_frames(error)
@@ -108,27 +108,27 @@ def _kernel(operator: Any, is_sensitive: Callable[..., bool]) -> Callable[..., A
     return kernel
 
 
-def step_aside_for_node(_: object) -> None:
-    """A node's pre-hook. The engine restores the thread's state after each node, which ends the pause."""
-    ours = interceptor.stop()
-    if ours is not None:
-        _aside.interceptor = weakref.ref(ours)
+def suspend_for_node(_: object) -> None:
+    """Suspend the interceptor from a node's pre-hook. Autograd restores the thread's state after the node has run."""
+    mode = interceptor.stop()
+    if mode is not None:
+        _suspended.interceptor = weakref.ref(mode)
         _internals._dispatch_tls_set_dispatch_key_included(interceptor.SPARE_KEY, True)
 
 
-def _is_aside(*args: Any, **kwargs: Any) -> bool:
-    """The spare key is on without the mode only inside a sensitive node."""
-    return hasattr(_aside, "interceptor") and not _internals._len_torch_dispatch_stack()
+def _in_sensitive_node(*args: Any, **kwargs: Any) -> bool:
+    """Return whether a sensitive node is running. Only there is the spare key on without the mode."""
+    return hasattr(_suspended, "interceptor") and not _internals._len_torch_dispatch_stack()
 
 
 def protect_constructors(patches: Patches) -> None:
-    """`Subclass(data)` raises if the tensor that it makes has passed through a Python handler."""
+    """Suspend the interceptor in `Subclass(data)`, which raises if its tensor has passed through a Python handler."""
     own = Patches(patches.boundary.sibling(PART))
     patches.on_undo(own.undo)
 
     def enter(args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
-        ours = interceptor.stop()
-        return None if ours is None else lambda _: interceptor.start(ours)
+        mode = interceptor.stop()
+        return None if mode is None else lambda _: interceptor.start(mode)
 
     def protect(subclass: type) -> None:
         if subclass.__module__.partition(".")[0] != "torch":
@@ -145,7 +145,7 @@ def protect_constructors(patches: Patches) -> None:
 
 
 def methods_are_compared() -> bool:
-    """Whether a `__torch_function__` of the user's may recognise `Tensor`'s methods by identity."""
+    """Return whether a `__torch_function__` of the user's may recognise `Tensor`'s methods by identity."""
     own = (kind for kind in _subclasses(Tensor) if not kind.__module__.startswith("torch"))
     return _internals._len_torch_function_stack() > 0 or any("__torch_function__" in vars(kind) for kind in own)
 
@@ -154,5 +154,5 @@ def _subclasses(kind: type) -> Iterator[type]:
     subclasses: list[type] = type.__subclasses__(kind)
     for subclass in subclasses:
         if subclass is not torch.nn.Parameter:
-            yield from _subclasses(subclass)  # Before their parent, whose `__new__` they may inherit.
+            yield from _subclasses(subclass)  # Children come first, as they may inherit their parent's `__new__`.
             yield subclass

@@ -1,4 +1,4 @@
-"""See the arguments and results of custom `autograd.Function`s, and run one again without its real context."""
+"""Observe the arguments and results of a custom `autograd.Function`, and call it again without its real context."""
 
 from __future__ import annotations
 
@@ -19,27 +19,29 @@ from gradsleuth.capture.tape import saved_tensors
 
 @dataclass(frozen=True)
 class FunctionInvocation:
+    """One call of a custom Function's forward or backward."""
+
     name: str
-    """Such as "Pool.backward"."""
+    """The class and the method, such as "Pool.backward"."""
     method: Callable[..., Any]
     arguments: dict[str, Any]
-    """With what a backward finds on its context."""
+    """The arguments by name, followed by the attributes of the context."""
     again: Callable[..., Any]
-    """Takes those arguments in order."""
+    """A function that calls the method again. It takes the values of `arguments` in order."""
 
 
 def install(patches: Patches, observer: Callable[[FunctionInvocation], Leave | None]) -> None:
-    def enter(kind: type, name: str, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
-        call = None if kwargs else _describe(f"{kind.__name__}.{name}", getattr(kind, name).__wrapped__, args)
+    def enter(function: type, name: str, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
+        call = None if kwargs else _describe(f"{function.__name__}.{name}", getattr(function, name).__wrapped__, args)
         return None if call is None else observer(call)
 
-    kinds: list[Any] = [torch.autograd.Function]
-    for kind in kinds:
-        kinds += type.__subclasses__(kind)
+    classes: list[Any] = [torch.autograd.Function]
+    for function in classes:
+        classes += type.__subclasses__(function)
         for name in ("forward", "backward"):
-            method = vars(kind).get(name)
+            method = vars(function).get(name)
             if isinstance(method, staticmethod) and _is_an_extension(method.__func__):
-                patches.observe_method(kind, name, functools.partial(enter, kind, name))
+                patches.observe_method(function, name, functools.partial(enter, function, name))
 
 
 def _is_an_extension(method: Any) -> bool:

@@ -23,7 +23,7 @@ from gradsleuth.facts.tape import CustomBackward, CustomCall, Node, Operator, Va
 
 Gradients = tuple[Tensor | None, ...]
 
-# PyTorch frees a node that Python has seen by recursion, at some 250 bytes of stack each. 8 MB end near 35,000.
+# PyTorch frees the nodes that Python has seen recursively, at about 250 bytes each. An 8 MB stack holds some 35,000.
 MAX_DEPTH = 6_000
 MAX_NODES = 100_000
 
@@ -38,11 +38,11 @@ class Edge(NamedTuple):
 
 class Nodes(list[Any]):
     whole = True
-    """False for a graph beyond the caps, of which these are the latest nodes."""
+    """This is False if the graph exceeds MAX_DEPTH or MAX_NODES. The list then holds only its latest nodes."""
 
 
 def walk(roots: Iterable[Any], most: int = sys.maxsize) -> Nodes:
-    """Every node behind these tensors or gradient edges, each once, or at least the first `most`."""
+    """Return each node behind these tensors or gradient edges once. The walk may stop after `most` nodes."""
     heads = list(dict.fromkeys(node for node in map(_node_of, roots) if node is not None))
     found = _by_breadth(heads, min(most, MAX_DEPTH))
     if len(found) < MAX_DEPTH or most <= MAX_DEPTH:
@@ -64,7 +64,7 @@ def _by_breadth(heads: list[Any], most: int) -> Nodes:
 
 
 def _latest_first(heads: list[Any]) -> Nodes:
-    """In this order a node comes after all that use it, so the longest way to it is known."""
+    """Return the nodes, latest first. A node then follows all that use it, so its greatest depth is known."""
     depths, order, found = dict.fromkeys(heads, 0), itertools.count(), Nodes()
     queue = sorted((-node._sequence_nr(), next(order), node) for node in heads)
     while queue and found.whole:
@@ -80,12 +80,12 @@ def _latest_first(heads: list[Any]) -> Nodes:
 
 
 def may_hook() -> bool:
-    """Compiled autograd would trace our hooks into the user's backward."""
+    """Return False under compiled autograd, which would trace gradsleuth's hooks into the user's backward."""
     return not getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)
 
 
 def edge_of(tensor: Tensor) -> tuple[Any, int] | None:
-    """As it stands in the `next_functions` of the nodes that use the tensor."""
+    """Return a tensor's edge, as it appears in the `next_functions` of the nodes that use the tensor."""
     node = _node_of(tensor) if tensor.requires_grad else None
     return None if node is None else (node, tensor.output_nr)
 
@@ -105,7 +105,7 @@ def _leaf(node: Any) -> Tensor | None:
 
 
 class Graph:
-    """Hooks on the nodes of one outermost pass and of those nested in it, until `release`."""
+    """The hooks on the nodes of one outermost backward pass and of those nested in it. `release` removes them."""
 
     def __init__(
         self,
@@ -117,7 +117,9 @@ class Graph:
         self.reached: dict[TrackedParameter, ParameterUse] = {}
         self.written: set[TrackedParameter] = set()
         self.sequences: set[int] = set()
-        self.tapped, self.whole = False, True
+        self.tapped = False
+        """Whether the user has hooks that see the gradients of this backward pass."""
+        self.whole = True
         self.nodes: list[Node] = []
         self.custom_backwards: list[CustomBackward] = []
         self._registry, self._boundary, self._recorder, self._earlier = registry, boundary, recorder, earlier
@@ -133,7 +135,7 @@ class Graph:
             if tracked is not None:
                 self._leaves[node] = tracked
                 self.reached.setdefault(tracked, ParameterUse(sys.maxsize, -1, ""))
-                self._hook(node.register_prehook, self._accumulating, tracked)
+                self._hook(node.register_prehook, self._on_accumulate, tracked)
         for node in nodes:
             if _leaf(node) is None:
                 self._note_uses(node)
@@ -141,9 +143,10 @@ class Graph:
             self._describe(nodes, self._recorder)
 
     def protect(self, nodes: Iterable[Any]) -> None:
+        """Suspend the interceptor in each node whose result it would change."""
         for node in nodes:
             if self.hooked and type(node).__name__.startswith(exactness.SENSITIVE_NODES):
-                hook = functools.partial(self._boundary.sibling(exactness.PART).run, exactness.step_aside_for_node)
+                hook = functools.partial(self._boundary.sibling(exactness.PART).run, exactness.suspend_for_node)
                 self._handles.append(node.register_prehook(hook))
 
     def release(self) -> None:
@@ -153,12 +156,12 @@ class Graph:
         self._leaves.clear()
 
     def _parameter_at(self, node: Any) -> TrackedParameter | None:
-        """A leaf, or FSDP1's view of one of the stretches that it splits a flat parameter into."""
+        """Return the parameter of a leaf node, or of FSDP1's view of one slice of a flat parameter."""
         leaf = _leaf(node)
         if leaf is not None:
             known = self._registry.find(leaf)
-            unheld = known is not None and known.members and not known.parameter.parts
-            return None if unheld else self._registry.activate(leaf)
+            tracked_by_members = known is not None and known.members and not known.parameter.parts
+            return None if tracked_by_members else self._registry.activate(leaf)
         if type(node).__name__ not in _UNFLATTENING:
             return None
         split, position = node.next_functions[0]
@@ -186,17 +189,18 @@ class Graph:
             use.first = min(use.first, sequence)
             if sequence > use.last:
                 use.last, use.node = sequence, type(node).__name__
-            if (
-                not tracked.parameter.sharded and parent.variable._backward_hooks
-            ):  # They may mask the gradient before it is stored.
+            # The user's hooks may mask the gradient before it is stored.
+            if not tracked.parameter.sharded and parent.variable._backward_hooks:
                 self.tapped = True
-                self._hook(node.register_hook, self._produced, tracked, position)
+                self._hook(node.register_hook, self._on_gradient_computed, tracked, position)
 
-    def _accumulating(self, tracked: TrackedParameter, gradients: Gradients) -> None:
+    def _on_accumulate(self, tracked: TrackedParameter, gradients: Gradients) -> None:
         if gradients[0] is not None:
             self.written.add(tracked)
 
-    def _produced(self, tracked: TrackedParameter, position: int, outgoing: Gradients, _: Gradients) -> None:
+    def _on_gradient_computed(
+        self, tracked: TrackedParameter, position: int, outgoing: Gradients, _: Gradients
+    ) -> None:
         gradient = outgoing[position]
         if gradient is not None:
             with values.unobserved():
@@ -218,13 +222,13 @@ class Graph:
                 fact.site, fact.module = creator.site, creator.module
                 if creator.call is not None and fact.name == f"{creator.call.name}Backward":
                     fact.call, fact.site = creator.call, creator.call.site
-            self._hook(node.register_hook, self._ran, fact)
+            self._hook(node.register_hook, self._on_node_done, fact)
             if fact.call is not None and fact.call.backward_at is not None:
                 entered: list[CustomBackward] = []
-                self._hook(node.register_prehook, self._custom_entered, recorder, fact.call, entered)
-                self._hook(node.register_hook, self._custom_left, recorder, entered)
+                self._hook(node.register_prehook, self._on_custom_enter, recorder, fact.call, entered)
+                self._hook(node.register_hook, self._on_custom_exit, recorder, entered)
 
-    def _ran(self, fact: Node, outgoing: Gradients, incoming: Gradients) -> None:
+    def _on_node_done(self, fact: Node, outgoing: Gradients, incoming: Gradients) -> None:
         with values.unobserved():
             present = [gradient for gradient in (*incoming, *outgoing) if gradient is not None]
             norms = iter([math.nan if norm is None else norm for norm in values.norms(present)])
@@ -233,7 +237,7 @@ class Graph:
             if incoming and incoming[0] is not None and not incoming[0].is_nested:
                 fact.incoming_shape = tuple(incoming[0].shape)
 
-    def _custom_entered(
+    def _on_custom_enter(
         self, recorder: Recorder, call: CustomCall, entered: list[CustomBackward], incoming: Gradients
     ) -> None:
         with values.unobserved():
@@ -245,7 +249,7 @@ class Graph:
         if recording is not None:
             recording.incoming = recorder.custom.copies(recording, incoming)
 
-    def _custom_left(
+    def _on_custom_exit(
         self, recorder: Recorder, entered: list[CustomBackward], outgoing: Gradients, _: Gradients
     ) -> None:
         backward = entered.pop()

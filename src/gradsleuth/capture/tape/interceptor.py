@@ -1,4 +1,4 @@
-"""The one interceptor: a `TorchDispatchMode` that shows each operator to an observer and changes nothing."""
+"""Show each operator to an observer, through a `TorchDispatchMode` that changes no result."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _Key = internals.find("torch._C.DispatchKey")
 
 SPARE_KEY_NAME = "TESTING_ONLY_GenericMode"
 SPARE_KEY: Any = None if internals.lacks("tape") else _internals._parse_dispatch_key(SPARE_KEY_NAME)
-"""Above autograd, and on while the mode is. `exactness` uses it to see a few operators undecomposed."""
+"""This key lies above autograd, and is on while the mode is. With it, `exactness` sees operators undecomposed."""
 
 _KEYS = {} if _Key is None else _Key.__members__
 _LAZY_VALUE_KEYS = tuple(map(_KEYS.get, ("Conjugate", "Negative", "ZeroTensor")))
@@ -30,7 +30,7 @@ class Observer(Protocol):
 
 
 class Interceptor(internals.TorchDispatchMode):
-    """Pushed without `__enter__`, so PyTorch's Python-side flags never say that a mode is on."""
+    """The dispatch mode. It is pushed without `__enter__`, so PyTorch's Python flags never say that a mode is on."""
 
     supports_higher_order_operators = True
 
@@ -45,7 +45,7 @@ class Interceptor(internals.TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # That would import Dynamo. `never_compile` below has the same effect.
+        return False  # Returning True would import Dynamo. `never_compile` below has the same effect.
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -56,7 +56,7 @@ class Interceptor(internals.TorchDispatchMode):
                 observer = self.observer
                 leave = None if observer is None else self.boundary.run(observer.before, func, args, kwargs)
                 with _as_without_a_mode(func):
-                    # `_op` is what calling an overload does, less one frame in the user's traceback.
+                    # Calling `_op` equals calling the overload, with one frame fewer in the user's traceback.
                     result = (func._op if type(func) is torch._ops.OpOverload else func)(*args, **kwargs)
                 if leave is not None:
                     self.boundary.run(leave, result)
@@ -71,13 +71,13 @@ never_compile(Interceptor.__torch_dispatch__.__code__, nor_its_callees=True)
 
 
 def _as_without_a_mode(func: Any) -> Any:
-    """A mode's handler runs with every higher dispatch key off, but kernels rely on some of them."""
+    """Return a guard that restores the dispatch keys that kernels rely on, which are off in a mode's handler."""
     if not isinstance(func, torch._ops.OpOverload):
         return contextlib.nullcontext()
     keys: tuple[Any, ...] = _LAZY_VALUE_KEYS
     name = func.__name__
     if name.startswith("_foreach_"):
-        keys += (_Key.ADInplaceOrView,)  # Bumps `_version`.
+        keys += (_Key.ADInplaceOrView,)  # This key increments `_version`.
     elif getattr(func, "namespace", "aten") not in ("aten", "profiler", "prim"):
         with _internals._RestorePythonTLSSnapshot():
             excluded = _internals._dispatch_tls_local_exclude_set()
@@ -88,15 +88,15 @@ def _as_without_a_mode(func: Any) -> Any:
     return _internals._ForceDispatchKeyGuard(_internals._dispatch_tls_local_include_set(), excluded)
 
 
-def rehearse() -> None:
-    """What the handlers do outside any fuse. If PyTorch has changed it, it fails here and not in a user's operator."""
+def self_test() -> None:
+    """Try the calls that run outside any error boundary, so a change in PyTorch fails here, not in user code."""
     spare = _internals.DispatchKeySet(SPARE_KEY)
     with _internals._ExcludeDispatchKeyGuard(spare), _as_without_a_mode(torch.ops.aten._foreach_add.List):
         pass
 
 
 def is_profiled() -> bool:
-    """The profiler would count each intercepted operator twice."""
+    """Return whether PyTorch's profiler is on. It would count each intercepted operator twice."""
     return bool(_internals._autograd._profiler_enabled())
 
 
@@ -105,7 +105,7 @@ def can_start() -> bool:
 
 
 def is_untraced() -> bool:
-    """False while PyTorch traces or transforms the program, instead of running it."""
+    """Return False while PyTorch traces or transforms the program, instead of running it."""
     infrastructure = _internals._TorchDispatchModeKey.__members__.values()
     return not (
         any(_internals._get_dispatch_mode(key) is not None for key in infrastructure)
@@ -115,16 +115,16 @@ def is_untraced() -> bool:
 
 
 def start(interceptor: Interceptor) -> None:
-    """Put it under any modes of the user's on this thread, because their `__exit__` pops the top one."""
+    """Push the interceptor below the user's modes on this thread, because their `__exit__` pops the top mode."""
     _restack([interceptor, *_unstack()])
 
 
 def stop() -> Interceptor | None:
-    """Take ours off this thread's stack, and return it."""
-    ours = current()
-    if ours is not None:
+    """Take the interceptor off this thread's stack of modes, and return it."""
+    interceptor = current()
+    if interceptor is not None:
         _restack([mode for mode in _unstack() if not isinstance(mode, Interceptor)])
-    return ours
+    return interceptor
 
 
 def current() -> Interceptor | None:
@@ -133,19 +133,20 @@ def current() -> Interceptor | None:
 
 @contextlib.contextmanager
 def aside() -> Iterator[Interceptor | None]:
-    ours = stop()
+    """Remove the interceptor for the duration of the block, and yield it."""
+    interceptor = stop()
     try:
-        yield ours
+        yield interceptor
     finally:
-        if ours is not None:
-            start(ours)
+        if interceptor is not None:
+            start(interceptor)
 
 
 def install(patches: Patches) -> None:
-    """Leaving `inference_mode` puts back the dispatch keys of its entry, when our mode may have differed."""
+    """Repair the dispatch keys after `inference_mode`, whose exit ignores that the mode started or stopped inside."""
     if not internals.offered("tape", patches.boundary):
         return
-    repair = Patches(patches.boundary.sibling("inference mode"))  # Needed most when capture has just failed.
+    repair = Patches(patches.boundary.sibling("inference mode"))  # The repair must outlast a failure of capture.
     repair.observe(torch.inference_mode, "__exit__", lambda args, kwargs: leave)
     undone = False
 
@@ -170,7 +171,7 @@ def _modes() -> list[Any]:
 
 
 def _unstack() -> list[Any]:
-    """Pop all but PyTorch's infrastructure modes, which have slots of their own."""
+    """Pop and return every mode except PyTorch's infrastructure modes, which have slots of their own."""
     count = sum(not hasattr(mode, "_mode_key") for mode in _modes())
     return [_internals._pop_torch_dispatch_stack(None) for _ in range(count)][::-1]
 

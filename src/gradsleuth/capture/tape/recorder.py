@@ -18,21 +18,22 @@ from gradsleuth.capture.core.frames import user_site
 from gradsleuth.capture.core.patches import Leave
 from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape import annotations as notes
-from gradsleuth.capture.tape.custom_functions import CustomFunctions, Instruction
-from gradsleuth.capture.tape.program import Program, Step
+from gradsleuth.capture.tape.custom_functions import CustomFunctions
+from gradsleuth.capture.tape.program import Program
+from gradsleuth.capture.tape.recorded_calls import Slot
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import FunctionCall, LayerCall, ModelCall, Operator, Phase, Storage, Value
 
-MAX_OPERATORS = 30_000  # A few seconds to record, at the most.
-MAX_IDLE_OPERATORS = 2_000  # This many with no graph being built is evaluation, or acting, not a step.
-FIRST_VALUES = 4  # Kept of a tensor built from Python numbers: enough to recognise where they came from.
+MAX_OPERATORS = 30_000  # Recording this many operators takes a few seconds at most.
+MAX_IDLE_OPERATORS = 2_000  # This many operators without building a graph mean evaluation or a rollout, not a step.
+FIRST_VALUES = 4  # This many elements of a tensor built from Python numbers are enough to recognise their source.
 
 _GRAPHLESS = frozenset({"detach", "_local_scalar_dense", "numpy", "tolist"})
 _WITHOUT_READING = ("_like", "new_zeros", "new_ones", "new_full", "new_empty", "index", "index_select", "embedding")
 _internals: Any = torch._C
 
 Inspector = Callable[[Operator, Any, tuple[Any, ...], dict[str, Any]], Leave | None]
-"""Sees each taped operator's entry, overload and arguments before it runs. What it returns gets the result."""
+"""An inspector receives each operator's entry, overload and arguments. The function that it returns gets the result."""
 
 
 @dataclass(slots=True)
@@ -44,13 +45,16 @@ class _Running:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     targets: list[Tensor]
+    """The tensors that the operator writes to. `written` holds their storages."""
     written: list[int]
-    instruction: Instruction | None
+    result_slots: list[Slot] | None
     generator_state: Tensor | None = None
     inspections: Sequence[Leave | None] = ()
 
 
 class Recorder:
+    """The observer that turns intercepted operators into the entries of one tape."""
+
     def __init__(
         self, registry: ParameterRegistry, elders: dict[int, weakref.ref[Any]], inspectors: Sequence[Inspector]
     ) -> None:
@@ -65,12 +69,12 @@ class Recorder:
         self.program: Program | None = None
         self.most_operators = MAX_OPERATORS
         self.beyond: Callable[..., Leave | None] | None = None
-        """An inspector that goes on, without entries, once the tape has given up."""
+        """An inspector that still receives operators, without entries, once the recorder has stopped recording."""
         self.in_optimizer = False
         self.disabled_at: Site | None = None
         self.overflowed = False
         self.elders = elders
-        """The storages that the previous tape found already there. Once closed, those that this one did."""
+        """The storages that existed before the previous tape or, after `close`, before this tape."""
         self._registry, self._inspectors = registry, inspectors
         self._idle: int | None = 0
         self._live: dict[int, tuple[int, weakref.ref[Any]]] = {}
@@ -81,7 +85,7 @@ class Recorder:
 
     @property
     def dormant(self) -> bool:
-        """It has given up on this stretch of the program."""
+        """Whether recording has stopped, because there were too many operators or they built no graph."""
         return self.overflowed or (self._idle is not None and self._idle > MAX_IDLE_OPERATORS)
 
     def close(self) -> None:
@@ -92,11 +96,11 @@ class Recorder:
         self.program = None
 
     def allocated(self) -> int:
-        """The bytes of all that the taped operators have made."""
+        """Return the bytes that the recorded operators have allocated."""
         return sum(storage.size for storage in self.storages if storage.born is not None)
 
     def take_program(self, roots: list[Value]) -> Program | None:
-        """The forward pass is over."""
+        """Finish the program of the forward pass that has just ended, and hand it over."""
         program, self.program = self.program, None
         if program is not None:
             program.finish(roots, self.allocated())
@@ -118,8 +122,8 @@ class Recorder:
         storages = [storage for tensor in targets if (storage := self._storage(tensor, None)) is not None]
         if name == "_local_scalar_dense":
             self.custom.note_escape()
-        instruction = self.custom.note_operator(operator, args, kwargs)
-        running = _Running(entry, operator, args, kwargs, targets, storages, instruction)
+        result_slots = self.custom.note_operator(operator, args, kwargs)
+        running = _Running(entry, operator, args, kwargs, targets, storages, result_slots)
         if entry.phase is not Phase.BACKWARD and not entry.is_view:
             with values.unobserved():
                 self._measure_inputs(entry, tensors)
@@ -132,7 +136,7 @@ class Recorder:
         return functools.partial(self._after, running)
 
     def inspect(self, tensor: Tensor, *, contents: bool = False) -> Value:
-        """`describe`, with its extent."""
+        """Return what `describe` does, with the tensor's extent and, if `contents` is set, its elements."""
         with values.unobserved():
             value = self.describe(tensor)
             self._measure(tensor, value, Phase.FORWARD)
@@ -141,7 +145,7 @@ class Recorder:
         return value
 
     def escape(self, name: str, tensor: Tensor) -> None:
-        """A tensor's values leave PyTorch by a route that dispatches no operator."""
+        """Record that a tensor's values leave PyTorch through a call that dispatches no operator."""
         if not self.dormant:
             with _internals.DisableTorchFunction():
                 self._begin(name, [tensor])
@@ -151,15 +155,15 @@ class Recorder:
         storage = self._storage(tensor, born)
         plain = storage is not None
         requires_grad = tensor.requires_grad
-        # `is_leaf` rebuilds the node of a stale view, and no view is a leaf that we follow.
+        # `is_leaf` rebuilds the node of a stale view, and no view is a leaf that gradsleuth tracks.
         leaf = not requires_grad or (not tensor._is_view() and tensor.is_leaf)
         value = Value(
             storage,
             () if tensor.is_nested or torch.nn.parameter.is_lazy(tensor) else tuple(tensor.shape),
             tensor.stride() if plain else (),
             int(tensor.storage_offset()) if plain else 0,
-            _text(tensor.dtype),
-            _text(tensor.device),
+            short_name(tensor.dtype),
+            short_name(tensor.device),
             requires_grad,
             leaf,
         )
@@ -183,7 +187,7 @@ class Recorder:
         node = _internals._current_autograd_node()
         grad_enabled = torch.is_grad_enabled()
         if not grad_enabled or self.custom.current is not None:
-            self.custom.follow(frame)
+            self.custom.update_current(frame)
         phase = Phase.BACKWARD if node is not None else Phase.FORWARD
         if self.in_optimizer and not grad_enabled and self.within is None and node is None:
             phase = Phase.OPTIMIZER
@@ -192,7 +196,7 @@ class Recorder:
         entry = Operator(len(self.operators), name, user_site(frame), module, phase, inputs, [], (), grad_enabled)
         entry.call, entry.within = self.custom.current, self.within
         if phase is Phase.FORWARD:
-            self._follow_function(entry, notes.functional_frame(frame))
+            self._link_function(entry, notes.functional_frame(frame))
         entry.disabled_at = None if grad_enabled else self.disabled_at
         builds_graph = entry.call is not None or (
             grad_enabled and name not in _GRAPHLESS and any(v.requires_grad for v in inputs)
@@ -211,7 +215,8 @@ class Recorder:
         self.overflowed = len(self.operators) >= self.most_operators
         return entry
 
-    def _follow_function(self, entry: Operator, frame: FrameType | None) -> None:
+    def _link_function(self, entry: Operator, frame: FrameType | None) -> None:
+        """Link an operator to the call of a loss or dropout function that is running in `frame`."""
         given = frame.f_locals if frame is not None else {}
         first, target = given.get("input", given.get("log_probs")), given.get("target", given.get("targets"))
         if frame is None or not isinstance(first, Tensor):
@@ -243,10 +248,10 @@ class Recorder:
         self._extents.measure(tensor, value, phase, outside=outside and value.writer is None)
 
     def _after(self, running: _Running, result: Any) -> None:
-        entry = running.entry
-        if running.instruction is not None:
-            self.custom.note_result(running.instruction, result)
-        outputs = list(tensors_in(result)) or (running.targets if entry.phase is Phase.OPTIMIZER else [])
+        entry, results = running.entry, list(tensors_in(result))
+        if running.result_slots is not None:
+            self.custom.note_results(running.result_slots, results)
+        outputs = results or (running.targets if entry.phase is Phase.OPTIMIZER else [])
         for tensor in outputs:
             value = self.describe(tensor, born=entry.index)
             entry.outputs.append(value)
@@ -259,8 +264,8 @@ class Recorder:
             with values.unobserved():
                 self._measure_outputs(running, outputs)
         if self.program is not None and entry.phase is Phase.FORWARD:
-            step = Step(entry, running.operator, running.args, running.kwargs, running.written, running.generator_state)
-            self.program.note_step(step, outputs)
+            call = running.operator, running.args, running.kwargs
+            self.program.note_call(entry, call, running.written, running.generator_state, outputs)
         for leave in filter(None, running.inspections):
             leave(result)
 
@@ -286,12 +291,8 @@ class Recorder:
         known = self._live.get(address)
         if known is not None:
             return known[0]
-        index, record, live, operators = (
-            len(self.storages),
-            Storage(storage.nbytes(), born),
-            self._live,
-            self.operators,
-        )
+        index, record = len(self.storages), Storage(storage.nbytes(), born)
+        live, operators = self._live, self.operators  # The callback must not keep the recorder alive.
 
         def freed(_: object) -> None:
             record.died = len(operators)
@@ -335,7 +336,7 @@ def tensors_in(nest: Any) -> Iterator[Tensor]:
 
 @functools.lru_cache(maxsize=4096)
 def _signature(operator: Any) -> tuple[str | None, tuple[tuple[int, str], ...]]:
-    """An operator's name, and the arguments that it writes to. No name for one that computes nothing."""
+    """Return an operator's name, or None if it computes nothing, and the arguments that it writes to."""
     schema = getattr(operator, "_schema", None)
     if schema is None:
         return str(operator.__name__), ()
@@ -351,5 +352,5 @@ def _signature(operator: Any) -> tuple[str | None, tuple[tuple[int, str], ...]]:
 
 
 @functools.lru_cache(maxsize=256)
-def _text(dtype_or_device: object) -> str:
+def short_name(dtype_or_device: object) -> str:
     return str(dtype_or_device).removeprefix("torch.")

@@ -1,4 +1,4 @@
-"""See each graph that Dynamo hands to a compiler, and each call of what comes back."""
+"""Observe each graph that Dynamo passes to a compiler, and each call of the compiled result."""
 
 from __future__ import annotations
 
@@ -24,18 +24,20 @@ _STATEFUL = re.compile(r"distributed|c10d|cuda|stream|profiler|_dynamo|_functorc
 
 @dataclass(frozen=True, eq=False)
 class Region:
+    """One graph that `torch.compile` has compiled."""
+
     backend: str
     module: fx.GraphModule
     graph: fx.Graph
-    """As it was before the compiler had it."""
+    """A copy of the graph from before the compiler changed it."""
     size: int
-    """The bytes of all its tensors."""
+    """The bytes of all the graph's tensors."""
     epsilon: float
-    """Of the coarsest dtype among them."""
+    """The epsilon of the coarsest dtype among the graph's tensors."""
     foreign: str
-    """A call in it that runs code from outside PyTorch."""
+    """The name of a call in the graph that runs code from outside PyTorch, if there is one."""
     stateful: str
-    """A call in it that has effects beyond its result."""
+    """The name of a call in the graph that has side effects, if there is one."""
 
     def run_eagerly(self, inputs: list[Any]) -> list[Any]:
         return list(fx.Interpreter(self.module, graph=self.graph).run(*inputs))
@@ -45,7 +47,7 @@ class Region:
         return _site(output.args[0][position])
 
     def input(self, position: int) -> tuple[str, Site | None]:
-        """Its name in the user's terms, and its first use."""
+        """Return an input's name in the user's terms, and the line that first uses it."""
         node = [node for node in self.graph.nodes if node.op == "placeholder"][position]
         name = re.sub(r"^[lg]_|_$", "", re.sub(r"_(modules|parameters|buffers)_", ".", node.name))
         return name, _site(next(iter(node.users), None))
@@ -89,7 +91,7 @@ def _describe(output: Any, module: fx.GraphModule) -> Region | None:
     size = sum(_bytes(each) for each in examples if not each.is_nested)
     epsilon = max((torch.finfo(each.dtype).eps for each in examples if each.is_floating_point()), default=0.0)
     for node in graph.nodes:
-        node.meta = {"stack_trace": node.stack_trace}  # The rest keeps fake tensors alive.
+        node.meta = {"stack_trace": node.stack_trace}  # The other metadata would keep fake tensors alive.
     names = [_name(node) for node in graph.nodes if node.op.startswith("call_")]
     is_foreign = re.compile(r"torch\._?ops\.(?!aten)|higher_order").search
     foreign = (name for name in names if name.partition(".")[0] not in _PURE or is_foreign(name))
@@ -106,7 +108,7 @@ def _name(node: fx.Node) -> str:
 
 
 def _bytes(value: Tensor) -> int:
-    """Asking a symbolic size for its value would add a guard to the user's graph."""
+    """Return a tensor's size from its hints. Evaluating a symbolic size would add a guard to the user's graph."""
     sizes: list[Any] = [(size.node.hint or 1) if isinstance(size, torch.SymInt) else size for size in value.shape]
     return int(math.prod(sizes)) * value.element_size()
 

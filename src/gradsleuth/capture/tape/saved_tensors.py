@@ -32,7 +32,7 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "CoshBackward0": torch.cosh,
     "SinhBackward0": torch.sinh,
 }
-"""For singular nodes that save their input and not their result."""
+"""The forward functions of the nodes that can fail, and that save their input but not their result."""
 
 
 _SHOWS_HOOKS = internals.find("torch._C._autograd.SavedTensor.unpack_hook") and not internals.lacks("saved tensors")
@@ -40,7 +40,7 @@ _hooks_used = False
 
 
 def install(patches: Patches) -> None:
-    """torch 2.9 does not say whether a saved tensor has a hook, so there nothing is read once any has been set."""
+    """Watch for saved-tensor hooks. torch 2.9 does not say which tensors have one, so any hook stops all reading."""
 
     def enter(args: list[Any], kwargs: dict[str, Any]) -> None:
         global _hooks_used
@@ -55,41 +55,42 @@ def install(patches: Patches) -> None:
 
 
 def saved(node: Any, name: str) -> Tensor | None:
+    """Return the tensor that a node saved under `name`, or None if it cannot be read safely."""
     try:
         raw: Any = getattr(node, _PREFIX + name, None)
-    except RuntimeError:  # A list of them that has been freed.
+    except RuntimeError:  # The name is that of a list of tensors, which has been freed.
         return None
-    if type(raw).__name__ != "SavedTensor":  # A list of them comes as a tuple.
+    if type(raw).__name__ != "SavedTensor":  # A list of tensors comes as a tuple.
         return None
     tensor = None
     if _SHOWS_HOOKS:
         tensor = raw.data if raw.unpack_hook is None else None
     elif not _hooks_used:
-        with contextlib.suppress(RuntimeError):  # Freed or overwritten, which backward itself will report.
+        with contextlib.suppress(RuntimeError):  # Backward itself will report a freed or overwritten tensor.
             tensor = getattr(node, f"_saved_{name}")
     return tensor if isinstance(tensor, Tensor) else None
 
 
 def saved_by_function(context: Any) -> tuple[Tensor | None, ...] | None:
-    """A custom Function's `saved_tensors`. None where reading them would run a hook, or fail."""
-    with contextlib.suppress(RuntimeError):  # Freed or overwritten, which backward itself will report.
+    """Return a custom Function's `saved_tensors`, or None if reading them would run a hook or fail."""
+    with contextlib.suppress(RuntimeError):  # Backward itself will report a freed or overwritten tensor.
         hooked = any(raw.unpack_hook for raw in context._raw_saved_tensors) if _SHOWS_HOOKS else _hooks_used
         return None if hooked else tuple(context.saved_tensors)
     return None
 
 
 def everything_saved(node: Any) -> list[Tensor]:
-    """What it still holds for its backward."""
-    kind: Any = type(node)
+    """Return the tensors that a node still holds for its backward."""
+    node_type: Any = type(node)
     if not isinstance(node, torch.autograd.function.BackwardCFunction):
-        return [tensor for name in _saved_names(kind) if (tensor := saved(node, name)) is not None]
+        return [tensor for name in _saved_names(node_type) if (tensor := saved(node, name)) is not None]
     return saved_list(node, "tensors")
 
 
 def saved_list(node: Any, name: str) -> list[Tensor]:
-    """Of several that were saved under one name, as a custom Function's are."""
+    """Return the tensors that a node saved under one name, as a custom Function does."""
     found = []
-    with contextlib.suppress(RuntimeError):  # Freed or overwritten.
+    with contextlib.suppress(RuntimeError):  # The tensors may have been freed or overwritten.
         if _SHOWS_HOOKS:
             found = [raw.data for raw in getattr(node, _PREFIX + name) if raw.unpack_hook is None]
         elif not _hooks_used:
@@ -99,10 +100,10 @@ def saved_list(node: Any, name: str) -> list[Tensor]:
 
 
 def refusal(node: Any) -> tuple[str, Tensor | None] | None:
-    """The error that running this node would raise over what it saved, with the tensor if that is still there."""
-    kind: Any = type(node)
+    """Return the error that this node would raise about a saved tensor, and that tensor if it still exists."""
+    node_type: Any = type(node)
     custom = isinstance(node, torch.autograd.function.BackwardCFunction)
-    for name in ("tensors",) if custom else _saved_names(kind):
+    for name in ("tensors",) if custom else _saved_names(node_type):
         entries: list[Any] = []
         try:
             raw = getattr(node, _PREFIX + name)
@@ -115,50 +116,50 @@ def refusal(node: Any) -> tuple[str, Tensor | None] | None:
 
 
 def outline(nodes: list[Any], registry: ParameterRegistry) -> list[NodeRecord]:
+    """Return a record of each node's name and edges, without reading any tensor."""
     index = {node: position for position, node in enumerate(nodes)}
     found = []
     for node in nodes:
-        node_records = NodeRecord(
-            type(node).__name__, node._sequence_nr(), [index.get(p) for p, _ in node.next_functions]
-        )
-        if node_records.name == "AccumulateGrad":
-            node_records.parameter = registry.track(node.variable).parameter
-        found.append(node_records)
+        record = NodeRecord(type(node).__name__, node._sequence_nr(), [index.get(p) for p, _ in node.next_functions])
+        if record.name == "AccumulateGrad":
+            record.parameter = registry.track(node.variable).parameter
+        found.append(record)
     return found
 
 
-def examine(node: Any, node_records: NodeRecord) -> None:
-    """Call it inside `values.unobserved`, before the node has run or from its hook."""
-    if node_records.parameter is not None:
-        node_records.result = statistics.extent(node.variable)
+def examine(node: Any, record: NodeRecord) -> None:
+    """Fill `record` from the saved tensors. Call this inside `values.unobserved`, before the node frees them."""
+    if record.parameter is not None:
+        record.result = statistics.extent(node.variable)
         return
-    kind: Any = type(node)
-    tensors = {name: tensor for name in _saved_names(kind) if (tensor := saved(node, name)) is not None}
+    node_type: Any = type(node)
+    tensors = {name: tensor for name in _saved_names(node_type) if (tensor := saved(node, name)) is not None}
     for name, tensor in tensors.items():
         extent = statistics.extent(tensor)
         if name in ("result", "result0", "output"):
-            node_records.result = extent
+            record.result = extent
         elif not name.startswith("result") and (extent is not None or not tensor.numel()):
             flaws = statistics.flaws(tensor) if extent and not (extent.finite or tensor.requires_grad) else ""
             dtype = str(tensor.dtype).removeprefix("torch.")
-            node_records.saved.append(
-                SavedTensor(name, extent, tuple(tensor.shape), dtype, _maker(node, node_records, tensor), flaws)
+            record.saved.append(
+                SavedTensor(name, extent, tuple(tensor.shape), dtype, _producer(node, record, tensor), flaws)
             )
-    node_records.empty = getattr(node, "_saved_self_sym_numel", None) == 0
-    node_records.empty |= "self" in tensors and not tensors["self"].numel()
-    if node_records.result is None and all(map(statistics.is_plain, tensors.values())):
-        node_records.result = _recompute(node, node_records.name, tensors)
+    record.empty = getattr(node, "_saved_self_sym_numel", None) == 0
+    record.empty |= "self" in tensors and not tensors["self"].numel()
+    if record.result is None and all(map(statistics.is_plain, tensors.values())):
+        record.result = _recompute(node, record.name, tensors)
 
 
-def _maker(node: Any, node_records: NodeRecord, tensor: Tensor) -> int | None:
+def _producer(node: Any, record: NodeRecord, tensor: Tensor) -> int | None:
+    """Return the index of the node that computed a saved tensor."""
     if not tensor.requires_grad:
         return None
     # Asking a stale view for its node would rebuild it, but then backward is about to raise anyway.
-    maker = tensor.grad_fn
-    for edge, (parent, _) in zip(node_records.edges, node.next_functions, strict=True):
-        if parent is not None and (parent is maker or getattr(parent, "variable", None) is tensor):
+    producer = tensor.grad_fn
+    for edge, (parent, _) in zip(record.edges, node.next_functions, strict=True):
+        if parent is not None and (parent is producer or getattr(parent, "variable", None) is tensor):
             return edge
-    return next((edge for edge in node_records.edges if edge is not None), None)
+    return next((edge for edge in record.edges if edge is not None), None)
 
 
 def _recompute(node: Any, name: str, tensors: dict[str, Tensor]) -> Extent | None:
@@ -178,5 +179,5 @@ def _recompute(node: Any, name: str, tensors: dict[str, Tensor]) -> Extent | Non
 
 
 @functools.lru_cache(maxsize=512)
-def _saved_names(kind: type) -> tuple[str, ...]:
-    return tuple(name.removeprefix(_PREFIX) for name in vars(kind) if name.startswith(_PREFIX))
+def _saved_names(node_type: type) -> tuple[str, ...]:
+    return tuple(name.removeprefix(_PREFIX) for name in vars(node_type) if name.startswith(_PREFIX))

@@ -1,4 +1,4 @@
-"""Follow storages from the operator that allocates them to their release. None is kept alive."""
+"""Track storages from the operator that allocates them to their release, without keeping any alive."""
 
 from __future__ import annotations
 
@@ -11,22 +11,25 @@ import torch
 from torch import Tensor
 
 from gradsleuth.capture.core import values
+from gradsleuth.capture.tape.recorder import short_name
 from gradsleuth.facts.blocks import Block, TensorRole
 
-MAX_ALIVE = 500_000  # About 200 MB of ours. Storages beyond these are not followed.
+MAX_ALIVE = 500_000  # Tracking this many storages takes about 200 MB. Any further ones are not tracked.
 
 
 class Storages:
+    """The live storages, on a clock that ticks once for each operator."""
+
     def __init__(self) -> None:
         self.tick = 0
         self.total = 0
-        """The bytes alive, on all devices."""
+        """The bytes of all live storages, on all devices."""
         self.log: list[Block] | None = None
-        """While it is a list, each new block is added to it."""
+        """Unless this is None, each new block is appended to it."""
         self.just_freed: list[Block] = []
-        """Since the latest tick. If that operator failed, these were alive at the time."""
+        """The blocks freed since the latest tick. If that tick's operator failed, they were alive at the time."""
         self.overwritten: Block | None = None
-        """If this is freed before the next tick, the latest result counts as having taken its place."""
+        """If this block is freed before the next tick, the latest result counts as having taken its place."""
         self.overflowed = False
         self._alive: dict[int, tuple[Block, weakref.ref[Any]]] = {}
 
@@ -40,10 +43,10 @@ class Storages:
         return [block for block, _ in list(self._alive.values())]
 
     def find(self, tensor: Tensor) -> Block | None:
-        """`tensor` is one of `plain`'s."""
+        """Return the block of a tensor that `plain` yielded, or None if its storage is not tracked."""
         storage = tensor.untyped_storage()
         known = self._alive.get(storage._cdata)
-        if known is not None and known[0].size != storage.nbytes():  # Resized in place.
+        if known is not None and known[0].size != storage.nbytes():  # The storage was resized in place.
             self._freed(storage._cdata, None)
             return None
         return known[0] if known is not None else None
@@ -74,11 +77,11 @@ class Storages:
 
 def describe(tensor: Tensor, born: int, kind: TensorRole) -> Block:
     size = tensor.untyped_storage().nbytes()
-    return Block(size, _text(tensor.device), tuple(tensor.shape), _text(tensor.dtype), born, kind)
+    return Block(size, short_name(tensor.device), tuple(tensor.shape), short_name(tensor.dtype), born, kind)
 
 
 def plain(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
-    """The tensors that hold the memory of these. Call it inside `values.unobserved`."""
+    """Yield the plain tensors that hold the memory of `tensors`. Call this inside `values.unobserved`."""
     for tensor in tensors:
         if type(tensor).__name__ == "DTensor":
             tensor = tensor._local_tensor  # type: ignore[attr-defined]
@@ -86,8 +89,3 @@ def plain(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
             yield tensor
         elif type(tensor) is Tensor and tensor.layout is torch.sparse_coo:
             yield from plain((tensor._indices(), tensor._values()))
-
-
-@functools.lru_cache(maxsize=256)
-def _text(dtype_or_device: object) -> str:
-    return str(dtype_or_device).removeprefix("torch.")

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+import dataclasses
 
 import torch
 from torch import Tensor
 
-from gradsleuth.capture.core.internals import tree_leaves, tree_map_only
-from gradsleuth.capture.tape.custom_functions import Recording, Slot
+from gradsleuth.capture.tape.custom_functions import Recording
+from gradsleuth.capture.tape.recorded_calls import Slot
+from gradsleuth.capture.tape.recorder import tensors_in
 from gradsleuth.facts.requests import BackwardAudit, GradientMismatch
 from gradsleuth.probes.gradcheck import differences
 
 
 def audit(recording: Recording) -> BackwardAudit:
     """Return the audit of one recorded call. Its `worst` mismatch is None unless a gradient is wrong."""
-    names = frozenset(step.operator.overloadpacket.__name__ for step in recording.program)
+    names = frozenset(call.operator.overloadpacket.__name__ for call, _ in recording.operators)
     result = BackwardAudit(
         recording.call, recording.skip_reason, forward_operators=names, spare_argument=bool(recording.unread)
     )
@@ -59,12 +60,11 @@ def _compare(recording: Recording, result: BackwardAudit) -> None:
 
 def _replay(recording: Recording, leaves: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
     tensors = {slot: leaves.get(slot, tensor).clone() for slot, tensor in recording.given.items()}
-    for step in recording.program:
-        args, kwargs = tree_map_only(Slot, tensors.__getitem__, (step.args, step.kwargs))
-        # A forward may detach freely, since autograd is off in it. The values still flow.
-        operator: Any = torch.ops.aten.alias if step.operator is torch.ops.aten.detach.default else step.operator
-        outputs = [leaf for leaf in tree_leaves(operator(*args, **kwargs)) if isinstance(leaf, Tensor)]
-        tensors.update(zip(step.results, outputs, strict=True))
+    for call, results in recording.operators:
+        # A forward may detach freely, since autograd is off inside it. Its result still depends on the values.
+        if call.operator is torch.ops.aten.detach.default:
+            call = dataclasses.replace(call, operator=torch.ops.aten.alias)
+        tensors.update(zip(results, tensors_in(call.run(tensors.__getitem__)), strict=True))
     return tensors
 
 

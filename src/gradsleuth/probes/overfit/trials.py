@@ -1,4 +1,4 @@
-"""Train on the one batch, each time from the user's own state."""
+"""Train on one batch at several learning rates, each time starting from the user's own state."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from gradsleuth.probes.overfit.fit import VANISHED, Fit, FitJudge
 from gradsleuth.probes.sandbox.sandbox import Sandbox, required_arguments
 from gradsleuth.probes.sandbox.snapshot import StateSnapshot
 
-RISE = 0.1  # Of the first loss, in one step. On a fixed batch only an overshoot does that.
-FALLING = 0.01  # Of the loss, over the last fifth of the steps: it has not levelled off.
-LOOK_AGAIN = 0.5  # After a look that found no fit, the loss must fall to this share of what it was.
+RISE = 0.1  # On a fixed batch, only an overshoot raises the loss by this fraction of its first value in one step.
+FALLING = 0.01  # A loss that falls by this fraction over the last fifth of the steps has not levelled off.
+RETEST_AT = 0.5  # After a test that found no fit, the next waits until the loss has fallen to this fraction.
 
 
 class TrialWatcher(Protocol):
@@ -33,7 +33,7 @@ class TrialWatcher(Protocol):
 @dataclass(frozen=True)
 class FitTrial:
     rate: float
-    """The highest of the groups'."""
+    """The highest learning rate among the parameter groups."""
     losses: list[float]
     fit: Fit
 
@@ -53,17 +53,17 @@ class FitTrial:
 
 
 class FitTrials:
-    def __init__(self, box: Sandbox, optimizer: torch.optim.Optimizer, steps: int) -> None:
-        self._box, self._optimizer, self._steps = box, optimizer, steps
+    def __init__(self, sandbox: Sandbox, optimizer: torch.optim.Optimizer, steps: int) -> None:
+        self._sandbox, self._optimizer, self._steps = sandbox, optimizer, steps
         self._needs_closure = bool(required_arguments(type(optimizer).step)[1:])
-        self._streams = StateSnapshot(*(item for item in box.referred if isinstance(item, torch.Generator)))
+        self._generators = StateSnapshot(*(item for item in sandbox.referred if isinstance(item, torch.Generator)))
         self._sign = -1 if all(group.get("maximize") for group in optimizer.param_groups) else 1
-        self._refusal: RuntimeError | None = None
+        self._backward_error: RuntimeError | None = None
         self._reset(1.0)
-        self._judge = FitJudge(box, self._to_minimise)
+        self._judge = FitJudge(sandbox, self._to_minimise)
 
     def run(self, factor: float, watcher: TrialWatcher | None = None) -> FitTrial:
-        """With every learning rate times `factor`, until the loss has vanished or the steps are used up."""
+        """Train with every learning rate times `factor`, until the loss has vanished or the steps are used up."""
         rate = self._reset(factor)
         losses: list[float] = []
         target, ending, trainable = math.inf, Ending.CRASHED, True
@@ -77,22 +77,24 @@ class FitTrials:
                     break
                 if 0 <= value <= min(target, VANISHED * losses[0]):
                     with watcher.paused() if watcher is not None else contextlib.nullcontext():
-                        fit = self._judge.quickly(losses[0])
+                        fit = self._judge.judge_quickly(losses[0])
                     if fit.fitted:
                         return FitTrial(rate, losses, fit)
-                    target = LOOK_AGAIN * value if value else -1.0
+                    target = RETEST_AT * value if value else -1.0
             ending = Ending.COMPLETED if trainable else Ending.CRASHED
         finally:
             if watcher is not None:
-                watcher.finish(ending, self._refusal)
-            self._refusal = None
-        return FitTrial(rate, losses, self._judge.thoroughly(losses[0]))
+                watcher.finish(ending, self._backward_error)
+            self._backward_error = None
+        return FitTrial(rate, losses, self._judge.judge_thoroughly(losses[0]))
 
     def update_ratios(self) -> dict[str, float]:
-        """For each trainable layer, the norm of the first update over that of the weights."""
+        """Return, for each trainable layer, the norm of the first update divided by the norm of the weights."""
         self._reset(1.0)
         named = [
-            (n, p, p.detach().to("cpu", copy=True)) for n, p in self._box.model.named_parameters() if p.requires_grad
+            (n, p, p.detach().to("cpu", copy=True))
+            for n, p in self._sandbox.model.named_parameters()
+            if p.requires_grad
         ]
         self._step()
         norms: dict[str, tuple[float, float]] = {}
@@ -107,41 +109,42 @@ class FitTrials:
         return {layer: update / weight for layer, (update, weight) in norms.items() if weight}
 
     def _reset(self, factor: float) -> float:
-        self._box.snapshot.restore()
-        self._box.clear_gradients()
-        for module in self._box.modules.values():
+        """Restore the user's state, multiply the learning rates by `factor`, and return the highest of them."""
+        self._sandbox.snapshot.restore()
+        self._sandbox.clear_gradients()
+        for module in self._sandbox.modules.values():
             if isinstance(module, internals.DROPOUTS):
                 module.p = 0.0  # With one fixed mask for each sample, a model could fit without its inputs.
         for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
-            vars(self._optimizer).get(name, {}).clear()  # They may update an average or a scheduler, out of our reach.
+            vars(self._optimizer).get(name, {}).clear()  # A hook may change state that the sandbox cannot restore.
         for group in self._optimizer.param_groups:
             if group.get("lr") is not None:  # A scheduler's warm-up starts near zero, and leaves its peak here.
                 group["lr"] = max(group["lr"], group.get("max_lr", group.get("initial_lr", 0.0))) * factor
         return max(float(group.get("lr") or 0.0) for group in self._optimizer.param_groups)
 
     def _evaluate(self) -> Tensor:
-        self._streams.restore()  # The noise that a loss draws is a part of the batch.
-        return self._box.evaluate()
+        self._generators.restore()  # The noise that a loss draws is a part of the batch.
+        return self._sandbox.evaluate()
 
     def _to_minimise(self) -> Tensor:
         return self._sign * self._evaluate()
 
     def _step(self) -> tuple[float, bool]:
-        """The loss before the step, and whether it had a gradient."""
+        """Take one optimizer step, and return the loss before it and whether that loss required a gradient."""
         seen: list[tuple[float, bool]] = []
 
         def closure() -> Tensor:
             self._optimizer.zero_grad()
-            for module in (self._box.model, *self._box.other_modules):
+            for module in (self._sandbox.model, *self._sandbox.other_modules):
                 module.zero_grad()
             result = self._evaluate()
             if result.requires_grad:
-                result.backward(retain_graph=self._box.shares_graph)
+                result.backward(retain_graph=self._sandbox.shares_graph)
             else:
                 try:
                     result.backward()
-                except RuntimeError as error:  # The watcher finds the cut in the pass that is refused.
-                    self._refusal = error
+                except RuntimeError as error:  # The watcher uses the failed backward pass to find the cut.
+                    self._backward_error = error
             seen.append((self._sign * result.item(), result.requires_grad))
             return result
 
