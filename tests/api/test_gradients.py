@@ -121,7 +121,7 @@ WRONG = {
     "beside a stop": "model = around(wrong, lambda h: h + h.detach())",
 }
 
-MEANT = {
+INTENDED = {
     "detach": "model = around(lambda h: h.detach())  # here",
     "partial detach": "model = around(lambda h: h + h.sin().detach())  # here",
     "item": "model = around(lambda h: h / h.std().item())  # here",
@@ -173,15 +173,15 @@ def test_a_wrong_backward_is_named(name):
     assert finding.location.source.endswith("# backward")
 
 
-@pytest.mark.parametrize("name", MEANT)
-def test_what_may_be_meant_is_a_note_on_its_line(name):
-    (finding,) = check(MEANT[name])
+@pytest.mark.parametrize("name", INTENDED)
+def test_a_difference_that_may_be_intended_is_a_note_on_its_line(name):
+    (finding,) = check(INTENDED[name])
     assert finding.severity == "note"
-    assert finding.location.source.endswith("# here" if "# here" in MEANT[name] else "# backward")
+    assert finding.location.source.endswith("# here" if "# here" in INTENDED[name] else "# backward")
 
 
 @pytest.mark.parametrize("reason", UNCHECKABLE)
-def test_what_cannot_be_checked_is_said(reason):
+def test_an_inconclusive_check_gives_its_reason(reason):
     (finding,) = check(UNCHECKABLE[reason])
     assert finding.severity == "note"
     assert "could not be checked" in finding.message
@@ -226,12 +226,11 @@ def test_a_gradient_that_is_not_finite_is_a_warning():
     assert "not finite" in finding.message
 
 
-@pytest.mark.thorough
 def test_distilgpt2():
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
-    model.resize_token_embeddings(1000)  # A part of it saves time. The benchmark checks the whole model.
+    model.resize_token_embeddings(1000)  # A smaller vocabulary saves time. The benchmark checks the whole model.
     model.requires_grad_(False).transformer.h[5:].requires_grad_(True)
     tokens = torch.tensor([[464, 582, 318]])
 

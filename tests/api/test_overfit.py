@@ -74,7 +74,7 @@ def check(code, steps=100):
 
 @pytest.fixture
 def no_rules(monkeypatch):
-    """So that the check's own finding shows, whichever faults the rules know."""
+    """Turn the rules off, so that the check's own finding shows whichever faults the rules can find."""
     monkeypatch.setattr(overfit, "_applies", lambda rule: False)
 
 

@@ -41,7 +41,7 @@ for step, (x, y) in enumerate(batches):
 """
 
 
-class Restless(nn.Module):
+class StatefulModel(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 2))
@@ -63,7 +63,7 @@ class Restless(nn.Module):
 class Training:
     def __init__(self):
         torch.manual_seed(0)
-        self.model, self.critic = Restless(), nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1))
+        self.model, self.critic = StatefulModel(), nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1))
         self.x = torch.randn(6, 4, requires_grad=True)
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=1e-3)
         self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 10)
@@ -95,7 +95,7 @@ class Training:
 
 @both
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
-def test_everything_is_put_back(check, mode):
+def test_everything_is_restored(check, mode):
     training = Training()
     with mode():
         before = training.state()
@@ -106,7 +106,7 @@ def test_everything_is_put_back(check, mode):
 
 @both
 @pytest.mark.parametrize("calls", [1, 2, 7])
-def test_everything_is_put_back_when_the_loss_raises(check, calls):
+def test_everything_is_restored_when_the_loss_raises(check, calls):
     training = Training()
     before, training.calls_left = training.state(), calls
     with pytest.raises(KeyError, match="from the loss"):
@@ -125,7 +125,7 @@ def test_a_graph_that_waits_for_its_backward_pass_survives(check):
 
 
 @both
-def test_a_batch_that_the_model_overwrites_is_put_back(check):
+def test_a_batch_that_the_model_overwrites_is_restored(check):
     model, x = nn.Sequential(nn.LeakyReLU(inplace=True), nn.Linear(4, 1)), torch.randn(3, 4)
     before = x.clone()
     check(model, lambda: model(x).square().mean(), torch.optim.SGD(model.parameters(), lr=0.1))
