@@ -13,7 +13,7 @@ def machine(folder, ranks, monkeypatch, world=64):
     folder.mkdir()
     monkeypatch.chdir(folder)
     writer.begin_run(folder, ["torchrun", "train.py"], ["loop/missing-step"], [])
-    writer.Writer(folder).begin()  # The launcher.
+    writer.Writer(folder).begin()  # This record stands for the launcher's process.
     place = Place(str(folder / "train.py"), 7)
     finding = Finding("loop/missing-step", Severity.ERROR, "m", "f", 3, f"loop/missing-step@{place.file}:7", place)
     for rank in ranks:
@@ -24,7 +24,7 @@ def machine(folder, ranks, monkeypatch, world=64):
     writer.end_run(folder, int(5 in ranks))
 
 
-def test_machines_merge_and_ranks_that_did_alike_share_a_line(tmp_path, monkeypatch):
+def test_machines_merge_and_similar_ranks_share_a_line(tmp_path, monkeypatch):
     machine(tmp_path / "a", range(32), monkeypatch)
     machine(tmp_path / "b", range(32, 60), monkeypatch)
     text = command_line(tmp_path, "report", "b", "a", "b", "--json", "report.json").stdout

@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from programs import python
 
 from gradsleuth.facts.findings import Finding, Severity, Summary
 from gradsleuth.record import RecordError, folders, writer
@@ -13,12 +14,20 @@ SAMPLES = Path(__file__).parent / "samples"
 
 
 def known_part(report, expected):
-    """The report without the fields that have been added since the sample was made."""
+    """Return the report without the fields that have been added since the sample was made."""
     if isinstance(expected, dict):
         return {key: known_part(report[key], value) for key, value in expected.items()}
     if isinstance(expected, list):
         return [known_part(*pair) for pair in zip(report, expected, strict=True)]
     return report
+
+
+def with_changed_entry(folder, kind, change):
+    """Append a changed copy of the last entry of a kind, and return a reader of the record."""
+    (path,) = folder.glob("process-*")
+    *_, entry = (each for each in map(json.loads, path.read_text().splitlines()) if each["kind"] == kind)
+    writer.append(path, entry | change)
+    return Reader(folder)
 
 
 @pytest.fixture
@@ -55,6 +64,38 @@ def test_a_damaged_line_is_named_and_the_rest_is_read(sample):
     assert reader.damage == [f"{path}:1"]
 
 
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [
+        ("status", {"summary": {"steps": "3"}}),
+        ("status", {"summary": {"steps": True}}),
+        ("status", {"summary": {"steps": 10**30}}),
+        ("status", {"summary": {"last_loss": "high"}}),
+        ("finding", {"severity": "fatal"}),
+        ("finding", {"related": [{"file": "a.py", "line": None}]}),
+        ("finding", {"evidence": {"norm": [1]}}),
+        ("finding", {"evidence": {"norm": 10**400}}),
+    ],
+)
+def test_a_field_of_the_wrong_type_or_size_is_damage(sample, kind, change):
+    reader = with_changed_entry(sample, kind, change)
+    assert reader.read() == Reader(SAMPLES / "format-1").read()
+    assert len(reader.damage) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [
+        ("status", {"summary": {"first_loss": 1e300, "last_loss": "-inf", "added_later": 10**400}}),
+        ("finding", {"evidence": {"norm": 1e300}, "message": "caf\udce9", "added_later": [None]}),
+    ],
+)
+def test_huge_measurements_and_unknown_fields_are_not_damage(sample, kind, change):
+    reader = with_changed_entry(sample, kind, change)
+    assert reader.read() != Reader(SAMPLES / "format-1").read()
+    assert not reader.damage
+
+
 def test_a_record_that_went_through_windows_opens(sample):
     for path in sample.glob("*.jsonl"):
         path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
@@ -86,6 +127,15 @@ def test_a_record_that_cannot_be_written_says_so_once(tmp_path, capsys):
     process.status(Summary(steps=2), [])
     assert capsys.readouterr().err.count("the record stops here") == 1
     assert process.process.summary.steps == 2
+
+
+def test_what_the_watched_process_uses_needs_only_the_standard_library(tmp_path):
+    modules = ["record.folders", "record.writer", "record.trace_writer", "reports.text", "reports.notebook", "_project"]
+    code = f"""import sys
+before = set(sys.modules)
+import {", ".join(f"gradsleuth.{name}" for name in modules)}
+print({{name.partition(".")[0] for name in set(sys.modules) - before}} - sys.stdlib_module_names)"""
+    assert python(tmp_path, "-c", code).stdout == "{'gradsleuth'}\n"
 
 
 def test_runs_are_never_overwritten_and_the_latest_is_found(tmp_path):

@@ -1,5 +1,8 @@
-"""The run record: append-only JSON Lines, one file a process."""
+"""Write and read the record of a run: append-only JSON Lines files, which docs/record.md describes.
+
+The watched process imports the writers, so they use only the standard library. Only the readers import msgspec.
+"""
 
 
 class RecordError(Exception):
-    """The message names the file and the cause."""
+    """A record cannot be found or read. The message names the file and the cause."""

@@ -1,4 +1,7 @@
-"""The record's format: one JSON object a line, each with a "kind". docs/record.md describes it."""
+"""The record's format, and the conversion of dataclasses to and from plain data.
+
+An entry is one line of a record: a JSON object with a "kind".
+"""
 
 from __future__ import annotations
 
@@ -10,38 +13,34 @@ import types
 import typing
 from typing import Any, TypeVar
 
-from gradsleuth.facts.findings import Finding, Place, Severity
-
 FORMAT = 1
 RUN_FILE = "run.jsonl"
 PROCESS_FILES = "process-*.jsonl"
+MAX_NUMBER = 1 << 64  # A count, a size or a time that is larger than this can only come from damage.
 
 Entry = dict[str, Any]
 T = TypeVar("T")
 
+_type_hints: Any = functools.cache(typing.get_type_hints)
+
+
+def json_safe(value: T) -> T | str:
+    """Return NaN and infinity as strings, since JSON has neither, and any other value as it is."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
 
 def encode(value: Any) -> Entry:
-    """A dataclass as plain data. JSON has no NaN or infinity, so those become strings."""
-
-    def plain(pairs: list[tuple[str, Any]]) -> Entry:
-        return {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in pairs}
-
-    return dataclasses.asdict(value, dict_factory=plain)
-
-
-def decode(kind: type[T], entry: Entry) -> T:
-    """Fields that this version does not know are passed over."""
-    names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
-    return kind(**{name: value for name, value in entry.items() if name in names})
+    """Return a dataclass as plain data, with its non-finite fields as strings."""
+    return dataclasses.asdict(value, dict_factory=lambda fields: {name: json_safe(each) for name, each in fields})
 
 
 def decode_nested(kind: type[T], entry: Entry) -> T:
-    """Likewise, for a dataclass that holds others."""
-    hints = hints_of(kind)
-    return decode(kind, {name: _rebuild(hints[name], value) for name, value in entry.items() if name in hints})
+    """Rebuild a dataclass that another rank has encoded. Unknown fields are ignored, and no type is checked.
 
-
-hints_of: Any = functools.cache(typing.get_type_hints)
+    This function serves the watched process, which cannot import msgspec. Files are read with `lines.convert`.
+    """
+    hints = _type_hints(kind)
+    return kind(**{name: _rebuild(hints[name], value) for name, value in entry.items() if name in hints})
 
 
 def _rebuild(hint: Any, value: Any) -> Any:
@@ -50,18 +49,7 @@ def _rebuild(hint: Any, value: Any) -> Any:
     if typing.get_origin(hint) is tuple:
         return tuple(_rebuild(typing.get_args(hint)[0], item) for item in value)
     if value is not None and hasattr(hint, "_fields"):  # A named tuple is written as a list.
-        return hint(*map(_rebuild, hints_of(hint).values(), value))
+        return hint(*map(_rebuild, _type_hints(hint).values(), value))
     if isinstance(hint, enum.EnumMeta):
         return hint(value)
     return decode_nested(hint, value) if value is not None and hasattr(hint, "__dataclass_fields__") else value
-
-
-def decode_finding(entry: Entry) -> Finding:
-    location = entry.get("location")
-    parts = {
-        "severity": Severity(entry["severity"]),
-        "location": decode(Place, location) if location else None,
-        "related": tuple(decode(Place, place) for place in entry.get("related", ())),
-        **{name: tuple(entry.get(name, ())) for name in ("subjects", "details", "explains", "ranks")},
-    }
-    return decode(Finding, entry | parts)

@@ -1,4 +1,4 @@
-"""Where runs are kept: one folder each, under a parent."""
+"""Create and find the folders of runs. Each run has its own folder, under a common parent."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ DEFAULT_PARENT = Path(".gradsleuth")
 
 
 def create(parent: Path, prefix: str = "") -> Path:
-    """A new, empty folder. Earlier runs are never overwritten."""
+    """Create and return an empty folder that is named by the time. Earlier runs are never overwritten."""
     if not parent.is_dir():
         parent.mkdir(parents=True, exist_ok=True)
         if parent == DEFAULT_PARENT:
@@ -31,7 +31,7 @@ def create(parent: Path, prefix: str = "") -> Path:
 
 
 def keep_reproducer(folder: Path, operator: str, text: str) -> Path:
-    """Under a name that no other has, even if several processes write at once."""
+    """Save a reproducer script and return its path, which is unique even if several processes write at once."""
     numbers = itertools.count(2)
     path = folder / f"reproduce_{operator.strip('_')}.py"
     while True:
@@ -45,12 +45,12 @@ def keep_reproducer(folder: Path, operator: str, text: str) -> Path:
 
 
 def find(path: Path) -> Path:
-    """The run that `path` is, or is a file of, or the latest under it."""
+    """Return a run's folder, given that folder, one of its files, or a parent, whose latest run is taken."""
     if path.is_file() and path.suffix == ".jsonl":
         path = path.parent
     if (path / RUN_FILE).is_file():
         return path
     runs = [file.parent for file in path.glob(f"*/{RUN_FILE}")] if path.is_dir() else []
     if not runs:
-        raise RecordError(f"no recorded run in {path}" if path.exists() else f"{path} does not exist")
+        raise RecordError(f"there is no recorded run in {path}" if path.exists() else f"{path} does not exist")
     return max(runs, key=lambda run: (run.name[:15], len(run.name), run.name))

@@ -1,4 +1,4 @@
-"""What the entries of a record add up to, for one process and for a whole run."""
+"""The state that the entries of a record add up to, for one process and for a whole run."""
 
 from __future__ import annotations
 
@@ -10,15 +10,16 @@ from dataclasses import dataclass, field
 from gradsleuth.facts.findings import Finding, InternalError, NotChecked, Summary
 from gradsleuth.facts.memory_profile import MemoryProfile, MemoryState
 from gradsleuth.facts.timing import StepTimeline, Timing
-from gradsleuth.record.entries import Entry, decode, decode_finding, decode_nested
 
-SIGKILL = 9  # Windows has no name for it, and may read a record made elsewhere.
+SIGKILL = 9  # On Windows, `signal` lacks this name, but a record that was made elsewhere may be read there.
 FIGURES: dict[str, type] = {"timing": Timing, "timeline": StepTimeline, "memory": MemoryState, "profile": MemoryProfile}
-"""The kinds of entry of which the latest counts. Each is the field of `Process` with that name."""
+"""The kinds of entry of which only the latest counts. Each is kept in the field of `Process` with the same name."""
 
 
 @dataclass
 class Process:
+    """What is known about one watched process."""
+
     findings: dict[str, Finding] = field(default_factory=dict)
     summary: Summary = field(default_factory=Summary)
     not_checked: list[NotChecked] = field(default_factory=list)
@@ -28,65 +29,38 @@ class Process:
     memory: MemoryState | None = None
     profile: MemoryProfile | None = None
     rank: int | None = None
-    """In its process group or, if it joined none, as its launcher said."""
+    """The rank in its process group. If the process joined no group, this is the rank that its launcher gave it."""
     world: int = 1
     directory: str | None = None
-    """That its run was started in, where the runs of several machines are merged."""
+    """The working directory of the process's own run. It is set when the runs of several machines are merged."""
 
     @property
     def trained(self) -> bool:
         return bool(self.summary.steps or self.summary.updates or self.findings)
 
-    def apply(self, entry: Entry) -> None:
-        kind = entry["kind"]
-        if kind == "finding":
-            self.findings[entry["key"]] = decode_finding(entry)
-        elif kind == "process":
-            self.rank = int(entry["rank"]) if str(entry.get("rank")).isdecimal() else None
-        elif kind == "rank":
-            self.rank, self.world = int(entry["rank"]), int(entry["world"])
-        elif kind == "withdrawal":
-            self.findings.pop(entry["key"], None)
-        elif kind == "status":
-            summary = decode(Summary, entry["summary"])
-            first, last = (None if x is None else float(x) for x in (summary.first_loss, summary.last_loss))
-            self.summary = dataclasses.replace(summary, first_loss=first, last_loss=last)
-            self.not_checked = [decode(NotChecked, each) for each in entry["not_checked"]]
-        elif kind == "internal_error":
-            self.internal_errors.append(decode(InternalError, entry))
-        elif kind in FIGURES:
-            setattr(self, kind, decode_nested(FIGURES[kind], entry))
-
 
 @dataclass
 class Record:
+    """What is known about a whole run. Every report is made from this."""
+
     processes: list[Process] = field(default_factory=list)
-    """Each that imported torch."""
+    """Every process that imported torch."""
     command: list[str] = field(default_factory=list)
     directory: str | None = None
     rules: list[str] = field(default_factory=list)
     skipped_rules: list[str] = field(default_factory=list)
     status: int | None = None
-    """The command's exit status, or minus the signal that ended it. None until it has ended."""
+    """The command's exit status, or minus the signal that ended it. It is None until the command has ended."""
     peak_resident: int | None = None
-    """In bytes, of the command's largest process."""
+    """The peak resident memory of the command's largest process, in bytes."""
     oom_kills: int | None = None
-    """How many processes the kernel killed for want of memory while it ran, where the kernel tells."""
+    """The number of out-of-memory kills during the run, if the operating system counts them."""
     profiled: bool = False
-    """It is a run of `gradsleuth memory`."""
-
-    def apply(self, entry: Entry) -> None:
-        if entry["kind"] == "run":
-            self.command, self.directory = entry["command"], entry["directory"]
-            self.rules, self.skipped_rules = entry["rules"], entry["skipped_rules"]
-            self.profiled = entry.get("profiled", False)
-        elif entry["kind"] == "exit":
-            self.status = entry["status"]
-            self.peak_resident, self.oom_kills = entry.get("peak_resident"), entry.get("oom_kills")
+    """Whether this is a run of `gradsleuth memory`."""
 
     @property
     def trainers(self) -> list[Process]:
-        """In the order of their ranks."""
+        """The processes that trained, in the order of their ranks."""
         return sorted((p for p in self.processes if p.trained), key=lambda process: process.rank or 0)
 
     @property
@@ -96,13 +70,13 @@ class Record:
 
     @property
     def killed(self) -> list[Process]:
-        """Those that never said goodbye, if SIGKILL is or may be why. A launcher turns it into a status."""
+        """The processes that recorded no ending, if SIGKILL may be why. Launchers turn it into a positive status."""
         suspect = self.status is not None and (self.status == -SIGKILL or self.status > 0)
         return [p for p in self.processes if suspect and p.summary.ending == "running" and p.memory is not None]
 
     @property
     def findings(self) -> list[Finding]:
-        """One for each fault, however many processes saw it. Errors come first, then the earliest."""
+        """One finding for each fault, however many processes saw it. Errors come first, then the earliest."""
         merged: dict[str, Finding] = {}
         ranks: dict[str, set[int]] = {}
         every = [(finding, process) for process in self.trainers for finding in list(process.findings.values())]
@@ -115,7 +89,7 @@ class Record:
 
     @property
     def not_checked(self) -> list[NotChecked]:
-        """What any process that trained could not check, and the rules that were not chosen."""
+        """The rules that some process could not check, and the rules that were not selected."""
         found = {finding.rule for finding in self.findings}
         reasons = {entry.rule: entry.reason for process in self.trainers for entry in process.not_checked}
         if not self.trainers:
@@ -130,7 +104,7 @@ class Record:
 
 
 def merge(records: Sequence[Record]) -> Record:
-    """The runs of one job on several machines, as one. The command and the directory are the first's."""
+    """Return the runs of one job on several machines as one record, with the first run's command and directory."""
     statuses = [record.status for record in records]
     kills = [record.oom_kills for record in records if record.oom_kills is not None]
     rules = list(dict.fromkeys(rule for record in records for rule in record.rules))

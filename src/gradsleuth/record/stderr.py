@@ -1,4 +1,4 @@
-"""Speak from inside the watched program, whose stderr may be closed, or a file on a full disk."""
+"""Write to stderr from inside the watched program, where it may be closed, or be a file on a full disk."""
 
 from __future__ import annotations
 
@@ -7,18 +7,18 @@ import os
 import sys
 
 
-def say(words: str) -> None:
+def say(text: str) -> None:
     stream = sys.stderr
     if stream is None:
         return
     encoding = getattr(stream, "encoding", None) or "utf-8"
-    data = words.encode(encoding, "backslashreplace")
-    with contextlib.suppress(OSError, ValueError):  # Nowhere is left to say so.
+    data = text.encode(encoding, "backslashreplace")
+    with contextlib.suppress(OSError, ValueError):  # There is no other place to report this failure.
         is_replaced = stream is not sys.__stderr__
         if is_replaced or stream.isatty():
             stream.write(data.decode(encoding))
             return
-        # Past Python's buffer: what is stuck there turns the exit status into 120.
+        # Bypass Python's buffer, because text that is stuck there at exit changes the exit status to 120.
         stream.flush()
         while data:
             data = data[os.write(stream.fileno(), data) :]

@@ -1,38 +1,39 @@
-"""The trail's format: how sketches, readings and operations are packed. docs/compare.md describes it."""
+"""The run trace's format: how sketches, readings and operations are packed. docs/compare.md describes it."""
 
 from __future__ import annotations
 
 import base64
 import math
 import struct
+import sys
 import zlib
 from array import array
 from collections.abc import Sequence
 from typing import Any
 
 from gradsleuth.facts.findings import Place
-from gradsleuth.facts.run_trace import Plain, Sketch, TracedOperation, TracedTensor
+from gradsleuth.facts.run_trace import Sketch, TracedOperation, TracedTensor
 from gradsleuth.facts.tape import Phase
-from gradsleuth.record.entries import Entry
-from gradsleuth.record.shapes import is_plain, whole
+from gradsleuth.record.entries import MAX_NUMBER, Entry, json_safe
 
-TRAIL_FORMAT = 1
-TRAIL_FILES = "trail-*.jsonl"
-LONGEST_COLUMN = 1 << 16  # Numbers. None is written with more than a few thousand.
-MAX_READINGS = 1 << 21  # In a trail. They are thinned as a run goes on, so none has a quarter as many.
+TRACE_FORMAT = 1
+TRACE_FILES = "trail-*.jsonl"
+MAX_COLUMN_LENGTH = 1 << 16  # A column with more numbers is damaged. The writer puts a few thousand in one at most.
+MAX_READINGS = 1 << 21  # A run trace with more is damaged. Readings are thinned, so none has a quarter as many.
 UNREAD = -0.0
-"""Stands in a column for a number that was not read. A real zero is always written without a sign."""
+"""In a column, this stands for a number that was not read. A real zero is always written without a sign."""
 
 _FLAGS = {"in_place": "i", "random": "r", "differentiated": "d", "root": "l"}
 
 
 def pack_column(numbers: Sequence[float]) -> str:
+    """Return the numbers as compressed float32 values in Base64."""
     return base64.b64encode(zlib.compress(_floats(numbers), 1)).decode()
 
 
 def unpack_column(text: str) -> list[float | None]:
     unpacker = zlib.decompressobj()
-    packed = unpacker.decompress(base64.b64decode(text), 4 * LONGEST_COLUMN)
+    packed = unpacker.decompress(base64.b64decode(text), 4 * MAX_COLUMN_LENGTH)
     if not unpacker.eof:
         raise ValueError("a column is cut, or longer than any that is written")
     numbers = (number for (number,) in struct.iter_unpack("<f", packed))
@@ -54,19 +55,19 @@ def unpack_sketch(text: str | None) -> Sketch | None:
 
 
 def pack_operations(operations: list[TracedOperation]) -> Entry:
-    """Tensors, lines and modules are each written once, and referred to by number."""
+    """Return the fields of a tape's entry. Tensors, lines and modules are written once, and referred to by index."""
     tensors: dict[tuple[Any, ...], int] = {}
     places: dict[tuple[Any, ...], int] = {}
 
-    def refer(each: TracedTensor) -> int:
+    def index_of(each: TracedTensor) -> int:
         return tensors.setdefault((each.shape, each.dtype, each.name, each.origin, each.sketch), len(tensors))
 
     def row(each: TracedOperation) -> list[Any]:
         place = each.place or Place("", 0)
         where = places.setdefault((place.file, place.line, place.source, each.module), len(places))
         flags = "".join(letter for name, letter in _FLAGS.items() if getattr(each, name))
-        operands = [*map(refer, each.inputs)], [*map(refer, each.outputs)]
-        return [each.name, each.phase.name.lower(), flags, where, [*map(plain, each.arguments)], *operands]
+        operands = [*map(index_of, each.inputs)], [*map(index_of, each.outputs)]
+        return [each.name, each.phase.name.lower(), flags, where, [*map(json_safe, each.arguments)], *operands]
 
     rows = [row(each) for each in operations]
     return {"places": [*places], "tensors": [[*key[:-1], pack_sketch(key[-1])] for key in tensors], "operations": rows}
@@ -80,7 +81,7 @@ def unpack_operations(entry: Entry) -> list[TracedOperation]:
     for name, phase, flags, where, arguments, inputs, outputs, *_ in entry["operations"]:
         file, line, source, module = entry["places"][where][:4]
         if not all(map(is_plain, arguments)):
-            raise ValueError("an argument is no number or text")
+            raise ValueError("an argument is neither a number nor text")
         operation = TracedOperation(
             str(name),
             Phase[phase.upper()],
@@ -98,13 +99,21 @@ def unpack_operations(entry: Entry) -> list[TracedOperation]:
 
 def unpack_operand(shape: list[int], dtype: str, name: str, origin: int | None, sketch: str | None) -> TracedTensor:
     origin = None if origin is None else int(origin)
-    return TracedTensor(tuple(map(whole, shape)), str(dtype), str(name), origin, unpack_sketch(sketch))
+    return TracedTensor(tuple(map(bounded_int, shape)), str(dtype), str(name), origin, unpack_sketch(sketch))
 
 
-def plain(value: Plain) -> Plain:
-    """JSON has no NaN or infinity."""
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+def bounded_int(value: Any) -> int:
+    """Return a value that was read as an integer. Raise ValueError if it is too large for a count or a size."""
+    if abs(number := int(value)) > MAX_NUMBER:
+        raise ValueError("a number is too large")
+    return number
+
+
+def is_plain(value: Any) -> bool:
+    """Return whether a value that was read is None, a string, or a number within the range of a float."""
+    return value is None or type(value) is str or (isinstance(value, int | float) and abs(value) <= sys.float_info.max)
 
 
 def _floats(numbers: Sequence[float]) -> bytes:
-    return struct.pack(f"<{len(numbers)}f", *array("f", numbers))  # An array makes infinity of what is too large.
+    # A number beyond the range of float32 makes `struct` raise, whereas `array` turns it into infinity.
+    return struct.pack(f"<{len(numbers)}f", *array("f", numbers))

@@ -1,4 +1,4 @@
-"""Append to one process's trail. It has a file of its own, so that reports never have to parse it."""
+"""Append to one process's run trace. The trace has a file of its own, so that text reports never have to parse it."""
 
 from __future__ import annotations
 
@@ -12,19 +12,21 @@ from gradsleuth._version import __version__
 from gradsleuth.facts.run_trace import Plain, TracedOperation, TracedTensor
 from gradsleuth.facts.series import LayerReadings, MemoryLevel, MemoryTimeline, Rate
 from gradsleuth.record import trace_entries
-from gradsleuth.record.entries import Entry
-from gradsleuth.record.trace_entries import TRAIL_FORMAT, UNREAD
+from gradsleuth.record.entries import Entry, json_safe
+from gradsleuth.record.trace_entries import TRACE_FORMAT, UNREAD
 from gradsleuth.record.writer import append
 
-DENSE_STEPS = 1 << 18  # Each has its readings, in about 1 MB. Those after them add up to half as much again.
-MAX_READINGS = 2048  # In one entry.
-FLUSH_SECONDS = 1.0  # Between entries at first, so that a killed run loses little.
-FLUSH_SHARE = 0.01  # Of the run's time so far, later.
-SPIKE_READINGS = 64  # Of the steps that are left out among so many readings, the one with the highest loss is kept.
+DENSE_STEPS = 1 << 18  # Every step up to this one is written, in about 1 MB. All later steps add half as much again.
+MAX_BUFFERED = 2048  # One entry holds at most this many steps, or this many learning rates.
+FLUSH_SECONDS = 1.0  # Early in a run, buffered readings are written this often, so that a killed run loses little.
+FLUSH_SHARE = 0.01  # Later, the interval between writes is this fraction of the run's time so far.
+SPIKE_READINGS = 64  # Among the steps that are left out between this many readings, the highest loss is still kept.
 COLUMNS = ("loss", "rate", "batch", "line")
 
 
 class TraceWriter:
+    """Writes one run trace. Each public method adds one kind of entry."""
+
     def __init__(self, folder: Path, rank: int | None) -> None:
         self.pid = os.getpid()
         self.working = True
@@ -34,16 +36,17 @@ class TraceWriter:
         self._rates: list[tuple[Plain, ...]] = []
         self._first, self._stride = 0, 1
         self._parameters: list[tuple[object, ...]] = []
-        self._started = self._due = time.monotonic()
-        self._save({"kind": "trail", "format": TRAIL_FORMAT, "version": __version__, "time": time.time(), "rank": rank})
+        self._started = self._next_flush = time.monotonic()
+        self._save({"kind": "trail", "format": TRACE_FORMAT, "version": __version__, "time": time.time(), "rank": rank})
 
     def conditions(self, step: int, environment: dict[str, Plain], settings: dict[str, Plain], **more: Plain) -> None:
-        settings = {name: trace_entries.plain(value) for name, value in settings.items()}
+        settings = {name: json_safe(value) for name, value in settings.items()}
         self._save({"kind": "conditions", "step": step, "environment": environment, "settings": settings, **more})
 
     def reading(
         self, step: int, loss: float | None, rate: float | None, batch: float | None, line: int | None = None
     ) -> None:
+        """Buffer one step's figures. After `DENSE_STEPS`, only every 4th step is kept, then every 16th, and so on."""
         stride = 4 ** ((step - 1) // DENSE_STEPS).bit_length()
         if step % stride:
             kept = self._spikes.get(block := step // (stride * SPIKE_READINGS))
@@ -54,12 +57,12 @@ class TraceWriter:
             self._flush()
             self._first, self._stride = step, stride
         self._readings += (
-            UNREAD if loss is None else loss + 0.0,
+            UNREAD if loss is None else loss + 0.0,  # Adding zero turns -0.0, which is `UNREAD`, into 0.0.
             UNREAD if rate is None else rate + 0.0,
             UNREAD if batch is None else batch,
             UNREAD if line is None else line,
         )
-        if len(self._readings) >= len(COLUMNS) * MAX_READINGS or time.monotonic() >= self._due:
+        if len(self._readings) >= len(COLUMNS) * MAX_BUFFERED or time.monotonic() >= self._next_flush:
             self._flush()
 
     def weights(self, steps: int, operands: list[TracedTensor]) -> None:
@@ -77,9 +80,9 @@ class TraceWriter:
         self._save({"kind": "update", "step": step, **trace_entries.pack_operations(operations)})
 
     def rate(self, optimizer: str, rate: Rate) -> None:
-        """It waits for the next readings, so that an ordinary step opens no file."""
-        self._rates.append((optimizer, *map(trace_entries.plain, rate)))
-        if len(self._rates) >= MAX_READINGS or time.monotonic() >= self._due:
+        """Buffer a learning rate until the next readings are written, so that an ordinary step opens no file."""
+        self._rates.append((optimizer, *map(json_safe, rate)))
+        if len(self._rates) >= MAX_BUFFERED or time.monotonic() >= self._next_flush:
             self._flush()
 
     def layers(self, layers: LayerReadings, renamed: dict[int, str]) -> None:
@@ -90,13 +93,9 @@ class TraceWriter:
     def level(self, level: MemoryLevel) -> None:
         self._save({"kind": "level", **dataclasses.asdict(level)})
 
-    def memory_timeline(self, memory_timeline: MemoryTimeline) -> None:
-        self._save(
-            {
-                "kind": "contour",
-                **{each.name: getattr(memory_timeline, each.name) for each in dataclasses.fields(memory_timeline)},
-            }
-        )
+    def memory_timeline(self, timeline: MemoryTimeline) -> None:
+        fields = {field.name: getattr(timeline, field.name) for field in dataclasses.fields(timeline)}
+        self._save({"kind": "contour", **fields})
 
     def end(self, step: int) -> None:
         self._flush()
@@ -104,11 +103,11 @@ class TraceWriter:
 
     def _flush(self) -> None:
         readings, self._readings, now = self._readings, [], time.monotonic()
-        self._due = now + max(FLUSH_SECONDS, FLUSH_SHARE * (now - self._started))
+        self._next_flush = now + max(FLUSH_SECONDS, FLUSH_SHARE * (now - self._started))
         if readings:
             entry: Entry = {"kind": "readings", "step": self._first, "stride": self._stride}
             entry |= {name: trace_entries.pack_column(readings[at :: len(COLUMNS)]) for at, name in enumerate(COLUMNS)}
-            spikes, self._spikes = [[*map(trace_entries.plain, spike)] for spike in self._spikes.values()], {}
+            spikes, self._spikes = [[*map(json_safe, spike)] for spike in self._spikes.values()], {}
             self._save(entry | ({"spikes": spikes} if spikes else {}))
         if self._rates:
             rates, self._rates = self._rates, []
@@ -118,7 +117,7 @@ class TraceWriter:
         try:
             if self.working:
                 append(self._path, entry)
-        except OSError:  # A full disk must not end the training. `compare` says that the trail has no end.
+        except OSError:  # A full disk must not end the training. `compare` reports that the trace is incomplete.
             self.working = False
 
 

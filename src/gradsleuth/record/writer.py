@@ -1,4 +1,4 @@
-"""Append to a record. Each entry is one write, so a kill can cut only the last line."""
+"""Append to a record. Each entry is written in one call, so a kill can cut only the last line."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from gradsleuth.record.state import FIGURES, Process
 
 
 def append(path: Path, entry: Entry) -> None:
-    """No descriptor is kept open, since the program may close or reuse any that it does not know."""
+    """Append one entry. The file is not kept open, since the program may close or reuse descriptors it does not own."""
     data = json.dumps(entry).encode() + b"\n"
     with open(path, "ab", buffering=0) as file:
-        while data:  # A disk that fills up takes a part without complaint, and raises when it is given the rest.
+        while data:  # A disk that fills up accepts part of the data, and raises only on the next write.
             data = data[file.write(data) :]
 
 
@@ -40,62 +40,68 @@ def begin_run(
 
 
 def end_run(folder: Path, status: int, peak_resident: int | None = None, oom_kills: int | None = None) -> None:
-    append(
-        folder / RUN_FILE, {"kind": "exit", "status": status, "peak_resident": peak_resident, "oom_kills": oom_kills}
-    )
+    entry = {"kind": "exit", "status": status, "peak_resident": peak_resident, "oom_kills": oom_kills}
+    append(folder / RUN_FILE, entry)
 
 
 class Writer:
-    """The record of one process: in memory, and in a file of its own if there is a folder."""
+    """Keeps the record of one process: in `process`, and also in a file of its own if there is a folder."""
 
     def __init__(self, folder: Path | None, on_finding: Callable[[Finding], None] | None = None) -> None:
         self.process = Process()
         self.folder, self._on_finding = folder, on_finding
         self._path: Path | None = None
         self._keys: dict[str, set[str]] = {}
-        self._lock = threading.RLock()  # A hang is written by another thread than the one that trains.
+        self._lock = threading.RLock()  # The watchdog writes its findings from a thread of its own.
 
     def begin(self) -> None:
         if self.folder is not None:
-            # Process numbers repeat from one container or machine to the next.
+            # The name has a random part, because process IDs repeat across containers and machines.
             self._path = self.folder / f"process-{os.getpid()}-{os.urandom(3).hex()}.jsonl"
             rank = os.environ.get("RANK", "")
             self._save(_header("process") | {"pid": os.getpid(), "rank": rank if rank.isdecimal() else None})
 
     def forked(self) -> None:
-        vars(self.process).update(vars(Process()))  # In place, since a `watch()` block holds it too.
+        """Start an empty record in a forked child. `process` is reset in place, since `watch()` also holds it."""
+        vars(self.process).update(vars(Process()))
         self._path, self._keys, self._lock = None, {}, threading.RLock()
 
     def rank(self, rank: int, world: int) -> None:
+        self.process.rank, self.process.world = rank, world
         self._write({"kind": "rank", "rank": rank, "world": world})
 
     def findings(self, findings: list[Finding], source: str = "") -> None:
-        """Bring the record into line with these, which are all that their source stands by."""
+        """Record the current findings of `source`, and withdraw its earlier findings that are not among them."""
         known, earlier = self.process.findings, self._keys.get(source, set())
         self._keys[source] = {finding.key for finding in findings}
         for finding in findings:
             if known.get(finding.key) != finding:
                 is_new = finding.key not in known
+                known[finding.key] = finding
                 self._write({"kind": "finding", **encode(finding)})
                 if is_new and self._on_finding is not None:
                     self._on_finding(finding)
         for key in earlier - self._keys[source]:
+            known.pop(key, None)
             self._write({"kind": "withdrawal", "key": key})
 
     def status(self, summary: Summary, not_checked: list[NotChecked]) -> None:
+        self.process.summary, self.process.not_checked = summary, list(not_checked)
         self._write({"kind": "status", "summary": encode(summary), "not_checked": [*map(encode, not_checked)]})
 
     def figures(self, figures: Timing | StepTimeline | MemoryState | MemoryProfile) -> None:
+        """Record the latest figures of their kind, unless they have not changed."""
         kind = next(kind for kind, each in FIGURES.items() if each is type(figures))
         if getattr(self.process, kind) != figures:
+            setattr(self.process, kind, figures)
             self._write({"kind": kind, **encode(figures)})
 
     def internal_error(self, error: InternalError) -> None:
+        self.process.internal_errors.append(error)
         self._write({"kind": "internal_error", **encode(error)})
 
     def _write(self, entry: Entry) -> None:
         with self._lock:
-            self.process.apply(entry)
             if self._path is None:
                 self.begin()
             self._save(entry)
