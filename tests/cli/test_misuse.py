@@ -1,4 +1,4 @@
-"""Misuse gets one line and status 2, before the program starts."""
+"""A usage error gives one line and status 2, before the program starts."""
 
 import pytest
 

@@ -105,7 +105,7 @@ def test_findings_appear_live_and_survive_a_kill(tmp_path):
     assert "error[loop/gradients-not-cleared]" in command_line(tmp_path, "report").stdout
 
 
-def test_killing_us_kills_the_program(tmp_path):
+def test_killing_gradsleuth_kills_the_program(tmp_path):
     (tmp_path / "probe.py").write_text("import time\ntime.sleep(0.5)\nprint('ready', flush=True)\ntime.sleep(600)")
     with start(tmp_path, "probe.py") as process:
         process.stdout.readline()
@@ -131,8 +131,7 @@ if __name__ == "__main__":
     assert [(each["steps"], each["ending"]) for each in report["processes"]] == [(40, "completed")] * 2
 
 
-@pytest.mark.thorough
-def test_loader_workers_are_not_counted_as_trainers(tmp_path):
+def test_dataloader_workers_are_not_counted_as_trainers(tmp_path):
     code = "for _ in range(2):\n  for x, y in torch.utils.data.DataLoader(batches, None, num_workers=1): train_on(x, y)"
     _, report = run_with_report(tmp_path, script(tmp_path, code))
     assert (rules(report), [each["steps"] for each in report["processes"]]) == ([], [80])
@@ -145,7 +144,6 @@ def test_a_watch_block_inside_a_run_reports_to_both(tmp_path):
     assert (result.stdout, rules(report)) == ("1\n", ["loop/gradients-not-cleared"])
 
 
-@pytest.mark.thorough
 def test_steps_ends_a_pool_that_waits_for_its_stopped_worker(tmp_path):
     code = "import multiprocessing\nmultiprocessing.get_context('fork').Pool(1).starmap(train_on, batches, 40)"
     result, report = run_with_report(tmp_path, "--steps", "3", script(tmp_path, code))

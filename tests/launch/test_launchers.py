@@ -21,7 +21,7 @@ def main(rank):
 
 
 def forking(body):
-    """Ranks that `torch.multiprocessing` forks, which saves importing torch twice more. Rank 0 hosts the store."""
+    """Return a script that forks two ranks, which saves importing torch twice more. Rank 0 hosts the store."""
     return f"""{JOIN}{body}
 def start(rank):
     dist.init_process_group("gloo", init_method="tcp://127.0.0.1:{port()}", rank=rank, world_size=2)
@@ -57,7 +57,6 @@ def test_two_torchrun_nodes_merge_into_one_report(tmp_path):
     assert not report["internal_errors"]
 
 
-@pytest.mark.thorough
 def test_spawned_ranks_are_named_and_their_error_is_explained(tmp_path):
     code = f"""{JOIN}
 def main(rank):
@@ -76,7 +75,6 @@ if __name__ == "__main__":
     assert finding["ranks"] and [process["rank"] for process in report["processes"]] == [0, 1]
 
 
-@pytest.mark.thorough
 def test_a_healthy_job_is_silent_and_bit_identical(tmp_path):
     body = """
 def main(rank):
@@ -108,7 +106,7 @@ def main(rank):
 
 
 def shown_while_it_hangs(folder, body):
-    """The text up to the end of the first finding, read before the job ends. Then SIGTERM ends it."""
+    """Read a hanging job's output up to the end of its first finding, and end it. Return that text and the report."""
     ending = "import os, signal\nos.setpgrp()\nsignal.signal(signal.SIGTERM, lambda *_: os.killpg(0, signal.SIGKILL))\n"
     name = script(folder, ending + forking(body))
     command = [sys.executable, "-m", "gradsleuth", "run", "--hang-after", "6", "--json", "report.json", name]
@@ -137,7 +135,6 @@ def main(rank):
     assert [place["source"].strip() for place in finding["related"]] == ["if rank == 0:", "dist.barrier()"]
 
 
-@pytest.mark.thorough
 def test_a_frozen_rank_is_named_while_the_job_hangs(tmp_path):
     body = """
 def main(rank):
@@ -154,7 +151,7 @@ def main(rank):
 
 @pytest.mark.parametrize("fate", ["SIGKILL", "SIGSTOP"])
 def test_losing_the_rank_that_hosts_the_store_never_blocks_another(tmp_path, fate):
-    """Rank 1 needs no collective, so only we could hold it up. It then meets the loss in one."""
+    """Rank 1 trains without collectives, so only gradsleuth could block it. Its last barrier finds rank 0 gone."""
     code = f"""{JOIN}
 import torch._dynamo
 host = os.fork()

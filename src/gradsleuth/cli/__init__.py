@@ -1,1 +1,1 @@
-"""The command line. It starts the user's program and follows its record, and never imports torch."""
+"""The command line. It starts the user's program through `launch` and reports on its record. It never imports torch."""

@@ -1,4 +1,4 @@
-"""`gradsleuth backend`: can this device and this PyTorch be trusted?"""
+"""`gradsleuth backend`: check whether PyTorch's kernels compute correctly on a device."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gradsleuth.reports import html, sweep_report, terminal
 
 
 @click.command()
-@click.option("--device", default="cpu", show_default=True, help="Such as cpu, cuda, cuda:1 or mps.")
+@click.option("--device", default="cpu", show_default=True, help="The device to check: cpu, cuda, cuda:1, mps, ...")
 @outputs.json_option
 @outputs.html_option
 @click.option(
@@ -23,8 +23,8 @@ from gradsleuth.reports import html, sweep_report, terminal
     metavar="DIR",
     help="Write reproducers to a new folder under DIR.  [default: .gradsleuth]",
 )
-@click.option("--only", multiple=True, metavar="NAMES", help="Sweep only these functions or optimizers: conv2d,Adam.")
-@click.option("--import", "imports", multiple=True, metavar="MODULE", help="Import this first, for a device it adds.")
+@click.option("--only", multiple=True, metavar="NAMES", help="Check only these functions or optimizers: conv2d,Adam.")
+@click.option("--import", "imports", multiple=True, metavar="MODULE", help="First import MODULE, which adds a device.")
 def backend(
     device: str,
     json_path: Path | None,
@@ -41,10 +41,10 @@ def backend(
         raise click.UsageError(f"cannot write to {out}: {error.strerror}; choose another --out") from error
     names = [name.strip() for entry in only for name in entry.split(",") if name.strip()]
     try:
-        with terminal.progress(f"sweeping {device}") as advance:
+        with terminal.progress(f"checking {device}") as advance:
             sweep = sweeping.run(device, imports, names, folder, advance)
     finally:
-        with contextlib.suppress(OSError):  # It holds reproducers.
+        with contextlib.suppress(OSError):  # The folder stays if it holds reproducers.
             folder.rmdir()
     terminal.show(sweep_report.lines(sweep), stderr=False)
     if json_path is not None:

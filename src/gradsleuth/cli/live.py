@@ -9,23 +9,25 @@ from gradsleuth.record import RecordError
 from gradsleuth.record.reader import Reader
 from gradsleuth.reports import terminal, text
 
-SETTLE_SECONDS = 1.0  # For a cause to absorb its symptom, and for a short job to end and report once.
-EXIT_SECONDS = 10.0  # Once training has ended, the closing report is probably on its way.
+SETTLE_SECONDS = 1.0  # A finding waits this long, so that its cause can replace it, or a short job can end first.
+EXIT_SECONDS = 10.0  # After training has ended, a finding waits this long, since the final report is probably near.
 
 
 class Live:
-    def __init__(self, reader: Reader, *, limited: bool) -> None:
+    """Follows a running job's record, and prints each error and warning once it has settled."""
+
+    def __init__(self, reader: Reader, *, stops_early: bool) -> None:
         self.shown: dict[str, Finding] = {}
-        self._reader, self._limited = reader, limited
+        self._reader, self._stops_early = reader, stops_early
         self._busy_at = time.monotonic()
         self._first_seen: dict[str, float] = {}
         self._broken = False
 
     def poll(self) -> bool:
-        """Whether the job should be ended. It goes on whatever becomes of its record or our terminal."""
+        """Show new findings, and return whether the job should be terminated. A broken record never terminates it."""
         try:
             return not self._broken and self._poll()
-        except RecordError:  # The closing report meets the same error, and says so.
+        except RecordError:  # The final report meets the same error, and shows it.
             self._broken = True
             return False
 
@@ -38,13 +40,13 @@ class Live:
         for key in self.shown.keys() - alarms.keys():
             gone = self.shown.pop(key)
             if not any(gone.message in finding.explains for finding in alarms.values()):
-                remark = f"later steps have cleared {gone.severity}[{gone.rule}]: {gone.message}"
+                remark = f"later steps have disproved {gone.severity}[{gone.rule}]: {gone.message}"
                 terminal.show([[("gradsleuth: ", "strong"), (remark, "")]], stderr=True)
         for key, finding in alarms.items():
             if key not in self.shown and now - self._first_seen[key] >= settle:
                 self.shown[key] = finding
                 terminal.show([[], *text.diagnostic(finding, record.directory), []], stderr=True)
-        # A pool waits for ever for a worker that `--steps` has stopped.
-        if not self._limited or {process.summary.ending for process in record.trainers} != {"stopped"}:
+        # A process pool waits forever for a worker that `--steps` has stopped, so such a job must be terminated.
+        if not self._stops_early or {process.summary.ending for process in record.trainers} != {"stopped"}:
             self._busy_at = now
         return now - self._busy_at > EXIT_SECONDS

@@ -1,4 +1,4 @@
-"""The `gradsleuth` command. Misuse gets one line on stderr, and exit status 2."""
+"""The `gradsleuth` command. A usage error prints one line on stderr, and gives exit status 2."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import click
 
 from gradsleuth._version import __version__
 from gradsleuth.cli import defaults
+from gradsleuth.launch import LaunchError
 from gradsleuth.record import RecordError
 
 MISUSE = 2
@@ -20,14 +21,14 @@ _COMMANDS = {
     "run": "Run a training program, and say what is wrong with it.",
     "report": "Show a finished, running or killed run.",
     "memory": "Show where a step's memory goes, and how to cut it.",
-    "compare": "Say where two runs first part, and why.",
+    "compare": "Say where two runs first diverge, and why.",
     "backend": "Check a device's kernels and optimizers.",
     "rule": "List the rules, or explain one.",
 }
 
 
 class _Commands(click.Group):
-    """Each command is the function of its name in the module of its name, which is imported only if it is used."""
+    """Imports a command only when it is used. The command `x` is the function `x` in the module `cli.x`."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
@@ -35,7 +36,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             close = difflib.get_close_matches(cmd_name, _COMMANDS, n=1)
-            hint = f"did you mean '{close[0]}'?" if close else f"there are {', '.join(_COMMANDS)}"
+            hint = f"did you mean '{close[0]}'?" if close else f"the commands are {', '.join(_COMMANDS)}"
             raise click.UsageError(f"no such command '{cmd_name}'; {hint}")
         command: click.Command = getattr(importlib.import_module(f"gradsleuth.cli.{cmd_name}"), cmd_name)
         return command
@@ -51,7 +52,7 @@ class _Commands(click.Group):
 def commands(context: click.Context) -> None:
     """Find out why PyTorch training is silently wrong: gradsleuth run train.py"""
     name = context.invoked_subcommand or ""
-    context.default_map = {name: defaults.of(name)}
+    context.default_map = {name: defaults.for_command(name)}
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -60,7 +61,7 @@ def main(arguments: list[str] | None = None) -> None:
         if arguments and arguments[0].endswith(".py"):
             raise click.UsageError(f"to watch a script, write: gradsleuth run {shlex.join(arguments)}")
         sys.exit(commands.main(arguments or ["--help"], prog_name="gradsleuth", standalone_mode=False))
-    except (click.ClickException, RecordError) as error:
+    except (click.ClickException, LaunchError, RecordError) as error:
         from gradsleuth.reports import terminal
 
         terminal.error(error.format_message() if isinstance(error, click.ClickException) else str(error))

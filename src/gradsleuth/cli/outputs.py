@@ -1,4 +1,4 @@
-"""What `run`, `memory` and `report` share: the report, its files and `--fail-on`."""
+"""The options and the output that the commands share: the report, its files and `--fail-on`."""
 
 from __future__ import annotations
 
@@ -21,20 +21,23 @@ FAILED = 1
 
 Command = Callable[..., Any]
 
-json_option = click.option(
-    "--json",
-    "json_path",
-    type=click.Path(path_type=Path),
-    metavar="PATH",
-    help="Also write the report as JSON.",
+
+def path_option(*names: str, description: str) -> Callable[[Command], Command]:
+    """Return an option that takes the path of a file to write."""
+    return click.option(*names, type=click.Path(path_type=Path), metavar="PATH", help=description)
+
+
+def level_option(name: str, description: str) -> Callable[[Command], Command]:
+    """Return an option that takes a severity. "never" gives None, and exists to override the project's settings."""
+    kind = click.Choice(LEVELS, case_sensitive=False)
+    return click.option(name, type=kind, help=description, callback=lambda _, __, v: None if v == NEVER else v)
+
+
+json_option = path_option("--json", "json_path", description="Also write the report as JSON.")
+html_option = path_option(
+    "--html", "html_path", description="Also write the report as one HTML page with plots, which works offline."
 )
-html_option = click.option(
-    "--html",
-    "html_path",
-    type=click.Path(path_type=Path),
-    metavar="PATH",
-    help="Also write the report as one HTML page with plots, which works offline.",
-)
+sarif_option = path_option("--sarif", description="Also write the findings as SARIF.")
 out_option = click.option(
     "--out",
     type=click.Path(path_type=Path),
@@ -42,24 +45,15 @@ out_option = click.option(
     metavar="DIR",
     help="Keep the run's record in a new folder under DIR.  [default: .gradsleuth]",
 )
-sarif_option = click.option(
-    "--sarif", type=click.Path(path_type=Path), metavar="PATH", help="Also write the findings as SARIF."
-)
 github_option = click.option(
     "--github/--no-github", default=False, help="Also print the findings as annotations for GitHub Actions."
 )
-
-
-def level_option(name: str, description: str) -> Callable[[Command], Command]:
-    """Its value is None for "never", which is there to override the project's settings."""
-    kind = click.Choice(LEVELS, case_sensitive=False)
-    return click.option(name, type=kind, help=description, callback=lambda _, __, v: None if v == NEVER else v)
-
-
 fail_on_option = level_option("--fail-on", "Exit with status 1 if there is a finding this severe or worse.")
 
 
 class Files(NamedTuple):
+    """The extra reports that the user asked for. Each field has the name of its option."""
+
     json: Path | None
     trace: Path | None = None
     html: Path | None = None
@@ -67,16 +61,17 @@ class Files(NamedTuple):
     github: bool = False
 
     def check(self) -> None:
+        """Raise a usage error if a path cannot be written, or if two options name the same path."""
         writers: dict[Path, str] = {}
         for name, path in self._asdict().items():
             if isinstance(path, Path):
-                check_writable(path, f"--{name}")
+                _check_writable(path, f"--{name}")
                 if (first := writers.setdefault(path.resolve(), name)) != name:
                     raise click.UsageError(f"--{first} and --{name} would both write {path}")
 
     def write(self, record: Record, *runs: Path) -> None:
         if self.json is not None:
-            write_json(record, self.json)
+            write(json_report.render(record), self.json)
         if self.trace is not None:
             write(trace.render(record), self.trace)
         if self.sarif is not None:
@@ -88,7 +83,7 @@ class Files(NamedTuple):
 
 
 def _manual(rule: str) -> str:
-    """A record may come from a later release, with more rules."""
+    """Return a rule's manual page, or only its name if the record comes from a later release with more rules."""
     return catalogue.manuals().get(rule, rule)
 
 
@@ -96,22 +91,29 @@ def report(record: Record, shown: Collection[Finding] = ()) -> list[text.Line]:
     return memory.report(record, shown) if record.profiled else text.report(record, shown)
 
 
+def damage_lines(places: list[str]) -> list[text.Line]:
+    return [[(f"  skipped a damaged line: {place}", "warning")] for place in places]
+
+
 @contextlib.contextmanager
 def showing(*runs: Path) -> Iterator[None]:
-    """Damage can leave figures of the right types that contradict each other, such as parts of a total of zero."""
+    """Turn an error in making a report into a RecordError.
+
+    Damage can leave figures that have the right types but contradict each other, such as parts of a total of zero.
+    """
     try:
         yield
     except (ArithmeticError, LookupError, ValueError) as error:
         names, cause = " and ".join(map(str, runs)), f"{type(error).__name__}: {error}"
-        raise RecordError(f"cannot show {names}: the record is damaged, or gradsleuth is at fault ({cause})") from error
+        raise RecordError(f"cannot show {names}: the record is damaged, or gradsleuth has a bug ({cause})") from error
 
 
-def check_writable(path: Path, option: str = "--json") -> None:
-    """Try it for real, and leave no trace: permissions do not tell the whole story."""
+def _check_writable(path: Path, option: str) -> None:
+    """Open the file, since permissions alone do not show that it can be written. Remove it again if it is new."""
     if path.suffix == ".py":
         raise click.UsageError(f"{option} would overwrite {path}; give the report's path first, then the script")
     if path.is_fifo():
-        return  # Opening and closing it would tell its reader that we are done.
+        return  # Opening and closing a pipe would give its reader an end of file.
     existed = os.path.lexists(path)
     try:
         path.open("a").close()
@@ -119,10 +121,6 @@ def check_writable(path: Path, option: str = "--json") -> None:
         raise click.UsageError(f"cannot write {path}: {error.strerror}") from error
     if not existed:
         path.unlink()
-
-
-def write_json(record: Record, path: Path) -> None:
-    write(json_report.render(record), path)
 
 
 def write(text: str, path: Path) -> None:

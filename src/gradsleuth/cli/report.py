@@ -29,7 +29,7 @@ def report(
 ) -> int:
     """Show a finished, running or killed run. RUN is its folder, and defaults to the latest in .gradsleuth.
 
-    Several are merged, as the parts of one job that ran on several machines.
+    Several runs are merged, as the parts of one job that ran on several machines.
     """
     if not paths and not folders.DEFAULT_PARENT.exists():
         raise click.UsageError("no run has been recorded here; name its folder, or start one with `gradsleuth run`")
@@ -45,9 +45,8 @@ def report(
         damaged += reader.damage
     _check_one_job(runs, records)
     record = state.merge(records)
-    damage = [[(f"  passed over a damaged line: {place}", "warning")] for place in damaged]
     with outputs.showing(*runs):
-        terminal.show(outputs.report(record) + damage, stderr=False)
+        terminal.show(outputs.report(record) + outputs.damage_lines(damaged), stderr=False)
         files.write(record, *runs)
     return outputs.FAILED if outputs.fails(record, fail_on) else 0
 

@@ -6,16 +6,16 @@ import click
 
 from gradsleuth.rules import catalogue
 
-_OF_CHECKS = {"gradient/finite-differences": "check_gradients", "model/cannot-overfit": "check_overfit"}
+_CHECK_FUNCTIONS = {"gradient/finite-differences": "check_gradients", "model/cannot-overfit": "check_overfit"}
 
 
 @click.command()
 @click.argument("name", required=False, metavar="[RULE]")
 def rule(name: str | None) -> None:
     """List the rules, or those of a family, or explain one."""
-    for rule, check in _OF_CHECKS.items():
+    for rule, check in _CHECK_FUNCTIONS.items():
         if name is not None and name.lower() in (rule, rule.partition("/")[2]):
-            click.echo(f"{rule}\n\nOnly gradsleuth.{check}() gives this finding. Its docstring says when.")
+            click.echo(f"{rule}\n\nOnly gradsleuth.{check}() gives this finding. See that function's docstring.")
             return
     try:
         names = list(catalogue.manuals()) if name is None else catalogue.matching(name)

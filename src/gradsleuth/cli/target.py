@@ -1,4 +1,4 @@
-"""Work out the command to watch from what follows `run`'s options."""
+"""Work out the command to watch from the arguments that follow gradsleuth's own options."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ _TARGET = "gradsleuth.target"
 
 
 class TargetCommand(click.Command):
-    """Our options end at the script, at `-m` or at `--`. All that follows is the program's, untouched."""
+    """A command whose options end at the script, at `-m` or at `--`. The rest goes to the program unchanged."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        valued = {name for p in self.params if isinstance(p, click.Option) and not p.is_flag for name in p.opts}
+        with_value = {name for p in self.params if isinstance(p, click.Option) and not p.is_flag for name in p.opts}
         end = 0
         while end < len(args) and args[end].startswith("-") and args[end] not in ("--", "-"):
             if args[end].startswith("-m"):
                 break
-            end += 2 if args[end] in valued else 1
+            end += 2 if args[end] in with_value else 1
         ctx.meta[_TARGET] = args[end:]
         return super().parse_args(ctx, args[:end])
 
@@ -31,6 +31,7 @@ class TargetCommand(click.Command):
 
 
 def command(context: click.Context) -> list[str]:
+    """Return the command line to start. Raise a usage error if it clearly cannot run."""
     words: list[str] = context.meta[_TARGET]
     if not words or words in (["--"], ["-m"]):
         raise click.UsageError("nothing to run: give a script, -m MODULE or -- COMMAND")
@@ -50,7 +51,7 @@ def command(context: click.Context) -> list[str]:
 
 
 def _check_module(name: str) -> None:
-    """Only its top package: looking further would run the user's code here."""
+    """Check only that the top-level package exists, since finding a submodule would run the user's code here."""
     top = name.partition(".")[0]
     if not top or not (importlib.machinery.PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top)):
         raise click.UsageError(f"no module named {top or name}")

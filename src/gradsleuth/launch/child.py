@@ -1,8 +1,8 @@
-"""Run the user's command so that it cannot tell that we are its parent.
+"""Run the user's command as a child process that behaves as if the shell had started it.
 
-It shares our terminal, descriptors and process group. A signal sent to the group, as Ctrl-C is, reaches
-it without our help, and must not reach it twice. One sent to us alone must be passed on. To tell the two
-apart, a witness process sits in the same group and says which signals it also got.
+The child shares our terminal, descriptors and process group. A signal that is sent to the group, as Ctrl-C is, reaches
+the child directly, and must not reach it twice. A signal that is sent to us alone must be forwarded. To distinguish the
+two, a witness process sits in the same group and reports which signals it also received.
 """
 
 from __future__ import annotations
@@ -17,21 +17,24 @@ from types import FrameType
 from typing import NoReturn
 
 POLL_SECONDS = 0.5
-WITNESS_SECONDS = 0.2  # For the witness to be scheduled on a busy machine.
-_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
+WITNESS_SECONDS = 0.2  # The witness gets this long to report a signal, which allows for a busy machine.
+_FORWARDED_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
 
 
 def run(command: list[str], environment: Mapping[str, str], poll: Callable[[], bool]) -> int:
-    """Returns the exit status, or minus the signal that ended it. `poll` is called while it runs, and may end it."""
-    numbers = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+    """Run the command, and return its exit status, or minus the signal that ended it.
+
+    `poll` is called while the command runs. If it returns True, the command is terminated and the status is 0.
+    """
+    numbers = [getattr(signal, name) for name in _FORWARDED_SIGNALS if hasattr(signal, name)]
     # A signal that is ignored, as under nohup, stays ignored for the child.
     numbers = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]
     arrived: list[int] = []
 
-    def note(number: int, _: FrameType | None) -> None:
+    def remember(number: int, _: FrameType | None) -> None:
         arrived.append(number)
 
-    previous = {number: signal.signal(number, note) for number in numbers}
+    previous = {number: signal.signal(number, remember) for number in numbers}
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False)
         for number in arrived:
@@ -44,27 +47,27 @@ def run(command: list[str], environment: Mapping[str, str], poll: Callable[[], b
 
             for number in numbers:
                 signal.signal(number, forward)
-            ended = False
+            terminated = False
             while True:
                 try:
                     status = child.wait(POLL_SECONDS)
-                    return 0 if ended else status
+                    return 0 if terminated else status
                 except subprocess.TimeoutExpired:
-                    if poll() and not ended:
-                        ended = True
+                    if poll() and not terminated:
+                        terminated = True
                         child.terminate()
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
 
 
-def leave_as(status: int) -> int:
-    """Die of the signal that the child died of, since shells and schedulers tell that from a status."""
+def exit_like(status: int) -> int:
+    """Return the child's exit status, or die of the signal that killed it: shells and schedulers distinguish them."""
     if status >= 0:
         return status
-    import resource  # POSIX only, as negative statuses are.
+    import resource  # This module exists only on POSIX, but so do negative statuses.
 
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would overwrite the child's.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Our core dump would overwrite the child's.
     if -status != signal.SIGKILL:
         signal.signal(-status, signal.SIG_DFL)
     os.kill(os.getpid(), -status)
@@ -72,7 +75,7 @@ def leave_as(status: int) -> int:
 
 
 class _Witness:
-    """It also kills the child if we are killed, as would have happened to the program in our place."""
+    """A forked process that reports the signals it receives. If we are killed, it kills the child in turn."""
 
     def __init__(self, child: int, numbers: list[int]) -> None:
         self._pid = 0
@@ -83,11 +86,12 @@ class _Witness:
         self._pid = os.fork()
         if not self._pid:
             os.close(self._lifeline)
-            _bear_witness(child, numbers, report, lifeline)
+            _run_witness(child, numbers, report, lifeline)
         os.close(report)
         os.close(lifeline)
 
     def saw(self, number: int) -> bool:
+        """Return whether the witness also received this signal, which means that it was sent to the whole group."""
         if not self._pid:
             return True  # Without process groups, the console sends its signals to every process.
         while select.select([self._reports], [], [], WITNESS_SECONDS)[0]:
@@ -108,11 +112,11 @@ class _Witness:
             os.close(self._lifeline)
 
 
-def _bear_witness(child: int, numbers: list[int], report: int, lifeline: int) -> NoReturn:
+def _run_witness(child: int, numbers: list[int], report: int, lifeline: int) -> NoReturn:
     try:
         for number in numbers:
             signal.signal(number, lambda number, _: os.write(report, bytes([number])))
-        os.read(lifeline, 1)
+        os.read(lifeline, 1)  # This returns only when the parent has died, and so has closed the pipe.
         with contextlib.suppress(ProcessLookupError):
             os.kill(child, signal.SIGKILL)
     finally:

@@ -1,4 +1,4 @@
-"""What the system can tell of the memory of a command after it has ended, however it ended."""
+"""Ask the operating system about a command's memory after the command has ended, even if it was killed."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_c
 
 
 def peak_resident() -> int | None:
-    """In bytes, of the largest process that has been waited for."""
+    """Return the peak resident bytes of the largest child process that has been waited for, if they are known."""
     if sys.platform == "win32":
         return None
     import resource
@@ -19,7 +19,7 @@ def peak_resident() -> int | None:
 
 
 def oom_kills() -> int | None:
-    """Linux's count so far: for our container if there is one, or else for the machine."""
+    """Return Linux's count of out-of-memory kills: for our container if there is one, or else for the machine."""
     for path in _COUNTERS:
         with contextlib.suppress(OSError, ValueError):
             for line in Path(path).read_text().splitlines():
