@@ -1,4 +1,4 @@
-"""The settings in `[tool.gradsleuth]` of the nearest pyproject.toml that has that table."""
+"""Read the settings in `[tool.gradsleuth]`, from the nearest pyproject.toml that has that table."""
 
 from __future__ import annotations
 
@@ -28,14 +28,14 @@ KEYS: dict[str, type] = {
     "sarif": Path,
 }
 _CHOICES = {"audit": AUDITS, "fail-on": LEVELS, "stop-on": LEVELS}
-_WORDS = {list: "a list of names", int: "a whole number", float: "a number", bool: "true or false"}
+_TYPE_NAMES = {list: "a list of names", int: "a whole number", float: "a number", bool: "true or false"}
 
 
 def settings(start: Path | None = None) -> dict[str, Any]:
-    """By key. Paths are taken from the file's folder.
+    """Return the settings by key, searching from `start` upwards. Relative paths start at the file's folder.
 
     Raises:
-        ValueError: If the table cannot be read, or has an unknown key, rule or kind of value.
+        ValueError: If the table cannot be read, or has an unknown key, an unknown rule or an invalid value.
     """
     try:
         start = (start or Path()).absolute()
@@ -52,22 +52,24 @@ def settings(start: Path | None = None) -> dict[str, Any]:
 
 
 def _table(file: Path) -> dict[str, Any] | None:
+    """Return the file's `[tool.gradsleuth]` table, or None if it has none."""
     try:
         data = file.read_bytes()
-    except OSError:  # Absent, or someone else's.
+    except OSError:  # The file does not exist, or belongs to another user.
         return None
-    encoding = json.detect_encoding(data)  # Knows the byte order marks that Windows editors write.
-    if "gradsleuth" not in data.decode(encoding, "replace"):
-        return None  # So a file that says nothing to us may be as broken as it likes.
+    # A file that does not mention gradsleuth is never parsed, so its errors stop nothing. Zero bytes are dropped, so
+    # that settings saved as UTF-16 get the error below and are not silently ignored.
+    if b"gradsleuth" not in data.replace(b"\0", b""):
+        return None
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
     try:
-        tools = tomllib.loads(data.decode(encoding)).get("tool", {})
+        tools = tomllib.loads(data.decode("utf-8-sig")).get("tool", {})
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not UTF-8, as TOML must be; save the file as UTF-8") from error
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"the file is not UTF-8 (see line {line}), which TOML requires; save it as UTF-8") from error
     table = tools.get("gradsleuth") if isinstance(tools, dict) else None
     if not isinstance(table, dict | None):
         raise ValueError("tool.gradsleuth must be a table: write [tool.gradsleuth]")
@@ -75,6 +77,7 @@ def _table(file: Path) -> dict[str, Any] | None:
 
 
 def _entry(given: str, value: Any, folder: Path) -> tuple[str, Any]:
+    """Validate one setting, and return its key and its value in their normal forms."""
     from gradsleuth.rules import catalogue
 
     key = given.lower().replace("_", "-")
@@ -87,7 +90,7 @@ def _entry(given: str, value: Any, folder: Path) -> tuple[str, Any]:
         value = ",".join(map(str, value if isinstance(value, list) else [value]))
     accepted = {float: (int, float), Path: (str,)}.get(kind, (kind,))
     if type(value) not in accepted or (kind is list and not all(isinstance(item, str) for item in value)):
-        raise ValueError(f"{given} takes {_WORDS.get(kind, 'a string')}, not {json.dumps(value, default=str)}")
+        raise ValueError(f"{given} takes {_TYPE_NAMES.get(kind, 'a string')}, not {json.dumps(value, default=str)}")
     if key in _CHOICES:
         words = [word.lower() for word in (value if kind is list else [value])]
         for word in set(words) - set(_CHOICES[key]):
@@ -100,4 +103,4 @@ def _entry(given: str, value: Any, folder: Path) -> tuple[str, Any]:
 
 def _hint(word: str, known: tuple[str, ...]) -> str:
     close = difflib.get_close_matches(word, known, n=1)
-    return f"did you mean '{close[0]}'?" if close else f"it takes {', '.join(known)}"
+    return f"did you mean '{close[0]}'?" if close else f"choose from {', '.join(known)}"

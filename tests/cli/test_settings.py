@@ -1,4 +1,4 @@
-"""`[tool.gradsleuth]`, the flags that override it, and the comments that set findings aside."""
+"""`[tool.gradsleuth]`, the flags that override it, and the comments that suppress findings."""
 
 import codecs
 import json
@@ -18,7 +18,7 @@ TABLE = '# réglages\n[tool.gradsleuth]\nignore = ["data"]\nfail-on = "error"\ns
 
 @pytest.fixture
 def chosen(tmp_path, monkeypatch):
-    """What `gradsleuth run` is about to start, from a folder below the project's."""
+    """Return a function that gives what `gradsleuth run` would start with, in a subfolder of the project."""
     (tmp_path / "sub").mkdir()
     monkeypatch.chdir(tmp_path / "sub")
     calls = []
@@ -60,11 +60,11 @@ def test_flags_override_the_table(chosen):
 )
 def test_a_mistake_is_named_with_its_file(chosen, capsys, line, words):
     assert chosen(f"[tool.gradsleuth]\n{line}\n") is None
-    said = capsys.readouterr().err
-    assert words in said and "pyproject.toml" in said and said.count("\n") == 1
+    output = capsys.readouterr().err
+    assert words in output and "pyproject.toml" in output and output.count("\n") == 1
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_the_file_as_windows_saves_it(tmp_path, encoding):
     (tmp_path / "pyproject.toml").write_bytes(
         TABLE.replace("\n", "\r\n").replace("fail-on", "Fail_On").encode(encoding)
@@ -77,10 +77,18 @@ def test_the_file_as_windows_saves_it(tmp_path, encoding):
     }
 
 
-def test_a_file_without_the_table_is_passed_over(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "latin-1"])
+def test_a_file_that_is_not_utf_8_is_refused_with_a_remedy(tmp_path, encoding):
+    (tmp_path / "pyproject.toml").write_bytes(TABLE.encode(encoding))
+    with pytest.raises(ValueError, match=r"pyproject.toml: the file is not UTF-8 \(see line 1\).*save it as UTF-8"):
+        _project.settings(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_file_without_the_table_is_skipped(tmp_path, encoding):
     (tmp_path / "sub").mkdir()
     (tmp_path / "pyproject.toml").write_text("[tool.gradsleuth]\nsteps = 7")
-    (tmp_path / "sub" / "pyproject.toml").write_text("[not toml")
+    (tmp_path / "sub" / "pyproject.toml").write_text("[not toml", encoding=encoding)
     assert _project.settings(tmp_path / "sub") == {"steps": 7}
 
 
@@ -101,16 +109,16 @@ def test_watch_takes_its_rules_from_the_project(tmp_path, monkeypatch):
         "; print(\n        end='',\n    )  # gradsleuth: ignore[loop]",
     ],
 )
-def test_a_comment_sets_a_finding_aside_and_the_summary_says_so(ending):
+def test_a_comment_suppresses_a_finding_and_the_summary_says_so(ending):
     run = watched(NO_STEP.format(ending))
     assert not alarms(run)
-    assert "1 finding set aside" in str(run)
+    assert "1 finding suppressed" in str(run)
 
 
 @pytest.mark.parametrize(
     "ending", ["  # gradsleuth: ignore[data]", "; '# gradsleuth: ignore'", "\n    pass  # gradsleuth: ignore"]
 )
-def test_other_comments_do_not(ending):
+def test_other_comments_suppress_nothing(ending):
     assert [finding.rule for finding in alarms(watched(NO_STEP.format(ending)))] == ["loop/missing-step"]
 
 
@@ -120,7 +128,7 @@ def test_a_misspelt_comment_gets_the_nearest_rule():
 
 
 def test_scripts_as_people_save_them(tmp_path):
-    """One program imports them all, since each start takes seconds."""
+    """One program imports all the scripts, since each start takes seconds."""
     code = "# one\n" + IMPORTS + PRELUDE + NO_STEP.format("  # é") + "\f\n"
     forms = {
         "clean": code.encode(),
