@@ -22,7 +22,7 @@ def report_of(folder, status, oom_kills):
 
 
 @pytest.mark.parametrize(
-    ("status", "oom_kills", "said"),
+    ("status", "oom_kills", "expected"),
     [
         (-9, 1, "very likely this one"),
         (137, 1, "very likely this one"),
@@ -30,9 +30,9 @@ def report_of(folder, status, oom_kills):
         (-9, None, "but also from schedulers and people"),
     ],
 )
-def test_a_kill_is_blamed_on_memory_only_as_far_as_the_kernel_says(tmp_path, status, oom_kills, said):
+def test_a_kill_is_blamed_on_memory_only_as_far_as_the_kernel_says(tmp_path, status, oom_kills, expected):
     report = report_of(tmp_path, status, oom_kills)
-    assert said in report
+    assert expected in report
     assert "last known memory, in the backward pass of step 7: 7.9 GB resident" in report
     assert "1 GB held by a.py:3: logits" in report
 

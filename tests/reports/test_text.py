@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from gradsleuth.facts.findings import Finding, Place, Severity
+from gradsleuth.facts.findings import Finding, Place, Severity, Summary
 from gradsleuth.record.state import Process, Record
 from gradsleuth.reports import terminal, text
 
@@ -10,7 +10,7 @@ FINDING = Finding(
     "update/not-applied",
     Severity.ERROR,
     "hidden[0].weight did not change",
-    "mend it",
+    "step it",
     20,
     "key",
     Place("/project/train.py", 141, source="    optimizer.step()  # [bold]"),
@@ -24,12 +24,29 @@ error[update/not-applied]: hidden[0].weight did not change
     = gradient norm 0.3
    --> /elsewhere/model.py:9  made here
   9 | w = make()
-    = fix: mend it
+    = fix: step it
+"""
+SUMMARY = """\
+gradsleuth: no problems found
+  watched 40 backward passes and 20 optimizer steps
+  measured gradients and weights in 12 backward passes, and recorded 6 of them operator by operator
+  3 of 4 parameter tensors received gradients, and 2 of those changed
+  compared PyTorch's results with a reference for 161 of 166 combinations of operator, dtype, layout and size
+  the loss passed to backward() {} went from 2.5 to 0.5 (means of the first and last few steps)
+  no step was timed: gradsleuth times only the steps that it does not inspect, so run more steps
+  checked 1 of 1 rules, which `gradsleuth rule` lists
 """
 
 
 def test_a_finding_reads_like_a_compilers_diagnostic():
     assert text.plain(text.diagnostic(FINDING, "/project")) == EXPECTED
+
+
+@pytest.mark.parametrize(("file", "place"), [("/project/train.py", "at train.py:27"), (None, "on line 27")])
+def test_the_summary_says_what_it_counts_and_where_the_loss_is(file, place):
+    summary = Summary(40, 20, 12, 6, 4, 3, 2, 2.5, 0.5, 27, 1, "completed", 166, 161, loss_file=file)
+    record = Record([Process(summary=summary)], directory="/project", rules=["loop/missing-step"], status=0)
+    assert text.plain(text.closing(record)) == SUMMARY.format(place)
 
 
 def test_the_terminal_neither_wraps_nor_reads_brackets_as_markup(capsys, monkeypatch):
@@ -44,7 +61,7 @@ def test_the_terminal_neither_wraps_nor_reads_brackets_as_markup(capsys, monkeyp
     [
         ({"step": 40, "details": ("gradient norm 1.2e-05",), "message": "hidden[0].weight is still there"}, False),
         ({"details": ("gradient norm 0.3", "it is not contiguous")}, True),
-        ({"fix": "mend it otherwise"}, True),
+        ({"fix": "step it earlier"}, True),
         ({"explains": ("the loss is flat",)}, True),
         ({"key": "another"}, True),
     ],

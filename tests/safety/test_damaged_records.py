@@ -1,4 +1,4 @@
-"""Whatever has become of a record, every command gives a partial report or a refusal of one line."""
+"""However a record is damaged, every command gives a partial report or refuses it in one line."""
 
 import base64
 import contextlib
@@ -55,7 +55,10 @@ ODD += [[], [[]], [None], ["x"], [10**9], {}, {"x": None}, {"x": []}]
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """Two that part, and one of `gradsleuth memory`. The first has a rank and was killed, to show all that it can."""
+    """Record two runs that diverge, and one of `gradsleuth memory`.
+
+    The first run has a rank and was killed, so that its report has every kind of line.
+    """
     parent = tmp_path_factory.mktemp("runs")
     first, second = (pages.record(parent, FAULTY.format(factor), trace=True) for factor in (1, 2))
     (path,) = first.glob("process-*")
@@ -69,31 +72,33 @@ def runs(tmp_path_factory):
 
 
 def command(*arguments):
-    said = io.StringIO()
-    with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said), pytest.raises(SystemExit) as ended:
+    output = io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output), pytest.raises(SystemExit) as ended:
         main([*map(str, arguments)])
-    return ended.value.code, said.getvalue()
+    return ended.value.code, output.getvalue()
 
 
 def read_in_every_way(run, other):
-    """Returns what `report` and `compare` said."""
+    """Write every format of report, and return the output of `report` and of `compare`."""
     files = {name: run.parent / f"report.{name}" for name in ("json", "sarif", "html")}
     options = [each for name, path in files.items() for each in (f"--{name}", path)]
     answers = []
     for arguments in (["report", run, "--github", *options], ["compare", run, other, *options[:2], *options[4:]]):
-        status, said = command(*arguments)
-        answers.append(said)
+        status, output = command(*arguments)
+        answers.append(output)
         if status == MISUSE:
-            assert said.splitlines()[-1].startswith("gradsleuth: error: ") and run.name in said.splitlines()[-1], said
+            assert output.splitlines()[-1].startswith("gradsleuth: error: ") and run.name in output.splitlines()[-1], (
+                output
+            )
         else:
-            assert status in (0, 1) and said
+            assert status in (0, 1) and output
             json.loads(files["json"].read_text(), parse_constant=pytest.fail)
             trace.render(Reader(run).read())
     return answers
 
 
 def places(value):
-    """Each container in it, with one of its keys. Of a long list, only the ends."""
+    """Yield each nested container with each of its keys. Of a long list, only the first and last index are yielded."""
     keys = value if isinstance(value, dict) else {0, len(value) - 1} if len(value) > 8 else range(len(value))
     for key in keys:
         yield value, key
@@ -102,7 +107,7 @@ def places(value):
 
 
 def spoil_a_field(data, random):
-    """In the latest entry of some kind, since an earlier one may not count."""
+    """Change or delete one field, usually in the latest entry of its kind, since an earlier entry may not count."""
     entries = [json.loads(line) for line in data.splitlines()]
     by_kind = {each["kind"]: each for each in (entries if random.random() < 0.7 else entries[::-1])}
     holder, key = random.choice([*places(random.choice([*by_kind.values()]))])
@@ -132,10 +137,10 @@ def copy(runs, tmp_path):
     return Path(shutil.copytree(runs[0], tmp_path / "copy"))
 
 
-def test_the_runs_are_whole_to_begin_with(runs, copy):
+def test_the_runs_are_intact_to_begin_with(runs, copy):
     report, comparison = read_in_every_way(copy, runs[1])
     assert "loop/gradients-not-cleared" in report and "last known memory" in report and "weight" in comparison
-    assert "honest cost" in (profile := command("report", runs[2])[1]) or "a leak" in profile
+    assert "normal cost" in (profile := command("report", runs[2])[1]) or "a leak" in profile
     assert "damaged" not in report + comparison + profile
 
 
@@ -157,8 +162,8 @@ def test_any_damage(runs, which, file, harm, random):
 def test_figures_that_contradict_each_other_are_refused(runs, tmp_path):
     (path,) = Path(shutil.copytree(runs[2], tmp_path / "copy")).glob("process-*")
     path.write_text(re.sub(r'"peak": \d+', '"peak": 0', path.read_text()))
-    status, said = command("report", path.parent)
-    assert status == MISUSE and "the record is damaged" in said
+    status, output = command("report", path.parent)
+    assert status == MISUSE and "the record is damaged" in output
 
 
 def column(count):
@@ -180,9 +185,9 @@ def readings(step, count):
         ("trail", lambda: "[" * 100_000),
         ("trail", lambda: readings(1, 1 << 22)),
     ],
-    ids=["ranks", "depth", "lines", "depth of a trail", "a column"],
+    ids=["ranks", "depth", "lines", "depth of a run trace", "a column"],
 )
-def test_what_would_swell_is_passed_over(runs, copy, file, line):
+def test_a_line_that_would_take_huge_memory_is_skipped(runs, copy, file, line):
     (path,) = copy.glob(f"{file}*")
     path.write_text(path.read_text() + line() + "\n")
     report, comparison = read_in_every_way(copy, runs[1])
@@ -190,13 +195,13 @@ def test_what_would_swell_is_passed_over(runs, copy, file, line):
     assert 1 <= (report + comparison).count("damaged line") <= lines.MAX_DAMAGE + 1
 
 
-@pytest.mark.parametrize("file", ["process", pytest.param("trail", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("file", ["process", "trail"])
 def test_a_file_that_is_larger_than_memory_is_refused(runs, copy, file):
     (path,) = copy.glob(f"{file}*")
-    os.truncate(path, 1 << 38)  # Sparse.
-    status, said = command("compare", copy, runs[1])
+    os.truncate(path, 1 << 38)  # The file is sparse, so it takes no room on the disk.
+    status, output = command("compare", copy, runs[1])
     path.unlink()
-    assert status == MISUSE and f"{path} has a line of over 128 MiB" in said
+    assert status == MISUSE and f"{path} has a line of over 128 MiB" in output
 
 
 def test_a_long_record_is_never_held_whole(copy):
@@ -211,7 +216,7 @@ def test_a_long_record_is_never_held_whole(copy):
 
 @pytest.mark.parametrize("make", [os.mkfifo, os.mkdir])
 @pytest.mark.parametrize("file", ["process", "trail"])
-def test_what_is_no_file_is_refused(runs, copy, file, make):
+def test_a_pipe_or_a_folder_is_refused(runs, copy, file, make):
     make(copy / f"{file}-1.jsonl")
     assert f"{file}-1.jsonl: it is not a plain file" in read_in_every_way(copy, runs[1])[1]
 

@@ -20,7 +20,7 @@ def of_run(*folders):
 
 
 class Page(HTMLParser):
-    """Its visible `text`, and its `plots`, each with its `title` and the `finding` that it belongs to."""
+    """A parsed page, with its visible `text` and its `plots`. Each plot has its `title`, and its `finding` if any."""
 
     def __init__(self, source):
         super().__init__()
@@ -53,13 +53,13 @@ class Page(HTMLParser):
         return found
 
     def rows(self, title):
-        """Of a heat map: for each parameter, its states in words, and its sizes."""
+        """Return a heat map's cells for each parameter. A cell is a magnitude, or a state in words."""
         plot = self.plot(title)
         states, rows = plot["cells"]["states"], zip(plot["cells"]["rows"], plot["data"][0]["z"], strict=True)
         return {name: [states.get(str(z)) or 10**z for z in row if z is not None] for name, row in rows}
 
     def check_against_plotly(self):
-        """Plotly's own schema refuses any property that it does not know."""
+        """Validate every plot with Plotly's own schema, which rejects any property that it does not know."""
         for each in self.plots:
             graph_objects.Figure(_coloured({"data": each["data"], "layout": each["layout"]}))
 

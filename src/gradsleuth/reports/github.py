@@ -1,4 +1,4 @@
-"""The findings as workflow commands, which GitHub Actions shows beside the lines of a pull request."""
+"""Render the findings as workflow commands, which GitHub Actions shows beside the lines of a pull request."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The report as JSON. docs/reports.md describes the fields."""
+"""Render the report as JSON. docs/reports.md describes the fields."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The report as a fragment of HTML for a notebook. It has no script, and takes its colours from the theme."""
+"""Render the report as a fragment of HTML for a notebook. It has no script, and takes its colours from the theme."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from gradsleuth.facts.findings import Finding
 from gradsleuth.record.state import Record
 from gradsleuth.reports import text
 
-# Each can be read on white and on black.
+# Each of these colours is legible on a white and on a black background.
 _COLOURS = {"error": "#d6452f", "warning": "#b57800", "note": "#2f7fd1", "good": "#2f7fd1"}
 _STYLES = {role: f"color:{colour};font-weight:600" for role, colour in _COLOURS.items()}
 _STYLES |= {"strong": "font-weight:600", "margin": "opacity:.55"}
@@ -22,19 +22,21 @@ def render(record: Record, *, running: bool = False) -> str:
     if running:
         verdict, summary = [("gradsleuth: ", "strong"), ("still watching", "")], []
     # The classes keep MathJax away from dollar signs in source lines.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(cards)}{_folded(verdict, summary, shown=False)}</div>'
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore">{"".join(cards)}{_folded(verdict, summary, expanded=False)}</div>'
+    )
 
 
 def _card(finding: Finding, directory: str | None) -> str:
     heading, *body = text.diagnostic(finding, directory)
-    inside = _folded(heading, body, shown=finding.severity != "note")
+    inside = _folded(heading, body, expanded=finding.severity != "note")
     return f'<div style="{_CARD.format(_COLOURS[finding.severity.value])}">{inside}</div>'
 
 
-def _folded(heading: text.Line, body: list[text.Line], *, shown: bool) -> str:
+def _folded(heading: text.Line, body: list[text.Line], *, expanded: bool) -> str:
     lines = "\n".join(map(_line, body))
     summary = f'<summary style="cursor:pointer">{_line(heading)}</summary>'
-    return f'<details{" open" if shown else ""}>{summary}<pre style="{_CODE}">{lines}</pre></details>'
+    return f'<details{" open" if expanded else ""}>{summary}<pre style="{_CODE}">{lines}</pre></details>'
 
 
 def _line(line: text.Line) -> str:

@@ -1,4 +1,4 @@
-"""The findings as SARIF 2.1.0, which code-scanning services read."""
+"""Render the findings as SARIF 2.1.0, which code-scanning services read."""
 
 from __future__ import annotations
 
@@ -20,20 +20,21 @@ Json = dict[str, Any]
 
 
 def render(record: Record, manual: Callable[[str], str]) -> str:
-    """`manual` gives a rule's page."""
+    """Return the SARIF document. `manual` returns the manual page of a rule, given its name."""
     root, findings = checkout.root(record), record.findings
     rules = list(dict.fromkeys(finding.rule for finding in findings))
     notices = [("note", f"{entry.rule} was not checked: {entry.reason}") for entry in record.not_checked]
     notices += [("error", f"an internal error switched off {e.part}: {e.message}") for e in record.internal_errors]
+    driver = {"name": "gradsleuth", "version": __version__, "rules": [_rule(rule, manual(rule)) for rule in rules]}
     run = {
-        "tool": {
-            "driver": {"name": "gradsleuth", "version": __version__, "rules": [_rule(r, manual(r)) for r in rules]}
-        },
+        "tool": {"driver": driver},
         "originalUriBaseIds": {_ROOT: {"uri": root.as_uri().rstrip("/") + "/"}},
         "invocations": [
             {
                 "executionSuccessful": bool(record.trainers),
-                "toolExecutionNotifications": [{"level": level, "message": _message(said)} for level, said in notices],
+                "toolExecutionNotifications": [
+                    {"level": level, "message": _message(words)} for level, words in notices
+                ],
             }
         ],
         "results": [_result(finding, rules.index(finding.rule), record, root) for finding in findings],
@@ -67,5 +68,5 @@ def _location(place: Place, record: Record, root: Path) -> Json:
 
 
 def _message(words: str) -> Json:
-    """Unescaped, `layers[0](x)` would be a link."""
+    """Return a SARIF message. Brackets are escaped where SARIF would read text such as `layers[0](x)` as a link."""
     return {"text": words.replace("\\", "\\\\").replace("[", "\\[").replace("]", "\\]") if "](" in words else words}

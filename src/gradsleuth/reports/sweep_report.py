@@ -1,18 +1,19 @@
-"""The sweep's result as a table, and as JSON. docs/kernels.md describes the fields."""
+"""Render the result of `gradsleuth backend` as a table, and as JSON. docs/kernels.md describes the fields."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
 import os
+from collections.abc import Iterator
 
 from gradsleuth.facts.sweep import Row, Sweep
-from gradsleuth.reports.text import Line, count
+from gradsleuth.reports.text import Line, Span, count
 
 FORMAT = 1
-MAX_NAMED = 3  # Cases or layouts in one cell.
+MAX_NAMED = 3  # One cell of the table names at most this many cases or layouts.
 
-_HEADINGS = ("Operator", "Problem", "Dtypes", "When", "Met in")
+_HEADINGS = ("Operator", "Problem", "Dtypes", "When", "Seen in")
 
 
 def as_json(sweep: Sweep) -> str:
@@ -31,32 +32,40 @@ def lines(sweep: Sweep) -> list[Line]:
         found += [[(aligned(_HEADINGS), "strong")], *([(aligned(each), "")] for each in cells), []]
     for row in sweep.rows:
         found.append([(row.operator, "error"), (f": {row.detail}", "")])
-        remarks = [f"right {' or '.join(row.workarounds)}"] if row.workarounds else []
+        remarks = [f"the result is right {' or '.join(row.workarounds)}"] if row.workarounds else []
         remarks += [f"python {os.path.relpath(row.reproducer)}"] if row.reproducer else []
         found += [[("  = ", "margin"), (remark, "")] for remark in remarks]
-    place = f"on {sweep.device} with torch {sweep.torch}"
-    verdict = (f"{count(len(cells), 'mismatch', 'es')} {place}", "error") if cells else (f"no mismatch {place}", "good")
-    found += [*([[]] if cells else []), [("gradsleuth: ", "strong"), verdict]]
+    found += [*([[]] if cells else []), [("gradsleuth: ", "strong"), verdict(sweep)]]
     return found + [[(f"  {text}", "")] for text in _summary(sweep)]
 
 
+def verdict(sweep: Sweep) -> Span:
+    found = count(len(sweep.rows), "mismatch", "es") if sweep.rows else "no mismatch"
+    return f"{found} on {sweep.device} with torch {sweep.torch}", "error" if sweep.rows else "good"
+
+
+def unsupported(sweep: Sweep) -> dict[str, list[str]]:
+    """Return the cases that raised an error, grouped by the dtypes in which they did."""
+    groups: dict[str, list[str]] = {}
+    for case, dtypes in sweep.refused.items():
+        groups.setdefault(" and ".join(dtypes), []).append(case)
+    return groups
+
+
 def _cells(row: Row) -> tuple[str, ...]:
-    when = _some(row.layouts) or next(
-        (w.replace("False", "True") for w in row.workarounds if row.trigger == "option"), ""
-    )
-    return row.operator, row.problem, ", ".join(row.dtypes), when or "any layout" * bool(row.trigger), _some(row.cases)
+    option = next((each.replace("False", "True") for each in row.workarounds if row.trigger == "option"), "")
+    when = _first_few(row.layouts) or option or "any layout" * bool(row.trigger)
+    return row.operator, row.problem, ", ".join(row.dtypes), when, _first_few(row.cases)
 
 
-def _some(names: list[str]) -> str:
+def _first_few(names: list[str]) -> str:
     return ", ".join(names[:MAX_NAMED]) + (f" and {len(names) - MAX_NAMED} more" if names[MAX_NAMED:] else "")
 
 
-def _summary(sweep: Sweep) -> list[str]:
-    texts = [
+def _summary(sweep: Sweep) -> Iterator[str]:
+    yield (
         f"compared {count(sweep.calls, 'call')} of {count(len(sweep.operators), 'operator')}, "
         f"from {count(sweep.cases, 'case')} with {count(sweep.optimizers, 'optimizer')}, in {sweep.seconds:.0f} s"
-    ]
-    refusals: dict[str, list[str]] = {}
-    for case, dtypes in sweep.refused.items():
-        refusals.setdefault(" and ".join(dtypes), []).append(case)
-    return texts + [f"not checked in {dtypes}, where they raise: {_some(cases)}" for dtypes, cases in refusals.items()]
+    )
+    for dtypes, cases in unsupported(sweep).items():
+        yield f"not checked in {dtypes}, where they raise: {_first_few(cases)}"

@@ -1,4 +1,4 @@
-"""Show lines of the report on a terminal, in colour where it has any."""
+"""Show lines of the report on a terminal, in colour if the terminal supports it."""
 
 from __future__ import annotations
 
@@ -22,29 +22,29 @@ _STYLES = {
 
 
 def show(lines: list[Line], *, stderr: bool) -> None:
-    """Lines are never wrapped, so that editors and `grep` find each whole."""
+    """Print the lines. They are never wrapped, so that editors and `grep` find each line whole."""
     stream = sys.stderr if stderr else sys.stdout
     if stream is None:
         return
-    # Rich takes longer to import than a command that prints no report takes to run.
+    # Rich is imported late, because importing it takes longer than running a command that prints no report.
     from rich.console import Console
     from rich.text import Text
 
     spans = (((harmless(part), _STYLES[role]) for part, role in line) for line in lines)
     text = Text("\n").join(Text.assemble(*line) for line in spans)
-    rendered, found = io.StringIO(), Console(file=stream)
-    coloured = found.is_terminal and not found.no_color
+    rendered, console = io.StringIO(), Console(file=stream)
+    coloured = console.is_terminal and not console.no_color
     Console(file=rendered, force_terminal=coloured, soft_wrap=True, force_jupyter=False).print(text)
     try:
-        stream.write(rendered.getvalue().encode(found.encoding, "replace").decode(found.encoding))
+        stream.write(rendered.getvalue().encode(console.encoding, "replace").decode(console.encoding))
         stream.flush()
-    except OSError:  # Closed or full. Nowhere is left to say so, and the exit status must stay the program's.
+    except OSError:  # The stream is closed or full. Discard its buffer, or flushing at exit changes the exit status.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @contextlib.contextmanager
 def progress(title: str) -> Iterator[Callable[[int, int, str], None]]:
-    """A bar on stderr, if that is a terminal. Tell it how much is done, of how much, and what is next."""
+    """Show a progress bar if stderr is a terminal. Yield a function that takes the work done, the total and a label."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
@@ -54,6 +54,10 @@ def progress(title: str) -> Iterator[Callable[[int, int, str], None]]:
     with Progress(*columns, latest, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("", total=None, title=title)
         yield lambda done, total, name: bar.update(task, completed=done, total=total, description=name)
+
+
+def warning(message: str) -> None:
+    show([[("gradsleuth: ", "strong"), (message, "warning")]], stderr=True)
 
 
 def error(message: str) -> None:

@@ -1,4 +1,4 @@
-"""The report in words, as lines of styled spans. It needs only the standard library."""
+"""Render the report as lines of styled text. The watched process imports this, so it uses only the standard library."""
 
 from __future__ import annotations
 
@@ -13,33 +13,36 @@ from gradsleuth.record.state import SIGKILL, Record
 from gradsleuth.reports import resources
 
 Span = tuple[str, str]
-"""Text, and its role: a severity, "strong", "margin", "good", or none."""
+"""A piece of text and the role that decides its style: a severity, "strong", "margin", "good", or "" for none."""
 Line = list[Span]
 
-MAX_PROCESSES = 4  # Whose summaries are spelled out.
-MAX_RULES = 4  # Named for one reason.
+MAX_PROCESSES = 4  # The summary describes at most this many processes, or groups of ranks.
+MAX_RULES = 4  # The summary names at most this many of the rules that were not checked for the same reason.
+NO_TORCH = "no Python process imported torch (gradsleuth cannot attach to a Python that runs with -I, -E or -S)"
 
-# Control characters but the tab, line separators, and the marks that reorder text.
+# This matches control characters other than the tab, line separators, the marks that reorder text, and surrogates.
 _CONTROLS = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _FIGURE = re.compile(r"(?<![\w.])-?\d+(?:[,.]\d+)*(?:e[+-]?\d+)?(?: [kMG]?B\b)?")
 
 
 def harmless(words: str) -> str:
-    """Names, paths and source lines stay text: nothing in them moves the cursor or starts a line."""
+    """Escape control characters, so that a name, a path or a source line cannot move the cursor or start a line."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], words)
 
 
 def plain(lines: list[Line]) -> str:
+    """Return the lines as one string, without styles."""
     return "".join("".join(harmless(text) for text, _ in line) + "\n" for line in lines)
 
 
 def in_words(finding: Finding) -> list[str]:
-    """For a format that shows the places itself."""
+    """Return a finding's sentences without its places, for a format that shows the places itself."""
     symptoms = (f"also explains: {symptom}" for symptom in finding.explains)
     return [harmless(words) for words in (finding.message, *finding.details, *symptoms, f"fix: {finding.fix}")]
 
 
 def diagnostic(finding: Finding, directory: str | None, *, brief: bool = False) -> list[Line]:
+    """Return a finding in the style of a compiler's diagnostic. A brief one has only the heading and the location."""
     places = [place for place in (finding.location, *finding.related) if place is not None]
     width = max((len(str(place.line)) for place in places), default=1)
     lines = [[(f"{finding.severity}[{finding.rule}]", finding.severity.value), (f": {finding.message}", "strong")]]
@@ -76,23 +79,23 @@ def report(record: Record, shown: Collection[Finding] = ()) -> list[Line]:
 
 
 def diagnostics(record: Record, shown: Collection[Finding]) -> list[Line]:
-    """Findings in `shown` are on the screen already. Unless more than figures has changed, they get only a heading."""
-    known = set(map(_gist, shown))
+    """Return all findings. Those in `shown` are already on the screen, and are brief if only figures have changed."""
+    known = set(map(_without_figures, shown))
     lines: list[Line] = []
     for finding in record.findings:
-        lines += [*diagnostic(finding, record.directory, brief=_gist(finding) in known), []]
+        lines += [*diagnostic(finding, record.directory, brief=_without_figures(finding) in known), []]
     return lines
 
 
-def _gist(finding: Finding) -> tuple[str, ...]:
-    """All that is printed under the heading. Figures are left out, but for those in the fix and the lines' numbers."""
+def _without_figures(finding: Finding) -> tuple[str, ...]:
+    """Return what is printed under a finding's heading, with figures masked except in the fix and in line numbers."""
     places = (f"{place.file}:{place.line}" for place in finding.related)
     words = (*finding.details, *finding.explains, *(place.label for place in finding.related))
     return (finding.key, finding.severity, finding.fix, *places, *(_FIGURE.sub("#", each) for each in words))
 
 
 def closing(record: Record) -> list[Line]:
-    """The verdict, and then the summary."""
+    """Return the end of the report: one line with the verdict, and then the summary."""
     return [[("gradsleuth: ", "strong"), _verdict(record)], *([(f"  {text}", "")] for text in _summary(record))]
 
 
@@ -102,7 +105,7 @@ def _verdict(record: Record) -> Span:
     if counts[Severity.ERROR] or counts[Severity.WARNING]:
         return counted, "error" if counts[Severity.ERROR] else "warning"
     if record.killed and (record.status == -SIGKILL or not record.trainers):
-        fate = "was killed" if record.status == -SIGKILL else "ended without warning"
+        fate = "was killed" if record.status == -SIGKILL else "ended abruptly"
         return f"the program {fate}{'' if record.trainers else ' before its first step ended'}", "warning"
     if not record.trainers:
         return "no training was seen, so nothing was checked", "warning"
@@ -114,7 +117,7 @@ def _verdict(record: Record) -> Span:
 def _summary(record: Record) -> Iterator[str]:
     trainers = record.trainers
     if not record.processes:
-        yield "no Python process imported torch; one that runs with -I, -E or -S cannot be reached"
+        yield NO_TORCH
     elif not trainers and not record.killed:
         yield "torch was imported, but no backward pass and no optimizer step ran"
     ranked = record.world > 1 and all(process.rank is not None for process in trainers)
@@ -122,28 +125,37 @@ def _summary(record: Record) -> Iterator[str]:
     for number, process in enumerate(trainers[: 1 if ranked else MAX_PROCESSES], 1):
         prefix = f"process {number} of {len(trainers)}: " if len(trainers) > 1 else ""
         prefix = f"rank {process.rank}: " if ranked else prefix
-        yield from (prefix + text for text in _watched(process.summary))
+        yield from (prefix + text for text in _watched(process.summary, record.directory))
         if process.summary.steps:
             yield prefix + resources.time(process.timing)
     yield from ending(record)
     yield from resources.kill(record)
-    reasons: dict[str, list[str]] = {}
-    for entry in record.not_checked if trainers else ():
-        reasons.setdefault(entry.reason, []).append(entry.rule)
     if trainers:
         total = len(record.rules) + len(record.skipped_rules)
-        yield f"checked {total - len(record.not_checked)} of {total} rules"
-    for reason, rules in reasons.items():
-        more = f" and {len(rules) - MAX_RULES} more" if len(rules) > MAX_RULES else ""
-        yield f"not checked: {', '.join(rules[:MAX_RULES])}{more} ({reason})"
+        yield f"checked {total - len(record.not_checked)} of {total} rules, which `gradsleuth rule` lists"
+        for reason, rules in not_checked(record).items():
+            more = f" and {len(rules) - MAX_RULES} more" if len(rules) > MAX_RULES else ""
+            yield f"not checked: {', '.join(rules[:MAX_RULES])}{more} ({reason})"
     if ignored := max((process.summary.ignored for process in record.processes), default=0):
-        yield f"{count(ignored, 'finding')} set aside by `# gradsleuth: ignore`"
+        yield f"{count(ignored, 'finding')} suppressed by `# gradsleuth: ignore`"
+    yield from internal_errors(record)
+
+
+def not_checked(record: Record) -> dict[str, list[str]]:
+    """Return the rules that were not checked, grouped by the reason."""
+    groups: dict[str, list[str]] = {}
+    for entry in record.not_checked:
+        groups.setdefault(entry.reason, []).append(entry.rule)
+    return groups
+
+
+def internal_errors(record: Record) -> Iterator[str]:
     for error in record.internal_errors:
         yield f"internal error, which switched off {error.part}: {error.message}"
 
 
 def _ranks(record: Record) -> Iterator[str]:
-    """Ranks that did alike share a line."""
+    """Yield how far each rank got. Ranks with the same counts and the same ending share a line."""
     alike: dict[tuple[int, int, str], list[int]] = {}
     world = record.world
     for process in (each for each in record.processes if each.trained or each.world > 1):
@@ -151,35 +163,47 @@ def _ranks(record: Record) -> Iterator[str]:
         alike.setdefault((summary.steps, summary.updates, summary.ending), []).append(process.rank or 0)
     groups = sorted(alike.items(), key=lambda group: -len(group[1]))
     for (steps, updates, state), ranks in groups[:MAX_PROCESSES]:
-        done = f"{count(steps, 'backward pass', 'es')} and {count(updates, 'optimizer step')}"
+        done = passes_and_updates(steps, updates)
         yield f"{phrase(ranks)} of {world:,}: {done}; {'no end was recorded' if state == 'running' else state}"
     rest = [(steps, rank) for (steps, _, _), ranks in groups[MAX_PROCESSES:] for rank in ranks]
     if rest:
         yield f"{phrase(rank for _, rank in rest)}: from {min(rest)[0]:,} to {max(rest)[0]:,} backward passes"
     if absent := set(range(world)) - {rank for ranks in alike.values() for rank in ranks}:
-        yield f"{phrase(absent)}: not in this record; `gradsleuth report RUN RUN` adds other machines' runs"
+        yield f"{phrase(absent)}: not in this record; give each machine's run folder to `gradsleuth report`"
 
 
-def _watched(summary: Summary) -> Iterator[str]:
-    yield (
-        f"watched {count(summary.steps, 'backward pass', 'es')} and {count(summary.updates, 'optimizer step')}; "
-        f"measured {count(summary.measured_steps, 'pass', 'es')}, {summary.deep_steps} of them operator by operator"
-    )
+def _watched(summary: Summary, directory: str | None) -> Iterator[str]:
+    """Yield the lines that say how much of one process's training was seen and checked."""
+    yield f"watched {passes_and_updates(summary.steps, summary.updates)}"
+    if summary.steps:
+        yield (
+            f"measured gradients and weights in {count(summary.measured_steps, 'backward pass', 'es')}, "
+            f"and recorded {summary.deep_steps} of them operator by operator"
+        )
     if summary.parameters:
         yield (
-            f"{summary.with_gradient} of {count(summary.parameters, 'parameter')} received gradients, "
-            f"and {summary.moved} of those moved"
+            f"{summary.with_gradient} of {count(summary.parameters, 'parameter tensor')} received gradients, "
+            f"and {summary.moved} of those changed"
         )
     if summary.sampled:
-        yield f"sampled, since {summary.sampled}"
+        yield f"some measurements were only sampled, because {summary.sampled}"
     if summary.kinds_of_call:
-        yield f"audited {summary.audited_kinds:,} of {count(summary.kinds_of_call, 'kind')} of operator call"
+        yield (
+            f"compared PyTorch's results with a reference for {summary.audited_kinds:,} of "
+            f"{count(summary.kinds_of_call, 'combination')} of operator, dtype, layout and size"
+        )
     if summary.first_loss is not None and summary.last_loss is not None:
-        where = f" backpropagated on line {summary.loss_line}" if summary.loss_line else ""
-        yield f"the mean loss{where} went from {summary.first_loss:.4g} to {summary.last_loss:.4g}"
+        where = f" on line {summary.loss_line}" if summary.loss_line else ""
+        if summary.loss_line and summary.loss_file:
+            where = f" at {resources.where(Place(summary.loss_file, summary.loss_line), directory)}"
+        yield (
+            f"the loss passed to backward(){where} went from {summary.first_loss:.4g} to {summary.last_loss:.4g} "
+            "(means of the first and last few steps)"
+        )
 
 
 def ending(record: Record) -> Iterator[str]:
+    """Yield how the program ended, unless it ran to its end and succeeded."""
     endings = {process.summary.ending for process in record.trainers}
     if cause := next((p.summary.stopped_by for p in record.trainers if p.summary.stopped_by), None):
         yield f"the training was stopped early, because of {cause}"
@@ -191,9 +215,14 @@ def ending(record: Record) -> Iterator[str]:
     elif "stopped" in endings:
         yield "the training was stopped early"
     if "running" in endings:
-        state = "is still going, or was killed" if record.status is None else "ended without warning"
-        yield f"the run {state}: these figures are from its latest entry"
+        state = "is still going, or was killed" if record.status is None else "ended abruptly"
+        yield f"the run {state}: this report shows the last state that it recorded"
+
+
+def passes_and_updates(steps: int, updates: int) -> str:
+    return f"{count(steps, 'backward pass', 'es')} and {count(updates, 'optimizer step')}"
 
 
 def count(number: int, noun: str, plural: str = "s") -> str:
+    """Return a number with its noun, such as "1 step" or "2,000 steps"."""
     return f"{number:,} {noun}{'' if number == 1 else plural}"

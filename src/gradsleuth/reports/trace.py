@@ -1,4 +1,4 @@
-"""One step's timeline in Chrome's trace format, which Perfetto opens."""
+"""Render one step's timeline in Chrome's trace format, which Perfetto opens."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def render(record: Record) -> str:
         for track, at in tracks.items():
             events.append({"ph": "M", "name": "thread_name", "pid": number, "tid": at, "args": {"name": track}})
         for span in sorted(timeline.spans, key=lambda span: (span.start, -span.seconds)):
-            # Whole nanoseconds at both ends, or rounding would make neighbours overlap.
+            # Both ends are rounded to whole nanoseconds, because rounding the duration makes neighbours overlap.
             start, end = round(span.start * 1e9), round((span.start + span.seconds) * 1e9)
             label = span.name if span.track == "modules" else span.name.replace("_", " ")
             times = {"ts": start / 1000, "dur": (end - start) / 1000}

@@ -1,7 +1,8 @@
-"""The pages in a real browser: they draw, fetch nothing, fit a phone, and show names as text."""
+"""In a real browser, the pages draw their plots, fetch nothing, fit a phone, and show names as text."""
 
 import pages
 import pytest
+from plotly.offline import get_plotlyjs
 from programs import LOOP
 
 from gradsleuth.comparison import runs
@@ -40,6 +41,16 @@ def test_plots_are_drawn_as_they_come_into_view(opened):
     assert len(canvases) == 8
     for canvas in canvases:
         assert drawn(canvas).locator(".trace, .hm image").count()
+    assert not opened.errors and not opened.requests
+
+
+def test_plotly_runs_unchanged_and_makes_no_request(opened):
+    """A request that the page's security policy blocked would be in `errors`, and any other in `requests`."""
+    for canvas in opened.locator(".canvas").all():
+        drawn(canvas)
+    is_unchanged = opened.locator("#plotly-source").text_content() == get_plotlyjs()
+    assert is_unchanged  # If the comparison were here, a failure would make pytest diff megabytes.
+    assert opened.evaluate("performance.getEntriesByType('resource').length") == 0
     assert not opened.errors and not opened.requests
 
 

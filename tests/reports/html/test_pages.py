@@ -1,4 +1,4 @@
-"""What the pages say and plot."""
+"""The text and the plots of the HTML pages are those of the run."""
 
 import dataclasses
 import json
@@ -13,12 +13,12 @@ from pages import Page
 from programs import LOOP, ROOT, command_line, python, script
 
 from gradsleuth.cli.main import commands
+from gradsleuth.facts.findings import PlotKind
 from gradsleuth.facts.sweep import Row, Sweep
 from gradsleuth.record import series_reader, trace_writer
 from gradsleuth.record.reader import Reader
 from gradsleuth.reports import html
 from gradsleuth.reports.html import cards
-from gradsleuth.rules import catalogue
 
 generate = runpy.run_path(str(ROOT / "benchmarks" / "html_report.py"))["generate"]
 
@@ -67,7 +67,7 @@ def test_the_figures_are_those_of_the_run(tmp_path):
     assert page.rows("Update")["model.2.weight"] == pytest.approx(ratios, rel=0.02)
     assert [set(trace["y"]) for trace in page.plot("Learning rate")["data"]] == [{0.1}, {0.01}]
     assert page.rows("Gradient")["model.0.bias"] == page.rows("Update")["model.0.bias"] == ["frozen"] * 8
-    assert "Frozen on every measured step (2 parameters): model.0.weight to model.0.bias" in page.text
+    assert "Frozen on every measured step (2 parameter tensors): model.0.weight to model.0.bias" in page.text
 
 
 def test_networks_that_take_turns_do_not_look_stuck(tmp_path):
@@ -112,8 +112,8 @@ def test_a_run_that_is_nan_from_the_start_has_a_page(tmp_path):
 
 
 def test_a_long_run_stays_small_and_keeps_what_stands_out(tmp_path):
-    starved = generate(tmp_path, parameters=200, steps=20_000, measured_every=40)
-    (series,) = (series_reader.read_series(path) for _, path in series_reader.find_trails([tmp_path]))
+    without_gradient = generate(tmp_path, parameters=200, steps=20_000, measured_every=40)
+    (series,) = (series_reader.read_series(path) for _, path in series_reader.find_traces([tmp_path]))
     assert len(series.layers) <= 128 + 2 * math.isqrt(20_000) + 2
     assert {10_000, 15_000} <= {each.step for each in series.layers}
     source = pages.of_run(tmp_path)
@@ -121,7 +121,7 @@ def test_a_long_run_stays_small_and_keeps_what_stands_out(tmp_path):
     every, _, crosses = page.plot("Loss")["data"]
     assert len(source) < 6_000_000 and len(every["x"]) <= 1500
     assert every["x"][every["y"].index(max(every["y"]))] == 10_000 and crosses["x"] == [15_000]
-    assert f"No gradient on every measured step (1 parameter): {starved}" in page.text
+    assert f"No gradient on every measured step (1 parameter tensor): {without_gradient}" in page.text
     assert [trace["line"]["color"] for trace in page.plot("Gradient")["data"][1:]] == ["--idle", "--broken"]
 
 
@@ -198,7 +198,8 @@ def test_odd_characters_are_spelled_out():
 def test_the_backend_page_needs_no_script():
     row = Row("<i>add</i>", "wrong", "layout", ["float32"], ["self transposed"], ["add"], "3 are wrong", ["if dense"])
     page = Page(html.of_sweep(Sweep("mps", "2.13", operators=[row.operator], refused={"fft": ["float16"]}, rows=[row])))
-    assert "1 mismatch on mps" in page.text and "<i>add</i>" in page.text and "They raise in float16 fft" in page.text
+    assert "1 mismatch on mps" in page.text and "<i>add</i>" in page.text
+    assert "These cases raise in float16 fft" in page.text
     assert not page.tags & {"script", "i"}
 
 
@@ -217,5 +218,5 @@ def test_nothing_is_imported_for_a_page_until_one_is_asked_for(tmp_path):
     assert python(tmp_path, "-c", code).stdout == "set()\n"
 
 
-def test_plots_belong_to_rules_that_exist():
-    assert cards._PLOTS.keys() <= set(catalogue.rules())
+def test_every_plot_that_a_rule_can_declare_can_be_drawn():
+    assert cards._DRAW.keys() == set(PlotKind)

@@ -1,4 +1,4 @@
-"""The reports as self-contained pages. Each imports its parts when called, so other commands never load Jinja2."""
+"""Render reports as self-contained HTML pages. The imports are late, so that other commands never load Jinja2."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from gradsleuth.record.state import Record
 
 
 def of_run(record: Record, plots: RulePlots, *folders: Path) -> str:
-    """The folders hold the trails, from which most plots are drawn. A job on several machines has several."""
+    """Return a run's page. Most plots are drawn from the run traces in `folders`, one folder for each machine."""
     from gradsleuth.reports.html import memory_page, run_page
 
     return (memory_page.render if record.profiled else run_page.render)(record, plots, folders)

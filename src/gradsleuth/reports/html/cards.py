@@ -1,4 +1,4 @@
-"""Each finding, with the one plot that shows it."""
+"""Pair each finding with the one plot that shows it best."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from gradsleuth.reports.html import costs, curves, heat_maps, ranks
 from gradsleuth.reports.html.plots import Mark, Plot
 from gradsleuth.reports.html.traces import RunTraces
 
-MAX_CARDS = 200  # Nobody reads further, and each rank of a large job may have findings of its own.
-MAX_PLOTTED = 24  # Findings. Those after them have the page's own plots.
+MAX_CARDS = 200  # A page shows at most this many findings. Each rank of a large job may have findings of its own.
+MAX_PLOTTED = 24  # Only this many findings get a plot of their own.
 
 
 class Card(NamedTuple):
@@ -22,7 +22,9 @@ class Card(NamedTuple):
     plot: Plot | None
 
 
-class _Subject(NamedTuple):
+class _PlotData(NamedTuple):
+    """A finding, with the data that its plot can be drawn from."""
+
     finding: Finding
     series: PlotSeries
     process: Process
@@ -33,31 +35,32 @@ class _Subject(NamedTuple):
         return [Mark(self.finding.step, "found")]
 
 
-def _memory_by_step(it: _Subject) -> Plot | None:
-    plot = costs.across_steps(it.series, it.process, it.marks)
+def _memory_by_step(data: _PlotData) -> Plot | None:
+    plot = costs.across_steps(data.series, data.process, data.marks)
     if plot is not None:  # On an axis that starts at zero, a slow leak would look flat.
         plot.layout["yaxis"]["rangemode"], plot.data[0]["fill"] = "normal", "none"
     return plot
 
 
-_DRAW: dict[PlotKind, Callable[[_Subject], Plot | None]] = {
-    PlotKind.LOSS: lambda it: curves.loss(it.series, it.marks, small=True),
-    PlotKind.LEARNING_RATE: lambda it: curves.rate(it.series, it.marks, small=True),
-    PlotKind.GRADIENTS: lambda it: heat_maps.around(it.series, heat_maps.GRADIENTS, it.finding.subjects),
-    PlotKind.UPDATES: lambda it: heat_maps.around(it.series, heat_maps.UPDATES, it.finding.subjects),
+_DRAW: dict[PlotKind, Callable[[_PlotData], Plot | None]] = {
+    PlotKind.LOSS: lambda data: curves.loss(data.series, data.marks, small=True),
+    PlotKind.LEARNING_RATE: lambda data: curves.learning_rate(data.series, data.marks, small=True),
+    PlotKind.GRADIENTS: lambda data: heat_maps.of_finding(data.series, heat_maps.GRADIENTS, data.finding.subjects),
+    PlotKind.UPDATES: lambda data: heat_maps.of_finding(data.series, heat_maps.UPDATES, data.finding.subjects),
     PlotKind.MEMORY_BY_STEP: _memory_by_step,
-    PlotKind.MEMORY_WITHIN_STEP: lambda it: costs.through_a_step(it.series.memory_timeline),
-    PlotKind.TIME_SPLIT: lambda it: costs.time_split(it.process.timing),
-    PlotKind.TIME_BY_RANK: lambda it: ranks.step_times(it.record.trainers),
+    PlotKind.MEMORY_WITHIN_STEP: lambda data: costs.through_a_step(data.series.memory_timeline),
+    PlotKind.TIME_SPLIT: lambda data: costs.time_split(data.process.timing),
+    PlotKind.TIME_BY_RANK: lambda data: ranks.step_times(data.record.trainers),
 }
 
 
 def cards(record: Record, traces: RunTraces, plots: RulePlots) -> list[Card]:
+    """Return a card for each finding, with the first of its rule's plots for which the record has data."""
     made = []
     for number, finding in enumerate(record.findings[:MAX_CARDS], 1):
         process = next((each for each in record.trainers if finding.key in each.findings), None)
         kinds = plots.get(finding.rule, ()) if number <= MAX_PLOTTED else ()
-        subject = _Subject(finding, traces.of(process.rank), process, record) if kinds and process else None
-        drawn = (_DRAW[kind](subject) for kind in kinds if subject)
+        data = _PlotData(finding, traces.of(process.rank), process, record) if kinds and process else None
+        drawn = (_DRAW[kind](data) for kind in kinds if data)
         made.append(Card(number, finding, next(filter(None, drawn), None)))
     return made

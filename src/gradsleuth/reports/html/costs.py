@@ -1,4 +1,4 @@
-"""Plots of memory and of time."""
+"""Plot the memory and the time that training takes."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from gradsleuth.facts import units
 from gradsleuth.facts.series import MemoryTimeline, PlotSeries
 from gradsleuth.facts.timing import StepPart, Timing
 from gradsleuth.record.state import Process
+from gradsleuth.reports import memory, resources
 from gradsleuth.reports.html import plots
 from gradsleuth.reports.html.plots import Data, Mark, Plot
 
-NAMED_PHASE = 0.1  # Of the step's operators. A shorter phase has no room for its name.
+MIN_LABELLED_PHASE = 0.1  # A phase with a smaller fraction of the step's operators has no room for its name.
 
 _SHADES = {
     "older_than_the_step": "--grey",
@@ -33,36 +34,27 @@ _SHADES = {
 
 
 def shade(kind: str) -> str:
-    """A part of the step has one colour, in memory and in time."""
+    """Return the colour of a kind of tensor or a part of a step. Memory and time use the same colour for a part."""
     return _SHADES.get(kind, "--grey")
 
 
-def kind_name(kind: str) -> str:
-    return "data and other" if kind == "other" else kind.replace("_", " ")
-
-
-def through_a_step(memory_timeline: MemoryTimeline | None, budget: int | None = None) -> Plot | None:
-    if memory_timeline is None:
+def through_a_step(timeline: MemoryTimeline | None, budget: int | None = None) -> Plot | None:
+    """Plot the bytes of each kind of tensor at each operator of one step, stacked."""
+    if timeline is None:
         return None
-    totals, last = [*map(sum, zip(*memory_timeline.kinds.values(), strict=True))], memory_timeline.ticks[-1]
+    totals, last = [*map(sum, zip(*timeline.kinds.values(), strict=True))], timeline.ticks[-1]
     top = max(range(len(totals)), key=totals.__getitem__)
-    stacked = {"stackgroup": "all", "hovertemplate": "%{y}"}
     data = [
-        plots.line(kind_name(kind), memory_timeline.ticks, sizes, shade(kind), width=0)
-        | stacked
-        | {"fillcolor": shade(kind)}
-        for kind, sizes in sorted(memory_timeline.kinds.items(), key=lambda entry: entry[0] != "other")
+        plots.line(memory.kind_name(kind), timeline.ticks, sizes, shade(kind), width=0)
+        | {"stackgroup": "all", "hovertemplate": "%{y}", "fillcolor": shade(kind)}
+        for kind, sizes in sorted(timeline.kinds.items(), key=lambda entry: entry[0] != "other")
         if any(sizes)
     ]
-    labels = {
-        "text": [*map(plots.literal, memory_timeline.labels)],
-        "hovertemplate": "%{y} after %{text}",
-        "showlegend": False,
-    }
-    data.append(plots.line("in all", memory_timeline.ticks, totals, "--ink", width=1) | labels)
-    ends = [*(tick for _, tick in memory_timeline.phases[1:]), last]
-    spans = [(name, first, end) for (name, first), end in zip(memory_timeline.phases, ends, strict=False)]
-    named = [span for span in spans if span[2] - span[1] >= NAMED_PHASE * last]
+    hover = {"text": [*map(plots.literal, timeline.labels)], "hovertemplate": "%{y} after %{text}", "showlegend": False}
+    data.append(plots.line("in all", timeline.ticks, totals, "--ink", width=1) | hover)
+    ends = [*(tick for _, tick in timeline.phases[1:]), last]
+    spans = [(name, first, end) for (name, first), end in zip(timeline.phases, ends, strict=False)]
+    named = [span for span in spans if span[2] - span[1] >= MIN_LABELLED_PHASE * last]
     heading = {"yref": "paper", "y": 1, "yanchor": "bottom", "showarrow": False}
     edges = plots.marked((Mark(tick, "") for _, *ticks in named for tick in ticks if 0 < tick < last), last)
     layout = {
@@ -75,19 +67,20 @@ def through_a_step(memory_timeline: MemoryTimeline | None, budget: int | None = 
     }
     if budget is not None and budget < 2 * totals[top]:
         data.append(plots.line("budget", [0, last], [budget, budget], "--ink", dash="dash") | {"hoverinfo": "skip"})
-    after = f", after {memory_timeline.labels[top]}" if memory_timeline.labels[top] else ""
-    touched = " that its operators touch" if "older_than_the_step" in memory_timeline.kinds else ""
-    caption = f"The tensors on {memory_timeline.device}{touched}. They peak at {units.size(totals[top])}{after}."
-    return Plot(f"Memory through step {memory_timeline.step:,}", caption, 320, data, layout)
+    after = f", after {timeline.labels[top]}" if timeline.labels[top] else ""
+    touched = " that the step's operators use" if "older_than_the_step" in timeline.kinds else ""
+    caption = f"The tensors on {timeline.device}{touched}. They peak at {units.size(totals[top])}{after}."
+    return Plot(f"Memory through step {timeline.step:,}", caption, 320, data, layout)
 
 
-def across_steps(series: PlotSeries, process: Process | None, marks: Sequence[Mark]) -> Plot | None:
+def across_steps(series: PlotSeries, process: Process, marks: Sequence[Mark]) -> Plot | None:
+    """Plot the memory in use after each step: from the run trace, or else from the last known memory."""
     levels = {level.step: level.bytes for level in series.levels}
     device = series.levels[-1].device if series.levels else None
-    if not levels and process is not None and process.memory is not None:
+    if not levels and process.memory is not None:
         levels = {int(step): level for step, level in process.memory.levels.items()}
         device = process.memory.device if process.memory.allocated else None
-    caption = f"Allocated on {device}." if device else "Resident in the process, with Python, PyTorch and gradsleuth."
+    caption = f"Allocated on {device}." if device else "Resident memory, including Python, PyTorch and gradsleuth."
     return levels_plot(levels, caption, marks)
 
 
@@ -123,6 +116,5 @@ def time_split(timing: Timing | None) -> Plot | None:
         "yaxis": {"autorange": "reversed", "showgrid": False},
         "margin": {"t": 6, "r": 44, "b": 28},
     }
-    clock = {"device": ", by the device's events", "host": ", as the host saw them; the device may lag"}
-    caption = f"The mean of {timing.steps:,} ordinary steps{clock.get(timing.clock, '')}."
+    caption = f"This is {resources.timing_basis(timing)}."
     return Plot(f"A step takes {units.duration(timing.seconds)}", caption, 40 + 28 * len(parts), [bars], layout)

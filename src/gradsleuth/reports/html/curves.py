@@ -1,4 +1,4 @@
-"""Plots of the loss and the learning rate by step."""
+"""Plot the loss and the learning rate by step."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from gradsleuth.reports.html import plots
 from gradsleuth.reports.html.plots import Data, Mark, Plot, Remark
 from gradsleuth.reports.text import count
 
-MAX_POINTS = 1500  # Of a curve: about two for each pixel. Beyond it, steps are pooled.
-FEW_POINTS = 400  # Of a curve in a finding's plot, or one among several.
-MAX_CURVES = 4  # Lines that call backward.
-SMOOTHED = 120  # Steps, from which a mean is drawn over the noise.
-MEAN_POINTS = 40  # Of that mean, while every step is drawn.
+MAX_POINTS = 1500  # A curve has at most this many points, about two for each pixel. Beyond that, steps are pooled.
+FEW_POINTS = 400  # This lower limit applies in a finding's plot, and in a plot that compares processes.
+MAX_CURVES = 4  # The loss is drawn for at most this many lines that call backward().
+MIN_STEPS_FOR_MEAN = 120  # From this many steps on, a mean is drawn on top of the noisy curve.
+MEAN_POINTS = 40  # That mean has this many points, as long as every step is drawn.
 
 
 def loss(series: PlotSeries, marks: Sequence[Mark], *, small: bool = False) -> Plot | None:
@@ -22,7 +22,7 @@ def loss(series: PlotSeries, marks: Sequence[Mark], *, small: bool = False) -> P
     curves = {f"backward on line {line}" if line else "loss": series.losses[line] for line in sorted(lines)}
     plot = overlaid("Loss", curves, marks, FEW_POINTS if small else MAX_POINTS)
     if plot is not None:
-        more = f" Only the {len(lines)} most frequent of {len(series.losses)} such lines are drawn."
+        more = f" Only the {len(lines)} most frequent of the {len(series.losses)} lines that call it are drawn."
         plot.caption = f"The value passed to backward().{more * (len(series.losses) > len(lines))} {plot.caption}"
         plot.height = 220 if small else 300
     return plot
@@ -31,7 +31,7 @@ def loss(series: PlotSeries, marks: Sequence[Mark], *, small: bool = False) -> P
 def overlaid(
     title: str, curves: Mapping[str, Mapping[int, float]], marks: Sequence[Mark], points: int = FEW_POINTS
 ) -> Plot | None:
-    """Each curve is in the order of its steps."""
+    """Plot several curves together. Each curve maps steps to values, and must be sorted by step."""
     curves = {name: values for name, values in curves.items() if values}
     if not curves:
         return None
@@ -41,7 +41,9 @@ def overlaid(
         for trace in _curve(name, values, index, points)
     ]
     longest, last = max(map(len, curves.values())), max(map(max, curves.values()))
-    broken = sorted({step for values in curves.values() for step, value in values.items() if not math.isfinite(value)})
+    non_finite = sorted(
+        {step for values in curves.values() for step, value in values.items() if not math.isfinite(value)}
+    )
     layout = {
         "xaxis": _steps(max([last, *(mark.step for mark in marks)])),
         "yaxis": plots.value_axis(title.lower(), (value for values in curves.values() for value in values.values())),
@@ -49,17 +51,19 @@ def overlaid(
         "hovermode": "x unified",
         **plots.marked(marks, last),
     }
-    caption = "The bold line is a mean, and the faint one has every spike." if longest >= SMOOTHED else ""
+    caption = "The bold line is a mean, and the faint one has every spike." if longest >= MIN_STEPS_FOR_MEAN else ""
     plot = Plot(title, caption, 300, data, layout)
-    if broken:
-        data.append(_crosses(broken, last))
+    if non_finite:
+        data.append(_crosses(non_finite, last))
         layout["yaxis2"] = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
-        words = f"NaN or infinite on {count(len(broken), 'step')}, first on step {broken[0]:,}: see the crosses."
+        words = (
+            f"NaN or infinite on {count(len(non_finite), 'step')}, first on step {non_finite[0]:,}: see the crosses."
+        )
         plot.remarks = [Remark("broken", words)]
     return plot
 
 
-def rate(series: PlotSeries, marks: Sequence[Mark], *, small: bool = False) -> Plot | None:
+def learning_rate(series: PlotSeries, marks: Sequence[Mark], *, small: bool = False) -> Plot | None:
     data = []
     for index, (name, rates) in enumerate(series.rates.items()):
         steps, highest, lowest = ([getattr(each, part) for each in rates] for part in ("step", "highest", "lowest"))
@@ -71,7 +75,7 @@ def rate(series: PlotSeries, marks: Sequence[Mark], *, small: bool = False) -> P
         return None
     layout = {
         "xaxis": _steps(series.steps),
-        "yaxis": plots.axis("rate", exponentformat="e", rangemode="tozero", hoverformat=".3~e"),
+        "yaxis": plots.axis("learning rate", exponentformat="e", rangemode="tozero", hoverformat=".3~e"),
         "showlegend": len(data) > 1,
         "hovermode": "x unified",
         **plots.marked(marks, series.steps),
@@ -81,18 +85,18 @@ def rate(series: PlotSeries, marks: Sequence[Mark], *, small: bool = False) -> P
 
 
 def _steps(last: int) -> Data:
-    """The same for the loss and the rate, so that one lines up with the other."""
+    """Return the step axis that the loss and the learning rate share, so that their plots line up."""
     return plots.step_axis(last) | {"range": [0, 1.01 * last]}
 
 
 def _curve(name: str, values: Mapping[int, float], index: int, points: int) -> Iterator[Data]:
     shade, steps, numbers = plots.colour(index), list(values), list(values.values())
     dash = ("solid", "dash", "dot")[index // len(plots.COLOURS) % 3]
-    if len(steps) < SMOOTHED:
+    if len(steps) < MIN_STEPS_FOR_MEAN:
         dots = {"mode": "lines+markers", "marker": {"color": shade, "size": 4}}
         yield plots.line(name, steps, numbers, shade, dash=dash) | dots
         return
-    # The least and the greatest of each pool, each at its own step, so that no spike is averaged away.
+    # Keep the minimum and the maximum of each pool, each at its own step, so that no spike is averaged away.
     pools = _pools(numbers, points // 2) if len(steps) > points else ([at] for at in range(len(steps)))
     kept = sorted({pick(pool, key=numbers.__getitem__) for pool in pools for pick in (min, max)})
     every = plots.line(name, [steps[at] for at in kept], (numbers[at] for at in kept), shade, width=1)
@@ -102,15 +106,16 @@ def _curve(name: str, values: Mapping[int, float], index: int, points: int) -> I
     yield plots.line(name, list(means), means.values(), shade, dash=dash) | {"hoverinfo": "skip"}
 
 
-def _pools(numbers: Sequence[float], most: int) -> Iterator[list[int]]:
-    """The places of the finite numbers, in runs of equal width."""
-    width = -(-len(numbers) // most)
+def _pools(numbers: Sequence[float], limit: int) -> Iterator[list[int]]:
+    """Split the numbers into at most `limit` pools of equal width, and yield the indices of the finite ones in each."""
+    width = -(-len(numbers) // limit)
     for start in range(0, len(numbers), width):
         if pool := [at for at in range(start, min(start + width, len(numbers))) if math.isfinite(numbers[at])]:
             yield pool
 
 
 def _crosses(steps: list[int], last: int) -> Data:
+    """Return crosses that mark the steps with a non-finite value, thinned out so that they do not overlap."""
     firsts = sorted({step * MEAN_POINTS // max(last, 1): step for step in reversed(steps)}.values())
     return {
         "type": "scatter",

@@ -1,4 +1,4 @@
-"""Turn the measured steps into a grid of parameters by steps, in which what is not a size has a code of its own."""
+"""Turn the measured steps into the grid of a heat map, with a row for each parameter and a column for each step."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 from gradsleuth.facts.series import ABSENT, FROZEN, PlotSeries
 
-LONGEST_ROUND = 4  # Passes or optimizers that take turns, as in an adversarial loop, and share a column.
-IDLE_COLUMNS = 8  # Without a gradient or a step. Fewer is a network that waits for its turn.
+MAX_TURNS = 4  # Up to this many backward passes or optimizers that take turns, as in a GAN, share one column.
+MIN_IDLE_COLUMNS = 8  # A parameter without a gradient or an update for fewer columns is just waiting for its turn.
 
 
 class CellState(enum.IntEnum):
-    """Each lies below the logarithm of any float32."""
+    """The codes of cells that hold no magnitude. Each is below the logarithm of any float32, and names a CSS class."""
 
     BROKEN = -100
     ZERO = -101
@@ -24,17 +24,19 @@ class CellState(enum.IntEnum):
     WAITING = -104
 
 
-_RESTING = frozenset({CellState.IDLE, CellState.FROZEN})
+_INACTIVE = frozenset({CellState.IDLE, CellState.FROZEN})
 
 
 @dataclass
 class Column:
+    """The values, by row, of the steps from `first` to `last`."""
+
     first: int
     last: int
     values: dict[int, float]
 
     def absorb(self, other: Column) -> None:
-        """The largest counts, and NaN above all, so no spike is lost."""
+        """Merge a later column into this one. NaN is kept, or else the larger value, so that no spike is lost."""
         self.last, own = other.last, self.values
         own |= {
             row: new for row, new in other.values.items() if not (new <= (old := own.get(row, -math.inf)) or old != old)
@@ -46,13 +48,13 @@ class Column:
 
 
 def gradients(series: PlotSeries) -> list[Column]:
-    """Passes from different lines that follow each other are one round of the loop."""
+    """Return the columns of gradient norms. Consecutive backward passes from different lines share a column."""
     columns: list[Column] = []
     lines: list[int | None] = []
     for each in series.layers:
         if each.gradients:
             column = Column(each.step, each.step, dict(each.gradients))
-            if columns and each.step == columns[-1].last + 1 and each.line not in lines and len(lines) < LONGEST_ROUND:
+            if columns and each.step == columns[-1].last + 1 and each.line not in lines and len(lines) < MAX_TURNS:
                 columns[-1].absorb(column)
                 lines.append(each.line)
             else:
@@ -61,13 +63,13 @@ def gradients(series: PlotSeries) -> list[Column]:
 
 
 def updates(series: PlotSeries) -> list[Column]:
-    """Likewise for optimizers that hold different parameters."""
+    """Return the columns of update ratios. Consecutive steps of optimizers with different parameters share a column."""
     columns: list[Column] = []
     for each in series.layers:
         if each.updates:
             column = Column(each.step, each.step, dict(each.updates))
             stepped = (row for row, ratio in each.updates.items() if not ratio < 0)
-            recent = bool(columns) and each.step - columns[-1].first < LONGEST_ROUND
+            recent = bool(columns) and each.step - columns[-1].first < MAX_TURNS
             if recent and all(columns[-1].values.get(row, ABSENT) < 0 for row in stepped):
                 columns[-1].absorb(column)
             else:
@@ -75,8 +77,9 @@ def updates(series: PlotSeries) -> list[Column]:
     return columns
 
 
-def pooled(columns: Sequence[Column], rows: Sequence[int], most: int) -> list[Column]:
-    width = -(-len(columns) // most)
+def pooled(columns: Sequence[Column], rows: Sequence[int], limit: int) -> list[Column]:
+    """Return at most `limit` columns with only these rows, by merging neighbouring columns."""
+    width = -(-len(columns) // limit)
     pools: list[Column] = []
     for at, each in enumerate(columns):
         column = Column(each.first, each.last, {row: each.values[row] for row in rows if row in each.values})
@@ -88,13 +91,15 @@ def pooled(columns: Sequence[Column], rows: Sequence[int], most: int) -> list[Co
 
 
 def cells(columns: Sequence[Column], row: int) -> list[float | None]:
-    """Decimal logarithms and states, with None for what was not read."""
+    """Return the cells of one row. Each is a base-10 logarithm, a `CellState`, or None if nothing was read."""
     values = [_cell(column.values.get(row)) for column in columns]
     seen = set(values)
-    if not seen & _RESTING or seen <= {*_RESTING, None}:
+    if not seen & _INACTIVE or seen <= {*_INACTIVE, None}:
         return values
     runs = ([*run] for _, run in itertools.groupby(values))
-    return [CellState.WAITING if each in _RESTING and len(run) < IDLE_COLUMNS else each for run in runs for each in run]
+    return [
+        CellState.WAITING if each in _INACTIVE and len(run) < MIN_IDLE_COLUMNS else each for run in runs for each in run
+    ]
 
 
 def _cell(value: float | None) -> float | None:

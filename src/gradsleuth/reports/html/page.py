@@ -1,4 +1,4 @@
-"""Fill a template, and put the styles, Plotly and the script that draws into the same file."""
+"""Fill a template, and embed the style sheet, Plotly and the script that draws the plots in the same file."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import functools
 import hashlib
 import importlib
 import os
-import re
 import shlex
 from importlib import resources as package
 from typing import Any, NamedTuple
@@ -19,12 +18,8 @@ from gradsleuth._version import __version__
 from gradsleuth.facts import ranks, units
 from gradsleuth.reports import resources, text
 
-_PLOT = 'class="canvas"'
-"""Escaping keeps it out of any text of the user's."""
-
-# Plotly's bundle ends by loading some fifty kinds of trace, which takes most of a page's opening. It is made to stop
-# once it has ours. A bundle that is built another way is left whole.
-_EVERY_TRACE = re.compile(r"\.register\(\[((?:[\w$]+\(\),){30,}[\w$]+\(\))\]\)")
+_PLOT_MARKER = 'class="canvas"'
+"""A page that contains this text has a plot. The user's text cannot contain it, because its quotes get escaped."""
 _ONLY_OURS = (
     "(loaders=>{const wanted=new Set(['bar','heatmap']),loaded=[];"
     "for(const load of loaders){if(wanted.size){loaded.push(load());wanted.delete(loaded.at(-1).name)}}return loaded})"
@@ -40,6 +35,7 @@ class Tile(NamedTuple):
 
 
 def render(template: str, title: str, directory: str | None, **content: Any) -> str:
+    """Return a complete page. Plotly is embedded only if the page has a plot."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -58,7 +54,7 @@ def render(template: str, title: str, directory: str | None, **content: Any) -> 
         "where": functools.partial(resources.where, directory=directory),
     }
     body = Markup(environment.get_template(template).render(content))
-    scripts = [_plotly(), _asset("page.js")] if _PLOT in body else []
+    scripts = [_plotly(), _asset("page.js")] if _PLOT_MARKER in body else []
     return environment.get_template("frame.html").render(
         title=title,
         body=body,
@@ -70,12 +66,12 @@ def render(template: str, title: str, directory: str | None, **content: Any) -> 
 
 
 def command(words: list[str]) -> str:
-    """Without the interpreter's folder."""
+    """Return the command as one line, without the interpreter's folder."""
     return shlex.join([*map(os.path.basename, words[:1]), *words[1:]])
 
 
 def sentence(words: str) -> str:
-    """Only a plain first word gets a capital: a name from the user's code must stay as it is."""
+    """Capitalise the first word if it is an ordinary word. A name from the user's code must stay as it is."""
     first = words.partition(" ")[0].rstrip(":,")
     return words[:1].upper() + words[1:] if first.isalpha() and first not in ("torch", "gradsleuth") else words
 
@@ -87,7 +83,7 @@ def figure(value: object) -> str:
 
 
 def _harmless(value: object) -> object:
-    """Escaping leaves control characters, marks that reorder text, and the surrogates of a path that is not UTF-8."""
+    """Escape what HTML escaping leaves: control characters, marks that reorder text, and the surrogates in a path."""
     return "\n".join(map(text.harmless, value.split("\n"))) if type(value) is str else value
 
 
@@ -97,10 +93,9 @@ def _asset(name: str) -> str:
 
 def _plotly() -> str:
     script: str = importlib.import_module("plotly.offline").get_plotlyjs()
-    script = _EVERY_TRACE.sub(lambda found: f".register({_ONLY_OURS}([{found[1].replace('()', '')}]))", script, count=1)
-    return script.replace("\r\n", "\n")  # As the browser will, before it checks the digest.
+    return script.replace("\r\n", "\n")  # The browser normalises line ends before it checks the script's digest.
 
 
 def _digest(script: str) -> str:
-    """The page's policy lets only these scripts run, and nothing be fetched."""
+    """Return a script's hash for the Content Security Policy, which allows no other script and no network request."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"

@@ -1,4 +1,4 @@
-"""What all plots share. A plot is plain data in Plotly's schema, whose colours name variables of the style sheet."""
+"""The building blocks of all plots. A plot is plain data in Plotly's schema, with CSS variables for its colours."""
 
 from __future__ import annotations
 
@@ -13,15 +13,17 @@ from gradsleuth.reports.text import harmless
 Data = dict[str, Any]
 
 COLOURS = ("--blue", "--orange", "--sky", "--pink", "--yellow", "--grey")
-"""After Okabe and Ito, without their green and red."""
-WIDE_RANGE = 50.0  # The ratio of the largest value to the smallest from which an axis is logarithmic.
-CROWDED = 0.04  # Of an axis. Marks that are closer share a label.
-MAX_NUMBERS = 3  # In one such label.
+"""The colours follow the colour-blind palette of Okabe and Ito, without its green and red."""
+LOG_AXIS_RATIO = 50.0  # An axis is logarithmic if its largest value is more than this many times its smallest.
+MIN_MARK_GAP = 0.04  # Marks that are closer than this fraction of the axis share a label.
+MAX_NUMBERS = 3  # A shared label names at most this many marks.
 
 
 class Remark(NamedTuple):
+    """A sentence above a plot that says what stands out in it."""
+
     kind: str
-    """A class of the style sheet."""
+    """The CSS class that gives the remark its colour."""
     words: str
     names: str = ""
 
@@ -34,13 +36,12 @@ class Plot:
     data: list[Data]
     layout: Data
     keys: list[tuple[str, str]] = field(default_factory=list)
-    """A class of the style sheet, and what it stands for."""
+    """The legend, as pairs of a CSS class and its meaning."""
     remarks: list[Remark] = field(default_factory=list)
-    """What the picture shows, in words."""
     narrow: Data = field(default_factory=dict)
-    """What changes in the layout in a narrow window."""
+    """The changes to `layout` that apply in a narrow window."""
     cells: Data | None = None
-    """For a heat map: what page.js spells each cell's hover from, which would be most of the file if written out."""
+    """The labels from which page.js builds a heat map's hover texts. Written out, they would be most of the file."""
 
     @property
     def figure(self) -> Data:
@@ -48,17 +49,19 @@ class Plot:
 
 
 class Mark(NamedTuple):
+    """A labelled vertical line at one step."""
+
     step: int
     label: str
 
 
 def literal(words: str) -> str:
-    """Plotly reads HTML in labels and hovers. Text of the user's goes through here, and never into a hovertemplate."""
+    """Escape the user's text for a label or a hover, where Plotly reads HTML. Never put it into a hovertemplate."""
     return html.escape(harmless(words), quote=False)
 
 
 def number(value: float) -> float | None:
-    """With the digits that a plot can show. JSON has no NaN."""
+    """Round a value to the digits that a plot can show. A non-finite value becomes None, since JSON has no NaN."""
     return float(f"{value:.5g}") if math.isfinite(value) else None
 
 
@@ -72,12 +75,12 @@ def axis(title: str = "", **more: Any) -> Data:
 
 def value_axis(title: str, values: Iterable[float], **more: Any) -> Data:
     finite = [value for value in values if math.isfinite(value)]
-    wide = bool(finite) and 0 < WIDE_RANGE * min(finite) < max(finite)
+    wide = bool(finite) and 0 < LOG_AXIS_RATIO * min(finite) < max(finite)
     return axis(title, type="log" if wide else "linear", tickformat=".6~g", nticks=5 if wide else 7, **more)
 
 
 def step_axis(last: int, title: str = "step") -> Data:
-    """Steps are whole numbers."""
+    """Return an axis whose ticks are whole numbers."""
     return axis(title, tickformat=",d", showgrid=False, zeroline=False, **({"dtick": 1} if last < 8 else {}))
 
 
@@ -98,20 +101,20 @@ def line(name: str, x: Sequence[float], y: Iterable[float], shade: str, **style:
 
 
 def marked(marks: Iterable[Mark], last: int) -> Data:
-    """A dotted line at each step, with its label above the plot."""
+    """Return the layout that draws a dotted line at each mark's step, with its label above the plot."""
     groups: list[list[Mark]] = []
     for mark in sorted(marks):
-        if not groups or mark.step - groups[-1][0].step > CROWDED * last:
+        if not groups or mark.step - groups[-1][0].step > MIN_MARK_GAP * last:
             groups.append([])
         groups[-1].append(mark)
     steps = sorted({mark.step for group in groups for mark in group})
-    rule = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": "--ink", "width": 1, "dash": "dot"}}
+    dotted = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": "--ink", "width": 1, "dash": "dot"}}
     tag = {"yref": "paper", "y": 1, "yanchor": "bottom", "showarrow": False, "bgcolor": "--ink", "borderpad": 2}
     labels = (
         ", ".join(mark.label for mark in group[:MAX_NUMBERS]) + ("…" if group[MAX_NUMBERS:] else "") for group in groups
     )
     return {
-        "shapes": [rule | {"x0": step, "x1": step} for step in steps],
+        "shapes": [dotted | {"x0": step, "x1": step} for step in steps],
         "annotations": [
             tag | {"x": group[0].step, "text": f" {literal(label)} ", "font": {"color": "--card", "size": 11}}
             for group, label in zip(groups, labels, strict=True)

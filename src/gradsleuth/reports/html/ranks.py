@@ -1,4 +1,4 @@
-"""The processes of a distributed run, side by side."""
+"""Show the processes of a distributed run side by side, in a table and in plots."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from gradsleuth.reports.html import costs, curves, page, plots
 from gradsleuth.reports.html.plots import Plot
 from gradsleuth.reports.html.traces import RunTraces
 
-MAX_ROWS = 16  # Of the table. With more processes it shows those that stand out.
-MAX_BARS = 64  # Of more, one would be too thin to see, so each is a dot.
-MAX_CURVES = 6  # One for each colour.
+MAX_ROWS = 16  # With more processes than this, the table shows those that stand out.
+MAX_BARS = 64  # With more processes than this, a bar would be too thin to see, so dots are drawn.
+MAX_CURVES = 6  # The loss is drawn for one process in each of the six colours.
 
-HEADINGS = ("Process", "Steps", "Last loss", "Step time", "Outside backward", "Memory", "Findings", "Ending")
+HEADINGS = ("Process", "Steps", "Last loss", "Step time", "Time outside backward", "Memory", "Findings", "Ending")
 
 
 class RankTable(NamedTuple):
@@ -28,24 +28,25 @@ class RankTable(NamedTuple):
     plots: list[Plot]
 
 
-def side_by_side(processes: Sequence[Process], trails: RunTraces) -> RankTable | None:
+def side_by_side(processes: Sequence[Process], traces: RunTraces) -> RankTable | None:
     if len(processes) < 2:
         return None
     numbered, noun = _numbered(processes)
     rows = [(f"{noun} {number}", *_cells(numbered[number])) for number in _notable(numbered)]
-    note = f"These are {len(rows)} of {len(processes):,}: the first, and those that stand out."
-    drawn = (_losses(trails), step_times(processes), _last_losses(numbered, noun))
+    note = f"These are {len(rows)} of {len(processes):,}: those that stand out, and the first few."
+    drawn = (_losses(traces), step_times(processes), _last_losses(numbered, noun))
     return RankTable(HEADINGS, rows, note * (len(rows) < len(processes)), [plot for plot in drawn if plot])
 
 
 def _numbered(processes: Sequence[Process]) -> tuple[dict[int, Process], str]:
+    """Number the processes by rank if each has its own, or else from 1. Also return the word for them."""
     by_rank = len({each.rank for each in processes} - {None}) == len(processes)
     numbered = {(each.rank or 0) if by_rank else at: each for at, each in enumerate(processes, 1)}
     return numbered, "rank" if by_rank else "process"
 
 
 def _own_time(process: Process) -> float:
-    """Ranks wait for each other in backward, so their whole steps take equally long."""
+    """Return a step's seconds outside backward. Ranks wait for each other there, so whole steps take equally long."""
     return process.timing.seconds - process.timing.parts.get(StepPart.BACKWARD.value, 0.0) if process.timing else 0.0
 
 
@@ -67,7 +68,7 @@ def _cells(process: Process) -> tuple[str, ...]:
 
 
 def _notable(numbered: dict[int, Process]) -> list[int]:
-    """The two furthest from the median in each figure, and then the first."""
+    """Choose the table's rows: the two processes furthest from the median in each figure, and then the first few."""
     usual = statistics.mode(each.summary.ending for each in numbered.values())
     figures = {
         number: (
@@ -88,8 +89,8 @@ def _notable(numbered: dict[int, Process]) -> list[int]:
     return sorted([*dict.fromkeys([*chosen, *numbered])][:MAX_ROWS])
 
 
-def _losses(trails: RunTraces) -> Plot | None:
-    every = trails.spread(MAX_CURVES)
+def _losses(traces: RunTraces) -> Plot | None:
+    every = traces.evenly_spaced(MAX_CURVES)
     by_rank = len({series.rank for series in every} - {None}) == len(every)
     losses = {
         f"rank {series.rank}" if by_rank else f"process {at}": max(series.losses.values(), key=len, default={})
@@ -97,7 +98,7 @@ def _losses(trails: RunTraces) -> Plot | None:
     }
     plot = curves.overlaid("Loss", losses, ())
     if plot is not None:
-        plot.title = "Loss of each process" if len(every) == len(trails.found) else f"Loss of {len(every)} processes"
+        plot.title = "Loss of each process" if len(every) == len(traces.found) else f"Loss of {len(every)} processes"
     return plot
 
 
@@ -120,15 +121,15 @@ def step_times(processes: Sequence[Process]) -> Plot | None:
         "hovermode": "x unified",
         "showlegend": True,
     }
-    caption = "The others wait for a slow process, and that shows as a longer backward pass."
+    caption = "The other processes wait for a slow one, which makes their backward passes longer."
     return Plot(f"Step time by {noun}", caption, 300, bars, layout) if bars else None
 
 
 def _last_losses(numbered: dict[int, Process], noun: str) -> Plot | None:
-    """For runs whose table cannot hold every process."""
+    """Plot the last loss of every process, but only if the table cannot hold them all."""
     losses = {number: each.summary.last_loss for number, each in numbered.items() if each.summary.last_loss is not None}
     if len(losses) <= MAX_ROWS:
         return None
     dots = plots.line("loss", [*losses], losses.values(), "--blue") | {"mode": "markers"}
     layout = {"xaxis": plots.step_axis(max(losses), noun), "yaxis": plots.value_axis("loss", losses.values())}
-    return Plot(f"Last loss by {noun}", "The mean of up to ten steps.", 240, [dots], layout)
+    return Plot(f"Last loss by {noun}", "Each dot is the mean of up to ten steps.", 240, [dots], layout)

@@ -1,4 +1,4 @@
-"""The page of `gradsleuth run` and `gradsleuth report`."""
+"""Render the page of `gradsleuth run` and `gradsleuth report`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 from gradsleuth.facts import units
 from gradsleuth.facts.findings import RulePlots
 from gradsleuth.record.state import Process, Record
-from gradsleuth.reports import text
+from gradsleuth.reports import resources, text
 from gradsleuth.reports.html import cards, costs, curves, heat_maps, page, ranks
 from gradsleuth.reports.html.page import Tile
 from gradsleuth.reports.html.plots import Mark
@@ -16,18 +16,15 @@ from gradsleuth.reports.html.traces import RunTraces
 
 
 def render(record: Record, plots: RulePlots, folders: Sequence[Path]) -> str:
-    trails, trainers = RunTraces(*folders), record.trainers
+    traces, trainers = RunTraces(*folders), record.trainers
     lead = min(trainers or record.killed, key=lambda each: (each.rank or 0, -each.summary.steps), default=Process())
-    series = trails.of(lead.rank)
-    found = cards.cards(record, trails, plots)
+    series = traces.of(lead.rank)
+    found = cards.cards(record, traces, plots)
     marks = [Mark(card.finding.step, str(card.number)) for card in found]
     (verdict, role), summary = _summary(record)
-    reasons: dict[str, list[str]] = {}
-    for entry in record.not_checked:
-        reasons.setdefault(entry.reason, []).append(entry.rule)
     sections = {
-        "curves": [curves.loss(series, marks), curves.rate(series, marks)],
-        "layers": [heat_maps.whole(series, each) for each in (heat_maps.GRADIENTS, heat_maps.UPDATES)],
+        "curves": [curves.loss(series, marks), curves.learning_rate(series, marks)],
+        "layers": [heat_maps.of_model(series, each) for each in (heat_maps.GRADIENTS, heat_maps.UPDATES)],
         "memory": [costs.through_a_step(series.memory_timeline), costs.across_steps(series, lead, ())],
         "time": [costs.time_split(lead.timing)],
     }
@@ -43,18 +40,19 @@ def render(record: Record, plots: RulePlots, folders: Sequence[Path]) -> str:
         cards=found,
         findings=len(record.findings),
         plots={name: [plot for plot in plots if plot is not None] for name, plots in sections.items()},
-        whose="" if len(trainers) < 2 else "Of one process." if lead.rank is None else f"Of rank {lead.rank}.",
+        whose="" if len(trainers) < 2 else "For one process." if lead.rank is None else f"For rank {lead.rank}.",
         trained=bool(trainers),
-        has_trail=bool(series.steps),
-        ranks=ranks.side_by_side(trainers, trails),
-        reasons=reasons,
+        has_trace=bool(series.steps),
+        ranks=ranks.side_by_side(trainers, traces),
+        reasons=text.not_checked(record),
+        not_timed=resources.NOT_TIMED,
         summary=summary,
         errors=record.internal_errors,
     )
 
 
 def _summary(record: Record) -> tuple[text.Span, list[str]]:
-    """The verdict and the lines below it, as in the terminal, without those that have a section of their own."""
+    """Return the verdict and the summary as in the terminal, without the lines that have a section of their own."""
     (_, verdict), *lines = text.closing(record)
     rest = (text.plain([line]).strip() for line in lines)
     return verdict, [each for each in rest if not each.startswith(("not checked:", "internal error,"))]
@@ -68,10 +66,10 @@ def _tiles(record: Record, lead: Process) -> Iterator[Tile]:
         yield Tile("Loss", page.figure(summary.last_loss), f"from {page.figure(summary.first_loss)}")
     if summary.parameters:
         moved = f"{summary.moved:,} of {summary.parameters:,}"
-        yield Tile("Parameters moved", moved, f"{summary.with_gradient:,} got gradients")
+        yield Tile("Parameter tensors changed", moved, f"{summary.with_gradient:,} got gradients")
     if lead.timing is not None and lead.timing.seconds and lead.timing.parts:
         part, seconds = max(lead.timing.parts.items(), key=lambda entry: entry[1])
         share = f"{seconds / lead.timing.seconds:.0%} {part.replace('_', ' ')}"
         yield Tile("Step time", units.duration(lead.timing.seconds), share)
     total, missed = len(record.rules) + len(record.skipped_rules), len(record.not_checked)
-    yield Tile("Rules checked", f"{total - missed} of {total}", f"{missed} not checked" if missed else "none left out")
+    yield Tile("Rules checked", f"{total - missed} of {total}", f"{missed} not checked" if missed else "none skipped")

@@ -1,5 +1,5 @@
 "use strict";
-// Hands each plot to Plotly as it nears the window, in the colours of the style sheet.
+// This script draws each plot with Plotly when it scrolls near the window, in the colours of the style sheet.
 (() => {
   const narrow = matchMedia("(max-width: 640px)");
   const dark = matchMedia("(prefers-color-scheme: dark)");
@@ -28,12 +28,12 @@
     return result;
   };
 
-  // Only under a key that holds colours, so that no name of the user's is taken for one.
-  const painted = (value, style, isColour) => {
-    if (Array.isArray(value)) return value.map((each) => painted(each, style, isColour));
+  // Replace CSS variables with their colours, but only under colour keys, so that a user's name is never replaced.
+  const withColours = (value, style, isColour) => {
+    if (Array.isArray(value)) return value.map((each) => withColours(each, style, isColour));
     if (isRecord(value)) {
       return Object.fromEntries(Object.entries(value).map(
-        ([key, each]) => [key, key === "z" ? each : painted(each, style, key.includes("color"))]));
+        ([key, each]) => [key, key === "z" ? each : withColours(each, style, key.includes("color"))]));
     }
     return isColour && typeof value === "string" ? style.getPropertyValue(value).trim() : value;
   };
@@ -41,7 +41,7 @@
   const hovers = (z, { rows, columns, states }) => z.map((row, y) => row.map((cell, x) =>
     `<b>${rows[y]}</b><br>${columns[x]}: ${states[cell] ?? (10 ** cell).toExponential(1)}`));
 
-  // Plotly takes longer to start than all the rest, so the words are on the screen first.
+  // Plotly takes longer to start than the rest of the page, so it starts only after the text is on the screen.
   const startPlotly = () => {
     const script = document.createElement("script");
     script.textContent = document.getElementById("plotly-source").textContent;
@@ -53,11 +53,11 @@
     const figure = JSON.parse(canvas.nextElementSibling.textContent);
     const style = getComputedStyle(canvas);
     const layout = merged(merged(base, figure.layout), narrow.matches ? figure.narrow : {});
-    if (matchMedia("(pointer: coarse)").matches) layout.dragmode = false; // A finger scrolls the page.
-    const data = painted(figure.data, style);
+    if (matchMedia("(pointer: coarse)").matches) layout.dragmode = false; // On a touch screen, dragging scrolls.
+    const data = withColours(figure.data, style);
     if (figure.cells) data[0].text = hovers(data[0].z, figure.cells);
     canvas.dataset.state = "drawing";
-    await Plotly.newPlot(canvas, data, painted(layout, style), config);
+    await Plotly.newPlot(canvas, data, withColours(layout, style), config);
     canvas.dataset.state = "drawn";
   };
 
