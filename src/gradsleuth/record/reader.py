@@ -98,10 +98,9 @@ class Reader:
 
 def _apply_to_run(record: Record, entry: Entry) -> None:
     """Copy each field of a `run` or `exit` entry to the field of `record` with the same name."""
-    if entry["kind"] == "run":
-        vars(record).update(msgspec.structs.asdict(lines.convert(entry, _RunEntry)))
-    elif entry["kind"] == "exit":
-        vars(record).update(msgspec.structs.asdict(lines.convert(entry, _ExitEntry)))
+    schemas: dict[str, type[msgspec.Struct]] = {"run": _RunEntry, "exit": _ExitEntry}
+    if entry["kind"] in schemas:
+        vars(record).update(msgspec.structs.asdict(lines.convert(entry, schemas[entry["kind"]])))
 
 
 def _apply_to_process(process: Process, entry: Entry) -> None:
