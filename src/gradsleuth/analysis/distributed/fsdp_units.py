@@ -1,4 +1,4 @@
-"""FSDP1's units: which parameters a choice of layers puts together, and the choice that keeps sorts apart."""
+"""Work out which parameters share an FSDP1 unit, and choose units that keep different kinds of parameter apart."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ class WeightKind(NamedTuple):
 
 @dataclass
 class Unit:
+    """A layer that FSDP wraps, and the parameters that FSDP joins into its flat tensor."""
+
     layer: FsdpLayer
     weights: list[FsdpWeight]
 
@@ -44,7 +46,7 @@ class Unit:
 
 
 def units(model: FsdpLayer, chosen: Collection[FsdpLayer]) -> list[Unit]:
-    """Those that have parameters, the root's first."""
+    """Return the units that have parameters if the `chosen` layers are wrapped, with the root unit first."""
     found = []
     for top in (layer for layer in model.walk() if layer is model or layer in chosen):
         weights: list[FsdpWeight] = []
@@ -63,7 +65,7 @@ def chosen_by_user(model: FsdpLayer) -> set[FsdpLayer]:
 
 
 def repeated_blocks(model: FsdpLayer) -> Iterator[FsdpLayer]:
-    """The outermost layers that have parts, and siblings of their own class in a numbered list."""
+    """Yield the outermost layers that have children and share a numbered list with other layers of their class."""
     kinds = [child.kind for child in model.children if child.path.rpartition(".")[2].isdigit()]
     for child in model.children:
         if child.children and not child.container and kinds.count(child.kind) > 1:
@@ -73,55 +75,54 @@ def repeated_blocks(model: FsdpLayer) -> Iterator[FsdpLayer]:
 
 
 def ties(model: FsdpLayer) -> dict[FsdpLayer, str]:
-    """The layers that hold a tied parameter while another of its holders is outside them, each with the tie."""
+    """Return the layers that would split a tied parameter if they were wrapped, each with the reason in words."""
     holders: dict[FsdpWeight, list[list[FsdpLayer]]] = {}
     stack = [[model]]
     while stack:
-        trail = stack.pop()
-        stack += [[*trail, child] for child in reversed(trail[-1].children)]
-        for weight in trail[-1].weights:
-            holders.setdefault(weight, []).append(trail)
+        path = stack.pop()
+        stack += [[*path, child] for child in reversed(path[-1].children)]
+        for weight in path[-1].weights:
+            holders.setdefault(weight, []).append(path)
     found = {}
-    for weight, trails in holders.items():
-        common = sum(len(set(level)) == 1 for level in zip(*trails, strict=False))
-        tie = f"{weight.name} is shared with {trails[-1][-1].name}, and tied weights must be in one unit"
-        found.update(dict.fromkeys((layer for trail in trails for layer in trail[common:]), tie))
+    for weight, paths in holders.items():
+        common = sum(len(set(level)) == 1 for level in zip(*paths, strict=False))
+        tie = f"{weight.name} is shared with {paths[-1][-1].name}, and tied weights must be in one unit"
+        found.update(dict.fromkeys((layer for path in paths for layer in path[common:]), tie))
     return found
 
 
 class _Cost(NamedTuple):
-    """Compared in this order."""
+    """The cost of a choice of units. Costs are compared field by field, in this order."""
 
     refused: int = 0
-    """Parameters that FSDP would refuse even with `use_orig_params`, or that are trainable in a frozen unit."""
+    """The number of parameters that FSDP would refuse even with `use_orig_params`, or that train in a frozen unit."""
     wasted: int = 0
-    """Frozen bytes in trainable units."""
+    """The bytes of frozen parameters in trainable units."""
     units: int = 0
     frozen_units: int = 0
-    """Between equals, it is the adapter that gets a unit, as people write it by hand."""
+    """This count breaks ties in favour of wrapping the trainable adapter, as people do in a hand-written policy."""
 
 
 class UnitPlan:
-    """The fewest units, beside those that are wanted anyway, that mix as little as can be."""
+    """The choice of units that mixes parameters least, and adds the fewest units to the `wanted` and the user's."""
 
     def __init__(self, model: FsdpLayer, wanted: Collection[FsdpLayer] = (), *, only_dtypes: bool = False) -> None:
         self.model, self._only_dtypes = model, only_dtypes
         self.barred = {layer: layer.uncalled for layer in model.walk() if layer.uncalled and not layer.chosen}
-        """Why each cannot be a unit. The user knows better than our reading of the code what is called."""
-        self.barred |= {
-            layer: f"{layer.name} is a {layer.kind}, which has no forward()"
-            for layer in model.walk()
-            if layer.container
-        }
+        """The reason why each layer cannot be a unit. A layer that the user chose is assumed to be called."""
+        for layer in model.walk():
+            if layer.container:
+                self.barred[layer] = f"{layer.name} is a {layer.kind}, which has no forward()"
         self.barred |= ties(model)
         self._wanted = {*wanted, *chosen_by_user(model)}.difference(self.barred)
         self.dropped = [layer for layer in model.walk() if layer.chosen and layer in self.barred and layer is not model]
-        self._sorts = list(dict.fromkeys(self._sort(weight) for layer in model.walk() for weight in layer.weights))
+        """The layers that the user chose, and that must not be wrapped."""
+        self._kinds = list(dict.fromkeys(self._kind(weight) for layer in model.walk() for weight in layer.weights))
         self._inside: dict[FsdpLayer, dict[WeightKind, _Cost]] = {}
         for layer in reversed(list(model.walk())):
-            self._inside[layer] = {sort: self._cost_within(layer, sort) for sort in self._sorts}
+            self._inside[layer] = {kind: self._cost_within(layer, kind) for kind in self._kinds}
         self.chosen: set[FsdpLayer] = set()
-        self._choose(model, self._alone(model)[1])
+        self._choose(model, self._as_unit(model)[1])
         self.units = units(model, self.chosen)
         self.chosen = {unit.layer for unit in self.units} - {model} | self._wanted
 
@@ -130,16 +131,17 @@ class UnitPlan:
         return [unit for unit in self.units if unit.mixes_dtypes or (unit.mixes_freezing and not self._only_dtypes)]
 
     def obstacles(self) -> list[str]:
-        """Why the units that are still mixed could not be taken apart."""
+        """Return the reasons why the units that are still mixed could not be split."""
         return list(dict.fromkeys(text for unit in self.mixed for text in self._obstacles(unit.layer, unit)))
 
     def cautions(self) -> list[str]:
+        """Return what the user must take care of in the layers that have a unit inside them."""
         inner = (layer for layer in self.model.walk() if layer.caution)
         split = (layer for layer in inner if not self.chosen.isdisjoint(itertools.islice(layer.walk(), 1, None)))
         return list(dict.fromkeys(layer.caution for layer in split))
 
     def _obstacles(self, layer: FsdpLayer, unit: Unit) -> Iterator[str]:
-        own = {self._sort(weight): weight for weight in layer.weights}.values()
+        own = {self._kind(weight): weight for weight in layer.weights}.values()
         described = " and ".join(f"{weight.name} ({_describe(weight, unit)})" for weight in own)
         if len(own) > 1:
             yield f"{described} belong to one layer, and FSDP wraps whole layers"
@@ -151,35 +153,37 @@ class UnitPlan:
             if child not in self.chosen:
                 yield from self._obstacles(child, unit)
 
-    def _sort(self, weight: FsdpWeight) -> WeightKind:
+    def _kind(self, weight: FsdpWeight) -> WeightKind:
         return WeightKind(weight.trainable or self._only_dtypes, weight.dtype)
 
-    def _cost_within(self, layer: FsdpLayer, sort: WeightKind) -> _Cost:
-        """Of all at and below `layer`, if its own parameters go into a unit of this sort."""
-        sorts = [(self._sort(weight), weight) for weight in layer.weights]
-        refused = sum(own.dtype != sort.dtype or own.trainable > sort.trainable for own, _ in sorts)
-        wasted = sum(weight.size for own, weight in sorts if own.trainable < sort.trainable)
-        costs = [_Cost(refused, wasted), *(self._best(child, sort)[0] for child in layer.children)]
+    def _cost_within(self, layer: FsdpLayer, kind: WeightKind) -> _Cost:
+        """Return the cost of `layer` and all below it, if its own parameters go into a unit of this kind."""
+        kinds = [(self._kind(weight), weight) for weight in layer.weights]
+        refused = sum(own.dtype != kind.dtype or own.trainable > kind.trainable for own, _ in kinds)
+        wasted = sum(weight.size for own, weight in kinds if own.trainable < kind.trainable)
+        costs = [_Cost(refused, wasted), *(self._best(child, kind)[0] for child in layer.children)]
         return _Cost(*map(sum, zip(*costs, strict=True)))
 
-    def _alone(self, layer: FsdpLayer) -> tuple[_Cost, WeightKind]:
+    def _as_unit(self, layer: FsdpLayer) -> tuple[_Cost, WeightKind]:
+        """Return the lowest cost of making `layer` a unit, and the kind of that unit."""
         costs = (
-            (cost._replace(units=cost.units + 1, frozen_units=cost.frozen_units + (not sort.trainable)), sort)
-            for sort, cost in self._inside[layer].items()
+            (cost._replace(units=cost.units + 1, frozen_units=cost.frozen_units + (not kind.trainable)), kind)
+            for kind, cost in self._inside[layer].items()
         )
         return min(costs, key=lambda pair: pair[0])
 
     def _best(self, layer: FsdpLayer, around: WeightKind) -> tuple[_Cost, WeightKind | None]:
-        """With the sort of its own unit, if it is to have one."""
-        alone, inside = self._alone(layer), self._inside[layer][around]
-        return alone if layer in self._wanted or (layer not in self.barred and alone[0] < inside) else (inside, None)
+        """Return the lowest cost of `layer` inside a unit of kind `around`, and the kind of its own unit, if any."""
+        as_unit, inside = self._as_unit(layer), self._inside[layer][around]
+        wrap = layer in self._wanted or (layer not in self.barred and as_unit[0] < inside)
+        return as_unit if wrap else (inside, None)
 
-    def _choose(self, layer: FsdpLayer, sort: WeightKind) -> None:
+    def _choose(self, layer: FsdpLayer, kind: WeightKind) -> None:
         for child in layer.children:
-            own = self._best(child, sort)[1]
+            own = self._best(child, kind)[1]
             if own is not None:
                 self.chosen.add(child)
-            self._choose(child, own or sort)
+            self._choose(child, own or kind)
 
 
 def _describe(weight: FsdpWeight, unit: Unit) -> str:

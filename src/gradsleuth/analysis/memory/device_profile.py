@@ -1,4 +1,4 @@
-"""Put together what is known of the memory of one step on one device."""
+"""Build the memory profile of one metered step on one device."""
 
 from __future__ import annotations
 
@@ -10,52 +10,53 @@ from gradsleuth.facts.memory_profile import DeviceProfile, LeakVerdict, MemoryBr
 from gradsleuth.facts.tape import Phase
 
 
-def on_device(stretch: MeteredStep, device: str) -> MeteredStep:
-    return dataclasses.replace(stretch, blocks=[block for block in stretch.blocks if block.device == device])
+def on_device(step: MeteredStep, device: str) -> MeteredStep:
+    """Return a copy of the step that holds only the blocks on `device`."""
+    return dataclasses.replace(step, blocks=[block for block in step.blocks if block.device == device])
 
 
 def footprint(
-    stretch: MeteredStep, device: str, updated: MemoryBreakdown | None, verdict: LeakVerdict, budget: int | None
+    step: MeteredStep, device: str, updated: MemoryBreakdown | None, verdict: LeakVerdict, budget: int | None
 ) -> DeviceProfile:
-    """`stretch` holds only the blocks of `device`. `updated` is the moment after the latest optimizer step."""
-    start, blocks = stretch.start, stretch.blocks
-    levels = occupancy.levels(stretch, map(occupancy.life, blocks))
+    """Return the profile. `step` holds only blocks on `device`, and `updated` is the memory after the last update."""
+    start, blocks = step.start, step.blocks
+    levels = occupancy.levels(step, map(occupancy.life, blocks))
 
-    def top(first: int, last: int) -> int:
-        return max(range(first, min(last, stretch.end) + 1), key=lambda tick: (levels[tick - start], tick))
+    def highest_tick(first: int, last: int) -> int:
+        return max(range(first, min(last, step.end) + 1), key=lambda tick: (levels[tick - start], tick))
 
     ticks = {}
-    if stretch.forward_end < NEVER:
-        ticks["after_forward"] = stretch.forward_end
-        ticks["backward_peak"] = top(stretch.forward_end, stretch.backward_end)
-    tick = top(start, stretch.end)
+    if step.forward_end < NEVER:
+        ticks["after_forward"] = step.forward_end
+        ticks["backward_peak"] = highest_tick(step.forward_end, step.backward_end)
+    tick = highest_tick(start, step.end)
     if ticks and levels[tick - start] == levels[ticks["backward_peak"] - start]:
         tick = ticks["backward_peak"]
-    phase = _phase(stretch, tick)
+    phase = _phase(step, tick)
     ticks.setdefault(f"{phase}_peak", tick)
     moments = [occupancy.moment(name, blocks, at, start) for name, at in sorted(ticks.items(), key=lambda e: e[1])]
-    peak, alive, batch = round(levels[tick - start]), occupancy.alive_at(blocks, tick), scaling.batch(stretch)
+    peak, alive, batch = round(levels[tick - start]), occupancy.alive_at(blocks, tick), scaling.batch(step)
     return DeviceProfile(
         device,
-        stretch.step,
-        occupancy.place(stretch.site),
+        step.step,
+        occupancy.place(step.site),
         peak,
         phase,
         (*moments, *filter(None, [updated])),
         occupancy.lines(alive),
-        occupancy.modules(alive, stretch.calls),
+        occupancy.holders_by_module(alive, step.calls),
         verdict,
-        scaling.growth(stretch),
-        None if batch is None else scaling.scaling(stretch, batch, budget),
-        remedies.remedies(stretch, peak, batch),
+        scaling.growth(step),
+        None if batch is None else scaling.scaling(step, batch, budget),
+        remedies.remedies(step, peak, batch),
     )
 
 
-def _phase(stretch: MeteredStep, tick: int) -> str:
-    if tick >= stretch.forward_end:
-        return "backward" if tick <= stretch.backward_end else "optimizer"
-    latest = max((b for b in stretch.blocks if b.born <= tick), key=lambda block: block.born, default=None)
+def _phase(step: MeteredStep, tick: int) -> str:
+    if tick >= step.forward_end:
+        return "backward" if tick <= step.backward_end else "optimizer"
+    latest = max((b for b in step.blocks if b.born <= tick), key=lambda block: block.born, default=None)
     if latest is not None and latest.phase is Phase.OPTIMIZER:
         return "optimizer"
-    models = (call for call in stretch.calls if call.parent is None and call.start <= tick <= call.end)
+    models = (call for call in step.calls if call.parent is None and call.start <= tick <= call.end)
     return "evaluation" if any(not call.grad_enabled for call in models) else "forward"

@@ -1,4 +1,4 @@
-"""Line up one census with the ones before it, to tell what grows from what is dropped or stays level."""
+"""Compare each heap scan with the earlier ones, to find out which holders of tensors grow, shrink or stay level."""
 
 from __future__ import annotations
 
@@ -12,70 +12,72 @@ MAX_HOLDERS = 256
 
 @dataclass(slots=True)
 class HolderTrend(Fact):
-    """One holder, as of the latest census."""
+    """How one holder, a place in the program's variables that holds tensors, has changed up to the latest scan."""
 
     scan: HeapScan
     holder: Holder
-    """At its largest."""
+    """The holder as it was when it was largest."""
     step: int
-    """When that was."""
+    """The step on which the holder was largest."""
     graph_rises: int = 0
-    """Censuses at which it held the graphs of more steps than at the one before."""
+    """The number of scans at which the holder had the graphs of more steps than at the scan before."""
     dropped: bool = False
-    """It has let graphs go."""
+    """True once the holder has released any graph."""
     sliding: bool = False
-    """It lets one go for each that it takes."""
+    """True if the holder releases one old graph for each new one, like a sliding window."""
     rises: int = 0
-    """Censuses in a row at which its own tensors took more memory."""
+    """The number of consecutive scans at which the holder's own tensors took more memory."""
     start: tuple[int, int] = (0, 0)
-    """The step and the bytes before those."""
+    """The step and the holder's bytes just before those consecutive rises."""
     latest: Holder | None = None
     latest_step: int = 0
 
     @property
-    def bytes_a_step(self) -> float:
+    def bytes_per_step(self) -> float:
         return (self.latest.size - self.start[1]) / max(self.latest_step - self.start[0], 1) if self.latest else 0.0
 
 
 class HolderTrends:
+    """Keeps a trend for each holder, and publishes the trends that a heap scan updates."""
+
     def __init__(self) -> None:
-        self.censuses = 0
+        self.scans = 0
         self.complete = True
         self._trends: dict[str, HolderTrend] = {}
 
     @on(HeapScan)
-    def counted(self, scan: HeapScan) -> list[Fact]:
+    def on_heap_scan(self, scan: HeapScan) -> list[Fact]:
         if scan.moment is ScanMoment.BETWEEN_PASSES:
             return []
-        self.censuses += 1
+        self.scans += 1
         self.complete &= scan.complete
         found = {holder.pattern: holder for holder in scan.holders}
         for pattern, holder in found.items():
             if pattern not in self._trends and len(self._trends) < MAX_HOLDERS:
                 self._trends[pattern] = HolderTrend(scan, holder, scan.step, start=(scan.step, holder.size))
-        news: list[Fact] = []
+        changed: list[Fact] = []
         for pattern, trend in self._trends.items():
             trend.scan = scan
             if pattern in found:
-                _follow(trend, found[pattern], scan.step)
-                news.append(trend)
+                _update(trend, found[pattern], scan.step)
+                changed.append(trend)
             elif _is_gone(trend, scan):
                 trend.dropped, trend.rises, trend.latest = True, 0, None
-                news.append(trend)
-        return news
+                changed.append(trend)
+        return changed
 
 
 def _is_gone(trend: HolderTrend, scan: HeapScan) -> bool:
-    """A function's variables are out of sight at the end, and during another function's backward pass."""
+    """Return whether a missing holder was freed, and is not just a local variable that the scan could not see."""
     return trend.latest is not None and scan.moment is ScanMoment.AFTER_PASS and scan.complete
 
 
-def _follow(trend: HolderTrend, holder: Holder, step: int) -> None:
+def _update(trend: HolderTrend, holder: Holder, step: int) -> None:
     before, elapsed = trend.latest, step - trend.latest_step
     if before is not None and elapsed <= 1:
         return
     trend.latest, trend.latest_step = holder, step
-    if _weight(holder) >= _weight(trend.holder):
+    if _magnitude(holder) >= _magnitude(trend.holder):
         holder.made_at = holder.made_at or trend.holder.made_at
         if holder.graphs and trend.holder.graphs:
             holder.graphs.chained_at = holder.graphs.chained_at or trend.holder.graphs.chained_at
@@ -96,5 +98,6 @@ def _follow(trend: HolderTrend, holder: Holder, step: int) -> None:
         trend.sliding = moved and new.steps == old.steps if moved or new.steps != old.steps else trend.sliding
 
 
-def _weight(holder: Holder) -> tuple[int, int]:
+def _magnitude(holder: Holder) -> tuple[int, int]:
+    """Return a key that orders holders by the number of steps whose graphs they hold, and then by bytes."""
     return holder.graphs.steps if holder.graphs else 0, holder.size

@@ -1,4 +1,4 @@
-"""Tell a leak from the honest cost of a step: a leak is tensors of step after step that are all still alive."""
+"""Distinguish a leak, in which tensors from many steps are all still alive, from the ordinary cost of one step."""
 
 from __future__ import annotations
 
@@ -13,25 +13,26 @@ from gradsleuth.facts.blocks import WEIGHT_KINDS, Block
 from gradsleuth.facts.memory_profile import LeakVerdict
 from gradsleuth.facts.subjects import Site
 
-LEAST_MARKS = 4  # The first step warms up and the last is still in its variables, which leaves two to compare.
-LEAST_BYTES = 1024  # A step. Less is a list of losses or metrics.
+LEAST_MARKS = 4  # The first step warms up and variables still hold the last, which leaves two steps to compare.
+MIN_BYTES = 1024  # Bytes per step. Slower growth is a list of losses or metrics.
 
 
 class LoopVisit(NamedTuple):
-    """The loop came by one of its points again."""
+    """The tick, and the bytes alive on each device, when the training loop passed one of its fixed points."""
 
     tick: int
     levels: dict[str, int]
 
 
-def judge(marks: Sequence[LoopVisit], alive: Sequence[Block], device: str, point: str) -> LeakVerdict:
-    """`alive` is as of the last mark. `point` names where the marks are, as in "optimizer step"."""
-    levels = tuple(mark.levels.get(device, 0) for mark in marks)
-    if len(marks) < LEAST_MARKS:
-        if len(marks) > 1 and levels[-1] - levels[-2] < LEAST_BYTES:
+def judge(visits: Sequence[LoopVisit], alive: Sequence[Block], device: str, point: str) -> LeakVerdict:
+    """Return the verdict, given the blocks alive at the last visit to a `point` such as "optimizer step"."""
+    levels = tuple(visit.levels.get(device, 0) for visit in visits)
+    if len(visits) < LEAST_MARKS:
+        if len(visits) > 1 and levels[-1] - levels[-2] < MIN_BYTES:
             return LeakVerdict("honest", _steady(levels, point), levels)
-        return LeakVerdict("unknown", f"it takes {LEAST_MARKS} steps to tell, and only {len(marks)} ended", levels)
-    ticks, steps = [mark.tick for mark in marks], len(marks) - 2
+        reason = f"a verdict needs {LEAST_MARKS} steps, and only {len(visits)} ended; meter more with --steps"
+        return LeakVerdict("unknown", reason, levels)
+    ticks, steps = [visit.tick for visit in visits], len(visits) - 2
     lines: dict[Site | None, list[Block]] = defaultdict(list)
     for block in alive:
         if block.device == device and block.kind not in WEIGHT_KINDS and ticks[0] < block.born <= ticks[-2]:
@@ -42,15 +43,16 @@ def judge(marks: Sequence[LoopVisit], alive: Sequence[Block], device: str, point
         if len({bisect.bisect_left(ticks, block.born) for block in blocks}) >= max(2, steps / 2)
         for block in blocks
     ]
-    each = sum(block.size for block in kept) // steps
-    if each < LEAST_BYTES or levels[-1] - levels[0] < each * steps / 2:  # A queue that is full lets as much go.
+    per_step = sum(block.size for block in kept) // steps
+    # A queue that is full frees as much as it takes in, so the total must have risen too.
+    if per_step < MIN_BYTES or levels[-1] - levels[0] < per_step * steps / 2:
         return LeakVerdict("honest", _steady(levels, point), levels)
-    reason = f"{units.size(each)} more is alive after each {point}"
+    reason = f"{units.size(per_step)} more is alive after each {point}"
     if any(block.attached for block in kept):
         kind, reason = "leak", f"{reason}, because tensors are kept with their graph"
     else:
         kind, reason = "growth", f"{reason}, in tensors that have no graph"
-    return LeakVerdict(kind, reason, levels, each, occupancy.lines(kept, steps))
+    return LeakVerdict(kind, reason, levels, per_step, occupancy.lines(kept, steps))
 
 
 def _steady(levels: Sequence[int], point: str) -> str:

@@ -1,4 +1,4 @@
-"""How many bytes are alive at each tick of a step, of what kind, and whose they are."""
+"""Count the bytes that are alive at each tick (one operator call) of a step, by kind, by line and by module."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Phase
 
 MAX_HOLDERS = 5
-LEAST_SHARE = 0.01  # Of the total. A smaller holder is not worth a line.
-MAX_OF_IT = 0.9  # Of a holder's bytes, for one operator or layer to stand for it.
+MIN_SHARE = 0.01  # A holder with a smaller share of the total bytes is not listed.
+DOMINANT_SHARE = 0.9  # An operator or layer with this share of a holder's bytes is named for the whole holder.
 
 K = TypeVar("K")
-Life = tuple[int, int, float]
-"""A first tick, the tick after the last, and bytes."""
+Lifetime = tuple[int, int, float]
+"""The first tick at which a storage is alive, the tick after its last, and its size in bytes."""
 
 _WEIGHT_WORDS = {
     TensorRole.PARAMETERS: "parameters",
@@ -30,13 +30,13 @@ _WEIGHT_WORDS = {
 }
 
 
-def life(block: Block, factor: float = 1.0) -> Life:
+def life(block: Block, factor: float = 1.0) -> Lifetime:
     return block.born, block.died, block.size * factor
 
 
-def levels(stretch: MeteredStep, lives: Iterable[Life]) -> list[float]:
-    """One for each tick of the stretch."""
-    start, count = stretch.start, stretch.end - stretch.start + 1
+def levels(step: MeteredStep, lives: Iterable[Lifetime]) -> list[float]:
+    """Return the bytes that are alive at each tick of the step."""
+    start, count = step.start, step.end - step.start + 1
     changes = [0.0] * (count + 1)
     for born, died, size in lives:
         first, last = max(born - start, 0), min(died - start, count)
@@ -46,8 +46,8 @@ def levels(stretch: MeteredStep, lives: Iterable[Life]) -> list[float]:
     return list(itertools.accumulate(changes[:count]))
 
 
-def highest(stretch: MeteredStep, lives: Iterable[Life]) -> int:
-    return round(max(levels(stretch, lives)))
+def highest(step: MeteredStep, lives: Iterable[Lifetime]) -> int:
+    return round(max(levels(step, lives)))
 
 
 def alive_at(blocks: Iterable[Block], tick: int) -> list[Block]:
@@ -55,7 +55,7 @@ def alive_at(blocks: Iterable[Block], tick: int) -> list[Block]:
 
 
 def kind_at(block: Block, tick: int, start: int) -> TensorRole:
-    """`start` is the first tick of the step."""
+    """Return the role that a block has at `tick`. `start` is the first tick of the step."""
     kind = TensorRole.TEMPORARIES if block.kind is TensorRole.ACTIVATIONS and tick >= block.released else block.kind
     return TensorRole.OTHER if kind is TensorRole.TEMPORARIES and block.born < start else kind
 
@@ -72,9 +72,9 @@ def place(site: Site | None) -> Place | None:
 
 
 def lines(blocks: Sequence[Block], divisor: int = 1) -> tuple[Allocation, ...]:
-    """The largest holders. Weights go to the line that made them, and tensors of no known line go by shape.
+    """Return the lines that hold most. Weights count for the line that made them, and unplaced tensors by shape.
 
-    The blocks of `divisor` steps give the figures for one.
+    If the blocks come from several steps, `divisor` is the number of steps, and the figures are for one step.
     """
     groups: dict[tuple[Site | None, Site | None, object], list[Block]] = defaultdict(list)
     for block in blocks:
@@ -87,12 +87,14 @@ def lines(blocks: Sequence[Block], divisor: int = 1) -> tuple[Allocation, ...]:
     holders = []
     for (site, inner, _), group in _largest(groups, _bytes(blocks)):
         count = max(len(group) // divisor, 1)
-        holders.append(Allocation(_bytes(group) // divisor, count, _what(group[-count:]), place(site), place(inner)))
+        holders.append(
+            Allocation(_bytes(group) // divisor, count, _describe(group[-count:]), place(site), place(inner))
+        )
     return tuple(holders)
 
 
-def modules(blocks: Sequence[Block], calls: Iterable[ModuleCall]) -> tuple[Allocation, ...]:
-    """What each module holds itself, apart from its layers. Like layers of a stack go together."""
+def holders_by_module(blocks: Sequence[Block], calls: Iterable[ModuleCall]) -> tuple[Allocation, ...]:
+    """Return the modules that hold most, not counting their children. Repeated layers of a stack count as one."""
     kinds = {call.name: call.kind for call in calls}
     groups: dict[tuple[str, str], list[Block]] = defaultdict(list)
     for block in blocks:
@@ -103,22 +105,23 @@ def modules(blocks: Sequence[Block], calls: Iterable[ModuleCall]) -> tuple[Alloc
         names: Counter[str] = Counter()
         for block in group:
             names[_module(block)] += block.size
-        name, share = names.most_common(1)[0]
-        if share >= MAX_OF_IT * _bytes(group):
+        name, size = names.most_common(1)[0]
+        if size >= DOMINANT_SHARE * _bytes(group):
             group, names = [block for block in group if _module(block) == name], Counter([name])
         holders.append(Allocation(_bytes(group), len(group), label(set(names), kind)))
     return tuple(holders)
 
 
 def pattern(name: str) -> str:
+    """Return a module's name with "*" in place of each index, such as "blocks.*.attention"."""
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
 
 
 def label(names: set[str], kind: str) -> str:
-    """Such as "head (Linear)", or "blocks.*.attention (6 Attention layers)"."""
+    """Return a label such as "head (Linear)", or "blocks.*.attention (6 Attention layers)"."""
     name = min(names)
     if len(names) > 1:
-        return f"{pattern(name)} ({len(names)} {kind or 'such'} layers)"
+        return f"{pattern(name)} ({len(names)} {kind or 'similar'} layers)"
     return f"{name} ({kind})" if kind and kind != name else name
 
 
@@ -134,28 +137,29 @@ def _bytes(blocks: Iterable[Block]) -> int:
 
 def _largest(groups: dict[K, list[Block]], total: int) -> list[tuple[K, list[Block]]]:
     ordered = sorted(groups.items(), key=lambda entry: -_bytes(entry[1]))[:MAX_HOLDERS]
-    return [(key, group) for key, group in ordered if _bytes(group) >= max(LEAST_SHARE * total, 1)]
+    return [(key, group) for key, group in ordered if _bytes(group) >= max(MIN_SHARE * total, 1)]
 
 
-def _what(group: list[Block]) -> str:
+def _describe(group: list[Block]) -> str:
+    """Return a phrase for the tensors of one holder, such as "3 tensors of float32[16, 8] from addmm"."""
     if group[0].kind in WEIGHT_KINDS:
         kinds = {block.kind for block in group}
         *first, last = [word for kind, word in _WEIGHT_WORDS.items() if kind in kinds]
         return f"{', '.join(first)} and {last}" if first else last
     if group[0].dtype == REFUSED:
         return f"the request that failed, for {group[0].operator.strip('_')}"
-    shares: Counter[tuple[str, bool]] = Counter()
+    sizes: Counter[tuple[str, bool]] = Counter()
     for block in group:
-        shares[block.operator, block.phase is Phase.BACKWARD and block.kind is not TensorRole.ACTIVATIONS] += block.size
-    (operator, backward), share = shares.most_common(1)[0]
+        sizes[block.operator, block.phase is Phase.BACKWARD and block.kind is not TensorRole.ACTIVATIONS] += block.size
+    (operator, backward), size = sizes.most_common(1)[0]
     alike = [block for block in group if block.operator == operator]
     largest = max(alike, key=lambda block: block.size)
     bound = "up to " if any(block.size < largest.size for block in alike) else ""
-    if operator[:1].isupper():  # Only the node that holds it is known.
+    if operator[:1].isupper():  # A capitalised name is that of the graph node that saved the tensor.
         origin = f" saved by {operator}"
     else:
         origin = f" from {operator.strip('_')}{' in backward' if backward else ''}" if operator else ""
-    if share < MAX_OF_IT * _bytes(group):
+    if size < DOMINANT_SHARE * _bytes(group):
         lead = f"{len(group):,} tensors, such as "
     else:
         lead = f"{len(alike):,} tensors of {bound}" if len(alike) > 1 else ""

@@ -1,4 +1,4 @@
-"""How the memory of a step follows the length of its loops and the size of its batch."""
+"""Work out how the memory of a step scales with the length of its loops and the size of its batch."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ from gradsleuth.facts.memory_profile import QuadraticGrowth, Scaling
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Phase
 
-LEAST_PASSES = 8  # Fewer are as likely the stages of a model as a loop over a sequence.
-LEAST_RISE = 1.5  # From a loop's first pass to its last. Below it, the linear term is over four fifths.
-STRAIGHTNESS = 0.97  # The correlation of size with pass. Eight doublings give 0.85.
-LEAST_SQUARE = 16  # Positions. A smaller square is as likely a coincidence.
-LEAST_SHARE = 0.05  # Of the saved bytes, for a line's growth to matter.
+MIN_ITERATIONS = 8  # Fewer repeats are as likely to be the stages of a model as a loop over a sequence.
+MIN_RISE = 1.5  # The ratio of a loop's last size to its first. Below this, the linear term is over four fifths.
+MIN_CORRELATION = 0.97  # The correlation of size with iteration that counts as linear. Eight doublings give 0.85.
+MIN_POSITIONS = 16  # A square matrix with fewer rows is as likely to be a coincidence as attention scores.
+MIN_SHARE = 0.05  # A line must hold this share of the saved bytes for its growth to be reported.
 MAX_LINES = 3
 
 
 class UnrolledLoop(NamedTuple):
-    """A loop in one graph that uses the same weights on each pass."""
+    """A loop within one graph that uses the same weights on each iteration. `ticks` has one tick per iteration."""
 
     site: Site | None
     ticks: list[int]
@@ -36,28 +36,30 @@ class BatchMemory(NamedTuple):
     size: int
     basis: str
     blocks: set[Block]
-    """Those whose size is in proportion to it."""
+    """The blocks whose size is proportional to the batch size."""
 
 
-def saved(stretch: MeteredStep) -> list[Block]:
-    """What the graph of this step holds as its forward pass ends."""
-    alive = occupancy.alive_at(stretch.blocks, min(stretch.forward_end, stretch.end))
-    return [block for block in alive if block.kind is TensorRole.ACTIVATIONS and block.born >= stretch.start]
+def saved(step: MeteredStep) -> list[Block]:
+    """Return the activations that the step's graph holds at the end of the forward pass."""
+    alive = occupancy.alive_at(step.blocks, min(step.forward_end, step.end))
+    return [block for block in alive if block.kind is TensorRole.ACTIVATIONS and block.born >= step.start]
 
 
-def growth(stretch: MeteredStep) -> tuple[QuadraticGrowth, ...]:
-    blocks = saved(stretch)
-    least = LEAST_SHARE * sum(block.size for block in blocks)
-    found = sorted((*_rising(blocks), *_squares(blocks)), key=lambda each: (each.bytes, _line(each)), reverse=True)
-    return tuple(each for each in found if each.bytes >= least)[:MAX_LINES]
+def growth(step: MeteredStep) -> tuple[QuadraticGrowth, ...]:
+    """Return the lines whose saved activations are quadratic in a sequence length, largest first."""
+    blocks = saved(step)
+    min_bytes = MIN_SHARE * sum(block.size for block in blocks)
+    found = sorted((*_rising(blocks), *_pairwise_scores(blocks)), key=_importance, reverse=True)
+    return tuple(each for each in found if each.bytes >= min_bytes)[:MAX_LINES]
 
 
-def _line(growth: QuadraticGrowth) -> int:
-    """Of two lines that save as much, the later is the one that uses what the earlier gathered."""
-    return growth.place.line if growth.place is not None else 0
+def _importance(growth: QuadraticGrowth) -> tuple[int, int]:
+    """Return a sort key. Of two lines that save as much, the later wins, since it uses what the earlier gathered."""
+    return growth.bytes, growth.place.line if growth.place is not None else 0
 
 
 def _rising(blocks: Sequence[Block]) -> Iterator[QuadraticGrowth]:
+    """Yield the lines in a loop that save more on each iteration than on the one before."""
     series: dict[tuple[AllocationSite, str, str, str], list[Block]] = defaultdict(list)
     for block in blocks:
         series[block.maker, block.operator, block.module, block.dtype].append(block)
@@ -67,58 +69,53 @@ def _rising(blocks: Sequence[Block]) -> Iterator[QuadraticGrowth]:
     for site, runs in lines.items():
         if runs:
             run = max(runs, key=lambda run: run[-1].size)
-            passes = len(run)
-            reason = (
-                f"what it saves grows with each of {passes} passes, "
-                f"from {units.size(run[0].size)} to {units.size(run[-1].size)}"
-            )
+            sizes = f"from {units.size(run[0].size)} to {units.size(run[-1].size)}"
+            reason = f"what this line saves grows with each of {len(run)} iterations, {sizes}"
             total = sum(block.size for each in runs for block in each)
-            yield QuadraticGrowth(
-                occupancy.place(site), total, passes, reason, occupancy.place(_loop_around(run[0], run[-1]))
-            )
+            loop_at = occupancy.place(_loop_around(run[0], run[-1]))
+            yield QuadraticGrowth(occupancy.place(site), total, len(run), reason, loop_at)
 
 
 def _runs(members: list[Block]) -> Iterator[list[Block]]:
-    """A loop that starts again starts small."""
+    """Split the blocks wherever the size drops, because that is where the loop starts again."""
     starts = [0, *(at for at in range(1, len(members)) if members[at].size < members[at - 1].size), len(members)]
     return (members[first:last] for first, last in itertools.pairwise(starts))
 
 
 def _rises_steadily(run: list[Block]) -> bool:
     sizes = [block.size for block in run]
-    if len(set(sizes)) < LEAST_PASSES or sizes[-1] < LEAST_RISE * sizes[0]:
+    if len(set(sizes)) < MIN_ITERATIONS or sizes[-1] < MIN_RISE * sizes[0]:
         return False
-    return statistics.correlation(range(len(sizes)), sizes) >= STRAIGHTNESS
+    return statistics.correlation(range(len(sizes)), sizes) >= MIN_CORRELATION
 
 
-def _squares(blocks: Sequence[Block]) -> Iterator[QuadraticGrowth]:
-    """Attention that keeps a score for each pair of positions."""
+def _pairwise_scores(blocks: Sequence[Block]) -> Iterator[QuadraticGrowth]:
+    """Yield the lines of attention that save a score for each pair of positions."""
 
     def side(block: Block) -> int:
         return block.shape[-1] if len(block.shape) > 2 and block.shape[-1] == block.shape[-2] else 0
 
-    softmaxes = (b for b in blocks if side(b) >= LEAST_SQUARE and b.operator.endswith(("_safe_softmax", "_softmax")))
+    softmaxes = (b for b in blocks if side(b) >= MIN_POSITIONS and b.operator.endswith(("_safe_softmax", "_softmax")))
     for site, length in {(b.maker.inner or b.maker.site, side(b)) for b in softmaxes if "log" not in b.operator}:
         total = sum(b.size for b in blocks if side(b) == length and (b.maker.inner or b.maker.site) == site)
-        yield QuadraticGrowth(
-            occupancy.place(site), total, length, f"it saves a score for each pair of {length} positions"
-        )
+        reason = f"this line saves a score for each pair of {length} positions"
+        yield QuadraticGrowth(occupancy.place(site), total, length, reason)
 
 
-def loop(stretch: MeteredStep) -> UnrolledLoop | None:
+def loop(step: MeteredStep) -> UnrolledLoop | None:
     weights: dict[tuple[int, int], list[WeightUse]] = defaultdict(list)
-    for use in stretch.uses:
+    for use in step.uses:
         weights[use.weight].append(use)
-    repeated = [uses for uses in weights.values() if len(uses) >= LEAST_PASSES]
+    repeated = [uses for uses in weights.values() if len(uses) >= MIN_ITERATIONS]
     if not repeated:
         return None
-    passes = statistics.mode(map(len, repeated))
-    uses = next(uses for uses in repeated if len(uses) == passes)
+    iterations = statistics.mode(map(len, repeated))
+    uses = next(uses for uses in repeated if len(uses) == iterations)
     return UnrolledLoop(_loop_around(uses[0], uses[-1]), [use.tick for use in uses])
 
 
 def _loop_around(first: Block | WeightUse, last: Block | WeightUse) -> Site | None:
-    """A loop inside a module's call cannot span two such calls."""
+    """Return the line of the loop around both uses, which lies outside any module call that has only the first."""
     shared = set(_ancestry(last.call))
     apart = [call for call in _ancestry(first.call) if call not in shared]
     own = (first.maker.site,) if first.maker.site is not None else ()
@@ -131,43 +128,44 @@ def _ancestry(call: ModuleCall | None) -> Iterator[ModuleCall]:
         call = call.parent
 
 
-def batch(stretch: MeteredStep) -> BatchMemory | None:
-    """Its size is read from the input of the model that allocates most."""
+def batch(step: MeteredStep) -> BatchMemory | None:
+    """Return the batch size, read from the input of the model that allocates most, and the blocks that it scales."""
     allocated: Counter[ModuleCall] = Counter()
-    for block in stretch.blocks:
-        if block.call is not None and block.born >= stretch.start:
+    for block in step.blocks:
+        if block.call is not None and block.born >= step.start:
             allocated[[*_ancestry(block.call)][-1]] += block.size
-    known = set(stretch.calls)
+    known = set(step.calls)
     candidates = [call for call in allocated if call.shape and call in known]
     model = max(candidates, key=lambda call: (call.grad_enabled, allocated[call]), default=None)
     if model is None:
         return None
-    second = any(call.time_first and call.shape[:2] == model.shape[:2] for call in stretch.calls)
-    size = model.shape[second]
+    time_first = any(call.time_first and call.shape[:2] == model.shape[:2] for call in step.calls)
+    size = model.shape[time_first]
     if not size:
         return None
-    basis = f"the {'second' if second else 'first'} dimension of {model.name}'s input {list(model.shape)}"
-    made = [
-        b for b in stretch.blocks if b.kind in (TensorRole.ACTIVATIONS, TensorRole.TEMPORARIES) and not b.from_weights
-    ]
+    basis = f"the {'second' if time_first else 'first'} dimension of {model.name}'s input {list(model.shape)}"
+    roles = (TensorRole.ACTIVATIONS, TensorRole.TEMPORARIES)
+    made = [b for b in step.blocks if b.kind in roles and not b.from_weights]
     forward = {b.shape for b in made if b.phase is Phase.FORWARD}
-    weights = {tuple(sorted(b.shape)) for b in stretch.blocks if b.kind in WEIGHT_KINDS}
+    weights = {tuple(sorted(b.shape)) for b in step.blocks if b.kind in WEIGHT_KINDS}
 
-    def follows(block: Block) -> bool:
+    def scales_with_batch(block: Block) -> bool:
         if block.phase is Phase.OPTIMIZER or not block.shape or math.prod(block.shape) % size:
             return False
         if block.shape == model.shape and block in model.inputs:
             return True
-        if block.died > stretch.end and (block.born < stretch.start or not (block.call or size in block.shape[:2])):
-            return False  # A dataset, or what earlier steps have left.
-        return block.shape in forward or tuple(sorted(block.shape)) not in weights  # Or else a weight's gradient.
+        if block.died > step.end and (block.born < step.start or not (block.call or size in block.shape[:2])):
+            return False  # The block is a dataset, or was left by earlier steps.
+        # Any other block with the shape of a weight is that weight's gradient.
+        return block.shape in forward or tuple(sorted(block.shape)) not in weights
 
-    return BatchMemory(size, basis, set(filter(follows, made)))
+    return BatchMemory(size, basis, set(filter(scales_with_batch, made)))
 
 
-def scaling(stretch: MeteredStep, found: BatchMemory, budget: int | None) -> Scaling | None:
-    fixed = occupancy.levels(stretch, (occupancy.life(b) for b in stretch.blocks if b not in found.blocks))
-    each = occupancy.levels(stretch, (occupancy.life(b, 1 / found.size) for b in found.blocks))
+def scaling(step: MeteredStep, found: BatchMemory, budget: int | None) -> Scaling | None:
+    """Return the bytes per sample, the bytes that no batch size changes, and the largest batch within `budget`."""
+    fixed = occupancy.levels(step, (occupancy.life(b) for b in step.blocks if b not in found.blocks))
+    each = occupancy.levels(step, (occupancy.life(b, 1 / found.size) for b in found.blocks))
     if max(each) < 1:
         return None
     fits = None

@@ -1,1 +1,1 @@
-"""Tensors on the wrong device, and traffic between devices."""
+"""Rules about tensors on the wrong device, and about copies between devices."""

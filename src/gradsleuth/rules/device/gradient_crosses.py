@@ -1,8 +1,9 @@
 """A gradient is copied from one device to another in every backward pass.
 
-`.to()` is a part of the graph, so the gradient goes back the way that the value came. It is a warning from 256 bytes
-on if the tensor lies on the host and is itself trained, or is a batch whose gradient the program never reads.
-Activations that cross, as in model parallelism, and a program that speaks of offloading get a note.
+`.to()` is a part of the graph, so the gradient is copied back to the device that the value came from. The finding is a
+warning, from 256 bytes, if the tensor is on the host (the CPU) and is itself trained. It is also a warning, from 1 kB,
+if the tensor is a batch whose gradient the program never reads. It is a note if activations cross between devices, as
+in model parallelism, or if the source code mentions offloading.
 
 Bad:
 
@@ -36,67 +37,71 @@ from gradsleuth.facts.tape import Node, Phase, Tape, Transfer
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 
-TAPES = 3
-WARNING_BYTES = 256  # The host waits for a copy of any size. Less is a temperature or a few mixing weights.
-NOTE_BYTES = 1 << 10  # A loss that is added up on the host sends back one number.
+MIN_TAPES = 3
+WARNING_BYTES = 256  # The host waits for a copy of any size, but less is a temperature or a few mixing weights.
+NOTE_BYTES = 1 << 10  # This is above the one number that a loss sends back if it is added up on the host.
 
 
 @dataclass
 class _Crossing:
-    """What one line sent back in one pass."""
+    """The gradients that one line copied back to another device in one backward pass."""
 
     transfers: list[Transfer] = field(default_factory=list)
     parameters: list[Parameter] = field(default_factory=list)
     inputs: bool = False
-    """A leaf that is new on each step gets it."""
+    """True if the gradient goes to a leaf that is new on each step, such as a batch."""
 
 
 class GradientCrosses(Rule):
     name = "device/gradient-crosses"
     explains = ("device/uploaded-again",)
-    needs_tapes = TAPES
+    needs_tapes = MIN_TAPES
 
     def start(self) -> None:
         self._seconds: BoundedDict[Site | None, list[float]] = BoundedDict(list)
         self._leaves: set[Parameter | None] = set()
-        """Of the previous tape. An input that requires a gradient is new on each step, and a weight is not."""
+        """The leaves of the previous tape. A weight stays the same leaf, and an input is a new leaf on each step.
+        """
 
     @on(Tape)
-    def taped(self, tape: Tape) -> None:
-        lasting, self._leaves = self._leaves, {node.parameter for node in tape.nodes}
-        for site, crossing in _crossings(tape, lasting).items():
-            seconds = self._seconds[site] = [*self._seconds[site][-TAPES:], sum(t.seconds for t in crossing.transfers)]
+    def on_tape(self, tape: Tape) -> None:
+        earlier_leaves, self._leaves = self._leaves, {node.parameter for node in tape.nodes}
+        for site, crossing in _crossings(tape, earlier_leaves).items():
+            seconds = self._seconds[site] = [
+                *self._seconds[site][-MIN_TAPES:],
+                sum(t.seconds for t in crossing.transfers),
+            ]
             size = sum(transfer.size for transfer in crossing.transfers)
-            if len(seconds) >= TAPES and size >= (WARNING_BYTES if crossing.parameters else NOTE_BYTES):
+            if len(seconds) >= MIN_TAPES and size >= (WARNING_BYTES if crossing.parameters else NOTE_BYTES):
                 self._report(tape, site, crossing, size, min(seconds))
 
     def _report(self, tape: Tape, site: Site | None, crossing: _Crossing, size: int, seconds: float) -> None:
         first, parameters = crossing.transfers[0], crossing.parameters
-        whose = wording.names(parameters) if parameters else "what is moved here"
-        fix = "if the split between devices is not meant, keep this part of the computation on one"
+        subject = wording.names(parameters) if parameters else "the tensor moved here"
+        fix = "if the split between devices is not intended, keep this part of the computation on one device"
         unread = crossing.inputs and not parameters and not device_moves.reads_gradients(site, tape.site)
-        mistaken = (
-            (bool(parameters) or unread) and first.target == "cpu" and not device_moves.speaks_of_offloading(site)
-        )
+        ends_on_host = first.target == "cpu" and (bool(parameters) or unread)
+        mistaken = ends_on_host and not device_moves.speaks_of_offloading(site)
         details = [f"the copy takes {wording.duration(seconds)} a step, and the host waits for it"]
         if mistaken and unread:
-            details.append("it ends in a batch that requires a gradient, which the program never reads")
-            fix = "do not let the batch require a gradient, or ask for that after the move"
+            details.append("the gradient goes to a batch that requires one, and the program never reads it")
+            fix = "do not let the batch require a gradient, or call requires_grad_() after the move"
         elif mistaken:
             fix = "make the tensor on the device, and only then let it require a gradient"
         made_at = next((each.made_at or _definition(each, tape) for each in parameters), None)
+        route = f"from {first.source} to {first.target}"
         self.report(
             Severity.WARNING if mistaken else Severity.NOTE,
-            f"the gradient of {whose}, {wording.size(size)}, goes from {first.source} to {first.target} on every step",
+            f"the gradient of {subject}, {wording.size(size)}, goes {route} on every step",
             at=site,
             fix=fix,
-            related=[(made_at, f"it is made here, on {first.target}"), (tape.site, "backward() runs here")],
+            related=[(made_at, f"the tensor is made here, on {first.target}"), (tape.site, "backward() runs here")],
             details=details,
             evidence={"bytes_a_step": size, "seconds_a_step": seconds, "source": first.source, "target": first.target},
         )
 
 
-def _crossings(tape: Tape, lasting: set[Parameter | None]) -> dict[Site | None, _Crossing]:
+def _crossings(tape: Tape, earlier_leaves: set[Parameter | None]) -> dict[Site | None, _Crossing]:
     copies = [each for each in tape.operators if each.phase is Phase.BACKWARD and each.transfer and each.transfer.size]
     nodes = {node.sequence: node for node in tape.nodes if node.name.startswith(("ToCopy", "Copy"))} if copies else {}
     found: dict[Site | None, _Crossing] = {}
@@ -108,7 +113,7 @@ def _crossings(tape: Tape, lasting: set[Parameter | None]) -> dict[Site | None, 
         whole = parameter is not None and math.prod(parameter.shape) == math.prod(operator.inputs[0].shape)
         crossing = found.setdefault(node.site, _Crossing())
         crossing.transfers.append(operator.transfer)
-        if parameter is not None and whole and (parameter.optimizers or parameter in lasting):
+        if parameter is not None and whole and (parameter.optimizers or parameter in earlier_leaves):
             crossing.parameters.append(parameter)
         elif parameter is not None and whole:
             crossing.inputs = True
@@ -116,6 +121,7 @@ def _crossings(tape: Tape, lasting: set[Parameter | None]) -> dict[Site | None, 
 
 
 def _sole_parameter(tape: Tape, node: Node) -> Parameter | None:
+    """Return the parameter that a node leads to, or None if the graph branches on the way."""
     while node.parameter is None:
         parents = {edge for edge in node.edges if edge is not None}
         if len(parents) != 1:
@@ -125,6 +131,5 @@ def _sole_parameter(tape: Tape, node: Node) -> Parameter | None:
 
 
 def _definition(parameter: Parameter, tape: Tape) -> Site | None:
-    return (
-        next(iter(hints.definitions(tape.site.file, [parameter.name.rpartition(".")[2]])), None) if tape.site else None
-    )
+    name = parameter.name.rpartition(".")[2]
+    return next(iter(hints.definitions(tape.site.file, [name])), None) if tape.site else None

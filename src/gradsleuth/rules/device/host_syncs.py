@@ -1,7 +1,8 @@
 """One line makes the host wait for the device many times in every step.
 
-`.item()`, `.cpu()`, `if tensor:` and `nonzero()` each drain the device's queue. Once a step is the usual price of
-logging, so this note needs 8 from one line. The time shown is that of the round trips alone, with the queue empty.
+`.item()`, `.cpu()`, `if tensor:` and `nonzero()` each make the host (the CPU) wait until the device has finished its
+queued work. One wait in each step is the usual price of logging, so this note needs 8 waits from one line. The time
+shown is that of the round trips alone, measured with an empty queue.
 
 Bad:
 
@@ -31,35 +32,34 @@ from gradsleuth.facts.tape import Phase, Tape
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 
-TAPES = 3  # An evaluation falls into one tape, or two.
-SYNCS = 8  # More than the metrics that one line logs.
+MIN_TAPES = 3  # An evaluation shows up on at most two tapes, so three rule it out.
+MIN_SYNCS = 8  # This is more waits per step than the number of metrics that one line logs.
 
 
 class HostSyncs(Rule):
     name = "device/host-syncs"
-    needs_tapes = TAPES
+    needs_tapes = MIN_TAPES
 
     def start(self) -> None:
         self._seconds: BoundedDict[Site | None, list[float]] = BoundedDict(list)
 
     @on(Tape)
-    def taped(self, tape: Tape) -> None:
+    def on_tape(self, tape: Tape) -> None:
         waits: dict[Site | None, list[float]] = {}
         for operator in tape.operators:
             if operator.transfer and operator.transfer.target == "cpu" and operator.phase is not Phase.BACKWARD:
                 waits.setdefault(operator.site, []).append(operator.transfer.seconds)
-        for site, each in waits.items():
-            if len(each) < SYNCS:
+        for site, durations in waits.items():
+            if len(durations) < MIN_SYNCS:
                 continue
-            seconds = self._seconds[site] = [*self._seconds[site][-TAPES:], sum(each)]
-            if len(seconds) >= TAPES:
+            seconds = self._seconds[site] = [*self._seconds[site][-MIN_TAPES:], sum(durations)]
+            if len(seconds) >= MIN_TAPES:
+                took = wording.duration(min(seconds))
                 self.report(
                     Severity.NOTE,
-                    f"the host waits for the device {len(each):,} times a step on this line",
+                    f"the host waits for the device {len(durations):,} times a step on this line",
                     at=site,
                     fix="keep the values on the device, reduce or stack them there, and read the result once",
-                    details=[
-                        f"the round trips take {wording.duration(min(seconds))} a step, and each drains the queue"
-                    ],
-                    evidence={"syncs_a_step": len(each), "seconds_a_step": min(seconds)},
+                    details=[f"the round trips take {took} a step, and each also waits for the device's queued work"],
+                    evidence={"syncs_a_step": len(durations), "seconds_a_step": min(seconds)},
                 )

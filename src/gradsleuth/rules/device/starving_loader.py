@@ -1,7 +1,7 @@
-"""The training waits for its data loader for much of each step.
+"""Training waits for its dataloader for much of each step.
 
-Nothing is wrong with the result, but the model could train up to that much faster. Only ordinary steps are
-timed, and the first batch of each pass, which starts the workers, does not count.
+The result is correct, but training could be faster by up to the time that it waits. gradsleuth times only steps on
+which it measures nothing else. The first batch of each epoch starts the workers, and does not count.
 
 Bad:
 
@@ -35,16 +35,16 @@ from gradsleuth.facts.loop import End
 from gradsleuth.facts.timing import StepPart, TimedStep
 from gradsleuth.rules.base import BoundedDict, Rule
 
-LEAST_LAPS = 8
-LEAST_SHARE = 1 / 3  # Of a step. Without the wait, training would be half as fast again.
-LEAST_WAIT = 0.015  # Seconds, on average. Less is lost among a busy machine's own delays.
-LEAST_WAITS = 4  # Steps that each waited so long. Workers deliver in bursts, and one stall is no pattern.
+MIN_TIMED_STEPS = 8
+MIN_SHARE = 1 / 3  # Without a wait of this share of a step, training would be 50% faster.
+MIN_WAIT = 0.015  # Seconds per step, on average. A shorter wait is lost among a busy machine's own delays.
+MIN_LONG_WAITS = 4  # This many steps must each wait that long. Workers deliver in bursts, so one stall is no pattern.
 
 
 @dataclass
 class _Waits:
     seconds: float = 0.0
-    long: int = 0
+    long_waits: int = 0
 
 
 class StarvingLoader(Rule):
@@ -55,42 +55,42 @@ class StarvingLoader(Rule):
 
     def start(self) -> None:
         self._loaders: BoundedDict[Loader, _Waits] = BoundedDict(_Waits)
-        self._laps, self._seconds = 0, 0.0
+        self._steps, self._seconds = 0, 0.0
 
     def why_not_checked(self) -> str | None:
-        return f"needs {LEAST_LAPS} timed steps, which follow the measured ones" if self._laps < LEAST_LAPS else None
+        if self._steps < MIN_TIMED_STEPS:
+            return f"the rule needs {MIN_TIMED_STEPS} timed steps, and the first steps are not timed; run more steps"
+        return None
 
     @on(TimedStep)
-    def timed(self, fact: TimedStep) -> None:
-        self._laps, self._seconds = self._laps + 1, self._seconds + sum(fact.seconds.values())
+    def on_timed_step(self, fact: TimedStep) -> None:
+        self._steps, self._seconds = self._steps + 1, self._seconds + sum(fact.seconds.values())
         for loader, seconds in fact.waits.items():
             wait = min(seconds, fact.seconds[StepPart.DATA])  # A device with work in its queue does not wait.
             self._loaders[loader].seconds += wait
-            self._loaders[loader].long += wait >= LEAST_WAIT
-        if self._laps & (self._laps - 1) == 0:
-            self.judge(fact)
+            self._loaders[loader].long_waits += wait >= MIN_WAIT
+        if self._steps & (self._steps - 1) == 0:  # The verdict is renewed at each power of two.
+            self._judge()
 
     @on(End)
-    def judge(self, _: TimedStep | End) -> None:
-        for loader, waits in self._loaders.items() if self._laps >= LEAST_LAPS else ():
-            site, wait, share = (
-                loader.built_at or loader.iterated_at,
-                waits.seconds / self._laps,
-                waits.seconds / self._seconds,
-            )
-            if wait < LEAST_WAIT or share < LEAST_SHARE or waits.long < LEAST_WAITS:
+    def on_end(self, _: End) -> None:
+        self._judge()
+
+    def _judge(self) -> None:
+        for loader, waits in self._loaders.items() if self._steps >= MIN_TIMED_STEPS else ():
+            site = loader.built_at or loader.iterated_at
+            wait, share = waits.seconds / self._steps, waits.seconds / self._seconds
+            if wait < MIN_WAIT or share < MIN_SHARE or waits.long_waits < MIN_LONG_WAITS:
                 self.withdraw(site)
                 continue
             more = f"raise num_workers from {loader.workers}" if loader.workers else "give the DataLoader num_workers"
+            step = units.duration(self._seconds / self._steps)
             self.report(
                 Severity.NOTE,
-                f"training spends {share:.0%} of its time waiting for this loader",
+                f"training spends {share:.0%} of its time waiting for this dataloader",
                 at=site,
                 fix=f"{more}, or prepare the samples once instead of on every epoch",
                 related=[(loader.fetches_at, "each sample is made here"), (loader.iterated_at, "the loop waits here")],
-                details=[
-                    f"{units.duration(wait)} of a step of {units.duration(self._seconds / self._laps)}, "
-                    f"over {self._laps} timed steps"
-                ],
-                evidence={"wait_seconds": wait, "share": share, "workers": loader.workers, "timed_steps": self._laps},
+                details=[f"the wait is {units.duration(wait)} of a step of {step}, over {self._steps} timed steps"],
+                evidence={"wait_seconds": wait, "share": share, "workers": loader.workers, "timed_steps": self._steps},
             )

@@ -1,7 +1,7 @@
-"""`step()` raised, because the model was moved to another device and the optimizer's state was not.
+"""`step()` raised an error because the model was moved to another device and the optimizer's state was not.
 
-An optimizer puts its state beside the parameters when it first steps, when it loads a checkpoint or, for Adagrad,
-when it is built. Moving the model afterwards does not move that state.
+An optimizer puts its state on the device of the parameters when it first steps, when it loads a checkpoint or, for
+Adagrad, when it is built. Moving the model afterwards does not move that state.
 
 Bad:
 
@@ -41,11 +41,11 @@ class OptimizerStateLeftBehind(Rule):
         self._loaded_at: Site | None = None
 
     @on(StateLoaded)
-    def loaded(self, fact: StateLoaded) -> None:
+    def on_state_loaded(self, fact: StateLoaded) -> None:
         self._loaded_at = fact.site
 
     @on(StateLeftBehind)
-    def crashed(self, fact: StateLeftBehind) -> None:
+    def on_state_left_behind(self, fact: StateLeftBehind) -> None:
         self.report(
             Severity.ERROR,
             f"{wording.names(fact.parameters)} moved to {fact.device}, "
@@ -56,9 +56,9 @@ class OptimizerStateLeftBehind(Rule):
             related=[
                 (self._loaded_at, "the state is loaded here"),
                 (fact.built_at, "the optimizer is built here"),
-                (fact.crash.site, "this step raised"),
+                (fact.crash.site, "the error was raised here"),
             ],
             parameters=fact.parameters,
-            details=[f"{fact.entry} is on {fact.state_device} for {len(fact.parameters)} parameters"],
+            details=[f"{fact.entry} is on {fact.state_device} for {len(fact.parameters)} parameter tensors"],
             evidence={"entry": fact.entry, "state_device": fact.state_device, "device": fact.device},
         )

@@ -1,8 +1,8 @@
 """The same values are uploaded to the device on every step.
 
-A mask, a table of positions or a whole dataset is kept on the host, or built there afresh, and moved inside the loop.
-This is a warning from 256 kB a step. It is a note for less, for a model's own weights, and in a program that speaks
-of offloading.
+A mask, a table of positions or a whole dataset is kept on the host (the CPU), or is built there again, and is moved to
+the device inside the loop. The finding is a warning from 256 kB a step. It is a note for smaller uploads, for a model's
+own weights, and if the source code mentions offloading.
 
 Bad:
 
@@ -35,35 +35,37 @@ from gradsleuth.facts.tape import Operator, Phase, Tape
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 
-TAPES = 3
-SPAN = 14  # Steps from the first upload to the latest. A critic, a closure or PPO uses one batch for fewer.
+MIN_TAPES = 3
+MIN_SPAN = 14  # Steps from the first upload to the latest. A critic, a closure or PPO reuses a batch for fewer.
 NOTE_BYTES = 16 << 10  # Below this, a copy costs no more than launching one more kernel.
 WARNING_BYTES = 256 << 10
 
 
 @dataclass
-class _Line:
+class _Uploads:
+    """What one line has uploaded on the tapes so far, the first of which was on step `since`."""
+
     since: int = 0
     tapes: int = 0
     digests: dict[int | None, int] = field(default_factory=dict)
-    """On how many tapes in a row each has been, up to the latest."""
+    """For the digest of each tensor on the latest tape, the number of consecutive tapes that had it."""
 
 
 class UploadedAgain(Rule):
     name = "device/uploaded-again"
-    needs_tapes = TAPES
+    needs_tapes = MIN_TAPES
 
     def start(self) -> None:
-        self._lines: BoundedDict[Site | None, _Line] = BoundedDict(_Line)
-        self._look_at: int | None = None
+        self._lines: BoundedDict[Site | None, _Uploads] = BoundedDict(_Uploads)
+        self._tape_at: int | None = None
 
     @on(Backward)
-    def passed(self, fact: Backward) -> None:
-        if fact.step == self._look_at:
+    def on_backward(self, fact: Backward) -> None:
+        if fact.step == self._tape_at:
             self.send(MeasureMore(deep=True))
 
     @on(Tape)
-    def taped(self, tape: Tape) -> None:
+    def on_tape(self, tape: Tape) -> None:
         uploads: dict[Site | None, list[Operator]] = {}
         for operator in tape.operators:
             if operator.transfer and operator.transfer.digest is not None and operator.phase is Phase.FORWARD:
@@ -72,35 +74,35 @@ class UploadedAgain(Rule):
             line, digests = self._lines[site], {each.transfer.digest for each in operators if each.transfer}
             line.digests = {digest: line.digests.get(digest, 0) + 1 for digest in digests}
             line.since, line.tapes = line.since or tape.step, line.tapes + 1
-            always = line.tapes - 1  # The first tape opens in mid-step.
+            always = line.tapes - 1  # The first tape starts in the middle of a step, and may miss the upload.
             same = [each for each in operators if each.transfer and line.digests[each.transfer.digest] >= always]
             size = sum(each.transfer.size for each in same if each.transfer)
             if size < NOTE_BYTES:
                 self.withdraw(site)
-            elif line.tapes >= TAPES and tape.step >= line.since + SPAN:
+            elif line.tapes >= MIN_TAPES and tape.step >= line.since + MIN_SPAN:
                 self._report(tape, site, line, same, size)
-            elif self._look_at is None or self._look_at < tape.step:
-                self._look_at = line.since + SPAN
+            elif self._tape_at is None or self._tape_at < tape.step:
+                self._tape_at = line.since + MIN_SPAN
 
-    def _report(self, tape: Tape, site: Site | None, line: _Line, same: list[Operator], size: int) -> None:
+    def _report(self, tape: Tape, site: Site | None, line: _Uploads, same: list[Operator], size: int) -> None:
         transfers = [each.transfer for each in same if each.transfer]
         value = max(same, key=lambda each: each.transfer.size if each.transfer else 0).inputs[-1]
         weights = any(each.inputs[-1].parameter is not None and each.inputs[-1].parameter.declared for each in same)
-        born = tape.storages[value.storage].born if value.storage is not None else None
+        made_by = tape.storages[value.storage].born if value.storage is not None else None
         moved = device_moves.moved_names(site)
         binding = operands.latest_binding(moved[0], site) if len(moved) == 1 and site is not None else None
-        made_at = tape.operators[born].site if born is not None else binding.site if binding else None
+        made_at = tape.operators[made_by].site if made_by is not None else binding.site if binding else None
         seconds = sum(transfer.seconds for transfer in transfers)
-        meant = weights or device_moves.speaks_of_offloading(site)
+        intended = weights or device_moves.speaks_of_offloading(site)
         self.report(
-            Severity.WARNING if size >= WARNING_BYTES and not meant else Severity.NOTE,
+            Severity.WARNING if size >= WARNING_BYTES and not intended else Severity.NOTE,
             f"the same {wording.size(size)} are uploaded to {transfers[0].target} on every step",
             at=site,
-            fix="move it once, before the loop; in a module, make it a buffer",
-            related=[(made_at, "it is made here, on the host")],
+            fix="move the tensor once, before the loop; in a module, register it as a buffer",
+            related=[(made_at, "the tensor is made here, on the host")],
             details=[
-                f"a tensor of {wording.shape(value.shape)} had the same bytes on {line.tapes} taped steps, from "
-                f"{line.since} to {tape.step}; the copy takes {wording.duration(seconds)} a step"
+                f"a tensor of shape {wording.shape(value.shape)} had the same bytes on {line.tapes} sampled steps, "
+                f"from step {line.since} to {tape.step}; the copy takes {wording.duration(seconds)} a step"
             ],
             evidence={"bytes_a_step": size, "seconds_a_step": seconds},
         )

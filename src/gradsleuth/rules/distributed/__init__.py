@@ -1,1 +1,1 @@
-"""Processes that should train one model, and do not."""
+"""Rules about ranks that should train one model together, and do not."""

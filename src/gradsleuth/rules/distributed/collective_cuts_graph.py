@@ -1,8 +1,8 @@
 """A collective's result goes into the loss, and no gradient comes back through it.
 
-`all_gather` and its kin fill tensors that have no history, so whatever computed their input learns nothing from that
-term. Putting the rank's own tensor back among the results, scoring it against them, and gathering a detached tensor or
-a metric are left alone.
+`all_gather` and similar collectives fill tensors that have no graph, so the layers that computed their input learn
+nothing from that term of the loss. The rule does not report a program that puts the rank's own tensor back among the
+results, scores its own tensor against them, or gathers a detached tensor or a metric.
 
 Bad:
 
@@ -47,7 +47,7 @@ _GATHERS = {
     "c10d.alltoall_base_": "all_to_all_single()",
     "c10d._reduce_scatter_base_": "reduce_scatter_tensor()",
 }
-"""Each takes the tensors that it fills, and then the one that it sends."""
+"""Each of these operators takes the tensors that it fills first, and the tensor that it sends last."""
 
 
 class CollectiveCutsGraph(Rule):
@@ -64,28 +64,30 @@ class CollectiveCutsGraph(Rule):
     )
 
     def start(self) -> None:
-        self._starved: BoundedDict[Site | None, list[Parameter]] = BoundedDict(list)
+        self._cut_off: BoundedDict[Site | None, list[Parameter]] = BoundedDict(list)
 
     def why_not_checked(self) -> str | None:
-        return "no deep step ran" if self.run.ranks.world > 1 and not self.run.deep_steps else None
+        if self.run.ranks.world > 1 and not self.run.deep_steps:
+            return "no step was recorded operator by operator"
+        return None
 
     @on(MeasuredBackward)
-    def measured(self, _: MeasuredBackward) -> None:
-        """Another loss trains them, as a generator's does, whose samples are gathered for its critic."""
-        for site, parameters in list(self._starved.items()):
+    def on_measured_backward(self, _: MeasuredBackward) -> None:
+        """Withdraw a finding if another loss trains the parameters, as when samples are gathered only for a critic."""
+        for site, parameters in list(self._cut_off.items()):
             if any(self.run.histories[parameter].nonzero for parameter in parameters):
-                del self._starved[site]
+                del self._cut_off[site]
                 self.withdraw(site)
 
     @on(Flow)
-    def taped(self, flow: Flow) -> None:
+    def on_flow(self, flow: Flow) -> None:
         gathers = [o for o in flow.operators if o.name in _GATHERS and o.index in flow.parents and o.call is None]
         sent = {o.index: _reached(flow, o.inputs[-1]) & ~UNSEEN for o in gathers if o.inputs}
         if not any(sent.values()) or flow.tape.roots[1:] or not flow.tape.roots:
             return
         loss = flow.tape.roots[0]
         parts = [t.value for t in terms.split(flow, loss) if t.value is not None and not terms.is_muted(flow, t)]
-        whole, found = _reached(flow, loss), list[tuple[Operator, int]]()
+        loss_reaches, found = _reached(flow, loss), list[tuple[Operator, int]]()
         readers = {gather.index: _readers(flow, gather) for gather in gathers if sent.get(gather.index)}
         for part in parts:
             behind = flow.behind(flow.producers(part))
@@ -94,48 +96,55 @@ class CollectiveCutsGraph(Rule):
             # Two towers may each get their gradient from the term in which the other is gathered.
             dead = not any(reached & sent[index] for index in feeding)
             for index in feeding if not reached & UNSEEN else ():
-                fed = flow.mask(p for p in flow.parameters(sent[index] & ~whole) if self.run.histories[p].nonzero)
-                if hidden := sent[index] & ~fed & ~(reached if dead else whole):
-                    found.append((flow.operators[index], hidden))
+                trained = flow.mask(
+                    p for p in flow.parameters(sent[index] & ~loss_reaches) if self.run.histories[p].nonzero
+                )
+                if cut := sent[index] & ~trained & ~(reached if dead else loss_reaches):
+                    found.append((flow.operators[index], cut))
         for site in dict.fromkeys(gather.site for gather, _ in found):
-            here = [(gather, hidden) for gather, hidden in found if gather.site == site]
+            here = [(gather, cut) for gather, cut in found if gather.site == site]
             if not self.has_reported(site):
-                self._report(flow, here, readers, whole)
+                self._report(flow, here, readers, loss_reaches)
 
-    def _report(self, flow: Flow, cuts: list[tuple[Operator, int]], readers: dict[int, set[int]], whole: int) -> None:
+    def _report(
+        self, flow: Flow, cuts: list[tuple[Operator, int]], readers: dict[int, set[int]], loss_reaches: int
+    ) -> None:
         gather, mask = cuts[0][0], 0
-        for _, hidden in cuts:
-            mask |= hidden
+        for _, cut in cuts:
+            mask |= cut
         parameters, call = flow.parameters(mask), _GATHERS[gather.name]
         used = flow.operators[min(readers[gather.index] & flow.feeding)]
-        self._starved[gather.site] = [] if mask & whole else parameters
-        scope = "a term of the loss" if mask & whole else "the loss"
+        self._cut_off[gather.site] = [] if mask & loss_reaches else parameters
+        scope = "a term of the loss" if mask & loss_reaches else "the loss"
+        shape = wording.shape(gather.inputs[-1].shape)
         self.report(
             Severity.WARNING,
             f"{call} cuts {scope} off from {wording.names(parameters)}",
             at=gather.site,
             fix="use the collective of torch.distributed.nn.functional, or put this rank's own tensor back among the "
-            "results; if no gradient is meant, detach the input",
-            related=[(used.site, "the results go on without a graph"), (flow.tape.site, "backward() runs here")],
-            parameters=parameters,
-            details=[
-                f"its input {wording.shape(gather.inputs[-1].shape)} requires a gradient, and gets none from there"
+            "results; if no gradient is intended, detach the input",
+            related=[
+                (used.site, "the results are used here, without a graph"),
+                (flow.tape.site, "backward() runs here"),
             ],
+            parameters=parameters,
+            details=[f"the input of shape {shape} requires a gradient, and gets none through this collective"],
             evidence={"operator": call, "parameters": len(parameters)},
         )
 
 
 def _readers(flow: Flow, gather: Operator) -> set[int]:
-    """By storage, since the results may be views of a buffer that is then read whole."""
+    """Return the operators that read a gather's results. They are matched by storage, since results may be views."""
     filled = {value.storage for value in gather.inputs[:-1]} - {None}
     later = (flow.operators[index] for index in flow.parents if index > gather.index)
     return {operator.index for operator in later if any(value.storage in filled for value in operator.inputs)}
 
 
 def _reached(flow: Flow, start: Value) -> int:
-    """As `Flow.live_of`, but not through a collective, whose result may get a graph node that passes nothing on.
+    """Return the parameters that a gradient reaches from `start`, as `Flow.live_of` does, but stop at collectives.
 
-    With `find_unused_parameters`, DDP clones all outputs in one custom Function, which keeps their gradients apart.
+    A collective's result may get a graph node that passes nothing on. With `find_unused_parameters`, DDP clones all
+    outputs in one custom Function, which keeps their gradients apart, so the search goes through that Function.
     """
     mask, seen, stack = 0, set[int](), [start]
     while stack:

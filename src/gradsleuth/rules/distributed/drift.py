@@ -1,10 +1,10 @@
 """Replicas that should hold the same weights have drifted apart.
 
-Each rank then trains a model of its own on a share of the data, and the checkpoint is one of them. The finding names
-the cause: a bypassed wrapper, a step after `no_sync()`, a parameter that the wrapper does not know, a hand-written
-reduction that misses some, or weights, options, clipping or steps that differ by rank. Sharded and ignored parameters
-are left alone, and so are ranks that average their weights now and then. Where a parameter may be meant to be a rank's
-own, this is a note.
+Each rank then trains its own model on a share of the data, and the checkpoint holds only one of those models. The
+finding names the cause: a bypassed wrapper, an optimizer step after `no_sync()`, a parameter that the wrapper does not
+know, a hand-written reduction that misses some gradients, or weights, options, clipping or steps that differ between
+ranks. The rule does not report sharded or ignored parameters, or ranks that average their weights now and then. If each
+rank may be meant to have its own copy of a parameter, the finding is a note.
 
 Bad:
 
@@ -38,13 +38,13 @@ from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 
-APART = 1e-5  # Relative. Unlike processors round float32 differently, which adds up to this in 10,000 updates.
+MIN_GAP = 1e-5  # A relative gap. Different processors' float32 rounding adds up to this in 10,000 updates.
 
-_AGAIN = "and only then wrap the model in DistributedDataParallel"
-_WORDS = {
+_THEN_WRAP = "and only then wrap the model in DistributedDataParallel"
+_REASON_AND_FIX = {
     DriftKind.ADDED: (
         "was attached after the model was wrapped, so DDP never averages",
-        f"finish the model first, {_AGAIN}",
+        f"finish the model first, {_THEN_WRAP}",
     ),
     DriftKind.THAWED: (
         "was frozen when the model was wrapped, so DDP never averages",
@@ -52,18 +52,18 @@ _WORDS = {
     ),
     DriftKind.MOVED: (
         "was converted after the model was wrapped, so DDP no longer averages",
-        f"move and cast the model first, {_AGAIN}",
+        f"move and cast the model first, {_THEN_WRAP}",
     ),
     DriftKind.OUTSIDE: (
         "is in no wrapped module, so nothing averages",
         "make it a part of the module that DistributedDataParallel wraps, or wrap it too",
     ),
     DriftKind.NO_SYNC: (
-        "the optimizer steps after a pass under no_sync(), on gradients that were never averaged",
+        "the optimizer steps after a backward pass under no_sync(), on gradients that were never averaged",
         "run the last forward and backward pass before each step outside no_sync()",
     ),
     DriftKind.BYPASS: (
-        "the forward pass goes round the DistributedDataParallel wrapper, so gradients are not averaged",
+        "the forward pass bypasses the DistributedDataParallel wrapper, so gradients are not averaged",
         "call the wrapper itself, not the module inside it or one of its methods",
     ),
     DriftKind.EXTRA_PASS: (
@@ -77,10 +77,10 @@ _WORDS = {
     DriftKind.CLIP: ("the ranks clip their gradients differently", "clip on every rank, with the same limit"),
     DriftKind.GRADIENT: (
         "the gradients are changed differently on each rank after they were averaged",
-        "make the same change on every rank, or make it a part of the loss",
+        "make the same change on every rank, or make the change a part of the loss",
     ),
     DriftKind.LOAD: ("weights are loaded on some ranks only", "load the same checkpoint on every rank"),
-    DriftKind.LOAD_STATE: ("the optimizer's state is loaded on some ranks only", "load it on every rank"),
+    DriftKind.LOAD_STATE: ("the optimizer's state is loaded on some ranks only", "load the state on every rank"),
     DriftKind.START: (
         "the ranks start from different weights",
         "initialise before wrapping in DistributedDataParallel, or broadcast the weights from rank 0 afterwards",
@@ -91,13 +91,13 @@ _WORDS = {
     ),
     DriftKind.OPTION: (
         "the optimizer's options differ by rank",
-        "set them alike: step a scheduler on every rank, and all_reduce any metric that it follows",
+        "use the same options: step the scheduler on every rank, and all_reduce any metric that it follows",
     ),
     DriftKind.EDIT: (
         "the gradients agree, and the weights are changed differently on each rank",
-        "make every change to the weights on all ranks alike, with the same random numbers",
+        "make every change to the weights on all ranks, with the same random numbers",
     ),
-    DriftKind.MISSED: ("this reduction leaves their gradients out", "reduce the gradient of every trained parameter"),
+    DriftKind.MISSED: ("this reduction leaves some gradients out", "reduce the gradient of every trained parameter"),
     DriftKind.UNREDUCED: (
         "the gradients still differ when the optimizer steps, in spite of this reduction",
         "all_reduce each .grad in place, and wait for it, between backward() and step()",
@@ -107,25 +107,20 @@ _WORDS = {
         "wrap the model in DistributedDataParallel, and call the wrapper",
     ),
 }
-_OF_A_PARAMETER = (DriftKind.ADDED, DriftKind.THAWED, DriftKind.MOVED, DriftKind.OUTSIDE)
-# Averaging the weights now and then makes a technique of any of these.
-_UNPROVED = (
-    DriftKind.NO_SYNC,
-    DriftKind.BYPASS,
-    DriftKind.HOOK,
-    DriftKind.MISSED,
-    DriftKind.UNREDUCED,
-    DriftKind.ALONE,
-    DriftKind.EDIT,
-    *_OF_A_PARAMETER,
-)
-_MISTAKES = (DriftKind.THAWED, DriftKind.MOVED)
+_ABOUT_A_PARAMETER = (DriftKind.ADDED, DriftKind.THAWED, DriftKind.MOVED, DriftKind.OUTSIDE)
+_NOT_REDUCED = (DriftKind.NO_SYNC, DriftKind.BYPASS, DriftKind.MISSED, DriftKind.UNREDUCED, DriftKind.ALONE)
+# These causes are part of a valid technique, such as local SGD, if the ranks average their weights now and then.
+_FINE_IF_AVERAGED = (*_NOT_REDUCED, *_ABOUT_A_PARAMETER, DriftKind.HOOK, DriftKind.EDIT)
+_UNEQUAL_STEPS = (DriftKind.SKIP, DriftKind.CLIP, DriftKind.OPTION, DriftKind.EDIT, DriftKind.GRADIENT)
+_NEVER_INTENDED = (DriftKind.THAWED, DriftKind.MOVED)
 
 
 @dataclass
-class _Course:
+class _History:
+    """The comparisons of one set of parameters with another rank: when they last agreed, and how they diverged."""
+
     agreed: SnapshotPair | None = None
-    parting: ReplicaDivergence | None = None
+    divergence: ReplicaDivergence | None = None
     cause: DriftCause | None = None
     judged: bool = False
 
@@ -136,61 +131,63 @@ class ReplicasDrift(Rule):
     explains = ("loop/missing-step", "loop/scheduler-never-stepped", "update/state-lost")
 
     def start(self) -> None:
-        self._courses: BoundedDict[tuple[str, bool], _Course] = BoundedDict(_Course)
+        self._histories: BoundedDict[tuple[str, bool], _History] = BoundedDict(_History)
         self._averaged: BoundedDict[str, bool] = BoundedDict(bool)
 
     def why_not_checked(self) -> str | None:
         ranks = self.run.ranks
         if ranks.world > 1 and not ranks.compared:
-            return ranks.skip_reason or "no other rank told of an update to the same parameters"
+            return ranks.skip_reason or "no other rank reported an update to the same parameters"
         return None
 
     @on(SnapshotPair)
-    def compared(self, fact: SnapshotPair) -> None:
+    def on_snapshot_pair(self, fact: SnapshotPair) -> None:
         own = fact.own
         if not own.options and own.updates and fact.peer.updates:
-            return  # Of a wrapper, whose optimizers are compared update by update.
-        gaps, ties = drift.gaps(fact), {replica.name: replica.tie for replica in own.replicas}
-        for outside in {tie is DdpMembership.OUTSIDE for tie in ties.values()}:
-            apart = {name: gap for name, gap in gaps.items() if (ties[name] is DdpMembership.OUTSIDE) == outside}
-            self._follow(self._courses[own.track, outside], fact, apart)
+            return  # This is a wrapper's snapshot, and its optimizers' snapshots are compared instead.
+        gaps, memberships = drift.gaps(fact), {replica.name: replica.tie for replica in own.replicas}
+        for outside in {tie is DdpMembership.OUTSIDE for tie in memberships.values()}:
+            apart = {name: gap for name, gap in gaps.items() if (memberships[name] is DdpMembership.OUTSIDE) == outside}
+            self._compare(self._histories[own.track, outside], fact, apart)
 
     @on(WeightsAveraged)
-    def reconciled(self, fact: WeightsAveraged) -> None:
+    def on_weights_averaged(self, fact: WeightsAveraged) -> None:
         self._averaged[fact.track] = True
-        for (track, _), course in self._courses.items():
-            if track == fact.track and course.cause is not None and course.cause.kind in _UNPROVED:
-                self.withdraw(course.cause.site)
+        for (track, _), history in self._histories.items():
+            if track == fact.track and history.cause is not None and history.cause.kind in _FINE_IF_AVERAGED:
+                self.withdraw(history.cause.site)
 
-    def _follow(self, course: _Course, fact: SnapshotPair, apart: dict[str, float]) -> None:
+    def _compare(self, history: _History, fact: SnapshotPair, apart: dict[str, float]) -> None:
         if not apart:
-            if course.cause is not None:
-                self.withdraw(course.cause.site)
-            self._averaged[fact.own.track] |= course.judged
-            course.agreed, course.parting, course.cause, course.judged = fact, None, None, False
-        elif course.parting is None:
-            course.parting = ReplicaDivergence(course.agreed, fact, list(apart))
-        elif not course.judged and max(apart.values()) > APART:
-            course.parting.later, course.judged = [fact], True
-            course.cause = cause = drift.cause(course.parting)
-            if cause is not None and not (self._averaged[fact.own.track] and cause.kind in _UNPROVED):
-                self._report(cause, course.parting, fact, max(apart.values()))
+            if history.cause is not None:
+                self.withdraw(history.cause.site)
+            self._averaged[fact.own.track] |= history.judged
+            history.agreed, history.divergence, history.cause, history.judged = fact, None, None, False
+        elif history.divergence is None:
+            history.divergence = ReplicaDivergence(history.agreed, fact, list(apart))
+        elif not history.judged and max(apart.values()) > MIN_GAP:
+            history.divergence.later, history.judged = [fact], True
+            history.cause = cause = drift.cause(history.divergence)
+            if cause is not None and not (self._averaged[fact.own.track] and cause.kind in _FINE_IF_AVERAGED):
+                self._report(cause, history.divergence, fact, max(apart.values()))
 
-    def _report(self, cause: DriftCause, parting: ReplicaDivergence, latest: SnapshotPair, gap: float) -> None:
-        first, second = parting.sides
+    def _report(self, cause: DriftCause, divergence: ReplicaDivergence, latest: SnapshotPair, gap: float) -> None:
+        first, second = divergence.sides
         parameters = [Parameter(serial, True, name) for serial, name in enumerate(cause.names)]
-        reason, fix = _WORDS[cause.kind]
-        if cause.kind in _OF_A_PARAMETER:
+        reason, fix = _REASON_AND_FIX[cause.kind]
+        if cause.kind in _ABOUT_A_PARAMETER:
             reason = f"{cause.names[0]} {reason} its gradient"
         elif cause.kind is DriftKind.LOAD and cause.what:
             reason = "the ranks load different weights"
-        agreed = 0 if parting.before is None else parting.before.own.step
-        exact = parting.before is not None and parting.at.own.number - parting.before.own.number == 1
+        agreed = 0 if divergence.before is None else divergence.before.own.step
+        exact = divergence.before is not None and divergence.at.own.number - divergence.before.own.number == 1
         step = cause.step or (agreed if exact else None)
         when = f"on step {step}" if step else f"between steps {agreed} and {first.step}"
-        when = "before their first update" if parting.before is None and first.updates == second.updates == 1 else when
+        when = (
+            "before their first update" if divergence.before is None and first.updates == second.updates == 1 else when
+        )
         details = [
-            f"ranks {first.rank} and {second.rank} parted {when}, in {wording.names(parameters)}",
+            f"ranks {first.rank} and {second.rank} diverged {when}, in {wording.names(parameters)}",
             f"by step {latest.own.step}, the weights differ by up to {wording.figure(gap)} of their size",
             *([cause.what] if cause.kind is DriftKind.OPTION else []),
         ]
@@ -198,8 +195,8 @@ class ReplicasDrift(Rule):
             _severity(cause),
             f"the replicas drift apart: {reason}",
             at=cause.site or first.step_at or first.wrapped_at,
-            fix=fix + ("; nothing, if each rank is meant to have its own" if cause.may_be_meant else ""),
-            related=_related(cause, parting),
+            fix=fix + ("; ignore this if each rank is meant to have its own copy" if cause.may_be_intended else ""),
+            related=_related(cause, divergence),
             parameters=parameters,
             details=details,
             evidence={
@@ -212,27 +209,19 @@ class ReplicasDrift(Rule):
 
 
 def _severity(cause: DriftCause) -> Severity:
-    if cause.may_be_meant:
+    if cause.may_be_intended:
         return Severity.NOTE
-    return Severity.WARNING if cause.kind in _UNPROVED and cause.kind not in _MISTAKES else Severity.ERROR
+    return Severity.WARNING if cause.kind in _FINE_IF_AVERAGED and cause.kind not in _NEVER_INTENDED else Severity.ERROR
 
 
-def _related(cause: DriftCause, parting: ReplicaDivergence) -> list[tuple[Site | None, str]]:
-    first, second = parting.sides
+def _related(cause: DriftCause, divergence: ReplicaDivergence) -> list[tuple[Site | None, str]]:
+    first, second = divergence.sides
     wrapped = (first.wrapped_at, "the model is wrapped here")
     stepped = (first.step_at or second.step_at, "the optimizer steps here")
-    if cause.kind in (
-        DriftKind.SKIP,
-        DriftKind.LOAD,
-        DriftKind.LOAD_STATE,
-        DriftKind.CLIP,
-        DriftKind.OPTION,
-        DriftKind.EDIT,
-        DriftKind.GRADIENT,
-    ):
-        return [(branches.guard(cause.site), "this decides whether that line runs"), stepped]
+    if cause.kind in (*_UNEQUAL_STEPS, DriftKind.LOAD, DriftKind.LOAD_STATE):
+        return [(branches.guard(cause.site), "this condition decides whether the reported line runs"), stepped]
     if cause.kind is DriftKind.ALONE:
-        return [(first.built_at, "this optimizer trains it"), stepped]
+        return [(first.built_at, "this optimizer trains the parameters"), stepped]
     if cause.kind is DriftKind.OUTSIDE:
-        return [wrapped, (first.built_at, "this optimizer trains it")]
+        return [wrapped, (first.built_at, "this optimizer trains the parameters")]
     return [stepped, wrapped] if cause.kind is DriftKind.NO_SYNC else [wrapped, stepped]

@@ -1,7 +1,7 @@
 """A `DistributedSampler` shuffles the same way on every epoch, because `set_epoch()` is never called.
 
-Each rank then keeps the same share of the data in the same batches, and an epoch that is cut short never reaches the
-rest. Loaders that only evaluate, and samplers that do not shuffle, are left alone.
+Each rank then keeps the same share of the data in the same batches, and if epochs are cut short, the rest of the data
+is never used. The rule does not report dataloaders that only evaluate, or samplers that do not shuffle.
 
 Bad:
 
@@ -37,18 +37,18 @@ from gradsleuth.facts.loop import OptimizerBuilt, Update
 from gradsleuth.facts.ranks import SamplerStarted
 from gradsleuth.rules.base import BoundedDict, Rule
 
-BATCHES = 2  # Trained on, for a pass to count as an epoch and not as a peek.
+MIN_BATCHES = 2  # An iteration over a dataloader counts as an epoch once this many of its batches are trained on.
 
 
 @dataclass
 class _Epochs:
     latest: SamplerStarted | None = None
     delivered: int = 0
-    """The loader's count at the latest update."""
+    """The number of batches that the dataloader had delivered at the latest update."""
     trained: int = 0
-    """Updates in the latest pass that followed a batch of this loader."""
+    """The number of updates in the latest epoch that followed a batch from this dataloader."""
     first: SamplerStarted | None = None
-    """The first pass that was trained on."""
+    """The start of the first epoch that was trained on."""
     varies: bool = False
 
 
@@ -60,23 +60,29 @@ class EpochNotSet(Rule):
         self._epochs: BoundedDict[Loader, _Epochs] = BoundedDict(_Epochs, 16)
 
     @on(SamplerStarted)
-    def started(self, fact: SamplerStarted) -> None:
+    def on_sampler_started(self, fact: SamplerStarted) -> None:
         if fact.order is not None:
             epochs = self._epochs[fact.loader]
             epochs.latest, epochs.delivered, epochs.trained = fact, fact.loader.delivered, 0
 
     @on(OptimizerBuilt)
-    def built(self, _: OptimizerBuilt) -> None:
-        """Another training begins, and may well see the data in the order that the last one did."""
+    def on_optimizer_built(self, _: OptimizerBuilt) -> None:
+        """Start again, because a new training run may rightly see the data in the same order as the last one."""
         for epochs in self._epochs.values():
             epochs.first = None
 
     @on(Update)
-    def updated(self, _: Update) -> None:
+    def on_update(self, _: Update) -> None:
         for loader, epochs in self._epochs.items():
-            latest, fed = epochs.latest, loader.delivered > epochs.delivered
-            epochs.delivered, epochs.trained = loader.delivered, epochs.trained + fed
-            if latest is None or not fed or epochs.trained != BATCHES or not loader.trains or epochs.varies:
+            latest, has_new_batch = epochs.latest, loader.delivered > epochs.delivered
+            epochs.delivered, epochs.trained = loader.delivered, epochs.trained + has_new_batch
+            if (
+                latest is None
+                or not has_new_batch
+                or epochs.trained != MIN_BATCHES
+                or not loader.trains
+                or epochs.varies
+            ):
                 continue
             if epochs.first is None:
                 epochs.first = latest
@@ -89,12 +95,10 @@ class EpochNotSet(Rule):
     def _report(self, fact: SamplerStarted) -> None:
         self.report(
             Severity.WARNING,
-            "this DistributedSampler deals the same order on every epoch",
+            "this DistributedSampler gives the same order on every epoch",
             at=fact.built_at or fact.loader.built_at,
-            fix="call sampler.set_epoch(epoch) before each pass over the loader",
-            related=[(fact.site, "each epoch starts here"), (fact.loader.built_at, "the loader is built here")],
-            details=[
-                f"its seed and its epoch were the same for two passes that were trained on, by step {self.run.step}"
-            ],
+            fix="call sampler.set_epoch(epoch) at the start of each epoch",
+            related=[(fact.site, "each epoch starts here"), (fact.loader.built_at, "the dataloader is built here")],
+            details=[f"the sampler's seed and epoch number were the same for two epochs, by step {self.run.step}"],
             evidence={"epoch": fact.order[1] if fact.order else None},
         )

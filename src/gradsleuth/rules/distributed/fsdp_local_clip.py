@@ -1,8 +1,8 @@
-"""The gradients of an FSDP model are clipped by the norm of one rank's part.
+"""The gradients of an FSDP model are clipped by the norm of one rank's shard.
 
-Under `FullyShardedDataParallel` each rank holds a piece of the gradient as a plain tensor.
-`nn.utils.clip_grad_norm_` scales each piece by its own norm, so the direction of the update changes, and the whole
-can exceed the limit. The DTensors of `fully_shard` know that they are pieces, and there the function is right.
+Under `FullyShardedDataParallel`, each rank holds a shard of the gradient as a plain tensor. `nn.utils.clip_grad_norm_`
+scales each shard by its own norm, so the direction of the update changes, and the whole gradient can exceed the limit.
+With `fully_shard`, the shards are DTensors, and the function clips them correctly.
 
 Bad:
 
@@ -46,7 +46,7 @@ class LocalClip(Rule):
     needs_steps = 1
 
     @on(MeasuredClip)
-    def clipped(self, fact: MeasuredClip) -> None:
+    def on_measured_clip(self, fact: MeasuredClip) -> None:
         norm = wording.total(gradient.norm for gradient in fact.before.gradients.values())
         if not fact.by_local_norm or not norm or fact.limit >= MEASURING_LIMIT or self.has_reported(fact.site):
             return

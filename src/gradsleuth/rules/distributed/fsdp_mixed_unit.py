@@ -1,8 +1,9 @@
 """FSDP raised an error because one unit holds both frozen and trainable parameters, or several dtypes.
 
-`FullyShardedDataParallel` joins the parameters of each unit into one tensor, which has one `requires_grad` and one
-dtype. It stops at the first unit that is mixed. This names all of them, and gives a wrap policy that keeps your
-units and separates the sorts. `gradsleuth.fsdp_plan(model)` gives such a policy ahead of time.
+`FullyShardedDataParallel` joins the parameters of each unit (a module that it wraps) into one tensor, which has one
+`requires_grad` and one dtype. FSDP stops at the first unit that is mixed. The finding names all the mixed units, and
+gives a wrap policy that keeps your units and separates the different kinds of parameter. `gradsleuth.fsdp_plan(model)`
+gives such a policy ahead of time.
 
 Bad:
 
@@ -39,12 +40,12 @@ class MixedUnit(Rule):
         self._refused_at: Site | None = None
 
     @on(Wrapped, Backward)
-    def went_on(self, _: Wrapped | Backward) -> None:
-        """The program has caught the error, and found another way."""
+    def on_progress(self, _: Wrapped | Backward) -> None:
+        """Withdraw the finding, because the program has caught the error and gone on."""
         self.withdraw(self._refused_at)
 
     @on(WrapRefused)
-    def refused(self, fact: WrapRefused) -> None:
+    def on_wrap_refused(self, fact: WrapRefused) -> None:
         found = units(fact.model, chosen_by_user(fact.model))
         by_dtype = [unit for unit in found if unit.mixes_dtypes]
         by_freezing = [unit for unit in found if unit.mixes_freezing and not fact.use_orig_params]
@@ -61,7 +62,7 @@ class MixedUnit(Rule):
             related += [(w.made_at, f"{w.name} is made here") for w in {w.dtype: w for w in weights}.values()]
         else:
             mix = "frozen and trainable"
-            related = [(site, "they are frozen here") for site in wrap_advice.frozen_at(weights, fact.site)]
+            related = [(site, "the parameters are frozen here") for site in wrap_advice.frozen_at(weights, fact.site)]
         self.withdraw(self._refused_at)
         self._refused_at = fact.site
         self.report(
@@ -75,8 +76,7 @@ class MixedUnit(Rule):
             details=[
                 *wrap_advice.contents(by_freezing, by_dtype=False),
                 *wrap_advice.contents(by_dtype, by_dtype=True),
-                *(f"no policy can help where {text}" for text in wrap_advice.obstacles(plan)),
-                *wrap_advice.remarks(plan),
+                *wrap_advice.caveats(plan),
             ],
             evidence={
                 "units": ", ".join(wrap_advice.title(unit.layer) for unit in mixed),

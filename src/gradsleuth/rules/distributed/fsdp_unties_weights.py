@@ -1,7 +1,7 @@
-"""FSDP's wrap policy puts the holders of a tied weight into different units.
+"""FSDP's wrap policy puts the modules that share a tied weight into different units.
 
-Each unit copies its parameters into a flat tensor of its own. The tied weight becomes two that train apart, with
-no error, and a model that ties them again on loading keeps only one.
+Each unit (a module that FSDP wraps) copies its parameters into its own flat tensor. The tied weight becomes two weights
+that train separately, with no error, and a model that ties them again on loading keeps only one of them.
 
 Bad:
 
@@ -35,7 +35,7 @@ class UntiesWeights(Rule):
     uses = (Component.FSDP_WRAPPING,)
 
     @on(Wrapped)
-    def wrapped(self, fact: Wrapped) -> None:
+    def on_wrapped(self, fact: Wrapped) -> None:
         if fact.model is None or fact.use_orig_params:
             return
         holders: dict[FsdpWeight, list[FsdpLayer]] = {}
@@ -48,11 +48,11 @@ class UntiesWeights(Rule):
         first = next(iter(split))
         self.report(
             Severity.WARNING,
-            f"FSDP unties {first.name} from {wrap_advice.listing(first.aliases)}, so that they train apart",
+            f"FSDP unties {first.name} from {wrap_advice.listing(first.aliases)}, so that they train separately",
             at=fact.site,
-            fix="keep them in one unit: "
+            fix="keep the tied weights in one unit: "
             + wrap_advice.how_to_wrap(UnitPlan(fact.model), wrap_advice.variable(fact.site, fact.variable)),
-            related=[(first.attached_at, "they are tied here"), (first.made_at, f"{first.name} is made here")],
+            related=[(first.attached_at, "the weights are tied here"), (first.made_at, f"{first.name} is made here")],
             subjects=[name for weight in split for name in (weight.name, *weight.aliases)],
             details=[f"each of these units has a copy: {wrap_advice.listing(map(wrap_advice.title, split[first]))}"],
             evidence={"weights": len(split), "copies": len(split[first])},

@@ -1,8 +1,8 @@
 """FSDP keeps gradients for frozen parameters that share a unit with trainable ones.
 
-With `use_orig_params=True`, FSDP accepts such a unit and trains it correctly. But it allocates and reduces one
-gradient for the whole unit, so the frozen part costs as much gradient memory and traffic as if it were trained.
-This is a note.
+With `use_orig_params=True`, FSDP accepts a unit (a module that it wraps) with both kinds of parameter, and trains it
+correctly. But FSDP allocates and reduces one gradient for the whole unit, so the frozen part costs as much gradient
+memory and communication as if it were trained. The finding is a note.
 
 Bad:
 
@@ -40,10 +40,10 @@ class WastedGradients(Rule):
         self._mixed: BoundedDict[Site | None, BoundedDict[str, Unit | None]] = BoundedDict(
             lambda: BoundedDict(lambda: None, 4 * MAX_ENTRIES)
         )
-        """One line may wrap many blocks, one at a time."""
+        """The mixed units of each line, by name. One line may wrap many blocks, one at a time."""
 
     @on(Wrapped)
-    def wrapped(self, fact: Wrapped) -> None:
+    def on_wrapped(self, fact: Wrapped) -> None:
         if fact.model is None:
             return
         earlier = {each for layer in fact.model.walk() if layer.wrapped for each in layer.walk()}
@@ -60,23 +60,22 @@ class WastedGradients(Rule):
         largest = max(sum(weight.count for weight in unit.frozen) for unit in mixed)
         plan = UnitPlan(fact.model)
         left = sum(weight.size for unit in plan.mixed for weight in unit.frozen)
-        helps = left < sum(weight.size for unit in new for weight in unit.frozen)
+        fix = "no wrap policy separates them; use fully_shard(), which keeps no gradient for a frozen parameter"
+        if left < sum(weight.size for unit in new for weight in unit.frozen):
+            fix = wrap_advice.how_to_wrap(plan, wrap_advice.variable(fact.site, fact.variable), has_orig_params=True)
         self.report(
             Severity.NOTE,
             f"FSDP keeps {size(wasted)} of gradients on each rank for frozen parameters, "
             f"in {wrap_advice.listing(wrap_advice.title(unit.layer) for unit in mixed)}",
             at=fact.site,
-            fix=wrap_advice.how_to_wrap(plan, wrap_advice.variable(fact.site, fact.variable), has_orig_params=True)
-            if helps
-            else "no wrap policy separates them; fully_shard() keeps no gradient for a frozen parameter",
-            related=[(site, "they are frozen here") for site in wrap_advice.frozen_at(frozen, fact.site)[:2]],
+            fix=fix,
+            related=[(site, "the parameters are frozen here") for site in wrap_advice.frozen_at(frozen, fact.site)[:2]],
             subjects=[weight.name for weight in frozen],
             details=[
-                f"the trainable parameters beside them need {size(needed)}; in backward, a unit's gradient is whole "
-                f"before it is reduced, with up to {largest:,} frozen elements",
+                f"the trainable parameters in these units need {size(needed)}; the backward pass also builds each "
+                f"unit's whole gradient before reducing it, with up to {largest:,} frozen elements",
                 *wrap_advice.contents(mixed, by_dtype=False),
-                *(f"no policy can help where {text}" for text in wrap_advice.obstacles(plan)),
-                *wrap_advice.remarks(plan),
+                *wrap_advice.caveats(plan),
             ],
             evidence={"wasted_bytes": wasted, "needed_bytes": needed, "mixed_units": len(mixed), "ranks": fact.ranks},
         )

@@ -1,8 +1,8 @@
-"""Ranks wait for one that never comes, until they are killed or a timeout is raised.
+"""Some ranks wait in a collective for a rank that never joins it, until they are killed or time out.
 
 After `--hang-after` seconds, while the job still hangs, the finding says which rank is in which collective on which
-line, and where the others are. It is withdrawn if the wait ends well. A timeout or a lost connection that ends the
-program is explained in the same way.
+line, and where the other ranks are. The finding is withdrawn if the wait ends normally. A timeout or a lost connection
+that ends the program is explained in the same way.
 
 Bad:
 
@@ -38,14 +38,15 @@ from gradsleuth.facts.ranks import HangReport, RankState, RankStatus, WaitEnded,
 from gradsleuth.facts.subjects import Site
 from gradsleuth.rules.base import Rule
 
-MAX_PARTIES = 6  # Groups of ranks in the same place that are spelled out.
+MAX_GROUPS = 6  # A finding describes at most this many groups of ranks.
 
 _FAILED = (RankState.TIMED_OUT, RankState.CUT_OFF)
 _WAITING = (RankState.WAITING, *_FAILED)
 _GONE = {RankState.FINISHED: "finished", RankState.STOPPED: "been stopped", RankState.CRASHED: "crashed"}
 _SAME_CALLS = "make every rank call the same collectives in the same order, and take the same number of steps"
 
-Party = list[RankStatus]
+RankGroup = list[RankStatus]
+"""Ranks that are in the same state, on the same step and the same line."""
 
 
 class Hang(Rule):
@@ -53,112 +54,116 @@ class Hang(Rule):
     uses = (Component.RANKS,)
 
     def _key(self, site: Site | None) -> str:
-        """One hang is one finding, from whichever rank it is seen."""
+        """Return one key for all lines, so that a hang is one finding whichever rank reports it."""
         return self.name
 
     @on(WaitEnded)
-    def ended(self, _: WaitEnded) -> None:
+    def on_wait_ended(self, _: WaitEnded) -> None:
         self.withdraw(None)
 
     @on(HangReport)
-    def called(self, roll: HangReport) -> None:
-        own, failed = roll.own, roll.own.state in _FAILED
-        if failed and any(other.state in (RankState.CRASHED, RankState.STOPPED) for other in roll.others):
+    def on_hang_report(self, hang: HangReport) -> None:
+        own, failed = hang.own, hang.own.state in _FAILED
+        if failed and any(other.state in (RankState.CRASHED, RankState.STOPPED) for other in hang.others):
             return  # That rank's own error is the cause.
-        lost = _lost(roll)
-        parties: dict[object, Party] = {}
-        for each in sorted([own, *roll.others], key=lambda each: each.rank):
+        lost = _lost(hang)
+        by_position: dict[object, RankGroup] = {}
+        for each in sorted([own, *hang.others], key=lambda each: each.rank):
             state = RankState.WAITING if each.state in _WAITING else each.state
             place = [(os.path.basename(site.file), site.line) for site in each.stack]
-            parties.setdefault((each.rank in lost, state, each.call, each.step, *place), []).append(each)
-        groups = sorted(parties.values(), key=lambda party: (_is_absent(party, lost), not _is_by_rank(party)))
-        waiting, absent = groups[0], [party for party in groups if _is_absent(party, lost)]
-        severity, reason, fix = _verdict(roll, lost, groups, absent)
+            by_position.setdefault((each.rank in lost, state, each.call, each.step, *place), []).append(each)
+        groups = sorted(by_position.values(), key=lambda group: (_is_absent(group, lost), not _is_by_rank(group)))
+        waiting, absent = groups[0], [group for group in groups if _is_absent(group, lost)]
+        severity, reason, fix = _verdict(hang, lost, groups, absent)
         call = f"{phrase(_ranks(waiting))} {'waits' if len(waiting) == 1 else 'wait'} in {waiting[0].call}"
-        unheard = lost - {other.rank for other in roll.others}
-        others = [*absent, *(party for party in groups[1:] if not _is_absent(party, lost))][: MAX_PARTIES - 1]
+        never_reported = lost - {other.rank for other in hang.others}
+        others = [*absent, *(group for group in groups[1:] if not _is_absent(group, lost))][: MAX_GROUPS - 1]
         ending = {RankState.TIMED_OUT: "timed out", RankState.CUT_OFF: "lost its connection"}.get(own.state)
+        missing = [*never_reported, *(rank for group in groups[1:] for rank in _ranks(group))]
+        guard = branches.guard(_site(waiting)) if _is_by_rank(waiting) else None
         self.report(
             Severity.ERROR if failed else severity,
             f"{call}, and {reason}",
             at=_site(waiting),
             fix=fix,
             related=[
-                (branches.guard(_site(waiting)) if _is_by_rank(waiting) else None, "only some ranks come past this"),
-                *((_site(party), f"{phrase(_ranks(party))}: {_doing(party, lost)}") for party in others),
+                (guard, "only some ranks pass this condition"),
+                *((_site(group), f"{phrase(_ranks(group))}: {_activity(group, lost)}") for group in others),
             ],
             details=[
-                *(_account(party, lost) for party in [waiting, *others]),
-                *([f"{phrase(unheard)}: no word at all"] if unheard else []),
+                *(_describe(group, lost) for group in [waiting, *others]),
+                *([f"{phrase(never_reported)}: no status was ever received"] if never_reported else []),
                 f"rank {own.rank} {ending or f'has waited for {own.seconds:.0f} s'}",
             ],
             evidence={
                 "collective": waiting[0].call,
                 "waiting": phrase(_ranks(waiting)),
-                "missing": phrase([*unheard, *(r for party in groups[1:] for r in _ranks(party))])
-                if others or unheard
-                else None,
+                "missing": phrase(missing) if others or never_reported else None,
                 "seconds": None if failed else round(own.seconds),
             },
         )
 
 
-def _lost(roll: HangReport) -> set[int]:
-    """A connection closes when a process ends, and one that ends in good order says so first."""
-    explained = any(other.state in (RankState.FINISHED, RankState.TIMED_OUT) for other in roll.others)
-    unaccounted = {other.rank for other in roll.others if other.state in (RankState.RUNNING, RankState.WAITING)}
-    alone = roll.own.state is RankState.CUT_OFF and not explained and len(unaccounted) == 1
-    return roll.silent | (unaccounted if alone else set())
+def _lost(hang: HangReport) -> set[int]:
+    """Return the ranks that died or froze. A closed connection means a death, unless a rank announced its end."""
+    explained = any(other.state in (RankState.FINISHED, RankState.TIMED_OUT) for other in hang.others)
+    unaccounted = {other.rank for other in hang.others if other.state in (RankState.RUNNING, RankState.WAITING)}
+    alone = hang.own.state is RankState.CUT_OFF and not explained and len(unaccounted) == 1
+    return hang.silent | (unaccounted if alone else set())
 
 
-def _verdict(roll: HangReport, lost: set[int], groups: list[Party], absent: list[Party]) -> tuple[Severity, str, str]:
+def _verdict(
+    hang: HangReport, lost: set[int], groups: list[RankGroup], absent: list[RankGroup]
+) -> tuple[Severity, str, str]:
+    """Return the severity, the reason for the wait, and the fix."""
     killed = "find out why that process ended or froze: look for an out-of-memory kill or a failed machine"
-    if roll.store_lost:
-        return Severity.WARNING, "the store does not answer, so the process that hosts it has very likely ended", killed
+    if hang.store_lost:
+        reason = "the process group's store does not answer, so the process that hosts it has very likely ended"
+        return Severity.WARNING, reason, killed
     if lost:
-        return Severity.ERROR, f"{phrase(lost)} died or froze without a word", killed
-    for party in absent:
-        if party[0].state in _GONE:
-            verb = "has" if len(party) == 1 else "have"
-            return Severity.ERROR, f"{phrase(_ranks(party))} {verb} {_GONE[party[0].state]}", _SAME_CALLS
-    if roll.own.state is RankState.CUT_OFF and not any(other.state is RankState.TIMED_OUT for other in roll.others):
-        return Severity.ERROR, "another rank died without a word", killed
+        return Severity.ERROR, f"{phrase(lost)} died or froze without reporting an error", killed
+    for group in absent:
+        if group[0].state in _GONE:
+            verb = "has" if len(group) == 1 else "have"
+            return Severity.ERROR, f"{phrase(_ranks(group))} {verb} {_GONE[group[0].state]}", _SAME_CALLS
+    if hang.own.state is RankState.CUT_OFF and not any(other.state is RankState.TIMED_OUT for other in hang.others):
+        return Severity.ERROR, "another rank died without reporting an error", killed
     if absent:
-        late = [rank for party in absent for rank in _ranks(party)]
+        late = [rank for group in absent for rank in _ranks(group)]
         fix = "if that work is meant to take this long, raise the group's timeout and --hang-after; or else "
-        return Severity.WARNING, f"{phrase(late)} {'has' if len(late) == 1 else 'have'} not come", fix + _SAME_CALLS
+        return Severity.WARNING, f"{phrase(late)} {'has' if len(late) == 1 else 'have'} not arrived", fix + _SAME_CALLS
     if len(groups) > 1:
         other = groups[1]
         steps = f" on step {other[0].step + 1}" if other[0].call == groups[0][0].call else ""
         return Severity.WARNING, f"{phrase(_ranks(other))} in {other[0].call}{steps}", _SAME_CALLS
-    return Severity.NOTE, "no rank is missing", "check the network, and that all pass the same group and sizes"
+    return Severity.NOTE, "no rank is missing", "check the network, and that all ranks pass the same group and sizes"
 
 
-def _is_absent(party: Party, lost: set[int]) -> bool:
-    return party[0].rank in lost or party[0].state not in _WAITING
+def _is_absent(group: RankGroup, lost: set[int]) -> bool:
+    return group[0].rank in lost or group[0].state not in _WAITING
 
 
-def _is_by_rank(party: Party) -> bool:
-    return any(branches.BY_RANK.search(source.line(branches.guard(site))) for site in party[0].stack)
+def _is_by_rank(group: RankGroup) -> bool:
+    return any(branches.BY_RANK.search(source.line(branches.guard(site))) for site in group[0].stack)
 
 
-def _ranks(party: Party) -> list[int]:
-    return [each.rank for each in party]
+def _ranks(group: RankGroup) -> list[int]:
+    return [each.rank for each in group]
 
 
-def _site(party: Party) -> Site | None:
-    return next(iter(party[0].stack), None)
+def _site(group: RankGroup) -> Site | None:
+    return next(iter(group[0].stack), None)
 
 
-def _doing(party: Party, lost: set[int]) -> str:
-    first = party[0]
+def _activity(group: RankGroup, lost: set[int]) -> str:
+    first = group[0]
     if first.rank in lost:
         return "last seen" + (f" in {first.call}" if first.call else "")
     return f"in {first.call}" if first.state in _WAITING else first.state.value
 
 
-def _account(party: Party, lost: set[int]) -> str:
-    first = party[0]
+def _describe(group: RankGroup, lost: set[int]) -> str:
+    first = group[0]
     lines = " from ".join(f"{os.path.basename(site.file)}:{site.line}" for site in first.stack)
     where = f" at {lines}" if lines else ""
-    return f"{phrase(_ranks(party))}: {_doing(party, lost)}{where}, on step {first.step + 1}"
+    return f"{phrase(_ranks(group))}: {_activity(group, lost)}{where}, on step {first.step + 1}"

@@ -1,7 +1,7 @@
 """Ranks that average their gradients are trained on the same batches.
 
-They do the same work twice, so more ranks buy nothing, and the batch is smaller than the learning rate was chosen
-for. Ranks that split a model between them need the same batches, and are left alone.
+The ranks repeat each other's work, so adding ranks gains nothing, and the effective batch is smaller than the one that
+the learning rate was chosen for. Ranks that split a model between them need the same batches, and are not reported.
 
 Bad:
 
@@ -32,11 +32,13 @@ from gradsleuth.facts.ranks import RankEventKind, SamplerStarted, SnapshotPair
 from gradsleuth.facts.subjects import Site
 from gradsleuth.rules.base import BoundedDict, Rule
 
-UPDATES = 6  # In a row. Two shuffles of a tiny dataset can agree on a batch or two.
+MIN_UPDATES = 6  # The batches must match on this many consecutive updates. Tiny datasets can match by chance on a few.
 
 
 @dataclass
 class _Streak:
+    """The run of updates on which two ranks have had the same batch."""
+
     digests: list[int] = field(default_factory=list)
     same_loss: bool = True
     ever_differed: bool = False
@@ -52,28 +54,28 @@ class SameBatches(Rule):
         self._streaks: BoundedDict[str, _Streak] = BoundedDict(_Streak)
         self._batches: BoundedDict[int, Batch | None] = BoundedDict(lambda: None, 32)
         self._samplers: BoundedDict[Site | None, Site | None] = BoundedDict(lambda: None)
-        self._seen = 0
+        self._compared = 0
 
     def why_not_checked(self) -> str | None:
-        if self.run.ranks.world > 1 and self._seen < UPDATES:
-            return self.run.ranks.skip_reason or f"needs {UPDATES} batches that can be compared with another rank's"
+        if self.run.ranks.world > 1 and self._compared < MIN_UPDATES:
+            return self.run.ranks.skip_reason or f"fewer than {MIN_UPDATES} batches could be compared between ranks"
         return None
 
     @on(TrainingBatch)
-    def learnt(self, training_batch: TrainingBatch) -> None:
+    def on_training_batch(self, training_batch: TrainingBatch) -> None:
         if self.run.ranks.world > 1 and training_batch.batches:
             self._batches[training_batch.step] = training_batch.batches[0]
 
     @on(SamplerStarted)
-    def sampling(self, fact: SamplerStarted) -> None:
+    def on_sampler_started(self, fact: SamplerStarted) -> None:
         self._samplers[fact.loader.built_at] = fact.built_at
 
     @on(SnapshotPair)
-    def compared(self, fact: SnapshotPair) -> None:
+    def on_snapshot_pair(self, fact: SnapshotPair) -> None:
         own, peer, streak = fact.own, fact.peer, self._streaks[fact.own.track]
         if own.batch is None or peer.batch is None:
             return
-        self._seen += 1
+        self._compared += 1
         if own.batch != peer.batch:
             streak.ever_differed = True
             while streak.reported_at:
@@ -81,12 +83,13 @@ class SameBatches(Rule):
         averages = own.wrapped_at is not None or own.event(RankEventKind.REDUCE) is not None
         if streak.ever_differed or streak.reported_at or not averages or own.event(RankEventKind.SPLIT_MODEL):
             return
-        streak.digests = [*streak.digests[1 - UPDATES :], own.batch]
+        streak.digests = [*streak.digests[1 - MIN_UPDATES :], own.batch]
         streak.same_loss &= own.loss is not None and own.loss == peer.loss
         batch = self._batches.get(own.step) or next(filter(None, reversed(self._batches.values())), None)
-        # One input on all ranks may be scored differently on each: a graph with its nodes split, or a noisy model.
-        dealt = batch is not None and batch.loader is not None and len(set(streak.digests)) > 1
-        if batch is not None and len(streak.digests) == UPDATES and (streak.same_loss or dealt):
+        # Ranks may rightly share one input and get different losses, as with a graph whose nodes are split among them,
+        # or a noisy model. Unequal losses therefore count only with varied batches from a dataloader.
+        varied = batch is not None and batch.loader is not None and len(set(streak.digests)) > 1
+        if batch is not None and len(streak.digests) == MIN_UPDATES and (streak.same_loss or varied):
             streak.reported_at.append(self._report(fact, batch, streak.same_loss))
 
     def _report(self, fact: SnapshotPair, batch: Batch, same_loss: bool) -> Site | None:
@@ -98,13 +101,14 @@ class SameBatches(Rule):
             at, related = batch.site, [seeded, (source.loop(batch.stack), "the batches come from this loop")]
             fix = "give each rank its own share of the data, or add the rank to the seed that draws it"
         elif (sampler_at := self._samplers.get(loader.built_at)) is not None:
-            at, related = sampler_at, [(loader.built_at, "the loader is built here"), called]
+            at, related = sampler_at, [(loader.built_at, "the dataloader is built here"), called]
             fix = "leave out rank and num_replicas, or pass the global rank and the world size"
         elif loader.iterable:
             at, related = loader.built_at, [(loader.fetches_at, "the stream is read here"), called]
             fix = "make the dataset yield only this rank's share of the stream"
         else:
-            at, related = loader.built_at, [(loader.iterated_at, "it is read here"), *([seeded] * loader.shuffles)]
+            at = loader.built_at
+            related = [(loader.iterated_at, "the dataloader is read here"), *([seeded] * loader.shuffles)]
             fix = "pass sampler=DistributedSampler(dataset), and call its set_epoch() on each epoch"
         self.report(
             Severity.WARNING,
@@ -113,9 +117,9 @@ class SameBatches(Rule):
             fix=fix,
             related=related,
             details=[
-                f"ranks {ranks[0]} and {ranks[1]} had the same input, bit for bit, on {UPDATES} updates in a row"
+                f"ranks {ranks[0]} and {ranks[1]} had the same input, bit for bit, on {MIN_UPDATES} updates in a row"
                 + (", and the same loss" if same_loss else "")
             ],
-            evidence={"updates": UPDATES, "same_loss": same_loss},
+            evidence={"updates": MIN_UPDATES, "same_loss": same_loss},
         )
         return at

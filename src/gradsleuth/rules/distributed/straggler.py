@@ -1,7 +1,7 @@
 """One rank takes much longer than another to reach each backward pass, so the others wait for it on every step.
 
-Its share of the data may be heavier, its disk or its processor slower, or it may do the logging for all. Only time on
-the host, outside backward passes and collectives, is compared. This is a note.
+The slow rank may have heavier data, a slower disk or processor, or it may do the logging for all ranks. The rule
+compares only the time on the host (the CPU) outside backward passes and collectives. The finding is a note.
 
 Bad:
 
@@ -30,18 +30,18 @@ from gradsleuth.facts.ranks import RankEventKind, SnapshotPair
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 
-FIRST_UPDATE = 12  # Before it, most of the time is our own measuring, and the program's warming up.
-STRETCHES = 5  # In a row, between snapshots. A checkpoint or a busy machine slows one or two.
-SHARE = 0.25  # Of a step's time.
-SECONDS = 0.02  # For each update: more than the scheduler of a busy machine takes from one rank for long.
+FIRST_UPDATE = 12  # Before this update, most of the time goes to gradsleuth's measuring and the program's warm-up.
+MIN_INTERVALS = 5  # Consecutive intervals between snapshots. A checkpoint or a busy machine slows only one or two.
+MIN_SHARE = 0.25  # The rank must lag by this share of a step's time.
+MIN_SECONDS = 0.02  # The lag per update must exceed what a busy machine's scheduler takes from one rank for long.
 
 
 @dataclass
 class _Lag:
     start: SnapshotPair | None = None
     latest: SnapshotPair | None = None
-    stretches: int = 0
-    """In a row, in which this rank was the slower."""
+    intervals: int = 0
+    """The number of consecutive intervals between snapshots in which this rank was the slower one."""
 
 
 class Straggler(Rule):
@@ -54,11 +54,12 @@ class Straggler(Rule):
 
     def why_not_checked(self) -> str | None:
         if self.run.ranks.world > 1 and not self._lags:
-            return self.run.ranks.skip_reason or f"needs more than {FIRST_UPDATE} updates in step with another rank"
+            needed = f"the rule needs more than {FIRST_UPDATE} updates with gradients averaged across ranks"
+            return self.run.ranks.skip_reason or needed
         return None
 
     @on(SnapshotPair)
-    def compared(self, fact: SnapshotPair) -> None:
+    def on_snapshot_pair(self, fact: SnapshotPair) -> None:
         own = fact.own
         if not own.options or own.number < FIRST_UPDATE or not (own.wrapped_at or own.event(RankEventKind.REDUCE)):
             return
@@ -67,10 +68,10 @@ class Straggler(Rule):
         if previous is None:
             return
         behind, step = _behind(previous, fact)
-        lag.start = lag.start if lag.stretches else previous
-        lag.stretches = lag.stretches + 1 if behind >= max(SECONDS, SHARE * step) else 0
-        # Only the slower rank speaks, so that the finding's ranks are the stragglers.
-        if lag.stretches == STRETCHES and lag.start is not None and not self.has_reported(own.backward_at):
+        lag.start = lag.start if lag.intervals else previous
+        lag.intervals = lag.intervals + 1 if behind >= max(MIN_SECONDS, MIN_SHARE * step) else 0
+        # Only the slower rank reports, so that the finding's ranks are the stragglers.
+        if lag.intervals == MIN_INTERVALS and lag.start is not None and not self.has_reported(own.backward_at):
             behind, step = _behind(lag.start, fact)
             self.report(
                 Severity.NOTE,
@@ -78,15 +79,15 @@ class Straggler(Rule):
                 at=own.backward_at,
                 fix="even out the ranks' data, and move work that one rank does alone out of the step",
                 details=[
-                    f"against rank {fact.peer.rank}, over updates {lag.start.own.number} to {own.number}, "
-                    f"which took {wording.duration(step)} each"
+                    f"rank {own.rank} was compared with rank {fact.peer.rank} over updates {lag.start.own.number} "
+                    f"to {own.number}, which took {wording.duration(step)} each"
                 ],
                 evidence={"rank": own.rank, "seconds_behind": behind, "seconds": step},
             )
 
 
 def _behind(start: SnapshotPair, end: SnapshotPair) -> tuple[float, float]:
-    """For each update: how much longer this rank was busy than the other, and how long it took in all."""
+    """Return, in seconds per update, how much longer this rank was busy than the other, and the total time."""
     updates = end.own.number - start.own.number
     extra = (end.own.busy - start.own.busy) - (end.peer.busy - start.peer.busy)
     return extra / updates, (end.own.elapsed - start.own.elapsed) / updates

@@ -1,7 +1,7 @@
-"""`DistributedDataParallel` raised that it expected to have finished a reduction.
+"""`DistributedDataParallel` raised the error "Expected to have finished reduction in the prior iteration".
 
-It waits for the gradient of every parameter, and the previous pass gave some none. PyTorch names them by index; the
-finding gives their names, and the branch that skipped them.
+DDP waits for the gradient of every parameter, and some parameters got none in the previous backward pass. PyTorch lists
+them by index. The finding gives their names, and the branch that skipped them.
 
 Bad:
 
@@ -53,7 +53,7 @@ from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import Rule
 
-_SEARCH = "pass find_unused_parameters=True"
+_FIND_UNUSED = "pass find_unused_parameters=True"
 
 
 class DdpUnusedParameters(Rule):
@@ -63,28 +63,27 @@ class DdpUnusedParameters(Rule):
     explains = ("gradient/unused-parameters", "distributed/replicas-drift")
 
     @on(ReductionUnfinished)
-    def raised(self, fact: ReductionUnfinished) -> None:
+    def on_reduction_unfinished(self, fact: ReductionUnfinished) -> None:
         at, reason, fix, used_at = _explain(fact)
+        count = f"{len(fact.parameters)} of the wrapper's {fact.held} parameter tensors"
         self.report(
             Severity.ERROR,
             f"DDP waits for the gradient of {wording.names(fact.parameters) or 'some parameters'}: {reason}",
             at=at or fact.site,
             fix=fix,
             related=[
-                (used_at, "they are used here"),
+                (used_at, "the parameters are used here"),
                 (fact.wrapped_at, "the model is wrapped here"),
-                (fact.site, "the next forward pass raised here"),
+                (fact.site, "the next forward pass raised the error here"),
             ],
             parameters=fact.parameters,
-            details=[
-                f"{len(fact.parameters)} of the wrapper's {fact.held} parameters got none on step {self.run.step}"
-            ],
+            details=[f"{count} got no gradient on step {self.run.step}"],
             evidence={"parameters": len(fact.parameters), "held": fact.held},
         )
 
 
 def _explain(fact: ReductionUnfinished) -> tuple[Site | None, str, str, Site | None]:
-    """The line at fault, the reason, the fix, and where the parameters are used."""
+    """Return the line at fault, the reason, the fix, and the line that uses the parameters."""
     if fact.skipped_backward or not fact.parameters:
         fix = "call backward() after each forward pass on every rank, or run this one under no_grad()"
         return fact.site, "the previous forward pass led to no backward pass", fix, None
@@ -93,16 +92,17 @@ def _explain(fact: ReductionUnfinished) -> tuple[Site | None, str, str, Site | N
         return first.replaced_at, "they were replaced after wrapping", "wrap the model once it is complete", None
     uses = [branches.uses(usage) for usage in fact.usages]
     if not all(uses):
-        return first.made_at, "forward() never uses them", f"remove or freeze them before wrapping, or {_SEARCH}", None
+        return (
+            first.made_at,
+            "forward() never uses them",
+            f"remove or freeze them before wrapping, or {_FIND_UNUSED}",
+            None,
+        )
     for sites in uses:
         if all(guards := [branches.guard(site) for site in sites]):
-            fix = f"{_SEARCH}, or use them on every step and weight the result by zero"
+            fix = f"{_FIND_UNUSED}, or use them on every step and weight the result by zero"
             return guards[0], "this branch skipped them", fix, sites[0]
     fix = "return from forward() only what the loss uses, or freeze them before wrapping"
+    fix += "" if fact.searches else f"; or {_FIND_UNUSED}"
     used_at = uses[0][0] if uses else first.made_at
-    return (
-        used_at,
-        "their result does not reach the loss",
-        fix if fact.searches else f"{fix}; or {_SEARCH}",
-        first.made_at,
-    )
+    return used_at, "their result does not reach the loss", fix, first.made_at

@@ -1,4 +1,4 @@
-"""A plan for FSDP's units in words, and as a policy that can be pasted into the program."""
+"""Describe a plan for FSDP's units in words, and as a wrap policy that the user can paste into the program."""
 
 from __future__ import annotations
 
@@ -12,25 +12,25 @@ from gradsleuth.analysis.distributed.fsdp_units import Unit, UnitPlan, chosen_by
 from gradsleuth.facts.fsdp import FsdpLayer, FsdpWeight
 from gradsleuth.facts.subjects import Site
 
-MAX_NAMED = 6  # Kinds of unit, or of obstacle, that are spelled out in one list.
-MAX_PARAMETERS = 24  # Kinds, in one unit. A transformer block has up to 16.
+MAX_NAMED = 6  # A list in a message names at most this many kinds of unit or of obstacle.
+MAX_PARAMETERS = 24  # At most this many kinds of parameter are named for a unit. A transformer block has up to 16.
 
 _NUMBER = re.compile(r"(?<![^.\s])\d+(?![^.\s,:])")
 
 
 def pattern(name: str) -> str:
-    """Such as "blocks.*.attention"."""
+    """Return the name with "*" in place of each index, such as "blocks.*.attention"."""
     return _NUMBER.sub("*", name)
 
 
-def listing(names: Iterable[str], most: int = MAX_NAMED) -> str:
-    """Names that differ only in their numbers count as one."""
+def listing(names: Iterable[str], limit: int = MAX_NAMED) -> str:
+    """Return the names as one phrase, in which names that differ only in their indices count as one."""
     groups: dict[str, list[str]] = {}
     for name in names:
         groups.setdefault(pattern(name), []).append(name)
     parts = [", ".join(same) if len(same) <= 2 else f"{key} ({len(same)})" for key, same in groups.items()]
-    more = sum(map(len, list(groups.values())[most:]))
-    return ", ".join(parts[:most]) + (f" and {more} more" if more else "")
+    more = sum(map(len, list(groups.values())[limit:]))
+    return ", ".join(parts[:limit]) + (f" and {more} more" if more else "")
 
 
 def title(layer: FsdpLayer) -> str:
@@ -38,32 +38,35 @@ def title(layer: FsdpLayer) -> str:
 
 
 def alike(found: Iterable[Unit]) -> list[list[Unit]]:
-    """Units that differ only in their numbers."""
+    """Group the units that differ only in the indices in their names."""
     groups: dict[object, list[Unit]] = {}
     for unit in found:
-        weights = tuple((inner(weight, unit), weight.trainable, weight.dtype, weight.count) for weight in unit.weights)
+        weights = tuple(
+            (_relative_name(weight, unit), weight.trainable, weight.dtype, weight.count) for weight in unit.weights
+        )
         groups.setdefault((pattern(unit.layer.name), unit.layer.kind, weights), []).append(unit)
     return list(groups.values())
 
 
-def inner(weight: FsdpWeight, unit: Unit) -> str:
+def _relative_name(weight: FsdpWeight, unit: Unit) -> str:
     return weight.name.removeprefix(f"{unit.layer.name}.")
 
 
 def contents(found: Sequence[Unit], *, by_dtype: bool) -> list[str]:
-    """One line for each set of like units, with their parameters by sort."""
+    """Return one line for each group of similar units, which lists their parameters by dtype or by frozen state."""
     lines = []
     for group in alike(found):
-        unit, sorts = group[0], dict[str, list[str]]()
+        unit, by_kind = group[0], dict[str, list[str]]()
         for weight in unit.weights:
-            sort = weight.dtype if by_dtype else "trainable" if weight.trainable else "frozen"
-            sorts.setdefault(sort, []).append(inner(weight, unit))
-        parts = "; ".join(f"{sort} {listing(names, MAX_PARAMETERS)}" for sort, names in sorts.items())
+            kind = weight.dtype if by_dtype else "trainable" if weight.trainable else "frozen"
+            by_kind.setdefault(kind, []).append(_relative_name(weight, unit))
+        parts = "; ".join(f"{kind} {listing(names, MAX_PARAMETERS)}" for kind, names in by_kind.items())
         lines.append(f"{listing(title(each.layer) for each in group)} [{unit.layer.kind}]: {parts}")
     return lines
 
 
 def obstacles(plan: UnitPlan) -> list[str]:
+    """Return the plan's obstacles, with those that differ only in their indices merged."""
     groups: dict[str, list[str]] = {}
     for text in plan.obstacles():
         groups.setdefault(pattern(text), []).append(text)
@@ -72,24 +75,28 @@ def obstacles(plan: UnitPlan) -> list[str]:
 
 
 def remedy(plan: UnitPlan) -> str:
-    """For what no policy can separate."""
+    """Return the advice for the units that no policy can separate, or "" if there are none."""
     if any(unit.mixes_dtypes for unit in plan.mixed):
-        return "cast those to one dtype, or pass the frozen ones among them as ignored_states"
-    return (
-        "pass use_orig_params=True, which costs a gradient for the frozen parameters that stay in mixed units"
-        if plan.mixed
-        else ""
-    )
+        return "cast those parameters to one dtype, or pass the frozen ones among them as ignored_states"
+    if plan.mixed:
+        return "pass use_orig_params=True, which costs a gradient for the frozen parameters that stay in mixed units"
+    return ""
 
 
 def remarks(plan: UnitPlan) -> list[str]:
+    """Return which of the user's units must not be wrapped, and what to take care of in the new units."""
     reasons = dict.fromkeys(plan.barred[layer] for layer in plan.dropped)
     dropped = f"{listing(title(layer) for layer in plan.dropped)} must not be wrapped: {next(iter(reasons), '')}"
     return [dropped] * bool(reasons) + plan.cautions()
 
 
+def caveats(plan: UnitPlan) -> list[str]:
+    """Return the obstacles and the remarks, as details for a finding."""
+    return [*(f"no policy can help where {text}" for text in obstacles(plan)), *remarks(plan)]
+
+
 def policy(plan: UnitPlan, variable: str) -> str:
-    """An expression that needs `CustomPolicy` and, unless classes tell the units apart, `re` and the model."""
+    """Return the policy as source code. If class names do not identify the units, it uses `re` and the model."""
     layers = [layer for layer in plan.model.walk() if layer is not plan.model]
     kinds = list(dict.fromkeys(layer.kind for layer in layers if layer in plan.chosen))
     by_kind = {layer for layer in layers if layer.kind in kinds}
@@ -106,7 +113,7 @@ def policy(plan: UnitPlan, variable: str) -> str:
 
 
 def _expression(path: str, others: set[str], endings: set[str]) -> str:
-    """The shortest that matches this path and its like, and none of the others, whose endings are given."""
+    """Return the shortest regular expression that matches `path` and similar paths, and none of the `others`."""
     general = pattern(path)
     if general in others:
         return re.escape(path)
@@ -116,7 +123,7 @@ def _expression(path: str, others: set[str], endings: set[str]) -> str:
 
 
 def how_to_wrap(plan: UnitPlan, variable: str, *, has_orig_params: bool = False) -> str:
-    """The whole fix."""
+    """Return the complete fix for a finding, including the imports that the policy needs."""
     if plan.chosen == chosen_by_user(plan.model):
         return remedy(plan)
     text = policy(plan, variable)
@@ -129,7 +136,7 @@ def how_to_wrap(plan: UnitPlan, variable: str, *, has_orig_params: bool = False)
 
 
 def variable(site: Site | None, known: str) -> str:
-    """What the model is called on the line that wraps it."""
+    """Return the expression for the model on the line that wraps it."""
     for call in source.calls(site):
         given = [*call.args[:1], *(keyword.value for keyword in call.keywords if keyword.arg == "module")]
         name = source.last_name(call.func) or ""
@@ -140,10 +147,10 @@ def variable(site: Site | None, known: str) -> str:
 
 
 def frozen_at(weights: Iterable[FsdpWeight], site: Site | None) -> list[Site]:
-    """The lines that freeze these, the one that freezes most first."""
+    """Return the lines that freeze these weights, starting with the line that freezes most."""
     frozen = [weight for weight in weights if not weight.trainable]
-    born = {weight: weight.made_at for weight in frozen if "requires_grad" in source.line(weight.made_at)}
-    lines = Counter(weight.frozen_at or born.get(weight) for weight in frozen)
+    made_frozen = {weight: weight.made_at for weight in frozen if "requires_grad" in source.line(weight.made_at)}
+    lines = Counter(weight.frozen_at or made_frozen.get(weight) for weight in frozen)
     files = {place.file for place in (site, *(weight.made_at for weight in frozen)) if place is not None}
     found = [line for line, _ in lines.most_common() if line is not None]
     return found or list(filter(None, [source.freeze(files, "requires_grad", calls_too=True)]))

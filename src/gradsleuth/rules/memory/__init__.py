@@ -1,1 +1,1 @@
-"""Memory that grows, or is held for nothing."""
+"""Rules about memory that grows from step to step, or is held for no purpose."""

@@ -1,8 +1,8 @@
 """An evaluation builds graphs that no backward pass uses.
 
-`eval()` does not switch gradients off. Each call saves its activations, and they stay for as long as any result is
-kept. This is a warning if several graphs pile up to 1 MB, or if one takes 32 MB and twice what a training step does.
-Otherwise it is a note.
+`eval()` does not switch gradients off. Each call of the model saves its activations, and they stay alive for as long as
+any result is kept. The finding is a warning if four or more graphs pile up to 1 MB, or if one graph takes 32 MB and
+twice as much as a training step's graph. Otherwise it is a note.
 
 Bad:
 
@@ -36,8 +36,8 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 from gradsleuth.rules.memory import holders
 
-SEVERAL = 4  # Graphs alive at once. A loop that rebinds its variable keeps two.
-NOTE_BYTES = 256 << 10  # A smaller graph costs nothing that anyone would see.
+MIN_GRAPHS_ALIVE = 4  # This many graphs alive at once are piling up. A loop that rebinds its variable keeps two.
+NOTE_BYTES = 256 << 10  # Smaller graphs cost nothing that a user would notice.
 LARGE_BYTES = 32 * holders.MEGABYTE
 
 
@@ -50,34 +50,34 @@ class EvaluationBuildsGraphs(Rule):
         self._worst = BoundedDict[Site | None, tuple[bool, int]](lambda: (False, 0))
 
     @on(UnusedGraphs)
-    def idle(self, fact: UnusedGraphs) -> None:
+    def on_unused_graphs(self, fact: UnusedGraphs) -> None:
         at, held = fact.stack[0] if fact.stack else None, fact.size * fact.alive
         if fact.used:
             self.withdraw(at)
             self._worst.pop(at, None)
             return
         evaluates = not fact.training or naming.held_out_name(fact.stack, None) is not None
-        piles = fact.alive >= SEVERAL and held >= (holders.MEGABYTE if evaluates else LARGE_BYTES)
-        towers = evaluates and fact.size >= max(LARGE_BYTES, 2 * fact.training_size) and fact.training_size > 0
-        if not (piles or towers or (evaluates and held >= NOTE_BYTES)):
+        piles_up = fact.alive >= MIN_GRAPHS_ALIVE and held >= (holders.MEGABYTE if evaluates else LARGE_BYTES)
+        is_huge = evaluates and fact.size >= max(LARGE_BYTES, 2 * fact.training_size) and fact.training_size > 0
+        if not (piles_up or is_huge or (evaluates and held >= NOTE_BYTES)):
             return
-        if (piles or towers, held) < self._worst[at]:  # The line has several callers.
+        if (piles_up or is_huge, held) < self._worst[at]:  # The line has several callers, and the worst is reported.
             return
-        self._worst[at] = (piles or towers, held)
+        self._worst[at] = (piles_up or is_huge, held)
         stored_at, related = holders.lines(fact.holder, fact.files) if fact.holder else (None, [])
-        calls = "its call" if fact.calls == 1 else f"any of the {fact.calls:,} calls that were followed"
+        calls = "the call" if fact.calls == 1 else f"any of the {fact.calls:,} observed calls"
         details = [f"no backward pass has reached {calls} from this line"]
-        if fact.alive >= SEVERAL:
+        if fact.alive >= MIN_GRAPHS_ALIVE:
             through = f", through {fact.holder.example}" if fact.holder else ""
             details.append(f"{fact.alive:,} graphs, {wording.size(held)} in all, were alive at once{through}")
         elif fact.training_size:
             details.append(f"a training step's graph takes {wording.size(fact.training_size)}")
         callers = [(site, "called from here") for site in fact.stack[1:2]]
         self.report(
-            Severity.WARNING if piles or towers else Severity.NOTE,
-            f"{fact.model} runs with gradients on, and builds {wording.size(fact.size)} of graph that nothing uses",
+            Severity.WARNING if piles_up or is_huge else Severity.NOTE,
+            f"{fact.model} runs with gradients on, and builds {wording.size(fact.size)} of unused graph",
             at=at,
-            fix="run it under torch.no_grad() or torch.inference_mode()",
+            fix="run this call under torch.no_grad() or torch.inference_mode()",
             related=[(stored_at, "the graph is kept here"), *related[:1], *callers],
             parameters=holders.subject(fact.holder) if fact.holder else (),
             details=details,

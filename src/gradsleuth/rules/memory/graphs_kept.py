@@ -1,8 +1,8 @@
 """The graphs of past steps are kept alive.
 
-A tensor that requires a gradient holds the whole graph that computed it. `backward()` frees the activations on its
-way but not the nodes, and frees nothing on a branch that it does not visit, such as a running statistic. A short
-window, a bounded deque, and graphs that wait for one backward pass are left alone.
+A tensor that requires a gradient holds the whole graph that computed it. `backward()` frees the activations that it
+passes, but not the graph's nodes. It frees nothing on a branch that it does not visit, such as a running statistic. The
+rule does not report a short window of recent steps, a small bounded deque, or graphs that wait for one backward pass.
 
 Bad:
 
@@ -43,28 +43,28 @@ class GraphsKept(holders.HolderRule):
     explains = ("memory/growth", "memory/view-pins-storage")
 
     @on(HolderTrend)
-    def counted(self, trend: HolderTrend) -> None:
+    def on_holder_trend(self, trend: HolderTrend) -> None:
         holder, graphs = trend.holder, trend.holder.graphs
         if graphs is None or graphs.backpropagated or not self.leaks_graphs(trend):
-            self.drop(holder)
+            self.withdraw_finding(holder)
             return
         at, related = holders.lines(holder, trend.scan.files)
-        each = (graphs.size + (0 if graphs.chained else holder.size)) / graphs.steps
+        per_step = (graphs.size + (0 if graphs.chained else holder.size)) / graphs.steps
         activations = f"{wording.size(graphs.saved)} of activations" if graphs.saved else "no activations"
         details = [f"{graphs.nodes:,} graph nodes and {activations} are held through {holder.example}"]
         if trend.dropped:
-            details.append("they are let go now and then, so memory rises and falls")
+            details.append("the graphs are freed now and then, so memory rises and falls")
         fix = "store tensor.detach(), or tensor.item() for a number"
         if holder.pattern.endswith(".grad"):
             at, related = trend.scan.site, []
-            fix = "create_graph=True gives .grad a graph, which zeroing it keeps: set it to None between steps"
+            fix = "set .grad to None between steps: create_graph=True gives it a graph, which zeroing does not free"
         elif graphs.chained:
-            fix = "detach what goes into it, or update it under torch.no_grad()"
-        self.move(holder, at)
+            fix = "detach the values that go into this tensor, or update it under torch.no_grad()"
+        self.move_finding(holder, at)
         self.report(
             Severity.WARNING,
             f"{holders.name(holder)} keeps the graphs of {graphs.steps:,} steps alive, "
-            f"about {wording.size(each)} a step",
+            f"about {wording.size(per_step)} a step",
             at=at,
             fix=fix,
             related=related,
@@ -75,12 +75,12 @@ class GraphsKept(holders.HolderRule):
                 "steps": graphs.steps,
                 "nodes": graphs.nodes,
                 "activation_bytes": graphs.saved,
-                "bytes_a_step": round(each),
+                "bytes_a_step": round(per_step),
             },
         )
 
     @on(UnreachedGraphs)
-    def unclaimed(self, fact: UnreachedGraphs) -> None:
+    def on_unreached_graphs(self, fact: UnreachedGraphs) -> None:
         if not fact.sampled:
             self.withdraw(fact.site or self.run.loss_site)
             return
@@ -88,10 +88,10 @@ class GraphsKept(holders.HolderRule):
             Severity.WARNING,
             f"the graph of every past loss is still alive, about {wording.size(fact.nodes * NODE_BYTES)} a step",
             at=fact.site or self.run.loss_site,
-            fix="pass on loss.item() or loss.detach() wherever the loss is logged or added up",
+            fix="use loss.item() or loss.detach() wherever the loss is logged or added up",
             details=[
-                f"none of {fact.sampled} losses from step 1 on has been freed, and no variable of the program leads "
-                "to them: a library, a generator or another thread holds them"
+                f"none of {fact.sampled} losses sampled since step 1 has been freed, and no variable of the program "
+                "leads to them: a library, a generator or another thread holds them"
             ],
             evidence={"sampled": fact.sampled, "bytes_a_step": fact.nodes * NODE_BYTES},
         )

@@ -1,8 +1,8 @@
 """The tensors that one variable holds take more memory with every step.
 
-A replay buffer, a feature bank or a cache is meant to grow, so this is a note, from 8 MB on. It is a warning from
-32 MB on if nothing can come of the memory: the program's text never reads more than the last items, or the keys of a
-cache are tensors that are new on every step.
+A replay buffer, a feature bank or a cache is meant to grow, so the finding is a note once the variable has grown by 8
+MB. It is a warning from 32 MB if the memory can be of no use. That is so if the source code never reads more than the
+last items, or if the keys of a cache are tensors that are new on every step.
 
 Bad:
 
@@ -30,8 +30,8 @@ from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.rules import wording
 from gradsleuth.rules.memory import holders
 
-RISES = 3  # Censuses in a row, which is 19 steps at the least.
-NOTE_BYTES = 8 * holders.MEGABYTE  # Less is lost in what the allocator keeps anyway.
+MIN_RISES = 3  # The holder must grow at this many consecutive heap scans, which takes at least 19 steps.
+NOTE_BYTES = 8 * holders.MEGABYTE  # Less growth is lost in what the allocator keeps anyway.
 WARNING_BYTES = 32 * holders.MEGABYTE
 
 
@@ -41,27 +41,28 @@ class MemoryGrowth(holders.HolderRule):
     plots = (PlotKind.MEMORY_BY_STEP,)
 
     @on(HolderTrend)
-    def counted(self, trend: HolderTrend) -> None:
+    def on_holder_trend(self, trend: HolderTrend) -> None:
         holder, files = trend.latest, trend.scan.files
-        if holder is None or trend.rises < RISES or holder.size - trend.start[1] < NOTE_BYTES or holder.capacity:
-            self.drop(trend.holder)
+        if holder is None or trend.rises < MIN_RISES or holder.size - trend.start[1] < NOTE_BYTES or holder.capacity:
+            self.withdraw_finding(trend.holder)
             return
         holder.made_at = holder.made_at or trend.holder.made_at
         at, related = holders.lines(holder, files)
         details = [f"{holder.tensors:,} tensors such as {holder.example} hold {wording.size(holder.size)}"]
-        waste, fix = "", "if that is not meant, clear it, bound it, or keep only the figures that are needed"
+        waste, fix = "", "if the growth is not intended, clear it, limit its size, or keep only the figures you need"
         if holder.keyed_by_tensors and holder.tensors >= trend.latest_step - trend.start[0]:
-            waste, fix = "its keys are tensors, which match only themselves", "key it by an index or a shape"
+            waste = "its keys are tensors, and a tensor as a key matches only itself"
+            fix = "use an index or a shape as the key"
         elif at is not None and stores.storing(holder, files) and not stores.is_read(holder, files):
-            waste, fix = "the program never reads more of it than the last items", "keep only the latest"
-        self.move(holder, at)
+            waste, fix = "the program never reads more than its last items", "keep only the latest items"
+        self.move_finding(holder, at)
         self.report(
             Severity.WARNING if waste and holder.size >= WARNING_BYTES else Severity.NOTE,
-            f"{holders.name(holder)} grows by {wording.size(trend.bytes_a_step)} a step",
+            f"{holders.name(holder)} grows by {wording.size(trend.bytes_per_step)} a step",
             at=at,
             fix=fix,
             related=related,
             parameters=holders.subject(holder),
             details=[*details, waste] if waste else details,
-            evidence={"holder": holder.example, "bytes": holder.size, "bytes_a_step": round(trend.bytes_a_step)},
+            evidence={"holder": holder.example, "bytes": holder.size, "bytes_a_step": round(trend.bytes_per_step)},
         )

@@ -1,7 +1,8 @@
 """A hook is registered again and again on the same object, and never removed.
 
-Every one of them runs on every call, so steps get slower, a hook that changes a gradient changes it many times, and
-whatever the hooks collect stays alive. This is a note from 4 hooks, and a warning from 12, or 6 forward hooks.
+Every copy of the hook runs on every call. Steps get slower, a hook that changes a gradient changes it many times, and
+whatever the hooks collect stays alive. The finding is a note from 4 hooks. It is a warning from 12 hooks, or from 6
+forward hooks.
 
 Bad:
 
@@ -25,8 +26,8 @@ from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.retention import RepeatedHooks
 from gradsleuth.rules.base import Rule
 
-OCCASIONS = 12  # Rounds of pruning or a sequence of tasks may each add a mask, and are fewer.
-FORWARD_OCCASIONS = 6  # A forward hook is no mask, so one for each epoch is enough.
+WARNING_OCCASIONS = 12  # Rounds of pruning or a sequence of tasks may each add a masking hook, but fewer times.
+FORWARD_WARNING_OCCASIONS = 6  # A forward hook is not a mask, so adding one in each epoch is already a fault.
 
 
 class HooksPileUp(Rule):
@@ -35,15 +36,15 @@ class HooksPileUp(Rule):
     explains = ("memory/graphs-kept", "memory/growth", "memory/view-pins-storage")
 
     @on(RepeatedHooks)
-    def piled(self, fact: RepeatedHooks) -> None:
-        enough = FORWARD_OCCASIONS if fact.method == "register_forward_hook" else OCCASIONS
+    def on_repeated_hooks(self, fact: RepeatedHooks) -> None:
+        enough = FORWARD_WARNING_OCCASIONS if fact.method == "register_forward_hook" else WARNING_OCCASIONS
         callers = [(site, "called from here") for site in fact.stack[1:3]]
         self.report(
             Severity.WARNING if fact.occasions >= enough else Severity.NOTE,
             f"{fact.method}() has put {fact.hooks:,} copies of the same hook on {fact.owner}",
             at=fact.stack[0],
-            fix="register it once, before the loop, or call remove() on the handle that it returns",
-            related=[*callers[:1], (fact.hook_at, "the hook"), *callers[1:]],
-            details=["they were added as the run went on, none has been removed, and all of them run each time"],
+            fix="register the hook once, before the loop, or call remove() on the returned handle",
+            related=[*callers[:1], (fact.hook_at, "the hook is defined here"), *callers[1:]],
+            details=["the copies were added during the run, none has been removed, and all of them run on each call"],
             evidence={"hooks": fact.hooks, "owner": fact.owner},
         )

@@ -1,8 +1,9 @@
-"""The program raised, because memory ran out.
+"""The program raised an error because memory ran out.
 
-The traceback shows the last request, which is seldom the cause. This finding adds the phase, the lines that
-hold most, and whether memory had been rising from step to step. If it had not, one step needs more than there
-is, and `gradsleuth memory` ranks the ways to cut it. An error that the program catches is left alone.
+The traceback shows the last request for memory, which is seldom the cause. The finding adds the phase of the step, the
+lines that hold most memory, and whether memory had been rising from step to step. If it had not, then one step needs
+more memory than there is, and `gradsleuth memory` ranks the ways to reduce it. An error that the program catches is not
+reported.
 
 Bad:
 
@@ -30,7 +31,7 @@ from gradsleuth.facts.subjects import Site
 from gradsleuth.rules.base import Rule
 
 MAX_HOLDERS = 3
-LEAST_SHARE = 0.05  # Of the request or of the largest holder, for a holder to have had a part in it.
+MIN_SHARE = 0.05  # A holder is listed if it has at least this share of the largest holder's bytes.
 
 
 class AllocationFailed(Rule):
@@ -39,17 +40,17 @@ class AllocationFailed(Rule):
     plots = (PlotKind.MEMORY_BY_STEP, PlotKind.MEMORY_WITHIN_STEP)
 
     @on(OutOfMemory)
-    def failed(self, fact: OutOfMemory) -> None:
+    def on_out_of_memory(self, fact: OutOfMemory) -> None:
         state, requested = fact.state, fact.requested or 0
         held = sum(holder.bytes for holder in state.holders)
-        least = LEAST_SHARE * max(holder.bytes for holder in state.holders) if state.holders else 0
-        holders = [holder for holder in state.holders[:MAX_HOLDERS] if holder.bytes >= least]
+        min_bytes = MIN_SHARE * max(holder.bytes for holder in state.holders) if state.holders else 0
+        holders = [holder for holder in state.holders[:MAX_HOLDERS] if holder.bytes >= min_bytes]
         if state.bytes_per_step:
-            fix = (
-                "stop keeping tensors from step to step: store loss.item() or tensor.detach().cpu(), or bound the store"
-            )
+            fix = "stop keeping tensors from every step: store loss.item() or tensor.detach().cpu(), or keep fewer"
         elif requested > 4 * held:
-            fix = "this one request dwarfs all that is held, so check the shapes on this line, or work in pieces"
+            fix = (
+                "this one request is far larger than all that is held: check the shapes on this line, or work in chunks"
+            )
         else:
             fix = "run `gradsleuth memory` on this program, which ranks checkpointing, chunks and smaller batches"
         held_here = [
@@ -63,7 +64,7 @@ class AllocationFailed(Rule):
             f"memory ran out on {state.device} {state.when}{asked}",
             at=fact.site,
             fix=fix,
-            related=[(_site(each), f"holds {_holding(each)}") for each in holders],
+            related=[(_site(each), f"this line holds {_holding(each)}") for each in holders],
             details=[*filter(None, [_usage(fact)]), state.trend, *held_here],
             evidence={
                 "phase": state.phase,
@@ -88,6 +89,6 @@ def _holding(holder: Allocation) -> str:
 def _usage(fact: OutOfMemory) -> str:
     state = fact.state
     if state.device != "cpu":
-        return f"{units.size(state.allocated)} is still allocated there" if state.allocated else ""
+        return f"{units.size(state.allocated)} is still allocated on {state.device}" if state.allocated else ""
     cap = f"; its address space is capped at {units.size(fact.address_limit)}" if fact.address_limit else ""
     return f"the process has {units.size(state.resident)} resident{cap}" if state.resident else ""

@@ -1,9 +1,9 @@
-"""Each step leaves a tensor that keeps itself alive.
+"""Each step leaves a tensor that keeps itself alive through a reference cycle.
 
-`backward(create_graph=True)` gives a leaf a `.grad` whose graph leads back to the leaf, and that is never freed. A
-custom Function that keeps its output on `ctx`, and Python objects that refer to each other, are freed only when the
-garbage collector runs, which counts objects and not bytes. This is a note while it amounts to less than 256 kB
-or, for a cycle of objects, 512 kB a step.
+`backward(create_graph=True)` gives a leaf tensor a `.grad` whose graph leads back to the leaf, and that cycle is never
+freed. A custom Function that keeps its output on `ctx`, and Python objects that refer to each other, are freed only
+when the garbage collector runs, and the collector counts objects, not bytes. The finding is a warning once the cycles
+hold 256 kB in all or, for a cycle of Python objects, 512 kB a step. Below that it is a note.
 
 Bad:
 
@@ -37,8 +37,8 @@ from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 
-KNOT_BYTES = 256 << 10  # Held at once. Less is a scalar or two in each step.
-RING_BYTES = 512 << 10  # In each step. The collector may not run for a hundred steps, which is then 50 MB.
+GRAPH_CYCLE_BYTES = 256 << 10  # Bytes held at once. Less than this is a scalar or two from each step.
+OBJECT_CYCLE_BYTES = 512 << 10  # Bytes per step. The collector may not run for 100 steps, which makes 50 MB.
 
 
 class ReferenceCycle(Rule):
@@ -47,13 +47,13 @@ class ReferenceCycle(Rule):
     plots = (PlotKind.MEMORY_BY_STEP,)
 
     def start(self) -> None:
-        self._most: BoundedDict[Site | None, int] = BoundedDict(int)
+        self._most_alive: BoundedDict[Site | None, int] = BoundedDict(int)
 
     @on(Cycles)
-    def found(self, fact: Cycles) -> None:
-        if fact.alive <= self._most[fact.site]:
+    def on_cycles(self, fact: Cycles) -> None:
+        if fact.alive <= self._most_alive[fact.site]:
             return
-        self._most[fact.site], held, at = fact.alive, fact.alive * fact.size, fact.site
+        self._most_alive[fact.site], held, at = fact.alive, fact.alive * fact.size, fact.site
         if fact.kind is CycleKind.GRADIENT:
             message = "create_graph=True ties a tensor to its own .grad, and neither is ever freed"
             fix = "take the derivative with torch.autograd.grad(..., create_graph=True), or set .grad to None after use"
@@ -64,19 +64,20 @@ class ReferenceCycle(Rule):
         else:
             message = f"the tensors made here are held by a cycle of references, through {' and '.join(fact.names)}"
             fix = "break the cycle, with a weak reference or by clearing one link when the step is over"
-        heavy = fact.size >= RING_BYTES if fact.kind is CycleKind.OBJECTS else held >= KNOT_BYTES
+        heavy = fact.size >= OBJECT_CYCLE_BYTES if fact.kind is CycleKind.OBJECTS else held >= GRAPH_CYCLE_BYTES
         self.report(
             Severity.WARNING if heavy else Severity.NOTE,
             message,
             at=at,
             fix=fix,
-            related=[(fact.made_at, "it is applied here"), *_definitions(fact)],
-            details=[f"those of at least {fact.alive:,} steps are alive, about {wording.size(fact.size)} a step"],
+            related=[(fact.made_at, "the Function is applied here"), *_definitions(fact)],
+            details=[f"the cycles of at least {fact.alive:,} steps are alive, about {wording.size(fact.size)} a step"],
             evidence={"alive": fact.alive, "bytes_a_step": fact.size},
         )
 
 
 def _assignment(function: Site | None, attribute: str) -> Site | None:
+    """Return the first line of a function that mentions `attribute`, or else the function's own line."""
     body = source.around(function, ast.FunctionDef)
     named = (node for node in ast.walk(body) if isinstance(node, ast.Attribute)) if body else ()
     line = min((node.lineno for node in named if node.attr == attribute), default=None)
@@ -84,8 +85,9 @@ def _assignment(function: Site | None, attribute: str) -> Site | None:
 
 
 def _definitions(fact: Cycles) -> list[tuple[Site | None, str]]:
-    """Of the functions and classes in a ring."""
+    """Return the lines that define the functions and classes in a cycle of objects."""
     if fact.kind is not CycleKind.OBJECTS or fact.site is None:
         return []
     nodes = (node for node in source.everything(fact.site.file) if isinstance(node, ast.FunctionDef | ast.ClassDef))
-    return [(Site(fact.site.file, node.lineno), "a link of the cycle") for node in nodes if node.name in fact.names]
+    links = (Site(fact.site.file, node.lineno) for node in nodes if node.name in fact.names)
+    return [(site, "this definition is part of the cycle") for site in links]

@@ -1,7 +1,7 @@
-"""State is carried from step to step with its graph, so each backward pass goes through all the earlier steps.
+"""State is carried from step to step with its graph, so part backward pass goes through all the earlier steps.
 
-PyTorch raises an error for this, and `retain_graph=True` silences it. Memory and time then grow with every step, and
-the old part of the graph belongs to weights that have since changed.
+PyTorch raises an error for this mistake, and `retain_graph=True` silences the error. Memory and time then grow with
+every step, and the old part of the graph belongs to weights that have since changed.
 
 Bad:
 
@@ -46,13 +46,13 @@ class StateNotDetached(holders.HolderRule):
     def start(self) -> None:
         super().start()
         self._holders: BoundedDict[Site | None, str] = BoundedDict(str)
-        """For each line that calls backward. A state of several tensors is one fault."""
+        """The holder reported for each line that calls backward, so that a state of several tensors is one finding."""
 
     @on(HolderTrend)
-    def counted(self, trend: HolderTrend) -> None:
+    def on_holder_trend(self, trend: HolderTrend) -> None:
         holder, graphs, scan = trend.holder, trend.holder.graphs, trend.scan
         if graphs is None or not graphs.backpropagated or not self.leaks_graphs(trend):
-            self.drop(holder)
+            self.withdraw_finding(holder)
             return
         if trend.step != scan.step:
             return
@@ -61,9 +61,9 @@ class StateNotDetached(holders.HolderRule):
         self._holders[scan.site] = holder.pattern
         at, related = holders.lines(holder, scan.files)
         at = at or scan.site
-        each = graphs.size / graphs.steps
+        per_step = graphs.size / graphs.steps
         backward = "retain_graph=True keeps the old graphs here" if scan.retained else "backward() runs here"
-        self.move(holder, at)
+        self.move_finding(holder, at)
         self.report(
             Severity.WARNING,
             f"{_carried(at) or holder.example} carries its graph into the next step, "
@@ -71,13 +71,13 @@ class StateNotDetached(holders.HolderRule):
             at=at,
             fix="detach the state between steps" + (", and drop retain_graph=True" if scan.retained else ""),
             related=[(scan.site, backward), *related[1:], related[0]],
-            details=[f"it grows by about {wording.size(each)} a step, and has {graphs.nodes:,} nodes"],
-            evidence={"holder": holder.example, "steps": graphs.steps, "bytes_a_step": round(each)},
+            details=[f"the graph grows by about {wording.size(per_step)} a step, and has {graphs.nodes:,} nodes"],
+            evidence={"holder": holder.example, "steps": graphs.steps, "bytes_a_step": round(per_step)},
         )
 
 
 def _carried(site: Site | None) -> str | None:
-    """`hidden` in `out, hidden = rnn(x, hidden)`. Both results hold the graph, and only one passes it on."""
+    """Return the state's name: `hidden` in `out, hidden = rnn(x, hidden)`, although `out` holds the graph too."""
     parts = operands.parts(site)
     targets = (each for part in parts if isinstance(part, ast.Tuple) for each in part.elts)
     return next((name for name in map(ast.unparse, targets) if name in operands.mentioned(parts[-1:])), None)

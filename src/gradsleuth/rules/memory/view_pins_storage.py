@@ -1,7 +1,7 @@
 """Small views are collected, and each keeps a large tensor alive.
 
 A slice shares the memory of the tensor that it is taken from. `.detach()`, `.numpy()` and, on the CPU, `.cpu()` copy
-nothing. This is a note from 1 MB of wasted memory, and a warning from 8 MB.
+nothing. The finding is a note from 1 MB of wasted memory, and a warning from 8 MB.
 
 Bad:
 
@@ -32,7 +32,7 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict
 from gradsleuth.rules.memory import holders
 
-MIN_VIEWS = 8  # Each on a storage of its own. Fewer are parts of one dataset or one step.
+MIN_VIEWS = 8  # Each view has its own storage. Fewer views are likely the parts of one dataset or one step.
 
 
 class ViewPinsStorage(holders.HolderRule):
@@ -43,23 +43,23 @@ class ViewPinsStorage(holders.HolderRule):
 
     def start(self) -> None:
         super().start()
-        self._most: BoundedDict[str, int] = BoundedDict(int)
+        self._largest_waste: BoundedDict[str, int] = BoundedDict(int)
 
     @on(HeapScan)
-    def counted(self, scan: HeapScan) -> None:
+    def on_heap_scan(self, scan: HeapScan) -> None:
         for holder in scan.holders:
             waste = holder.pinned_size - holder.viewed_size
-            if holder.pinned < MIN_VIEWS or waste < max(holders.MEGABYTE, self._most.get(holder.pattern, 0)):
+            if holder.pinned < MIN_VIEWS or waste < max(holders.MEGABYTE, self._largest_waste.get(holder.pattern, 0)):
                 continue
-            self._most[holder.pattern] = waste
+            self._largest_waste[holder.pattern] = waste
             at, related = holders.lines(holder, scan.files)
             viewed, pinned = wording.size(holder.viewed_size), wording.size(holder.pinned_size)
-            self.move(holder, at)
+            self.move_finding(holder, at)
             self.report(
                 Severity.WARNING if waste >= holders.HEAVY_BYTES else Severity.NOTE,
                 f"{holders.name(holder)} holds {viewed} of views, which keep {pinned} alive",
                 at=at,
-                fix="store a copy of the slice: .clone()",
+                fix="store a copy of the slice, made with .clone()",
                 related=related,
                 parameters=holders.subject(holder),
                 details=[
