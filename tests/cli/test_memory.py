@@ -1,4 +1,4 @@
-"""`gradsleuth memory`, `--trace`, and the reports of programs that ran out of memory or were killed."""
+"""These tests cover `gradsleuth memory`, `--trace`, and programs that ran out of memory or were killed."""
 
 import json
 import signal
@@ -33,7 +33,7 @@ for step in range(24):
 
 
 def script(folder, code):
-    """Without an optimizer, whose imports would double the child's time."""
+    """Write the script and return its name. It builds no optimizer, whose imports would double the child's time."""
     (folder / "train.py").write_text(IMPORTS + code)
     return "train.py"
 
@@ -51,14 +51,14 @@ def script(folder, code):
         (run, ["--trace", "a.json", "--json", "a.json", "train.py"], "both write"),
     ],
 )
-def test_misuse(tmp_path, monkeypatch, command, arguments, message):
+def test_bad_arguments_are_refused(tmp_path, monkeypatch, command, arguments, message):
     monkeypatch.chdir(tmp_path)
     result = CliRunner().invoke(command, arguments)
     assert (result.exit_code, message in result.output) == (2, True), result.output
     assert not list(tmp_path.iterdir())
 
 
-def test_memory_by_device_as_text_as_json_and_again(tmp_path):
+def test_memory_is_reported_by_device_as_text_as_json_and_from_the_record(tmp_path):
     need_simulator()
     result = memory_command(
         tmp_path, "--json", "out.json", "--budget=1MiB", "--steps=3", script(tmp_path, "print(1)" + SIMULATED)

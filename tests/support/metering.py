@@ -1,4 +1,4 @@
-"""Run `gradsleuth memory` on small programs: in this process, or in a child."""
+"""Run `gradsleuth memory` on small programs, in this process or in a child."""
 
 import runpy
 import warnings
@@ -17,11 +17,13 @@ def profiled(code, **settings):
         return accuracy.profile(lambda: execute(code), **settings)
 
 
-def footprint(code, **settings):
+def device_profile(code, **settings):
+    """Return the profile of the device that matters most."""
     return profiled(code, **settings).devices[0]
 
 
 def kinds(found, moment):
+    """Return the bytes of each kind of tensor at the named moment."""
     return next(each.kinds for each in found.moments if each.name == moment)
 
 

@@ -28,9 +28,9 @@ _groups = itertools.count()
 
 @functools.cache
 def on_ranks(codes, world=2, **options):
-    """The outcome of each program in the tuple `codes`, by its code.
+    """Return the outcome of each program in the tuple `codes`, by its code.
 
-    Each runs after the prelude of `programs`, in a new process group, with the names `dist`, `rank` and
+    Each program runs after the prelude of `programs`, in a new process group, with the names `dist`, `rank` and
     `DistributedDataParallel`. An outcome has the merged `findings` and `not_checked`, the text of the first `error`
     that a rank raised, and `results`, which is each rank's global `result`. `options` are for `watch()`.
     """
@@ -39,7 +39,7 @@ def on_ranks(codes, world=2, **options):
 
 
 def launch(function, arguments, world=2):
-    """What `function(rank, world, *arguments)` returns on each rank. The ranks share an empty working folder."""
+    """Return the result of `function(rank, world, *arguments)` on each rank. The ranks share an empty folder."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "task").write_bytes(pickle.dumps((function, arguments)))
         with Path(folder, "output").open("w") as output:
@@ -86,7 +86,7 @@ def _run_all(rank, world, codes, options):
 
 
 def run_in_group(code, rank, world, options):
-    """In a new process group. With None for `options`, it is not watched."""
+    """Run `code` in a new process group, and return its outcome. If `options` is None, the code is not watched."""
     error = result = None
     store = Path(f"store-{next(_groups)}").absolute()
     try:
@@ -100,5 +100,5 @@ def run_in_group(code, rank, world, options):
         if dist.is_initialized():
             dist.destroy_process_group()
     if error is not None:
-        gc.collect()  # A wrapper keeps the group's connections open, and the other rank waiting.
+        gc.collect()  # A live DDP wrapper would keep the group's connections open, and the other rank would wait.
     return types.SimpleNamespace(process=None if run is None else run._writer.process, error=error, result=result)

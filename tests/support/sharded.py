@@ -1,4 +1,4 @@
-"""Small sharded training programs, for `ranks.on_ranks`."""
+"""Build small sharded training programs for `ranks.on_ranks`."""
 
 import textwrap
 
@@ -85,10 +85,13 @@ if kind == "tensor":
     mine = batches[:6]
 """
 
-# An expression for this rank's weights and random state.
+# This expression gives the rank's weights and random state.
 STATE = '[getattr(p, "_local_tensor", p).tolist() for p in model.parameters()], torch.get_rng_state().tolist()'
 
 
 def program(kind, code):
-    """`kind` is "flat" or "orig" for FSDP1 without or with `use_orig_params`, "fsdp2", or "tensor" parallelism."""
+    """Return a whole program that shards its model in one of four ways.
+
+    `kind` is "flat" for FSDP1, "orig" for FSDP1 with `use_orig_params`, "fsdp2", or "tensor" for tensor parallelism.
+    """
     return f"kind = {kind!r}\n{SETUP}{NET}{textwrap.dedent(code)}"

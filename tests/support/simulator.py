@@ -1,4 +1,4 @@
-"""A simulated accelerator, "sim": host memory under another label, with a backward thread of its own.
+"""Simulate an accelerator named "sim", which is host memory under another label, with its own backward thread.
 
 A process must import this before its first backward pass, and can never drop it, so use it only in child processes.
 Views, autograd and copies between devices are PyTorch's own. LSTM and autocast do not work on it.
@@ -15,11 +15,11 @@ backend_registration._setup_privateuseone_for_python_backend("sim")
 DEVICE = torch.device("sim", 0)
 CPU = torch.device("cpu")
 calls = collections.Counter()
-"""By operator, such as "addmm.default". A sync is "_local_scalar_dense.default" or a "download"."""
+"""Call counts by operator, such as "addmm.default". A sync is "_local_scalar_dense.default" or a "download"."""
 faults = {}
-"""By operator, or "upload" or "download": `fault(kernel, *args, **kwargs)` runs in its place, on host tensors."""
+"""Replacements for an operator, "upload" or "download". Each runs as `fault(kernel, *args, **kwargs)` on the host."""
 failure = None
-"""The error that every operator raises since a bad index. Set it to None to get a fresh device."""
+"""The error that every operator raises after a bad index. Set this to None to get a fresh device."""
 
 _aten = torch.ops.aten
 _CPU_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -29,7 +29,7 @@ _library = torch.library.Library("aten", "IMPL")
 
 
 def _relabel(tensor, device, into=None):
-    """The same memory and layout, on `device`."""
+    """Return a tensor with the same memory and layout that claims to be on `device`."""
     if into is None:
         ours = device.type == "sim"
         into = torch._C._acc.create_empty_tensor((0,), tensor.dtype) if ours else torch.empty(0, dtype=tensor.dtype)
@@ -45,10 +45,10 @@ def _is_simulated(value):
     return isinstance(value, torch.Tensor | torch.device) and getattr(value, "device", value).type == "sim"
 
 
-def _refuse_mixture(operator, leaves):
+def _refuse_mixed_devices(operator, leaves):
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    strays = [tensor for tensor in tensors if tensor.dim() and not _is_simulated(tensor)]
-    if strays and any(map(_is_simulated, tensors)) and operator._opname not in _TAKE_HOST_TENSORS:
+    on_host = [tensor for tensor in tensors if tensor.dim() and not _is_simulated(tensor)]
+    if on_host and any(map(_is_simulated, tensors)) and operator._opname not in _TAKE_HOST_TENSORS:
         raise RuntimeError(
             "Expected all tensors to be on the same device, but found at least two devices, sim:0 and cpu!"
         )
@@ -61,7 +61,7 @@ def _name(operator, args):
 
 
 def _fail_later(kernel, args, kwargs):
-    """As CUDA does at a bad index: this call returns, and every later one raises."""
+    """Imitate CUDA at a bad index: this call returns, and every later call raises an error."""
     global failure
     failure = "sim error: device-side assert triggered"
     harmless = _pytree.tree_map_only(torch.Tensor, lambda t: t if t.is_floating_point() else t * 0, (args, kwargs))
@@ -70,7 +70,7 @@ def _fail_later(kernel, args, kwargs):
 
 def _compute(operator, *args, **kwargs):
     leaves, shape = _pytree.tree_flatten((args, kwargs))
-    _refuse_mixture(operator, leaves)
+    _refuse_mixed_devices(operator, leaves)
     originals = {}
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, torch.Tensor) and _is_simulated(leaf):
@@ -111,9 +111,11 @@ def _register():
             continue
         if has_kernel(qualified, "CPU") or name in _WITHOUT_CPU_KERNEL:
             operator = getattr(getattr(_aten, name), overload or "default")
-            describes = operator.is_view or name == "set_"
+            only_metadata = operator.is_view or name == "set_"
             run = (
-                functools.partial(operator.redispatch, _CPU_KEY) if describes else functools.partial(_compute, operator)
+                functools.partial(operator.redispatch, _CPU_KEY)
+                if only_metadata
+                else functools.partial(_compute, operator)
             )
             _library.impl(operator, run, "PrivateUse1")
 

@@ -1,10 +1,10 @@
-"""What `gradsleuth memory` measures and predicts."""
+"""`gradsleuth memory` measures the peak and predicts savings as the allocator does."""
 
 import functools
 
 import pytest
 import torch
-from metering import accuracy, footprint, kinds, profiled, remedies
+from metering import accuracy, device_profile, kinds, profiled, remedies
 from programs import execute
 
 WIDE = """
@@ -58,10 +58,10 @@ def test_the_peak_and_the_savings_match_the_allocator(name):
 def test_a_gradient_that_the_engine_adds_in_place_counts_once():
     code = WIDE + "h = model[0](inputs)\n(h + h.relu() * h).square().sum().backward()"
     peak = allocator_peak(code)
-    assert footprint(code).peak == pytest.approx(peak, rel=0.02)
+    assert device_profile(code).peak == pytest.approx(peak, rel=0.02)
 
 
-def test_the_batch_for_a_budget_fits_and_is_not_timid():
+def test_the_batch_for_a_budget_fits_and_nearly_fills_it():
     program, budget = functools.partial(accuracy.train, "MLP"), 4_000_000
     fits = accuracy.profile(program, budget=budget).devices[0].batch.fits
     assert 0.95 * budget < accuracy.allocator_peak(functools.partial(program, batch=fits)) <= 1.01 * budget
@@ -83,7 +83,7 @@ def test_each_moment_is_split_by_kind_and_the_program_is_stopped():
 
 
 def test_attention_over_a_growing_past_is_quadratic_and_no_leak():
-    found, peak = footprint(decoder()), allocator_peak(decoder())
+    found, peak = device_profile(decoder()), allocator_peak(decoder())
     growth, gathering = found.growth
     assert "torch.cat" in gathering.place.source
     assert (growth.place.source[-11:], growth.loop.source[-6:], growth.length) == ("# attention", "# time", 32)
@@ -96,13 +96,13 @@ def test_attention_over_a_growing_past_is_quadratic_and_no_leak():
     assert checkpoints.saves == pytest.approx(peak - allocator_peak(checkpointed), rel=0.15)
 
 
-def test_a_loop_that_saves_the_same_on_each_pass_is_not_quadratic():
-    assert not footprint(decoder("model(state, past[:, -1:])")).growth
+def test_a_loop_that_saves_the_same_on_each_iteration_is_not_quadratic():
+    assert not device_profile(decoder("model(state, past[:, -1:])")).growth
 
 
 def test_pairwise_scores_are_quadratic():
     code = "h = model(inputs).view(10, 64, 3)\n(h @ h.mT).softmax(-1).sum().backward()  # here"
-    assert [(each.length, each.place.source[-6:]) for each in footprint(code).growth] == [(64, "# here")]
+    assert [(each.length, each.place.source[-6:]) for each in device_profile(code).growth] == [(64, "# here")]
 
 
 @pytest.mark.parametrize(
@@ -115,10 +115,10 @@ def test_pairwise_scores_are_quadratic():
         ("kept = model(inputs[: 64 + 32 * next(counter) % 512])", "honest"),
     ],
 )
-def test_the_verdict(keep, verdict):
+def test_the_verdict_tells_a_leak_from_growth_and_from_a_steady_cost(keep, verdict):
     loop = f"kept, counter = [], iter(range(999))\nwhile True:\n    train_on(inputs, labels)\n    {keep}\n"
-    found = footprint(WIDE + loop, steps=6).verdict
-    assert found.kind == verdict
+    found = device_profile(WIDE + loop, steps=6).verdict
+    assert found.kind == verdict and "alive after each optimizer step" in found.reason
     if verdict != "honest":
         assert found.bytes_per_step == pytest.approx(HIDDEN if verdict == "leak" else 4 * 640 * 3, rel=0.01)
         assert keep in found.holders[0].place.source
@@ -126,7 +126,7 @@ def test_the_verdict(keep, verdict):
 
 def test_growth_over_two_steps_is_not_judged():
     loop = "kept = []\nwhile True:\n    kept.append(model(inputs))\n    train_on(inputs, labels)\n"
-    assert footprint(WIDE + loop, steps=2).verdict.kind == "unknown"
+    assert device_profile(WIDE + loop, steps=2).verdict.kind == "unknown"
 
 
 def test_accumulation_is_followed_to_its_optimizer_steps():
@@ -142,7 +142,7 @@ def test_an_optimizer_that_seldom_steps_is_waited_for():
     assert profiled(WIDE + other + loop).steps == 16
 
 
-def test_no_optimizer_and_no_module():
+def test_a_program_with_no_optimizer_and_no_module_is_metered():
     code = """
 del optimizer
 w = torch.randn(8, 512, requires_grad=True)
@@ -160,7 +160,7 @@ def test_an_optimizers_temporaries_can_be_the_peak():
     code = "model = nn.Sequential(nn.Linear(8, 1024), nn.Linear(1024, 1024), nn.Linear(1024, 3))\n"
     code += "optimizer = torch.optim.Adam(model.parameters(), OPTIONS)\nfor x, y in batches[:2]:\n    train_on(x, y)\n"
     plain, fused = (code.replace("OPTIONS", each) for each in ("foreach=True", "fused=True"))
-    found = footprint(plain)
+    found = device_profile(plain)
     assert found.peak_phase == "optimizer"
     saved = allocator_peak(plain) - allocator_peak(fused)
     assert remedies(found)["fused-optimizer"].saves == pytest.approx(saved, rel=0.15)
@@ -178,7 +178,7 @@ for step in range(2):
     h.sum().backward()
 """
     peak = allocator_peak(code)
-    found = footprint(code)
+    found = device_profile(code)
     assert found.peak == pytest.approx(peak, rel=0.05)
     assert kinds(found, "after_forward")["saved_activations"] < 0.1 * kinds(found, "backward_peak")["saved_activations"]
     assert "checkpointing" not in remedies(found)
@@ -191,7 +191,7 @@ for _ in range(2):
         loss = model(inputs).sum()
     loss.backward()
 """
-    wide, narrow = (footprint(WIDE + loop.replace("ON", on)) for on in ("False", "True"))
+    wide, narrow = (device_profile(WIDE + loop.replace("ON", on)) for on in ("False", "True"))
     assert kinds(narrow, "after_forward")["saved_activations"] == pytest.approx(HIDDEN / 2, rel=0.05)
     assert remedies(wide)["lower-precision"].changes_gradients
     assert "lower-precision" not in remedies(narrow)
@@ -199,16 +199,16 @@ for _ in range(2):
 
 def test_smaller_batches_change_the_gradients_of_batch_normalisation():
     code = WIDE.replace("nn.Tanh()", "nn.BatchNorm1d(512)") + "train_on(inputs, labels)"
-    assert remedies(footprint(code))["micro-batches"].changes_gradients
+    assert remedies(device_profile(code))["micro-batches"].changes_gradients
 
 
 def test_the_batch_of_a_time_first_model_is_its_second_dimension():
-    assert footprint("nn.GRU(8, 16)(inputs.view(20, 32, 8))[0].sum().backward()").batch.size == 32
+    assert device_profile("nn.GRU(8, 16)(inputs.view(20, 32, 8))[0].sum().backward()").batch.size == 32
 
 
-def test_a_step_of_more_operators_than_a_tape_holds():
+def test_a_step_of_more_operators_than_a_tape_holds_is_metered():
     code = WIDE + "for _ in range(30_001):\n    inputs.t()\ntrain_on(inputs, labels)"
-    assert kinds(footprint(code), "after_forward")["saved_activations"] == pytest.approx(HIDDEN, rel=0.01)
+    assert kinds(device_profile(code), "after_forward")["saved_activations"] == pytest.approx(HIDDEN, rel=0.01)
 
 
 def test_a_compiled_model_shows_what_it_saves_and_says_what_it_hides():
@@ -236,6 +236,6 @@ for x, y in batches[:5]:
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_on_cuda_the_device_comes_first_and_its_allocator_agrees():
     code = WIDE + "model.cuda()\ninputs, labels = inputs.cuda(), labels.cuda()\n" + FOREVER
-    found = footprint(code)
+    found = device_profile(code)
     assert found.device == "cuda:0"
     assert 3 * HIDDEN <= found.peak <= found.allocator_peak

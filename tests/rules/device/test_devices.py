@@ -1,4 +1,4 @@
-"""The device rules, on the simulator and, where there is one, on CUDA. Each kind runs all its programs in one child."""
+"""The device rules work on the simulator and, if it is available, on CUDA. One child runs a device's programs."""
 
 import pytest
 import torch
@@ -17,8 +17,9 @@ class Net(nn.Module):
         return self.inner({})
 Net().to(device)(inputs.to(device))
 """
-STRAYS = {
-    "pinning memory does not move it": MOVED + PINNED + "for x, y in loader:  # here\n    train_on(x, y)",
+# Each key is text that the finding must contain.
+MISPLACED = {
+    "pinning memory does not move a tensor": MOVED + PINNED + "for x, y in loader:  # here\n    train_on(x, y)",
     "y is on cpu": MOVED + "for step, (x, y) in enumerate(batches):  # here\n"
     "    train_on(x.to(device), y.to(device) if step < 25 else y)",
     "a plain attribute": LAYER.format("self.shift = torch.ones(8)", "x + self.shift[:8]"),
@@ -66,32 +67,32 @@ ASSERTS = {
     "from a tensor": MOVED + "labels[400] = 9\nfor rows in torch.arange(640).split(16):\n"
     "    train_on(inputs[rows].to(device), labels[rows].to(device))",
 }
-PROGRAMS = (*STRAYS.values(), *NOTES.values(), BATCH, FORGOTTEN, REBUILT, REUSED, RESUMED)
+PROGRAMS = (*MISPLACED.values(), *NOTES.values(), BATCH, FORGOTTEN, REBUILT, REUSED, RESUMED)
 
 
 def run(kind, code):
-    """A real device is of no more use after an assertion, so there each such program has its own child."""
+    """Return the outcome. CUDA is unusable after a device-side assert, so those programs get their own child."""
     if kind == "cuda":
         return on_device(kind, PROGRAMS if code in PROGRAMS else (code,))[code]
     return on_device(kind, (*PROGRAMS, *ASSERTS.values()))[code]
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("words", STRAYS)
-def test_the_tensor_that_was_left_behind_and_its_origin(kind, words):
-    (finding,) = alarms(run(kind, STRAYS[words]))
+@pytest.mark.parametrize("words", MISPLACED)
+def test_the_tensor_that_was_left_behind_is_traced_to_its_line(kind, words):
+    (finding,) = alarms(run(kind, MISPLACED[words]))
     assert finding.rule == "device/mixed-devices" and finding.location.source.endswith("# here"), finding
     assert words in " ".join((finding.message, *finding.details))
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_gradient_that_returns_to_a_batch_and_is_never_read(kind):
+def test_an_unread_gradient_that_returns_to_a_batch_is_reported(kind):
     (finding,) = alarms(run(kind, BATCH))
     assert finding.rule == "device/gradient-crosses" and "never reads" in finding.details[-1]
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_gradient_that_returns_to_the_host(kind):
+def test_a_gradient_that_returns_to_the_host_is_a_warning(kind):
     (finding,) = run(kind, FORGOTTEN).findings
     assert (finding.rule, finding.severity) == ("device/gradient-crosses", "warning")
     assert finding.evidence["bytes_a_step"] == 8 * 1024 * 4 and finding.evidence["seconds_a_step"] > 0
@@ -115,7 +116,7 @@ def test_a_mask_built_afresh_is_the_same_upload_and_a_batch_used_a_few_times_is_
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_state_that_was_loaded_before_the_move(kind):
+def test_optimizer_state_that_was_loaded_before_the_move_is_reported(kind):
     (finding,) = alarms(run(kind, RESUMED))
     assert finding.rule == "device/state-left-behind" and finding.location.source.endswith("# here")
     assert "load_state_dict" in finding.related[0].source
@@ -123,7 +124,7 @@ def test_state_that_was_loaded_before_the_move(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", ASSERTS)
-def test_the_value_and_the_limit_behind_a_device_side_assert(kind, name):
+def test_a_device_side_assert_is_explained_with_the_value_and_the_limit(kind, name):
     result = run(kind, ASSERTS[name])
     assert "device-side assert" in result.error
     (finding,) = alarms(result)

@@ -1,4 +1,4 @@
-"""FSDP's refusal of mixed units, the gradients that it wastes on them, and policies that really train."""
+"""FSDP's refusal of mixed units and its wasted gradients are reported, and the suggested policies really train."""
 
 import textwrap
 
@@ -73,7 +73,7 @@ def by_class(name):
     return functools.partial(lambda_auto_wrap_policy, lambda_fn=lambda m: type(m).__name__ == name)
 """
 
-# The model, the user's policy, and the units that FSDP cannot flatten.
+# Each entry has the model, the user's policy, and the units that FSDP cannot flatten.
 REFUSALS = {
     "module policy": ("adapters", "ModuleWrapPolicy({Block})", "0, 1"),
     "no policy": ("Tagger", "None", "the root"),
@@ -87,7 +87,7 @@ REFUSALS = {
     ),
 }
 
-# The fix is read from the finding and followed to the letter. Training is not watched, to save time.
+# This program reads the fix from the finding and applies it exactly. Training is not watched, to save time.
 FOLLOW_THE_FIX = """\
 network = fresh()
 try:
@@ -184,7 +184,7 @@ def test_the_printed_policy_and_the_planned_one_train_as_the_unsharded_model_doe
     assert (outcome(name).error, outcome(name).results) == (None, [True, True])
 
 
-def test_units_that_were_wrapped_by_hand_are_seen_through():
+def test_units_that_were_wrapped_by_hand_are_taken_into_account():
     run = outcome("by hand")
     (finding,) = run.findings
     assert "uniform `requires_grad`" in run.error
@@ -202,7 +202,7 @@ def test_ignored_modules_are_left_out():
     assert finding.evidence["units"] == "1"
 
 
-def test_mixed_dtypes():
+def test_mixed_dtypes_are_reported_with_the_line_that_casts():
     run = outcome("dtypes")
     (finding,) = run.findings
     assert "uniform dtype" in run.error and "float32 and float64" in finding.message
@@ -210,11 +210,11 @@ def test_mixed_dtypes():
     assert '["LayerNorm"]' in finding.fix
 
 
-def test_a_refusal_that_the_program_gets_past_is_no_alarm():
+def test_a_refusal_that_the_program_catches_is_no_alarm():
     assert outcome("caught").error is None and not alarms(outcome("caught"))
 
 
-def test_tied_weights_do_part_unless_the_plan_is_followed():
+def test_tied_weights_diverge_unless_the_plan_is_followed():
     (finding,) = alarms(outcome("untied"))
     assert (finding.rule, finding.subjects) == ("distributed/fsdp-unties-weights", ("0.weight", "2.weight"))
     assert outcome("untied").results == [(True, False)] * 2

@@ -1,4 +1,4 @@
-"""Faults of data-parallel training, each beside the correct programs that look most like it, on two real ranks."""
+"""On two real ranks, faults of data-parallel training are found, and similar correct programs are not reported."""
 
 import textwrap
 
@@ -30,6 +30,7 @@ def program(*parts):
     return SETUP + "".join(textwrap.dedent(part).strip() + "\n" for part in parts)
 
 
+# Each name, up to its first comma, is the cause that the finding must give.
 DRIFTS = {
     "bypass": program(
         WRAP,
@@ -251,6 +252,7 @@ DRIFTS = {
     ),
 }
 
+# Each name, up to its first comma, is the rule that must report the program.
 FAULTS = {
     "same-batches, no loader": program(
         WRAP,
@@ -378,7 +380,7 @@ HEALTHY = {
         """,
     ),
     "by hand": program("loop(lambda i: (average(p.grad for p in model.parameters()), optimizer.step()))"),
-    "round the wrapper, by hand": program(
+    "bypassing the wrapper, and averaging by hand": program(
         WRAP, "loop(lambda i: (average(p.grad for p in model.parameters()), optimizer.step()), model.module)"
     ),
     "local SGD": program(
@@ -585,12 +587,12 @@ def test_fault_is_found_on_its_line(name):
 
 
 @pytest.mark.parametrize("name", HEALTHY)
-def test_correct_program_draws_no_alarm(name):
+def test_correct_program_raises_no_alarm(name):
     assert run(HEALTHY[name]).error is None
     assert not alarms(run(HEALTHY[name]))
 
 
-def test_drift_gives_the_first_step_and_only_the_parameters_that_part():
+def test_drift_gives_the_first_step_and_only_the_parameters_that_diverge():
     assert the_alarm(DRIFTS["no_sync"], "replicas-drift").evidence["first_step"] == 7
     assert the_alarm(DRIFTS["skip"], "replicas-drift").evidence["first_step"] == 6
     assert the_alarm(DRIFTS["added"], "replicas-drift").subjects == ("module.3.weight", "module.3.bias")

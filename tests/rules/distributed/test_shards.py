@@ -1,6 +1,5 @@
-"""The gradient, update and loop rules, on FSDP1's shards and on DTensors."""
+"""The gradient, update and loop rules work on FSDP1's shards and on DTensors."""
 
-import os
 import textwrap
 
 import pytest
@@ -8,13 +7,7 @@ from programs import alarms
 from ranks import on_ranks
 from sharded import STATE, program
 
-THOROUGH = bool(os.environ.get("THOROUGH"))
-EXTRAS = (
-    *("not sharded after all", "two optimizers", "a model that is made on the meta device", "checkpointing"),
-    *("rows of an embedding that only one rank holds", "zero rate", "cleared too late", "clipped shard by shard"),
-    *("dead activation", "vanishing gradients"),
-)
-
+# Each entry has the kinds of sharding that it runs under (see `sharded.program`), and the program.
 HEALTHY = {
     "plain": (("tensor", "flat", "orig", "fsdp2"), "model = train(shard(Net()))"),
     "mixed precision and clipping": (
@@ -123,6 +116,7 @@ HEALTHY = {
     ),
 }
 
+# This runs a program unwatched and then watched, and compares the weights and the random state.
 TWICE = f"""\
 def run():
     torch.manual_seed(1)
@@ -141,7 +135,7 @@ optimizer = sgd(model.parameters())
 for x, y in mine:
 """
 
-# Each has the kinds that it runs as, the rule, a parameter that must be named, and the program.
+# Each entry has the kinds of sharding, the expected rule, the parameters that the finding must name, and the program.
 FAULTS = {
     "optimizer built before wrapping": (
         ("flat", "fsdp2", "tensor"),
@@ -184,7 +178,7 @@ FAULTS = {
         "blocks.0.up.bias",
         LOOP + "    optimizer.zero_grad()\n    loss_fn(model(x), y).backward()  # here",
     ),
-    "cleared too late": (
+    "zero_grad before the step": (
         ("fsdp2", "flat", "orig"),
         "loop/cleared-before-step",
         "blocks.0.up.bias",
@@ -197,7 +191,7 @@ FAULTS = {
         LOOP + "    optimizer.zero_grad()\n    loss = loss_fn(model(x), y)\n    clip(model, 0.1)\n"
         "    loss.backward()\n    optimizer.step()",
     ),
-    "zero rate": (
+    "zero learning rate": (
         ("flat", "orig", "fsdp2"),
         "loop/zero-learning-rate",
         "",
@@ -254,19 +248,16 @@ FAULTS = {
 }
 
 
-def sample(table):
-    """Each program costs seconds. Without THOROUGH, only its first kind runs, and no extra does."""
-    if THOROUGH:
-        return [(name, kind) for name, entry in table.items() for kind in entry[0]]
-    return [(name, entry[0][0]) for name, entry in table.items() if name not in EXTRAS]
+def cases(table):
+    return [(name, kind) for name, entry in table.items() for kind in entry[0]]
 
 
 PROGRAMS = {
     **{
         (name, kind): program(kind, TWICE.format(textwrap.indent(textwrap.dedent(HEALTHY[name][1]), "    ")))
-        for name, kind in sample(HEALTHY)
+        for name, kind in cases(HEALTHY)
     },
-    **{(name, kind): program(kind, FAULTS[name][3]) for name, kind in sample(FAULTS)},
+    **{(name, kind): program(kind, FAULTS[name][3]) for name, kind in cases(FAULTS)},
 }
 
 
@@ -274,7 +265,7 @@ def outcome(name, kind):
     return on_ranks(tuple(PROGRAMS.values()))[PROGRAMS[name, kind]]
 
 
-@pytest.mark.parametrize(("name", "kind"), sample(HEALTHY))
+@pytest.mark.parametrize(("name", "kind"), cases(HEALTHY))
 def test_a_healthy_run_is_silent_and_unchanged(name, kind):
     run = outcome(name, kind)
     assert run.error is None
@@ -283,7 +274,7 @@ def test_a_healthy_run_is_silent_and_unchanged(name, kind):
     assert all(process.summary.deep_steps for process in run.record.processes)
 
 
-@pytest.mark.parametrize(("name", "kind"), sample(FAULTS))
+@pytest.mark.parametrize(("name", "kind"), cases(FAULTS))
 def test_a_fault_is_found_under_the_users_names(name, kind):
     _, rule, subjects, code = FAULTS[name]
     run = outcome(name, kind)

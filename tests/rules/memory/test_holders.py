@@ -1,4 +1,4 @@
-"""What outlives its step is found with its holder and its line, and what is meant to stay is left alone."""
+"""Tensors that outlive their step are reported with their variable and line, unless they are meant to stay."""
 
 import gc
 import weakref
@@ -114,11 +114,11 @@ BOUNDED = {
 
 
 @pytest.mark.parametrize("name", BOUNDED)
-def test_what_is_bounded_or_meant_to_grow_draws_nothing(name):
+def test_what_is_bounded_or_meant_to_grow_is_not_reported(name):
     assert not watched(loop(*BOUNDED[name], data="batches * 2")).findings
 
 
-def test_graphs_that_wait_for_their_backward_pass_draw_nothing():
+def test_graphs_that_wait_for_their_backward_pass_are_not_reported():
     episodes = """
 model.eval()
 for episode in range(14):
@@ -176,7 +176,7 @@ def test_a_slice_of_a_numpy_array_pins_its_tensor():
     assert_silent(loop("firsts = []", store.format(".copy()")))
 
 
-def test_a_sampler_that_feeds_itself_piles_up_graphs():
+def test_a_sampling_loop_that_reuses_its_output_piles_up_graphs():
     code = """
     denoiser = nn.Sequential(nn.Linear(8, 4096), nn.Tanh(), nn.Linear(4096, 8)).eval()
     sample = inputs[:32]
@@ -250,7 +250,7 @@ def test_a_small_evaluation_does_not_hide_a_large_one_on_the_same_line():
     assert assert_found(code, "memory/evaluation-builds-graphs").evidence["graphs_alive"] == 8
 
 
-def test_hooks_explain_what_they_collect_and_one_for_each_unit_is_no_pile():
+def test_hooks_explain_what_they_collect_and_one_hook_for_each_unit_is_fine():
     store = "model[1].register_forward_hook(lambda layer, given, output: seen.append(output))  # here"
     assert assert_found(loop("seen = []", store), "memory/hooks-pile-up").explains
     units = "for unit in range(16):\n    model[0].weight.register_hook(lambda gradient: None)"
@@ -265,7 +265,7 @@ def no_collector():
 
 
 @pytest.mark.usefixtures("no_collector")
-def test_cycles_through_ctx_and_through_objects():
+def test_cycles_through_ctx_and_through_objects_are_found():
     function = """
 class Double(torch.autograd.Function):
     @staticmethod
@@ -281,20 +281,20 @@ for x, y in batches[:20]:
 """
     assert_found(UPDATE + function.format("y"), "memory/reference-cycle")
     assert_silent(UPDATE + function.format("x"))
-    ring = "class Batch:\n    def __init__(self, x):\n        self.wide = x.repeat(2048, 1)  # here\n"
-    ring += "        self.me = self"
-    finding = assert_found(loop(ring, "Batch(x)", data="batches[:20]"), "memory/reference-cycle")
+    cycle = "class Batch:\n    def __init__(self, x):\n        self.wide = x.repeat(2048, 1)  # here\n"
+    cycle += "        self.me = self"
+    finding = assert_found(loop(cycle, "Batch(x)", data="batches[:20]"), "memory/reference-cycle")
     assert "through Batch" in finding.message
 
 
-def test_a_healthy_run_never_scans_the_collector(monkeypatch):
+def test_a_healthy_run_never_scans_the_garbage_collector(monkeypatch):
     monkeypatch.setattr(cycles, "_scan", lambda *args: 1 / 0)
     assert not alarms(
         watched(loop("bank = []", "bank.append(x.repeat(512, 1))", "batches * 4") + "print(len(bank[0]))")
     )
 
 
-def test_a_census_runs_none_of_the_programs_code():
+def test_a_heap_scan_runs_none_of_the_programs_code():
     setup = """
 from torch.utils.checkpoint import checkpoint
 calls = []
@@ -314,7 +314,7 @@ touchy, waiting = Touchy([torch.ones(2)] * 200), checkpoint(block, inputs, use_r
 
 
 @pytest.mark.usefixtures("no_collector")
-def test_no_graph_is_kept_alive_by_a_census():
+def test_no_graph_is_kept_alive_by_a_heap_scan():
     with gradsleuth.watch(quiet=True):
         scope = execute(loop("losses = []", "losses.append(loss * out.exp().sum())"))
         links = [weakref.ref(each) for each in scope["losses"]]
@@ -322,6 +322,6 @@ def test_no_graph_is_kept_alive_by_a_census():
         assert not any(link() is not None for link in links)
 
 
-def test_a_chain_older_than_the_timeline_is_still_a_leak(monkeypatch):
-    monkeypatch.setattr(history, "MOST_STEPS", 16)
+def test_a_chain_older_than_the_graph_history_is_still_a_leak(monkeypatch):
+    monkeypatch.setattr(history, "MAX_STEPS", 16)
     assert_found(loop("total = 0", "total += loss  # here", data="batches * 4"), "memory/graphs-kept")

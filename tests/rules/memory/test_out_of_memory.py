@@ -1,3 +1,5 @@
+"""An out-of-memory error is explained with its phase, its request and the lines that hold memory."""
+
 import pytest
 import torch
 from metering import accuracy
@@ -24,14 +26,14 @@ def crash(code, kind=RuntimeError):
     ],
 )
 @pytest.mark.parametrize("before", ["", LOOP])
-def test_the_phase_and_the_request(hook, phase, before):
+def test_the_phase_and_the_request_are_reported(hook, phase, before):
     (finding,) = crash(f"{before}{hook}(lambda *_: {TOO_MUCH})  # here\n{LOOP}")
     assert (finding.evidence["phase"], finding.evidence["requested_bytes"]) == (phase, 2**58)
     assert finding.location.source.endswith("# here")
     assert ("no step had ended" in " ".join(finding.details)) == (not before and phase != "optimizer")
 
 
-def test_the_line_whose_tensors_piled_up_is_named_though_most_steps_were_not_taped():
+def test_the_line_whose_tensors_piled_up_is_named_though_most_steps_have_no_tape():
     code = f"""
 kept = []
 for x, y in batches:
@@ -57,7 +59,7 @@ def test_our_own_copies_are_not_among_the_holders():
         (f"try:\n    {TOO_MUCH}\nexcept RuntimeError as error:\n    raise KeyError from error", KeyError, 2**58),
     ],
 )
-def test_other_forms_of_the_error(code, kind, requested):
+def test_other_forms_of_the_error_are_recognised(code, kind, requested):
     assert [finding.evidence["requested_bytes"] for finding in crash(LOOP + code, kind)] == [requested]
 
 
@@ -67,7 +69,7 @@ def test_another_crash_and_a_caught_error_are_left_alone():
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_on_cuda():
+def test_on_cuda_the_device_and_the_holder_are_named():
     code = "model.cuda()\nwide = model(inputs.cuda()).repeat(64, 64)  # here\nwide.repeat(2**12, 2**8)"
     (finding,) = crash(code, torch.OutOfMemoryError)
     assert finding.evidence["device"] == "cuda:0"
