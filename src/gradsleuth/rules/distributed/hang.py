@@ -1,4 +1,4 @@
-"""Some ranks wait in a collective for a rank that never joins it, until they are killed or time out.
+"""Some ranks wait in a collective for a rank that never joins it, until they are killed or a timeout is raised.
 
 After `--hang-after` seconds, while the job still hangs, the finding says which rank is in which collective on which
 line, and where the other ranks are. The finding is withdrawn if the wait ends normally. A timeout or a lost connection
