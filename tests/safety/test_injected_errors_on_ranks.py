@@ -1,6 +1,5 @@
 """An error of ours on one rank changes nothing for any of them, and the others do not blame the training for it."""
 
-import pytest
 from injection import on_one_rank
 from ranks import launch
 from sharded import STATE, program

@@ -3,7 +3,6 @@
 import gc
 import sys
 
-import pytest
 from programs import LOOP, alarms, assert_silent, execute, run_with_report, script, watched
 
 import gradsleuth

@@ -17,7 +17,7 @@ from gradsleuth.analysis.loop.schedules import Schedules
 from gradsleuth.analysis.memory.growth import HolderTrends
 from gradsleuth.analysis.numerics.non_finite import NonFiniteEvents
 from gradsleuth.facts import batches, kernels, loop, measurements, ranks
-from gradsleuth.facts.base import Fact, handlers, on
+from gradsleuth.facts.base import Fact, on
 from gradsleuth.facts.loop import Ending
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.facts.tape import Tape
@@ -84,15 +84,6 @@ class Run:
             alignment.Aligner(),
         )
         """These subscribe to the event bus. Their order is the order in which they receive each fact."""
-
-    def hear(self, fact: Fact) -> list[Fact]:
-        facts = [fact]
-        for each in facts:
-            for view in self.views:
-                for kind, handler in handlers(view):
-                    if kind is type(each):
-                        facts += handler(each) or ()
-        return facts
 
     def is_trained(self, parameter: Parameter) -> bool:
         """Return whether an optimizer holds the parameter. In a run with no optimizer, every `nn.Parameter` counts."""

@@ -53,8 +53,6 @@ class BackwardAudit(Fact):
     """Whether the forward returned its input's values, or the backward returned the incoming gradient's values."""
     spare_argument: bool = False
     """Whether the forward takes a tensor that only the backward uses, so that the backward is meant to differ."""
-    epsilon: float = 0.0
-    """The machine epsilon of the least precise dtype involved."""
 
 
 @dataclass(frozen=True, slots=True)

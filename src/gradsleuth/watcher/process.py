@@ -57,9 +57,9 @@ def current() -> Watcher | None:
 
 
 @contextlib.contextmanager
-def paused(watcher: Watcher | None = None) -> Iterator[None]:
-    """Hide the code in this block from `watcher`, or else from the current one. The watcher keeps what it knows."""
-    watcher = watcher or current()
+def paused() -> Iterator[None]:
+    """Hide the code in this block from the current watcher, which keeps what it knows."""
+    watcher = current()
     with contextlib.nullcontext() if watcher is None else watcher.paused():
         yield
 

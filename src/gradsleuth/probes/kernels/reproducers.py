@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 
 from gradsleuth.facts.kernels import Layout
+from gradsleuth.probes.gradcheck.differences import KERNEL_TOLERANCE
 from gradsleuth.probes.kernels import draws, host_tensors, judge, slopes, templates
 from gradsleuth.probes.kernels.calls import CopiedCall, Formula, ResultKey, by_name, map_items
 from gradsleuth.probes.kernels.host_tensors import FLOATS, HostTensor
@@ -76,7 +77,7 @@ def for_gradient(call: CopiedCall, name: str, private: bool) -> Reproducer:
         source=inspect.getsource(slopes.slopes),
         address=_address(call, ResultKey(name, None)),
         directions=slopes.DIRECTIONS,
-        error=slopes.ERROR,
+        error=KERNEL_TOLERANCE,
     )
     title = f"The gradient of {call.operator} for {name} disagrees with finite differences."
     return Reproducer(_script(call, call.on_host().widened(torch.float64), kept, title, own, ending), own)

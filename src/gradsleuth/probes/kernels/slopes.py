@@ -19,7 +19,6 @@ from gradsleuth.probes.kernels.calls import REFUSALS, CopiedCall, map_items
 from gradsleuth.probes.kernels.host_tensors import FLOATS, HOST, HostTensor, dtype_name
 
 DIRECTIONS = 6  # The first direction alone settles nearly every call.
-ERROR = KERNEL_TOLERANCE
 MAX_ELEMENTS = 1 << 17  # A call whose tensors hold more elements than this in all is not checked.
 
 # The gradients of these operators differ from the derivative by design, or are completed by another operator.
@@ -69,7 +68,7 @@ def examine(call: CopiedCall, name: str) -> KernelMismatch | None:
     measure = functools.partial(slopes, call.operator, *call.split(given), given[name])
     try:
         rows = [measure(0)]
-        if not operator_differs(rows, ERROR / 10):
+        if not operator_differs(rows, KERNEL_TOLERANCE / 10):
             return None
         rows += map(measure, range(1, DIRECTIONS))
     except (*REFUSALS, MemoryError):

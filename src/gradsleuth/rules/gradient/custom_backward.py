@@ -52,8 +52,6 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule
 from gradsleuth.rules.framework_locations import FrameworkSetting, Related
 
-MAX_RELATIVE_ERROR = 0.15  # Common approximations, such as the adjoint of a coarse ODE solver, stay below this.
-ROUNDING_EPSILONS = 32  # Rounding over a sum may build up to this many machine epsilons of the coarsest dtype.
 UPDATES = 3  # A parameter must miss its gradient for this many updates, as in the rules for a cut graph.
 AUDITS = 2  # This many comparisons must disagree before a backward is reported.
 
@@ -112,7 +110,7 @@ class CustomBackwardWrong(Rule):
         self._audited[call.name] = True
         quantises = not _QUANTISERS.isdisjoint(name.rstrip("_") for name in audit.forward_operators)
         deliberate = audit.identity or audit.spare_argument or quantises
-        if worst is None or deliberate or worst.error < max(MAX_RELATIVE_ERROR, ROUNDING_EPSILONS * audit.epsilon):
+        if worst is None or deliberate:
             return
         self._mismatches[call.backward_at] += 1
         if self._mismatches[call.backward_at] < AUDITS or self.has_reported(call.backward_at):
