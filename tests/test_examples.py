@@ -66,7 +66,7 @@ def test_the_demo_is_diagnosed_and_the_fix_cures_it(tmp_path, capsys):
 def test_the_fine_tune_is_healthy(tmp_path):
     result, report = run_with_report(tmp_path, EXAMPLES / "finetune_distilgpt2.py")
     assert (result.returncode, report["findings"]) == (0, [])
-    assert "76 of 76 parameters received gradients, and 76 of those moved" in result.stderr
+    assert "76 of 76 parameter tensors received gradients, and 76 of those changed" in result.stderr
 
 
 def test_a_fault_in_the_fine_tune_is_located(tmp_path):

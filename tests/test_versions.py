@@ -97,8 +97,8 @@ def without(*paths):
                 hidden = _HiddenOnInstance(name, lambda instance, _, name=name: vars(instance)[name])
                 stack.callback(setattr, owner, "__class__", type(owner))
                 owner.__class__ = type(type(owner).__name__, (type(owner),), {name: hidden})
-        stack.callback(internals.lacks.cache_clear)
-        internals.lacks.cache_clear()
+        stack.callback(internals.missing_api.cache_clear)
+        internals.missing_api.cache_clear()
         yield
 
 
@@ -142,7 +142,7 @@ def blamed_on(run, path):
 
 @pytest.mark.parametrize("part", internals.NEEDS)
 def test_this_release_has_everything(part):
-    assert not internals.lacks(part)
+    assert not internals.missing_api(part)
 
 
 @pytest.mark.parametrize(("part", "path"), list(cases(LOST)))

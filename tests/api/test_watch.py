@@ -1,6 +1,5 @@
 """`gradsleuth.watch()`, as a user calls it."""
 
-
 import pytest
 from patched import snapshot
 from programs import LOOP, UNCLEARED, execute, watched
@@ -34,7 +33,7 @@ def test_findings_are_there_inside_the_block_and_go_to_stderr(capsys):
 def test_a_healthy_run_says_so_with_evidence():
     report = str(watched(LOOP))
     assert "no problems found" in report
-    assert "4 of 4 parameters received gradients, and 4 of those moved" in report
+    assert "4 of 4 parameter tensors received gradients, and 4 of those changed" in report
 
 
 def test_a_block_that_never_trains_says_so():
@@ -66,7 +65,7 @@ def test_without_deep_steps_the_rules_that_need_them_say_so():
     assert run.findings
     assert {entry.rule: entry.reason for entry in run.not_checked}[
         "gradient/dead-term"
-    ] == "deep steps are switched off"
+    ] == "no operators are recorded under --no-deep"
 
 
 @pytest.mark.parametrize(

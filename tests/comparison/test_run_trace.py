@@ -16,7 +16,7 @@ from gradsleuth.capture.core import values
 from gradsleuth.capture.fingerprint import sketches
 from gradsleuth.comparison import gaps
 from gradsleuth.record import trace_writer
-from gradsleuth.record.trace_reader import read_trails
+from gradsleuth.record.trace_reader import read_traces
 
 
 def sketch(tensor, **options):
@@ -87,7 +87,7 @@ def test_a_long_run_stays_small(tmp_path):
     for step, loss in enumerate(losses, 1):
         file.reading(step, loss if step % 7 else None, 0.1, None)
     file.end(len(losses))
-    ((trace,), damage) = read_trails(tmp_path)
+    ((trace,), damage) = read_traces(tmp_path)
     assert not damage and sum(path.stat().st_size for path in tmp_path.iterdir()) < 2_000_000
     assert trace.readings[200_000] == (losses[199_999], pytest.approx(0.1), None)
     assert trace.readings[600_000].loss == losses[-1] and trace.readings[7].loss is None
@@ -98,5 +98,5 @@ def test_a_trace_cut_at_any_byte_opens(tmp_path):
     whole = shutil.copy(path, tmp_path / "whole").read_bytes()
     for length in range(0, len(whole), 997):
         path.write_bytes(whole[:length])
-        traces, damage = read_trails(path.parent)
+        traces, damage = read_traces(path.parent)
         assert not damage and not any(trace.ended for trace in traces)

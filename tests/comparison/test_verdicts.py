@@ -50,7 +50,7 @@ def late(fault, steps=20):
 
 def test_identical_runs_say_how_far_and_how_finely(tmp_path):
     result = compared(tmp_path, DROPOUT + LOOP, "\n\n# Lines have moved.\n" + DROPOUT + LOOP)
-    assert not result.parted
+    assert not result.diverged
     output = words(result)
     assert "identical: the runs have the same losses and weights through step 40" in output
     assert "the loss on 40 steps: the same to the last bit" in output
@@ -89,7 +89,7 @@ with torch.backends.mkldnn.flags(enabled={}):
     for x, y in batches[:4]:
         train_on(rnn(x.expand(3, -1, -1))[0][-1], y)
 """
-    assert not compared(tmp_path, code.format(True), code.format(False)).parted
+    assert not compared(tmp_path, code.format(True), code.format(False)).diverged
 
 
 @pytest.mark.parametrize(

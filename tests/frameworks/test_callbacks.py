@@ -106,7 +106,7 @@ def test_a_healthy_run_logs_figures_and_is_unchanged(train, tmp_path, capsys):
     assert not scope["callback"].findings and not is_watched()
     output = capsys.readouterr()
     assert len(output.out.splitlines()) == printed and "gradsleuth" not in output.out
-    assert "4 of 4 parameters received gradients" in output.err and "internal error" not in output.err
+    assert "4 of 4 parameter tensors received gradients" in output.err and "internal error" not in output.err
     figures = logged(tmp_path)
     assert len(figures["gradient_norm"]) >= 2
     assert all(0.01 < norm < 10 for _, norm in figures["gradient_norm"])

@@ -71,7 +71,7 @@ def _in_a_folder(tmp_path, monkeypatch):
 def test_lora_with_a_new_head_checkpointing_and_evaluation():
     options = "gradient_checkpointing=True, gradient_accumulation_steps=2, warmup_steps=2, eval_strategy='epoch'"
     code = NEW_HEAD.format("task_type='SEQ_CLS'").replace("classes)", f"classes[:48], classes[48:], {options})")
-    assert "6 of 6 parameters received gradients, and 6 of those moved" in str(assert_unharmed(START + code))
+    assert "6 of 6 parameter tensors received gradients, and 6 of those changed" in str(assert_unharmed(START + code))
 
 
 @pytest.mark.parametrize("rule", FAULTS)

@@ -5,7 +5,7 @@ import json
 from programs import command_line
 
 from gradsleuth.facts.findings import Finding, Place, Severity, Summary
-from gradsleuth.facts.ranks import phrase
+from gradsleuth.facts.ranks import format_ranks
 from gradsleuth.record import writer
 
 
@@ -44,4 +44,4 @@ def test_runs_of_different_jobs_are_refused(tmp_path, monkeypatch):
 
 
 def test_many_scattered_ranks_are_counted():
-    assert phrase(range(0, 1024, 2)) == "ranks 0, 2, 4, 6, 8, 10 and 506 more"
+    assert format_ranks(range(0, 1024, 2)) == "ranks 0, 2, 4, 6, 8, 10 and 506 more"

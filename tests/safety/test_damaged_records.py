@@ -144,7 +144,7 @@ def test_the_runs_are_intact_to_begin_with(runs, copy):
     assert "damaged" not in report + comparison + profile
 
 
-@examples(usual=6, thorough=60)
+@examples(60)
 @given(
     st.sampled_from([0, 0, 2]),
     st.sampled_from(["process", "process", "trail", "trail", "run"]),

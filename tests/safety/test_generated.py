@@ -9,19 +9,19 @@ from programs import alarms, watched
 from unharmed import assert_unharmed
 
 
-@examples(usual=4, thorough=20)
+@examples(20)
 @given(programs())
 def test_a_correct_program_is_silent_and_bit_identical(program):
     assert_unharmed(program.code)
 
 
-@examples(usual=2, thorough=2)
+@examples(2)
 @given(programs().map(lambda program: dataclasses.replace(program, epochs=70)))
 def test_so_is_a_long_one(program):
     assert_unharmed(program.code)
 
 
-@examples(usual=4, thorough=24)
+@examples(24)
 @given(programs(FAULTS))
 def test_one_fault_is_found(program):
     run = watched(program.code)

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 hypothesis.configuration.set_hypothesis_home_dir(os.path.join(tempfile.gettempdir(), "gradsleuth-hypothesis"))
 
 
-def examples(usual, thorough):
-    """The same examples on every run. EXAMPLES=N tries N new ones instead."""
+def examples(count):
+    """Run the same `count` examples every time. With EXAMPLES=N in the environment, try N new ones instead."""
     exploring = int(os.environ.get("EXAMPLES", 0))
     return hypothesis.settings(
-        max_examples=exploring or (thorough if os.environ.get("THOROUGH") else usual),
+        max_examples=exploring or count,
         derandomize=not exploring,
         database=None,
         deadline=None,

@@ -29,7 +29,7 @@ def test_a_graph_that_is_too_deep_is_walked_in_part(monkeypatch):
     monkeypatch.setattr(graph, "MAX_DEPTH", 50)
     run = assert_silent(CHAIN.format(steps=12, length=60))
     assert "only its latest nodes were walked" in str(run)
-    assert "4 of 4 parameters received gradients" in str(run)
+    assert "4 of 4 parameter tensors received gradients" in str(run)
     assert "nodes deep" in next(entry.reason for entry in run.not_checked if entry.rule == "gradient/dead-term")
     uncleared = CHAIN.format(steps=12, length=60).replace("optimizer.zero_grad()", "")
     assert [finding.rule for finding in alarms(watched(uncleared))] == ["loop/gradients-not-cleared"]
@@ -57,7 +57,7 @@ def test_too_many_tensors_are_sampled_and_their_gradients_all_followed(monkeypat
     for module in (registry, instrumentation):
         monkeypatch.setattr(module, "MAX_WEIGHTS", 10)
     run = assert_silent(MANY + LOOP)
-    assert "44 of 44 parameters received gradients" in str(run)
+    assert "44 of 44 parameter tensors received gradients" in str(run)
     assert "were checked for moving" in str(run)
     left_out = MANY.replace("model.parameters()", "list(model.parameters())[1:]")
     assert [finding.rule for finding in alarms(watched(left_out + LOOP))] == ["update/not-in-optimizer"]

@@ -44,5 +44,5 @@ def test_a_finding_that_is_withdrawn_or_mild_stops_nothing():
     error, warning = (Finding("loop/x", severity, "", "", 1, severity.value) for severity in list(Severity)[:2])
     for findings in ([error], [warning], [warning], [error]):
         stopping.note(findings)
-        assert not any(stopping.doom() for _ in range(STANDING_STEPS))
-    assert stopping.doom().code == 1
+        assert not any(stopping.begin_step() for _ in range(STANDING_STEPS))
+    assert stopping.begin_step().code == 1

@@ -16,7 +16,11 @@ def _short_tapes(monkeypatch):
 
 
 def without_tapes(run):
-    return {each.rule for each in run.not_checked if "operators" in each.reason or each.reason == "no deep step ran"}
+    return {
+        each.rule
+        for each in run.not_checked
+        if "operators" in each.reason or each.reason == "no step was recorded operator by operator"
+    }
 
 
 def test_acting_with_gradients_on_before_training_leaves_tapes_for_the_steps():

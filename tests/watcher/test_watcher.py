@@ -14,7 +14,7 @@ from gradsleuth.rules.loop.gradients_not_cleared import GradientsNotCleared
     ("owner", "name", "part", "unchecked"),
     [
         (GradientsNotCleared, "report", "loop/gradients-not-cleared", "loop/gradients-not-cleared"),
-        (GradientLedger, "account", "analysis", "loop/missing-step"),
+        (GradientLedger, "state", "analysis", "loop/missing-step"),
         (Recorder, "before", "tape", "gradient/dead-term"),
         (values, "norms", "capture", "update/not-applied"),
     ],

@@ -64,7 +64,7 @@ class Run:
         """How many kinds of operator call the kernel audit has seen and checked."""
         self.ranks = ranks.RankCoverage()
         """The world size, and how far this rank could be compared with another."""
-        self.growth = HolderTrends()
+        self.holder_trends = HolderTrends()
         """How the tensors and graphs that the program holds grow from one heap scan to the next."""
         self.health = Health()
         """The figures that the Lightning and Transformers callbacks log."""
@@ -80,7 +80,7 @@ class Run:
             self.progress,
             self.health,
             self.schedules,
-            self.growth,
+            self.holder_trends,
             alignment.Aligner(),
         )
         """These subscribe to the event bus. Their order is the order in which they receive each fact."""

@@ -48,7 +48,9 @@ class CallbackWatch:
             self._block = watch(select=select, ignore=ignore, deep=deep, quiet=quiet or not main)
             self._block.__enter__()
         self._watcher, self._logged, self.findings = process.current(), {}, []
-        self._boundary = ErrorBoundary("logging", self._watcher.fault) if main and self._watcher is not None else None
+        self._boundary = (
+            ErrorBoundary("logging", self._watcher.note_error) if main and self._watcher is not None else None
+        )
 
     def log(self, send: Send, *, figures: bool) -> None:
         """Send the findings that are new or withdrawn and, if `figures` is set, the latest health figures."""

@@ -98,7 +98,7 @@ def _unsupported(rule: str) -> list[Finding]:
     """Return a note if this release of PyTorch lacks something that the checks need."""
     from gradsleuth.capture.core import frames, internals
 
-    reason = internals.lacks("capture") or internals.lacks("checks")
+    reason = internals.missing_api("capture") or internals.missing_api("checks")
     if not reason:
         return []
     message, fix = f"this could not be checked: {reason}", "use a release of PyTorch that gradsleuth is tested on"

@@ -33,7 +33,7 @@ def plan(model: nn.Module, policy: object, ignored_states: Iterable[object]) -> 
         )
     survey.read_code()
     if policy is not None:
-        survey.ask(policy)
+        survey.apply_policy(policy)
     unit_plan = UnitPlan(survey.model, list(repeated_blocks(survey.model)) if policy is None else ())
     options = {survey.modules[layer]: survey.options.get(layer) or True for layer in unit_plan.chosen}
     return FsdpPlan(
@@ -74,7 +74,7 @@ def _validate(model: object, policy: object, ignored_states: object) -> list[obj
 
 
 def _text(unit_plan: UnitPlan, variable: str) -> list[str]:
-    rows = [_HEADINGS, *map(_row, wrap_advice.alike(unit_plan.units))]
+    rows = [_HEADINGS, *map(_row, wrap_advice.group_similar(unit_plan.units))]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
     if unit_plan.mixed:

@@ -30,7 +30,7 @@ class NestedWatch:
 
     def start(self) -> None:
         if self._settings.steps or self._settings.stop_on:
-            self._outer.guests.append(self._on_step_begin)
+            self._outer.nested_blocks.append(self._on_step_begin)
 
     def refresh(self, ending: str = "running") -> None:
         if self._finished:
@@ -45,8 +45,8 @@ class NestedWatch:
         self._writer.process.internal_errors, self._writer.process.timing = [*process.internal_errors], process.timing
 
     def finish(self, ending: Ending) -> None:
-        if self._on_step_begin in self._outer.guests:
-            self._outer.guests.remove(self._on_step_begin)
+        if self._on_step_begin in self._outer.nested_blocks:
+            self._outer.nested_blocks.remove(self._on_step_begin)
         self.refresh(ending.value)
         self._finished = True
 
@@ -60,6 +60,8 @@ class NestedWatch:
         if threading.get_ident() != self._thread:
             return  # Another thread's training is not in this block.
         self._copy_findings()
-        self.stop = SystemExit(0) if self._stopping.is_at_limit(step - self._before.steps) else self._stopping.doom()
+        self.stop = (
+            SystemExit(0) if self._stopping.is_at_limit(step - self._before.steps) else self._stopping.begin_step()
+        )
         if self.stop is not None:
             raise self.stop

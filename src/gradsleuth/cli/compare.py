@@ -30,4 +30,4 @@ def compare(first: Path, second: Path, json_path: Path | None, html_path: Path |
             outputs.write(comparison.as_json(result), json_path)
         if html_path is not None:
             outputs.write(html.of_comparison(result), html_path)
-    return outputs.FAILED if result.parted else 0
+    return outputs.FAILED if result.diverged else 0

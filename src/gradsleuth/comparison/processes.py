@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from gradsleuth.comparison import blame, gaps, pairing, setups, wording
 from gradsleuth.comparison.curves import ONSET_STEPS, Curves
 from gradsleuth.comparison.tapes import TapeComparison
-from gradsleuth.facts.comparison import Comparison, ComparisonVerdict, Divergence, Stage, WeightDrift, share
+from gradsleuth.facts.comparison import Comparison, ComparisonVerdict, Divergence, Stage, WeightDrift, format_gap
 from gradsleuth.facts.run_trace import RunTrace, TracedTensor
 
 MIN_GRADIENT_GAP = 0.1  # The first update's gradients may have this gap. A few ReLUs flipped by rounding give 1%.
@@ -123,7 +123,7 @@ def _not_checked(result: Comparison, traces: tuple[RunTrace, RunTrace], curves: 
         yield "operators: no step's operators were recorded in both runs; run both with --deep-at 1"
     if not curves.losses:
         yield "losses: no step has a recorded loss in both runs"
-    for step in sorted((traces[0].cut_tapes | traces[1].cut_tapes) & tapes.keys()):
+    for step in sorted((traces[0].truncated_tapes | traces[1].truncated_tapes) & tapes.keys()):
         yield f"the later operators of step {step}; run with --deep-at {step} to record them all"
     if result.verdict is not ComparisonVerdict.ROUNDING:
         return
@@ -134,7 +134,7 @@ def _not_checked(result: Comparison, traces: tuple[RunTrace, RunTrace], curves: 
     was_exact = onset > ONSET_STEPS and all(tape.exact for step, tape in tapes.items() if step < onset - 1)
     doubt = onset if was_exact else curves.doubtful_step()
     if doubt is not None and doubt not in tapes:
-        before, after = share(curves.max_gap_before(doubt)), share(curves.losses[doubt])
+        before, after = format_gap(curves.max_gap_before(doubt)), format_gap(curves.losses[doubt])
         yield (
             f"why the difference between the losses jumps from {before} to {after} at step {doubt:,}; "
             f"to see the operators, run both again with --deep-at {curves.deep_at(doubt)}"

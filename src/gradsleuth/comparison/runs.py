@@ -11,7 +11,7 @@ from gradsleuth.facts.run_trace import RunTrace
 from gradsleuth.record import RecordError, folders
 from gradsleuth.record.reader import Reader
 from gradsleuth.record.state import Record
-from gradsleuth.record.trace_reader import read_trails
+from gradsleuth.record.trace_reader import read_traces
 
 
 @dataclass
@@ -52,7 +52,7 @@ def _open(path: Path) -> _Run:
     folder = folders.find(path)
     reader = Reader(folder)
     record = reader.read()
-    found, damage = read_trails(folder)
+    found, damage = read_traces(folder)
     if not found and damage + reader.damage:
         raise RecordError(f"{(damage + reader.damage)[0]} is not an entry of a gradsleuth record")
     if not found and record.trainers:

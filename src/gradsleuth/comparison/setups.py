@@ -80,7 +80,7 @@ def seed(trace: RunTrace) -> Plain:
 
 
 def changed_lines(first: RunTrace, second: RunTrace) -> tuple[list[Place], list[Place]]:
-    steps = (first.tapes.keys() & second.tapes.keys()) - first.cut_tapes - second.cut_tapes
+    steps = (first.tapes.keys() & second.tapes.keys()) - first.truncated_tapes - second.truncated_tapes
     a, b = _lines(first, steps), _lines(second, steps)
     return [place for text, place in a.items() if text not in b], [place for text, place in b.items() if text not in a]
 

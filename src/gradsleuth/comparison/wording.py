@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from gradsleuth.comparison.blame import OperatorMismatch
-from gradsleuth.facts.comparison import ComparisonVerdict, Divergence, Stage, share
+from gradsleuth.facts.comparison import ComparisonVerdict, Divergence, Stage, format_gap
 from gradsleuth.facts.run_trace import TracedOperation, TracedTensor
 
 When = tuple[int, Stage]  # A point in training is a step and a stage within that step.
@@ -35,7 +35,7 @@ def tensor(operand: TracedTensor) -> str:
 
 
 def by(gap: float) -> str:
-    return "in that only one is finite" if math.isinf(gap) else f"by {share(gap)}"
+    return "in that only one is finite" if math.isinf(gap) else f"by {format_gap(gap)}"
 
 
 def at(verdict: ComparisonVerdict, when: When, pair: Pair, message: str, gap: float | None) -> Divergence:
@@ -49,7 +49,7 @@ def at(verdict: ComparisonVerdict, when: When, pair: Pair, message: str, gap: fl
 def arithmetic(when: When, first: TracedOperation, second: TracedOperation, mismatch: OperatorMismatch) -> Divergence:
     message = f"{label(first)} gives different results for the same inputs"
     divergence = at(ComparisonVerdict.ARITHMETIC, when, (first, second), message, mismatch.gap)
-    agreement = f"agree to within {share(mismatch.input_gap)}" if mismatch.input_gap else "are identical"
+    agreement = f"agree to within {format_gap(mismatch.input_gap)}" if mismatch.input_gap else "are identical"
     a, b = first.outputs[mismatch.output], second.outputs[mismatch.output]
     if mismatch.unchanged_in is not None:
         result = f"run {RUNS[mismatch.unchanged_in]} leaves {tensor(first.inputs[0])} unchanged, unlike the other run"

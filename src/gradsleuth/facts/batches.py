@@ -85,7 +85,7 @@ class Batch(Fact):
     """The modes of its dropout and normalisation layers, or of an even sample of them."""
     loader: Loader | None
     """The dataloader that has delivered the latest batch during this step."""
-    companion: Loader | None
+    other_loader: Loader | None
     """Another dataloader that delivered a batch during this step, before `loader` did."""
     digest: int | None = None
     """A hash of the input tensors. It is None if they cannot be read, or one of them requires a gradient."""
@@ -154,7 +154,7 @@ class WorkersStarted(Fact):
     """Published in a dataloader's first few epochs, once each of its workers has delivered a batch."""
 
     loader: Loader
-    streams: list[dict[str, GeneratorStates]]
+    generator_states: list[dict[str, GeneratorStates]]
     """For each worker, the states of its random generators, by the generator's name."""
     made_at: dict[str, Site | None]
     """The line that made each generator, by the generator's name."""

@@ -68,12 +68,12 @@ class Block:
     device: str
     shape: tuple[int, ...]
     dtype: str
-    born: int
+    allocated: int
     kind: TensorRole = TensorRole.TEMPORARIES
-    died: int = NEVER
+    freed: int = NEVER
     phase: Phase = Phase.FORWARD
     operator: str = ""
-    maker: AllocationSite = field(default_factory=AllocationSite)
+    allocated_at: AllocationSite = field(default_factory=AllocationSite)
     module: str = ""
     call: ModuleCall | None = None
     parameter: Parameter | None = None
@@ -86,7 +86,7 @@ class Block:
     """Whether, when it was last examined, the block held a tensor with a graph or a tensor that a graph had saved."""
     from_weights: bool = False
     """Whether the block was computed from parameters alone."""
-    lowers: bool = False
+    autocast_lowers: bool = False
     """Whether autocast would have made the block in half precision."""
 
 
@@ -96,7 +96,7 @@ class WeightUse(NamedTuple):
     tick: int
     weight: tuple[int, int]
     """The `id` of the weight's block, and the weight's offset in it."""
-    maker: AllocationSite
+    called_at: AllocationSite
     call: ModuleCall | None
 
 

@@ -113,11 +113,11 @@ class Comparisons:
     not_checked: list[str]
 
     @property
-    def parted(self) -> bool:
+    def diverged(self) -> bool:
         return self.processes[0].parting is not None
 
 
-def share(gap: float) -> str:
+def format_gap(gap: float) -> str:
     """Return a gap as text: a percentage, or a power of ten if it is very small."""
     if math.isinf(gap):
         return "not finite"

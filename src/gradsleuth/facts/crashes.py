@@ -171,7 +171,7 @@ class Lookup:
     """The highest valid index that the operator got on a deep step."""
     on_host: bool = True
 
-    def offender(self, integers: tuple[int, ...]) -> int | None:
+    def invalid_index(self, integers: tuple[int, ...]) -> int | None:
         """Return the invalid index of the largest magnitude, or None if all are valid."""
         outside = [each for each in integers if not self.lowest <= each < self.limit and each != self.ignored]
         return max(outside, key=abs, default=None)

@@ -133,12 +133,12 @@ class KernelMismatch:
     """Where `expected` comes from, in words."""
     proved: bool
     """False if only a formula contradicts the kernel, or the kernel may just be too imprecise for these values."""
-    trials: list[KernelVariant] = field(default_factory=list)
+    variants: list[KernelVariant] = field(default_factory=list)
     shrunk: bool = False
     """Whether the call was too large to copy, so that only a slice of it was run."""
 
     @property
-    def account(self) -> str:
+    def description(self) -> str:
         """Return the mismatch in words, with its figures."""
         if self.symptom is Symptom.SLOPE:
             return (
@@ -153,9 +153,9 @@ class KernelMismatch:
         )
 
     @property
-    def remedies(self) -> list[KernelVariant]:
+    def working_variants(self) -> list[KernelVariant]:
         """Return the variants whose result was right."""
-        return [trial for trial in self.trials if trial.works]
+        return [trial for trial in self.variants if trial.works]
 
 
 @dataclass(slots=True)
@@ -186,9 +186,9 @@ class KernelFault(Fact):
     """The path of a script that reproduces the fault."""
     own_values: tuple[str, ...] = ()
     """The arguments for which the reproducer holds the values of this run."""
-    trouble: str = ""
+    no_reproducer_reason: str = ""
     """Why no reproducer could be written."""
-    is_told: bool = False
+    published: bool = False
     """Whether the fault of an optimizer's call has been published before."""
 
 

@@ -70,7 +70,7 @@ class MeasuredBackward(Fact):
     """Whether the backward pass ran inside an optimizer's step."""
     seeded_by_itself: bool
     """Whether a scalar loss was passed as its own upstream gradient, as in `loss.backward(loss)`."""
-    tapped: bool
+    has_gradient_hooks: bool
     """Whether hooks of the program's see this pass's gradients, so that the pass may have run only for their sake."""
     early_reads: list[EarlyRead]
     restored: set[Parameter]
@@ -156,7 +156,7 @@ class MeasuredUpdate(Fact):
     """Whether a forward pass has built a graph since this optimizer's previous update."""
     through_scaler: bool
     """Whether `GradScaler.step()` made the update."""
-    bystanders: dict[Parameter, Parameter]
+    sharing_memory: dict[Parameter, Parameter]
     """On a deep step, the parameters that no optimizer holds, each with the held parameter whose memory it shares."""
 
 

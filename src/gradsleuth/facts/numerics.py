@@ -17,7 +17,7 @@ class SavedTensor:
     extent: Extent | None
     shape: tuple[int, ...]
     dtype: str
-    maker: int | None
+    source_node: int | None
     """The index of the node that computed the tensor. It is None for data and constants."""
     flaws: str = ""
     """Where its non-finite elements are, in words, if the tensor does not require a gradient."""
@@ -59,7 +59,7 @@ class NonFiniteGradients(Fact):
     site: Site | None
     parameters: list[Parameter]
     node_records: list[NodeRecord]
-    born_at: int | None
+    origin_node: int | None
     """The index in `node_records` of the node in which the non-finite gradient first appeared, if that was seen."""
     scaled: bool
     """Whether the loss includes a GradScaler's factor."""

@@ -43,7 +43,7 @@ class DdpMembership(str, enum.Enum):
     HELD = "held"
     ADDED = "added"
     """The parameter was added after the model was wrapped."""
-    THAWED = "thawed"
+    UNFROZEN = "thawed"
     """The parameter was frozen when the model was wrapped."""
     MOVED = "moved"
     """The parameter got another dtype or device after the model was wrapped."""
@@ -178,7 +178,7 @@ class ReductionUnfinished(Fact):
     """The attributes that lead to the first of the `parameters`, innermost first."""
     skipped_backward: bool
     """Whether no backward pass has run since the previous forward pass."""
-    searches: bool
+    finds_unused_parameters: bool
     """Whether the wrapper has `find_unused_parameters=True`."""
 
 
@@ -228,7 +228,7 @@ class WaitEnded(Fact):
     """Published when the wait of the latest `HangReport` has ended normally."""
 
 
-def phrase(ranks: Iterable[int]) -> str:
+def format_ranks(ranks: Iterable[int]) -> str:
     """Return the ranks in words, such as "rank 3" or "ranks 0-2, 7"."""
     ordered = sorted(set(ranks))
     spans: list[list[int]] = []

@@ -78,7 +78,7 @@ class RunTrace:
     weights: dict[int, list[TracedTensor]] = field(default_factory=dict)
     """The weights, by the number of steps that came before them."""
     tapes: dict[int, list[TracedOperation]] = field(default_factory=dict)
-    cut_tapes: set[int] = field(default_factory=set)
+    truncated_tapes: set[int] = field(default_factory=set)
     """The steps of which only the first operators were kept."""
     updates: dict[int, list[TracedOperation]] = field(default_factory=dict)
     """The optimizers' updates, by the step that they follow."""

@@ -23,7 +23,7 @@ class Row:
     workarounds: list[str] = field(default_factory=list)
     reproducer: str | None = None
 
-    def absorb(self, other: Row) -> None:
+    def merge(self, other: Row) -> None:
         """Add the dtypes, layouts and cases of another row for the same failure."""
         for own, more in ((self.dtypes, other.dtypes), (self.layouts, other.layouts), (self.cases, other.cases)):
             own += [each for each in more if each not in own]
@@ -53,4 +53,4 @@ class Sweep:
         if known is None:
             self.rows.append(row)
         else:
-            known.absorb(row)
+            known.merge(row)

@@ -46,9 +46,9 @@ class Storage:
 
     size: int
     """The size in bytes."""
-    born: int | None
+    allocated_by: int | None
     """The operator that allocated the storage. It is None if the storage is older than the tape."""
-    died: int | None = None
+    freed_before: int | None = None
     """The first operator after the storage was freed."""
     lasting: bool = False
     """Whether the storage is also older than the previous tape."""
@@ -171,7 +171,7 @@ class Operator:
     is_view: bool = False
     draw: int | None = None
     """If the operator drew random numbers, a hash of its generator's state beforehand."""
-    flat: float | None = None
+    inactive_share: float | None = None
     """The share of a ReLU's units that are off for every sample, or of a tanh or sigmoid that is saturated."""
     transfer: Transfer | None = None
 

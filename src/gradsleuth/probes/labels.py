@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradsleuth.capture.core import values
-from gradsleuth.capture.data.training_batches import MAX_SPECIMENS, LabelledSamples
+from gradsleuth.capture.data.training_batches import MAX_KEPT_SAMPLES, LabelledSamples
 from gradsleuth.facts.batches import Model, Task
 from gradsleuth.facts.requests import LabelProbe
 
@@ -20,8 +20,8 @@ BLOCK = 64  # The distances from this many samples to all the others are held in
 
 def probe(model: Model, samples: LabelledSamples) -> LabelProbe:
     with values.unobserved(), torch.device("cpu"):
-        inputs = torch.cat(samples.tables)[:MAX_SPECIMENS]
-        labels = torch.tensor(samples.labels[:MAX_SPECIMENS], dtype=torch.float32)
+        inputs = torch.cat(samples.tables)[:MAX_KEPT_SAMPLES]
+        labels = torch.tensor(samples.labels[:MAX_KEPT_SAMPLES], dtype=torch.float32)
         features = inputs.nan_to_num(0.0, 0.0, 0.0) if samples.floating else _counts(inputs)
         targets = _standardised(_one_hot(labels) if samples.task is Task.CLASSES else _ranks(labels))
         scaled = _standardised(features)

@@ -34,7 +34,7 @@ def encode(value: Any) -> Entry:
     return dataclasses.asdict(value, dict_factory=lambda fields: {name: json_safe(each) for name, each in fields})
 
 
-def decode_nested(kind: type[T], entry: Entry) -> T:
+def decode(kind: type[T], entry: Entry) -> T:
     """Rebuild a dataclass that another rank has encoded. Unknown fields are ignored, and no type is checked.
 
     This function serves the watched process, which cannot import msgspec. Files are read with `lines.convert`.
@@ -52,4 +52,4 @@ def _rebuild(hint: Any, value: Any) -> Any:
         return hint(*map(_rebuild, _type_hints(hint).values(), value))
     if isinstance(hint, enum.EnumMeta):
         return hint(value)
-    return decode_nested(hint, value) if value is not None and hasattr(hint, "__dataclass_fields__") else value
+    return decode(hint, value) if value is not None and hasattr(hint, "__dataclass_fields__") else value

@@ -11,7 +11,7 @@ from gradsleuth.record.entries import Entry
 from gradsleuth.record.trace_entries import MAX_READINGS, TRACE_FILES, TRACE_FORMAT, bounded_int, is_plain
 
 
-def read_trails(folder: Path) -> tuple[list[RunTrace], list[str]]:
+def read_traces(folder: Path) -> tuple[list[RunTrace], list[str]]:
     """Return the run traces that hold any training, by rank and then by start time, and the places of damaged lines."""
     damage: list[str] = []
     traces = [_read(path, damage) for path in sorted(folder.glob(TRACE_FILES))]
@@ -56,7 +56,7 @@ def _apply(trace: RunTrace, entry: Entry, parameters: list[Any]) -> None:
         trace.weights[step] = [trace_entries.unpack_operand(p[0], p[1], p[2], None, sketch) for p, sketch in pairs]
     elif kind == "tape":
         trace.tapes[step] = trace_entries.unpack_operations(entry)
-        trace.cut_tapes |= {step} if entry["cut"] else set()
+        trace.truncated_tapes |= {step} if entry["cut"] else set()
     elif kind == "update":
         operations = trace_entries.unpack_operations(entry)
         trace.updates.setdefault(step, []).extend(operations)

@@ -7,7 +7,15 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gradsleuth.facts.comparison import Comparison, Comparisons, ComparisonVerdict, Difference, Divergence, Stage, share
+from gradsleuth.facts.comparison import (
+    Comparison,
+    Comparisons,
+    ComparisonVerdict,
+    Difference,
+    Divergence,
+    Stage,
+    format_gap,
+)
 from gradsleuth.facts.findings import Place
 from gradsleuth.record.entries import encode
 from gradsleuth.reports.resources import short
@@ -135,8 +143,8 @@ def _drift(process: Comparison) -> list[str]:
     if not any(each.gap for each in process.drift):
         return []
     shown, rest = process.drift[:MAX_PARAMETERS], process.drift[MAX_PARAMETERS:]
-    rows = [(e.parameter, share(e.gap), *("?" if m is None else share(m) for m in e.moved)) for e in shown]
-    more = [f"and {len(rest)} more, at most {share(rest[0].gap)} apart"] if rest else []
+    rows = [(e.parameter, format_gap(e.gap), *("?" if m is None else format_gap(m) for m in e.moved)) for e in shown]
+    more = [f"and {len(rest)} more, at most {format_gap(rest[0].gap)} apart"] if rest else []
     return _table([("", "A vs B", "moved in A", "moved in B"), *rows]) + more
 
 
@@ -144,8 +152,8 @@ def compared(process: Comparison) -> Iterator[str]:
     first, largest = process.first_loss_gap, process.largest_loss_gap
     if first is not None and largest is not None:
         yield (
-            f"the loss on {count(process.losses, 'step')}: the first difference is {share(first[1])} at step "
-            f"{first[0]:,}, and the largest is {share(largest[1])} at step {largest[0]:,}"
+            f"the loss on {count(process.losses, 'step')}: the first difference is {format_gap(first[1])} at step "
+            f"{first[0]:,}, and the largest is {format_gap(largest[1])} at step {largest[0]:,}"
         )
     elif process.losses:
         yield f"the loss on {count(process.losses, 'step')}: the same to the last bit of a float32"

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 
 from gradsleuth.facts.findings import Finding, Place, Severity, Summary
-from gradsleuth.facts.ranks import phrase
+from gradsleuth.facts.ranks import format_ranks
 from gradsleuth.record.state import SIGKILL, Record
 from gradsleuth.reports import resources
 
@@ -65,7 +65,7 @@ def diagnostic(finding: Finding, directory: str | None, *, brief: bool = False) 
     for detail in finding.details:
         remark(detail)
     if finding.ranks:
-        remark(f"seen on {phrase(finding.ranks)}")
+        remark(f"seen on {format_ranks(finding.ranks)}")
     for place in finding.related:
         point(place)
     for symptom in finding.explains:
@@ -164,12 +164,12 @@ def _ranks(record: Record) -> Iterator[str]:
     groups = sorted(alike.items(), key=lambda group: -len(group[1]))
     for (steps, updates, state), ranks in groups[:MAX_PROCESSES]:
         done = passes_and_updates(steps, updates)
-        yield f"{phrase(ranks)} of {world:,}: {done}; {'no end was recorded' if state == 'running' else state}"
+        yield f"{format_ranks(ranks)} of {world:,}: {done}; {'no end was recorded' if state == 'running' else state}"
     rest = [(steps, rank) for (steps, _, _), ranks in groups[MAX_PROCESSES:] for rank in ranks]
     if rest:
-        yield f"{phrase(rank for _, rank in rest)}: from {min(rest)[0]:,} to {max(rest)[0]:,} backward passes"
+        yield f"{format_ranks(rank for _, rank in rest)}: from {min(rest)[0]:,} to {max(rest)[0]:,} backward passes"
     if absent := set(range(world)) - {rank for ranks in alike.values() for rank in ranks}:
-        yield f"{phrase(absent)}: not in this record; give each machine's run folder to `gradsleuth report`"
+        yield f"{format_ranks(absent)}: not in this record; give each machine's run folder to `gradsleuth report`"
 
 
 def _watched(summary: Summary, directory: str | None) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The base class of every rule. CONTRIBUTING.md shows how to add one."""
+"""The base class of every rule, and the names that most rules need. CONTRIBUTING.md shows how to add a rule."""
 
 from __future__ import annotations
 
@@ -8,12 +8,29 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Generic, TypeVar
 
 from gradsleuth.analysis.run import Run
+from gradsleuth.facts.base import on
 from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Evidence, Finding, PlotKind, Severity
 from gradsleuth.facts.requests import Request
-from gradsleuth.facts.subjects import Parameter, Site
+from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.rules import framework_locations, reporting, wording
 from gradsleuth.rules.framework_locations import FrameworkSetting, Related
+
+__all__ = [
+    "MAX_MODELS",
+    "BoundedDict",
+    "Component",
+    "Evidence",
+    "FrameworkSetting",
+    "Optimizer",
+    "Parameter",
+    "PlotKind",
+    "Related",
+    "Rule",
+    "Severity",
+    "Site",
+    "on",
+]
 
 K = TypeVar("K")
 V = TypeVar("V")

@@ -51,10 +51,10 @@ def relocate(
     settings: Sequence[FrameworkSetting], at: Site | None, related: Related, backward_at: Site | None
 ) -> tuple[Site | None, Related]:
     """Return the location and the related lines to show for a finding that a rule reported at `at`."""
-    handed_over = frameworks.hands_over(at, backward_at)
+    handed_over = frameworks.starts_framework(at, backward_at)
     decisive = [(frameworks.nearest(each.finder, at), each.label) for each in settings if each.decisive]
     if not handed_over:
-        if decisive and decisive[0][0] is not None and frameworks.passes_a_batch_on(at):
+        if decisive and decisive[0][0] is not None and frameworks.unpacks_arguments(at):
             return decisive[0][0], [(at, "the model is called here"), *related]
         return at, [*related, *decisive]
     places = [*decisive, *related]

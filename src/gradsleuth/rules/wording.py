@@ -30,7 +30,7 @@ def figure(number: float | None) -> str:
     return "unknown" if number is None else f"{number:.3g}"
 
 
-def total(norms: Iterable[float | None]) -> float:
+def total_norm(norms: Iterable[float | None]) -> float:
     """Return the L2 norm of several tensors together, given the norm of each. Unknown norms are left out."""
     return math.hypot(*(norm for norm in norms if norm is not None))
 
@@ -40,7 +40,7 @@ def line(site: Site | None) -> str:
     return f"line {site.line} of {source.cell(site.file) or PurePath(site.file).name}" if site else "an unknown line"
 
 
-def culprit(cut: Cut) -> str:
+def describe_cut(cut: Cut) -> str:
     """Describe the code that cuts the gradient, such as ".detach()", in a form that can be a sentence's subject."""
     if cut.kind is CutKind.DETACH:
         text = source.line(cut.site)
@@ -64,7 +64,7 @@ _DISCRETE_OPERATORS = {
 }
 
 # The fix to suggest for each kind of cut.
-REPAIRS = {
+CUT_FIXES = {
     CutKind.DETACH: "use the tensor itself here, and detach only the copy that is logged or stored",
     CutKind.NO_GRAD: "run this part of the forward pass outside no_grad() and inference_mode()",
     CutKind.CHECKPOINT: "pass use_reentrant=False",
@@ -77,7 +77,7 @@ REPAIRS = {
 }
 
 # The fix to suggest when a PEFT adapter was loaded frozen, or was merged.
-THAW_ADAPTER = "load the adapter with is_trainable=True, and leave it unmerged until the training is over"
+UNFREEZE_ADAPTER = "load the adapter with is_trainable=True, and leave it unmerged until the training is over"
 
 
 def shape(sizes: Iterable[int]) -> str:
@@ -113,14 +113,14 @@ def built_at(layer: LayerCall) -> Site | None:
     return site if layer.kind in source.line(site) else None
 
 
-def origins(site: Site | None) -> list[tuple[Site | None, str]]:
+def data_origins(site: Site | None) -> list[tuple[Site | None, str]]:
     """Return the line that turns the data used at `site` into tensors or scales it, as a finding's `related` list."""
     return [(each, "the data is prepared here") for each in hints.origins(site)]
 
 
-def feeders(call: ModelCall) -> list[tuple[Site | None, str]]:
+def input_origins(call: ModelCall) -> list[tuple[Site | None, str]]:
     """Return the line that prepares the input of a model call, as a finding's `related` list."""
-    return [place for site in (call.batch.stack if call.batch else ()) for place in origins(site)][:1]
+    return [place for site in (call.batch.stack if call.batch else ()) for place in data_origins(site)][:1]
 
 
 def guess(curve: LossCurve) -> str:

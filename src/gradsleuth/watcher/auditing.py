@@ -63,7 +63,7 @@ class AuditSchedule:
             return False
         return self.repeats.has_room() if due else self._budgets[phase].has_room(RISKY_FACTOR if risky else 1.0)
 
-    def most_elements(self, *, risky: bool) -> int:
+    def max_elements(self, *, risky: bool) -> int:
         return THOROUGH_ELEMENTS if self._thorough else RISKY_ELEMENTS if risky else PLAIN_ELEMENTS
 
     def spent(self, kinds: list[Hashable], phase: Phase, seconds: float, *, concluded: bool) -> None:
@@ -101,7 +101,7 @@ class Auditing:
         self._auditor = Auditor(
             collectors.bus, collectors.instrumentation, collectors.registry, self._schedule, self._save, boundary
         )
-        coverage.skip_reason = "" if settings.deep else "deep steps are switched off"
+        coverage.skip_reason = "" if settings.deep else "no operators are recorded under --no-deep"
         self._restarts = self._updates = self._urgent_updates = 0
         self._shapes: dict[tuple[object, bool], set[tuple[int, ...]]] = {}
         self._scratch: Path | None = None
@@ -109,7 +109,7 @@ class Auditing:
     def start(self) -> None:
         hooks, publish = self._collectors.hooks, self._collectors.bus.publish
         auditor, boundary = self._auditor, self._boundary
-        if self._rules and not internals.offered("kernel audit", boundary):
+        if self._rules and not internals.is_available("kernel audit", boundary):
             return
         auditor.checks_pytorch = not self._rules.isdisjoint(_OF_PYTORCH)
         auditor.reruns_extensions = "kernel/ignores-layout" in self._rules

@@ -81,7 +81,7 @@ class Collectors:
         optimizers = Optimizers(clock, bus, hooks, cache, instrumentation, stopwatch, registry, models, updates, guard)
         scalers = Scalers(clock, bus, instrumentation, optimizers)
         measurer = PassMeasurer(clock, bus, instrumentation, registry, models, optimizers, scalers, boundary)
-        self._crashes = Crashes(bus, hooks, registry, models, optimizers, retention.timeline, boundary)
+        self._crashes = Crashes(bus, hooks, registry, models, optimizers, retention.history, boundary)
         # Where two collectors patch the same function, the later one's patch runs first.
         self._installers: list[Callable[[Patches], None]] = [
             registry.install,

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.distributed.store import Membership, StoreClient
 from gradsleuth.facts.ranks import RankSnapshot, RankStatus, SnapshotPair
-from gradsleuth.record.entries import decode_nested, encode
+from gradsleuth.record.entries import decode, encode
 from gradsleuth.watcher.watchdog import Watchdog
 
 MAX_SNAPSHOTS = 128  # This many are kept in the store for ranks that lag, and in memory while this rank is ahead.
@@ -95,7 +95,7 @@ class Exchange:
                 self._unmatched.append(entry)
             else:
                 self._has_matched = True
-                self.arrived.append(SnapshotPair(own, decode_nested(RankSnapshot, json.loads(text))))
+                self.arrived.append(SnapshotPair(own, decode(RankSnapshot, json.loads(text))))
 
 
 def _key(snapshot: RankSnapshot, rank: int) -> str:

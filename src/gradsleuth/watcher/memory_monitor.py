@@ -113,14 +113,18 @@ class MemoryMonitor:
         tape = self._instrumentation.recorder
         if tape is None or entry.index >= len(tape.operators) or tape.operators[entry.index] is not entry:
             return  # Another thread has closed its tape.
-        if not any(v.storage is None or tape.storages[v.storage].born == entry.index for v in entry.outputs):
+        if not any(v.storage is None or tape.storages[v.storage].allocated_by == entry.index for v in entry.outputs):
             return
         creator = tape.creators.get(entry.sequence or -1, entry) if entry.phase is Phase.BACKWARD else entry
         with values.unobserved():
             for tensor in plain(tensors_in(result)):
                 if storages.find(tensor) is None:
                     block = storages.add(tensor)
-                    block.operator, block.phase, block.maker = entry.name, entry.phase, AllocationSite(creator.site)
+                    block.operator, block.phase, block.allocated_at = (
+                        entry.name,
+                        entry.phase,
+                        AllocationSite(creator.site),
+                    )
 
     def _before_pass(self, site: Site | None, _: Sequence[Any]) -> None:
         if self._clock.step < PHASED_STEPS:
@@ -175,7 +179,7 @@ class MemoryMonitor:
         storages = self._storages
         taped = storages.alive() + (storages.just_freed if self._in_operator else [])
         blocks: dict[object, Block] = {block: block for block in taped}
-        alike = Counter((block.shape, block.dtype, block.maker, block.operator) for block in taped)
+        alike = Counter((block.shape, block.dtype, block.allocated_at, block.operator) for block in taped)
         # If a line left tensors behind on several deep steps, it is assumed to have done so on the other steps too.
         origins = {key[:2]: key[2:] for key, count in reversed(alike.most_common()) if count > 1}
         # If memory is growing, the graphs that pile up need not be those that the backward passes ran through.
@@ -192,8 +196,8 @@ class MemoryMonitor:
                 block = blocks[key] = describe(item.tensor, 0, item.kind)
                 block.parameter = item.parameter
                 guess = (AllocationSite(node_sites.get(item.node)), item.node)
-                block.maker, block.operator = origins.get((block.shape, block.dtype), guess)
-        self._holders = occupancy.lines([block for block in blocks.values() if block.device == device])
+                block.allocated_at, block.operator = origins.get((block.shape, block.dtype), guess)
+        self._holders = occupancy.holders_by_line([block for block in blocks.values() if block.device == device])
         self._listed_step = self._step(self._phase)
 
     def _step(self, phase: str) -> int:

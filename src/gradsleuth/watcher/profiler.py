@@ -82,7 +82,7 @@ class Profiler:
             self._meter.start()
 
     def has_enough(self) -> bool:
-        if self._settings.steps is not None or self._passes < leaks.LEAST_MARKS:
+        if self._settings.steps is not None or self._passes < leaks.MIN_VISITS:
             return False
         late = time.monotonic() - self._started > MAX_SECONDS and not has_peers()
         if self._passes >= MAX_PASSES or (late and (self._updates > 1 or self._passes >= MAX_WAIT_PASSES)):
@@ -108,7 +108,7 @@ class Profiler:
             if unfinished:
                 self._meter.classify_blocks()
             for device, step in self._write(unfinished=unfinished)[:1]:
-                self._bus.publish(memory_timeline.of_stretch(step, device))
+                self._bus.publish(memory_timeline.of_metered_step(step, device))
         self.abandon()
 
     def abandon(self) -> None:
@@ -135,7 +135,7 @@ class Profiler:
         step.backward_end = step.end = tick
         # Checkpoints and hooks hide what they save, so a block that the backward pass freed counts as an activation.
         for block in self._storages.log or ():
-            if block.kind is TensorRole.TEMPORARIES and block.born < step.forward_end < block.died - 1 < tick:
+            if block.kind is TensorRole.TEMPORARIES and block.allocated < step.forward_end < block.freed - 1 < tick:
                 block.kind = TensorRole.ACTIVATIONS
         for block in () if self._meter.retains_graph else self._saved:
             block.released = tick
@@ -157,7 +157,7 @@ class Profiler:
         alive = self._storages.alive()
         for device in self._note_visit((UPDATE, site)).levels:
             blocks = (block for block in alive if block.device == device)
-            self._after_update[device] = occupancy.moment("after_optimizer", blocks, tick, tick)
+            self._after_update[device] = occupancy.breakdown_at("after_optimizer", blocks, tick, tick)
 
     def _note_visit(self, point: Point) -> LoopVisit:
         """Note the memory in use at this point of the loop, and update the verdicts on leaks."""
@@ -177,7 +177,7 @@ class Profiler:
 
         def rank(point: Point) -> tuple[bool, int]:
             count = len(self._visits[point])
-            return point[0] == UPDATE and count >= min(leaks.LEAST_MARKS - 1, self._passes), count
+            return point[0] == UPDATE and count >= min(leaks.MIN_VISITS - 1, self._passes), count
 
         return max(self._visits, key=rank, default=("", None))
 
@@ -203,7 +203,7 @@ class Profiler:
             step,
             start=start,
             end=max(end, start),
-            blocks=[block for block in self._storages.log or () if block.born <= end and block.died > start],
+            blocks=[block for block in self._storages.log or () if block.allocated <= end and block.freed > start],
             calls=[call for call in meter.calls if start <= call.end and call.start <= end],
             uses=[use for use in meter.uses if start <= use.tick <= end],
         )
@@ -212,7 +212,7 @@ class Profiler:
         end, meter = self._step.end, self._meter
         self._keep_largest(self._slice(end), self._largest)
         self._step = MeteredStep(self._clock.step + 1, end + 1)
-        self._storages.log = [block for block in self._storages.log or () if block.died > end + 1]
+        self._storages.log = [block for block in self._storages.log or () if block.freed > end + 1]
         meter.calls, meter.uses = [c for c in meter.calls if c.start > end], [u for u in meter.uses if u.tick > end]
 
     @staticmethod
@@ -220,7 +220,10 @@ class Profiler:
         """Put the step into `largest` for each device on which its peak is the highest so far, or close to it."""
         for device in {block.device for block in step.blocks}:
             part = device_profile.on_device(step, device)
-            peak, highest = occupancy.highest(part, map(occupancy.life, part.blocks)), largest.get(device, (0,))[0]
+            peak, highest = (
+                occupancy.peak_bytes(part, map(occupancy.lifetime, part.blocks)),
+                largest.get(device, (0,))[0],
+            )
             if peak >= share * highest:
                 largest[device] = (max(peak, highest), part)
 
@@ -241,7 +244,7 @@ class Profiler:
             verdict = self._verdicts.get(device)
             if verdict is None or (verdict.kind == "unknown" and largest[device][1].step == 1):
                 verdict = LeakVerdict("honest", "the peak is in the first step, so no earlier step can have leaked")
-            found = device_profile.footprint(
+            found = device_profile.build_profile(
                 largest[device][1], device, self._after_update.get(device), verdict, self._settings.budget
             )
             devices.append(dataclasses.replace(found, allocator_peak=memory_usage.allocated(device, peak=True)))

@@ -54,7 +54,7 @@ class Resources:
         if self._profiler is not None:
             self._profiler.reset()
 
-    def is_profiled(self, limit_reached: bool) -> bool:
+    def is_profile_done(self, limit_reached: bool) -> bool:
         """Return whether `gradsleuth memory` has all that it needs. Call this as a step begins."""
         profiler, now = self._profiler, time.monotonic()
         if profiler is not None and not profiler.done and (limit_reached or self._profiling.run(profiler.has_enough)):

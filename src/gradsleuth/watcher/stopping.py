@@ -34,7 +34,7 @@ class Stopping:
         """Return whether `--steps` has been reached. A loop with no backward pass is counted by its updates."""
         return self._limit is not None and (step or self._steps_begun) >= self._limit
 
-    def doom(self) -> SystemExit | None:
+    def begin_step(self) -> SystemExit | None:
         """Count a step that is beginning, and return the exception to raise if a finding has stood for long enough.
 
         It is a `SystemExit`, because `except Exception` lets that through and `finally` blocks still run.

@@ -13,7 +13,7 @@ from gradsleuth.capture.distributed import rank_position
 from gradsleuth.capture.distributed.store import Membership, StoreClient
 from gradsleuth.facts.base import Fact
 from gradsleuth.facts.ranks import HangReport, RankState, RankStatus, WaitEnded
-from gradsleuth.record.entries import decode_nested, encode
+from gradsleuth.record.entries import decode, encode
 
 HEARTBEAT_SECONDS = 0.5
 MAX_HEARTBEATS_PER_SECOND = 256  # This caps the heartbeats of all ranks together, so that the store's load is bounded.
@@ -90,7 +90,7 @@ class Watchdog:
             earlier, since = self._last_seen.get(rank, (None, -math.inf))
             since = since if text == earlier else now
             self._last_seen[rank] = text, since
-            other = None if text is None else decode_nested(RankStatus, json.loads(text))
+            other = None if text is None else decode(RankStatus, json.loads(text))
             if other is not None:
                 report.others.append(other)
             if other is None or (other.state in _LIVE_STATES and now - since > SILENT_HEARTBEATS * self.interval):

@@ -36,7 +36,7 @@ MAX_ERRORS = 20  # Internal errors that are written to the record.
 class Watcher:
     def __init__(self, settings: Settings, writer: Writer) -> None:
         self.writer = writer
-        self.guests: list[Callable[[int], None]] = []
+        self.nested_blocks: list[Callable[[int], None]] = []
         """Nested `watch()` blocks add a function here, which gets each step's number and may raise `SystemExit`."""
         self.stop: SystemExit | None = None
         """The exception with which we ended the training early, at the user's request."""
@@ -46,7 +46,10 @@ class Watcher:
         """This is a forked child that has not trained, so it writes nothing."""
         self._started, self._status_due = time.monotonic(), 0.0
 
-        self._capture, self._recording = ErrorBoundary("capture", self.fault), ErrorBoundary("record", self.fault)
+        self._capture, self._recording = (
+            ErrorBoundary("capture", self.note_error),
+            ErrorBoundary("record", self.note_error),
+        )
         self._collectors = collectors = Collectors(settings, self._capture, self._after_delivery)
         self._bus = bus = collectors.bus
         collectors.hooks.before_step.append(self._step_begins)
@@ -57,7 +60,7 @@ class Watcher:
         analysis = self._capture.sibling("analysis")
         for view in self._run.views:
             bus.subscribe(BusStage.ANALYSIS, view, analysis)
-        self._engine = RuleEngine(self._run, bus.stages[BusStage.RULES], self.fault)
+        self._engine = RuleEngine(self._run, bus.stages[BusStage.RULES], self.note_error)
         self._engine.load(settings.rules)
         self._requests = Requests(collectors, self._auditing, self._capture.sibling("experiments"))
         if writer.folder is not None:
@@ -67,7 +70,7 @@ class Watcher:
             bus.subscribe(BusStage.RECORDING, series, self._capture.sibling("plots"))
             bus.subscribe(BusStage.RECORDING, trace, tracing)
         self._resources = Resources(settings, collectors, writer, self._capture)
-        self._ranks = Ranks(settings, collectors, self._run, writer, self._capture, self.fault)
+        self._ranks = Ranks(settings, collectors, self._run, writer, self._capture, self.note_error)
 
     def start(self) -> None:
         self._auditing.start()
@@ -127,7 +130,7 @@ class Watcher:
             self._collectors.detach()
         self._recording.run(self._write_status, ending.value)
 
-    def fault(self, part: str, error: Exception) -> None:
+    def note_error(self, part: str, error: Exception) -> None:
         """Record that an error boundary has disabled `part`, and switch off what depends on it."""
         is_missing = isinstance(error, MissingInternal)
         reason = str(error) if is_missing else f"{part} was switched off by an internal error"
@@ -147,21 +150,21 @@ class Watcher:
             self.writer.internal_error(InternalError(part, f"{type(error).__name__}: {error}", trace))
 
     def _wake_up_step(self) -> float:
-        if self._stopping.is_counting or self.guests:
+        if self._stopping.is_counting or self.nested_blocks:
             return 0
         return math.inf if self._settings.steps is None else self._settings.steps
 
     def _step_begins(self) -> None:
         self.catch_up()
         reached = self._stopping.is_at_limit(self._run.step)
-        if (self._settings.profile and self._resources.is_profiled(reached)) or reached:
+        if (self._settings.profile and self._resources.is_profile_done(reached)) or reached:
             self.stop = SystemExit(0)  # A thread ends quietly only on this exact type, so it is not subclassed.
             raise self.stop
-        if (stop := self._stopping.doom()) is not None:
+        if (stop := self._stopping.begin_step()) is not None:
             self.stop = stop
             raise stop
         self._dormant = False
-        for guest in self.guests:
+        for guest in self.nested_blocks:
             guest(self._run.step)
 
     def _after_delivery(self, fact: Fact, recorded: RecordedPass | None) -> None:
@@ -185,7 +188,11 @@ class Watcher:
         run, now = self._run, time.monotonic()
         self._status_due = now + max(STATUS_SECONDS, STATUS_SHARE * (now - self._started))
         for_all = self._bus.close_reason or ("" if run.step or run.updates else "no training ran")
-        for_tapes = self._collectors.sampling.skip_reason if self._settings.deep else "deep steps are switched off"
+        for_tapes = (
+            self._collectors.sampling.skip_reason
+            if self._settings.deep
+            else "no operators are recorded under --no-deep"
+        )
         not_checked = self._engine.not_checked(for_all, for_tapes)
         first_loss, last_loss = run.loss_span() or (None, None)
         loss_file, loss_line = run.loss_site or (None, None)

@@ -234,7 +234,7 @@ def test_tolerance_follows_reduced_precision():
 
 def test_no_deep_lists_the_audit_as_not_checked():
     reasons = {entry.rule: entry.reason for entry in watched(LOOP, deep=False).not_checked}
-    assert reasons[RULE] == "deep steps are switched off"
+    assert reasons[RULE] == "no operators are recorded under --no-deep"
     with pytest.raises(ValueError, match="needs deep steps"):
         watched(LOOP, deep=False, audit="all")
     with pytest.raises(ValueError, match="not 'every'"):

@@ -15,13 +15,13 @@ BY_RANK = re.compile(r"rank|main_process|is_main|master|global_zero|process_inde
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
-def guard(site: Site | None) -> Site | None:
+def guarding_if(site: Site | None) -> Site | None:
     """Return the nearest `if` in the same function that encloses a line or can jump over it."""
     if site is None:
         return None
-    function = source.around(site, _FUNCTIONS)
-    tests = [node for node in source.everything(site.file) if isinstance(node, ast.If | ast.IfExp)]
-    tests = [node for node in tests if source.around(Site(site.file, node.lineno), _FUNCTIONS) is function]
+    function = source.enclosing(site, _FUNCTIONS)
+    tests = [node for node in source.all_nodes(site.file) if isinstance(node, ast.If | ast.IfExp)]
+    tests = [node for node in tests if source.enclosing(Site(site.file, node.lineno), _FUNCTIONS) is function]
     found = [node.lineno for node in tests if _decides(node, site)]
     return Site(site.file, max(found)) if found else None
 
@@ -32,14 +32,14 @@ def _decides(test: ast.If | ast.IfExp, site: Site) -> bool:
         return not in_condition and "__name__" not in ast.unparse(test.test)
     if test.lineno > site.line or isinstance(test, ast.IfExp):
         return False
-    loop = source.around(Site(site.file, test.lineno), (ast.For, ast.While))
+    loop = source.enclosing(Site(site.file, test.lineno), (ast.For, ast.While))
     same_loop = loop is not None and site.line <= (loop.end_lineno or 0)
     return isinstance(test.body[-1], ast.Return) or (same_loop and isinstance(test.body[-1], ast.Continue | ast.Break))
 
 
-def uses(usage: Usage) -> list[Site]:
+def attribute_uses(usage: Usage) -> list[Site]:
     """Return the lines of a module's class, outside its constructor, that read one of its attributes."""
-    owner = source.around(usage.forward_at, ast.ClassDef)
+    owner = source.enclosing(usage.forward_at, ast.ClassDef)
     methods = [node for node in owner.body if isinstance(node, _FUNCTIONS)] if owner is not None else []
     return [
         Site(usage.forward_at.file, node.lineno)
@@ -53,7 +53,7 @@ def uses(usage: Usage) -> list[Site]:
 def matching(near: Site | None, pattern: str) -> Iterator[Site]:
     """Yield the simple statements that match a pattern: first those from `near` on, then the rest of its file."""
     if near is not None:
-        nodes = (n for n in source.everything(near.file) if isinstance(n, ast.Expr | ast.Assign | ast.AugAssign))
+        nodes = (n for n in source.all_nodes(near.file) if isinstance(n, ast.Expr | ast.Assign | ast.AugAssign))
         code = (node for node in nodes if not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)))
         lines = {node.lineno for node in code if re.search(pattern, ast.unparse(node))}
         yield from (Site(near.file, line) for line in sorted(lines, key=lambda line: (line < near.line, line)))

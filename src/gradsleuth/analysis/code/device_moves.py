@@ -9,14 +9,14 @@ from gradsleuth.analysis.code import source
 from gradsleuth.facts.subjects import Site
 
 
-def speaks_of_offloading(site: Site | None) -> bool:
+def mentions_offloading(site: Site | None) -> bool:
     """Return whether the file mentions offloading. In the run alone, offloaded weights look like forgotten ones."""
     return site is not None and any("offload" in line.lower() for line in linecache.getlines(site.file))
 
 
 def reads_gradients(*sites: Site | None) -> bool:
     """Return whether the files of these lines may read any gradient."""
-    texts = [source.everything(site.file) for site in sites if site is not None]
+    texts = [source.all_nodes(site.file) for site in sites if site is not None]
     names = (node.attr for nodes in texts for node in nodes if isinstance(node, ast.Attribute))
     return not all(texts) or any(name in ("grad", "register_hook") for name in names)
 

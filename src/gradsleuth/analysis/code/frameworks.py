@@ -18,7 +18,7 @@ _ADAPTER_LOADS = re.compile(r"PeftModel\w*\.from_pretrained$|\.load_adapter$")
 
 
 @functools.lru_cache(maxsize=256)
-def hands_over(site: Site | None, backward_at: Site | None = None) -> bool:
+def starts_framework(site: Site | None, backward_at: Site | None = None) -> bool:
     """Return whether the line only starts a framework's loop, as `trainer.fit()` does."""
     for call in _statement_calls(site):
         if isinstance(call.func, ast.Attribute) and call.func.attr in _STARTS:
@@ -29,7 +29,7 @@ def hands_over(site: Site | None, backward_at: Site | None = None) -> bool:
     return False
 
 
-def passes_a_batch_on(site: Site | None) -> bool:
+def unpacks_arguments(site: Site | None) -> bool:
     """Return whether the line unpacks keyword arguments, as `model(**batch)` does, which hides what it passes."""
     return any(keyword.arg is None for call in source.calls(site) for keyword in call.keywords)
 
@@ -51,7 +51,7 @@ def nearest(finder: Finder, site: Site | None) -> Site | None:
     """Return the finder's last line up to the end of the statement at `site`, or else its first line after that."""
     if site is None:
         return None
-    statement = source.around(site, ast.stmt)
+    statement = source.enclosing(site, ast.stmt)
     simple = isinstance(statement, ast.Expr | ast.Assign | ast.Return)
     end = (statement.end_lineno if simple and statement else None) or site.line
     lines = sorted(finder(site.file))
@@ -122,7 +122,7 @@ def _statement_calls(site: Site | None) -> list[ast.Call]:
 
 
 def _settings(file: str) -> Iterator[tuple[str, ast.expr, int]]:
-    for node in source.everything(file):
+    for node in source.all_nodes(file):
         if isinstance(node, ast.keyword) and node.arg:
             yield node.arg, node.value, node.lineno
         elif isinstance(node, ast.Dict):

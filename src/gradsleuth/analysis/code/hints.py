@@ -24,7 +24,7 @@ _GUARDS = re.compile(r"eps|\de-\d|clamp|clip|where|\+ 1\b")
 def unguarded_operation(file: str, excluded: Collection[Site | None], *, logarithm: bool) -> Site | None:
     """Return the first division by a spread or logarithm with no epsilon. If `logarithm` is set, logarithms win."""
     found = []
-    for node in source.everything(file):
+    for node in source.all_nodes(file):
         if isinstance(node, ast.BinOp | ast.AugAssign) and isinstance(node.op, ast.Div):
             text = ast.unparse(node.right if isinstance(node, ast.BinOp) else node.value)
             if _SPREADS.search(text) and not _GUARDS.search(text):
@@ -55,14 +55,14 @@ def splits(file: str) -> list[Site]:
 def definitions(file: str, names: Iterable[str]) -> list[Site]:
     """Return the lines that assign these names."""
     wanted = set(names)
-    stores = (node for node in source.everything(file) if isinstance(node, ast.Name | ast.Attribute))
+    stores = (node for node in source.all_nodes(file) if isinstance(node, ast.Name | ast.Attribute))
     found = (node for node in stores if isinstance(node.ctx, ast.Store) and source.last_name(node) in wanted)
     return sorted({Site(file, node.lineno) for node in found})
 
 
 def in_place_statement(function: Site | None) -> Site | None:
     """Return the first statement of a function that changes an array in place."""
-    body = source.around(function, ast.stmt)
+    body = source.enclosing(function, ast.stmt)
     if function is None or body is None:
         return None
     lines = []
@@ -76,7 +76,7 @@ def in_place_statement(function: Site | None) -> Site | None:
 
 def stores_in_self(function: Site | None) -> bool:
     """Return whether a method writes to `self` by name, as a cache does, and not through a view by mistake."""
-    body = source.around(function, ast.stmt)
+    body = source.enclosing(function, ast.stmt)
     nodes = list(ast.walk(body)) if body is not None else []
     compounded = {id(node.target) for node in nodes if isinstance(node, ast.AugAssign)}
     for node in nodes:
@@ -94,7 +94,7 @@ def stores_in_self(function: Site | None) -> bool:
 
 def slices_a_batch(site: Site | None) -> bool:
     """Return whether a line takes a slice that is meant to move: its start is a variable, or its end a batch size."""
-    node = source.around(site, ast.stmt)
+    node = source.enclosing(site, ast.stmt)
     for part in ast.walk(node) if node is not None and not isinstance(node, ast.For | ast.While | ast.If) else ():
         if isinstance(part, ast.Slice) and part.upper is not None:
             moving = part.lower is not None and any(isinstance(n, ast.Name) for n in ast.walk(part.lower))
@@ -119,7 +119,7 @@ def origins(site: Site | None) -> list[Site]:
 def _bindings(file: str) -> list[tuple[set[str], ast.expr, int]]:
     """Return the assigned names, the value and the line of each assignment and `for` loop in a file."""
     found = []
-    for node in source.everything(file):
+    for node in source.all_nodes(file):
         if isinstance(node, ast.Assign | ast.For):
             targets, value = (node.targets, node.value) if isinstance(node, ast.Assign) else ([node.target], node.iter)
             names = {part.id for target in targets for part in ast.walk(target) if isinstance(part, ast.Name)}
@@ -155,7 +155,7 @@ def shuffled_apart(file: str) -> list[Site]:
 def stuck_slice(stack: Iterable[Site]) -> Site | None:
     """Return the statement that slices out a batch in the innermost loop around these calls."""
     for site in stack:
-        loop = source.around(site, (ast.For, ast.While))
+        loop = source.enclosing(site, (ast.For, ast.While))
         if isinstance(loop, ast.For | ast.While):
             lines = (Site(site.file, node.lineno) for node in loop.body if node.lineno <= site.line)
             return next((line for line in lines if slices_a_batch(line) and _BATCH.search(source.line(line))), None)

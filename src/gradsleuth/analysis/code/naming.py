@@ -41,12 +41,12 @@ def held_out_by_a_framework(stack: tuple[Site, ...], loader_at: Site | None) -> 
         nodes = source.nodes_of(loader_at.file, ast.Attribute)
         kept = (node.attr for node in nodes if isinstance(node.ctx, ast.Store) and _SET.search(node.attr))
         unused = {name for name in kept if _held_out([name])}  # A demo may have only a training set.
-        body = ast.walk(source.around(loader_at, ast.FunctionDef) or ast.Pass())
+        body = ast.walk(source.enclosing(loader_at, ast.FunctionDef) or ast.Pass())
         names = {node.attr for node in body if isinstance(node, ast.Attribute)}
         return f"{hook}()" if unused and unused.isdisjoint(names) else None
     scorings = (call for call in source.calls(loader_at) if source.last_name(call.func) in _SCORES)
     given = any(call.args or call.keywords for call in scorings)
-    if loader_at in stack and not given and frameworks.hands_over(loader_at):
+    if loader_at in stack and not given and frameworks.starts_framework(loader_at):
         return _held_out([frameworks.argument_name(loader_at.file, "eval_dataset") or ""])
     return None
 
@@ -60,7 +60,7 @@ def data_names(site: Site | None, callee: str | None = None) -> list[str]:
         calls = [call for call in calls if source.last_name(call.func) == callee]
         if len(calls) != 1:
             return []
-    loop = source.around(site, ast.For)
+    loop = source.enclosing(site, ast.For)
     parts: list[ast.AST] = [part for call in calls for part in (*call.args, *call.keywords)]
     parts += [loop.iter] if loop is not None else []
     parts += [node for node in source.nodes_of(site.file, ast.comprehension) if node.iter.lineno == site.line]
@@ -72,7 +72,7 @@ def data_names(site: Site | None, callee: str | None = None) -> list[str]:
 
 
 def function_name(site: Site | None) -> str | None:
-    function = source.around(site, ast.FunctionDef)
+    function = source.enclosing(site, ast.FunctionDef)
     return function.name if function is not None else None
 
 

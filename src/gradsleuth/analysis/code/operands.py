@@ -31,16 +31,16 @@ class VariableOrigin:
     binding: Binding | None
 
 
-def parts(site: Site | None) -> list[ast.AST]:
+def expressions(site: Site | None) -> list[ast.AST]:
     """Return the expressions of the statements on a line, without the body of a compound statement."""
-    first = source.around(site, ast.stmt)
+    first = source.enclosing(site, ast.stmt)
     if site is None or first is None:
         return []
     nodes = (node for node in source.nodes_of(site.file, ast.stmt) if node.lineno == first.lineno)
     return [each for node in nodes for each in ast.iter_child_nodes(node) if not isinstance(each, ast.stmt)]
 
 
-def mentioned(trees: list[ast.AST], *, strict: bool = False) -> list[str]:
+def names_read(trees: list[ast.AST], *, strict: bool = False) -> list[str]:
     """Return the names and paths that these expressions read, in order.
 
     If `strict` is set, indices and tensors that are only moved to a device are left out.
@@ -54,13 +54,13 @@ def mentioned(trees: list[ast.AST], *, strict: bool = False) -> list[str]:
         if isinstance(tree, ast.Name | ast.Attribute | ast.Subscript) and not isinstance(tree.ctx, ast.Store):
             found.append(ast.unparse(tree))
         skipped = tree.slice if isinstance(tree, ast.Subscript) and strict else None
-        found += mentioned([each for each in ast.iter_child_nodes(tree) if each is not skipped], strict=strict)
+        found += names_read([each for each in ast.iter_child_nodes(tree) if each is not skipped], strict=strict)
     return found
 
 
 def tensors(frame: Frame, trees: list[ast.AST] | None = None, *, strict: bool = False) -> dict[str, Variable]:
     """Return the tensors that `trees`, or else the frame's line, read. Items of tuples and dicts are included."""
-    names = mentioned(parts(frame.site) if trees is None else trees, strict=strict)
+    names = names_read(expressions(frame.site) if trees is None else trees, strict=strict)
     exact = {name: frame.variables[name] for name in names if name in frame.variables}
     whole = tuple(f"{name}[" for name in names if not any(each.startswith(f"{name}[") for each in exact))
     items = {path: each for path, each in frame.variables.items() if path.startswith(whole) and path.endswith("]")}
@@ -69,8 +69,8 @@ def tensors(frame: Frame, trees: list[ast.AST] | None = None, *, strict: bool = 
 
 def scope(site: Site) -> list[ast.AST]:
     """Return every node of the function that contains a line, or else of the module's top-level code."""
-    function = source.around(site, ast.FunctionDef)
-    found: list[ast.AST] = [*function.body] if function else source.everything(site.file)[:1]
+    function = source.enclosing(site, ast.FunctionDef)
+    found: list[ast.AST] = [*function.body] if function else source.all_nodes(site.file)[:1]
     for node in found:
         found += [each for each in ast.iter_child_nodes(node) if not isinstance(each, ast.FunctionDef | ast.ClassDef)]
     return found
@@ -79,9 +79,9 @@ def scope(site: Site) -> list[ast.AST]:
 def bindings(name: str, site: Site) -> list[Binding]:
     """Return a name's bindings in line order. Attributes and globals may be set anywhere in the file."""
     name = name.partition("[")[0]
-    last, everywhere = name.rpartition(".")[2], source.everything(site.file)
+    last, everywhere = name.rpartition(".")[2], source.all_nodes(site.file)
     found = list(_bindings(last, site.file, everywhere if "." in name else scope(site), attribute="." in name))
-    function = source.around(site, ast.FunctionDef)
+    function = source.enclosing(site, ast.FunctionDef)
     if not found and function is not None and not is_parameter(name, site):
         found = list(_bindings(last, site.file, scope(Site(site.file, 0)), attribute=False))
     return sorted(found, key=lambda binding: binding.site.line)
@@ -95,7 +95,7 @@ def latest_binding(name: str, site: Site) -> Binding | None:
 
 
 def is_parameter(name: str, site: Site) -> bool:
-    function = source.around(site, ast.FunctionDef)
+    function = source.enclosing(site, ast.FunctionDef)
     given = ast.walk(function.args) if function is not None else ()
     return any(isinstance(node, ast.arg) and node.arg == name.partition("[")[0] for node in given)
 
@@ -108,7 +108,7 @@ def trace(name: str, frames: list[Frame], follows: Callable[[Variable], bool]) -
         binding = latest_binding(name, site)
         if binding is not None:
             origin, site = VariableOrigin(name, frame, binding), binding.site
-            elsewhere = source.around(site, ast.FunctionDef) is not source.around(frame.site, ast.FunctionDef)
+            elsewhere = source.enclosing(site, ast.FunctionDef) is not source.enclosing(frame.site, ast.FunctionDef)
             if binding.in_loop_head or elsewhere:
                 break
             earlier = [each for each, held in tensors(frame, [binding.value], strict=True).items() if follows(held)]

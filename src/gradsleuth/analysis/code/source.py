@@ -30,7 +30,7 @@ def cell(file: str) -> str | None:
 
 
 @functools.lru_cache(maxsize=8)
-def everything(file: str) -> list[ast.AST]:
+def all_nodes(file: str) -> list[ast.AST]:
     """Return every node of a file's syntax tree, with the root first, or an empty list if it cannot be parsed."""
     try:
         tree = syntax.parse("".join(linecache.getlines(file)))
@@ -40,12 +40,12 @@ def everything(file: str) -> list[ast.AST]:
 
 
 def nodes_of(file: str, kind: type[N]) -> Iterator[N]:
-    return (node for node in everything(file) if isinstance(node, kind))
+    return (node for node in all_nodes(file) if isinstance(node, kind))
 
 
 @functools.lru_cache(maxsize=8)
 def _nodes(file: str) -> list[ast.Call | ast.Assign]:
-    return [node for node in everything(file) if isinstance(node, ast.Call | ast.Assign)]
+    return [node for node in all_nodes(file) if isinstance(node, ast.Call | ast.Assign)]
 
 
 def last_name(node: ast.expr) -> str | None:
@@ -72,9 +72,9 @@ def arguments(site: Site | None, method: str) -> str:
     return " ".join(ast.unparse(part) for call in matches for part in (*call.args, *call.keywords))
 
 
-def around(site: Site | None, kinds: type[S] | tuple[type[S], ...]) -> S | None:
+def enclosing(site: Site | None, kinds: type[S] | tuple[type[S], ...]) -> S | None:
     """Return the innermost statement of these kinds that contains a line."""
-    nodes = (node for node in everything(site.file) if isinstance(node, kinds)) if site is not None else ()
+    nodes = (node for node in all_nodes(site.file) if isinstance(node, kinds)) if site is not None else ()
     found = [node for node in nodes if site and node.lineno <= site.line <= (node.end_lineno or 0)]
     return max(found, key=lambda node: node.lineno, default=None)
 
@@ -82,7 +82,7 @@ def around(site: Site | None, kinds: type[S] | tuple[type[S], ...]) -> S | None:
 def loop(stack: Sequence[Site]) -> Site | None:
     """Return the head of the innermost loop around these calls, or else the innermost call."""
     for site in stack:
-        node = around(site, (ast.For, ast.While))
+        node = enclosing(site, (ast.For, ast.While))
         if node is not None:
             return Site(site.file, node.lineno)
     return stack[0] if stack else None
@@ -90,7 +90,7 @@ def loop(stack: Sequence[Site]) -> Site | None:
 
 def construction(site: Site | None, kind: str) -> Site | None:
     """Return the line on which the statement at `site` calls the class `kind` if it does so once, or else `site`."""
-    node = around(site, ast.stmt)
+    node = enclosing(site, ast.stmt)
     found = [n for n in ast.walk(node) if isinstance(n, ast.Call) and last_name(n.func) == kind] if node else []
     return Site(site.file, found[0].lineno) if site is not None and len(found) == 1 else site
 
@@ -132,7 +132,7 @@ def aliases(file: str) -> Iterator[tuple[str, str, Site]]:
                 yield first, names[-1], Site(file, node.lineno)
 
 
-def freeze(files: Iterable[str], attribute: str, *, calls_too: bool) -> Site | None:
+def freeze_site(files: Iterable[str], attribute: str, *, calls_too: bool) -> Site | None:
     """Return the line that sets this attribute to False, or calls `requires_grad_(False)`, if there is just one."""
 
     def freezes(node: ast.Call | ast.Assign) -> bool:

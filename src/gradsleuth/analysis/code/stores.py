@@ -35,7 +35,7 @@ def _path_names(holder: Holder) -> list[str]:
     return [word for word in reversed(words) if not word.startswith("__")] if holder.scope is not None else []
 
 
-def storing(holder: Holder, files: Iterable[str]) -> Store | None:
+def find_store(holder: Holder, files: Iterable[str]) -> Store | None:
     """Return the statement that most likely stores the holder's tensors."""
     paths = _files(holder, files)
     for depth, name in enumerate(_path_names(holder)):
@@ -48,9 +48,9 @@ def storing(holder: Holder, files: Iterable[str]) -> Store | None:
     return None
 
 
-def passing(store: Store, holder: Holder, files: Iterable[str]) -> Site | None:
+def find_caller(store: Store, holder: Holder, files: Iterable[str]) -> Site | None:
     """Return the line that passes the stored value, if the store is in a function that stores its own argument."""
-    function = source.around(store.site, ast.FunctionDef)
+    function = source.enclosing(store.site, ast.FunctionDef)
     if function is None:
         return None
     given = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)} - {"self"}
@@ -77,10 +77,10 @@ def is_read(holder: Holder, files: Iterable[str]) -> bool:
         return True
     if any(map(source.cell, paths)):
         return True  # A cell that has yet to run may read it.
-    bound = (node for file in paths for node in source.everything(file) if isinstance(node, ast.Name | ast.Attribute))
+    bound = (node for file in paths for node in source.all_nodes(file) if isinstance(node, ast.Name | ast.Attribute))
     if not any(isinstance(node.ctx, ast.Store) and source.last_name(node) in wanted for node in bound):
         return True  # A library made the container, and the library's source code is not searched.
-    for nodes in map(source.everything, paths):
+    for nodes in map(source.all_nodes, paths):
         subscripts = [node for node in nodes if isinstance(node, ast.Subscript)]
         calls = [(source.last_name(node.func), node) for node in nodes if isinstance(node, ast.Call)]
         tails = {_container(node.value) for node in subscripts if _THE_TAIL.fullmatch(ast.unparse(node.slice))}
@@ -101,7 +101,7 @@ def _files(holder: Holder, files: Iterable[str]) -> list[str]:
 
 
 def _stores(file: str, wanted: set[str], *, by_any_method: bool) -> Iterator[Store]:
-    for node in source.everything(file):
+    for node in source.all_nodes(file):
         if isinstance(node, ast.Call) and (node.args or node.keywords):
             method, site = source.last_name(node.func), Site(file, node.lineno)
             given = ast.Tuple([*node.args, *(keyword.value for keyword in node.keywords)])
@@ -148,14 +148,14 @@ def _likelihood(store: Store, holder: Holder) -> tuple[object, ...]:
     """Return a sort key that is higher for a statement that is more likely to have filled the holder."""
     graphs, text = holder.graphs, source.line(store.site)
     keys = re.findall(r"\['([^']+)'\]", holder.example)
-    function = source.around(store.site, ast.FunctionDef)
+    function = source.enclosing(store.site, ast.FunctionDef)
     return (
         graphs is not None and graphs.chained and store.site == graphs.chained_at,
         store.adds,
         any(f"'{key}'" in text or f'"{key}"' in text for key in keys),
         store.site == holder.made_at,
         graphs is None or not _DROPS_THE_GRAPH.search(ast.unparse(store.value)),
-        "." in holder.pattern or function is source.around(holder.scope, ast.FunctionDef),
+        "." in holder.pattern or function is source.enclosing(holder.scope, ast.FunctionDef),
         bool(source.assigned(holder.made_at) & _loaded(store.value)),
         _closeness(store.site, holder),
     )

@@ -155,14 +155,14 @@ def _not_averaged(divergence: ReplicaDivergence) -> DriftCause | None:
     for membership, kind in (
         (DdpMembership.ADDED, DriftKind.ADDED),
         (DdpMembership.MOVED, DriftKind.MOVED),
-        (DdpMembership.THAWED, DriftKind.THAWED),
+        (DdpMembership.UNFROZEN, DriftKind.THAWED),
     ):
         names = [name for name in suspects if divergence.own(name).tie is membership]
         if names and agreeing.issuperset(names):
             return _unequal_start(divergence, names) if divergence.before is None else None
         if names:
             site = divergence.own(names[0]).tie_at
-            if membership is DdpMembership.THAWED:
+            if membership is DdpMembership.UNFROZEN:
                 site = next(branches.matching(divergence.at.own.wrapped_at, _UNFREEZES), divergence.at.own.wrapped_at)
             return DriftCause(kind, site, names, membership is DdpMembership.ADDED and _looks_local(divergence, names))
     outside = [name for name in suspects if divergence.own(name).tie is DdpMembership.OUTSIDE and name not in agreeing]
@@ -214,7 +214,7 @@ def _without_ddp(divergence: ReplicaDivergence) -> DriftCause | None:
 
 
 def _is_by_rank(site: Site | None) -> bool:
-    return branches.BY_RANK.search(source.line(site) + source.line(branches.guard(site))) is not None
+    return branches.BY_RANK.search(source.line(site) + source.line(branches.guarding_if(site))) is not None
 
 
 def _load(divergence: ReplicaDivergence) -> DriftCause | None:

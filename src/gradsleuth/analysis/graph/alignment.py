@@ -26,7 +26,7 @@ class Alignment:
     loss: FunctionCall
     predictions: Value
     sequence: Value
-    enters: Operator
+    entry_operator: Operator
     """The embedding that reads the sequence or, for a sequence of real numbers, the model's first operator."""
     time_axis: int
     offset: int
@@ -38,7 +38,7 @@ class Alignment:
 
     @property
     def tokens(self) -> bool:
-        return self.enters.name == "embedding"
+        return self.entry_operator.name == "embedding"
 
     @functools.cached_property
     def altered(self) -> dict[int, int]:
@@ -48,15 +48,15 @@ class Alignment:
             last[row] = min(max(position + (self.offset > 0), last.get(row, 0)), end)
         return last
 
-    def probe(self, *, trace: bool = False) -> Replay:
+    def replay_request(self, *, trace: bool = False) -> Replay:
         """Return a request to replay the forward pass with one input position altered in each row."""
         places = tuple(self.altered.items())
-        alteration = Alteration(self.sequence, self.enters.index, self.time_axis, places, transient=self.tokens)
+        alteration = Alteration(self.sequence, self.entry_operator.index, self.time_axis, places, transient=self.tokens)
         goal = self.predictions
         features = 1 if self.tokens else len(goal.shape) - 1
         return Replay((alteration,), goal, self.loss.first, features, trace)
 
-    def moved(self, answer: Replayed) -> list[tuple[int, float]] | None:
+    def changed_predictions(self, answer: Replayed) -> list[tuple[int, float]] | None:
         """Return, for each counted prediction that changed, its distance to the altered input and its change."""
         changed = answer.effects[0].goal if answer.effects else None
         if changed is None:

@@ -29,7 +29,7 @@ def switched_off(fact: NoGraph) -> Site | None:
     if around is not None or fact.grad_enabled:
         return around
     files = dict.fromkeys(frame.site.file for frame in fact.crash.user_frames)
-    statements = ((file, node) for file in files for node in source.everything(file) if isinstance(node, ast.Expr))
+    statements = ((file, node) for file in files for node in source.all_nodes(file) if isinstance(node, ast.Expr))
     return next((Site(file, n.lineno) for file, n in statements if _GRADIENTS_OFF.search(ast.unparse(n))), None)
 
 
@@ -47,7 +47,7 @@ def likeliest_cut(fact: NoGraph, loss_at: Site | None) -> tuple[CutKind, str, Si
         if site in fact.taped_sites and " if " not in text and "set_grad_enabled" not in source.line(disabled_at):
             continue
         reads_a_graph = frame is not None and any(
-            frame.variables[name].requires_grad for name in operands.mentioned([value]) if name in frame.variables
+            frame.variables[name].requires_grad for name in operands.names_read([value]) if name in frame.variables
         )
         matched = [
             (kind, _tape_name(match[0]), site) for kind, pattern in _SPELLINGS if (match := pattern.search(text))
@@ -62,26 +62,28 @@ def likeliest_cut(fact: NoGraph, loss_at: Site | None) -> tuple[CutKind, str, Si
 
 def _expressions_behind(frames: list[Frame], loss_at: Site | None) -> Iterator[tuple[Site, ast.AST, Frame | None]]:
     """Yield the expressions that the loss may be computed from, nearest first. Stop at tensors that have a graph."""
-    queue = [(frames[0].site, part) for part in operands.parts(frames[0].site)]
+    queue = [(frames[0].site, part) for part in operands.expressions(frames[0].site)]
     if loss_at is not None and "backward" not in source.line(frames[0].site):  # A framework calls backward().
-        queue += _return_values(source.around(loss_at, ast.FunctionDef), loss_at.file)
+        queue += _return_values(source.enclosing(loss_at, ast.FunctionDef), loss_at.file)
     seen = {value for _, value in queue}
     for site, value in queue:
-        function = source.around(site, ast.FunctionDef)
-        depth = next((i for i, f in enumerate(frames) if source.around(f.site, ast.FunctionDef) is function), None)
+        function = source.enclosing(site, ast.FunctionDef)
+        depth = next((i for i, f in enumerate(frames) if source.enclosing(f.site, ast.FunctionDef) is function), None)
         frame = None if depth is None else frames[depth]
         yield site, value, frame
         earlier: list[tuple[Site, ast.AST]] = []
-        for name in operands.mentioned([value]):
+        for name in operands.names_read([value]):
             variable = frame.variables.get(name) if frame is not None else None
             if variable is None or not variable.requires_grad:
                 earlier += [
                     (each.site, each.value) for each in operands.bindings(name, site)[::-1] if not each.in_loop_head
                 ]
             if depth is not None and operands.is_parameter(name, site):
-                earlier += [(f.site, part) for f in frames[depth + 1 : depth + 2] for part in operands.parts(f.site)]
+                earlier += [
+                    (f.site, part) for f in frames[depth + 1 : depth + 2] for part in operands.expressions(f.site)
+                ]
         called = {source.last_name(node.func) for node in ast.walk(value) if isinstance(node, ast.Call)}
-        for node in source.everything(site.file) if called else ():
+        for node in source.all_nodes(site.file) if called else ():
             if isinstance(node, ast.FunctionDef) and node.name in (*called, "forward"):
                 earlier += _return_values(node, site.file)
         queue += [pair for pair in earlier if pair[1] not in seen][: MAX_STATEMENTS - len(queue)]
@@ -95,7 +97,7 @@ def _return_values(function: ast.FunctionDef | None, file: str) -> list[tuple[Si
 
 def _disabled_at(site: Site) -> Site | None:
     """Return the `with` statement or the decorator that switches gradients off for a line."""
-    for node in source.everything(site.file):
+    for node in source.all_nodes(site.file):
         if isinstance(node, ast.With | ast.FunctionDef) and node.lineno <= site.line <= (node.end_lineno or 0):
             heads = [item.context_expr for item in node.items] if isinstance(node, ast.With) else node.decorator_list
             for head in heads:

@@ -16,14 +16,16 @@ _ERRORS = frozenset({"abs", "pow", "linalg_vector_norm"})
 _METRICS = re.compile(r"_score\b|_error\b|accuracy|\bauc\b|log_loss|confusion_matrix|classification_report")
 
 
-def inside(evaluation: Evaluation) -> list[Operator]:
+def model_operators(evaluation: Evaluation) -> list[Operator]:
     """Return the operators that ran inside the model call."""
     return evaluation.operators[: len(evaluation.call.operators)]
 
 
-def score(evaluation: Evaluation) -> Operator | None:
+def scoring_operator(evaluation: Evaluation) -> Operator | None:
     """Return the operator that compares the model's output with data to compute a metric, or None."""
-    own = next((o for o in inside(evaluation) if o.function is not None and o.function.target is not None), None)
+    own = next(
+        (o for o in model_operators(evaluation) if o.function is not None and o.function.target is not None), None
+    )
     if own is not None:
         return own
     derived = {value.storage for value in evaluation.call.outputs}

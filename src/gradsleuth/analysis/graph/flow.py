@@ -95,7 +95,7 @@ class Flow(Fact):
             return []
         source = value.source
         if source is None and value.storage is not None:
-            source = self.tape.storages[value.storage].born
+            source = self.tape.storages[value.storage].allocated_by
         return [i for i in dict.fromkeys((value.writer, source)) if i is not None and i in self.parents]
 
     def producer(self, value: Value) -> int | None:
@@ -169,7 +169,7 @@ class Flow(Fact):
         return None if index is None else self.operators[index]
 
     @cached_property
-    def sequences(self) -> set[int]:
+    def node_sequences(self) -> set[int]:
         """The sequence numbers of the graph nodes that the backward pass walked."""
         return {node.sequence for node in self.tape.nodes}
 

@@ -86,7 +86,7 @@ def _origin_at(maker: Operator, context: CallContext) -> LayoutOrigin:
 def _assignment(file: str, attribute: str, name: str) -> Site | None:
     """Return the line that assigns to this attribute of a tensor and best fits the tensor's name."""
     scores: dict[Site, int] = {}
-    for node in source.everything(file):
+    for node in source.all_nodes(file):
         if isinstance(node, ast.Assign) and attribute in map(source.last_name, node.targets):
             words = set(re.findall(r"\w+", ast.unparse(node.targets[0])))
             changes_layout = bool(_RESTRIDES.search(ast.unparse(node.value)))

@@ -105,7 +105,7 @@ class GradientsApplied(Fact):
     """An optimizer stepped, and the ledger knows which backward passes its gradients came from."""
 
     update: MeasuredUpdate
-    contents: dict[Parameter, AppliedGradient]
+    gradients: dict[Parameter, AppliedGradient]
     passes: list[BackwardPass]
     """The latest backward passes since this optimizer's previous step."""
 
@@ -125,15 +125,15 @@ class GradientLedger:
         """The latest run of consecutive backward passes. An optimizer that steps now becomes one of their owners."""
         self._last_step: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
 
-    def account(self, parameter: Parameter) -> GradientState:
+    def state(self, parameter: Parameter) -> GradientState:
         state = self._states.get(parameter)
         if state is None:
             state = self._states[parameter] = GradientState()
         return state
 
-    def shares(self, parameters: Iterable[Parameter]) -> list[Contribution]:
+    def contributions(self, parameters: Iterable[Parameter]) -> list[Contribution]:
         """Return all contributions that the gradients of these parameters hold now."""
-        return [contribution for parameter in parameters for contribution in self.account(parameter).contributions]
+        return [contribution for parameter in parameters for contribution in self.state(parameter).contributions]
 
     @on(SamplingGap)
     def on_sampling_gap(self, _: Fact) -> None:
@@ -144,7 +144,7 @@ class GradientLedger:
     def on_measured_backward(self, fact: MeasuredBackward) -> list[Fact]:
         resolved = self._reconcile(fact.before)
         for parameter in fact.before.read:
-            self.account(parameter).lost = None
+            self.state(parameter).lost = None
         reaches_inputs = any(not (p.declared or p.optimizers or p.unregistered) for p in fact.written)
         origin = BackwardPass(
             fact.step,
@@ -152,7 +152,7 @@ class GradientLedger:
             fact.loss,
             fact.scale,
             fact.reached,
-            fact.tapped or reaches_inputs,
+            fact.has_gradient_hooks or reaches_inputs,
             fact.differentiated,
         )
         overflowed = any(g.norm is not None and not math.isfinite(g.norm) for g in fact.after.gradients.values())
@@ -164,7 +164,7 @@ class GradientLedger:
         self._unowned = [*self._unowned[-MAX_CONTRIBUTIONS:], origin]
         self._recent = [*self._recent[-MAX_CONTRIBUTIONS:], origin]
         for parameter in fact.after.scope:
-            state, gradient = self.account(parameter), fact.after.gradients.get(parameter)
+            state, gradient = self.state(parameter), fact.after.gradients.get(parameter)
             state.norm = 0.0 if gradient is None else gradient.norm
             if state.norm == 0:  # This also covers an optimizer that steps and zeroes inside backward().
                 state.contributions, state.untracked = [], False
@@ -183,7 +183,7 @@ class GradientLedger:
     def on_measured_clip(self, fact: MeasuredClip) -> list[Fact]:
         resolved = self._reconcile(fact.before)
         for parameter in fact.before.gradients:
-            state = self.account(parameter)
+            state = self.state(parameter)
             state.norm = None if state.norm != 0 else 0.0
             for contribution in state.contributions:
                 contribution.clipped = True
@@ -193,14 +193,14 @@ class GradientLedger:
     @on(Unscale)
     def on_unscale(self, fact: Unscale) -> list[Fact]:
         resolved = self._reconcile(fact.before)
-        for contribution in self.shares(fact.before.gradients):
+        for contribution in self.contributions(fact.before.gradients):
             contribution.unscaled += 1
         self._accept(fact.after)
         return resolved
 
     @on(SkippedUpdate)
     def on_skipped_update(self, fact: SkippedUpdate) -> None:
-        for contribution in self.shares(fact.optimizer.parameters):
+        for contribution in self.contributions(fact.optimizer.parameters):
             contribution.uses += 1
             contribution.origin.used = True
 
@@ -213,7 +213,7 @@ class GradientLedger:
                 origin.owners.append(optimizer)
         contents = {}
         for parameter in fact.changes:
-            state = self.account(parameter)
+            state = self.state(parameter)
             fresh = [contribution for contribution in state.contributions if optimizer not in contribution.applied_by]
             stale = [contribution for contribution in state.contributions if optimizer in contribution.applied_by]
             contents[parameter] = AppliedGradient(
@@ -235,13 +235,13 @@ class GradientLedger:
         """Forget the norms of gradients that PyTorch changed, so that the change is not taken for the program's."""
         for parameter, gradient in snapshot.gradients.items():
             if parameter not in snapshot.read and gradient.norm != 0:
-                self.account(parameter).norm = None
+                self.state(parameter).norm = None
 
     def _reconcile(self, snapshot: ParameterSnapshot, site: Site | None = None) -> list[Fact]:
         """Work out what the program did to the gradients since the previous snapshot. Return the passes resolved."""
         resolved: list[Fact] = []
         for parameter in snapshot.scope:
-            state, gradient = self.account(parameter), snapshot.gradients.get(parameter)
+            state, gradient = self.state(parameter), snapshot.gradients.get(parameter)
             if parameter in snapshot.read or snapshot.moved.get(parameter):
                 for contribution in state.contributions:
                     contribution.uses += 1

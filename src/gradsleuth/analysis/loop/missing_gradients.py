@@ -11,7 +11,7 @@ from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.facts.base import Fact, on
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 
-UPDATES = 3  # A branch that is skipped now and then does not miss this many updates in a row from the start.
+MIN_MISSED_UPDATES = 3  # A branch that is skipped now and then does not miss this many updates in a row from the start.
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class GradientMissing(Fact):
     optimizer: Optimizer
     parameters: list[Parameter]
     updates: int
-    everything: bool
+    whole_optimizer: bool
     """The optimizer got no gradient for any parameter."""
 
 
@@ -52,7 +52,7 @@ class _Suspect:
     announced: bool = False
 
 
-def blames(flow: Flow, histories: Histories) -> dict[Parameter, Blame]:
+def find_cuts(flow: Flow, histories: Histories) -> dict[Parameter, Blame]:
     """Return the nearest cut for each parameter that the loss depends on and that its gradient cannot reach."""
     roots, site = flow.tape.roots, flow.tape.site
     live = depends = 0
@@ -100,7 +100,7 @@ class MissingGradients:
 
     @on(Flow)
     def on_flow(self, flow: Flow) -> None:
-        for parameter, blame in blames(flow, self._histories).items():
+        for parameter, blame in find_cuts(flow, self._histories).items():
             suspect = self._suspects.setdefault(parameter, _Suspect(blame))
             if not suspect.announced:  # The last loss before an update is the one that is meant for it.
                 suspect.blame = blame
@@ -111,8 +111,8 @@ class MissingGradients:
         groups: dict[tuple[CutKind, Site | None], list[Parameter]] = {}
         # This rank's part of a gradient says little about the rest, so for a shard the graph decides.
         reached = {p for origin in fact.passes for p in origin.reached if p.sharded}
-        for held, parameter in ((whole, each) for whole in fact.contents for each in whole.as_written()):
-            suspect, gradient = self._suspects.get(parameter), fact.contents[held]
+        for held, parameter in ((whole, each) for whole in fact.gradients for each in whole.as_written()):
+            suspect, gradient = self._suspects.get(parameter), fact.gradients[held]
             if suspect is None:
                 continue
             has_gradient = parameter is held and (not gradient.empty or gradient.lost)
@@ -121,9 +121,9 @@ class MissingGradients:
                 facts += [GradientRestored(suspect.blame.cut)] if suspect.announced else []
             elif update.changes[held].trainable and fact.passes:
                 suspect.updates += 1
-                if suspect.updates >= UPDATES:
+                if suspect.updates >= MIN_MISSED_UPDATES:
                     groups.setdefault((suspect.blame.cut.kind, suspect.blame.cut.site), []).append(parameter)
-        everything = all(gradient.empty for gradient in fact.contents.values()) and reached.isdisjoint(fact.contents)
+        everything = all(gradient.empty for gradient in fact.gradients.values()) and reached.isdisjoint(fact.gradients)
         for parameters in groups.values():
             suspects = [self._suspects[parameter] for parameter in parameters]
             if not all(suspect.announced for suspect in suspects):

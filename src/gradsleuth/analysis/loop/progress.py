@@ -80,7 +80,7 @@ class LossCurve:
 
 class Progress:
     def __init__(self) -> None:
-        self.courses: dict[Site | None, LossCurve] = {}
+        self.curves: dict[Site | None, LossCurve] = {}
         self._step = 0
         """The step of the latest training batch that was added to a curve."""
 
@@ -89,10 +89,10 @@ class Progress:
         loss_targets = fact.loss_targets
         if loss_targets is None or not math.isfinite(loss_targets.loss + loss_targets.baseline):
             return
-        if fact.site not in self.courses and len(self.courses) < MAX_LINES:
-            self.courses[fact.site] = LossCurve(loss_targets.task)
-        if fact.site in self.courses:
-            self.courses[fact.site].add(loss_targets)
+        if fact.site not in self.curves and len(self.curves) < MAX_LINES:
+            self.curves[fact.site] = LossCurve(loss_targets.task)
+        if fact.site in self.curves:
+            self.curves[fact.site].add(loss_targets)
             self._step = fact.step
 
     @on(LateLosses)
@@ -103,7 +103,7 @@ class Progress:
     @on(Backward)
     def on_backward(self, fact: Backward | LateLoss) -> None:
         """Extend the curve on steps that are not traced, if the loss is a constant multiple of the built-in loss."""
-        curve = self.courses.get(fact.site)
+        curve = self.curves.get(fact.site)
         if curve is None or curve.latest is None or not curve.latest.alone or not fact.loss:
             return
         if fact.step == self._step:

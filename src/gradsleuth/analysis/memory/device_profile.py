@@ -15,12 +15,12 @@ def on_device(step: MeteredStep, device: str) -> MeteredStep:
     return dataclasses.replace(step, blocks=[block for block in step.blocks if block.device == device])
 
 
-def footprint(
+def build_profile(
     step: MeteredStep, device: str, updated: MemoryBreakdown | None, verdict: LeakVerdict, budget: int | None
 ) -> DeviceProfile:
     """Return the profile. `step` holds only blocks on `device`, and `updated` is the memory after the last update."""
     start, blocks = step.start, step.blocks
-    levels = occupancy.levels(step, map(occupancy.life, blocks))
+    levels = occupancy.levels(step, map(occupancy.lifetime, blocks))
 
     def highest_tick(first: int, last: int) -> int:
         return max(range(first, min(last, step.end) + 1), key=lambda tick: (levels[tick - start], tick))
@@ -34,7 +34,9 @@ def footprint(
         tick = ticks["backward_peak"]
     phase = _phase(step, tick)
     ticks.setdefault(f"{phase}_peak", tick)
-    moments = [occupancy.moment(name, blocks, at, start) for name, at in sorted(ticks.items(), key=lambda e: e[1])]
+    moments = [
+        occupancy.breakdown_at(name, blocks, at, start) for name, at in sorted(ticks.items(), key=lambda e: e[1])
+    ]
     peak, alive, batch = round(levels[tick - start]), occupancy.alive_at(blocks, tick), scaling.batch(step)
     return DeviceProfile(
         device,
@@ -43,7 +45,7 @@ def footprint(
         peak,
         phase,
         (*moments, *filter(None, [updated])),
-        occupancy.lines(alive),
+        occupancy.holders_by_line(alive),
         occupancy.holders_by_module(alive, step.calls),
         verdict,
         scaling.growth(step),
@@ -55,7 +57,7 @@ def footprint(
 def _phase(step: MeteredStep, tick: int) -> str:
     if tick >= step.forward_end:
         return "backward" if tick <= step.backward_end else "optimizer"
-    latest = max((b for b in step.blocks if b.born <= tick), key=lambda block: block.born, default=None)
+    latest = max((b for b in step.blocks if b.allocated <= tick), key=lambda block: block.allocated, default=None)
     if latest is not None and latest.phase is Phase.OPTIMIZER:
         return "optimizer"
     models = (call for call in step.calls if call.parent is None and call.start <= tick <= call.end)

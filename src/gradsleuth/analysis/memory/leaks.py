@@ -13,7 +13,7 @@ from gradsleuth.facts.blocks import WEIGHT_KINDS, Block
 from gradsleuth.facts.memory_profile import LeakVerdict
 from gradsleuth.facts.subjects import Site
 
-LEAST_MARKS = 4  # The first step warms up and variables still hold the last, which leaves two steps to compare.
+MIN_VISITS = 4  # The first step warms up and variables still hold the last, which leaves two steps to compare.
 MIN_BYTES = 1024  # Bytes per step. Slower growth is a list of losses or metrics.
 
 
@@ -27,20 +27,20 @@ class LoopVisit(NamedTuple):
 def judge(visits: Sequence[LoopVisit], alive: Sequence[Block], device: str, point: str) -> LeakVerdict:
     """Return the verdict, given the blocks alive at the last visit to a `point` such as "optimizer step"."""
     levels = tuple(visit.levels.get(device, 0) for visit in visits)
-    if len(visits) < LEAST_MARKS:
+    if len(visits) < MIN_VISITS:
         if len(visits) > 1 and levels[-1] - levels[-2] < MIN_BYTES:
             return LeakVerdict("honest", _steady(levels, point), levels)
-        reason = f"a verdict needs {LEAST_MARKS} steps, and only {len(visits)} ended; meter more with --steps"
+        reason = f"a verdict needs {MIN_VISITS} steps, and only {len(visits)} ended; meter more with --steps"
         return LeakVerdict("unknown", reason, levels)
     ticks, steps = [visit.tick for visit in visits], len(visits) - 2
     lines: dict[Site | None, list[Block]] = defaultdict(list)
     for block in alive:
-        if block.device == device and block.kind not in WEIGHT_KINDS and ticks[0] < block.born <= ticks[-2]:
-            lines[block.maker.site].append(block)
+        if block.device == device and block.kind not in WEIGHT_KINDS and ticks[0] < block.allocated <= ticks[-2]:
+            lines[block.allocated_at.site].append(block)
     kept = [
         block
         for blocks in lines.values()
-        if len({bisect.bisect_left(ticks, block.born) for block in blocks}) >= max(2, steps / 2)
+        if len({bisect.bisect_left(ticks, block.allocated) for block in blocks}) >= max(2, steps / 2)
         for block in blocks
     ]
     per_step = sum(block.size for block in kept) // steps
@@ -52,7 +52,7 @@ def judge(visits: Sequence[LoopVisit], alive: Sequence[Block], device: str, poin
         kind, reason = "leak", f"{reason}, because tensors are kept with their graph"
     else:
         kind, reason = "growth", f"{reason}, in tensors that have no graph"
-    return LeakVerdict(kind, reason, levels, per_step, occupancy.lines(kept, steps))
+    return LeakVerdict(kind, reason, levels, per_step, occupancy.holders_by_line(kept, steps))
 
 
 def _steady(levels: Sequence[int], point: str) -> str:

@@ -39,28 +39,38 @@ def of_tape(tape: Tape) -> MemoryTimeline | None:
     for index, value in known.items():
         storage = tape.storages[index]
         if value.device == device:
-            kind = "older_than_the_step" if storage.born is None else _KIND_BY_PHASE[operators[storage.born].phase]
-            lifetimes[kind].append((storage.born or 0, NEVER if storage.died is None else storage.died, storage.size))
+            kind = (
+                "older_than_the_step"
+                if storage.allocated_by is None
+                else _KIND_BY_PHASE[operators[storage.allocated_by].phase]
+            )
+            lifetimes[kind].append(
+                (
+                    storage.allocated_by or 0,
+                    NEVER if storage.freed_before is None else storage.freed_before,
+                    storage.size,
+                )
+            )
     runs = itertools.groupby(range(len(operators)), key=lambda at: operators[at].phase)
     phases = [(phase.name.lower(), next(run)) for phase, run in runs]
     step = MeteredStep(tape.step, 0, end=len(operators) - 1)
     return _downsampled(step, device, lifetimes, phases, lambda at: _label(operators[at].name, operators[at].site))
 
 
-def of_stretch(step: MeteredStep, device: str) -> MemoryTimeline:
+def of_metered_step(step: MeteredStep, device: str) -> MemoryTimeline:
     """Return the timeline of a step that holds only the blocks on `device`."""
     lifetimes: dict[str, list[Lifetime]] = {kind.value: [] for kind in TensorRole}
     for block in step.blocks:
-        released = min(max(block.released, block.born), block.died)
-        for first, last in ((block.born, released), (released, block.died)):
+        released = min(max(block.released, block.allocated), block.freed)
+        for first, last in ((block.allocated, released), (released, block.freed)):
             lifetimes[occupancy.kind_at(block, first, step.start).value].append((first, last, block.size))
     starts = (("forward", step.start), ("backward", step.forward_end), ("optimizer", step.backward_end))
     phases = [(name, tick - step.start) for name, tick in starts if tick < step.end]
-    made = sorted((block for block in step.blocks if block.born >= step.start), key=lambda block: block.born)
+    made = sorted((block for block in step.blocks if block.allocated >= step.start), key=lambda block: block.allocated)
 
     def label(at: int) -> str:
-        count = bisect.bisect_right(made, step.start + at, key=lambda block: block.born)
-        return _label(made[count - 1].operator, made[count - 1].maker.site) if count else ""
+        count = bisect.bisect_right(made, step.start + at, key=lambda block: block.allocated)
+        return _label(made[count - 1].operator, made[count - 1].allocated_at.site) if count else ""
 
     return _downsampled(step, device, lifetimes, phases, label)
 

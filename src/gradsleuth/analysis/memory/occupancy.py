@@ -30,8 +30,8 @@ _WEIGHT_WORDS = {
 }
 
 
-def life(block: Block, factor: float = 1.0) -> Lifetime:
-    return block.born, block.died, block.size * factor
+def lifetime(block: Block, factor: float = 1.0) -> Lifetime:
+    return block.allocated, block.freed, block.size * factor
 
 
 def levels(step: MeteredStep, lives: Iterable[Lifetime]) -> list[float]:
@@ -46,21 +46,21 @@ def levels(step: MeteredStep, lives: Iterable[Lifetime]) -> list[float]:
     return list(itertools.accumulate(changes[:count]))
 
 
-def highest(step: MeteredStep, lives: Iterable[Lifetime]) -> int:
+def peak_bytes(step: MeteredStep, lives: Iterable[Lifetime]) -> int:
     return round(max(levels(step, lives)))
 
 
 def alive_at(blocks: Iterable[Block], tick: int) -> list[Block]:
-    return [block for block in blocks if block.born <= tick < block.died]
+    return [block for block in blocks if block.allocated <= tick < block.freed]
 
 
 def kind_at(block: Block, tick: int, start: int) -> TensorRole:
     """Return the role that a block has at `tick`. `start` is the first tick of the step."""
     kind = TensorRole.TEMPORARIES if block.kind is TensorRole.ACTIVATIONS and tick >= block.released else block.kind
-    return TensorRole.OTHER if kind is TensorRole.TEMPORARIES and block.born < start else kind
+    return TensorRole.OTHER if kind is TensorRole.TEMPORARIES and block.allocated < start else kind
 
 
-def moment(name: str, blocks: Iterable[Block], tick: int, start: int) -> MemoryBreakdown:
+def breakdown_at(name: str, blocks: Iterable[Block], tick: int, start: int) -> MemoryBreakdown:
     kinds = {kind.value: 0 for kind in TensorRole}
     for block in alive_at(blocks, tick):
         kinds[kind_at(block, tick, start).value] += block.size
@@ -71,7 +71,7 @@ def place(site: Site | None) -> Place | None:
     return None if site is None else Place(site.file, site.line, "", source.line(site))
 
 
-def lines(blocks: Sequence[Block], divisor: int = 1) -> tuple[Allocation, ...]:
+def holders_by_line(blocks: Sequence[Block], divisor: int = 1) -> tuple[Allocation, ...]:
     """Return the lines that hold most. Weights count for the line that made them, and unplaced tensors by shape.
 
     If the blocks come from several steps, `divisor` is the number of steps, and the figures are for one step.
@@ -80,8 +80,8 @@ def lines(blocks: Sequence[Block], divisor: int = 1) -> tuple[Allocation, ...]:
     for block in blocks:
         if block.kind in WEIGHT_KINDS:
             groups[block.parameter.made_at if block.parameter else None, None, "weights"].append(block)
-        elif block.maker.site is not None:
-            groups[block.maker.site, block.maker.inner, block.dtype == REFUSED].append(block)
+        elif block.allocated_at.site is not None:
+            groups[block.allocated_at.site, block.allocated_at.inner, block.dtype == REFUSED].append(block)
         else:
             groups[None, None, block.operator or block.shape].append(block)
     holders = []

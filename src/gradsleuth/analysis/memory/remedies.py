@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gradsleuth.analysis.memory import occupancy, scaling
-from gradsleuth.analysis.memory.occupancy import Lifetime, life
+from gradsleuth.analysis.memory.occupancy import Lifetime, lifetime
 from gradsleuth.facts.blocks import NEVER, Block, MeteredStep, ModuleCall, TensorRole
 from gradsleuth.facts.memory_profile import Remedy
 from gradsleuth.facts.tape import Phase
@@ -49,8 +49,8 @@ def remedies(step: MeteredStep, peak: int, batch: scaling.BatchMemory | None) ->
     )
     found = []
     for plan in plans:
-        lifetimes = (each for block in step.blocks for each in plan.changes.get(block, (life(block),)))
-        new_peak = occupancy.highest(step, lifetimes)
+        lifetimes = (each for block in step.blocks for each in plan.changes.get(block, (lifetime(block),)))
+        new_peak = occupancy.peak_bytes(step, lifetimes)
         if peak - new_peak >= MIN_SAVING * peak:
             found.append(Remedy(plan.kind, plan.action, peak - new_peak, new_peak, plan.changes_gradients, plan.effect))
     best: dict[str, Remedy] = {}
@@ -60,8 +60,8 @@ def remedies(step: MeteredStep, peak: int, batch: scaling.BatchMemory | None) ->
 
 
 def _checkpoints(step: MeteredStep) -> Iterator[_Plan]:
-    saved = sorted(scaling.saved(step), key=lambda block: block.born)
-    made_at = [block.born for block in saved]
+    saved = sorted(scaling.saved(step), key=lambda block: block.allocated)
+    made_at = [block.allocated for block in saved]
 
     def inside(segment: _Segment) -> list[Block]:
         made = saved[bisect.bisect_left(made_at, segment.start) : bisect.bisect_right(made_at, segment.end)]
@@ -103,15 +103,18 @@ def _recomputed(step: MeteredStep, segments: list[tuple[_Segment, list[Block]]])
     """Return lifetimes in which a segment keeps its inputs, and frees what it saved until backward needs it."""
     changes: dict[Block, list[Lifetime]] = {}
     for segment, blocks in segments:
-        freed_at = [min(block.died, block.released) for block in blocks] or [NEVER]
+        freed_at = [min(block.freed, block.released) for block in blocks] or [NEVER]
         recomputed = min(freed_at) - 1
         if recomputed >= step.end and segment is segments[-1][0]:  # The backward pass did not get this far.
             recomputed = step.end
         for block in blocks:
             dropped = step.forward_end if block.from_weights else segment.end + 1  # Autocast caches its casts.
-            changes[block] = [(block.born, min(dropped, recomputed), block.size), (recomputed, block.died, block.size)]
+            changes[block] = [
+                (block.allocated, min(dropped, recomputed), block.size),
+                (recomputed, block.freed, block.size),
+            ]
         for block in segment.inputs if blocks else ():
-            changes.setdefault(block, [(block.born, max(block.died, *freed_at), block.size)])
+            changes.setdefault(block, [(block.allocated, max(block.freed, *freed_at), block.size)])
     return changes
 
 
@@ -123,9 +126,9 @@ def _chunks(step: MeteredStep) -> Iterator[_Plan]:
     starts = loop.ticks[len(loop.ticks) % length or length :: length]  # The last chunk, the largest, is whole.
     changes = _accumulated(step)
     for block in scaling.saved(step):
-        chunk = bisect.bisect_right(starts, block.born)
-        if block.born >= loop.ticks[0] and chunk < len(starts):
-            changes[block] = [(block.born, max(starts[chunk], min(block.last_use + 1, starts[-1])), block.size)]
+        chunk = bisect.bisect_right(starts, block.allocated)
+        if block.allocated >= loop.ticks[0] and chunk < len(starts):
+            changes[block] = [(block.allocated, max(starts[chunk], min(block.last_use + 1, starts[-1])), block.size)]
     site = f" at {os.path.basename(loop.site.file)}:{loop.site.line}" if loop.site is not None else ""
     where = f"the {len(loop.ticks)} iterations of the loop{site}"
     action = f"call backward() in chunks of {length} of {where}, and detach the state"
@@ -137,7 +140,7 @@ def _micro_batches(step: MeteredStep, batch: scaling.BatchMemory | None) -> Iter
     if batch is None or batch.size < 2:
         return
     half = math.ceil(batch.size / 2)
-    changes = _accumulated(step) | {block: [life(block, half / batch.size)] for block in batch.blocks}
+    changes = _accumulated(step) | {block: [lifetime(block, half / batch.size)] for block in batch.blocks}
     mixes = any(call.mixes_samples for call in step.calls)
     effect = f"{_SAME_GRADIENTS}, unless the loss compares samples"
     effect = "the gradients change: batch normalisation sees fewer samples" if mixes else effect
@@ -150,9 +153,9 @@ def _accumulated(step: MeteredStep) -> dict[Block, list[Lifetime]]:
     gradients = [block for block in step.blocks if block.kind is TensorRole.GRADIENTS]
     changes: dict[Block, list[Lifetime]] = {}
     for block in gradients:
-        if block.born >= step.start:
-            changes[block] = [(step.start, block.died, block.size), (block.born, block.born + 1, block.size)]
-        elif block.died <= step.forward_end < NEVER:
+        if block.allocated >= step.start:
+            changes[block] = [(step.start, block.freed, block.size), (block.allocated, block.allocated + 1, block.size)]
+        elif block.freed <= step.forward_end < NEVER:
             changes[block] = []
     return changes
 
@@ -161,12 +164,14 @@ def _lower_precision(step: MeteredStep) -> Iterator[_Plan]:
     saved = scaling.saved(step)
     if not saved or any(block.dtype in ("bfloat16", "float16") for block in saved):
         return
-    changes = {block: [life(block, 0.5)] for block in step.blocks if block.lowers and block.kind in _SHORT_LIVED}
+    changes = {
+        block: [lifetime(block, 0.5)] for block in step.blocks if block.autocast_lowers and block.kind in _SHORT_LIVED
+    }
     used = {use.weight[0]: use.tick for use in reversed(step.uses)}
     for block in step.blocks:
         # The weight's cast is saved until backward uses it.
         if block.kind is TensorRole.PARAMETERS and id(block) in used:
-            changes[block] = [life(block), (used[id(block)], _backward_tick(step, used[id(block)]), block.size / 2)]
+            changes[block] = [lifetime(block), (used[id(block)], _backward_tick(step, used[id(block)]), block.size / 2)]
     action = "run the forward pass under torch.autocast with bfloat16"
     yield _Plan("lower-precision", action, True, "the gradients change by rounding; this saving is rough", changes)
 
@@ -190,5 +195,5 @@ def _optimizer(step: MeteredStep) -> Iterator[_Plan]:
     state = without(b for b in blocks if b.kind is TensorRole.STATE)
     action = "use an optimizer that keeps little state, such as Adafactor or plain SGD"
     yield _Plan("less-state", action, False, f"{_SAME_GRADIENTS}, but the updates change", state)
-    stale = without(b for b in blocks if b.kind is TensorRole.GRADIENTS and b.died <= step.forward_end < NEVER)
+    stale = without(b for b in blocks if b.kind is TensorRole.GRADIENTS and b.freed <= step.forward_end < NEVER)
     yield _Plan("clear-early", "call zero_grad() before the forward pass", False, _SAME_GRADIENTS, stale)

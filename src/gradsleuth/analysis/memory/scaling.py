@@ -42,7 +42,7 @@ class BatchMemory(NamedTuple):
 def saved(step: MeteredStep) -> list[Block]:
     """Return the activations that the step's graph holds at the end of the forward pass."""
     alive = occupancy.alive_at(step.blocks, min(step.forward_end, step.end))
-    return [block for block in alive if block.kind is TensorRole.ACTIVATIONS and block.born >= step.start]
+    return [block for block in alive if block.kind is TensorRole.ACTIVATIONS and block.allocated >= step.start]
 
 
 def growth(step: MeteredStep) -> tuple[QuadraticGrowth, ...]:
@@ -62,7 +62,7 @@ def _rising(blocks: Sequence[Block]) -> Iterator[QuadraticGrowth]:
     """Yield the lines in a loop that save more on each iteration than on the one before."""
     series: dict[tuple[AllocationSite, str, str, str], list[Block]] = defaultdict(list)
     for block in blocks:
-        series[block.maker, block.operator, block.module, block.dtype].append(block)
+        series[block.allocated_at, block.operator, block.module, block.dtype].append(block)
     lines: dict[Site | None, list[list[Block]]] = defaultdict(list)
     for (maker, *_), members in series.items():
         lines[maker.inner or maker.site] += filter(_rises_steadily, _runs(members))
@@ -96,8 +96,12 @@ def _pairwise_scores(blocks: Sequence[Block]) -> Iterator[QuadraticGrowth]:
         return block.shape[-1] if len(block.shape) > 2 and block.shape[-1] == block.shape[-2] else 0
 
     softmaxes = (b for b in blocks if side(b) >= MIN_POSITIONS and b.operator.endswith(("_safe_softmax", "_softmax")))
-    for site, length in {(b.maker.inner or b.maker.site, side(b)) for b in softmaxes if "log" not in b.operator}:
-        total = sum(b.size for b in blocks if side(b) == length and (b.maker.inner or b.maker.site) == site)
+    for site, length in {
+        (b.allocated_at.inner or b.allocated_at.site, side(b)) for b in softmaxes if "log" not in b.operator
+    }:
+        total = sum(
+            b.size for b in blocks if side(b) == length and (b.allocated_at.inner or b.allocated_at.site) == site
+        )
         reason = f"this line saves a score for each pair of {length} positions"
         yield QuadraticGrowth(occupancy.place(site), total, length, reason)
 
@@ -118,7 +122,8 @@ def _loop_around(first: Block | WeightUse, last: Block | WeightUse) -> Site | No
     """Return the line of the loop around both uses, which lies outside any module call that has only the first."""
     shared = set(_ancestry(last.call))
     apart = [call for call in _ancestry(first.call) if call not in shared]
-    own = (first.maker.site,) if first.maker.site is not None else ()
+    site = (first.allocated_at if isinstance(first, Block) else first.called_at).site
+    own = () if site is None else (site,)
     return source.loop(apart[-1].stack if apart else own)
 
 
@@ -132,7 +137,7 @@ def batch(step: MeteredStep) -> BatchMemory | None:
     """Return the batch size, read from the input of the model that allocates most, and the blocks that it scales."""
     allocated: Counter[ModuleCall] = Counter()
     for block in step.blocks:
-        if block.call is not None and block.born >= step.start:
+        if block.call is not None and block.allocated >= step.start:
             allocated[[*_ancestry(block.call)][-1]] += block.size
     known = set(step.calls)
     candidates = [call for call in allocated if call.shape and call in known]
@@ -154,7 +159,7 @@ def batch(step: MeteredStep) -> BatchMemory | None:
             return False
         if block.shape == model.shape and block in model.inputs:
             return True
-        if block.died > step.end and (block.born < step.start or not (block.call or size in block.shape[:2])):
+        if block.freed > step.end and (block.allocated < step.start or not (block.call or size in block.shape[:2])):
             return False  # The block is a dataset, or was left by earlier steps.
         # Any other block with the shape of a weight is that weight's gradient.
         return block.shape in forward or tuple(sorted(block.shape)) not in weights
@@ -164,8 +169,8 @@ def batch(step: MeteredStep) -> BatchMemory | None:
 
 def scaling(step: MeteredStep, found: BatchMemory, budget: int | None) -> Scaling | None:
     """Return the bytes per sample, the bytes that no batch size changes, and the largest batch within `budget`."""
-    fixed = occupancy.levels(step, (occupancy.life(b) for b in step.blocks if b not in found.blocks))
-    each = occupancy.levels(step, (occupancy.life(b, 1 / found.size) for b in found.blocks))
+    fixed = occupancy.levels(step, (occupancy.lifetime(b) for b in step.blocks if b not in found.blocks))
+    each = occupancy.levels(step, (occupancy.lifetime(b, 1 / found.size) for b in found.blocks))
     if max(each) < 1:
         return None
     fits = None

@@ -32,8 +32,8 @@ class OriginSearch:
         self._results = [each.result for each in node_records]
         for each in node_records:
             for saved in each.saved:
-                if saved.maker is not None and self._results[saved.maker] is None:
-                    self._results[saved.maker] = saved.extent
+                if saved.source_node is not None and self._results[saved.source_node] is None:
+                    self._results[saved.source_node] = saved.extent
 
     def forward(self, current: int = 0) -> NonFiniteOrigin:
         """Follow a non-finite value back from the node at `current`, and return its origin."""
@@ -113,7 +113,7 @@ class OriginSearch:
     def _non_finite_data(self, indices: list[int]) -> Iterator[tuple[int, SavedTensor]]:
         for index in indices:
             for saved in self._nodes[index].saved:
-                if saved.maker is None and is_non_finite(saved.extent) and "mask" not in saved.name:
+                if saved.source_node is None and is_non_finite(saved.extent) and "mask" not in saved.name:
                     yield index, saved
 
     def _from_outside(self, index: int, saved: SavedTensor) -> NonFiniteOrigin:

@@ -125,8 +125,10 @@ class NonFiniteEvents:
         event, derived = self.event, None
         if event is None or event.latest != fact.step:
             origin = NonFiniteOrigin(OriginKind.BACKWARD, fact.step, site=fact.site)
-            if fact.born_at is not None:
-                origin = OriginSearch(fact.node_records, self._template(fact.site), fact.step).backward(fact.born_at)
+            if fact.origin_node is not None:
+                origin = OriginSearch(fact.node_records, self._template(fact.site), fact.step).backward(
+                    fact.origin_node
+                )
             derived = self._record(origin, fact.step, fact.site, in_loss=False, scaled=fact.scaled)
         if self.event is not None and self.event.harm is not Harm.WEIGHTS:
             self.event.gradients = fact.parameters

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gradsleuth.capture.control.call_cache import CallCache
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.step_clock import StepClock
-from gradsleuth.capture.tape.custom_functions import Recording
+from gradsleuth.capture.tape.custom_functions import FunctionRecording
 from gradsleuth.capture.tape.program import Program
 from gradsleuth.facts.base import Fact, Handler, handlers
 from gradsleuth.facts.loop import Backward, Clip, ScalerStep, SchedulerStep, Update, ZeroGrad
@@ -37,7 +37,7 @@ class RecordedPass(NamedTuple):
     """The copies of tensors that go with a tape. Probes may use them only while that tape is being published."""
 
     program: Program | None
-    functions: dict[CustomCall, Recording]
+    functions: dict[CustomCall, FunctionRecording]
 
 
 class Subscribers:

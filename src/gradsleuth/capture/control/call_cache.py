@@ -111,7 +111,9 @@ class CallCache:
                 result = original(*args, **kwargs)
                 try:
                     clock.step += 1
-                    self.log.append((call.fact, args[2], clock.step, loss, values.nodes_made(), clock.updates))
+                    self.log.append(
+                        (call.fact, args[2], clock.step, loss, values.next_sequence_number(), clock.updates)
+                    )
                     self._previous = call
                 except Exception as error:  # noqa: BLE001 - the boundary records it
                     boundary.absorb(error)

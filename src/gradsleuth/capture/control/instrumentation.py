@@ -15,7 +15,7 @@ from gradsleuth.capture.control.bus import EventBus
 from gradsleuth.capture.control.call_tracing import CallTracingPolicy
 from gradsleuth.capture.control.hooks import LoopHooks
 from gradsleuth.capture.control.sampling import SamplingPolicy
-from gradsleuth.capture.core import clock, compilers, values
+from gradsleuth.capture.core import compilers, timer, values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.frames import OWN_FRAMES, user_site
 from gradsleuth.capture.core.patches import Enter, Patches
@@ -175,10 +175,10 @@ class Instrumentation:
     @contextlib.contextmanager
     def measurement(self) -> Iterator[None]:
         """Read tensors inside this block. The program cannot observe it, and its time is charged to the budget."""
-        start = clock.now()
+        start = timer.now()
         with values.unobserved():
             yield
-        self._sampling.charge_measurement(clock.now() - start)
+        self._sampling.charge_measurement(timer.now() - start)
 
     def snapshot(self, group: Iterable[TrackedParameter] | None = None, *, weights: bool = False) -> ParameterSnapshot:
         """Return the registry's snapshot, with the gradients that the program has read. Call it in `measurement`."""
@@ -200,12 +200,12 @@ class Instrumentation:
         if self.recorder is None and self._sampling.allows_tapes():
             self._open_tape()
             if self.recorder is not None and not self.tapes_another_thread:
-                self.standalone, self.recorder.most_operators = True, MAX_STANDALONE_OPERATORS
+                self.standalone, self.recorder.max_operators = True, MAX_STANDALONE_OPERATORS
 
     def drop_full_tape(self) -> None:
         """Close a tape that has overflowed, because the interceptor costs time even when it only passes calls on."""
         recorder = self.recorder
-        if recorder is not None and recorder.overflowed and recorder.beyond is None and not self.standalone:
+        if recorder is not None and recorder.overflowed and recorder.overflow_inspector is None and not self.standalone:
             self.close_tape()
 
     def close_tape(self, skip_reason: str = "") -> None:
@@ -219,7 +219,7 @@ class Instrumentation:
         if recorder is not None:
             self.tape_boundary.run(recorder.close)
         if recorder is not None and not standalone:
-            self.earlier_creators, self._elders = recorder.creators, recorder.elders
+            self.earlier_creators, self._elders = recorder.creators, recorder.older_storages
             if recorder.overflowed:
                 skip_reason = f"a step ran more than {MAX_OPERATORS:,} operators"
                 self.note_cap(f"{skip_reason}: only the first of them were audited")
@@ -244,7 +244,7 @@ class Instrumentation:
         exactness.install()
         interceptor.stop()  # An interceptor is left on this thread if another thread closed its tape.
         self.recorder = Recorder(self._registry, self._elders, self._hooks.inspectors)
-        self.recorder.beyond = self._hooks.on_every_operator
+        self.recorder.overflow_inspector = self._hooks.on_every_operator
         self._interceptor = Interceptor(self.recorder, self.tape_boundary)
         self._thread = threading.get_ident()
         self._apply()
@@ -313,7 +313,7 @@ class Instrumentation:
 
         def enter(args: list[Any], _: dict[str, Any]) -> None:
             if self.recorder is not None and self.is_intercepting():
-                self.recorder.escape(name, args[0])
+                self.recorder.note_escape(name, args[0])
 
         return enter
 

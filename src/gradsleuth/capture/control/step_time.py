@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from gradsleuth.capture.core import clock
+from gradsleuth.capture.core import timer
 
 QUICK_SECONDS = 0.015  # A model whose step takes longer than this is slow, and any other is quick.
 
@@ -16,7 +16,7 @@ class StepTime:
         self.taped = False
         """The current step has produced a tape."""
         self._plain = self._deep = math.inf
-        self._step, self._time = 0, clock.now()
+        self._step, self._time = 0, timer.now()
 
     @property
     def is_slow(self) -> bool:
@@ -27,7 +27,7 @@ class StepTime:
         return max(self._deep - self._plain, 0.0) if self._deep < math.inf else 0.0
 
     def step_ended(self, step: int) -> None:
-        now = clock.now()
+        now = timer.now()
         seconds = (now - self._time) / max(step - self._step, 1)
         if seconds > 0 and self._step:  # The time can go back if training has moved to a thread with its own clock.
             if self.taped:

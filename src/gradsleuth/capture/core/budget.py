@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 
-from gradsleuth.capture.core import clock
+from gradsleuth.capture.core import timer
 
 
 class Work(enum.Enum):
@@ -52,7 +52,7 @@ class Budget:
     def __init__(self, work: Work) -> None:
         self.spent = 0.0
         self._fixed_seconds, self._share = LIMITS[work]
-        self._age = clock.Age()
+        self._age = timer.Age()
 
     def charge(self, seconds: float) -> None:
         self.spent += seconds

@@ -86,7 +86,7 @@ def _patch_dynamo(patches: Patches, dynamo: Any, pause: Pause) -> None:
     The callable first asks for the guard stance, before it saves the thread's dispatch keys. It then sets the frame
     hook twice: on the way in, and as the last thing on the way out.
     """
-    if reason := internals.lacks("frames") or internals.lacks("Dynamo"):
+    if reason := internals.missing_api("frames") or internals.missing_api("Dynamo"):
         _end_capture_on_compile(patches, pause, reason)
         return
     module = dynamo.eval_frame

@@ -25,7 +25,7 @@ def state_for(device: torch.device, generator: torch.Generator | None) -> Tensor
 
 
 @contextlib.contextmanager
-def kept(devices: Iterable[torch.device]) -> Iterator[Callable[[], bool]]:
+def restored(devices: Iterable[torch.device]) -> Iterator[Callable[[], bool]]:
     """Restore these devices' generators afterwards. Yield a function that returns whether any has been drawn from."""
     states = {device: state for device in devices if (state := state_for(device, None)) is not None}
 

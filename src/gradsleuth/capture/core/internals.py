@@ -99,21 +99,21 @@ def find(path: str) -> Any:
 
 
 @functools.cache
-def lacks(part: str) -> str:
+def missing_api(part: str) -> str:
     """Return the reason why this component cannot work with this PyTorch, or "" if it can."""
     absent = next((path for path in NEEDS[part] if find(path) is None), None)
     return f"torch {torch.__version__} has no {absent}" if absent else ""
 
 
 def require(part: str) -> None:
-    if lacks(part):
-        raise MissingInternal(lacks(part))
+    if missing_api(part):
+        raise MissingInternal(missing_api(part))
 
 
-def offered(part: str, boundary: ErrorBoundary) -> bool:
+def is_available(part: str, boundary: ErrorBoundary) -> bool:
     """Return whether this component can work. If it cannot, report an error that disables only that component."""
     boundary.sibling(part).run(require, part)
-    return not lacks(part)
+    return not missing_api(part)
 
 
 BATCH_NORMS: Any = find("torch.nn.modules.batchnorm._BatchNorm") or (

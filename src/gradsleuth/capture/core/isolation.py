@@ -52,7 +52,7 @@ class _ObservingMode(internals.TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def shown_to(observer: Callable[[Any, Any, Any], None]) -> Iterator[None]:
+def observed_by(observer: Callable[[Any, Any, Any], None]) -> Iterator[None]:
     """Pass each operator and its arguments to `observer` before the operator runs. Use this inside `isolated`."""
     without_modes = torch.utils._python_dispatch._disable_current_modes()
     with _internals._ForceDispatchKeyGuard(*_default_dispatch_keys()), without_modes, _ObservingMode(observer):

@@ -31,7 +31,7 @@ class AttributeLayout:
             for each in list(namespace.values())
             if type(each) is types.FunctionType
         )
-        self.file = users(file or next((method.__code__.co_filename for method in methods), None))
+        self.file = user_file(file or next((method.__code__.co_filename for method in methods), None))
         """The file that defines the class, if it is one of the user's."""
         if kind is not types.SimpleNamespace and (type(name) is not str or name.startswith("gradsleuth")):
             namespaces = []
@@ -49,7 +49,7 @@ class AttributeLayout:
         return found
 
 
-def users(file: object) -> str | None:
+def user_file(file: object) -> str | None:
     """Return `file` if it is the path of one of the user's files, or else None."""
     return file if type(file) is str and authors[file] is Author.USER else None
 

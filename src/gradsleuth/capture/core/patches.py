@@ -100,7 +100,7 @@ def _disguised(code: CodeType) -> CodeType:
 
 def never_compile(code: CodeType, *, nor_its_callees: bool) -> None:
     """Keep Dynamo from compiling this code. After a graph break, it would compile every new frame, including ours."""
-    if internals.lacks("frames"):
+    if internals.missing_api("frames"):
         return  # Without this API, capture ends as soon as the program compiles.
     frames: Any = torch._C._dynamo.eval_frame
     action = frames._FrameAction

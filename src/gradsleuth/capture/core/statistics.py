@@ -47,7 +47,7 @@ def is_finite(tensor: Tensor) -> bool:
     return found is None or found.finite
 
 
-def flaws(tensor: Tensor) -> str:
+def describe_non_finite(tensor: Tensor) -> str:
     """Return where a tensor's non-finite elements are, in words, such as "every value of columns 0, 32"."""
     bad = ~tensor.isfinite()
     count = int(bad.sum())
@@ -67,7 +67,7 @@ def contents(tensor: Tensor, most: int) -> tuple[float, ...]:
     return tuple(tensor.reshape(-1).tolist()) if is_plain(tensor) and tensor.numel() <= most else ()
 
 
-def flat_share(activation: str, output: Tensor) -> float | None:
+def inactive_share(activation: str, output: Tensor) -> float | None:
     """Return the share of a ReLU's units that are off for every sample, or of a tanh or sigmoid that is saturated."""
     if not is_plain(output) or output.dim() < 2:
         return None

@@ -23,7 +23,7 @@ _internals: Any = torch._C
 gradient_of: Callable[[Tensor], Tensor | None] = internals.find("torch._C.TensorBase.grad.__get__")
 """Returns `tensor.grad`, bypassing our property that notices the user's reads."""
 
-nodes_made: Callable[[], int] = internals.find("torch._C._autograd._get_sequence_nr") or (lambda: 0)
+next_sequence_number: Callable[[], int] = internals.find("torch._C._autograd._get_sequence_nr") or (lambda: 0)
 """Returns the sequence number that this thread's next graph node will get."""
 
 

@@ -107,7 +107,7 @@ class Crashes:
         ]
         if not misplaced or optimizer is None:
             return crashes.MixedDevices(crash, self._transfers.moved_at)
-        (tensor, name, entry), fact = misplaced[0], self._optimizers.held(optimizer).fact
+        (tensor, name, entry), fact = misplaced[0], self._optimizers.track(optimizer).fact
         parameters = list(dict.fromkeys(self._registry.track(each).parameter for each, _, _ in misplaced))
         devices = str(entry.device), str(tensor.device)
         return crashes.StateLeftBehind(
@@ -120,7 +120,7 @@ class Crashes:
         passes = [each for each in reversed(self._history.passes) if not each.retained]
         for node in nodes:
             first_use = next((each for each in passes if _went_through(each, node._sequence_nr())), None)
-            refusal = saved_tensors.refusal(node) if first_use is not None else None
+            refusal = saved_tensors.unpack_error(node) if first_use is not None else None
             if first_use is not None and refusal is not None and _FREED in refusal[0]:
                 break
         else:
@@ -136,7 +136,7 @@ class Crashes:
 
     def _changed_in_place(self, crash: Crash, stack: Stack) -> Fact | None:
         for node in _failed_graph(stack):
-            message, tensor = saved_tensors.refusal(node) or ("", None)
+            message, tensor = saved_tensors.unpack_error(node) or ("", None)
             if _CHANGED in message:
                 break
         else:

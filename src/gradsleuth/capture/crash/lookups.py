@@ -43,7 +43,7 @@ class Lookups:
                     continue
                 ends = (int(extent.low), int(extent.high))
                 inside = lookup.lowest <= ends[0] and ends[1] < lookup.limit
-                value = None if inside else lookup.offender(variables.integers(indices))
+                value = None if inside else lookup.invalid_index(variables.integers(indices))
             key = (entry.site, lookup.operator, lookup.limit)
             if key in self.known or len(self.known) < MAX_LOOKUPS:
                 lookup = self.known.setdefault(key, lookup)
@@ -51,7 +51,7 @@ class Lookups:
             lookup.highest_seen = max(lookup.highest_seen, min(ends[1], lookup.limit - 1))
             if value is not None and (lookup.on_host or self.violation is None):
                 self.violation = (lookup, value)
-            if not (lookup.on_host or self.patches or internals.lacks("loaders")):
+            if not (lookup.on_host or self.patches or internals.missing_api("loaders")):
                 self.patches.observe(dataloader._BaseDataLoaderIter, "__next__", lambda args, kwargs: self._on_batch)
 
     def _on_batch(self, batch: object) -> None:

@@ -67,7 +67,7 @@ class Loaders:
 
     def install(self, patches: Patches) -> None:
         patches.observe(data.DataLoader, "__init__", self._on_init)
-        if not internals.offered("loaders", patches.boundary):
+        if not internals.is_available("loaders", patches.boundary):
             return
         patches.observe(dataloader._BaseDataLoaderIter, "__init__", self._on_iterator_init)
         patches.observe(dataloader._BaseDataLoaderIter, "_reset", self._on_reset)

@@ -47,7 +47,7 @@ class Seeds:
         self._clock.wake_ups.append(lambda: 0 if self._pending else math.inf)
         # TorchScript recognises `torch.manual_seed` by identity, so a function that it calls is patched instead.
         # Numba and Dynamo recognise the other two `seed` functions that way, so those patches are undone for them.
-        if internals.offered("seeds", patches.boundary):
+        if internals.is_available("seeds", patches.boundary):
             patches.observe(torch.random, "_seed_custom_device", self._observer("torch"))
         until_compiled = self._instrumentation.until_compiled
         patches.on_undo(until_compiled.undo)

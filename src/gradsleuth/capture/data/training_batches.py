@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from gradsleuth.capture.control.bus import EventBus
 from gradsleuth.capture.control.call_tracing import CallTracingPolicy
-from gradsleuth.capture.core import clock, statistics, values
+from gradsleuth.capture.core import statistics, timer, values
 from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.data.batches import MAX_ROWS, Batches
 from gradsleuth.capture.data.seeds import Seeds
@@ -22,7 +22,7 @@ from gradsleuth.capture.tape import saved_tensors
 from gradsleuth.facts.batches import Batch, LossTargets, Model, Task, TrainingBatch
 from gradsleuth.facts.subjects import Site
 
-MAX_SPECIMENS = 2048  # At most this many samples, or 4 MB, are kept of one model's input.
+MAX_KEPT_SAMPLES = 2048  # At most this many samples, or 4 MB, are kept of one model's input.
 MAX_MODELS = 4  # Samples are kept for at most this many models.
 MAX_NODES = 24  # At most this many nodes are searched between the total loss and the built-in losses that it adds up.
 MAX_ELEMENTS = 1 << 18  # A target with more elements than this is not read.
@@ -54,11 +54,11 @@ class TrainingBatches:
     def pass_begins(self, site: Site | None, roots: Sequence[Any], *, traced: bool) -> None:
         batch = None
         if traced:
-            start = clock.now()
+            start = timer.now()
             fact = self._describe(self._clock.step + 1, site, roots)
             batch = fact.batches[-1] if fact.batches else None
             self._bus.publish(fact)
-            self._call_tracing.charge(clock.now() - start)
+            self._call_tracing.charge(timer.now() - start)
         else:
             self._batches.pending.clear()
         self._seeds.pass_begins(batch)
@@ -86,7 +86,7 @@ class TrainingBatches:
         if batch.model not in self.samples and len(self.samples) < MAX_MODELS:
             self.samples[batch.model] = LabelledSamples(loss_targets.task, batch.floating)
         kept = self.samples.get(batch.model)
-        if kept is None or len(kept.labels) >= MAX_SPECIMENS:
+        if kept is None or len(kept.labels) >= MAX_KEPT_SAMPLES:
             return
         fresh = list({row: index for index, row in enumerate(batch.rows) if row not in kept.seen}.values())
         if fresh and all(table.shape[1] == other.shape[1] for other in kept.tables[:1]):

@@ -117,7 +117,7 @@ class DdpWrappers:
         owner, track = args[0], self._registry.track
         held = [track(tensor) for tensor in argument(args, kwargs, 1, "parameters")]
         memberships: dict[TrackedParameter, _Membership] = {
-            track(tensor): None if name in owner.parameters_to_ignore else (DdpMembership.THAWED, None)
+            track(tensor): None if name in owner.parameters_to_ignore else (DdpMembership.UNFROZEN, None)
             for name, tensor in module_inspection.named_parameters(owner.module)
         }
         memberships |= dict.fromkeys(held, (DdpMembership.HELD, None))

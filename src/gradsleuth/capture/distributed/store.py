@@ -29,7 +29,7 @@ class Membership:
 
 
 def install(patches: Patches, on_join: Callable[[Membership, StoreClient], None], on_leave: Callable[[], None]) -> None:
-    if not (_dist.is_available() and internals.offered("ranks", patches.boundary)):
+    if not (_dist.is_available() and internals.is_available("ranks", patches.boundary)):
         return
 
     def join(result: object) -> None:

@@ -114,7 +114,7 @@ class Operations:
         parameter = value.parameter if value is not None else None
         parameter = parameter if parameter is not None and (parameter.declared or parameter.optimizers) else None
         in_optimizer = entry.phase is Phase.OPTIMIZER
-        largest = tape_annotations.LARGEST_IN_OPTIMIZER if in_optimizer else sketches.LARGEST
+        largest = tape_annotations.MAX_OPTIMIZER_ELEMENTS if in_optimizer else sketches.LARGEST
         operand = self._sketcher.take(tensor, data=parameter is None and not in_optimizer, largest=largest)
         operand.origin = self._producers.get(value.storage) if value is not None and value.storage is not None else None
         if parameter is not None:

@@ -35,7 +35,7 @@ class Freezes:
         self._patches = Patches(boundary)
 
     def install(self, patches: Patches) -> None:
-        if not dist.is_available() or internals.lacks("ranks"):
+        if not dist.is_available() or internals.missing_api("ranks"):
             return
         patches.on_undo(self._patches.undo)
         self._hooks.before_pass.append(lambda site, roots: self._patches.undo())

@@ -41,13 +41,13 @@ class Shards:
 
         Merely importing such an FSDP does not end it, because frameworks import FSDP whether they shard or not.
         """
-        if internals.lacks("FSDP1"):
+        if internals.missing_api("FSDP1"):
             if hasattr(fsdp, "FullyShardedDataParallel"):
                 patches.observe(fsdp.FullyShardedDataParallel, "__init__", lambda *_: internals.require("FSDP1"))
         else:
             patches.observe(internals.find(_FLAT), "_use_unsharded_views", self._on_unsharded_views)
             patches.observe(nn.Module, "load_state_dict", self._on_load_state_dict)
-        if internals.lacks("FSDP2"):
+        if internals.missing_api("FSDP2"):
             subclasses = fsdp.FSDPModule.__subclasses__  # `fully_shard` makes a subclass for each class it wraps.
             self._hooks.before_pass.append(lambda *_: internals.require("FSDP2") if subclasses() else None)
         else:
@@ -90,7 +90,7 @@ class Shards:
                     self._carry_over(old, member.parameter, site, layer, name)
                 whole.parts.append(member.parameter)
             member.parameter.sharded, member.parameter.shape = True, tuple(flat._shapes[index])
-            self._models.lodge(layer, name, member)
+            self._models.note_sharded(layer, name, member)
             members.append(member)
         for name, layer, *_ in flat._shared_param_infos if whole.parts else ():
             if (original := layer._parameters.get(name)) is not None:
@@ -132,7 +132,7 @@ class Shards:
 
     def _note_shard(self, state: Any, shard: TrackedParameter) -> None:
         shard.parameter.sharded = True
-        self._models.lodge(state._module_info.module, state._module_info.param_name, shard)
+        self._models.note_sharded(state._module_info.module, state._module_info.param_name, shard)
 
     def _carry_over(self, old: Parameter, new: Parameter, site: Site | None, layer: nn.Module, name: str) -> None:
         """Copy the history of `old` to its replacement `new`, since to the user the two are one parameter."""

@@ -84,7 +84,7 @@ class Survey:
         for layer, module in self.modules.items():
             layer.chosen |= isinstance(module, tuple(classes))
 
-    def ask(self, policy: Any) -> None:
+    def apply_policy(self, policy: Any) -> None:
         """Mark as chosen the layers that `policy` would wrap, without wrapping any."""
         if hasattr(policy, "_run_policy"):
             targets = policy._run_policy(self.modules[self.model], self._ignored, {})

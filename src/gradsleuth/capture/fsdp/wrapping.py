@@ -96,6 +96,6 @@ class Wrapping:
             return Wrapped(site, survey.model, variable, ranks, keeps_originals)
         if policy is not None:
             with contextlib.redirect_stdout(io.StringIO()):  # The policy has already printed its output once.
-                survey.ask(policy)
+                survey.apply_policy(policy)
             survey.choose_classes(getattr(given.get("mixed_precision"), "_module_classes_to_ignore", ()))
         return WrapRefused(site, survey.model, variable, _MIXED_DTYPES in message, keeps_originals)

@@ -14,7 +14,7 @@ from gradsleuth.capture.control.call_tracing import CallTracingPolicy
 from gradsleuth.capture.control.hooks import LoopHooks
 from gradsleuth.capture.control.instrumentation import Instrumentation
 from gradsleuth.capture.control.sampling import SamplingPolicy
-from gradsleuth.capture.core import clock, module_inspection, values
+from gradsleuth.capture.core import module_inspection, timer, values
 from gradsleuth.capture.core.frames import user_site
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches
 from gradsleuth.capture.core.step_clock import StepClock
@@ -119,7 +119,7 @@ class ModelCalls:
         """Start tracing at this call if it is a new call of a model, and return whether the call is to be observed."""
         # If training calls `forward` directly, no model is known, and so any module with parameters counts.
         is_model = self._batches.is_known_model(module) if self._detector.usual else bool(module._parameters)
-        if is_model and not in_backward() and self._detector.is_first_stranger(self._clock.step, user_site()):
+        if is_model and not in_backward() and self._detector.is_first_new_call(self._clock.step, user_site()):
             self._evaluation_may_begin([], {})
         return self._instrumentation.active
 
@@ -131,11 +131,11 @@ class ModelCalls:
 
     def _on_outermost_call(self, module: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Batch | None:
         """Publish and return the call's batch, if it is wanted, and open or close a tape."""
-        start = clock.now()
+        start = timer.now()
         instrumentation, grad_enabled = self._instrumentation, torch.is_grad_enabled()
         with torch._C.DisableTorchFunction():
             self._models.note_called(module)
-        ended = instrumentation.recorder is not None and (instrumentation.recorder.dormant or interceptor.is_profiled())
+        ended = instrumentation.recorder is not None and (instrumentation.recorder.stopped or interceptor.is_profiled())
         if ended or (
             grad_enabled and module_inspection.is_training(module) and self._batches.model_of(module) is not None
         ):
@@ -153,7 +153,7 @@ class ModelCalls:
                 self._detector.learn(self._clock.step, batch.site)
                 instrumentation.note_model(module)
             self._bus.publish(batch)
-        if not self._call_tracing.charge(clock.now() - start + self._uncharged_calls * CALL_SECONDS):
+        if not self._call_tracing.charge(timer.now() - start + self._uncharged_calls * CALL_SECONDS):
             instrumentation.set_tracing(False)
         self._uncharged_calls = 0
         instrumentation.model_begins(grad_enabled=grad_enabled)
@@ -166,7 +166,7 @@ class ModelCalls:
     ) -> ModelCall | None:
         parent = recorder.within.parent if recorder.within is not None else None
         first = self._models.first_parameter(module) if parent is None or parent.parent is None else None
-        if first is None or recorder.dormant:
+        if first is None or recorder.stopped:
             return None
         start = len(recorder.operators)
         call = ModelCall(first.serial, user_site(), torch.is_grad_enabled(), range(start, start), batch)
@@ -182,8 +182,8 @@ class ModelCalls:
 
     def _tape_result(self, recorder: Recorder, call: ModelCall, result: object) -> None:
         call.operators = range(call.operators.start, len(recorder.operators))
-        if call.batch is not None and result is not FAILED and not recorder.dormant:
+        if call.batch is not None and result is not FAILED and not recorder.stopped:
             with values.unobserved():
                 call.outputs = [recorder.describe(tensor) for tensor in module_inspection.tensors_of(result)]
-        if self._evaluations and recorder.dormant:
+        if self._evaluations and recorder.stopped:
             self.end_evaluation()

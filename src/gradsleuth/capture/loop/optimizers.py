@@ -101,7 +101,7 @@ class Optimizers:
     def in_step(self) -> bool:
         return bool(self._running) and self._running[-1].frame in _step_frames(everything=True)
 
-    def held(self, optimizer: TorchOptimizer, built_at: Site | None = None) -> TrackedOptimizer:
+    def track(self, optimizer: TorchOptimizer, built_at: Site | None = None) -> TrackedOptimizer:
         """Return what is known about `optimizer`. One that was unpickled or built earlier is first seen in use."""
         tracked = self._tracked.get(optimizer)
         if tracked is None:
@@ -114,7 +114,7 @@ class Optimizers:
 
     def driven_by(self, optimizer: TorchOptimizer) -> Optimizer:
         """Return the optimizer that steps with these groups. A wrapper shares its groups with the one it wraps."""
-        own = self.held(optimizer).fact
+        own = self.track(optimizer).fact
         if not own.updates and optimizer.param_groups:
             for other, tracked in self._tracked.items():
                 if tracked.fact.updates and any(g is optimizer.param_groups[0] for g in other.param_groups):
@@ -134,7 +134,7 @@ class Optimizers:
     def _on_init(self, args: list[Any], _: dict[str, Any]) -> Leave:
         def leave(result: object) -> None:
             if result is not FAILED:
-                tracked = self.held(args[0], construction_site(args[0]))
+                tracked = self.track(args[0], construction_site(args[0]))
                 with values.unobserved():
                     self._models.note_frozen_siblings(tracked.group)
                 self._instrumentation.note_optimizer_built()
@@ -146,7 +146,7 @@ class Optimizers:
         def leave(result: object) -> None:
             if result is not FAILED:
                 entries = sum(map(_is_filled, args[0].state.values()))
-                fact, rates = self.held(args[0]).fact, rates_of(args[0], anywhere=True)
+                fact, rates = self.track(args[0]).fact, rates_of(args[0], anywhere=True)
                 self._bus.publish(StateLoaded(fact, user_site(), entries, rates))
 
         return leave
@@ -168,7 +168,7 @@ class Optimizers:
 
         def leave(_: object) -> None:
             with self._instrumentation.measurement():
-                group = self.held(args[0]).group if isinstance(args[0], TorchOptimizer) else None
+                group = self.track(args[0]).group if isinstance(args[0], TorchOptimizer) else None
                 snapshot = self._instrumentation.snapshot(group)
                 for member in list(self._registry.active) if group is None else group:
                     member.note_if_cleared(snapshot)
@@ -193,7 +193,7 @@ class Optimizers:
                 hook(optimizer)
 
     def _begin_full_step(self, optimizer: TorchOptimizer, closure: object) -> None:
-        tracked = self.held(optimizer)
+        tracked = self.track(optimizer)
         frames = _step_frames(everything=bool(self._running))
         if self._running:  # An outer step is running, or an earlier step has raised an exception.
             self._running = [outer for outer in self._running if outer.frame in frames[1:]]
@@ -210,7 +210,7 @@ class Optimizers:
             self._instrumentation.close_tape()
         empty = not _has_state(optimizer)
         running = _RunningStep(
-            tracked, frames[0], user_site(), self._clock.step, empty, values.nodes_made(), closure is not None
+            tracked, frames[0], user_site(), self._clock.step, empty, values.next_sequence_number(), closure is not None
         )
         self._running.append(running)
         wanted = self._hooks.wants_update(tracked.fact)
@@ -283,7 +283,7 @@ class Optimizers:
 
     def _finish(self, optimizer: TorchOptimizer, tracked: TrackedOptimizer, site: Site | None) -> None:
         self._guard.after_update(optimizer, tracked.fact, tracked.group, site)
-        tracked.step, tracked.sequence = self._clock.step, values.nodes_made()
+        tracked.step, tracked.sequence = self._clock.step, values.next_sequence_number()
 
     def _resume_timing(self) -> None:
         self._stopwatch.mark(
@@ -296,7 +296,7 @@ class Optimizers:
             before = self._measurer.after_closure(tracked.group, before)
         after = self._instrumentation.snapshot(dict.fromkeys(tracked.group), weights=True)
         changes = self._measurer.changes(optimizer, before, after)
-        forward_ran = (values.nodes_made() if running.has_closure else running.sequence) != tracked.sequence
+        forward_ran = (values.next_sequence_number() if running.has_closure else running.sequence) != tracked.sequence
         taped = self._instrumentation.recorder and not in_backward()
         sharing = self._measurer.sharing_memory(tracked.group) if taped else {}
         return MeasuredUpdate(

@@ -69,7 +69,7 @@ class PassMeasurer:
             if recorder is not None:
                 recorder.custom.leave()
             walked.add(roots)
-            if not walked.whole:
+            if not walked.complete:
                 self._give_up_tape()
                 recorder = None
             if recorder is not None and not taping:
@@ -97,7 +97,7 @@ class PassMeasurer:
         if self._graph is not None:
             with self._instrumentation.measurement():
                 self._graph.add(roots)
-            if not self._graph.whole:
+            if not self._graph.complete:
                 self._give_up_tape()
 
     def note_grad_call(self, roots: Sequence[Any]) -> Leave | None:
@@ -111,7 +111,7 @@ class PassMeasurer:
             if self._clock.step or instrumentation.recorder is not None:
                 recent = self._differentiated if len(self._differentiated or ()) < MAX_GRAD_NODES else None
                 self._differentiated = (recent or set()) | {node._sequence_nr() for node in nodes}
-            if not nodes.whole:
+            if not nodes.complete:
                 self._give_up_tape()
             if instrumentation.recorder is not None:
                 protected.protect(nodes)
@@ -174,7 +174,7 @@ class PassMeasurer:
             differentiated is not None,
             self._optimizers.in_step,
             start.seeded_by_itself,
-            reads.take_tap() or walked.tapped,
+            reads.take_hook_registered() or walked.has_user_hooks,
             reads.end_pass(),
             start.restored,
             start.drift,
@@ -182,7 +182,7 @@ class PassMeasurer:
 
     def _publish_tape(self, start: PassStart, site: Site | None, *, refused: bool) -> None:
         instrumentation, recorder, walked = self._instrumentation, start.recorder, start.graph
-        if recorder is None or recorder.overflowed or not walked.whole or not instrumentation.tape_boundary.enabled:
+        if recorder is None or recorder.overflowed or not walked.complete or not instrumentation.tape_boundary.enabled:
             return
         tape = Tape(
             self._clock.step + refused,

@@ -106,7 +106,7 @@ class Scalers:
         if scale is None or not isinstance(optimizer, TorchOptimizer) or not self._clock.is_training_call():
             return None
         with self._instrumentation.measurement():
-            group = self._optimizers.held(optimizer).group
+            group = self._optimizers.track(optimizer).group
             before = self._instrumentation.snapshot(group)
 
         def leave(result: object) -> None:

@@ -90,7 +90,7 @@ class Schedulers:
         return self._if_outermost(scheduler, stepped)
 
     def _fact(self, scheduler: LRScheduler) -> Scheduler:
-        optimizer = self._optimizers.held(scheduler.optimizer).fact
+        optimizer = self._optimizers.track(scheduler.optimizer).fact
         fact = self._known.get(scheduler)
         if fact is None:
             mode = scheduler.mode if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) else None

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from gradsleuth.capture.core import module_inspection, values
 from gradsleuth.capture.core.frames import Author, authors
-from gradsleuth.capture.core.object_inspection import AttributeLayout, local_variables, users
+from gradsleuth.capture.core.object_inspection import AttributeLayout, local_variables, user_file
 from gradsleuth.facts.subjects import Site
 
 MAX_OBJECTS = 20_000  # Walking this many takes about 0.3 s, and is enough for a model of two thousand layers.
@@ -162,9 +162,9 @@ def _may_hold(thing: Any) -> bool:
 def _file_of(thing: Any) -> str | None:
     """Return the file that defines this function, module or class, if it is one of the user's."""
     if type(thing) is types.FunctionType:
-        return users(thing.__code__.co_filename)
+        return user_file(thing.__code__.co_filename)
     if type(thing) is types.ModuleType:
-        return users(vars(thing).get("__file__"))
+        return user_file(vars(thing).get("__file__"))
     return AttributeLayout(thing).file if issubclass(type(thing), type) else None
 
 

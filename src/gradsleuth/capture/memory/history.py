@@ -62,7 +62,7 @@ class GraphHistory:
         """The live storages that were allocated in deep steps, by address."""
         self.first = 0
         """The oldest step whose end is still remembered."""
-        self._step_ends, self._updates = [values.nodes_made()], [0]
+        self._step_ends, self._updates = [values.next_sequence_number()], [0]
         self._tapes: dict[int, _TapeSummary] = {}
 
     @property

@@ -126,7 +126,7 @@ class Meter:
         """Log the allocation that failed in the latest operator, since it is part of what the step needs."""
         name, phase, site, call = self._latest
         block = Block(size, device, (size,), REFUSED, self._storages.tick, phase=phase, operator=name)
-        block.maker, block.call, block.module = site, call, call.name if call is not None else ""
+        block.allocated_at, block.call, block.module = site, call, call.name if call is not None else ""
         if self._storages.log is not None:
             self._storages.log.append(block)
 
@@ -151,7 +151,7 @@ class Meter:
                 block = storages.find(tensor)
                 if block is None:  # A dataloader's worker, NumPy or compiled code made this tensor.
                     block = storages.add(tensor)
-                    block.maker, block.phase = site, phase
+                    block.allocated_at, block.phase = site, phase
                 inputs.append(block)
                 builds_graph |= tensor.requires_grad
                 if phase is Phase.FORWARD:
@@ -162,7 +162,7 @@ class Meter:
             self._note_accumulation(args[0], inputs[0])
         if builds_graph and grad_enabled and name != "detach":
             self.first_graph = self.first_graph or tick
-            self._creators.setdefault(values.nodes_made() - 1, (site, call))
+            self._creators.setdefault(values.next_sequence_number() - 1, (site, call))
         # If gradients are on inside a backward pass, a checkpoint is being recomputed or a second graph is being built.
         kind = TensorRole.ACTIVATIONS if node is not None and grad_enabled else TensorRole.TEMPORARIES
         self._latest = (name, phase, site, call)
@@ -170,7 +170,7 @@ class Meter:
 
     def _note_accumulation(self, gradient: torch.Tensor, block: Block) -> None:
         """Count this addition as in place, as it is without interception if nothing else holds the gradient."""
-        if block.born < self._node[1] and not gradient._is_view():
+        if block.allocated < self._node[1] and not gradient._is_view():
             self._storages.overwritten = block
 
     def _after(
@@ -188,10 +188,10 @@ class Meter:
             for tensor in plain(tensors_in(result)):
                 if storages.find(tensor) is None:
                     block = storages.add(tensor, kind)
-                    block.operator, block.phase, block.maker, block.call = name, phase, site, call
+                    block.operator, block.phase, block.allocated_at, block.call = name, phase, site, call
                     block.module = call.name if call is not None else ""
                     block.from_weights = bool(inputs) and all(map(_is_weight, inputs))
-                    block.lowers = block.dtype == "float32" and _autocast_lowers(name, inputs)
+                    block.autocast_lowers = block.dtype == "float32" and _autocast_lowers(name, inputs)
         if block is not None:
             self._on_allocation(phase)
 
@@ -261,7 +261,7 @@ def _is_weight(block: Block) -> bool:
 
 def _autocast_lowers(name: str, inputs: list[Block]) -> bool:
     """Return whether autocast would give this operator's result in half precision."""
-    floats = [b.lowers for b in inputs if b.dtype == "float32" and len(b.shape) > 1 and not _is_weight(b)]
+    floats = [b.autocast_lowers for b in inputs if b.dtype == "float32" and len(b.shape) > 1 and not _is_weight(b)]
     inherits = bool(floats) and all(floats) and not any(part in name for part in _FULL_PRECISION)
     return name.startswith(_HALF_PRECISION) or inherits
 

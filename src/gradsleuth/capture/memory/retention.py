@@ -54,10 +54,10 @@ class Retention:
         registry: ParameterRegistry,
         boundary: ErrorBoundary,
     ) -> None:
-        self.timeline = GraphHistory()
+        self.history = GraphHistory()
         self._clock, self._bus, self._hooks, self._cache, self._boundary = clock, bus, hooks, cache, boundary
         self._unused = UnusedGraphFinder(clock, bus, self._scan_between_passes)
-        self._cycles = CycleFinder(clock, bus, registry, self.timeline)
+        self._cycles = CycleFinder(clock, bus, registry, self.history)
         self._losses = LossGraphs()
         self._budget = Budget(Work.HEAP_SCANS)
         self._next_scan = FIRST_SCAN_STEP
@@ -71,9 +71,9 @@ class Retention:
     def install(self, patches: Patches) -> None:
         self._clock.wake_ups.append(self._wake_up_step)
         self._cache.on_pass = self._note_repeated_call
-        self._hooks.inspectors.append(functools.partial(self._boundary.run, self.timeline.inspect))
+        self._hooks.inspectors.append(functools.partial(self._boundary.run, self.history.inspect))
         self._hooks.on_model_result = functools.partial(self._boundary.run, self._on_model_result)
-        patches.on_undo(self.timeline.storages.clear)
+        patches.on_undo(self.history.storages.clear)
 
     def finish(self) -> None:
         self._boundary.run(self._finish)
@@ -87,8 +87,8 @@ class Retention:
     def note_step(self, site: Site | None, args: list[Any]) -> None:
         """Do the little that a step on the fast path needs. `args` are those of the autograd engine's call."""
         node = _root_node(args[0])
-        self.timeline.passes.append(PassRecord(site, node._sequence_nr() if node else -1, args[2]))
-        self.timeline.end_step(values.nodes_made(), self._clock.updates)
+        self.history.passes.append(PassRecord(site, node._sequence_nr() if node else -1, args[2]))
+        self.history.end_step(values.next_sequence_number(), self._clock.updates)
         self._site = site
         self._passes += 1
 
@@ -102,8 +102,8 @@ class Retention:
 
     def _note_repeated_call(self, fact: Backward, retained: bool, nodes: int, updates: int) -> None:
         """Note a repeated call of backward, for which the latest graph node is taken to be the loss's."""
-        self.timeline.passes.append(PassRecord(fact.site, nodes - 1, retained))
-        self.timeline.end_step(nodes, updates)
+        self.history.passes.append(PassRecord(fact.site, nodes - 1, retained))
+        self.history.end_step(nodes, updates)
         self._passes += 1
 
     def _wake_up_step(self) -> float:
@@ -117,7 +117,7 @@ class Retention:
 
     def _other_pass_ended(self, args: list[Any]) -> None:
         record = PassRecord(user_site(), node._sequence_nr() if (node := _root_node(args[0])) else -1, args[2])
-        self.timeline.passes.append(record)
+        self.history.passes.append(record)
         self._passes += 1
         if self._passes <= WALKED_PASSES:
             self._walk(record, args[0], created_graph=False)
@@ -125,14 +125,14 @@ class Retention:
     def _step_ended(self, site: Site | None, args: list[Any]) -> None:
         roots, _, retained, created_graph = args[:4]
         self.note_step(site, args)
-        record, node = self.timeline.passes[-1], _root_node(roots)
+        record, node = self.history.passes[-1], _root_node(roots)
         self._streaks.clear()
         self._create_graph_passes += created_graph
         due = self._clock.step >= self._next_scan and self._can_afford()
         first = min(self._passes, self._create_graph_passes if created_graph else self._passes) <= WALKED_PASSES
         if due or first or (self._cycles.passes_wanted and self._can_afford()):
             nodes = self._walk(record, roots, created_graph=created_graph)
-            self._losses.track(self._clock.step, nodes, self.timeline.site_of(node) if node else record.site)
+            self._losses.track(self._clock.step, nodes, self.history.site_of(node) if node else record.site)
         if self._unused.pending:
             self._unused.publish(ending=False)
         if due:
@@ -176,7 +176,7 @@ class Retention:
 
     def _scan(self, moment: ScanMoment, roots: Sequence[Any], *, retained: bool) -> HeapScan:
         with values.unobserved():
-            scanner = HeapScanner(self.timeline, roots, self._unused.sequences())
+            scanner = HeapScanner(self.history, roots, self._unused.sequences())
             holders, walk = scanner.holders(), scanner.walk
             complete = walk.remaining > 0
             cycles = self._cycles.find_object_cycles(scanner) if moment is ScanMoment.AFTER_PASS and complete else []

@@ -45,7 +45,7 @@ class GradientReads:
         patches.replace(torch.nn.Parameter, "grad", property(get, plain.__set__, plain.__delete__))
         patches.observe(Tensor, "register_hook", self._on_register_hook)
 
-    def take_tap(self) -> bool:
+    def take_hook_registered(self) -> bool:
         """Return whether a gradient hook has been registered on a tensor since the previous call."""
         registered, self._hook_registered = self._hook_registered, False
         return registered

@@ -66,7 +66,7 @@ class Models:
             patches.on_undo(handle.remove)
         patches.observe(nn.Module, "_apply", self._on_apply)
 
-    def lodge(self, module: nn.Module, name: str, tracked: TrackedParameter) -> None:
+    def note_sharded(self, module: nn.Module, name: str, tracked: TrackedParameter) -> None:
         """Record that FSDP now manages this parameter of a module."""
         sharded = self._layer(module).sharded
         self.changes += sharded.get(name) is not tracked

@@ -21,7 +21,7 @@ class NewCallDetector:
         if site in self.usual or len(self.usual) < MAX_LINES:
             self.usual[site] = max(self.usual.get(site, 0), calls)
 
-    def is_first_stranger(self, step: int, site: Site | None) -> bool:
+    def is_first_new_call(self, step: int, site: Site | None) -> bool:
         """Count a model call, and return whether it is this step's first beyond the line's usual number."""
         return self._count(step, site) == self.usual.get(site, 0) + 1
 

@@ -78,7 +78,7 @@ class ParameterRegistry:
         """Note that the model computes with `tensor` in place of the sharded parameter `tracked`."""
         self._aliases.set(tensor, tracked)
 
-    def stood_for(self, tensor: Tensor) -> TrackedParameter | None:
+    def find_alias(self, tensor: Tensor) -> TrackedParameter | None:
         return self._aliases.get(tensor)
 
     def track(self, tensor: Tensor) -> TrackedParameter:
@@ -123,7 +123,7 @@ class ParameterRegistry:
             # A parameter that no optimizer holds is never left out, because only its moving can withdraw a finding.
             if weights and tracked.parameter.serial * _GOLDEN % 1 > share and tracked.parameter.optimizers:
                 tracked.sampled, tracked.weights, self.is_capped = False, Weights(), True
-            moved = tracked.weights.look(tensor) if weights and tracked.sampled else None
+            moved = tracked.weights.resample(tensor) if weights and tracked.sampled else None
             if moved is not None:
                 snapshot.moved[tracked.parameter] = moved
         for (tracked, gradient), norm in zip(present, values.norms([g for _, g in present]), strict=True):

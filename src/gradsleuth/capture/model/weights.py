@@ -18,7 +18,7 @@ class Weights:
         self._ever_moved = False
         self._before_update: Tensor | None = None
 
-    def look(self, tensor: Tensor) -> bool | None:
+    def resample(self, tensor: Tensor) -> bool | None:
         """Take a new sample, and return whether the tensor has changed since the previous one, or None if unknown."""
         tensor = values.shard(tensor)
         previous, self.sample = self.sample, values.sample(tensor)

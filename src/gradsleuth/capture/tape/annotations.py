@@ -15,7 +15,9 @@ from gradsleuth.facts.tape import Extent, Operator, Phase, Value
 
 MAX_TOKENS = 1 << 16  # Indices and class targets are kept up to this many elements.
 MAX_NUMBERS = 1 << 14  # Floating-point inputs and targets are kept up to this many elements.
-LARGEST_IN_OPTIMIZER = 1 << 18  # More elements are not measured in an optimizer, which runs a dozen operators on each.
+MAX_OPTIMIZER_ELEMENTS = (
+    1 << 18
+)  # More elements are not measured in an optimizer, which runs a dozen operators on each.
 
 _FUNCTIONAL = torch.nn.functional.__file__
 _RECORDED_FUNCTIONS = (
@@ -42,14 +44,17 @@ class Extents:
         self._known.pop(storage, None)
 
     def measure(self, tensor: Tensor, value: Value, phase: Phase, *, outside: bool) -> None:
-        if value.storage is None or (phase is Phase.OPTIMIZER and tensor.numel() > LARGEST_IN_OPTIMIZER):
+        if value.storage is None or (phase is Phase.OPTIMIZER and tensor.numel() > MAX_OPTIMIZER_ELEMENTS):
             return
         known = self._known.setdefault(value.storage, {})
         axes = tuple(sorted(zip(value.strides, value.shape, strict=True)))
         key = (value.offset, value.dtype, _dense_size(axes) or axes)
         if key not in known or known[key][1]:  # Flaws are described by index, so each view needs its own text.
             extent = statistics.extent(tensor)
-            known[key] = extent, statistics.flaws(tensor) if outside and extent and not extent.finite else ""
+            known[key] = (
+                extent,
+                statistics.describe_non_finite(tensor) if outside and extent and not extent.finite else "",
+            )
         value.extent, value.flaws = known[key]
 
 
@@ -72,7 +77,7 @@ def keep_contents(tensor: Tensor, value: Value) -> None:
 def note_flatness(entry: Operator, output: Tensor) -> None:
     name = entry.name.rstrip("_")
     if name in _ACTIVATIONS and entry.sequence is not None and entry.outputs[0].extent is not None:
-        entry.flat = statistics.flat_share(name, output)
+        entry.inactive_share = statistics.inactive_share(name, output)
 
 
 def functional_frame(frame: FrameType | None) -> FrameType | None:

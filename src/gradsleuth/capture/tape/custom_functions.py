@@ -21,7 +21,7 @@ MAX_OPERATORS = 200  # A longer forward is a solver, whose backward is rightly n
 
 
 @dataclass
-class Recording:
+class FunctionRecording:
     """One forward and its backward, with enough detail to compute the true gradient without the user's code."""
 
     call: CustomCall
@@ -43,10 +43,10 @@ class CustomFunctions:
     """The calls of custom Functions on one tape."""
 
     def __init__(self) -> None:
-        self.recordings: dict[CustomCall, Recording] = {}
+        self.recordings: dict[CustomCall, FunctionRecording] = {}
         self.current: CustomCall | None = None
         self._frame: FrameType | None = None
-        self._recording: Recording | None = None
+        self._recording: FunctionRecording | None = None
         self._slots: dict[int, tuple[Slot, Tensor]] = {}
         self._bytes = 0
         self._forwards: dict[CodeType | None, Any] = {}
@@ -112,7 +112,7 @@ class CustomFunctions:
     def note_results(self, slots: list[Slot], results: list[Tensor]) -> None:
         slots.extend(map(self._slot, results))
 
-    def copies(self, recording: Recording, gradients: tuple[Tensor | None, ...]) -> list[Tensor | None]:
+    def copies(self, recording: FunctionRecording, gradients: tuple[Tensor | None, ...]) -> list[Tensor | None]:
         return [None if g is None else self._copy(recording, g) for g in gradients]
 
     def _enter(self, frame: FrameType) -> None:
@@ -125,7 +125,7 @@ class CustomFunctions:
         self.current = call = CustomCall(
             function.__name__,
             user_site(frame.f_back),
-            values.nodes_made() - 1,
+            values.next_sequence_number() - 1,
             checkpoint="checkpoint" in function.__name__.lower(),
             any_input_requires_grad=any(tensor.requires_grad for tensor in tensors),
             backward_at=definition(function.backward),
@@ -135,7 +135,7 @@ class CustomFunctions:
             call.returns_at = Site(call.backward_at.file, max(line or 0 for _, _, line in lines))
         repeat = any((c.name, c.site) == (call.name, call.site) for c in self.recordings)
         if call.backward_at is not None and call.any_input_requires_grad and not repeat:
-            self._recording = self.recordings[call] = Recording(call)
+            self._recording = self.recordings[call] = FunctionRecording(call)
             self._recording.arguments = [self._input_slot(t) if t.requires_grad else None for t in tensors]
             self._recording.unread = {tensor._cdata for tensor in tensors}
 
@@ -156,11 +156,11 @@ class CustomFunctions:
             return Slot(-1)
         return self._slots.setdefault(tensor._cdata, (Slot(len(self._slots)), tensor))[0]
 
-    def _copy(self, recording: Recording, tensor: Tensor) -> Tensor | None:
+    def _copy(self, recording: FunctionRecording, tensor: Tensor) -> Tensor | None:
         with values.unobserved():
             return tensor.detach().clone() if self._afford(recording, tensor) else None
 
-    def _afford(self, recording: Recording, tensor: Tensor) -> bool:
+    def _afford(self, recording: FunctionRecording, tensor: Tensor) -> bool:
         """Count the tensor against the budget, and return whether the recording can go on."""
         if not recording.skip_reason and not values.has_plain_storage(tensor):
             recording.skip_reason = "it uses tensors that cannot be copied safely"

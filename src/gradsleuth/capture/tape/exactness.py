@@ -90,7 +90,7 @@ def _kernel(operator: Any, is_sensitive: Callable[..., bool]) -> Callable[..., A
             with _internals.DisableTorchFunction(), _internals._ExcludeDispatchKeyGuard(spare):
                 if not is_sensitive(*args, **kwargs):
                     return operator._op(*args, **kwargs)
-                with interceptor.aside() as found:
+                with interceptor.suspended() as found:
                     mode = found or (_suspended.interceptor() if _in_sensitive_node() else None)
                     if mode is None or mode.observer is None:
                         return operator._op(*args, **kwargs)

@@ -26,7 +26,7 @@ class FunctionInvocation:
     method: Callable[..., Any]
     arguments: dict[str, Any]
     """The arguments by name, followed by the attributes of the context."""
-    again: Callable[..., Any]
+    rerun: Callable[..., Any]
     """A function that calls the method again. It takes the values of `arguments` in order."""
 
 

@@ -37,7 +37,7 @@ class Edge(NamedTuple):
 
 
 class Nodes(list[Any]):
-    whole = True
+    complete = True
     """This is False if the graph exceeds MAX_DEPTH or MAX_NODES. The list then holds only its latest nodes."""
 
 
@@ -48,7 +48,7 @@ def walk(roots: Iterable[Any], most: int = sys.maxsize) -> Nodes:
     if len(found) < MAX_DEPTH or most <= MAX_DEPTH:
         return found
     found = _latest_first(heads)
-    return _by_breadth(heads, most) if found.whole else found
+    return _by_breadth(heads, most) if found.complete else found
 
 
 def _by_breadth(heads: list[Any], most: int) -> Nodes:
@@ -67,10 +67,10 @@ def _latest_first(heads: list[Any]) -> Nodes:
     """Return the nodes, latest first. A node then follows all that use it, so its greatest depth is known."""
     depths, order, found = dict.fromkeys(heads, 0), itertools.count(), Nodes()
     queue = sorted((-node._sequence_nr(), next(order), node) for node in heads)
-    while queue and found.whole:
+    while queue and found.complete:
         node = heapq.heappop(queue)[2]
         found.append(node)
-        found.whole = depths[node] < MAX_DEPTH and len(found) < MAX_NODES
+        found.complete = depths[node] < MAX_DEPTH and len(found) < MAX_NODES
         for parent, _ in node.next_functions:
             if parent is not None:
                 if parent not in depths:
@@ -117,9 +117,9 @@ class Graph:
         self.reached: dict[TrackedParameter, ParameterUse] = {}
         self.written: set[TrackedParameter] = set()
         self.sequences: set[int] = set()
-        self.tapped = False
+        self.has_user_hooks = False
         """Whether the user has hooks that see the gradients of this backward pass."""
-        self.whole = True
+        self.complete = True
         self.nodes: list[Node] = []
         self.custom_backwards: list[CustomBackward] = []
         self._registry, self._boundary, self._recorder, self._earlier = registry, boundary, recorder, earlier
@@ -129,7 +129,7 @@ class Graph:
 
     def add(self, roots: Iterable[Any]) -> None:
         nodes = walk(roots)
-        self.whole &= nodes.whole
+        self.complete &= nodes.complete
         for node in nodes:
             tracked = None if node in self._leaves else self._parameter_at(node)
             if tracked is not None:
@@ -139,7 +139,7 @@ class Graph:
         for node in nodes:
             if _leaf(node) is None:
                 self._note_uses(node)
-        if self._recorder is not None and self.whole:
+        if self._recorder is not None and self.complete:
             self._describe(nodes, self._recorder)
 
     def protect(self, nodes: Iterable[Any]) -> None:
@@ -180,7 +180,7 @@ class Graph:
     def _note_uses(self, node: Any) -> None:
         sequence = node._sequence_nr()
         self.sequences.add(sequence)
-        self.tapped |= type(node).__name__ == "BackwardHookFunctionBackward"
+        self.has_user_hooks |= type(node).__name__ == "BackwardHookFunctionBackward"
         for position, (parent, _) in enumerate(node.next_functions):
             tracked = self._leaves.get(parent)
             if tracked is None:
@@ -191,7 +191,7 @@ class Graph:
                 use.last, use.node = sequence, type(node).__name__
             # The user's hooks may mask the gradient before it is stored.
             if not tracked.parameter.sharded and parent.variable._backward_hooks:
-                self.tapped = True
+                self.has_user_hooks = True
                 self._hook(node.register_hook, self._on_gradient_computed, tracked, position)
 
     def _on_accumulate(self, tracked: TrackedParameter, gradients: Gradients) -> None:

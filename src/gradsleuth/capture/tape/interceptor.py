@@ -17,7 +17,7 @@ _internals: Any = torch._C
 _Key = internals.find("torch._C.DispatchKey")
 
 SPARE_KEY_NAME = "TESTING_ONLY_GenericMode"
-SPARE_KEY: Any = None if internals.lacks("tape") else _internals._parse_dispatch_key(SPARE_KEY_NAME)
+SPARE_KEY: Any = None if internals.missing_api("tape") else _internals._parse_dispatch_key(SPARE_KEY_NAME)
 """This key lies above autograd, and is on while the mode is. With it, `exactness` sees operators undecomposed."""
 
 _KEYS = {} if _Key is None else _Key.__members__
@@ -101,7 +101,7 @@ def is_profiled() -> bool:
 
 
 def can_start() -> bool:
-    return not internals.lacks("tape") and is_untraced() and not is_profiled()
+    return not internals.missing_api("tape") and is_untraced() and not is_profiled()
 
 
 def is_untraced() -> bool:
@@ -132,7 +132,7 @@ def current() -> Interceptor | None:
 
 
 @contextlib.contextmanager
-def aside() -> Iterator[Interceptor | None]:
+def suspended() -> Iterator[Interceptor | None]:
     """Remove the interceptor for the duration of the block, and yield it."""
     interceptor = stop()
     try:
@@ -144,7 +144,7 @@ def aside() -> Iterator[Interceptor | None]:
 
 def install(patches: Patches) -> None:
     """Repair the dispatch keys after `inference_mode`, whose exit ignores that the mode started or stopped inside."""
-    if not internals.offered("tape", patches.boundary):
+    if not internals.is_available("tape", patches.boundary):
         return
     repair = Patches(patches.boundary.sibling("inference mode"))  # The repair must outlast a failure of capture.
     repair.observe(torch.inference_mode, "__exit__", lambda args, kwargs: leave)
@@ -166,7 +166,7 @@ def install(patches: Patches) -> None:
 
 
 def _modes() -> list[Any]:
-    count = 0 if internals.lacks("tape") else _internals._len_torch_dispatch_stack()
+    count = 0 if internals.missing_api("tape") else _internals._len_torch_dispatch_stack()
     return [_internals._get_dispatch_stack_at(index) for index in range(count)]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsleuth.capture.core import clock, values
+from gradsleuth.capture.core import timer, values
 from gradsleuth.capture.tape.recorded_calls import RecordedCall, Slot, record_call
 from gradsleuth.facts.tape import Operator, Value
 
@@ -57,7 +57,7 @@ class Program:
         self.loss: Value | None = None
         self._computed: set[int | None] = set()
         self._copied = 0
-        self._started = clock.now()
+        self._started = timer.now()
 
     def note_inputs(self, tensors: list[Tensor], described: list[Value], written: list[int]) -> None:
         for tensor, value in zip(tensors, described, strict=True):
@@ -92,7 +92,7 @@ class Program:
 
     def finish(self, roots: list[Value], allocated: int) -> None:
         self.loss = roots[0] if roots else None
-        if allocated > MAX_RESULT_BYTES or clock.now() - self._started > MAX_SECONDS:
+        if allocated > MAX_RESULT_BYTES or timer.now() - self._started > MAX_SECONDS:
             self.give_up("it takes too much time or memory")
 
     def _keep(self, tensor: Tensor, index: int, is_parameter: bool, is_written: bool) -> None:
@@ -114,7 +114,7 @@ class Program:
             raw = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
             kept.insert(0, InputStorage(start, raw[start:stop].clone().untyped_storage()))
 
-    def excuse(self, seconds: float) -> None:
+    def exclude_time(self, seconds: float) -> None:
         """Leave these seconds out of the time of the forward pass, because a replay will not spend them."""
         self._started += seconds
 

@@ -67,13 +67,13 @@ class Recorder:
         self.functions: list[FunctionCall] = []
         self.within: LayerCall | None = None
         self.program: Program | None = None
-        self.most_operators = MAX_OPERATORS
-        self.beyond: Callable[..., Leave | None] | None = None
+        self.max_operators = MAX_OPERATORS
+        self.overflow_inspector: Callable[..., Leave | None] | None = None
         """An inspector that still receives operators, without entries, once the recorder has stopped recording."""
         self.in_optimizer = False
         self.disabled_at: Site | None = None
         self.overflowed = False
-        self.elders = elders
+        self.older_storages = elders
         """The storages that existed before the previous tape or, after `close`, before this tape."""
         self._registry, self._inspectors = registry, inspectors
         self._idle: int | None = 0
@@ -84,20 +84,24 @@ class Recorder:
         self._function: object = None
 
     @property
-    def dormant(self) -> bool:
+    def stopped(self) -> bool:
         """Whether recording has stopped, because there were too many operators or they built no graph."""
         return self.overflowed or (self._idle is not None and self._idle > MAX_IDLE_OPERATORS)
 
     def close(self) -> None:
         self.custom.leave()
-        found = ((key, link()) for key, (index, link) in list(self._live.items()) if self.storages[index].born is None)
-        self.elders = {key: weakref.ref(storage) for key, storage in found if storage is not None}
+        found = (
+            (key, link())
+            for key, (index, link) in list(self._live.items())
+            if self.storages[index].allocated_by is None
+        )
+        self.older_storages = {key: weakref.ref(storage) for key, storage in found if storage is not None}
         self._live.clear()
         self.program = None
 
     def allocated(self) -> int:
         """Return the bytes that the recorded operators have allocated."""
-        return sum(storage.size for storage in self.storages if storage.born is not None)
+        return sum(storage.size for storage in self.storages if storage.allocated_by is not None)
 
     def take_program(self, roots: list[Value]) -> Program | None:
         """Finish the program of the forward pass that has just ended, and hand it over."""
@@ -109,8 +113,8 @@ class Recorder:
     def before(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
         if not values.is_real_run():
             return None
-        if self.dormant:
-            return None if self.beyond is None else self.beyond(None, operator, args, kwargs)
+        if self.stopped:
+            return None if self.overflow_inspector is None else self.overflow_inspector(None, operator, args, kwargs)
         name, written = _signature(operator)
         if name is None:
             return None
@@ -144,9 +148,9 @@ class Recorder:
                 notes.keep_contents(tensor, value)
         return value
 
-    def escape(self, name: str, tensor: Tensor) -> None:
+    def note_escape(self, name: str, tensor: Tensor) -> None:
         """Record that a tensor's values leave PyTorch through a call that dispatches no operator."""
-        if not self.dormant:
+        if not self.stopped:
             with _internals.DisableTorchFunction():
                 self._begin(name, [tensor])
             self.custom.note_escape()
@@ -167,7 +171,7 @@ class Recorder:
             requires_grad,
             leaf,
         )
-        if born is None and (sharded := self._registry.stood_for(tensor)) is not None:
+        if born is None and (sharded := self._registry.find_alias(tensor)) is not None:
             own = sharded.get()
             value.parameter, value.leaf = sharded.parameter, True
             value.requires_grad = requires_grad and (own is None or own.requires_grad)
@@ -202,7 +206,7 @@ class Recorder:
             grad_enabled and name not in _GRAPHLESS and any(v.requires_grad for v in inputs)
         )
         if builds_graph:
-            sequence = entry.call.sequence if entry.call else values.nodes_made() - 1
+            sequence = entry.call.sequence if entry.call else values.next_sequence_number() - 1
             entry.sequence = sequence
             self.creators.setdefault(sequence, entry)
         if node is not None:
@@ -212,7 +216,7 @@ class Recorder:
         elif self._idle is not None and phase is Phase.FORWARD:
             self._idle += 1
         self.operators.append(entry)
-        self.overflowed = len(self.operators) >= self.most_operators
+        self.overflowed = len(self.operators) >= self.max_operators
         return entry
 
     def _link_function(self, entry: Operator, frame: FrameType | None) -> None:
@@ -243,7 +247,7 @@ class Recorder:
             notes.keep_contents(tensors[1], entry.inputs[1])
 
     def _measure(self, tensor: Tensor, value: Value, phase: Phase) -> None:
-        born = self.storages[value.storage].born if value.storage is not None else None
+        born = self.storages[value.storage].allocated_by if value.storage is not None else None
         outside = born is None or self.operators[born].name == "lift_fresh"
         self._extents.measure(tensor, value, phase, outside=outside and value.writer is None)
 
@@ -295,10 +299,10 @@ class Recorder:
         live, operators = self._live, self.operators  # The callback must not keep the recorder alive.
 
         def freed(_: object) -> None:
-            record.died = len(operators)
+            record.freed_before = len(operators)
             live.pop(address, None)
 
-        record.lasting = address in self.elders and self.elders[address]() is storage
+        record.lasting = address in self.older_storages and self.older_storages[address]() is storage
         self.storages.append(record)
         live[address] = (index, weakref.ref(storage, freed))
         return index

@@ -34,9 +34,9 @@ class Region:
     """The bytes of all the graph's tensors."""
     epsilon: float
     """The epsilon of the coarsest dtype among the graph's tensors."""
-    foreign: str
+    foreign_call: str
     """The name of a call in the graph that runs code from outside PyTorch, if there is one."""
-    stateful: str
+    stateful_call: str
     """The name of a call in the graph that has side effects, if there is one."""
 
     def run_eagerly(self, inputs: list[Any]) -> list[Any]:
@@ -59,7 +59,7 @@ class Region:
 
 def install(patches: Patches, observer: Callable[[Region], Enter]) -> None:
     def patch(dynamo: Any) -> None:
-        if not internals.offered("compiled regions", patches.boundary):
+        if not internals.is_available("compiled regions", patches.boundary):
             return
         owner = dynamo.output_graph.OutputGraph
         original = owner.call_user_compiler

@@ -35,7 +35,9 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
 """The forward functions of the nodes that can fail, and that save their input but not their result."""
 
 
-_SHOWS_HOOKS = internals.find("torch._C._autograd.SavedTensor.unpack_hook") and not internals.lacks("saved tensors")
+_SHOWS_HOOKS = internals.find("torch._C._autograd.SavedTensor.unpack_hook") and not internals.missing_api(
+    "saved tensors"
+)
 _hooks_used = False
 
 
@@ -47,7 +49,7 @@ def install(patches: Patches) -> None:
         _hooks_used = True
 
     global _hooks_used
-    if not internals.offered("saved tensors", patches.boundary):
+    if not internals.is_available("saved tensors", patches.boundary):
         _hooks_used = True
     elif not _SHOWS_HOOKS:
         _hooks_used = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
@@ -99,7 +101,7 @@ def saved_list(node: Any, name: str) -> list[Tensor]:
     return [tensor for tensor in found if tensor is not None]
 
 
-def refusal(node: Any) -> tuple[str, Tensor | None] | None:
+def unpack_error(node: Any) -> tuple[str, Tensor | None] | None:
     """Return the error that this node would raise about a saved tensor, and that tensor if it still exists."""
     node_type: Any = type(node)
     custom = isinstance(node, torch.autograd.function.BackwardCFunction)
@@ -139,7 +141,9 @@ def examine(node: Any, record: NodeRecord) -> None:
         if name in ("result", "result0", "output"):
             record.result = extent
         elif not name.startswith("result") and (extent is not None or not tensor.numel()):
-            flaws = statistics.flaws(tensor) if extent and not (extent.finite or tensor.requires_grad) else ""
+            flaws = (
+                statistics.describe_non_finite(tensor) if extent and not (extent.finite or tensor.requires_grad) else ""
+            )
             dtype = str(tensor.dtype).removeprefix("torch.")
             record.saved.append(
                 SavedTensor(name, extent, tuple(tensor.shape), dtype, _producer(node, record, tensor), flaws)

@@ -70,7 +70,7 @@ class Storages:
         known = self._alive.pop(address, None)
         if known is not None:
             block = known[0]
-            block.died = self.tick + (block is not self.overwritten)
+            block.freed = self.tick + (block is not self.overwritten)
             self.total -= block.size
             self.just_freed.append(block)
 

@@ -7,14 +7,14 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from gradsleuth.capture.tape.custom_functions import Recording
+from gradsleuth.capture.tape.custom_functions import FunctionRecording
 from gradsleuth.capture.tape.recorded_calls import Slot
 from gradsleuth.capture.tape.recorder import tensors_in
 from gradsleuth.facts.requests import BackwardAudit, GradientMismatch
 from gradsleuth.probes.gradcheck import differences
 
 
-def audit(recording: Recording) -> BackwardAudit:
+def audit(recording: FunctionRecording) -> BackwardAudit:
     """Return the audit of one recorded call. Its `worst` mismatch is None unless a gradient is wrong."""
     names = frozenset(call.operator.overloadpacket.__name__ for call, _ in recording.operators)
     result = BackwardAudit(
@@ -33,7 +33,7 @@ def audit(recording: Recording) -> BackwardAudit:
     return result
 
 
-def _compare(recording: Recording, result: BackwardAudit) -> None:
+def _compare(recording: FunctionRecording, result: BackwardAudit) -> None:
     leaves = {slot: recording.given[slot].detach().requires_grad_() for slot in recording.arguments if slot}
     tensors = _replay(recording, leaves)
     pairs = [(tensors[slot], recording.incoming[index]) for index, slot in recording.outputs.items()]
@@ -58,7 +58,7 @@ def _compare(recording: Recording, result: BackwardAudit) -> None:
             result.worst = mismatch
 
 
-def _replay(recording: Recording, leaves: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
+def _replay(recording: FunctionRecording, leaves: dict[Slot, Tensor]) -> dict[Slot, Tensor]:
     tensors = {slot: leaves.get(slot, tensor).clone() for slot, tensor in recording.given.items()}
     for call, results in recording.operators:
         # A forward may detach freely, since autograd is off inside it. Its result still depends on the values.

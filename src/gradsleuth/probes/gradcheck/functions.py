@@ -107,7 +107,7 @@ class FunctionAudit:
             self._calls.append(
                 FunctionApplication(function, user_site(), definition(function.backward), running_module())
             )
-            self._by_node[values.nodes_made() - 1] = self._calls[-1]
+            self._by_node[values.next_sequence_number() - 1] = self._calls[-1]
         call = self._calls[-1] if self._remaining is None else next(self._remaining, None)
         result = original(*args, **kwargs)
         outputs = _copies(result)

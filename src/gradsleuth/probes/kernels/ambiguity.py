@@ -16,7 +16,7 @@ def is_undefined(call: CopiedCall) -> bool:
     """Return whether the call has racing writes, casts a value out of range, or normalises a single number."""
     if any(
         each.layout in (Layout.EXPANDED, Layout.OVERLAPPING)
-        for each in call.specimens
+        for each in call.tensors
         if each.original.name in call.traits.written
     ):
         return True
@@ -57,8 +57,8 @@ def _values_at(values: Tensor, dim: int, indices: Tensor) -> Tensor:
 def _casts_out_of_range(call: CopiedCall) -> bool:
     if call.traits.name not in ("copy_", "_to_copy"):
         return False
-    source = call.specimens[-1].values
-    dtype = call.specimens[0].values.dtype if call.traits.name == "copy_" else call.arguments.get("dtype")
+    source = call.tensors[-1].values
+    dtype = call.tensors[0].values.dtype if call.traits.name == "copy_" else call.arguments.get("dtype")
     if dtype in (None, torch.bool, *FLOATS) or source.dtype not in FLOATS:
         return False
     limits, wide = torch.iinfo(dtype), source.double()

@@ -42,7 +42,7 @@ class AuditPolicy(Protocol):
 
     def wants(self, kind: Hashable, phase: Phase, *, risky: bool) -> bool: ...
 
-    def most_elements(self, *, risky: bool) -> int: ...
+    def max_elements(self, *, risky: bool) -> int: ...
 
     def spent(self, kinds: list[Hashable], phase: Phase, seconds: float, *, concluded: bool) -> None: ...
 
@@ -82,7 +82,7 @@ class Auditor:
         recorder = self._instrumentation.recorder
         if op_call is None or recorder is None:
             return None
-        if not op_call.traits.ours:
+        if not op_call.traits.builtin:
             return self._extension_called(op_call, recorder, lambda: operator_definition(operator))
         if not self.checks_pytorch or len(self._faults) >= MAX_FAULTS:
             return None
@@ -104,7 +104,7 @@ class Auditor:
             op_call = op_call.only(tuple(item for part in chosen.values() for item in part.items or ()))
         with isolated():
             risky = any(map(_is_risky, chosen.values()))
-            limit, thrifty = self._policy.most_elements(risky=risky), self._policy.is_thrifty and not risky
+            limit, thrifty = self._policy.max_elements(risky=risky), self._policy.is_thrifty and not risky
             examination = Examination(op_call, limit, thrifty=thrifty)
         copying = time.thread_time() - start
 
@@ -137,7 +137,7 @@ class Auditor:
         kind, phase, start = op_call.kind(), _phase(recorder), time.thread_time()
         wanted = self._policy.wants(kind, phase, risky=True)
         writes = self._writes.watch(op_call, recorder, lambda: self._context(recorder, defined()))
-        limit = self._policy.most_elements(risky=True)
+        limit = self._policy.max_elements(risky=True)
         call = ExtensionCall(op_call, limit, rerun=self.reruns_extensions, may_rerun=self.may_rerun) if wanted else None
         copying = time.thread_time() - start
 
@@ -155,7 +155,7 @@ class Auditor:
         seconds, recorder = time.thread_time() - start, self._instrumentation.recorder
         self._policy.spent(kinds, phase, seconds, concluded=concluded)
         if recorder is not None and recorder.program is not None:
-            recorder.program.excuse(seconds)
+            recorder.program.exclude_time(seconds)
 
     def _record_fault(self, fault: Fault, recorder: Recorder) -> KernelFault:
         """Return the operator's fault, which is recorded once however many lines and shapes it fails on."""
@@ -175,16 +175,16 @@ class Auditor:
             found.reproducer = str(self._save_reproducer(fault.mismatch.operator, reproducer.text))
             found.own_values = reproducer.own_values
         except OSError as error:
-            found.trouble = f"no reproducer could be written: {error.strerror}"
+            found.no_reproducer_reason = f"no reproducer could be written: {error.strerror}"
 
     def _attach_parameter(self, fault: KernelFault, call: OpCall) -> None:
         """Add the parameter that an optimizer passes to a faulty call to the fault, and publish what is new."""
         if fault.context.phase is Phase.OPTIMIZER:
-            is_first, owner = not fault.is_told, self._owner(call.tensors)
+            is_first, owner = not fault.published, self._owner(call.tensors)
             is_new = owner is not None and owner not in fault.parameters
             fault.parameters += [owner] if owner is not None and is_new else []
             if is_first or is_new:
-                fault.is_told = True
+                fault.published = True
                 self._bus.publish(fault)
 
     def _owner(self, tensors: list[Tensor]) -> Parameter | None:

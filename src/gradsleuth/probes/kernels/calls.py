@@ -53,13 +53,13 @@ class CopiedCall:
         return cls(operator, traits, map_items(copy, arguments), positional)
 
     @property
-    def specimens(self) -> list[HostTensor]:
+    def tensors(self) -> list[HostTensor]:
         return [item for _, item in items_of(self.arguments) if isinstance(item, HostTensor)]
 
     @property
     def devices(self) -> list[torch.device]:
         """Return the devices of the inputs and then of the result. A CPU scalar is ignored beside other tensors."""
-        tensors = [each for each in self.specimens if each.values.ndim or each.device != HOST] or self.specimens
+        tensors = [each for each in self.tensors if each.values.ndim or each.device != HOST] or self.tensors
         devices = [each.device for each in (tensors[::-1] if self.traits.name == "copy_" else tensors)]
         devices += [item for item in self.arguments.values() if isinstance(item, torch.device)]
         return list({(device.type, device.index or 0): device for device in devices}.values()) or [HOST]
@@ -67,7 +67,7 @@ class CopiedCall:
     @property
     def dtype(self) -> torch.dtype:
         """Return the least precise dtype that the call computes with."""
-        dtypes = [each.values.dtype for each in self.specimens]
+        dtypes = [each.values.dtype for each in self.tensors]
         dtypes += [item for item in self.arguments.values() if isinstance(item, torch.dtype)]
         floats = [dtype for dtype in dtypes if dtype in FLOATS]
         return max(floats, key=lambda dtype: torch.finfo(dtype).eps) if floats else next(iter(dtypes), torch.float32)
@@ -119,7 +119,7 @@ class CopiedCall:
             for device in self.devices:
                 if device != HOST:
                     torch.empty(1, device=device).to(HOST)  # This blocking copy waits for the stream.
-        fresh = fresh and self.traits.ours  # An extension may write to its result again.
+        fresh = fresh and self.traits.builtin  # An extension may write to its result again.
         return {
             address: tensor if fresh and host_tensors.is_host_copy(tensor) else host_tensors.read(tensor)
             for address, tensor in found.items()

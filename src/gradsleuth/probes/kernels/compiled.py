@@ -80,10 +80,10 @@ class RegionAudit:
 
     def _check_auditable(self, args: list[Any]) -> None:
         region = self._region
-        if region.stateful:
-            raise _CannotAudit(f"it calls {region.stateful}, which must not run twice")
-        if region.foreign and not self._may_rerun:
-            raise _CannotAudit(f"the check would run {region.foreign} again; pass --audit compiled to allow that")
+        if region.stateful_call:
+            raise _CannotAudit(f"it calls {region.stateful_call}, which must not run twice")
+        if region.foreign_call and not self._may_rerun:
+            raise _CannotAudit(f"the check would run {region.foreign_call} again; pass --audit compiled to allow that")
         if region.size > MAX_BYTES and not self._may_rerun:
             raise _CannotAudit(f"its tensors exceed {MAX_BYTES >> 20} MB; pass --audit compiled to check it anyway")
         with values.unobserved():
@@ -189,7 +189,7 @@ class _CompiledCall:
             signs = torch.randint(2, item.shape, generator=generator, device=HOST).to(item) * 2 - 1
             return item + item * (jitter * signs)
 
-        with generators.kept(self._devices) as have_moved:
+        with generators.restored(self._devices) as have_moved:
             try:
                 results = compute([copy(item) for item in self._inputs])
             except (*REFUSALS, MemoryError) as error:

@@ -13,7 +13,7 @@ SENTINEL = -77.0  # The destination is filled with this first. Every dtype holds
 
 
 def examine(call: CopiedCall, results: Results) -> KernelMismatch | None:
-    (address, before), destination = next(iter(call.before().items())), call.specimens[0]
+    (address, before), destination = next(iter(call.before().items())), call.tensors[0]
     odd = destination.layout not in (Layout.CONTIGUOUS, Layout.EXPANDED, Layout.OVERLAPPING)
     if not odd or before.dtype not in FLOATS or before.numel() < MIN_UNWRITTEN:
         return None
@@ -38,7 +38,7 @@ def examine(call: CopiedCall, results: Results) -> KernelMismatch | None:
         float(contiguous[address][unwritten][0]),
         "the same draw into a contiguous tensor",
         proved=True,
-        trials=[KernelVariant(Factor.LAYOUT, "with self contiguous", True, (destination.original,))],
+        variants=[KernelVariant(Factor.LAYOUT, "with self contiguous", True, (destination.original,))],
     )
 
 

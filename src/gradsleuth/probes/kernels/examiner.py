@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradsleuth.facts.kernels import KernelMismatch
-from gradsleuth.probes.kernels import draws, judge, reproducers, shrinking, slopes
+from gradsleuth.probes.kernels import draws, finite_differences, judge, reproducers, shrinking
 from gradsleuth.probes.kernels.calls import CopiedCall, Results, result_tensors
 from gradsleuth.probes.kernels.op_calls import OpCall
 from gradsleuth.probes.kernels.reproducers import Reproducer
@@ -61,9 +61,9 @@ class Examination:
         """Check autograd's gradient of each argument that needs one."""
         call = self.call
         wanted = [name for name, item in self._op_call.arguments.items() if getattr(item, "requires_grad", False)]
-        if call is not None and wanted and slopes.applies_to(call):
+        if call is not None and wanted and finite_differences.applies_to(call):
             for name in wanted:
-                if (found := slopes.examine(call, name)) is not None:
+                if (found := finite_differences.examine(call, name)) is not None:
                     return Fault(found, functools.partial(reproducers.for_gradient, call, name))
         return None
 

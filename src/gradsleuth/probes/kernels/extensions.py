@@ -23,8 +23,8 @@ from gradsleuth.probes.kernels.operators import Traits
 
 
 def as_op_call(call: FunctionInvocation) -> OpCall | None:
-    traits = Traits(call.name, tuple(call.arguments), (), None, ours=False)
-    op_call = OpCall(call.again, traits, call.arguments, len(call.arguments), identity=call.method)
+    traits = Traits(call.name, tuple(call.arguments), (), None, builtin=False)
+    op_call = OpCall(call.rerun, traits, call.arguments, len(call.arguments), identity=call.method)
     return op_call if op_call.is_plain() else None
 
 

@@ -61,7 +61,7 @@ def examine(
             return None
         return _verdict(reference, flaw, Symptom.SMEARED if overlaps else Symptom.WRONG, [], proved=True)
     proved = True
-    if not call.traits.ours:
+    if not call.traits.builtin:
         if reference.flaw(reference.call.run()) is not None:
             return None  # The extension is random, or reads uninitialised memory.
     elif not _fixes(reference, flaw, call.on_host().contiguous().run()):
@@ -108,20 +108,20 @@ def _verdict(
 
 def _can_trust_formula(reference: Reference) -> bool:
     """Return False if an input has a NaN, which formulas treat differently, or the formula uses a faulty kernel."""
-    if any(bool(each.values.isnan().any()) for each in reference.call.specimens):
+    if any(bool(each.values.isnan().any()) for each in reference.call.tensors):
         return False
     is_correct: dict[object, bool] = {}
 
     def check(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         traits = traits_of(operator)
         is_other = traits is not None and traits.name.rstrip("_") != reference.call.traits.name.rstrip("_")
-        if traits is not None and traits.ours and is_other and is_correct.get(operator, True):
+        if traits is not None and traits.builtin and is_other and is_correct.get(operator, True):
             call = CopiedCall.of(operator, traits, by_name(traits, args, kwargs), len(args))
             results = call.run()
             own = _reference(call, results) if results else None
             is_correct[operator] = own is None or own.flaw(results, finite_only=True) is None
 
-    with isolation.shown_to(check):
+    with isolation.observed_by(check):
         reference.call.run(reference.formula)
     return all(is_correct.values())
 
@@ -137,13 +137,13 @@ def _copies_are_exact(call: CopiedCall) -> bool:
     """Return False if the device corrupts copies, which makes every operator look wrong. Transfers are exempt."""
     if len(call.devices) > 1:
         return True
-    copies = ((each.values, host_tensors.read(each.make())) for each in call.specimens if each.device != HOST)
+    copies = ((each.values, host_tensors.read(each.make())) for each in call.tensors if each.device != HOST)
     return all(torch.equal(sent.nan_to_num(), returned.nan_to_num()) for sent, returned in copies)
 
 
 def _cannot_overflow(call: CopiedCall) -> bool:
     """Return whether the inputs are small enough that no intermediate value should overflow."""
-    floats = (each.values for each in call.specimens if each.values.dtype in FLOATS)
+    floats = (each.values for each in call.tensors if each.values.dtype in FLOATS)
     return call.dtype is not torch.float16 and all(bool((values.abs() < MAX_SAFE_INPUT).all()) for values in floats)
 
 
@@ -175,7 +175,7 @@ def _variants(call: CopiedCall, reference: Reference) -> Iterator[KernelVariant]
             yield KernelVariant(factor, change, reference.flaw(results) is None)
 
     yield from _layout_variants(call, reference)
-    if not call.traits.ours:
+    if not call.traits.builtin:
         return
     if call.dtype in FLOATS[1:]:
         wider = torch.float32 if call.dtype.itemsize < 4 else torch.float64
@@ -198,7 +198,7 @@ def _layout_variants(call: CopiedCall, reference: Reference) -> Iterator[KernelV
         results = call.contiguous(names).run()
         return results is not None and reference.flaw(results) is None
 
-    strided = [each.original for each in call.specimens if each.layout is not Layout.CONTIGUOUS]
+    strided = [each.original for each in call.tensors if each.layout is not Layout.CONTIGUOUS]
     needed = list(dict.fromkeys(operand.name for operand in strided))
     fixed = bool(needed) and works(needed)
     for name in needed[::-1] if fixed else ():

@@ -71,7 +71,7 @@ class OpCall:
 
     def overlaps(self) -> bool:
         """Return whether a destination and a source are different views of one storage."""
-        if not self.traits.written or self.traits.listwise or not self.traits.ours:
+        if not self.traits.written or self.traits.listwise or not self.traits.builtin:
             return False
         views = {
             (t.untyped_storage().data_ptr(), t.data_ptr(), t.stride()): name

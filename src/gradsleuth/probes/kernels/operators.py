@@ -47,7 +47,7 @@ class Traits:
     arguments: tuple[str, ...]
     written: tuple[str, ...]
     results: int | None  # This many of the returned tensors are meaningful. None means all of them.
-    ours: bool = True  # The operator is PyTorch's own, and not an extension.
+    builtin: bool = True  # The operator is PyTorch's own, and not an extension.
     pointwise: bool = False
     listwise: bool = False  # The operator does the same to each tensor of its lists, as foreach operators do.
     multiplies: bool = False  # The operator multiplies matrices, so settings such as TF32 lower its precision.
@@ -68,7 +68,7 @@ def traits_of(operator: Any) -> Traits | None:
     random = torch.Tag.nondeterministic_seeded in operator.tags and not name.startswith(_TAGGED_RANDOM_BUT_CHECKABLE)
     if operator.namespace != "aten":
         skipped = random or _NOT_COMPUTING.match(operator.namespace)
-        return None if skipped else Traits(f"{operator.namespace}::{name}", arguments, written, None, ours=False)
+        return None if skipped else Traits(f"{operator.namespace}::{name}", arguments, written, None, builtin=False)
     if _UNSPECIFIED.search(name) or name == "_unsafe_view" or (random and name not in _RANDOM_FILLS):
         return None
     selects = bool(_SELECTORS.search(name))

@@ -63,13 +63,13 @@ class Reference:
         if original.traits.multiplies and original.dtype is torch.float32:
             self._epsilon = max(self._epsilon, operators.reduced_precision({each.type for each in original.devices}))
         # Long sums are accumulated in at least float32, and their error grows with the square root of their length.
-        terms = 1 if original.traits.pointwise else max((each.values.numel() for each in call.specimens), default=1)
+        terms = 1 if original.traits.pointwise else max((each.values.numel() for each in call.tensors), default=1)
         self._accumulation = min(self._epsilon, torch.finfo(torch.float32).eps) * math.sqrt(terms)
 
     @classmethod
     def of(cls, original: CopiedCall, *, exact: bool = False) -> Reference | None:
         """Return the most independent reference that runs. With `exact`, as for a comparison, dtypes are kept."""
-        if not original.traits.ours:
+        if not original.traits.builtin:
             plain = original.contiguous()
             return None if (results := plain.run()) is None else cls(original, plain, None, results)
         plain = original.on_host().contiguous()
@@ -82,7 +82,7 @@ class Reference:
         return None
 
     def __str__(self) -> str:
-        if not self.original.traits.ours:
+        if not self.original.traits.builtin:
             return "the same code on contiguous copies"
         source = "the same operator" if self.formula is None else formulas.describe(self.formula)
         return f"{source} on contiguous {dtype_name(self.call.dtype)} copies on the CPU"
@@ -149,7 +149,7 @@ class Reference:
     @functools.cached_property
     def _largest_input(self) -> float:
         written = self.original.traits.written
-        inputs = (each.values for each in self.call.specimens if each.original.name not in written)
+        inputs = (each.values for each in self.call.tensors if each.original.name not in written)
         return max((_magnitude(x.nan_to_num(0, 0, 0)) for x in inputs if x.dtype in FLOATS and x.numel()), default=0)
 
     def _sensitivity(self, address: ResultKey, fixed: str | None = None) -> Tensor:

@@ -15,7 +15,7 @@ import torch
 
 from gradsleuth.facts.kernels import Layout
 from gradsleuth.probes.gradcheck.differences import KERNEL_TOLERANCE
-from gradsleuth.probes.kernels import draws, host_tensors, judge, slopes, templates
+from gradsleuth.probes.kernels import draws, finite_differences, host_tensors, judge, templates
 from gradsleuth.probes.kernels.calls import CopiedCall, Formula, ResultKey, by_name, map_items
 from gradsleuth.probes.kernels.host_tensors import FLOATS, HostTensor
 from gradsleuth.probes.kernels.judge import KernelVerdict
@@ -40,7 +40,9 @@ def for_verdict(verdict: KernelVerdict, private: bool) -> Reproducer:
     def same_fault(generated: CopiedCall) -> KernelVerdict | None:
         results = generated.run()
         found = None if results is None else judge.examine(generated, results)
-        remedies = [each and [variant.change for variant in each.mismatch.remedies[:1]] for each in (found, verdict)]
+        remedies = [
+            each and [variant.change for variant in each.mismatch.working_variants[:1]] for each in (found, verdict)
+        ]
         return found if remedies[0] == remedies[1] else None
 
     call = verdict.reference.original
@@ -65,18 +67,18 @@ def for_verdict(verdict: KernelVerdict, private: bool) -> Reproducer:
     )
     mismatch = verdict.mismatch
     title = f"{call.operator} is wrong in {mismatch.dtype} on {' to '.join(mismatch.devices)}."
-    title += "".join(f"\nIt is right {variant.change}." for variant in mismatch.remedies)
+    title += "".join(f"\nIt is right {variant.change}." for variant in mismatch.working_variants)
     own = tuple(sorted(kept)) if private else ()
     return Reproducer(_script(call, reference.call, kept, title, own, ending), own)
 
 
 def for_gradient(call: CopiedCall, name: str, private: bool) -> Reproducer:
-    _, kept = _generate_values(call, lambda generated: slopes.examine(generated, name))
+    _, kept = _generate_values(call, lambda generated: finite_differences.examine(generated, name))
     own = tuple(sorted(kept)) if private else ()
     ending = templates.SLOPES.format(
-        source=inspect.getsource(slopes.slopes),
+        source=inspect.getsource(finite_differences.slopes),
         address=_address(call, ResultKey(name, None)),
-        directions=slopes.DIRECTIONS,
+        directions=finite_differences.DIRECTIONS,
         error=KERNEL_TOLERANCE,
     )
     title = f"The gradient of {call.operator} for {name} disagrees with finite differences."
@@ -84,7 +86,7 @@ def for_gradient(call: CopiedCall, name: str, private: bool) -> Reproducer:
 
 
 def for_random_fill(call: CopiedCall) -> Reproducer:
-    destination = call.specimens[0]
+    destination = call.tensors[0]
     call = call.replaced(self=destination.with_values(torch.full_like(destination.values, draws.SENTINEL)))
     title = f"{call.operator} leaves a {destination.layout.value} tensor unwritten on {destination.device}."
     return Reproducer(_script(call, call, (), title, (), templates.FILL.format(mark=draws.SENTINEL)))
@@ -92,19 +94,19 @@ def for_random_fill(call: CopiedCall) -> Reproducer:
 
 def for_crash(call: CopiedCall) -> Reproducer:
     """Reproduce a crash in the sweep. The sweep's values are nobody's data, so the script keeps them all."""
-    names = {each.original.name for each in call.specimens}
+    names = {each.original.name for each in call.tensors}
     title = f"{call.operator} crashes the process on {call.devices[0]}."
     return Reproducer(_script(call, call, names, title, (), templates.CRASH))
 
 
 def _generate_values(call: CopiedCall, shows: Callable[[CopiedCall], T | None]) -> tuple[T | None, set[str]]:
     """Return the fault that `shows` finds on generated values, and the arguments that must keep their real values."""
-    needed = {each.original.name for each in call.specimens if not _can_generate(each)}
-    integers = {each.original.name for each in call.specimens if each.values.dtype not in FLOATS}
+    needed = {each.original.name for each in call.tensors if not _can_generate(each)}
+    integers = {each.original.name for each in call.tensors if each.values.dtype not in FLOATS}
     for kept in (needed, needed | integers):
         if (found := shows(_as_scripted(call, kept))) is not None:
             return found, kept
-    return None, {each.original.name for each in call.specimens}
+    return None, {each.original.name for each in call.tensors}
 
 
 def _similar_sizes(values: torch.Tensor) -> torch.Tensor:
@@ -116,7 +118,7 @@ def _as_scripted(call: CopiedCall, kept: Collection[str]) -> CopiedCall:
     """Return the call with exactly the tensors that its script would create."""
     scope: dict[str, Any] = {}
     exec(_script(call, call, kept, "", (), ""), scope)
-    originals = iter(call.specimens)
+    originals = iter(call.tensors)
 
     def rebuild(memory: torch.Tensor, shape: Any, strides: Any, offset: int, _: str) -> HostTensor:
         return next(originals).with_values(host_tensors.read(memory.as_strided(shape, strides, offset)))

@@ -45,7 +45,7 @@ def shrink(
         return item[:BATCH_SIZE] if name in _PER_SAMPLE or (name == "attn_mask" and item.ndim == 4) else item
 
     any_axis = traits.pointwise or bool(_ANY_AXIS.fullmatch(traits.name))
-    if not traits.ours or not (any_axis or (_BATCH_AXIS.fullmatch(traits.name) and _is_batched(traits, arguments))):
+    if not traits.builtin or not (any_axis or (_BATCH_AXIS.fullmatch(traits.name) and _is_batched(traits, arguments))):
         return None
     for length in (AXIS_LENGTH, AXIS_LENGTH // 4):  # noqa: B007  `sliced` reads it.
         parts = map_items(sliced, arguments)

@@ -32,7 +32,7 @@ class Writes:
 
     def watch(self, op_call: OpCall, recorder: Recorder, context: Callable[[], CallContext]) -> Conclude:
         name, node = op_call.traits.name, running_node()
-        sequence = values.nodes_made() - 1 if node is None else node
+        sequence = values.next_sequence_number() - 1 if node is None else node
         versions = [_version(tensor) for tensor in op_call.tensors]
 
         def conclude(returned: Any, copies: CopiedCall | None) -> list[UndeclaredWrite]:
@@ -71,7 +71,7 @@ def _changed(
     A Function's buffers and weights are exempt: it may keep statistics or clamp a weight, and cannot declare that.
     """
     is_operator = isinstance(op_call.operator, torch._ops.OpOverload)
-    for tensor, copy, version in zip(op_call.tensors, copies.specimens, versions, strict=True):
+    for tensor, copy, version in zip(op_call.tensors, copies.tensors, versions, strict=True):
         if in_backward:
             is_suspect = not copy.original.name.startswith("ctx.")
         else:

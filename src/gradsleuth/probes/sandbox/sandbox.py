@@ -70,7 +70,7 @@ class Sandbox:
             self.snapshot.add(module)
             _disable_sync(module)
 
-        start = values.nodes_made()
+        start = values.next_sequence_number()
         with warnings.catch_warnings(), eager(), nn.modules.module.register_module_forward_pre_hook(called):
             warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
             result = self.evaluate()

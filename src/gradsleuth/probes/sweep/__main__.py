@@ -35,7 +35,7 @@ def main(options: dict[str, Any]) -> None:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A crash is an expected result, so dump no core.
     torch.set_num_threads(max(torch.get_num_threads() // options["shares"], 1))  # Idle threads would spin.
-    missing = internals.lacks("capture") or internals.lacks("tape") or internals.lacks("kernel audit")
+    missing = internals.missing_api("capture") or internals.missing_api("tape") or internals.missing_api("kernel audit")
     trouble = missing or _setup_error(options["device"], options["imports"])
     cases = {**functions.cases(), **optimizers.cases()}
     wanted = [word.lower() for word in options["only"]]

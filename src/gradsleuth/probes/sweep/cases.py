@@ -58,7 +58,7 @@ class CaseRunner:
 
     def before(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
         op_call = OpCall.of(operator, args, kwargs)
-        if op_call is None or not op_call.traits.ours or (kind := op_call.kind()) in self._seen:
+        if op_call is None or not op_call.traits.builtin or (kind := op_call.kind()) in self._seen:
             return None
         self._seen.add(kind)
         form = (self._case, operator, *(tensor.dtype for tensor in op_call.tensors))
@@ -117,7 +117,7 @@ class CaseRunner:
 
     def _row(self, fault: Fault) -> Row:
         found = fault.mismatch
-        first = next(iter(found.remedies), None)
+        first = next(iter(found.working_variants), None)
         operands = first.operands if first is not None and first.factor is Factor.LAYOUT else ()
         row = Row(
             found.operator,
@@ -126,8 +126,8 @@ class CaseRunner:
             [found.dtype],
             [f"{operand.name} {operand.layout.value}" for operand in operands[:1]],
             [self._case],
-            found.account,
-            [trial.change for trial in found.remedies],
+            found.description,
+            [trial.change for trial in found.working_variants],
         )
         if row.key not in self._reproduced:
             self._reproduced.add(row.key)

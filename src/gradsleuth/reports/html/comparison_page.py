@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from pathlib import Path
 
-from gradsleuth.facts.comparison import Comparisons, share
+from gradsleuth.facts.comparison import Comparisons, format_gap
 from gradsleuth.facts.series import PlotSeries
 from gradsleuth.reports import comparison, resources
 from gradsleuth.reports.html import curves, page, plots
@@ -32,7 +32,7 @@ def render(result: Comparisons) -> str:
         result=result,
         lead=lead,
         short=resources.short,
-        share=share,
+        share=format_gap,
         plots=[plot for plot in drawn if plot is not None],
         drift=lead.drift[:MAX_PARAMETERS] if any(each.gap for each in lead.drift) else [],
         lines=[places[:MAX_LINES] for places in lead.changed_lines],

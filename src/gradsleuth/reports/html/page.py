@@ -50,7 +50,7 @@ def render(template: str, title: str, directory: str | None, **content: Any) -> 
         "count": text.count,
         "sentence": sentence,
         "figure": figure,
-        "ranks": ranks.phrase,
+        "ranks": ranks.format_ranks,
         "where": functools.partial(resources.where, directory=directory),
     }
     body = Markup(environment.get_template(template).render(content))

@@ -26,16 +26,11 @@ from weakref import WeakKeyDictionary
 from gradsleuth.analysis.code import hints
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import DatasetChanged, Loader
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import Backward
 from gradsleuth.facts.requests import MeasureMore
-from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator, Value
-from gradsleuth.rules.base import Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import Component, FrameworkSetting, Rule, Severity, Site, on
 
 MIN_TAPES = 3  # The same write must be seen on this many tapes.
 MIN_EPOCHS = 1.5  # After this many passes over the data, samples have been used a second time.
@@ -130,7 +125,7 @@ def _compounds(flow: Flow, operator: Operator) -> bool:
     if not operator.inputs or flow.depends.get(operator.index) or operator.inputs[0].parameter is not None:
         return False
     storage = operator.inputs[0].storage
-    if storage is None or flow.tape.storages[storage].born is not None:
+    if storage is None or flow.tape.storages[storage].allocated_by is not None:
         return False
     behind = [flow.operators[index] for index in flow.behind([operator.index])]
     if any(

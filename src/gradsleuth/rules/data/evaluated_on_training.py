@@ -31,15 +31,11 @@ from weakref import WeakKeyDictionary
 
 from gradsleuth.analysis.code import hints, source
 from gradsleuth.analysis.graph import evaluations
-from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import Batch, Model, TrainingBatch
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import Backward, End, OptimizerBuilt, WeightsLoaded
 from gradsleuth.facts.requests import TapeEvaluation
 from gradsleuth.facts.tape import Evaluation
-from gradsleuth.rules.base import Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import Component, FrameworkSetting, Rule, Severity, on
 
 MAX_SAMPLES = 100_000  # The rule remembers this many samples of one model, which takes some megabytes.
 MIN_SHARED = 8  # At least this many evaluated samples must have been trained on.
@@ -143,7 +139,7 @@ class EvaluatedOnTraining(Rule):
     @on(Evaluation)
     def on_evaluation(self, evaluation: Evaluation) -> None:
         if evaluation.call.batch is not None and evaluation.call.batch.stack in self._scored:
-            self._scored[evaluation.call.batch.stack] = evaluations.score(evaluation) is not None
+            self._scored[evaluation.call.batch.stack] = evaluations.scoring_operator(evaluation) is not None
 
     @on(Backward, End)
     def on_backward_or_end(self, _: Backward | End) -> None:

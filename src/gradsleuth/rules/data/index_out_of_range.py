@@ -21,13 +21,8 @@ import ast
 import re
 
 from gradsleuth.analysis.code import hints, operands, source
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
 from gradsleuth.facts.crashes import Frame, Lookup, OutOfRange, Variable, VariableKind
-from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.subjects import Site
-from gradsleuth.rules.base import Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import Component, FrameworkSetting, Rule, Severity, Site, on
 
 _LOSSES = ("cross_entropy", "nll_loss")
 _IN_THE_MESSAGE = re.compile(r"index (-?\d+) is out of bounds for dimension (?:with|\d+ with) size (\d+)")
@@ -110,7 +105,7 @@ def _from_frames(fact: OutOfRange) -> tuple[Lookup, int] | None:
         if known is None:
             return None
         lookup, integers = known, tuple(n for each in operands.tensors(frame).values() for n in each.integers)
-    value = lookup.offender(integers)
+    value = lookup.invalid_index(integers)
     return None if value is None else (lookup, value)
 
 
@@ -141,9 +136,9 @@ def _from_host_data(fact: OutOfRange) -> tuple[Lookup, int, str] | None:
     for name, variable in candidates:
         has_integers = variable.kind is VariableKind.TENSOR and variable.integers
         fitting = [each for each in lookups if has_integers and _fits(variable, each)]
-        in_range = [each for each in fitting if each.offender(variable.integers) is None]
+        in_range = [each for each in fitting if each.invalid_index(variable.integers) is None]
         for lookup in fitting:
-            value = lookup.offender(variable.integers)
+            value = lookup.invalid_index(variable.integers)
             if value is not None and not any(each.highest_seen <= 2 * value + 1 for each in in_range):
                 ranked.append((variable in fact.delivered, -abs(value) / lookup.limit, (lookup, value, name)))
     return max(ranked, key=lambda entry: entry[:2])[-1] if ranked else None

@@ -27,15 +27,11 @@ from dataclasses import dataclass
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import LAYERS, Flow
 from gradsleuth.analysis.numerics.tape_origin import OriginKind
-from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import Task, TrainingBatch
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import End
-from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Extent, ModelCall, Operator
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import FrameworkSetting, Rule, Severity, Site, on
 
 LARGE_INPUT = 100.0  # Standardised data stays below about 10, and scikit-learn's digits end at 16.
 LARGE_OUTPUT = 25.0  # The first layer's output must be this large too, since its weights may be small to match.
@@ -101,7 +97,7 @@ class InputScale(Rule):
             at=first.call.site,
             fix="scale each feature to a mean near 0 and a standard deviation near 1",
             related=[
-                *wording.feeders(first.call),
+                *wording.input_origins(first.call),
                 (loader.fetches_at or loader.built_at if loader else None, "the inputs come from here"),
             ],
             details=[f"the first layer's outputs are {wording.extent(output)}", *filter(None, [harm])],
@@ -110,7 +106,7 @@ class InputScale(Rule):
 
     def _harm(self, site: Site | None, first: _FirstLayer) -> str | None:
         """Return a description of the harm that the scale has done to the training, if there is any."""
-        curve, event = self.run.progress.courses.get(site), self.run.non_finite.event
+        curve, event = self.run.progress.curves.get(site), self.run.non_finite.event
         small_targets = curve is not None and curve.baseline < SMALL_INPUT  # Small inputs may suit small targets.
         if curve is not None and curve.no_better_than_guessing and not (small_targets and first.extent.magnitude < 1):
             return wording.against_guessing(curve)
@@ -140,7 +136,9 @@ def _badly_scaled_layer(flow: Flow) -> _FirstLayer | None:
     unscaled = output.magnitude >= LARGE_OUTPUT or operator.name in _RECURRENT
     large = math.inf > extent.magnitude >= LARGE_INPUT and unscaled
     small = 0 < extent.magnitude <= SMALL_INPUT and output.magnitude < 1
-    saturated = any((each.flat or 0) > SATURATED for each in readers if each.name.startswith(("tanh", "sigmoid")))
+    saturated = any(
+        (each.inactive_share or 0) > SATURATED for each in readers if each.name.startswith(("tanh", "sigmoid"))
+    )
     return _FirstLayer(call, operator, extent, saturated) if large or small else None
 
 

@@ -26,13 +26,8 @@ from dataclasses import dataclass, field
 from gradsleuth.analysis.code import frameworks, hints, source
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import Batch, TrainingBatch
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.subjects import Site
-from gradsleuth.rules.base import BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import BoundedDict, Component, FrameworkSetting, Rule, Severity, Site, on
 
 MIN_UPDATES = 16  # One batch must be used for this many updates in a row.
 MAX_SLICE_FRACTION = 0.25  # A slice that takes a larger fraction of the data is a split, and not a batch.
@@ -113,7 +108,7 @@ class RepeatedBatch(Rule):
             passes = loader.passes - streak.passes
             has_more = (loader.batches or 1) + loader.iterable > 1
             if passes >= MIN_UPDATES and loader.finished_passes == streak.finished and has_more:
-                if frameworks.hands_over(loader.iterated_at, fact.site):
+                if frameworks.starts_framework(loader.iterated_at, fact.site):
                     return  # The framework was configured to do this, as with Lightning's `overfit_batches`.
                 fix = "make the iterator once, outside the loop, or write `for batch in loader`"
                 message += ": the dataloader starts over each time"

@@ -25,16 +25,11 @@ from dataclasses import dataclass
 
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import Reseeded
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import OptimizerBuilt, StateLoaded, Update, WeightsLoaded
-from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import BoundedDict, Component, FrameworkSetting, Rule, Severity, Site, on
 
 # One generator state must be seen this many times, with an update in between, because two forward passes of one step
 # may share their masks on purpose.

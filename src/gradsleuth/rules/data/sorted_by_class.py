@@ -22,13 +22,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from gradsleuth.analysis.code import source
-from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import Batch, Model, Task, TrainingBatch
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import End, OptimizerBuilt, WeightsLoaded
-from gradsleuth.rules.base import MAX_MODELS, BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import MAX_MODELS, BoundedDict, Component, FrameworkSetting, PlotKind, Rule, Severity, on
 
 MIN_UPDATES = 4  # The first epoch must have at least this many updates.
 EARLY_CLASSES = 6  # This many classes in sequence are reported without waiting for the end of a long epoch.

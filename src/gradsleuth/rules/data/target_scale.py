@@ -31,14 +31,10 @@ from dataclasses import dataclass
 
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import Backward, End, Ending
-from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Extent, Value
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Rule, Severity, Site, on
 
 LARGE = 500.0  # Targets are too large only if their magnitude reaches this.
 TINY_RATIO = 1e-4  # Targets under this fraction of the first predictions are smaller than an optimizer's own jitter.
@@ -83,8 +79,8 @@ class TargetScale(Rule):
             size, predicted = trimmed.magnitude, prediction.extent.magnitude
             tiny = target.extent.low < target.extent.high and 0 < size < TINY_RATIO * min(predicted, 1)
             if first and (size >= max(LARGE, LARGE_RATIO * predicted) or tiny):
-                feeders = [place for call in paths.training_calls(flow)[:1] for place in wording.feeders(call)]
-                related = wording.origins(site) + feeders
+                feeders = [place for call in paths.training_calls(flow)[:1] for place in wording.input_origins(call)]
+                related = wording.data_origins(site) + feeders
                 self._mismatches[flow.tape.site] = _Mismatch(site, target.extent, prediction.extent, related)
 
     @on(Backward, End)
@@ -109,7 +105,7 @@ class TargetScale(Rule):
 
     def _harm(self, backward_at: Site | None) -> str | None:
         """Return a description of how the training has failed to reach the targets, if it has."""
-        curve = self.run.progress.courses.get(backward_at)
+        curve = self.run.progress.curves.get(backward_at)
         span, event = self.run.loss_span(), self.run.non_finite.event
         if event is not None and event.weights and event.origin.step < MIN_STEPS:
             return f"the loss overflowed on step {event.origin.step}"
@@ -138,7 +134,7 @@ class TargetScale(Rule):
                 f"the targets are {wording.extent(target)}, and the model ends in a {name}, which cannot reach them",
                 at=site,
                 fix=f"scale the targets into the range of the {name}, or remove it",
-                related=[(wording.written_at(source.operator), f"the {name} is here"), *wording.origins(site)],
+                related=[(wording.written_at(source.operator), f"the {name} is here"), *wording.data_origins(site)],
                 details=[f"the model's output lies between {wording.figure(low)} and {wording.figure(high)}"],
                 evidence={"lowest": target.low, "highest": target.high, "activation": name},
             )

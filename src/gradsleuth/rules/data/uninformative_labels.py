@@ -30,17 +30,23 @@ from gradsleuth.analysis.code import hints
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.analysis.loop.progress import LossCurve
-from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import Batch, LossTargets, Model, Task, TrainingBatch
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import Backward
 from gradsleuth.facts.requests import LabelProbe, MeasureMore, ProbeLabels
-from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import MAX_MODELS, BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting, Related
+from gradsleuth.rules.base import (
+    MAX_MODELS,
+    BoundedDict,
+    Component,
+    FrameworkSetting,
+    PlotKind,
+    Related,
+    Rule,
+    Severity,
+    Site,
+    on,
+)
 
 MIN_SAMPLES = 250  # With this many samples, even a weak dependence of the labels on the inputs would show.
 MAX_SAMPLES = 50_000  # The rule gives up on a model once it has seen more distinct samples than this.
@@ -90,7 +96,7 @@ class UninformativeLabels(Rule):
 
     @on(TrainingBatch)
     def on_training_batch(self, fact: TrainingBatch) -> None:
-        loss_targets, curve = fact.loss_targets, self.run.progress.courses.get(fact.site)
+        loss_targets, curve = fact.loss_targets, self.run.progress.curves.get(fact.site)
         if loss_targets is None or curve is None or not loss_targets.alone or not fact.batches:
             return
         batch = next((each for each in reversed(fact.batches) if each.rows), fact.batches[0])
@@ -101,7 +107,7 @@ class UninformativeLabels(Rule):
         if self._draws.get(fact.site):
             self._check_noise(seen, self._draws[fact.site])
         one_input = sum(each.tensors for each in fact.batches if each.rows) == 1
-        if batch.companion is not None and one_input and batch.shaped_as_delivered:
+        if batch.other_loader is not None and one_input and batch.shaped_as_delivered:
             self._check_loaders(seen)
         if loss_targets.task is Task.NUMBERS and curve.training_batches <= POSITION_BATCHES:
             self._check_position(seen, loss_targets.labels)
@@ -126,7 +132,7 @@ class UninformativeLabels(Rule):
             self._report(seen, message, "draw the noise once, and use that tensor for both", [], places)
 
     def _check_loaders(self, seen: _Observations) -> None:
-        loaders = [loader for loader in (seen.batch.companion, seen.batch.loader) if loader is not None]
+        loaders = [loader for loader in (seen.batch.other_loader, seen.batch.loader) if loader is not None]
         in_step = len({(loader.passes, loader.delivered) for loader in loaders}) == 1
         if in_step and any(loader.shuffles for loader in loaders) and seen.curve.stalled:
             message = "inputs and labels come from two dataloaders, which shuffle independently"

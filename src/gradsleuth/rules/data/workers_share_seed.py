@@ -28,13 +28,9 @@ from __future__ import annotations
 
 from weakref import WeakKeyDictionary
 
-from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import GeneratorStates, Loader, WorkersStarted
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import OptimizerBuilt
-from gradsleuth.rules.base import Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import Component, FrameworkSetting, Rule, Severity, on
 
 
 class WorkersShareSeed(Rule):
@@ -54,19 +50,19 @@ class WorkersShareSeed(Rule):
     @on(WorkersStarted)
     def on_workers_started(self, fact: WorkersStarted) -> None:
         loader = fact.loader
-        self._not_forked |= not fact.streams
-        if not fact.streams:
+        self._not_forked |= not fact.generator_states
+        if not fact.generator_states:
             return
-        first, earlier = fact.streams[0], self._earlier.get(loader, {})
+        first, earlier = fact.generator_states[0], self._earlier.get(loader, {})
         self._earlier[loader] = first
         for name, states in first.items() if loader.trains else ():
             if states.before == states.after:
                 continue
-            if len(fact.streams) > 1 and all(other.get(name) == states for other in fact.streams):
+            if len(fact.generator_states) > 1 and all(other.get(name) == states for other in fact.generator_states):
                 self._report(fact, name, f"all {loader.workers} workers draw the same numbers from {name}")
             # Workers that start in the same state and end in different states reseed the generator for each sample.
             elif earlier.get(name) == states and all(
-                o[name].before != states.before for o in fact.streams[1:] if name in o
+                o[name].before != states.before for o in fact.generator_states[1:] if name in o
             ):
                 self._report(fact, name, f"the workers draw the same numbers from {name} in every epoch")
 

@@ -30,12 +30,9 @@ import math
 from dataclasses import dataclass, field
 
 from gradsleuth.analysis.code import device_moves, hints
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Node, Phase, Tape, Transfer
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Parameter, Rule, Severity, Site, on
 
 MIN_TAPES = 3
 WARNING_BYTES = 256  # The host waits for a copy of any size, but less is a temperature or a few mixing weights.
@@ -81,7 +78,7 @@ class GradientCrosses(Rule):
         fix = "if the split between devices is not intended, keep this part of the computation on one device"
         unread = crossing.inputs and not parameters and not device_moves.reads_gradients(site, tape.site)
         ends_on_host = first.target == "cpu" and (bool(parameters) or unread)
-        mistaken = ends_on_host and not device_moves.speaks_of_offloading(site)
+        mistaken = ends_on_host and not device_moves.mentions_offloading(site)
         details = [f"the copy takes {wording.duration(seconds)} a step, and the host waits for it"]
         if mistaken and unread:
             details.append("the gradient goes to a batch that requires one, and the program never reads it")

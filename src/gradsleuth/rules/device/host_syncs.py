@@ -25,12 +25,9 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Phase, Tape
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Rule, Severity, Site, on
 
 MIN_TAPES = 3  # An evaluation shows up on at most two tapes, so three rule it out.
 MIN_SYNCS = 8  # This is more waits per step than the number of metrics that one line logs.

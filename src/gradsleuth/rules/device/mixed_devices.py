@@ -27,14 +27,9 @@ import ast
 import collections
 
 from gradsleuth.analysis.code import operands, source
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
 from gradsleuth.facts.crashes import Crash, MixedDevices, Variable, VariableKind
-from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
-from gradsleuth.rules.framework_locations import Related
+from gradsleuth.rules.base import Component, Parameter, Related, Rule, Severity, Site, on
 
 PINNING = "pinning memory does not move a tensor: it only makes the copy faster"
 
@@ -80,7 +75,7 @@ class MixedDevicesRule(Rule):
         at, fix = binding.site if binding else misplaced.made_at, f"move it: {name} = {name}.to(device)"
         related: list[tuple[Site | None, str]] = []
         details = []
-        read = operands.mentioned([binding.value]) if binding else []
+        read = operands.names_read([binding.value]) if binding else []
         loaders = {path: held for path, held in frame.variables.items() if held.kind is VariableKind.LOADER}
         if binding is not None and (binding.in_loop_head or "next" in read):
             path = next((each for each in read if each in loaders), None)
@@ -170,7 +165,7 @@ def _origin(crash: Crash, misplaced: Variable) -> operands.VariableOrigin | None
 def _model_definition(crash: Crash) -> Related:
     """Return the line that assigns the outermost running module to its variable."""
     for frame in crash.user_frames[::-1]:
-        for name in operands.mentioned(operands.parts(frame.site)):
+        for name in operands.names_read(operands.expressions(frame.site)):
             binding = operands.latest_binding(name, frame.site)
             if binding is not None and name in frame.variables and frame.variables[name].kind is VariableKind.MODULE:
                 return [(binding.site, "the model is built here")]

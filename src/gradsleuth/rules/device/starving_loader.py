@@ -27,13 +27,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gradsleuth.facts import units
-from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import Loader
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import End
 from gradsleuth.facts.timing import StepPart, TimedStep
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Component, PlotKind, Rule, Severity, on
 
 MIN_TIMED_STEPS = 8
 MIN_SHARE = 1 / 3  # Without a wait of this share of a step, training would be 50% faster.

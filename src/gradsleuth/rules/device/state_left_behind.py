@@ -23,14 +23,10 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
 from gradsleuth.facts.crashes import StateLeftBehind
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import StateLoaded
-from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import Component, Rule, Severity, Site, on
 
 
 class OptimizerStateLeftBehind(Rule):

@@ -26,14 +26,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from gradsleuth.analysis.code import device_moves, operands
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import Backward
 from gradsleuth.facts.requests import MeasureMore
-from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator, Phase, Tape
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Rule, Severity, Site, on
 
 MIN_TAPES = 3
 MIN_SPAN = 14  # Steps from the first upload to the latest. A critic, a closure or PPO reuses a batch for fewer.
@@ -88,12 +85,12 @@ class UploadedAgain(Rule):
         transfers = [each.transfer for each in same if each.transfer]
         value = max(same, key=lambda each: each.transfer.size if each.transfer else 0).inputs[-1]
         weights = any(each.inputs[-1].parameter is not None and each.inputs[-1].parameter.declared for each in same)
-        made_by = tape.storages[value.storage].born if value.storage is not None else None
+        made_by = tape.storages[value.storage].allocated_by if value.storage is not None else None
         moved = device_moves.moved_names(site)
         binding = operands.latest_binding(moved[0], site) if len(moved) == 1 and site is not None else None
         made_at = tape.operators[made_by].site if made_by is not None else binding.site if binding else None
         seconds = sum(transfer.seconds for transfer in transfers)
-        intended = weights or device_moves.speaks_of_offloading(site)
+        intended = weights or device_moves.mentions_offloading(site)
         self.report(
             Severity.WARNING if size >= WARNING_BYTES and not intended else Severity.NOTE,
             f"the same {wording.size(size)} are uploaded to {transfers[0].target} on every step",

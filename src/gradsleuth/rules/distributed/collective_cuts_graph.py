@@ -32,13 +32,10 @@ from __future__ import annotations
 
 from gradsleuth.analysis.graph import terms
 from gradsleuth.analysis.graph.flow import UNSEEN, Flow
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.measurements import MeasuredBackward
-from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Operator, Value
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Parameter, Rule, Severity, Site, on
 
 _GATHERS = {
     "c10d.allgather_": "all_gather()",

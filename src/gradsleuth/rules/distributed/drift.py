@@ -30,13 +30,9 @@ from dataclasses import dataclass
 from gradsleuth.analysis.code import branches
 from gradsleuth.analysis.distributed import drift
 from gradsleuth.analysis.distributed.drift import DriftCause, DriftKind, ReplicaDivergence
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.ranks import DdpMembership, SnapshotPair, WeightsAveraged
-from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Component, Parameter, Rule, Severity, Site, on
 
 MIN_GAP = 1e-5  # A relative gap. Different processors' float32 rounding adds up to this in 10,000 updates.
 
@@ -219,7 +215,7 @@ def _related(cause: DriftCause, divergence: ReplicaDivergence) -> list[tuple[Sit
     wrapped = (first.wrapped_at, "the model is wrapped here")
     stepped = (first.step_at or second.step_at, "the optimizer steps here")
     if cause.kind in (*_UNEQUAL_STEPS, DriftKind.LOAD, DriftKind.LOAD_STATE):
-        return [(branches.guard(cause.site), "this condition decides whether the reported line runs"), stepped]
+        return [(branches.guarding_if(cause.site), "this condition decides whether the reported line runs"), stepped]
     if cause.kind is DriftKind.ALONE:
         return [(first.built_at, "this optimizer trains the parameters"), stepped]
     if cause.kind is DriftKind.OUTSIDE:

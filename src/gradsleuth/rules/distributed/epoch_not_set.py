@@ -29,13 +29,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import Loader
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import OptimizerBuilt, Update
 from gradsleuth.facts.ranks import SamplerStarted
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Component, Rule, Severity, on
 
 MIN_BATCHES = 2  # An iteration over a dataloader counts as an epoch once this many of its batches are trained on.
 

@@ -32,12 +32,9 @@ from __future__ import annotations
 import math
 
 from gradsleuth.analysis.loop.ledger import MEASURING_LIMIT
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.measurements import MeasuredClip
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import Component, Rule, Severity, on
 
 
 class LocalClip(Rule):
@@ -47,7 +44,7 @@ class LocalClip(Rule):
 
     @on(MeasuredClip)
     def on_measured_clip(self, fact: MeasuredClip) -> None:
-        norm = wording.total(gradient.norm for gradient in fact.before.gradients.values())
+        norm = wording.total_norm(gradient.norm for gradient in fact.before.gradients.values())
         if not fact.by_local_norm or not norm or fact.limit >= MEASURING_LIMIT or self.has_reported(fact.site):
             return
         sharded = [parameter for parameter in fact.before.scope if parameter.sharded]

@@ -22,13 +22,9 @@ Good:
 from __future__ import annotations
 
 from gradsleuth.analysis.distributed.fsdp_units import UnitPlan, chosen_by_user, units
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.fsdp import Wrapped, WrapRefused
 from gradsleuth.facts.loop import Backward
-from gradsleuth.facts.subjects import Site
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import Component, Rule, Severity, Site, on
 from gradsleuth.rules.distributed import wrap_advice
 
 

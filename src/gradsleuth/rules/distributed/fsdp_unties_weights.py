@@ -22,11 +22,8 @@ Good:
 from __future__ import annotations
 
 from gradsleuth.analysis.distributed.fsdp_units import UnitPlan, chosen_by_user, units
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.fsdp import FsdpLayer, FsdpWeight, Wrapped
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import Component, Rule, Severity, on
 from gradsleuth.rules.distributed import wrap_advice
 
 

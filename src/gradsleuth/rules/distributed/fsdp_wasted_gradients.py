@@ -22,13 +22,9 @@ Good:
 from __future__ import annotations
 
 from gradsleuth.analysis.distributed.fsdp_units import Unit, UnitPlan, chosen_by_user, units
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.fsdp import Wrapped
-from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.units import size
-from gradsleuth.rules.base import MAX_ENTRIES, BoundedDict, Rule
+from gradsleuth.rules.base import MAX_ENTRIES, BoundedDict, Component, Rule, Severity, Site, on
 from gradsleuth.rules.distributed import wrap_advice
 
 

@@ -31,12 +31,8 @@ from __future__ import annotations
 import os
 
 from gradsleuth.analysis.code import branches, source
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.ranks import HangReport, RankState, RankStatus, WaitEnded, phrase
-from gradsleuth.facts.subjects import Site
-from gradsleuth.rules.base import Rule
+from gradsleuth.facts.ranks import HangReport, RankState, RankStatus, WaitEnded, format_ranks
+from gradsleuth.rules.base import Component, Rule, Severity, Site, on
 
 MAX_GROUPS = 6  # A finding describes at most this many groups of ranks.
 
@@ -75,12 +71,12 @@ class Hang(Rule):
         groups = sorted(by_position.values(), key=lambda group: (_is_absent(group, lost), not _is_by_rank(group)))
         waiting, absent = groups[0], [group for group in groups if _is_absent(group, lost)]
         severity, reason, fix = _verdict(hang, lost, groups, absent)
-        call = f"{phrase(_ranks(waiting))} {'waits' if len(waiting) == 1 else 'wait'} in {waiting[0].call}"
+        call = f"{format_ranks(_ranks(waiting))} {'waits' if len(waiting) == 1 else 'wait'} in {waiting[0].call}"
         never_reported = lost - {other.rank for other in hang.others}
         others = [*absent, *(group for group in groups[1:] if not _is_absent(group, lost))][: MAX_GROUPS - 1]
         ending = {RankState.TIMED_OUT: "timed out", RankState.CUT_OFF: "lost its connection"}.get(own.state)
         missing = [*never_reported, *(rank for group in groups[1:] for rank in _ranks(group))]
-        guard = branches.guard(_site(waiting)) if _is_by_rank(waiting) else None
+        guard = branches.guarding_if(_site(waiting)) if _is_by_rank(waiting) else None
         self.report(
             Severity.ERROR if failed else severity,
             f"{call}, and {reason}",
@@ -88,17 +84,17 @@ class Hang(Rule):
             fix=fix,
             related=[
                 (guard, "only some ranks pass this condition"),
-                *((_site(group), f"{phrase(_ranks(group))}: {_activity(group, lost)}") for group in others),
+                *((_site(group), f"{format_ranks(_ranks(group))}: {_activity(group, lost)}") for group in others),
             ],
             details=[
                 *(_describe(group, lost) for group in [waiting, *others]),
-                *([f"{phrase(never_reported)}: no status was ever received"] if never_reported else []),
+                *([f"{format_ranks(never_reported)}: no status was ever received"] if never_reported else []),
                 f"rank {own.rank} {ending or f'has waited for {own.seconds:.0f} s'}",
             ],
             evidence={
                 "collective": waiting[0].call,
-                "waiting": phrase(_ranks(waiting)),
-                "missing": phrase(missing) if others or never_reported else None,
+                "waiting": format_ranks(_ranks(waiting)),
+                "missing": format_ranks(missing) if others or never_reported else None,
                 "seconds": None if failed else round(own.seconds),
             },
         )
@@ -121,21 +117,25 @@ def _verdict(
         reason = "the process group's store does not answer, so the process that hosts it has very likely ended"
         return Severity.WARNING, reason, killed
     if lost:
-        return Severity.ERROR, f"{phrase(lost)} died or froze without reporting an error", killed
+        return Severity.ERROR, f"{format_ranks(lost)} died or froze without reporting an error", killed
     for group in absent:
         if group[0].state in _GONE:
             verb = "has" if len(group) == 1 else "have"
-            return Severity.ERROR, f"{phrase(_ranks(group))} {verb} {_GONE[group[0].state]}", _SAME_CALLS
+            return Severity.ERROR, f"{format_ranks(_ranks(group))} {verb} {_GONE[group[0].state]}", _SAME_CALLS
     if hang.own.state is RankState.CUT_OFF and not any(other.state is RankState.TIMED_OUT for other in hang.others):
         return Severity.ERROR, "another rank died without reporting an error", killed
     if absent:
         late = [rank for group in absent for rank in _ranks(group)]
         fix = "if that work is meant to take this long, raise the group's timeout and --hang-after; or else "
-        return Severity.WARNING, f"{phrase(late)} {'has' if len(late) == 1 else 'have'} not arrived", fix + _SAME_CALLS
+        return (
+            Severity.WARNING,
+            f"{format_ranks(late)} {'has' if len(late) == 1 else 'have'} not arrived",
+            fix + _SAME_CALLS,
+        )
     if len(groups) > 1:
         other = groups[1]
         steps = f" on step {other[0].step + 1}" if other[0].call == groups[0][0].call else ""
-        return Severity.WARNING, f"{phrase(_ranks(other))} in {other[0].call}{steps}", _SAME_CALLS
+        return Severity.WARNING, f"{format_ranks(_ranks(other))} in {other[0].call}{steps}", _SAME_CALLS
     return Severity.NOTE, "no rank is missing", "check the network, and that all ranks pass the same group and sizes"
 
 
@@ -144,7 +144,7 @@ def _is_absent(group: RankGroup, lost: set[int]) -> bool:
 
 
 def _is_by_rank(group: RankGroup) -> bool:
-    return any(branches.BY_RANK.search(source.line(branches.guard(site))) for site in group[0].stack)
+    return any(branches.BY_RANK.search(source.line(branches.guarding_if(site))) for site in group[0].stack)
 
 
 def _ranks(group: RankGroup) -> list[int]:
@@ -166,4 +166,4 @@ def _describe(group: RankGroup, lost: set[int]) -> str:
     first = group[0]
     lines = " from ".join(f"{os.path.basename(site.file)}:{site.line}" for site in first.stack)
     where = f" at {lines}" if lines else ""
-    return f"{phrase(_ranks(group))}: {_activity(group, lost)}{where}, on step {first.step + 1}"
+    return f"{format_ranks(_ranks(group))}: {_activity(group, lost)}{where}, on step {first.step + 1}"

@@ -24,13 +24,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from gradsleuth.analysis.code import branches, source
-from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import Batch, TrainingBatch
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.ranks import RankEventKind, SamplerStarted, SnapshotPair
-from gradsleuth.facts.subjects import Site
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Component, Rule, Severity, Site, on
 
 MIN_UPDATES = 6  # The batches must match on this many consecutive updates. Tiny datasets can match by chance on a few.
 

@@ -23,12 +23,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.ranks import RankEventKind, SnapshotPair
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Component, PlotKind, Rule, Severity, on
 
 FIRST_UPDATE = 12  # Before this update, most of the time goes to gradsleuth's measuring and the program's warm-up.
 MIN_INTERVALS = 5  # Consecutive intervals between snapshots. A checkpoint or a busy machine slows only one or two.

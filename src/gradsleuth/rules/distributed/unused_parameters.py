@@ -45,13 +45,9 @@ Good:
 from __future__ import annotations
 
 from gradsleuth.analysis.code import branches
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.ranks import ReductionUnfinished
-from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import Component, PlotKind, Rule, Severity, Site, on
 
 _FIND_UNUSED = "pass find_unused_parameters=True"
 
@@ -90,7 +86,7 @@ def _explain(fact: ReductionUnfinished) -> tuple[Site | None, str, str, Site | N
     first = fact.parameters[0]
     if first.replaced_at is not None:
         return first.replaced_at, "they were replaced after wrapping", "wrap the model once it is complete", None
-    uses = [branches.uses(usage) for usage in fact.usages]
+    uses = [branches.attribute_uses(usage) for usage in fact.usages]
     if not all(uses):
         return (
             first.made_at,
@@ -99,10 +95,10 @@ def _explain(fact: ReductionUnfinished) -> tuple[Site | None, str, str, Site | N
             None,
         )
     for sites in uses:
-        if all(guards := [branches.guard(site) for site in sites]):
+        if all(guards := [branches.guarding_if(site) for site in sites]):
             fix = f"{_FIND_UNUSED}, or use them on every step and weight the result by zero"
             return guards[0], "this branch skipped them", fix, sites[0]
     fix = "return from forward() only what the loss uses, or freeze them before wrapping"
-    fix += "" if fact.searches else f"; or {_FIND_UNUSED}"
+    fix += "" if fact.finds_unused_parameters else f"; or {_FIND_UNUSED}"
     used_at = uses[0][0] if uses else first.made_at
     return used_at, "their result does not reach the loss", fix, first.made_at

@@ -37,7 +37,7 @@ def title(layer: FsdpLayer) -> str:
     return layer.name or "the root"
 
 
-def alike(found: Iterable[Unit]) -> list[list[Unit]]:
+def group_similar(found: Iterable[Unit]) -> list[list[Unit]]:
     """Group the units that differ only in the indices in their names."""
     groups: dict[object, list[Unit]] = {}
     for unit in found:
@@ -55,7 +55,7 @@ def _relative_name(weight: FsdpWeight, unit: Unit) -> str:
 def contents(found: Sequence[Unit], *, by_dtype: bool) -> list[str]:
     """Return one line for each group of similar units, which lists their parameters by dtype or by frozen state."""
     lines = []
-    for group in alike(found):
+    for group in group_similar(found):
         unit, by_kind = group[0], dict[str, list[str]]()
         for weight in unit.weights:
             kind = weight.dtype if by_dtype else "trainable" if weight.trainable else "frozen"
@@ -153,4 +153,4 @@ def frozen_at(weights: Iterable[FsdpWeight], site: Site | None) -> list[Site]:
     lines = Counter(weight.frozen_at or made_frozen.get(weight) for weight in frozen)
     files = {place.file for place in (site, *(weight.made_at for weight in frozen)) if place is not None}
     found = [line for line, _ in lines.most_common() if line is not None]
-    return found or list(filter(None, [source.freeze(files, "requires_grad", calls_too=True)]))
+    return found or list(filter(None, [source.freeze_site(files, "requires_grad", calls_too=True)]))

@@ -21,13 +21,9 @@ from __future__ import annotations
 
 from gradsleuth.analysis.code import frameworks, source
 from gradsleuth.analysis.loop.ledger import GradientsApplied
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.measurements import MeasuredBackward, SamplingGap
-from gradsleuth.facts.subjects import Optimizer
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Optimizer, PlotKind, Rule, Severity, on
 
 UPDATES = 3  # Updates needed for a report. A single one may be the switch between two phases of training.
 
@@ -64,7 +60,7 @@ class AllFrozen(Rule):
             self._idle_updates[update.optimizer] += 1
             if self._idle_updates[update.optimizer] == UPDATES:
                 files = [site.file for site in (update.site, update.optimizer.built_at) if site is not None]
-                frozen_at = source.freeze(files, "requires_grad", calls_too=True)
+                frozen_at = source.freeze_site(files, "requires_grad", calls_too=True)
                 loaded_at = None if frozen_at else frameworks.frozen_adapter(files)
                 names = wording.names(update.changes)
                 what = f"{names} are all frozen" if update.changes else "the optimizer has no parameters"
@@ -72,7 +68,7 @@ class AllFrozen(Rule):
                     Severity.WARNING,
                     f"this optimizer step can change nothing: {what}",
                     at=loaded_at or update.site,
-                    fix=wording.THAW_ADAPTER
+                    fix=wording.UNFREEZE_ADAPTER
                     if loaded_at
                     else "call requires_grad_(True) on the parameters before the forward pass",
                     related=[

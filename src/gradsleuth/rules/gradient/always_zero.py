@@ -29,15 +29,11 @@ from weakref import WeakKeyDictionary
 
 from gradsleuth.analysis.graph import nodes as graph
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.measurements import MeasuredBackward, MeasuredUpdate
 from gradsleuth.facts.requests import MeasureMore
-from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Node
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import FrameworkSetting, Parameter, PlotKind, Rule, Severity, Site, on
 
 UPDATES = 8  # Updates needed for a report. In a chain of zero-initialised layers, one more starts to learn on each.
 MIN_WIDTH = 8  # In a layer with fewer units than this, all the units can start switched off by chance.

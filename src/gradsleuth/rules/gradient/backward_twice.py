@@ -27,14 +27,9 @@ from __future__ import annotations
 import ast
 
 from gradsleuth.analysis.code import frameworks, operands, source
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
 from gradsleuth.facts.crashes import FreedGraph
-from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import Component, FrameworkSetting, Rule, Severity, Site, on
 
 
 class BackwardTwice(Rule):
@@ -58,7 +53,7 @@ class BackwardTwice(Rule):
             lines = f"{wording.line(fact.freed_at)} and {wording.line(raised_at)}"
             message = f"the backward passes on {lines} share a graph{through}"
             fix = "detach the shared tensor for one loss, sum the losses, or pass retain_graph=True the first time"
-        if not same_line and frameworks.hands_over(raised_at):
+        if not same_line and frameworks.starts_framework(raised_at):
             bound_at, fix = fact.freed_at, "only return the loss: the framework calls backward() and step() itself"
         saved_at = failed_node.site or _line_of_node(failed_node.name, raised_at)
         saved = f"{failed_node.name} {'probably ' if failed_node.inferred else ''}saved a tensor here"
@@ -93,7 +88,7 @@ def _linking_variable(fact: FreedGraph) -> tuple[str, Site | None]:
             bindings = operands.bindings(path, frame.site)
             last = path.partition("[")[0].rpartition(".")[2]
             carried = [
-                each for each in bindings if last in [n.rpartition(".")[2] for n in operands.mentioned([each.value])]
+                each for each in bindings if last in [n.rpartition(".")[2] for n in operands.names_read([each.value])]
             ]
             for sequence, kind, shape in fact.entries:
                 alike = variable.node not in fact.older and variable.shape == shape
@@ -107,6 +102,6 @@ def _linking_variable(fact: FreedGraph) -> tuple[str, Site | None]:
 def _line_of_node(node: str, near: Site | None) -> Site | None:
     """Return the line that calls the function after which a graph node is named, if the file has only one such line."""
     wanted = node.partition("Backward")[0].lower()
-    calls = (each for each in source.everything(near.file) if isinstance(each, ast.Call)) if near else ()
+    calls = (each for each in source.all_nodes(near.file) if isinstance(each, ast.Call)) if near else ()
     lines = {call.lineno for call in calls if (source.last_name(call.func) or "").replace("_", "").lower() == wanted}
     return Site(near.file, lines.pop()) if near is not None and len(lines) == 1 else None

@@ -27,16 +27,11 @@ from __future__ import annotations
 import ast
 
 from gradsleuth.analysis.code import operands, source
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
 from gradsleuth.facts.crashes import SavedTensorChanged
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import Update
-from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Phase
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import MAX_MODELS, BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import MAX_MODELS, BoundedDict, Component, FrameworkSetting, Rule, Severity, Site, on
 
 
 class ChangedInPlace(Rule):
@@ -105,15 +100,18 @@ def _in_place_line(fact: SavedTensorChanged, names: list[str], saved_at: Site | 
     """Return the likeliest statement to have changed the tensor, preferring one that did not run on healthy steps."""
     known = {name.partition("[")[0].rpartition(".")[2] for name in names}
     nearby = {
-        source.last_name(n) for part in operands.parts(saved_at) for n in ast.walk(part) if isinstance(n, ast.expr)
+        source.last_name(n)
+        for part in operands.expressions(saved_at)
+        for n in ast.walk(part)
+        if isinstance(n, ast.expr)
     }
     ranked = []
     for file in dict.fromkeys(site.file for site in (saved_at, fact.crash.site) if site is not None):
-        for node in source.everything(file):
+        for node in source.all_nodes(file):
             target = _in_place_target(node)
             if target is not None:
                 site, name = Site(file, target.lineno), source.last_name(target)
-                same_function = source.around(site, ast.FunctionDef) is source.around(saved_at, ast.FunctionDef)
+                same_function = source.enclosing(site, ast.FunctionDef) is source.enclosing(saved_at, ast.FunctionDef)
                 if name in known or (same_function and (name in nearby or (saved_at and fact.taped_sites))):
                     distance = abs(site.line - saved_at.line) if saved_at else 0
                     ranked.append((site not in fact.taped_sites, name in known, name in nearby, -distance, site))

@@ -25,12 +25,9 @@ Good:
 from __future__ import annotations
 
 from gradsleuth.analysis.graph.flow import CutKind
-from gradsleuth.analysis.loop.missing_gradients import UPDATES, GradientMissing, GradientRestored
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
+from gradsleuth.analysis.loop.missing_gradients import MIN_MISSED_UPDATES, GradientMissing, GradientRestored
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import FrameworkSetting, PlotKind, Rule, Severity, on
 
 
 class CheckpointStarves(Rule):
@@ -39,7 +36,7 @@ class CheckpointStarves(Rule):
     framework_settings = (FrameworkSetting.CHECKPOINTING,)
     explains = ("gradient/unused-parameters", "gradient/dead-term")
     needs_tapes = 1
-    needs_updates = UPDATES
+    needs_updates = MIN_MISSED_UPDATES
 
     @on(GradientMissing)
     def on_gradient_missing(self, fact: GradientMissing) -> None:

@@ -43,14 +43,10 @@ from __future__ import annotations
 
 from gradsleuth.analysis.graph import nodes as graph
 from gradsleuth.analysis.graph.flow import ESCAPES, STAIRCASES, Flow
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.requests import AuditBackward, BackwardAudit
-from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import CustomBackward, CustomCall, Tape
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting, Related
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Parameter, Related, Rule, Severity, Site, on
 
 UPDATES = 3  # A parameter must miss its gradient for this many updates, as in the rules for a cut graph.
 AUDITS = 2  # This many comparisons must disagree before a backward is reported.

@@ -31,13 +31,9 @@ from dataclasses import dataclass, field
 from gradsleuth.analysis.graph import terms
 from gradsleuth.analysis.graph.flow import ESCAPES, UNSEEN, Cut, CutKind, Flow
 from gradsleuth.analysis.graph.terms import Term
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
-from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Parameter, PlotKind, Rule, Severity, Site, on
 
 TAPES = 2  # A cut that the tape shows directly is reported once this many tapes have shown it.
 INFERRED_TAPES = 3  # Tapes needed to match a number that passed through Python, since any two points lie on a line.
@@ -142,9 +138,9 @@ class DeadTerm(Rule):
         value = term.number if index is None else next(iter(flow.operators[index].values), None)
         self.report(
             Severity.WARNING,
-            f"{wording.culprit(cut)} leaves a term of the loss without a gradient",
+            f"{wording.describe_cut(cut)} leaves a term of the loss without a gradient",
             at=cut.site,
-            fix=wording.REPAIRS[cut.kind],
+            fix=wording.CUT_FIXES[cut.kind],
             related=[
                 (cut.used_at, "the values are used here without a graph"),
                 (term.added_by.site if term.added_by else None, "the term is added to the loss as a constant"),

@@ -33,13 +33,19 @@ from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.analysis.loop import depth
 from gradsleuth.analysis.loop.depth import LayerGradient
 from gradsleuth.analysis.loop.ledger import GradientsApplied
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import PlotKind, Severity
-from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import (
+    BoundedDict,
+    Component,
+    FrameworkSetting,
+    Optimizer,
+    Parameter,
+    PlotKind,
+    Rule,
+    Severity,
+    Site,
+    on,
+)
 
 GROWTH = 1e4  # In healthy training, gradient norms differ by a factor of at most about 1e3 across layers or steps.
 LOSS_GROWTH = 100.0  # The loss must grow to this multiple of its first value. A harmless spike is smaller.
@@ -84,14 +90,14 @@ class Exploding(Rule):
     @on(GradientsApplied)
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
         update, trend = fact.update, self._trends[fact.update.optimizer]
-        contributions = [each for gradient in fact.contents.values() for each in gradient.fresh]
+        contributions = [each for gradient in fact.gradients.values() for each in gradient.fresh]
         altered = any(c.clipped or c.edited or (c.origin.scale != 1 and not c.unscaled) for c in contributions)
         if altered or not contributions:
             return
         norms = {p: g.norm for p, g in update.before.gradients.items() if g.norm and math.isfinite(g.norm)}
         if not norms or len(norms) < sum(g.norm != 0 for g in update.before.gradients.values()):
             return
-        norm, loss = wording.total(norms.values()), contributions[-1].origin.loss
+        norm, loss = wording.total_norm(norms.values()), contributions[-1].origin.loss
         if not trend.first_norm:
             trend.first_norm, trend.first_loss = norm, loss
         layers = depth.profile(fact)
@@ -118,7 +124,7 @@ class Exploding(Rule):
             at=start.made_at or self._used_at.get(start) or fact.update.site,
             fix="initialise with a smaller scale, add normalisation, or clip the gradients",
             related=[(self._used_at.get(start), "the layer runs here"), (fact.update.site, "this step is not clipped")],
-            parameters=fact.contents,
+            parameters=fact.gradients,
             details=[
                 f"gradient norm {wording.figure(last.norm)} at {last.parameter.name}, and "
                 f"{wording.figure(worst.norm)} at {worst.parameter.name}, on {UPDATES} updates in a row"
@@ -138,7 +144,7 @@ class Exploding(Rule):
             at=site,
             fix=f"lower the learning rate from {wording.figure(rate)}, scale the inputs, or clip the gradients",
             related=[(update.site, "this step is not clipped"), (worst.made_at, f"{worst.name} is created here")],
-            parameters=fact.contents,
+            parameters=fact.gradients,
             details=[f"the loss has gone from {wording.figure(trend.first_loss)} to {wording.figure(loss)}"],
             evidence={"first_norm": trend.first_norm, "norm": norm, "loss": loss, "rate": rate},
         )

@@ -35,12 +35,8 @@ from weakref import WeakKeyDictionary
 from gradsleuth.analysis.code import frameworks, source
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import LAYERS, Flow
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Operator
-from gradsleuth.rules.base import Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import FrameworkSetting, Parameter, Rule, Severity, Site, on
 
 TAPES = 3  # The head must be frozen on this many tapes before it is reported.
 MAX_NEW_LAYERS = 3  # This allows for a pooler and a two-layer head. More frozen random layers than that are deliberate.
@@ -81,7 +77,7 @@ class FrozenHead(Rule):
     def _report(self, head: Parameter, new: list[Parameter], trained: list[Parameter], files: set[str]) -> None:
         wrapped_at = trained[0].made_at
         configured_at = frameworks.nearest(frameworks.adapter_settings, wrapped_at)
-        site = configured_at or source.freeze(files, "requires_grad", calls_too=True) or head.made_at
+        site = configured_at or source.freeze_site(files, "requires_grad", calls_too=True) or head.made_at
         self._blamed[head] = site
         self.report(
             Severity.WARNING,

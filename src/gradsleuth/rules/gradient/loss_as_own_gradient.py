@@ -22,12 +22,9 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.measurements import MeasuredBackward
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import FrameworkSetting, Rule, Severity, on
 
 
 class LossAsOwnGradient(Rule):

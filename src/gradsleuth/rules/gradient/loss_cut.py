@@ -26,14 +26,16 @@ from __future__ import annotations
 from gradsleuth.analysis.code import frameworks, source
 from gradsleuth.analysis.graph import cut_lines
 from gradsleuth.analysis.graph.flow import Cut, CutKind, Flow
-from gradsleuth.analysis.loop.missing_gradients import UPDATES, Blame, GradientMissing, GradientRestored, blames
-from gradsleuth.facts.base import on
+from gradsleuth.analysis.loop.missing_gradients import (
+    MIN_MISSED_UPDATES,
+    Blame,
+    GradientMissing,
+    GradientRestored,
+    find_cuts,
+)
 from gradsleuth.facts.crashes import NoGraph
-from gradsleuth.facts.findings import PlotKind, Severity
-from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import FrameworkSetting, Parameter, PlotKind, Rule, Severity, Site, on
 
 
 class LossCut(Rule):
@@ -51,7 +53,7 @@ class LossCut(Rule):
         "loop/step-without-backward",
     )
     needs_tapes = 1
-    needs_updates = UPDATES
+    needs_updates = MIN_MISSED_UPDATES
 
     def start(self) -> None:
         self._blames_at_crash: tuple[int, dict[Parameter, Blame]] = (0, {})
@@ -59,7 +61,7 @@ class LossCut(Rule):
 
     @on(GradientMissing)
     def on_gradient_missing(self, fact: GradientMissing) -> None:
-        if (fact.everything or fact.blame.loss_is_dead) and fact.blame.cut.kind is not CutKind.CHECKPOINT:
+        if (fact.whole_optimizer or fact.blame.loss_is_dead) and fact.blame.cut.kind is not CutKind.CHECKPOINT:
             proof = f"{fact.optimizer.kind} has stepped {fact.updates} times without a gradient for them"
             deliberate = not fact.blame.loss_is_dead and not any(p.training for p in fact.parameters)
             pretrained = not any(map(self.run.histories.is_untrained, fact.parameters))
@@ -75,7 +77,7 @@ class LossCut(Rule):
     @on(Flow)
     def on_flow(self, flow: Flow) -> None:
         if flow.tape.refused:
-            self._blames_at_crash = (self.run.step, blames(flow, self.run.histories))
+            self._blames_at_crash = (self.run.step, find_cuts(flow, self.run.histories))
         elif flow.path:
             self._loss_at = flow.path[-1].site
 
@@ -97,15 +99,15 @@ class LossCut(Rule):
             fix = "switch gradients on again for training, or switch them off only for the evaluation"
         elif fact.all_frozen:
             files = [frame.site.file for frame in fact.crash.user_frames]
-            at = source.freeze(files, "requires_grad", calls_too=True)
+            at = source.freeze_site(files, "requires_grad", calls_too=True)
             message = f"the loss has no graph, because {names} are all frozen"
             fix = "call requires_grad_(True) on the parameters that should train, before the forward pass"
             if at is None and (at := frameworks.frozen_adapter(files)) is not None:
-                fix = wording.THAW_ADAPTER
+                fix = wording.UNFREEZE_ADAPTER
         elif (found := cut_lines.likeliest_cut(fact, self._loss_at)) is not None:
             kind, spelling, at = found
-            message = f"{wording.culprit(Cut(kind, 0, spelling, at, None))} cuts the loss off from {names}"
-            fix = wording.REPAIRS[kind]
+            message = f"{wording.describe_cut(Cut(kind, 0, spelling, at, None))} cuts the loss off from {names}"
+            fix = wording.CUT_FIXES[kind]
             if kind is CutKind.REWRAP:
                 message = f"the loss is a new tensor here, with no graph that leads to {names}"
                 fix += "; if a batch has nothing to learn from, skip the step"
@@ -126,9 +128,9 @@ class LossCut(Rule):
         cut = blame.cut
         self.report(
             severity,
-            f"{wording.culprit(cut)} cuts the loss off from {wording.names(parameters)}",
+            f"{wording.describe_cut(cut)} cuts the loss off from {wording.names(parameters)}",
             at=cut.site,
-            fix=wording.REPAIRS[cut.kind],
+            fix=wording.CUT_FIXES[cut.kind],
             related=[
                 (cut.used_at, "the values are used here without a graph"),
                 (blame.backward_at, "backward() runs here"),

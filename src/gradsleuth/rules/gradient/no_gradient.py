@@ -23,12 +23,9 @@ Good:
 from __future__ import annotations
 
 from gradsleuth.analysis.graph.flow import CutKind
-from gradsleuth.analysis.loop.missing_gradients import UPDATES, GradientMissing, GradientRestored
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
+from gradsleuth.analysis.loop.missing_gradients import MIN_MISSED_UPDATES, GradientMissing, GradientRestored
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import FrameworkSetting, PlotKind, Rule, Severity, on
 
 
 class NoGradient(Rule):
@@ -43,14 +40,14 @@ class NoGradient(Rule):
         "gradient/sampling-blocks-gradient",
     )
     needs_tapes = 1
-    needs_updates = UPDATES
+    needs_updates = MIN_MISSED_UPDATES
 
     @on(GradientMissing)
     def on_gradient_missing(self, fact: GradientMissing) -> None:
         blame, cut, parameters = fact.blame, fact.blame.cut, fact.parameters
-        if fact.everything or blame.loss_is_dead or cut.kind is CutKind.CHECKPOINT:
+        if fact.whole_optimizer or blame.loss_is_dead or cut.kind is CutKind.CHECKPOINT:
             return
-        culprit = wording.culprit(cut)
+        culprit = wording.describe_cut(cut)
         explicit = cut.kind is CutKind.NO_GRAD or culprit in (".detach()", "a detach")
         untrained = any(self.run.histories.is_untrained(p) and p.training for p in parameters)
         may_be_deliberate = not untrained or (explicit and not blame.feeds_a_layer)
@@ -60,7 +57,7 @@ class NoGradient(Rule):
             Severity.NOTE if may_be_deliberate else Severity.WARNING,
             f"{culprit} leaves {wording.names(parameters)} without a gradient",
             at=cut.site,
-            fix=f"{wording.REPAIRS[cut.kind]}; if the parameters should stay fixed, use requires_grad_(False)",
+            fix=f"{wording.CUT_FIXES[cut.kind]}; if the parameters should stay fixed, use requires_grad_(False)",
             related=[
                 (cut.used_at, "the values are used here without a graph"),
                 (fact.optimizer.built_at, "this optimizer holds the parameters"),

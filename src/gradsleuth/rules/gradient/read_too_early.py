@@ -22,13 +22,9 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.measurements import EarlyRead, MeasuredBackward
-from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Rule, Severity, Site, on
 
 PASSES = 2  # The second backward pass shows what the hook finds once the loop is under way.
 MAX_LISTED = 4  # The finding lists the true norms of at most this many parameters.
@@ -56,7 +52,7 @@ class ReadTooEarly(Rule):
         if self._passes[site] != PASSES:
             return
         true_norms = {p: fact.after.gradients[p].norm for p in reads if p in fact.after.gradients}
-        seen, actual = wording.total(reads.values()), wording.total(true_norms.values())
+        seen, actual = wording.total_norm(reads.values()), wording.total_norm(true_norms.values())
         found = "None" if all(norm is None for norm in reads.values()) else f"a norm of {wording.figure(seen)}"
         listed = ", ".join(f"{p.name} {wording.figure(norm)}" for p, norm in list(true_norms.items())[:MAX_LISTED])
         self.report(

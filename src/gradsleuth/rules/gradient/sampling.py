@@ -26,13 +26,9 @@ Good:
 from __future__ import annotations
 
 from gradsleuth.analysis.graph.flow import UNSEEN, Flow, is_distinctive
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
-from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, PlotKind, Rule, Severity, Site, on
 
 TAPES = 2  # Two tapes are needed, so that a one-off initialisation from samples is not mistaken for the training loop.
 MAX_DRAWS = 4  # Draws examined on one tape. A sequence model repeats the same draw on every time step.
@@ -82,7 +78,7 @@ class SamplingBlocksGradient(Rule):
         for index in flow.parents[draw.index]:
             while flow.operators[index].name == "expand" and flow.parents[index]:
                 index = flow.parents[index][0]
-            if flow.operators[index].sequence in flow.sequences:
+            if flow.operators[index].sequence in flow.node_sequences:
                 found.add(index)
         return found
 

@@ -38,12 +38,8 @@ from dataclasses import dataclass
 from gradsleuth.analysis.graph import terms
 from gradsleuth.analysis.graph.flow import UNSEEN, Cut, Flow
 from gradsleuth.analysis.loop.ledger import BackwardResolved, Contribution
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
-from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Parameter, PlotKind, Rule, Severity, Site, on
 
 PASSES = 2  # Backward passes needed for a report, as for a term that has no graph at all.
 MAX_TERMS = 8  # At most this many terms are examined on one tape.
@@ -88,7 +84,7 @@ class TermMissesItsTarget(Rule):
             found = next(((cut, mask) for cut, mask in flow.cuts([value]) if mask & whole & ~live), None)
             if live and not live & UNSEEN and found is not None:
                 reached = flow.parameters(live)
-                contributions = [each for each in self.run.ledger.shares(reached) if each.origin.step == step]
+                contributions = [each for each in self.run.ledger.contributions(reached) if each.origin.step == step]
                 cut, mask = found
                 self._suspects[step].append(_Suspect(cut, flow.parameters(mask & ~live), reached, contributions))
 
@@ -106,9 +102,9 @@ class TermMissesItsTarget(Rule):
             if self._wasted_passes[cut.site] == PASSES:
                 self.report(
                     Severity.WARNING,
-                    f"{wording.culprit(cut)} cuts a term of the loss off from {wording.names(stepped)}",
+                    f"{wording.describe_cut(cut)} cuts a term of the loss off from {wording.names(stepped)}",
                     at=cut.site,
-                    fix=wording.REPAIRS[cut.kind],
+                    fix=wording.CUT_FIXES[cut.kind],
                     related=[
                         (cut.used_at, "the values are used here without a graph"),
                         (fact.origin.site, "backward() runs here"),

@@ -20,14 +20,10 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import End
 from gradsleuth.facts.measurements import MeasuredUpdate
-from gradsleuth.facts.subjects import Optimizer, Parameter
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Optimizer, Parameter, PlotKind, Rule, Severity, on
 
 UPDATES = 5  # A run with fewer updates than this may not have taken every branch of the model.
 

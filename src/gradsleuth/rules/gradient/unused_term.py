@@ -30,14 +30,10 @@ from dataclasses import dataclass
 from gradsleuth.analysis.code import source
 from gradsleuth.analysis.graph import terms
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.measurements import MeasuredBackward, SamplingGap
-from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Parameter, Rule, Severity, Site, on
 
 ITERATIONS = 3  # A term must go unused for this many iterations of the training loop.
 _CONSTANT_FACTORS = frozenset({"mul", "mul_", "div", "div_", "neg", "_to_copy"})

@@ -29,13 +29,9 @@ from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.analysis.loop import depth
 from gradsleuth.analysis.loop.depth import LayerGradient
 from gradsleuth.analysis.loop.ledger import GradientsApplied
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import End, Ending
-from gradsleuth.facts.subjects import Optimizer, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Optimizer, PlotKind, Rule, Severity, Site, on
 
 # A layer is faint below this fraction of the largest gradient norm. Healthy ones stay above about 1e-3.
 FAINT_RATIO = 1e-4

@@ -39,11 +39,8 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.kernels import ExtensionFault, Unaudited
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Component, Rule, Severity, on
 from gradsleuth.rules.kernel import mismatches
 
 

@@ -32,12 +32,9 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.kernels import RegionMismatch, Unaudited
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Component, Rule, Severity, on
 from gradsleuth.rules.kernel import mismatches
 
 MAX_NAMED = 3  # The "not checked" reason names at most this many regions.

@@ -38,7 +38,7 @@ _RAW_READS = ("numpy", "data_ptr", "as_strided", "untyped_storage", "storage")
 
 def trigger_operands(mismatch: KernelMismatch) -> tuple[KernelOperand, ...]:
     """Return the arguments whose layout triggers the mismatch."""
-    return next((variant.operands for variant in mismatch.remedies if variant.factor is Factor.LAYOUT), ())
+    return next((variant.operands for variant in mismatch.working_variants if variant.factor is Factor.LAYOUT), ())
 
 
 def origin(mismatch: KernelMismatch, context: CallContext, parameters: Sequence[Parameter] = ()) -> LayoutOrigin:
@@ -48,9 +48,9 @@ def origin(mismatch: KernelMismatch, context: CallContext, parameters: Sequence[
 
 def trigger(mismatch: KernelMismatch) -> str:
     """Return the condition that triggers the mismatch as the end of a sentence, such as " when self is transposed"."""
-    if not mismatch.remedies or mismatch.remedies[0].factor in (Factor.DEVICE, Factor.KERNEL):
+    if not mismatch.working_variants or mismatch.working_variants[0].factor in (Factor.DEVICE, Factor.KERNEL):
         return ""
-    first = mismatch.remedies[0]
+    first = mismatch.working_variants[0]
     if first.factor is Factor.LAYOUT:
         names = " and ".join(f"`{operand.name}`" for operand in first.operands)
         return f" when {names} {'are' if first.operands[1:] else 'is'} {first.operands[0].layout.value}"
@@ -61,14 +61,14 @@ def details(mismatch: KernelMismatch) -> list[str]:
     outcomes = [
         f"{word} {' or '.join(changes)}"
         for word, works in (("right", True), ("still wrong", False))
-        if (changes := [variant.change for variant in mismatch.trials if variant.works is works])
+        if (changes := [variant.change for variant in mismatch.variants if variant.works is works])
     ]
-    return [mismatch.account] + ([f"on copies, the result is {', and '.join(outcomes)}"] if outcomes else [])
+    return [mismatch.description] + ([f"on copies, the result is {', and '.join(outcomes)}"] if outcomes else [])
 
 
 def reproducer(fault: KernelFault) -> str:
     if not fault.reproducer:
-        return fault.trouble
+        return fault.no_reproducer_reason
     values = f"it holds your data for {', '.join(fault.own_values)}" if fault.own_values else "its values are generated"
     return f"{fault.reproducer} reproduces the fault with torch alone; {values}"
 
@@ -79,7 +79,7 @@ def evidence(mismatch: KernelMismatch) -> Evidence:
         "operator": mismatch.operator,
         "device": " to ".join(mismatch.devices),
         "dtype": mismatch.dtype,
-        "trigger": mismatch.remedies[0].factor.value if mismatch.remedies else None,
+        "trigger": mismatch.working_variants[0].factor.value if mismatch.working_variants else None,
         "strides": str(operands[0].strides) if operands else None,
         "wrong": mismatch.wrong,
         "elements": mismatch.elements,
@@ -112,7 +112,7 @@ def contiguous_call(operand: KernelOperand) -> str:
 
 def raw_read_line(definition: Site | None, operand: KernelOperand) -> Site | None:
     """Return the function's first line that accesses raw memory, preferring a line that names this operand."""
-    function = source.around(definition, ast.FunctionDef)
+    function = source.enclosing(definition, ast.FunctionDef)
     if definition is None or function is None:
         return None
     uses = [node for node in ast.walk(function) if isinstance(node, ast.Attribute) and node.attr in _RAW_READS]

@@ -22,11 +22,8 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.kernels import KernelFault, Symptom
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import Component, Rule, Severity, on
 from gradsleuth.rules.kernel import mismatches
 
 
@@ -44,6 +41,6 @@ class OverlappingArguments(Rule):
                 f"aten.{mismatch.operator} overwrites its own source before it has read it",
                 at=fault.context.site,
                 fix="add .clone() to the source",
-                details=[mismatch.account, "the result is right when the source is a separate copy"],
+                details=[mismatch.description, "the result is right when the source is a separate copy"],
                 evidence=mismatches.evidence(mismatch),
             )

@@ -26,12 +26,9 @@ Good:
 from __future__ import annotations
 
 from gradsleuth.analysis.graph.layouts import LayoutOrigin
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.kernels import KernelFault, Symptom
 from gradsleuth.facts.tape import Phase
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import Component, Rule, Severity, on
 from gradsleuth.rules.kernel import mismatches
 
 

@@ -43,12 +43,9 @@ from __future__ import annotations
 
 import math
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.kernels import UndeclaredWrite
 from gradsleuth.facts.tape import Operator, Phase, Tape
-from gradsleuth.rules.base import MAX_FINDINGS, Rule
+from gradsleuth.rules.base import MAX_FINDINGS, Component, Rule, Severity, on
 from gradsleuth.rules.kernel import mismatches
 
 

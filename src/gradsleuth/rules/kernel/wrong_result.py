@@ -29,14 +29,10 @@ Good:
 from __future__ import annotations
 
 from gradsleuth.analysis.graph.layouts import LayoutOrigin
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.kernels import Factor, KernelFault, Symptom
-from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Phase
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Component, Rule, Severity, Site, on
 from gradsleuth.rules.kernel import mismatches
 
 
@@ -94,7 +90,9 @@ def _fix(fault: KernelFault, origin: LayoutOrigin) -> str:
     """Return the fix, which names the first two workarounds that worked on copies."""
     mismatch, context = fault.mismatch, fault.context
     workarounds = []
-    for variant in sorted(mismatch.remedies, key=lambda variant: not (variant.operands or "=False" in variant.change)):
+    for variant in sorted(
+        mismatch.working_variants, key=lambda variant: not (variant.operands or "=False" in variant.change)
+    ):
         if variant.factor is Factor.LAYOUT:
             workarounds.append(_make_contiguous(fault, origin))
         elif "=False" in variant.change:

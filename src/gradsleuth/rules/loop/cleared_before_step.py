@@ -24,12 +24,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gradsleuth.analysis.loop.ledger import BackwardPass, BackwardResolved, GradientsApplied
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import End, Ending
-from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Optimizer, Parameter, PlotKind, Rule, Severity, Site, on
 
 UPDATES = 3  # Dropping a bad batch now and then does not leave this many updates in a row without gradients.
 OWN_LINE_UPDATES = 2  # Enough if they apply the same line's gradients. Just one may only follow a timing loop.
@@ -79,16 +76,16 @@ class ClearedBeforeStep(Rule):
     def _judge_empty_step(self, fact: GradientsApplied) -> bool:
         """Return whether this update found no gradients because they were zeroed. Report it if that keeps happening."""
         update = fact.update
-        lost = {p: gradient for p, gradient in fact.contents.items() if gradient.lost is not None}
+        lost = {p: gradient for p, gradient in fact.gradients.items() if gradient.lost is not None}
         contributions = [gradient.lost for gradient in lost.values() if gradient.lost is not None]
         meant_for_optimizer = any(update.optimizer in each.origin.owners for each in contributions)
-        if not meant_for_optimizer or not all(gradient.empty for gradient in fact.contents.values()):
+        if not meant_for_optimizer or not all(gradient.empty for gradient in fact.gradients.values()):
             self._empty_updates[update.optimizer] = 0
             return False
         self._empty_updates[update.optimizer] += 1
         if self._empty_updates[update.optimizer] == UPDATES and not any(update.before.moved.values()):
             backward_at = contributions[0].origin.site
-            norm = wording.total(self.run.histories[p].norm for p in lost)
+            norm = wording.total_norm(self.run.histories[p].norm for p in lost)
             self.report(
                 Severity.ERROR,
                 f"the gradients of {wording.names(lost)} are cleared between backward() and step()",
@@ -138,4 +135,4 @@ class ClearedBeforeStep(Rule):
 
 
 def _applies_pass_from(site: Site | None, fact: GradientsApplied) -> bool:
-    return any(each.origin.site == site for gradient in fact.contents.values() for each in gradient.fresh)
+    return any(each.origin.site == site for gradient in fact.gradients.values() for each in gradient.fresh)

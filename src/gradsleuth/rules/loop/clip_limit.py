@@ -21,14 +21,9 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.measurements import MeasuredClip
-from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import BoundedDict, Component, FrameworkSetting, Rule, Severity, Site, on
 
 CALLS = 3  # Calls in a row. A limit that adapts to the gradients seen so far may start at zero.
 
@@ -45,7 +40,7 @@ class ClipLimit(Rule):
 
     @on(MeasuredClip)
     def on_measured_clip(self, fact: MeasuredClip) -> None:
-        norm = wording.total(gradient.norm for gradient in fact.before.gradients.values())
+        norm = wording.total_norm(gradient.norm for gradient in fact.before.gradients.values())
         self._calls[fact.site] = self._calls[fact.site] + 1 if fact.limit <= 0 < norm else 0
         if self._calls[fact.site] == CALLS:
             self.report(

@@ -29,12 +29,9 @@ from __future__ import annotations
 
 import math
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.measurements import MeasuredClip
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import Component, Rule, Severity, on
 
 MIN_INTENDED_LIMIT = 0.01  # A limit for unscaled gradients. The limits in common use run from 0.1 to 100.
 
@@ -48,11 +45,11 @@ class ClipOnScaled(Rule):
     @on(MeasuredClip)
     def on_measured_clip(self, fact: MeasuredClip) -> None:
         held = [parameter for parameter in fact.before.gradients if parameter.optimizers]
-        contributions = self.run.ledger.shares(held)
+        contributions = self.run.ledger.contributions(held)
         if not contributions or any(c.unscaled or c.edited for c in contributions) or self.has_reported(fact.site):
             return
         scale = min(each.origin.scale or 1.0 for each in contributions)
-        norm = wording.total(gradient.norm for gradient in fact.before.gradients.values())
+        norm = wording.total_norm(gradient.norm for gradient in fact.before.gradients.values())
         if scale <= 1 or fact.limit / scale >= MIN_INTENDED_LIMIT or not fact.limit < norm < math.inf:
             return
         if fact.limit > 1 and math.isclose(float(f"{fact.limit / scale:.2g}") * scale, fact.limit):

@@ -27,14 +27,10 @@ from dataclasses import dataclass, field
 
 from gradsleuth.analysis.code import source
 from gradsleuth.analysis.loop.ledger import MEASURING_LIMIT, Contribution, GradientsApplied
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.measurements import MeasuredClip, SamplingGap
-from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Phase, Tape
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Component, Parameter, Rule, Severity, Site, on
 
 CALLS = 3  # An occasional step without gradients does not happen this many times in a row.
 TAPES = 2  # A clamp's result must go unread on this many tapes.
@@ -74,7 +70,7 @@ class ClipWithoutEffect(Rule):
             for clamp in clamps
             if (result := clamp.outputs[0].storage) is not None
             and result not in read
-            and tape.storages[result].died is not None
+            and tape.storages[result].freed_before is not None
             and clamp.inputs[0].storage in stepped
         ]
         for site in {clamp.site for clamp in dropped if not source.assigned(clamp.site)}:
@@ -96,10 +92,10 @@ class ClipWithoutEffect(Rule):
 
     @on(GradientsApplied)
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
-        fresh = [each for gradient in fact.contents.values() for each in gradient.fresh]
+        fresh = [each for gradient in fact.gradients.values() for each in gradient.fresh]
         if fresh and not any(each.clipped for each in fresh):
             for line in self._lines.values():
-                if line.unclipped is None or not fact.contents.keys().isdisjoint(line.scope):
+                if line.unclipped is None or not fact.gradients.keys().isdisjoint(line.scope):
                     line.unclipped = fact
 
     @on(MeasuredClip)
@@ -107,7 +103,7 @@ class ClipWithoutEffect(Rule):
         if fact.limit >= MEASURING_LIMIT:
             return
         line, ledger = self._lines[fact.site], self.run.ledger
-        unknown = any(ledger.account(parameter).untracked for parameter in fact.before.gradients)
+        unknown = any(ledger.state(parameter).untracked for parameter in fact.before.gradients)
         if unknown or any(contribution.uses > uses for contribution, uses in line.pending or ()):
             line.effective, line.ineffective = line.effective + 1, 0
             if line.effective > 1:  # One effective call proves nothing, since a generator lasts for one call.
@@ -116,18 +112,18 @@ class ClipWithoutEffect(Rule):
             line.ineffective += 1
             if line.ineffective == CALLS and line.effective <= 1:
                 self._report(fact, line.unclipped)
-        unapplied = (each for each in ledger.shares(fact.before.gradients) if not each.applied_by)
+        unapplied = (each for each in ledger.contributions(fact.before.gradients) if not each.applied_by)
         line.pending = [(each, each.uses) for each in unapplied]
         line.scope, line.unclipped = fact.before.scope, None
 
     def _report(self, clip: MeasuredClip, applied: GradientsApplied) -> None:
         update, scope = applied.update, clip.before.scope
-        contributions = self.run.ledger.shares(scope)
+        contributions = self.run.ledger.contributions(scope)
         fix = "clip after backward() and before step()"
         if not scope:
             message = "clipping is given no tensors"
             fix = "call model.parameters() each time, or keep it as a list: a generator is empty after one use"
-        elif applied.contents.keys().isdisjoint(scope):
+        elif applied.gradients.keys().isdisjoint(scope):
             if not contributions and any(parameter.optimizers for parameter in scope):
                 return  # This part of the model is not being trained at the moment.
             message = f"clipping is given {wording.names(scope)}, which the step that follows does not update"
@@ -138,7 +134,7 @@ class ClipWithoutEffect(Rule):
             message = "clipping sees only gradients that a step has already applied"
         else:
             message = f"clipping runs while none of its {len(scope)} parameter tensors has a gradient"
-        norm = wording.total(gradient.norm for gradient in update.before.gradients.values())
+        norm = wording.total_norm(gradient.norm for gradient in update.before.gradients.values())
         self.report(
             Severity.ERROR,
             message,

@@ -32,12 +32,9 @@ Good:
 from __future__ import annotations
 
 from gradsleuth.analysis.loop.ledger import BackwardPass, GradientsApplied
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.measurements import MeasuredZeroGrad
-from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Optimizer, Parameter, Rule, Severity, Site, on
 
 UPDATES = 3  # A single leak may only be the change from one phase of training to the next.
 
@@ -59,7 +56,7 @@ class GradientLeak(Rule):
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
         optimizer = fact.update.optimizer
         reached_by: dict[BackwardPass, list[Parameter]] = {}
-        for parameter, gradient in fact.contents.items():
+        for parameter, gradient in fact.gradients.items():
             for contribution in gradient.fresh:
                 if not contribution.edited:
                     reached_by.setdefault(contribution.origin, []).append(parameter)
@@ -67,7 +64,7 @@ class GradientLeak(Rule):
         own_losses = {origin.loss_identity for origin in own}
         leaked_passes = {o.site: o for o in reached_by if o.owners and o.applied and o.loss_identity not in own_losses}
         for site, leaked in leaked_passes.items() if own else ():
-            others = [p for p in leaked.owners[0].parameters if p in leaked.reached and p not in fact.contents]
+            others = [p for p in leaked.owners[0].parameters if p in leaked.reached and p not in fact.gradients]
             if not others:
                 continue
             self._leaks[optimizer, site] += 1
@@ -98,6 +95,6 @@ class GradientLeak(Rule):
                 (own.site, "this adds the gradients of the optimizer's own loss"),
             ],
             parameters=affected,
-            details=[f"on {UPDATES} steps, this affected {len(affected)} of {len(fact.contents)} parameter tensors"],
+            details=[f"on {UPDATES} steps, this affected {len(affected)} of {len(fact.gradients)} parameter tensors"],
             evidence={"updates": UPDATES, "polluted_parameters": len(affected)},
         )

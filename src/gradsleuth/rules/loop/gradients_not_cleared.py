@@ -22,14 +22,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gradsleuth.analysis.loop.ledger import GradientsApplied
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import ZeroGrad
 from gradsleuth.facts.measurements import MeasuredBackward
 from gradsleuth.facts.requests import MeasureMore
-from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Optimizer, Parameter, PlotKind, Rule, Severity, Site, on
 
 UPDATES = 3  # One leftover gradient, as at the turn of an epoch, does no lasting harm.
 STALE_SHARE = 0.4  # Fraction of the updates. Zeroing once for every two updates leaves half of them stale.
@@ -81,7 +78,7 @@ class GradientsNotCleared(Rule):
         self._norms = {parameter: gradient.norm for parameter, gradient in fact.after.gradients.items()}
         self._stale_manual_updates = self._stale_manual_updates + 1 if stale else 0
         if self._stale_manual_updates == UPDATES:
-            norm = wording.total(before.gradients[parameter].norm for parameter in stale)
+            norm = wording.total_norm(before.gradients[parameter].norm for parameter in stale)
             self.report(
                 Severity.ERROR,
                 f"the gradients of {wording.names(stale)} are not cleared between updates",
@@ -96,11 +93,11 @@ class GradientsNotCleared(Rule):
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
         update = fact.update
         count = self._counts[update.optimizer, update.site]
-        stale = {p: c for p, c in fact.contents.items() if c.fresh and any(not s.edited for s in c.stale)}
+        stale = {p: c for p, c in fact.gradients.items() if c.fresh and any(not s.edited for s in c.stale)}
         count.updates += 1
         count.stale += bool(stale)
         norms = [gradient.norm for gradient in update.before.gradients.values()]
-        count.first_norm = count.first_norm or wording.total(norms)
+        count.first_norm = count.first_norm or wording.total_norm(norms)
         count.streak = count.streak + 1 if stale else 0
         if not stale or self.has_reported(update.site):
             return
@@ -109,7 +106,7 @@ class GradientsNotCleared(Rule):
                 self.send(MeasureMore())
             return
         applied = next(iter(stale.values()))
-        oldest, norm = applied.stale[0].origin, wording.total(norms)
+        oldest, norm = applied.stale[0].origin, wording.total_norm(norms)
         self.report(
             Severity.ERROR,
             f"the gradients of {wording.names(stale)} are not cleared between steps",

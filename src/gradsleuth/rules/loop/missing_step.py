@@ -23,13 +23,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from gradsleuth.analysis.loop.ledger import BackwardResolved
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import Backward, End, Ending, Update
 from gradsleuth.facts.measurements import MeasuredBackward, MeasuredZeroGrad
-from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Optimizer, Parameter, PlotKind, Rule, Severity, Site, on
 
 WASTED_PASSES = 20  # This is more backward passes than anyone runs to warm up or to time a model.
 PASSES_AT_END = 5  # A run with fewer backward passes is a smoke test.
@@ -83,7 +80,7 @@ class MissingStep(Rule):
         line.parameters |= fact.written
         line.optimizers.update(o for p in fact.written for o in p.optimizers)
         self._has_suspects = True
-        contributions = self.run.ledger.shares(fact.written)
+        contributions = self.run.ledger.contributions(fact.written)
         moved = line.passes > 1 and any(fact.before.moved.get(p) for p in line.parameters)
         if moved or not contributions or any(c.origin.has_other_purpose or c.origin.used for c in contributions):
             self._mark_useful(fact.site, line)
@@ -146,7 +143,7 @@ class MissingStep(Rule):
         ):
             return  # A trained model is being explained or timed.
         optimizer = min(unstepped or line.optimizers, key=lambda optimizer: optimizer.serial)
-        norm = wording.total(histories[p].norm for p in held)
+        norm = wording.total_norm(histories[p].norm for p in held)
         self.report(
             Severity.ERROR if unstepped else Severity.WARNING,
             f"backward() has run {line.passes} times here and no optimizer step has used its gradients",

@@ -27,13 +27,10 @@ import math
 from dataclasses import dataclass
 
 from gradsleuth.analysis.loop.ledger import GradientsApplied
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import ScalerStep
 from gradsleuth.facts.measurements import MeasuredBackward, Unscale
-from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Rule, Severity, Site, on
 
 SKIPS = 30  # Each skipped step halves the scale. From 65,536, this many take it far below 1.
 
@@ -70,8 +67,8 @@ class ScalerMisuse(Rule):
         update = fact.update
         if update.through_scaler or self.has_reported(update.site):
             return
-        contributions = [c for g in fact.contents.values() for c in g.fresh if (c.origin.scale or 1) > 1]
-        norm = wording.total(gradient.norm for gradient in update.before.gradients.values())
+        contributions = [c for g in fact.gradients.values() for c in g.fresh if (c.origin.scale or 1) > 1]
+        norm = wording.total_norm(gradient.norm for gradient in update.before.gradients.values())
         if contributions and not any(each.unscaled or each.edited for each in contributions):
             message = f"this step applies gradients that are still scaled by {contributions[0].origin.scale:g}"
         elif contributions and not math.isfinite(norm):
@@ -91,7 +88,7 @@ class ScalerMisuse(Rule):
 
     @on(Unscale)
     def on_unscale(self, fact: Unscale) -> None:
-        contributions = self.run.ledger.shares(fact.before.gradients) if fact.scale > 1 else []
+        contributions = self.run.ledger.contributions(fact.before.gradients) if fact.scale > 1 else []
         for contribution in contributions:
             if contribution.edited or contribution.uses:
                 continue
@@ -105,7 +102,7 @@ class ScalerMisuse(Rule):
                 fix = "call unscale_() and update() only on the iterations that end in an optimizer step"
             else:
                 continue
-            norm = wording.total(gradient.norm for gradient in fact.after.gradients.values())
+            norm = wording.total_norm(gradient.norm for gradient in fact.after.gradients.values())
             if not self.has_reported(at):
                 self.report(
                     Severity.ERROR,

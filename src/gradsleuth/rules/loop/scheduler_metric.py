@@ -27,13 +27,10 @@ import re
 from dataclasses import dataclass
 
 from gradsleuth.analysis.code import source
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import SchedulerStep
 from gradsleuth.facts.subjects import Scheduler
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, PlotKind, Rule, Severity, on
 
 _LOWER_IS_BETTER = re.compile(r"loss|err|mse|mae|nll|ppl|perplex|cost|[wc]er\b|fid\b|dist|-", re.IGNORECASE)
 _HIGHER_IS_BETTER = re.compile(r"acc(?!um)|f1|auc|iou|dice|bleu|psnr|reward|recall|precision|r2", re.IGNORECASE)

@@ -24,12 +24,9 @@ from dataclasses import dataclass
 
 from gradsleuth.analysis.code import source
 from gradsleuth.analysis.loop.schedules import Schedule
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import End, Ending, Update
-from gradsleuth.facts.subjects import Optimizer, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Optimizer, PlotKind, Rule, Severity, Site, on
 
 UPDATES = 30  # A run with fewer updates is a smoke test, which may end inside its first epoch.
 REBUILDS = 3  # Building a scheduler twice may only mean two phases of training.

@@ -28,13 +28,10 @@ import re
 
 from gradsleuth.analysis.code import frameworks, naming, source
 from gradsleuth.analysis.loop.schedules import Schedule
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import End, Ending, SchedulerStep
 from gradsleuth.facts.subjects import Scheduler
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, PlotKind, Rule, Severity, on
 
 UPDATES = 30  # Fewer updates cannot show how often the scheduler is stepped.
 EXHAUSTED = 0.9e-3  # Fraction of the peak learning rate. The usual recipes divide it by ten at most three times.
@@ -118,7 +115,7 @@ class SchedulerRhythm(Rule):
     def _report(self, schedule: Schedule, message: str, fix: str) -> None:
         scheduler = schedule.scheduler
         full = max(scheduler.base_rate or 0.0, schedule.peak)
-        if frameworks.hands_over(schedule.site, self.run.backward_at):
+        if frameworks.starts_framework(schedule.site, self.run.backward_at):
             fix = "make its schedule as long as the number of updates in the run"
             if naming.function_name(scheduler.built_at) == "configure_optimizers":
                 interval = "step" if schedule.updates >= MIN_UPDATES_PER_EPOCH * schedule.steps else "epoch"

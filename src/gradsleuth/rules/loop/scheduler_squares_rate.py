@@ -21,11 +21,9 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import SchedulerStep
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import PlotKind, Rule, Severity, on
 
 MAX_BASE_RATE = 0.02  # Above this, the square of a learning rate is itself a usual learning rate.
 NEAR = 0.9  # The peak must be within this factor of the square, since a warm-up of whole steps may just miss it.

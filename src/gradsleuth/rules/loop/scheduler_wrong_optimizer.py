@@ -24,12 +24,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import SchedulerStep, Update
-from gradsleuth.facts.subjects import Optimizer, Scheduler
+from gradsleuth.facts.subjects import Scheduler
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Optimizer, PlotKind, Rule, Severity, on
 
 STEPS = 3  # Scheduler steps in a row, each after updates by the other optimizer.
 

@@ -23,11 +23,7 @@ from __future__ import annotations
 
 from gradsleuth.analysis.code import frameworks
 from gradsleuth.analysis.loop.ledger import GradientsApplied
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.subjects import Optimizer, Site
-from gradsleuth.rules.base import BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Optimizer, Rule, Severity, Site, on
 
 UPDATES = 5  # A batch that is skipped now and then is not skipped this many times in a row.
 
@@ -46,7 +42,7 @@ class StepWithoutBackward(Rule):
 
     @on(GradientsApplied)
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
-        update, gradients = fact.update, fact.contents.values()
+        update, gradients = fact.update, fact.gradients.values()
         site, optimizer = update.site, update.optimizer
         repeated = [each for gradient in gradients for each in gradient.stale]
         has_new_gradient = any(gradient.fresh or gradient.modified for gradient in gradients)
@@ -69,7 +65,7 @@ class StepWithoutBackward(Rule):
             f"{optimizer.kind} has stepped {UPDATES} times in a row with no backward pass before it",
             at=site,
             fix="return the loss from training_step()"
-            if frameworks.hands_over(site)
+            if frameworks.starts_framework(site)
             else "call loss.backward() between the forward pass and step()",
             related=[(repeated[0].origin.site if repeated else None, "the last backward pass ran here")],
             parameters=update.changes,

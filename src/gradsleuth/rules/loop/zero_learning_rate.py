@@ -23,13 +23,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import End, Ending, Update
-from gradsleuth.facts.subjects import Optimizer, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Optimizer, PlotKind, Rule, Severity, Site, on
 
 UPDATES = 20  # A schedule that ends fewer updates early than this loses nothing.
 SHARE = 0.3  # Fraction of all updates. A decay that is stepped per epoch may spend its last epoch at zero.

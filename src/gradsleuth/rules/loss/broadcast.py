@@ -27,12 +27,9 @@ from dataclasses import dataclass
 
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator, Value
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Rule, Severity, Site, on
 
 TAPES = 2  # A broadcast is reported once this many tapes have shown it.
 MAX_CANDIDATES = 32  # At most this many broadcasts are examined on one tape.

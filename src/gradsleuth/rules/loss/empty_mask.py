@@ -28,14 +28,10 @@ from dataclasses import dataclass
 
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import Backward
 from gradsleuth.facts.requests import MeasureMore
-from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator, Value
-from gradsleuth.rules.base import BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Rule, Severity, Site, on
 
 TAPES = 4  # Tapes needed to report a mask that empties the whole loss.
 TERM_TAPES = 8  # Tapes needed to report a mask that empties one term, so that a later recheck is among them.

@@ -29,12 +29,8 @@ from __future__ import annotations
 
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.alignment import Alignment, Alignments
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.requests import Replay, Replayed
-from gradsleuth.facts.subjects import Site
-from gradsleuth.rules.base import BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Rule, Severity, Site, on
 
 TAPES = 2  # A wrong shift is reported once this many tapes have shown it.
 
@@ -73,14 +69,16 @@ class LabelShift(Rule):
             self._report(alignment, fact)
         else:
             # Unshifted targets are surely wrong only for a causal model, and a replay shows whether this is one.
-            self._pending = (alignment.probe(), alignment, fact)
+            self._pending = (alignment.replay_request(), alignment, fact)
             self.send(self._pending[0])
 
     @on(Replayed)
     def on_replayed(self, answer: Replayed) -> None:
         if self._pending is not None and answer.request is self._pending[0]:
             (_, alignment, fact), self._pending, self._skip_reason = self._pending, None, answer.skip_reason
-            if {ahead for ahead, _ in alignment.moved(answer) or ()} == {0}:  # A model may shift its own input.
+            if {ahead for ahead, _ in alignment.changed_predictions(answer) or ()} == {
+                0
+            }:  # A model may shift its own input.
                 self._report(alignment, fact)
 
     def why_not_checked(self) -> str | None:

@@ -23,11 +23,9 @@ from __future__ import annotations
 
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.tape import Operator, Value
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import Rule, Severity, on
 
 MAX_OPERATORS = 48  # At most this many operators are followed from a softmax to the one that uses its classes.
 

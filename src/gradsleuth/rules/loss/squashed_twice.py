@@ -23,11 +23,9 @@ from __future__ import annotations
 
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import Rule, Severity, on
 
 MAX_SCALE = 3.0  # Probabilities multiplied by more than this are deliberate: bounded scores with a temperature.
 

@@ -23,12 +23,9 @@ from __future__ import annotations
 
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import LAYERS, Flow
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import FunctionCall, Operator, Value
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import Rule, Severity, Site, on
 
 
 class WrongInput(Rule):

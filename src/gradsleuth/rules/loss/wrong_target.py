@@ -26,11 +26,9 @@ import statistics
 
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.tape import Extent, FunctionCall, Value
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import Rule, Severity, on
 
 MARGIN = 0.35  # Targets may lie this far outside [0, 1], since noisy labels for a GAN's discriminator reach 1.2 or 1.3.
 

@@ -27,13 +27,9 @@ Good:
 from __future__ import annotations
 
 from gradsleuth.analysis.code import naming
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.retention import UnusedGraphs
-from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Component, Rule, Severity, Site, on
 from gradsleuth.rules.memory import holders
 
 MIN_GRAPHS_ALIVE = 4  # This many graphs alive at once are piling up. A loop that rebinds its variable keeps two.

@@ -28,11 +28,9 @@ Good:
 from __future__ import annotations
 
 from gradsleuth.analysis.memory.growth import HolderTrend
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.retention import NODE_BYTES, UnreachedGraphs
 from gradsleuth.rules import wording
+from gradsleuth.rules.base import Component, PlotKind, Severity, on
 from gradsleuth.rules.memory import holders
 
 

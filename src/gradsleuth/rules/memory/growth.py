@@ -24,10 +24,8 @@ from __future__ import annotations
 
 from gradsleuth.analysis.code import stores
 from gradsleuth.analysis.memory.growth import HolderTrend
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.rules import wording
+from gradsleuth.rules.base import Component, PlotKind, Severity, on
 from gradsleuth.rules.memory import holders
 
 MIN_RISES = 3  # The holder must grow at this many consecutive heap scans, which takes at least 19 steps.
@@ -53,7 +51,7 @@ class MemoryGrowth(holders.HolderRule):
         if holder.keyed_by_tensors and holder.tensors >= trend.latest_step - trend.start[0]:
             waste = "its keys are tensors, and a tensor as a key matches only itself"
             fix = "use an index or a shape as the key"
-        elif at is not None and stores.storing(holder, files) and not stores.is_read(holder, files):
+        elif at is not None and stores.find_store(holder, files) and not stores.is_read(holder, files):
             waste, fix = "the program never reads more than its last items", "keep only the latest items"
         self.move_finding(holder, at)
         self.report(

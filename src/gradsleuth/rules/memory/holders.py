@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from gradsleuth.analysis.code import stores
 from gradsleuth.analysis.memory.growth import HolderTrend
 from gradsleuth.facts.retention import Holder
-from gradsleuth.facts.subjects import Parameter, Site
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Parameter, Rule, Site
 
 MEGABYTE = 1 << 20
 LEAK_STEPS = 12  # The graphs of this many steps are a leak. A critic's turn or an accumulation window is shorter.
@@ -27,9 +26,9 @@ class HolderRule(Rule):
         self._sites: BoundedDict[str, Site | None] = BoundedDict(lambda: None)
 
     def why_not_checked(self) -> str | None:
-        if self.run.growth.scans < MIN_SCANS:
+        if self.run.holder_trends.scans < MIN_SCANS:
             return f"memory growth takes more steps to see than the {self.run.step} in this run; run for longer"
-        return None if self.run.growth.complete else "the program holds more objects than gradsleuth can scan"
+        return None if self.run.holder_trends.complete else "the program holds more objects than gradsleuth can scan"
 
     def move_finding(self, holder: Holder, site: Site | None) -> None:
         """Note that the holder is about to be reported at `site`, and withdraw its finding on any other line."""
@@ -66,10 +65,10 @@ class HolderRule(Rule):
 
 def lines(holder: Holder, files: Iterable[str]) -> tuple[Site | None, list[tuple[Site | None, str]]]:
     """Return the line that stores the holder's tensors, and the related lines that make them and pass them on."""
-    store = stores.storing(holder, files)
+    store = stores.find_store(holder, files)
     chained_at = holder.graphs.chained_at if holder.graphs and holder.graphs.chained else None
     related = [
-        (stores.passing(store, holder, files) if store else None, "the tensor is passed in here"),
+        (stores.find_caller(store, holder, files) if store else None, "the tensor is passed in here"),
         (chained_at, "this line joins each step's graph to the one before"),
         (holder.made_at, "the tensor is made here"),
     ]

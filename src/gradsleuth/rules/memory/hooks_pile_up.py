@@ -20,11 +20,8 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.retention import RepeatedHooks
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import Component, Rule, Severity, on
 
 WARNING_OCCASIONS = 12  # Rounds of pruning or a sequence of tasks may each add a masking hook, but fewer times.
 FORWARD_WARNING_OCCASIONS = 6  # A forward hook is not a mask, so adding one in each epoch is already a fault.

@@ -23,12 +23,8 @@ Good:
 from __future__ import annotations
 
 from gradsleuth.facts import units
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.memory_profile import Allocation, OutOfMemory
-from gradsleuth.facts.subjects import Site
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import Component, PlotKind, Rule, Severity, Site, on
 
 MAX_HOLDERS = 3
 MIN_SHARE = 0.05  # A holder is listed if it has at least this share of the largest holder's bytes.

@@ -29,13 +29,9 @@ from __future__ import annotations
 import ast
 
 from gradsleuth.analysis.code import source
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.retention import CycleKind, Cycles
-from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Component, PlotKind, Rule, Severity, Site, on
 
 GRAPH_CYCLE_BYTES = 256 << 10  # Bytes held at once. Less than this is a scalar or two from each step.
 OBJECT_CYCLE_BYTES = 512 << 10  # Bytes per step. The collector may not run for 100 steps, which makes 50 MB.
@@ -78,7 +74,7 @@ class ReferenceCycle(Rule):
 
 def _assignment(function: Site | None, attribute: str) -> Site | None:
     """Return the first line of a function that mentions `attribute`, or else the function's own line."""
-    body = source.around(function, ast.FunctionDef)
+    body = source.enclosing(function, ast.FunctionDef)
     named = (node for node in ast.walk(body) if isinstance(node, ast.Attribute)) if body else ()
     line = min((node.lineno for node in named if node.attr == attribute), default=None)
     return Site(function.file, line) if function is not None and line is not None else function
@@ -88,6 +84,6 @@ def _definitions(fact: Cycles) -> list[tuple[Site | None, str]]:
     """Return the lines that define the functions and classes in a cycle of objects."""
     if fact.kind is not CycleKind.OBJECTS or fact.site is None:
         return []
-    nodes = (node for node in source.everything(fact.site.file) if isinstance(node, ast.FunctionDef | ast.ClassDef))
+    nodes = (node for node in source.all_nodes(fact.site.file) if isinstance(node, ast.FunctionDef | ast.ClassDef))
     links = (Site(fact.site.file, node.lineno) for node in nodes if node.name in fact.names)
     return [(site, "this definition is part of the cycle") for site in links]

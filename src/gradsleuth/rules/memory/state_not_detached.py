@@ -28,12 +28,8 @@ import ast
 
 from gradsleuth.analysis.code import operands
 from gradsleuth.analysis.memory.growth import HolderTrend
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import PlotKind, Severity
-from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict
+from gradsleuth.rules.base import BoundedDict, Component, PlotKind, Severity, Site, on
 from gradsleuth.rules.memory import holders
 
 
@@ -78,6 +74,6 @@ class StateNotDetached(holders.HolderRule):
 
 def _carried(site: Site | None) -> str | None:
     """Return the state's name: `hidden` in `out, hidden = rnn(x, hidden)`, although `out` holds the graph too."""
-    parts = operands.parts(site)
+    parts = operands.expressions(site)
     targets = (each for part in parts if isinstance(part, ast.Tuple) for each in part.elts)
-    return next((name for name in map(ast.unparse, targets) if name in operands.mentioned(parts[-1:])), None)
+    return next((name for name in map(ast.unparse, targets) if name in operands.names_read(parts[-1:])), None)

@@ -24,12 +24,9 @@ Good:
 
 from __future__ import annotations
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.retention import HeapScan
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict
+from gradsleuth.rules.base import BoundedDict, Component, PlotKind, Severity, on
 from gradsleuth.rules.memory import holders
 
 MIN_VIEWS = 8  # Each view has its own storage. Fewer views are likely the parts of one dataset or one step.

@@ -29,15 +29,11 @@ from dataclasses import dataclass
 from gradsleuth.analysis.code import hints
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import LAYERS, Flow
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import Backward
 from gradsleuth.facts.requests import MeasureMore
-from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
-from gradsleuth.rules.framework_locations import Related
+from gradsleuth.rules.base import BoundedDict, Parameter, PlotKind, Related, Rule, Severity, Site, on
 
 DEAD = 0.9  # A ReLU layer is dead if this fraction of its units is off. Healthy ReLU layers lose up to about half.
 SATURATED = 0.75  # A tanh or sigmoid layer is saturated if this fraction of its values is.
@@ -74,12 +70,15 @@ class DeadLayer(Rule):
         for operator in flow.path:
             is_last = operator.index in flow.head  # A confident classifier rightly saturates its output.
             relevant = not is_last or ("relu" in operator.name and operator.within is not None)
-            wanted = operator.flat is not None and relevant and not _is_gate(flow, operator)
+            wanted = operator.inactive_share is not None and relevant and not _is_gate(flow, operator)
             weights = _weights(flow, operator, 1 if is_last else MIN_UNITS) if wanted else None
-            if weights is None or operator.flat is None or weights in seen:
+            if weights is None or operator.inactive_share is None or weights in seen:
                 continue
             seen.add(weights)
-            layer, flat = self._layers[weights], operator.flat >= (DEAD if "relu" in operator.name else SATURATED)
+            layer, flat = (
+                self._layers[weights],
+                operator.inactive_share >= (DEAD if "relu" in operator.name else SATURATED),
+            )
             layer.flat_from_start = flat if layer.flat_from_start is None else layer.flat_from_start
             layer.tapes = layer.tapes + 1 if flat else 0
             if layer.tapes == 1:
@@ -100,7 +99,7 @@ class DeadLayer(Rule):
     def _judge(self) -> None:
         """Report only the first such layer, because it makes the inputs of later layers too small or too large."""
         for weights, layer in list(self._flat.items())[:1]:
-            curve = self.run.progress.courses.get(layer.backward_at)
+            curve = self.run.progress.curves.get(layer.backward_at)
             hampered = curve is not None and curve.steps >= RECOVERY_STEPS and curve.recent > LEARNT * curve.baseline
             harmed = curve is not None and (curve.no_better_than_guessing or (layer.flat_from_start and hampered))
             severity = Severity.WARNING if harmed else Severity.NOTE
@@ -109,7 +108,7 @@ class DeadLayer(Rule):
                 self._report(layer, layer.operator, weights, severity)
 
     def _report(self, layer: _Layer, operator: Operator, weights: Parameter, severity: Severity) -> None:
-        name, share = wording.operator(operator.name), operator.flat or 0.0
+        name, share = wording.operator(operator.name), operator.inactive_share or 0.0
         state = "units are off for every sample" if name == "relu" else "values are saturated"
         built_at = next((optimizer.built_at for optimizer in weights.optimizers), None)
         related: Related

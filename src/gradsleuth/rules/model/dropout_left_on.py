@@ -31,12 +31,10 @@ from weakref import WeakSet
 from gradsleuth.analysis.code import naming, source
 from gradsleuth.analysis.graph import evaluations, paths
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import Batch, Model
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.requests import TapeEvaluation
 from gradsleuth.facts.tape import Evaluation, Operator
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import Rule, Severity, on
 
 
 class DropoutLeftOn(Rule):
@@ -64,7 +62,7 @@ class DropoutLeftOn(Rule):
         batch = evaluation.call.batch
         if batch is None or batch.mode.training or evaluations.is_repeated(evaluation):
             return
-        for operator in evaluations.inside(evaluation):
+        for operator in evaluations.model_operators(evaluation):
             fix, layer = _fix_for(operator), operator.within
             while layer is not None and not layer.registered:
                 layer = layer.parent

@@ -27,13 +27,10 @@ from weakref import WeakSet
 
 from gradsleuth.analysis.graph import evaluations, paths
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import Batch, Model, TrainingBatch
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.requests import TapeEvaluation
-from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Evaluation, Operator
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Rule, Severity, Site, on
 
 TAPES_PER_LINE = 2  # The rule requests this many evaluation tapes for the calls on one line.
 MAX_TAPES = 12  # The rule requests at most this many evaluation tapes in all.
@@ -89,8 +86,8 @@ class EvaluatedInTrain(Rule):
         batch = evaluation.call.batch
         if batch is None or batch.grad_enabled or not batch.mode.training or self.has_reported(batch.site):
             return
-        layer = next((o for o in evaluations.inside(evaluation) if _depends_on_mode(o)), None)
-        score = evaluations.score(evaluation)
+        layer = next((o for o in evaluations.model_operators(evaluation) if _depends_on_mode(o)), None)
+        score = evaluations.scoring_operator(evaluation)
         if layer is None or score is None or evaluations.is_repeated(evaluation) or evaluations.asks_for_train(batch):
             return
         effect = "dropout is on" if layer.draw is not None else "it normalises by the test batch's own statistics"

@@ -31,13 +31,10 @@ from __future__ import annotations
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.alignment import Alignment, Alignments
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.requests import ChangedElements, Replay, Replayed
-from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Rule, Severity, Site, on
 
 PROBED_TAPE = 2  # The second tape is replayed, because a layer that starts at zero passes nothing on before an update.
 # A change has spread if it covers more than this many positions. A convolution with a kernel of three gives two.
@@ -70,7 +67,7 @@ class FutureLeak(Rule):
         if self._pending is None or answer.request is not self._pending[0]:
             return
         (_, alignment, flow), self._pending = self._pending, None
-        moved = alignment.moved(answer)
+        moved = alignment.changed_predictions(answer)
         leaks = [change for ahead, change in moved or () if ahead > 0]
         self._skip_reason = answer.skip_reason or ("its shapes depend on the data" if moved is None else "")
         if leaks and not answer.request.trace:
@@ -84,13 +81,13 @@ class FutureLeak(Rule):
         return super().why_not_checked()
 
     def _request_replay(self, alignment: Alignment, flow: Flow, *, trace: bool) -> None:
-        self._pending = (alignment.probe(trace=trace), alignment, flow)
+        self._pending = (alignment.replay_request(trace=trace), alignment, flow)
         self.send(self._pending[0])
 
     def _report(self, alignment: Alignment, flow: Flow, leaks: list[float], trace: dict[int, ChangedElements]) -> None:
         summary = _summary(flow, trace)
         direct = _direct_leak(flow, alignment, trace) or (summary if _is_undecoded(flow, trace, summary) else None)
-        culprit = direct or summary or alignment.enters
+        culprit = direct or summary or alignment.entry_operator
         layer = culprit.within
         while layer and layer.parent and layer.parent.builtin and "Transformer" in layer.parent.kind:
             layer = layer.parent
@@ -138,7 +135,7 @@ def _direct_leak(flow: Flow, alignment: Alignment, trace: dict[int, ChangedEleme
         source = next((sources[parent] for parent in positional if parent in sources), None)
         if source is not None:
             sources[index] = source
-        elif operator is not alignment.enters and any(p in summarised or p not in positional for p, _ in edges):
+        elif operator is not alignment.entry_operator and any(p in summarised or p not in positional for p, _ in edges):
             summarised.add(index)
         # Attention scores have two time axes, so one changed position alters both a row and a column.
         elif has_time_axis(changed.shape) and changed.share * steps > SPREAD * max(changed.shape.count(steps), 1):

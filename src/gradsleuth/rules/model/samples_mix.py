@@ -27,14 +27,10 @@ import math
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.alignment import Alignments
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.facts.base import on
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.requests import Alteration, ChangedElements, Replay, Replayed, ReplayEffect
-from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import LayerCall, ModelCall, Operator, Value
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Component, Rule, Severity, Site, on
 
 PROBED_TAPE = 2  # The second tape is replayed, because a layer that starts at zero passes nothing on before an update.
 MIN_SAMPLES = 3  # Smaller batches are not checked.

@@ -20,14 +20,10 @@ from __future__ import annotations
 from gradsleuth.analysis.loop import depth
 from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.analysis.loop.progress import LossCurve
-from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import Task
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import Backward, End
-from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import FrameworkSetting, PlotKind, Rule, Severity, Site, on
 
 CHECK_INTERVAL = 64  # The loss is first checked after this many steps, and then again at this interval.
 COLLAPSED = 0.05  # Predictions are constant if their spread is below this: in logits, or relative to the targets'.
@@ -53,7 +49,7 @@ class Stalled(Rule):
     def on_backward_or_end(self, fact: Backward | End) -> None:
         if isinstance(fact, Backward) and fact.step % CHECK_INTERVAL:
             return
-        curves = self.run.progress.courses
+        curves = self.run.progress.curves
         for site, curve in curves.items():
             # A discriminator rightly stays at chance, so this must be the run's only loss.
             only = len(curves) == 1 and site == self.run.loss_site and curve.steps >= 0.9 * self.run.step
@@ -63,7 +59,7 @@ class Stalled(Rule):
                 self.withdraw(site)
 
     def why_not_checked(self) -> str | None:
-        enough = any(curve.steps >= CHECK_INTERVAL for curve in self.run.progress.courses.values())
+        enough = any(curve.steps >= CHECK_INTERVAL for curve in self.run.progress.curves.values())
         return None if enough else f"needs {CHECK_INTERVAL} steps with one of PyTorch's own losses"
 
     def _report(self, site: Site | None, curve: LossCurve, spread: float) -> None:

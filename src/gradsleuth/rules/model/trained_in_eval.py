@@ -36,12 +36,9 @@ from weakref import WeakKeyDictionary, WeakSet
 from gradsleuth.analysis.code import frameworks, naming, source
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.facts.base import on
 from gradsleuth.facts.batches import Batch, LayerMode, Model, TrainingBatch
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import OptimizerBuilt, Update
-from gradsleuth.facts.subjects import Site
-from gradsleuth.rules.base import MAX_MODELS, BoundedDict, Rule
+from gradsleuth.rules.base import MAX_MODELS, BoundedDict, Rule, Severity, Site, on
 
 MIN_UPDATES = 3  # The model must be in eval mode for this many updates in a row.
 
@@ -137,8 +134,8 @@ class TrainedInEval(Rule):
 
 @functools.lru_cache(maxsize=64)
 def _set_before_framework(set_at: Site, stack: tuple[Site, ...], backward_at: Site | None) -> bool:
-    outside = source.around(set_at, ast.ClassDef) is None and set_at not in stack
-    return outside and any(frameworks.hands_over(site, backward_at) for site in stack[1:])
+    outside = source.enclosing(set_at, ast.ClassDef) is None and set_at not in stack
+    return outside and any(frameworks.starts_framework(site, backward_at) for site in stack[1:])
 
 
 def _is_part_of_setup(layer: LayerMode, batch: Batch) -> bool:

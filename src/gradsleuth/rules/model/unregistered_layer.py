@@ -29,12 +29,9 @@ from __future__ import annotations
 
 from weakref import WeakSet
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import StateTaken
-from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Parameter, Rule, Severity, Site, on
 
 
 class UnregisteredLayer(Rule):

@@ -25,11 +25,8 @@ import math
 from collections import Counter
 from weakref import WeakKeyDictionary
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import KeysMatched, WeightsLoaded
-from gradsleuth.facts.subjects import Parameter, Site
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import Parameter, Rule, Severity, Site, on
 
 LOST_FRACTION = 0.5  # A load has failed if it misses more than this fraction of the checkpoint's weights that fit.
 

@@ -25,9 +25,8 @@ from __future__ import annotations
 
 from gradsleuth.analysis.numerics.non_finite import NonFiniteEvent
 from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OriginKind
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import PlotKind
 from gradsleuth.rules import wording
+from gradsleuth.rules.base import Component, PlotKind
 from gradsleuth.rules.numerics import origins
 from gradsleuth.rules.numerics.origins import Explanation, OriginRule
 

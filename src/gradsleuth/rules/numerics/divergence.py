@@ -30,11 +30,9 @@ import math
 
 from gradsleuth.analysis.numerics.non_finite import NonFiniteEvent
 from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OriginKind
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind
 from gradsleuth.facts.loop import Update
 from gradsleuth.rules import wording
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import FrameworkSetting, PlotKind, on
 from gradsleuth.rules.numerics.origins import Explanation, OriginRule
 
 SWEEP_UPDATES = 5  # This many geometric raises of the learning rate in a row are a search, and never a warm-up.

@@ -29,14 +29,10 @@ import math
 
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.analysis.numerics import tape_origin
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import Update
-from gradsleuth.facts.subjects import Optimizer
 from gradsleuth.facts.tape import Operator, Phase, Value
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import FrameworkSetting, Optimizer, Rule, Severity, on
 from gradsleuth.rules.numerics import origins
 
 _DIVISIONS = frozenset({"div", "reciprocal", "rsqrt"})

@@ -21,10 +21,8 @@ from __future__ import annotations
 from gradsleuth.analysis.code import hints
 from gradsleuth.analysis.numerics.non_finite import NonFiniteEvent
 from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OriginKind
-from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import PlotKind
 from gradsleuth.rules import wording
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import Component, FrameworkSetting, PlotKind
 from gradsleuth.rules.numerics.origins import Explanation, OriginRule
 
 

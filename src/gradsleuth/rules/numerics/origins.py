@@ -7,11 +7,8 @@ from typing import ClassVar
 
 from gradsleuth.analysis.numerics.non_finite import Harm, NonFiniteEvent
 from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OperandSummary, OriginKind
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import Rule, Severity, Site, on
 
 SYMPTOMS = ("gradient/always-zero", "gradient/vanishing", "update/not-applied")
 

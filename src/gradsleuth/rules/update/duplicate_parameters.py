@@ -21,11 +21,8 @@ from __future__ import annotations
 from collections import Counter
 
 from gradsleuth.analysis.loop.ledger import GradientsApplied
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.subjects import Optimizer, Parameter
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Optimizer, Parameter, Rule, Severity, on
 
 UPDATES = 3  # A single double update may only be the switch from one optimizer to the next.
 
@@ -42,7 +39,7 @@ class DuplicateParameters(Rule):
         optimizer = fact.update.optimizer
         if self._double_updates[optimizer] >= UPDATES:
             return
-        moved = {p: c for p, c in fact.contents.items() if c.fresh and fact.update.changes[p].moved}
+        moved = {p: c for p, c in fact.gradients.items() if c.fresh and fact.update.changes[p].moved}
         repeats = [p for p, count in Counter(optimizer.parameters).items() if count > 1 and p in moved]
         shared: dict[Parameter, Optimizer] = {}
         for parameter, gradient in moved.items():

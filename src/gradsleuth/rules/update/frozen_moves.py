@@ -23,12 +23,9 @@ from weakref import WeakKeyDictionary
 
 from gradsleuth.analysis.code import source
 from gradsleuth.analysis.loop.ledger import GradientsApplied
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.measurements import MeasuredBackward
-from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import Parameter, PlotKind, Rule, Severity, Site, on
 
 UPDATES = 3  # Updates in a row. The update just after a freeze may still apply the last gradient.
 MASKED_UPDATES = 8  # A mask that changes from step to step has changed within this many updates.
@@ -49,7 +46,7 @@ class FrozenMoves(Rule):
         leftover: list[Parameter] = []
         ineffective: list[Parameter] = []
         for parameter, change in update.changes.items():
-            applied = fact.contents[parameter]
+            applied = fact.gradients[parameter]
             self._stepped_at[parameter] = update.site
             gradient = update.before.gradients.get(parameter)
             has_new_gradient = applied.fresh or applied.modified
@@ -97,7 +94,7 @@ class FrozenMoves(Rule):
         update, first = fact.update, parameters[0]
         attribute = "requires_grad" if stale_gradient else first.ineffective_freeze
         files = [site.file for site in (update.site, update.optimizer.built_at, first.made_at) if site is not None]
-        frozen_at = source.freeze(files, attribute, calls_too=stale_gradient)
+        frozen_at = source.freeze_site(files, attribute, calls_too=stale_gradient)
         if stale_gradient:
             message = f"the optimizer keeps moving {wording.names(parameters)}, despite requires_grad=False"
             fix = "set .grad to None when freezing, and keep zero_grad(set_to_none=True)"

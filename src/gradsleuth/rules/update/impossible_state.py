@@ -26,12 +26,9 @@ from __future__ import annotations
 
 import math
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.measurements import MeasuredUpdate
-from gradsleuth.facts.subjects import Optimizer, Parameter
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Optimizer, Parameter, PlotKind, Rule, Severity, on
 
 SHARE = 0.5  # Fraction of the elements that have a first moment. A few underflow in any half-precision run.
 BLANK_UPDATES = 8  # Some optimizers warm up for a few updates without their moments.

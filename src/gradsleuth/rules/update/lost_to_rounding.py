@@ -26,13 +26,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.measurements import MeasuredUpdate
-from gradsleuth.facts.subjects import Optimizer, Parameter
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
-from gradsleuth.rules.framework_locations import FrameworkSetting
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Optimizer, Parameter, PlotKind, Rule, Severity, on
 
 UPDATES = 6  # Updates in a row, at the full learning rate.
 LOST_SHARE = 0.75  # Fraction of a tensor's intended update. If less is lost, round-to-nearest makes up for part.

@@ -30,11 +30,8 @@ from weakref import WeakKeyDictionary
 
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.analysis.loop.ledger import GradientsApplied
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
-from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import Parameter, PlotKind, Rule, Severity, Site, on
 
 UPDATES = 4  # Some loops, such as adversarial ones, reuse one graph for two or three updates.
 
@@ -90,7 +87,7 @@ class NonLeaf(Rule):
             how = "a cast such as .to()" if is_cast else node_name.partition("Backward")[0].lower()
             held = bool(parameters[0].optimizers)
             effect = "the optimizer moves only the original" if held else "no optimizer holds the original"
-            norm = wording.total(self.run.histories[parameter].norm for parameter in parameters)
+            norm = wording.total_norm(self.run.histories[parameter].norm for parameter in parameters)
             self.report(
                 Severity.ERROR,
                 f"the model uses a non-leaf copy of {wording.names(parameters)}, made once by {how}",

@@ -23,14 +23,11 @@ from __future__ import annotations
 import math
 from weakref import WeakKeyDictionary
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import StateLoaded, WeightsLoaded
 from gradsleuth.facts.measurements import MeasuredBackward, MeasuredUpdate, SamplingGap
 from gradsleuth.facts.requests import AuditKernels
-from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import Parameter, PlotKind, Rule, Severity, Site, on
 
 UPDATES = 5  # Updates without a change, for an optimizer whose formula is known.
 AUDIT_UPDATES = 2  # The kernel audit is requested this early, so that it can name the cause first.
@@ -131,7 +128,7 @@ class NotApplied(Rule):
         earlier = {p for p, site in self._reported_at.items() if site == fact.site}
         stuck = [p for p in fact.changes if p in stuck or p in earlier]
         self._reported_at.update(dict.fromkeys(stuck, fact.site))
-        norm = wording.total(fact.before.gradients[p].norm for p in stuck if p in fact.before.gradients)
+        norm = wording.total_norm(fact.before.gradients[p].norm for p in stuck if p in fact.before.gradients)
         details = [f"gradient norm {wording.figure(norm)} at learning rate {wording.figure(fact.changes[first].rate)}"]
         if formula_known:
             details[0] += f"; the update should have been {wording.figure(fact.changes[first].intended)}"

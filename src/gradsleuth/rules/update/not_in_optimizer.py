@@ -23,13 +23,11 @@ from weakref import WeakKeyDictionary
 
 from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.analysis.loop.orphans import orphans
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import End
 from gradsleuth.facts.measurements import MeasuredUpdate
-from gradsleuth.facts.subjects import Optimizer, Parameter, ParameterOrigin, Site
+from gradsleuth.facts.subjects import ParameterOrigin
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import Optimizer, Parameter, PlotKind, Rule, Severity, Site, on
 
 UPDATES = 5  # Within this many updates, a second optimizer or a manual update would have had its turn.
 
@@ -45,7 +43,7 @@ class NotInOptimizer(Rule):
 
     @on(GradientsApplied)
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
-        if not any(gradient.fresh for gradient in fact.contents.values()):
+        if not any(gradient.fresh for gradient in fact.gradients.values()):
             return
         histories, overdue = self.run.histories, []
         differentiates = any(origin.differentiated for origin in fact.passes)
@@ -115,7 +113,7 @@ class NotInOptimizer(Rule):
             return
         for parameter in parameters:
             self._reported_at[parameter] = site
-        norm = wording.total(self.run.histories[parameter].norm for parameter in parameters)
+        norm = wording.total_norm(self.run.histories[parameter].norm for parameter in parameters)
         self.report(
             severity,
             f"no optimizer holds {wording.names(parameters)}",

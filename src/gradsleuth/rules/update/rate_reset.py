@@ -42,12 +42,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
 from gradsleuth.facts.loop import SchedulerBuilt, StateLoaded, Update
-from gradsleuth.facts.subjects import Optimizer, Scheduler
+from gradsleuth.facts.subjects import Scheduler
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Optimizer, PlotKind, Rule, Severity, on
 
 FACTOR = 2.0  # A schedule does not change the learning rate by this factor on the very step of a resume.
 STEPS = 2  # Scheduler steps to wait. A scheduler with a closed formula is right again after its first step.

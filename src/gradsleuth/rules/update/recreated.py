@@ -27,11 +27,9 @@ from dataclasses import dataclass
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.analysis.loop.orphans import orphans
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.subjects import Parameter, ParameterOrigin, Site
+from gradsleuth.facts.subjects import ParameterOrigin
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Parameter, Rule, Severity, Site, on
 
 UPDATES = 3  # A model that grows adds a layer now and then, but not on this many updates in a row.
 
@@ -91,7 +89,7 @@ class Recreated(Rule):
 
     def _report(self, site: Site | None, parameters: list[Parameter], fact: GradientsApplied) -> None:
         optimizer = fact.update.optimizer
-        norm = wording.total(self.run.histories[parameter].norm for parameter in parameters)
+        norm = wording.total_norm(self.run.histories[parameter].norm for parameter in parameters)
         replaced = [parameter for parameter in optimizer.parameters if parameter.replaced_at == site]
         nameless = len(parameters) > 1 and all(p.name == f"tensor{list(p.shape)}" for p in parameters)
         created = f"{len(parameters):,} parameter tensors" if nameless else wording.names(parameters)

@@ -26,13 +26,11 @@ import re
 
 from gradsleuth.analysis.code import source
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import WeightsLoaded
 from gradsleuth.facts.measurements import MeasuredUpdate
 from gradsleuth.facts.tape import ModelCall
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule
+from gradsleuth.rules.base import Rule, Severity, on
 
 MAX_CALLS = 16  # At most this many model calls on a tape are compared, pair by pair.
 _COPY_NAME = re.compile(
@@ -62,9 +60,9 @@ class SharedWeights(Rule):
 
     @on(MeasuredUpdate)
     def on_measured_update(self, fact: MeasuredUpdate) -> None:
-        moved = {p: held for p, held in fact.bystanders.items() if fact.changes[held].moved}
+        moved = {p: held for p, held in fact.sharing_memory.items() if fact.changes[held].moved}
         aliases = {p: held for p, held in moved.items() if p.model != held.model and (p.layer or p.made_at)}
-        aliases = aliases or {p: held for p, held in fact.bystanders.items() if _COPY_NAME.search(p.name)}
+        aliases = aliases or {p: held for p, held in fact.sharing_memory.items() if _COPY_NAME.search(p.name)}
         if not aliases or not any(fact.changes[held].moved for held in aliases.values()):
             return
         first, held = next(iter(aliases.items()))
@@ -118,7 +116,7 @@ class SharedWeights(Rule):
 
 
 def _is_trained(flow: Flow, call: ModelCall) -> bool:
-    return call.grad_enabled and any(flow.operators[i].sequence in flow.sequences for i in call.operators)
+    return call.grad_enabled and any(flow.operators[i].sequence in flow.node_sequences for i in call.operators)
 
 
 def _is_target(flow: Flow, call: ModelCall) -> bool:

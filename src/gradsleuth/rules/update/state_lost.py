@@ -21,13 +21,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.loop import Backward, StateLoaded, StateRead, Update, WeightsLoaded
 from gradsleuth.facts.measurements import MeasuredBackward
-from gradsleuth.facts.subjects import Optimizer, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Optimizer, Rule, Severity, Site, on
 
 REBUILDS = 8  # The optimizer must be rebuilt or emptied this many times in a row, each time after a single update.
 LOSS_JUMP = 5.0  # Multiple of the loss at the resume. Batches do not differ by this much.

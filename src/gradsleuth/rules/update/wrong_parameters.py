@@ -21,11 +21,8 @@ from __future__ import annotations
 
 from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.analysis.loop.orphans import orphans
-from gradsleuth.facts.base import on
-from gradsleuth.facts.findings import PlotKind, Severity
-from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule
+from gradsleuth.rules.base import BoundedDict, Optimizer, Parameter, PlotKind, Rule, Severity, Site, on
 
 UPDATES = 3  # Within this many updates, another optimizer or a manual update would have had its turn.
 
@@ -48,7 +45,7 @@ class WrongParameters(Rule):
     @on(GradientsApplied)
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
         optimizer, histories = fact.update.optimizer, self.run.histories
-        fits_inputs = not any(parameter.declared for parameter in fact.contents)  # The optimizer holds plain tensors.
+        fits_inputs = not any(parameter.declared for parameter in fact.gradients)  # The optimizer holds plain tensors.
         reached = {parameter for origin in fact.passes for parameter in origin.reached}
         unheld = [
             p
@@ -56,7 +53,7 @@ class WrongParameters(Rule):
             if not p.made_in_forward and p not in fact.update.before.read
         ]
         unheld = [p for p in unheld if histories[p].held or not histories[p].moved]
-        idle = [p for p, c in fact.contents.items() if not (c.fresh or c.modified or p in reached)]
+        idle = [p for p, c in fact.gradients.items() if not (c.fresh or c.modified or p in reached)]
         if not unheld or not idle:
             return
         replaced_at = {parameter.replaced_at for parameter in idle} - {None}
@@ -76,7 +73,7 @@ class WrongParameters(Rule):
     def _other_model(self, fact: GradientsApplied, idle: list[Parameter], unheld: list[Parameter]) -> list[Parameter]:
         """Return the model that gets the gradients, if this optimizer's is unused and no other applied the loss."""
         latest = fact.passes[-1]
-        if len(idle) < len(fact.contents) or any(
+        if len(idle) < len(fact.gradients) or any(
             p.optimizers and p.optimizers[0] in latest.owners for p in latest.reached
         ):
             return []
@@ -121,7 +118,7 @@ class WrongParameters(Rule):
         )
 
     def _detail(self, unheld: list[Parameter], idle: list[Parameter], optimizer: Optimizer) -> str:
-        norm = wording.total(self.run.histories[parameter].norm for parameter in unheld)
+        norm = wording.total_norm(self.run.histories[parameter].norm for parameter in unheld)
         return (
             f"gradient norm {wording.figure(norm)} on {wording.names(unheld)}, which no optimizer holds; "
             f"{len(idle)} tensors in {optimizer.kind} got no gradient in {UPDATES} updates"

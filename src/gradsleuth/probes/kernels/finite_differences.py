@@ -54,8 +54,8 @@ def slopes(operator: Any, args: list[Any], kwargs: dict[str, Any], x: Tensor, se
 def applies_to(call: CopiedCall) -> bool:
     """Return whether to check this call. If an operator has a formula, its backward has one too or is widely used."""
     traits = call.traits
-    small = sum(each.values.numel() for each in call.specimens) <= MAX_ELEMENTS
-    plain = traits.ours and not traits.written and not _BY_DESIGN.search(traits.name)
+    small = sum(each.values.numel() for each in call.tensors) <= MAX_ELEMENTS
+    plain = traits.builtin and not traits.written and not _BY_DESIGN.search(traits.name)
     return plain and small and formulas.find(call.operator) is None and not ambiguity.is_undefined(call)
 
 
