@@ -1,7 +1,5 @@
 """The state of one run that all rules share. It is updated with each fact before any rule receives that fact."""
 
-from __future__ import annotations
-
 import collections
 import math
 from weakref import WeakKeyDictionary

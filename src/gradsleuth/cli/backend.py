@@ -1,7 +1,5 @@
 """`gradsleuth backend`: check whether PyTorch's kernels compute correctly on a device."""
 
-from __future__ import annotations
-
 import contextlib
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """`gradsleuth compare`: say where two runs first diverge, and why."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import click

@@ -1,7 +1,5 @@
 """Give the commands' options the project's settings as their defaults, so that a flag overrides the file."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import click

@@ -1,7 +1,5 @@
 """Show findings while the job runs."""
 
-from __future__ import annotations
-
 import time
 
 from gradsleuth.facts.findings import Finding, Severity

@@ -1,7 +1,5 @@
 """The `gradsleuth` command. A usage error prints one line on stderr, and gives exit status 2."""
 
-from __future__ import annotations
-
 import difflib
 import importlib
 import shlex

@@ -1,7 +1,5 @@
 """`gradsleuth memory`: run a few steps of the user's program, and show where their memory goes."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import click

@@ -1,7 +1,5 @@
 """The options and the output that the commands share: the report, its files and `--fail-on`."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Callable, Collection, Iterator

@@ -1,7 +1,5 @@
 """`gradsleuth report`: show a recorded run again."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import click

@@ -1,7 +1,5 @@
 """`gradsleuth rule`: list the rules, or explain one."""
 
-from __future__ import annotations
-
 import click
 
 from gradsleuth.rules import catalogue

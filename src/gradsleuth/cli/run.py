@@ -1,7 +1,5 @@
 """`gradsleuth run`: start the user's program with gradsleuth attached, follow its record, and report."""
 
-from __future__ import annotations
-
 import shlex
 from pathlib import Path
 

@@ -3,8 +3,6 @@
 The work is divided into units. A unit is one test case in one dtype.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

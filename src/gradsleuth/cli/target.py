@@ -1,7 +1,5 @@
 """Work out the command to watch from the arguments that follow gradsleuth's own options."""
 
-from __future__ import annotations
-
 import importlib.machinery
 import importlib.util
 import os

@@ -1,7 +1,5 @@
 """Decide whether an operator is at fault. Given equal inputs in both runs, its results may differ only by rounding."""
 
-from __future__ import annotations
-
 import math
 import re
 from typing import NamedTuple

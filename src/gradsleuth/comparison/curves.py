@@ -1,7 +1,5 @@
 """Compare the runs' losses, learning rates and weights. Rounding grows gradually, so a sudden gap has another cause."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import math

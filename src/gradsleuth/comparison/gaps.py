@@ -3,8 +3,6 @@
 A gap is a distance as a fraction of the larger norm.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Pair each operator and parameter of one run with its counterpart in the other, even if lines have moved."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable
 
 from gradsleuth.facts.run_trace import TracedOperation, TracedTensor

@@ -1,7 +1,5 @@
 """Compare one process of each run: collect every sign that they diverge, and keep the earliest."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from gradsleuth.comparison import blame, gaps, pairing, setups, wording

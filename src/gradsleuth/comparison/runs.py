@@ -1,7 +1,5 @@
 """Open two runs, raise an error if they cannot be compared, and pair their processes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 

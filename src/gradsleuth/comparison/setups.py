@@ -1,7 +1,5 @@
 """Compare how two runs were set up: their settings, models, starting weights, source lines and environments."""
 
-from __future__ import annotations
-
 import math
 import os
 import shlex

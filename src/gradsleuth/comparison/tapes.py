@@ -1,7 +1,5 @@
 """Walk two tapes of one step side by side, and find the first difference that no earlier difference explains."""
 
-from __future__ import annotations
-
 import math
 
 from gradsleuth.comparison import blame, gaps, pairing, setups, wording

@@ -1,7 +1,5 @@
 """The messages and advice that describe how two runs diverge."""
 
-from __future__ import annotations
-
 import math
 
 from gradsleuth.comparison.blame import OperatorMismatch

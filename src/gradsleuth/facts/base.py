@@ -1,7 +1,5 @@
 """The base class of all facts, and the decorator with which a method subscribes to them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 

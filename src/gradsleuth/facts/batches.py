@@ -1,7 +1,5 @@
 """Batches, their labels, the dataloaders that they come from, and random seeds."""
 
-from __future__ import annotations
-
 import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The results of `gradsleuth compare`. A *gap* is the distance between two runs' values, relative to their size."""
 
-from __future__ import annotations
-
 import enum
 import math
 from dataclasses import dataclass, field

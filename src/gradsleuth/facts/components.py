@@ -1,7 +1,5 @@
 """The components of capture that an internal error, or a change in PyTorch, can disable one at a time."""
 
-from __future__ import annotations
-
 import enum
 
 

@@ -1,7 +1,5 @@
 """The facts that are published when one of a few familiar PyTorch errors has ended the program."""
 
-from __future__ import annotations
-
 import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The findings and the summary that gradsleuth reports to the user."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """The results of the kernel audit, which checks the results of operators against references."""
 
-from __future__ import annotations
-
 import enum
 import functools
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """The calls of the training loop, with their lines. These facts are published on every step, in order."""
 
-from __future__ import annotations
-
 import enum
 from dataclasses import dataclass
 from typing import NamedTuple

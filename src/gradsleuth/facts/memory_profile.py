@@ -1,7 +1,5 @@
 """What gradsleuth reports about memory. Sizes are in bytes, and docs/memory.md describes the fields."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from gradsleuth.facts.base import Fact

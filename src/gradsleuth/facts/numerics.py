@@ -1,7 +1,5 @@
 """The facts that the NaN guard publishes, on any step, when it finds a value that is not finite."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from gradsleuth.facts.base import Fact

@@ -1,7 +1,5 @@
 """The requests that a rule can send, and the facts that are published in answer."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from gradsleuth.facts.base import Fact

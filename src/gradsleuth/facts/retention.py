@@ -1,7 +1,5 @@
 """The tensors, graphs and hooks that outlive their step, and how the program holds them. Sizes are in bytes."""
 
-from __future__ import annotations
-
 import enum
 from dataclasses import dataclass
 

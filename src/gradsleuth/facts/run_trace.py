@@ -1,7 +1,5 @@
 """The run trace, which `gradsleuth compare` reads: losses, and sketches of weights and of operators' tensors."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The figures that a run records for plots: by step, by parameter, and within one step."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import NamedTuple
 

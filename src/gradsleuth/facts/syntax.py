@@ -1,7 +1,5 @@
 """Parse the user's source code without any effect on the program's warnings."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import warnings

@@ -1,7 +1,5 @@
 """Where the time of an ordinary step goes. Times are in seconds."""
 
-from __future__ import annotations
-
 import enum
 from dataclasses import dataclass
 

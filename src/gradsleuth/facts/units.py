@@ -1,7 +1,5 @@
 """Bytes and seconds as the user reads and writes them."""
 
-from __future__ import annotations
-
 import re
 
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}

@@ -1,7 +1,5 @@
 """Ask the operating system about a command's memory after the command has ended, even if it was killed."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from pathlib import Path

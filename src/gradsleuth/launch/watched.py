@@ -1,7 +1,5 @@
 """Start a program with gradsleuth attached: begin its record, set up its environment, and finish the record."""
 
-from __future__ import annotations
-
 import dataclasses
 import errno
 import os

@@ -3,8 +3,6 @@
 An entry is one line of a record: a JSON object with a "kind".
 """
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import functools

@@ -1,7 +1,5 @@
 """Create and find the folders of runs. Each run has its own folder, under a common parent."""
 
-from __future__ import annotations
-
 import itertools
 import time
 from pathlib import Path

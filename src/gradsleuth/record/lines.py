@@ -1,7 +1,5 @@
 """Read, parse and validate a record's files one line at a time, so that a huge or damaged file takes bounded memory."""
 
-from __future__ import annotations
-
 import json
 import math
 import struct

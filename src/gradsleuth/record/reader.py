@@ -1,7 +1,5 @@
 """Read the record of a finished, running or killed run."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from functools import partial

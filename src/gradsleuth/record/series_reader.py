@@ -1,7 +1,5 @@
 """Read only the plotted entries of a run trace. Tapes and sketches, which are most of the file, are never parsed."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable
 from pathlib import Path

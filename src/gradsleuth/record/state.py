@@ -1,7 +1,5 @@
 """The state that the entries of a record add up to, for one process and for a whole run."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 from collections.abc import Sequence

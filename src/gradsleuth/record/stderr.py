@@ -1,7 +1,5 @@
 """Write to stderr from inside the watched program, where it may be closed, or be a file on a full disk."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

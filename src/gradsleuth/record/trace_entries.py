@@ -1,7 +1,5 @@
 """The run trace's format: how sketches, readings and operations are packed. docs/compare.md describes it."""
 
-from __future__ import annotations
-
 import base64
 import math
 import struct

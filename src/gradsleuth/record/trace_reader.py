@@ -1,7 +1,5 @@
 """Read the run traces of a finished, running or killed run."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Append to one process's run trace. The trace has a file of its own, so that text reports never have to parse it."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import os

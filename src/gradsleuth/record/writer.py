@@ -1,7 +1,5 @@
 """Append to a record. Each entry is written in one call, so a kill can cut only the last line."""
 
-from __future__ import annotations
-
 import json
 import os
 import threading

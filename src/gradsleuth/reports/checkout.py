@@ -1,7 +1,5 @@
 """Name files as a code host does: from the root of the repository."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Render a comparison of two runs as text and as JSON. docs/compare.md describes the fields."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Iterator, Sequence

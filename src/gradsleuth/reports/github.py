@@ -1,7 +1,5 @@
 """Render the findings as workflow commands, which GitHub Actions shows beside the lines of a pull request."""
 
-from __future__ import annotations
-
 from gradsleuth.facts.findings import Severity
 from gradsleuth.record.state import Record
 from gradsleuth.reports import checkout, text

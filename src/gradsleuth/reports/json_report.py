@@ -1,7 +1,5 @@
 """Render the report as JSON. docs/reports.md describes the fields."""
 
-from __future__ import annotations
-
 import json
 
 from gradsleuth.record.entries import encode

@@ -1,7 +1,5 @@
 """Render the report of `gradsleuth memory` as text. The HTML page takes its sentences from here too."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 
 from gradsleuth.facts.findings import Finding, Place, Severity

@@ -1,7 +1,5 @@
 """Render the report as a fragment of HTML for a notebook. It has no script, and takes its colours from the theme."""
 
-from __future__ import annotations
-
 from html import escape
 
 from gradsleuth.facts.findings import Finding

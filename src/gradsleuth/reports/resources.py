@@ -1,7 +1,5 @@
 """Write the summary's lines on the time of a step and on the memory of a killed process, and shorten file names."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Render the findings as SARIF 2.1.0, which code-scanning services read."""
 
-from __future__ import annotations
-
 import json
 import urllib.parse
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Render the result of `gradsleuth backend` as a table, and as JSON. docs/kernels.md describes the fields."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os

@@ -1,7 +1,5 @@
 """Show lines of the report on a terminal, in colour if the terminal supports it."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import os

@@ -1,7 +1,5 @@
 """Render the report as lines of styled text. The watched process imports this, so it uses only the standard library."""
 
-from __future__ import annotations
-
 import re
 import signal
 from collections import Counter

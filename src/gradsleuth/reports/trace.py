@@ -1,7 +1,5 @@
 """Render one step's timeline in Chrome's trace format, which Perfetto opens."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The base class of every rule, and the names that most rules need. CONTRIBUTING.md shows how to add a rule."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace

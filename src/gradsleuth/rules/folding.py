@@ -1,7 +1,5 @@
 """Fold findings that are symptoms under the findings that cause them, and sort the rest for reading."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 

@@ -1,7 +1,5 @@
 """Move a finding from `trainer.fit()`, where there is nothing to fix, to the line that configures the framework."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Sequence
 

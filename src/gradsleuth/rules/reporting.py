@@ -1,7 +1,5 @@
 """Build a `Finding` with its source lines. The rules, `check_gradients` and `check_overfit` all use this module."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """Suppress the findings that point at a statement with a `# gradsleuth: ignore[rule]` comment."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """Format the names, numbers and phrases that many findings share, so that all rules word them alike."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from pathlib import PurePath

@@ -1,7 +1,5 @@
 """Find in the source code why a line runs on one rank or step and not on another."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Find in the source code what is meant by a line that moves tensors between devices."""
 
-from __future__ import annotations
-
 import ast
 import linecache
 

@@ -1,7 +1,5 @@
 """Find the settings that the source code gives to a framework, which then runs the training loop in its own code."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import re

@@ -1,7 +1,5 @@
 """Find hints in the source code about data that was prepared before gradsleuth could watch any step."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Collection, Iterable

@@ -1,7 +1,5 @@
 """Tell from the names in the source code what kind of data a line uses."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import re

@@ -1,7 +1,5 @@
 """Read the lines of a traceback together with what their variables held."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Callable, Iterator

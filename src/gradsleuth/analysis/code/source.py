@@ -1,7 +1,5 @@
 """Look up lines, calls and assignments in the source code of the user's program."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import linecache

@@ -1,7 +1,5 @@
 """Find in the source code the line that stores tensors where a heap scan found them."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """Find out why two replicas diverged, from the snapshots that were taken just before and after they did."""
 
-from __future__ import annotations
-
 import enum
 import re
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Work out which parameters share an FSDP1 unit, and choose units that keep different kinds of parameter apart."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass

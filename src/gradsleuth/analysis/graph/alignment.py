@@ -1,7 +1,5 @@
 """Recognise a model that predicts its own input sequence, by lining its targets up with that input."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Iterator

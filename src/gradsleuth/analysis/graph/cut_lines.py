@@ -1,7 +1,5 @@
 """Search the source code for the line that cut a loss off from its graph, on a step that has no tape."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Iterator

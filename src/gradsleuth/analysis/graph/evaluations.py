@@ -1,7 +1,5 @@
 """Work out what a program does with a model's output when it does not train on that output."""
 
-from __future__ import annotations
-
 import re
 
 from gradsleuth.analysis.code import naming, source

@@ -1,7 +1,5 @@
 """Find the line on which a tensor got its memory layout."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Walk the autograd graph that a tape recorded."""
 
-from __future__ import annotations
-
 import re
 
 from gradsleuth.facts.subjects import Parameter

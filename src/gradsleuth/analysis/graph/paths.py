@@ -1,7 +1,5 @@
 """Follow a value back along a tape, past the operators that only copy, select or rescale it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass

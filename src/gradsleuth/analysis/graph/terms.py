@@ -1,7 +1,5 @@
 """Split a loss into the terms that were added up to make it."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """List the gradient norm of each layer of a model, from its input to its output."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

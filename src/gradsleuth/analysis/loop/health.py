@@ -1,7 +1,5 @@
 """Summarise the latest measured update in a few figures, for a dashboard."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary

@@ -1,7 +1,5 @@
 """Track what has happened to each parameter over the measured steps of the run."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 

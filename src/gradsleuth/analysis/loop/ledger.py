@@ -1,7 +1,5 @@
 """Track which backward passes each `.grad` holds, and what became of each pass. Only measured steps are tracked."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field

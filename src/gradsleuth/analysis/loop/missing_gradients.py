@@ -1,7 +1,5 @@
 """Find parameters that shape the loss and get no gradient from it, with the cut that is to blame."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 

@@ -1,7 +1,5 @@
 """Find parameters that get gradients from a training loss, and that no optimizer holds."""
 
-from __future__ import annotations
-
 from gradsleuth.analysis.loop.histories import Histories
 from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.facts.subjects import Parameter

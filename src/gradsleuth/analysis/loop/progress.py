@@ -1,7 +1,5 @@
 """Compare the loss over the run with its baseline: the loss of always predicting the same answer."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections import Counter

@@ -1,7 +1,5 @@
 """Track how each learning-rate scheduler has been stepped, compared with its optimizer's updates."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 

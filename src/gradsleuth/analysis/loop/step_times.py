@@ -1,7 +1,5 @@
 """Average the timed steps."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Collection
 

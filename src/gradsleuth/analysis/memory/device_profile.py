@@ -1,7 +1,5 @@
 """Build the memory profile of one metered step on one device."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from gradsleuth.analysis.memory import occupancy, remedies, scaling

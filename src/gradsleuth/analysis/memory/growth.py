@@ -1,7 +1,5 @@
 """Compare each heap scan with the earlier ones, to find out which holders of tensors grow, shrink or stay level."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from gradsleuth.facts.base import Fact, on

@@ -1,7 +1,5 @@
 """Distinguish a leak, in which tensors from many steps are all still alive, from the ordinary cost of one step."""
 
-from __future__ import annotations
-
 import bisect
 from collections import defaultdict
 from collections.abc import Sequence

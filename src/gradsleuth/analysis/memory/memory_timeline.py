@@ -1,7 +1,5 @@
 """Build the timeline of memory use through one step, from a tape or from the meter of `gradsleuth memory`."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import os

@@ -1,7 +1,5 @@
 """Count the bytes that are alive at each tick (one operator call) of a step, by kind, by line and by module."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections import Counter, defaultdict

@@ -1,7 +1,5 @@
 """Predict what each way of reducing memory would save, by changing the lifetimes of a step's storages."""
 
-from __future__ import annotations
-
 import bisect
 import math
 import os

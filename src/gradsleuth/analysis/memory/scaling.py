@@ -1,7 +1,5 @@
 """Work out how the memory of a step scales with the length of its loops and the size of its batch."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import statistics

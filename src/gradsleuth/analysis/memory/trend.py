@@ -1,7 +1,5 @@
 """Describe whether a process's memory was rising from step to step."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from gradsleuth.facts import units

@@ -3,8 +3,6 @@
 The search reads the tensors that the step's graph saved. Lines come from the template, which is an earlier tape.
 """
 
-from __future__ import annotations
-
 import difflib
 import re
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Combine the NaN guard's facts into one event: where the first NaN or infinity appeared, and what harm it did."""
 
-from __future__ import annotations
-
 import enum
 import math
 from dataclasses import dataclass, field

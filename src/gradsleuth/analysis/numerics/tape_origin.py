@@ -1,7 +1,5 @@
 """Trace a NaN or an infinity on a tape back to the operator that made it from finite numbers."""
 
-from __future__ import annotations
-
 import enum
 import math
 from dataclasses import dataclass, field

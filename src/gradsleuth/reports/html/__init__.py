@@ -1,7 +1,5 @@
 """Render reports as self-contained HTML pages. The imports are late, so that other commands never load Jinja2."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from gradsleuth.facts.comparison import Comparisons

@@ -1,7 +1,5 @@
 """Pair each finding with the one plot that shows it best."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

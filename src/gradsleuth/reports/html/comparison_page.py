@@ -1,7 +1,5 @@
 """Render the HTML page of `gradsleuth compare`."""
 
-from __future__ import annotations
-
 import math
 from pathlib import Path
 

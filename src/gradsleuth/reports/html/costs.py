@@ -1,7 +1,5 @@
 """Plot the memory and the time that training takes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from gradsleuth.facts import units

@@ -1,7 +1,5 @@
 """Plot the loss and the learning rate by step."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping, Sequence
 

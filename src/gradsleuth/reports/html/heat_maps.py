@@ -1,7 +1,5 @@
 """Plot heat maps of gradient norms and update-to-weight ratios, by parameter and measured step."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections import Counter

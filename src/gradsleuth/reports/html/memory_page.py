@@ -1,7 +1,5 @@
 """Render the page of `gradsleuth memory`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple

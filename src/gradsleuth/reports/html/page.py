@@ -1,7 +1,5 @@
 """Fill a template, and embed the style sheet, Plotly and the script that draws the plots in the same file."""
 
-from __future__ import annotations
-
 import base64
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """The building blocks of all plots. A plot is plain data in Plotly's schema, with CSS variables for its colours."""
 
-from __future__ import annotations
-
 import html
 import math
 from collections.abc import Iterable, Sequence

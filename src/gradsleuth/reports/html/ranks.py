@@ -1,7 +1,5 @@
 """Show the processes of a distributed run side by side, in a table and in plots."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Sequence

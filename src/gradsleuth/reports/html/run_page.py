@@ -1,7 +1,5 @@
 """Render the page of `gradsleuth run` and `gradsleuth report`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Render the page of `gradsleuth backend`."""
 
-from __future__ import annotations
-
 import os
 import shlex
 

@@ -1,7 +1,5 @@
 """Open only the few run traces that a page draws from, however many processes a run has."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from gradsleuth.facts.series import PlotSeries

@@ -17,8 +17,6 @@ Good:
         train_on(x, y)
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary

@@ -22,8 +22,6 @@ Good:
         accuracy = (model(test_inputs).argmax(1) == test_labels).float().mean()
 """
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from dataclasses import dataclass, field

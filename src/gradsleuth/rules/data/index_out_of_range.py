@@ -15,8 +15,6 @@ Good:
         train_on(x, y)
 """
 
-from __future__ import annotations
-
 import ast
 import re
 

@@ -19,8 +19,6 @@ Good:
         train_on(1000 * x + 5000, y)
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -18,8 +18,6 @@ Good:
         train_on(x, y)
 """
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, field
 

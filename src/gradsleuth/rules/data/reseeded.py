@@ -18,8 +18,6 @@ Good:
         train_on(inputs[chosen], labels[chosen])
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

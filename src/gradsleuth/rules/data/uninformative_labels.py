@@ -20,8 +20,6 @@ Good:
         train_on(x, y)
 """
 
-from __future__ import annotations
-
 import statistics
 from collections import Counter
 from dataclasses import dataclass, field

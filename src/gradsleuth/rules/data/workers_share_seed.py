@@ -24,8 +24,6 @@ Good:
         train_on(x, y)
 """
 
-from __future__ import annotations
-
 from weakref import WeakKeyDictionary
 
 from gradsleuth.facts.batches import GeneratorStates, Loader, WorkersStarted

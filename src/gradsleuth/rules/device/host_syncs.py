@@ -23,8 +23,6 @@ Good:
         right = (model(x).argmax(1) == y).sum().item()
 """
 
-from __future__ import annotations
-
 from gradsleuth.facts.tape import Phase, Tape
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule, Severity, Site, on

@@ -21,8 +21,6 @@ Good:
         train_on(x.to(device), y.to(device))
 """
 
-from __future__ import annotations
-
 import ast
 import collections
 

@@ -22,8 +22,6 @@ Good:
         train_on(x, y)
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from gradsleuth.facts import units

@@ -21,8 +21,6 @@ Good:
         train_on(x.to(device), y.to(device))
 """
 
-from __future__ import annotations
-
 from gradsleuth.facts.crashes import StateLeftBehind
 from gradsleuth.facts.loop import StateLoaded
 from gradsleuth.rules import wording

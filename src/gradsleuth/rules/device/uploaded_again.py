@@ -21,8 +21,6 @@ Good:
         train_on(x.to(device) + table[:16], y.to(device))
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from gradsleuth.analysis.code import device_moves, operands

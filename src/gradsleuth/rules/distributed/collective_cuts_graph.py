@@ -28,8 +28,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.graph import terms
 from gradsleuth.analysis.graph.flow import UNSEEN, Flow
 from gradsleuth.facts.measurements import MeasuredBackward

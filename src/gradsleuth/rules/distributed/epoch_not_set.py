@@ -25,8 +25,6 @@ Good:
             train_on(x, y)
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from gradsleuth.facts.batches import Loader

@@ -27,8 +27,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 import math
 
 from gradsleuth.analysis.loop.ledger import MEASURING_LIMIT

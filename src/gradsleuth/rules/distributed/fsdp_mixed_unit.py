@@ -19,8 +19,6 @@ Good:
     model = FSDP(model, auto_wrap_policy=ModuleWrapPolicy({nn.Linear}), device_id=torch.device("cpu"))
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.distributed.fsdp_units import UnitPlan, chosen_by_user, units
 from gradsleuth.facts.fsdp import Wrapped, WrapRefused
 from gradsleuth.facts.loop import Backward

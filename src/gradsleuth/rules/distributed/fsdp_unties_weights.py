@@ -19,8 +19,6 @@ Good:
     model = FSDP(model, device_id=torch.device("cpu"))
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.distributed.fsdp_units import UnitPlan, chosen_by_user, units
 from gradsleuth.facts.fsdp import FsdpLayer, FsdpWeight, Wrapped
 from gradsleuth.rules.base import Component, Rule, Severity, on

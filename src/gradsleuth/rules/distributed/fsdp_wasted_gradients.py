@@ -19,8 +19,6 @@ Good:
     model = FSDP(model, auto_wrap_policy=policy, use_orig_params=True, device_id=torch.device("cpu"))
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.distributed.fsdp_units import Unit, UnitPlan, chosen_by_user, units
 from gradsleuth.facts.fsdp import Wrapped
 from gradsleuth.facts.units import size

@@ -26,8 +26,6 @@ Good:
     dist.barrier()
 """
 
-from __future__ import annotations
-
 import os
 
 from gradsleuth.analysis.code import branches, source

@@ -19,8 +19,6 @@ Good:
         train_on(x, y)
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from gradsleuth.analysis.code import branches, source

@@ -42,8 +42,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.code import branches
 from gradsleuth.facts.ranks import ReductionUnfinished
 from gradsleuth.rules import wording

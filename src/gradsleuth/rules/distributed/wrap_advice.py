@@ -1,7 +1,5 @@
 """Describe a plan for FSDP's units in words, and as a wrap policy that the user can paste into the program."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections import Counter

@@ -17,8 +17,6 @@ Good:
         train_on(x.clone().requires_grad_(), y)
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.code import frameworks, source
 from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.facts.measurements import MeasuredBackward, SamplingGap

@@ -22,8 +22,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 import math
 from weakref import WeakKeyDictionary
 

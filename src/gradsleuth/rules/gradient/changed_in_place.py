@@ -22,8 +22,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 import ast
 
 from gradsleuth.analysis.code import operands, source

@@ -39,8 +39,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.graph import nodes as graph
 from gradsleuth.analysis.graph.flow import ESCAPES, STAIRCASES, Flow
 from gradsleuth.facts.requests import AuditBackward, BackwardAudit

@@ -26,8 +26,6 @@ Good:
         train_on(x, y)
 """
 
-from __future__ import annotations
-
 import linecache
 import re
 from weakref import WeakKeyDictionary

@@ -20,8 +20,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from gradsleuth.facts.measurements import MeasuredBackward
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import FrameworkSetting, Rule, Severity, on

@@ -21,8 +21,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.code import frameworks, source
 from gradsleuth.analysis.graph import cut_lines
 from gradsleuth.analysis.graph.flow import Cut, CutKind, Flow

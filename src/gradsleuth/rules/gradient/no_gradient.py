@@ -20,8 +20,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.graph.flow import CutKind
 from gradsleuth.analysis.loop.missing_gradients import MIN_MISSED_UPDATES, GradientMissing, GradientRestored
 from gradsleuth.rules import wording

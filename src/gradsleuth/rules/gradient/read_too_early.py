@@ -20,8 +20,6 @@ Good:
         train_on(x, y)
 """
 
-from __future__ import annotations
-
 from gradsleuth.facts.measurements import EarlyRead, MeasuredBackward
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Rule, Severity, Site, on

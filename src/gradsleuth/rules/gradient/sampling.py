@@ -23,8 +23,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.graph.flow import UNSEEN, Flow, is_distinctive
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording

@@ -18,8 +18,6 @@ Good:
         train_on(x, y)
 """
 
-from __future__ import annotations
-
 from gradsleuth.facts.loop import End
 from gradsleuth.facts.measurements import MeasuredUpdate
 from gradsleuth.rules import wording

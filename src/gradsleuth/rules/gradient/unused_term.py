@@ -23,8 +23,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from gradsleuth.analysis.code import source

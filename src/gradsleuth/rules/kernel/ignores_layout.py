@@ -37,8 +37,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from gradsleuth.facts.kernels import ExtensionFault, Unaudited
 from gradsleuth.rules.base import BoundedDict, Component, Rule, Severity, on
 from gradsleuth.rules.kernel import mismatches

@@ -30,8 +30,6 @@ Good:
         train_on(x, y)
 """
 
-from __future__ import annotations
-
 from gradsleuth.facts.kernels import RegionMismatch, Unaudited
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Component, Rule, Severity, on

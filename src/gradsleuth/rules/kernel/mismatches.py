@@ -1,7 +1,5 @@
 """The wording and evidence that the kernel rules share when they describe a wrong result."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Sequence

@@ -20,8 +20,6 @@ Good:
         train_on(x + history, y)
 """
 
-from __future__ import annotations
-
 from gradsleuth.facts.kernels import KernelFault, Symptom
 from gradsleuth.rules.base import Component, Rule, Severity, on
 from gradsleuth.rules.kernel import mismatches

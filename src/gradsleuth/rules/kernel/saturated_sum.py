@@ -23,8 +23,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.graph.layouts import LayoutOrigin
 from gradsleuth.facts.kernels import KernelFault, Symptom
 from gradsleuth.facts.tape import Phase

@@ -39,8 +39,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 import math
 
 from gradsleuth.facts.kernels import UndeclaredWrite

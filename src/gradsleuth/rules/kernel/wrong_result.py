@@ -26,8 +26,6 @@ Good:
             train_on(x, y)
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.graph.layouts import LayoutOrigin
 from gradsleuth.facts.kernels import Factor, KernelFault, Symptom
 from gradsleuth.facts.tape import Phase

@@ -19,8 +19,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from gradsleuth.analysis.loop.ledger import BackwardPass, BackwardResolved, GradientsApplied

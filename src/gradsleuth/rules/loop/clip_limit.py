@@ -19,8 +19,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from gradsleuth.facts.measurements import MeasuredClip
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Component, FrameworkSetting, Rule, Severity, Site, on

@@ -25,8 +25,6 @@ Good:
         scaler.update()
 """
 
-from __future__ import annotations
-
 import math
 
 from gradsleuth.facts.measurements import MeasuredClip

@@ -21,8 +21,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from gradsleuth.analysis.code import source

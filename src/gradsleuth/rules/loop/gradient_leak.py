@@ -29,8 +29,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.loop.ledger import BackwardPass, GradientsApplied
 from gradsleuth.facts.measurements import MeasuredZeroGrad
 from gradsleuth.rules import wording

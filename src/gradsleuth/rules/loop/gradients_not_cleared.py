@@ -17,8 +17,6 @@ Good:
         optimizer.zero_grad()
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from gradsleuth.analysis.loop.ledger import GradientsApplied

@@ -18,8 +18,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from gradsleuth.analysis.loop.ledger import BackwardResolved

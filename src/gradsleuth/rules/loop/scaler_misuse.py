@@ -21,8 +21,6 @@ Good:
         scaler.update()
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -21,8 +21,6 @@ Good:
         scheduler.step(accuracy)
 """
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

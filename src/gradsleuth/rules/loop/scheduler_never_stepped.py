@@ -18,8 +18,6 @@ Good:
         scheduler.step()
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from gradsleuth.analysis.code import source

@@ -21,8 +21,6 @@ Good:
         scheduler.step()
 """
 
-from __future__ import annotations
-
 import math
 import re
 

@@ -19,8 +19,6 @@ Good:
         scheduler.step()
 """
 
-from __future__ import annotations
-
 from gradsleuth.facts.loop import SchedulerStep
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import PlotKind, Rule, Severity, on

@@ -20,8 +20,6 @@ Good:
         scheduler.step()
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from gradsleuth.facts.loop import SchedulerStep, Update

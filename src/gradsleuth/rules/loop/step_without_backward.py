@@ -19,8 +19,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.code import frameworks
 from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Optimizer, Rule, Severity, Site, on

@@ -19,8 +19,6 @@ Good:
         scheduler.step()
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from gradsleuth.facts.loop import End, Ending, Update

@@ -19,8 +19,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from dataclasses import dataclass

@@ -21,8 +21,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

@@ -25,8 +25,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.alignment import Alignment, Alignments
 from gradsleuth.facts.requests import Replay, Replayed

@@ -19,8 +19,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.facts.tape import Operator

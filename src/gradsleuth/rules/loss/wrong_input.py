@@ -19,8 +19,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import LAYERS, Flow
 from gradsleuth.facts.tape import FunctionCall, Operator, Value

@@ -20,8 +20,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 import statistics
 
 from gradsleuth.analysis.graph import paths

@@ -24,8 +24,6 @@ Good:
             total += loss_fn(model(x.repeat(32, 1)), y.repeat(32))
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.code import naming
 from gradsleuth.facts.retention import UnusedGraphs
 from gradsleuth.rules import wording

@@ -25,8 +25,6 @@ Good:
         losses.append(loss.detach())
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.memory.growth import HolderTrend
 from gradsleuth.facts.retention import NODE_BYTES, UnreachedGraphs
 from gradsleuth.rules import wording

@@ -20,8 +20,6 @@ Good:
     print(seen.mean())
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.code import stores
 from gradsleuth.analysis.memory.growth import HolderTrend
 from gradsleuth.rules import wording

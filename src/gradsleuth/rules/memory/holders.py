@@ -1,7 +1,5 @@
 """Decide when the graphs that a variable holds are a leak, and find the lines to show for that variable."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from gradsleuth.analysis.code import stores

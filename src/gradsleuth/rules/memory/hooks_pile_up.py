@@ -18,8 +18,6 @@ Good:
         handle.remove()
 """
 
-from __future__ import annotations
-
 from gradsleuth.facts.retention import RepeatedHooks
 from gradsleuth.rules.base import Component, Rule, Severity, on
 

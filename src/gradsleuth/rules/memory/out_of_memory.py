@@ -20,8 +20,6 @@ Good:
     model(torch.cartesian_prod(*[axis] * 8))
 """
 
-from __future__ import annotations
-
 from gradsleuth.facts import units
 from gradsleuth.facts.memory_profile import Allocation, OutOfMemory
 from gradsleuth.rules.base import Component, PlotKind, Rule, Severity, Site, on

@@ -22,8 +22,6 @@ Good:
         firsts.append(hidden[0].clone())
 """
 
-from __future__ import annotations
-
 from gradsleuth.facts.retention import HeapScan
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Component, PlotKind, Severity, on

@@ -23,8 +23,6 @@ Good:
         model(torch.randn(50, 8))
 """
 
-from __future__ import annotations
-
 import re
 from weakref import WeakSet
 

@@ -21,8 +21,6 @@ Good:
         accuracy = (model(inputs[480:]).argmax(1) == labels[480:]).float().mean().item()
 """
 
-from __future__ import annotations
-
 from weakref import WeakSet
 
 from gradsleuth.analysis.graph import evaluations, paths

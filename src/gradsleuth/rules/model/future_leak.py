@@ -26,8 +26,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.alignment import Alignment, Alignments
 from gradsleuth.analysis.graph.flow import Flow

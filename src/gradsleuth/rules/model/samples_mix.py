@@ -19,8 +19,6 @@ Good:
         train_on(x, y)
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 

@@ -15,8 +15,6 @@ Good:
         train_on(x, y)
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.loop import depth
 from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.analysis.loop.progress import LossCurve

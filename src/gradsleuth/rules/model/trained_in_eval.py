@@ -26,8 +26,6 @@ Good:
             model(torch.randn(50, 8))
 """
 
-from __future__ import annotations
-
 import ast
 import functools
 import re

@@ -25,8 +25,6 @@ Good:
     checkpoint = model.state_dict(), model.extra[0].state_dict()
 """
 
-from __future__ import annotations
-
 from weakref import WeakSet
 
 from gradsleuth.facts.loop import StateTaken

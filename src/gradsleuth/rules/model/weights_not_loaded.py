@@ -19,8 +19,6 @@ Good:
         train_on(x, y)
 """
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from weakref import WeakKeyDictionary

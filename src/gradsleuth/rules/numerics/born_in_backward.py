@@ -23,8 +23,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.numerics.non_finite import NonFiniteEvent
 from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OriginKind
 from gradsleuth.rules import wording

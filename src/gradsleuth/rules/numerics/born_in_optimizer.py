@@ -18,8 +18,6 @@ Good:
         train_on(x.half(), y)
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.numerics.nan_origin import SMALLEST_HALF
 from gradsleuth.analysis.numerics.non_finite import NonFiniteEvent
 from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OriginKind

@@ -24,8 +24,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 import math
 
 from gradsleuth.analysis.numerics.non_finite import NonFiniteEvent

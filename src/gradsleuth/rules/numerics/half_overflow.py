@@ -23,8 +23,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 import math
 
 from gradsleuth.analysis.graph.flow import Flow

@@ -16,8 +16,6 @@ Good:
         train_on(x.nan_to_num(), y)
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.code import hints
 from gradsleuth.analysis.numerics.non_finite import NonFiniteEvent
 from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OriginKind

@@ -1,7 +1,5 @@
 """The base class of the rules that report a NaN or an infinity. Each rule handles one kind of origin."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import ClassVar
 

@@ -16,8 +16,6 @@ Good:
         train_on(x, y)
 """
 
-from __future__ import annotations
-
 from collections import Counter
 
 from gradsleuth.analysis.loop.ledger import GradientsApplied

@@ -22,8 +22,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 import math
 
 from gradsleuth.facts.measurements import MeasuredUpdate

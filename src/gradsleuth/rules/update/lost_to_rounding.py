@@ -21,8 +21,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

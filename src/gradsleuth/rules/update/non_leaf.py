@@ -23,8 +23,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 import re
 from weakref import WeakKeyDictionary
 

@@ -18,8 +18,6 @@ Good:
         train_on(x, y)
 """
 
-from __future__ import annotations
-
 import math
 from weakref import WeakKeyDictionary
 

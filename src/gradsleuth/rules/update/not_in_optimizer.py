@@ -17,8 +17,6 @@ Good:
         train_on(x, y)
 """
 
-from __future__ import annotations
-
 from weakref import WeakKeyDictionary
 
 from gradsleuth.analysis.loop.ledger import GradientsApplied

@@ -38,8 +38,6 @@ Good:
         scheduler.step()
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from gradsleuth.facts.loop import SchedulerBuilt, StateLoaded, Update

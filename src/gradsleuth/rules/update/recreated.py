@@ -20,8 +20,6 @@ Good:
         optimizer.step()
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from gradsleuth.analysis.graph.flow import Flow

@@ -19,8 +19,6 @@ Good:
     model.load_state_dict(best)
 """
 
-from __future__ import annotations
-
 import itertools
 import re
 

@@ -17,8 +17,6 @@ Good:
         train_on(x, y)
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from gradsleuth.facts.loop import Backward, StateLoaded, StateRead, Update, WeightsLoaded

@@ -17,8 +17,6 @@ Good:
         train_on(x, y)
 """
 
-from __future__ import annotations
-
 from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.analysis.loop.orphans import orphans
 from gradsleuth.rules import wording
