@@ -72,7 +72,7 @@ class Rule:
     explains: ClassVar[tuple[str, ...]] = ()
     """The findings of these rules, on the same parameters, are symptoms, and are shown under this rule's finding."""
     symptom_of: ClassVar[tuple[str, ...]] = ()
-    """Every rule of these families explains this rule."""
+    """This rule's findings are symptoms of these rules, or of any rule of these families."""
     last_resort: ClassVar[bool] = False
     """This rule's findings are shown only while no rule has an error or a warning."""
     plots: ClassVar[tuple[PlotKind, ...]] = ()

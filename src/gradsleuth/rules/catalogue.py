@@ -55,10 +55,11 @@ def plots() -> RulePlots:
 @functools.cache
 def symptoms() -> dict[str, set[str]]:
     """Return, for each rule, the rules whose findings it can explain."""
-    return {
-        name: {*rule.explains, *(other for other, kind in rules().items() if name.partition("/")[0] in kind.symptom_of)}
-        for name, rule in rules().items()
-    }
+    found = {name: set(rule.explains) for name, rule in rules().items()}
+    for name, rule in rules().items():
+        for cause in named(rule.symptom_of):
+            found[cause].add(name)
+    return found
 
 
 def matching(name: str) -> list[str]:
