@@ -1,4 +1,4 @@
-"""Audit every call in PyTorch's own operator samples, forward and backward, to see what the audit takes for a fault.
+"""Audit every call in PyTorch's own operator samples, forward and backward, to look for false alarms.
 
 Usage: python benchmarks/audit_samples.py [NAME ...]. It prints each operator that is flagged, to be confirmed by hand.
 """
@@ -15,7 +15,7 @@ from gradsleuth.capture.tape import exactness
 from gradsleuth.probes.sweep.cases import CaseRunner
 from gradsleuth.probes.sweep.tensors import DTYPES, Tensors
 
-SAMPLES = 24  # For each operator and dtype, spread over all that it has.
+SAMPLES = 24  # This many samples are taken for each operator and dtype, evenly spread over all of its samples.
 
 
 def case(op, sample):
@@ -38,14 +38,14 @@ def main(names):
     exactness.install()
     cpu, folder, flagged = torch.device("cpu"), Path(tempfile.mkdtemp()), set()
 
-    def tell(row):
+    def on_row(row):
         if (row.key, *row.dtypes) not in flagged:
             flagged.add((row.key, *row.dtypes))
             print(
                 row.operator, *row.dtypes, row.trigger, *row.layouts, row.detail, row.reproducer, sep=" | ", flush=True
             )
 
-    trial = CaseRunner(cpu, folder, tell)
+    runner = CaseRunner(cpu, folder, on_row)
     for op in op_db:
         if (names and op.name not in names) or "jiterator" in op.name or "sparse" in op.name:
             continue
@@ -55,9 +55,9 @@ def main(names):
             samples = list(op.sample_inputs("cpu", dtype, requires_grad=differentiable))
             for sample in samples[:: -(-len(samples) // SAMPLES) or 1]:
                 for each in (sample, sample.noncontiguous()) if is_strided(sample) else (sample,):
-                    trial.attempt(op.name, case(op, each), Tensors(cpu, dtype))
+                    runner.attempt(op.name, case(op, each), Tensors(cpu, dtype))
     operators = {key[0] for key, *_ in flagged}
-    print(f"{len(operators)} of {len(trial.operators)} operators are flagged, over {trial.calls} kinds of call")
+    print(f"{len(operators)} of {len(runner.operators)} operators are flagged, over {runner.calls} kinds of call")
 
 
 def is_strided(sample):

@@ -1,10 +1,10 @@
-"""What watching costs, beside plain PyTorch, `detect_anomaly` and torcheck.
+"""Measure what watching costs, compared with plain PyTorch, `detect_anomaly` and torcheck.
 
 python benchmarks/cost.py [--rounds N] [mlp] [cnn] [lstm] [gpt2]
 
-The steady ratio is of processor time over the timed steps. The fixed cost is the extra time before them, less what
-the steady ratio accounts for. torcheck tests that every parameter changes and stays finite. gpt2 is downloaded from
-the Hugging Face hub, and its four runs need 12 GB between them.
+The steady ratio is a tool's processor time over the timed steps, divided by plain PyTorch's. The fixed cost is the
+extra time before those steps, less what the steady ratio accounts for. torcheck tests that every parameter changes and
+stays finite. gpt2 is downloaded from the Hugging Face hub, and its four runs need 12 GB of memory in all.
 """
 
 from __future__ import annotations
@@ -14,17 +14,17 @@ import importlib.util
 import statistics
 import sys
 
-from heats import heat
+from side_by_side import run_together
 
 STEPS = {"mlp": (700, 6000), "cnn": (700, 300), "lstm": (700, 300), "gpt2": (20, 10)}
-"""Untimed, and timed. The opening of a quick model lasts up to 640 steps, and belongs to the fixed cost."""
+"""The numbers of untimed and timed steps. Model calls are traced for up to 640 steps, which counts as fixed cost."""
 TOOLS = ("gradsleuth", "detect_anomaly", "torcheck")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(STEPS)}")
-    parser.add_argument("--rounds", type=int, default=1, help="whose medians are given")
+    parser.add_argument("--rounds", type=int, default=1, help="repeat each workload this often, and print the medians")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(STEPS):
         parser.error(f"no workload is called {unknown.pop()}")
@@ -33,7 +33,7 @@ def main() -> None:
     print("| Model | Plain step, peak | Tool | Steady ratio | Fixed cost | Peak memory |\n" + "|---" * 6 + "|")
     for workload in options.workloads or STEPS:
         untimed, timed = STEPS[workload]
-        rounds = [heat(workload, ("plain", *TOOLS), untimed, timed) for _ in range(options.rounds)]
+        rounds = [run_together(workload, ("plain", *TOOLS), untimed, timed) for _ in range(options.rounds)]
         step, peak = (statistics.median(getattr(each["plain"], name) for each in rounds) for name in ("step", "peak"))
         heading = f"{workload} | {step * 1000:,.1f} ms, {peak / 1e6:,.0f} MB"
         for tool in TOOLS:

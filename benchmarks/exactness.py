@@ -13,17 +13,17 @@ from torch.utils._pytree import tree_leaves
 
 import gradsleuth
 
-SAMPLES = 12  # For each operator and dtype.
+SAMPLES = 12  # This many samples are taken for each operator and dtype.
 DTYPES = (torch.float32, torch.complex64)
 
 
-def outcomes(op, dtype, opener):
-    """The bits of each sample's outputs and gradients, or the kind of error that it raised."""
+def outcomes(op, dtype, module):
+    """Return the bits of each sample's outputs and gradients, or the kind of error that it raised."""
     torch.manual_seed(0)
     differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     results = []
     for sample in itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=differentiable), SAMPLES):
-        start = opener(torch.ones(1))  # Calling a module opens the first deep step.
+        start = module(torch.ones(1))  # Calling a module starts the first deep step.
         torch.manual_seed(0)
         try:
             outputs = tensors(op(sample.input, *sample.args, **sample.kwargs))
@@ -47,15 +47,15 @@ def bits(tensor):
 def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    opener, samples, operators, differing = torch.nn.Linear(1, 1), 0, set(), []
+    module, samples, operators, differing = torch.nn.Linear(1, 1), 0, set(), []
     for op, dtype in itertools.product(op_db, DTYPES):
         if dtype not in op.supported_dtypes("cpu") or "empty" in op.name or "jiterator" in op.name:
             continue
-        plain = outcomes(op, dtype, opener)
-        if plain != outcomes(op, dtype, opener):
-            continue  # It differs from itself.
+        plain = outcomes(op, dtype, module)
+        if plain != outcomes(op, dtype, module):
+            continue  # Two unwatched runs of this operator already differ.
         with gradsleuth.watch(quiet=True, deep_at=range(1, SAMPLES + 1)) as run:
-            deep = outcomes(op, dtype, opener)
+            deep = outcomes(op, dtype, module)
         samples, operators = samples + len(plain), operators | {op.full_name}
         if deep != plain or run.internal_errors:
             differing.append(op.full_name)

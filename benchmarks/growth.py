@@ -1,4 +1,4 @@
-"""How gradsleuth's cost grows with a run's steps, a model's tensors and a step's operators.
+"""Measure how gradsleuth's cost grows with a run's steps, a model's tensors and a step's operators.
 
 python benchmarks/growth.py [steps] [tensors] [operators]
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 
-from heats import heat
+from side_by_side import run_together
 
 TOOLS = ("plain", "gradsleuth")
 STEPS = 200_000
@@ -16,7 +16,7 @@ UNTIMED, TIMED = 20, 10
 
 
 def steps() -> None:
-    plain, watched = heat("tiny", TOOLS, 0, STEPS).values()
+    plain, watched = run_together("tiny", TOOLS, 0, STEPS).values()
     extra = [f"{(own - other) / 1e6:.1f}" for own, other in zip(watched.levels, plain.levels, strict=True)]
     print(f"extra resident MB after each tenth of {STEPS:,} steps: {', '.join(extra)}")
     print(f"the record takes {watched.record / 1e6:.1f} MB")
@@ -24,7 +24,7 @@ def steps() -> None:
 
 def sizes(workload: str) -> None:
     for size in SIZES[workload]:
-        plain, watched = heat(workload, TOOLS, UNTIMED, TIMED, size).values()
+        plain, watched = run_together(workload, TOOLS, UNTIMED, TIMED, size).values()
         seconds = watched.start - plain.start + TIMED * (watched.step - plain.step)
         print(
             f"{size:,} {workload}: {UNTIMED + TIMED} steps of {plain.step:.2f} s take {seconds:.1f} s more,",

@@ -1,4 +1,4 @@
-"""The size of a long run's record and of its HTML page, and the time that the page takes to make and to open.
+"""Measure the size of a long run's record and HTML page, and the time that the page takes to make and to open.
 
 python benchmarks/html_report.py [--parameters 1000] [--steps 100000] [--ranks 1] [--keep DIR]
 
@@ -33,7 +33,7 @@ PARTS = ["attention.query", "attention.key", "attention.value", "attention.outpu
 SITE = Site("/project/train.py", 88)
 OPENINGS = 5
 FIGURES = (
-    "words on the screen, wall",
+    "text on the screen, wall",
     "opening, wall",
     "opening, CPU",
     "slowest later plot, wall",
@@ -50,66 +50,77 @@ DRAWN = """async (at) => {
 
 
 def generate(folder, parameters, steps, ranks=1, measured_every=64):
-    """One parameter never gets a gradient, the loss has one spike, and one step is NaN. Only rank 0's run is long."""
+    """Write a record, and return the name of the one parameter in it that never gets a gradient.
+
+    The loss has one spike, and is NaN on one step. Only rank 0's run is long.
+    """
     writer.begin_run(folder, ["python", "train.py"], ["gradient/no-gradient", "numerics/born-in-forward"], [])
     kinds = [f"{part}.{kind}" for part in PARTS for kind in ("weight", "bias")]
     names = [f"model.encoder.layers.{at // len(kinds)}.{kinds[at % len(kinds)]}" for at in range(parameters)]
-    starved, place, chance = names[parameters * 2 // 3], Place(*SITE, source="loss.backward()"), random.Random(0)
+    without_gradient, place, generator = (
+        names[parameters * 2 // 3],
+        Place(*SITE, source="loss.backward()"),
+        random.Random(0),
+    )
     for rank in range(ranks):
-        trail = TraceWriter(folder, rank if ranks > 1 else None)
-        _train(trail, names if not rank else [], starved, steps if not rank else min(steps, 200), measured_every)
+        trace = TraceWriter(folder, rank if ranks > 1 else None)
+        _train(
+            trace, names if not rank else [], without_gradient, steps if not rank else min(steps, 200), measured_every
+        )
         record = writer.Writer(folder)
         if ranks > 1:
             record.rank(rank, ranks)
         found = [
-            ("gradient/no-gradient", f"{starved} never gets a gradient", 12, (starved,)),
+            ("gradient/no-gradient", f"{without_gradient} never gets a gradient", 12, (without_gradient,)),
             ("numerics/born-in-forward", "log makes an infinity", steps * 3 // 4, ()),
         ]
         record.findings(
             [Finding(rule, Severity.ERROR, text, "fix it", at, rule, place, (), of) for rule, text, at, of in found]
         )
         counts = (parameters, parameters - 1, parameters - 1)
-        record.status(Summary(steps, steps, 0, 0, *counts, 9.0, chance.gauss(2, 0.05), 88, 2, "completed"), [])
+        record.status(Summary(steps, steps, 0, 0, *counts, 9.0, generator.gauss(2, 0.05), 88, 2, "completed"), [])
         waited = 0.2 * (rank == ranks * 2 // 3 > 0)
-        parts = {"data_loading": 0.01 + waited, "forward": 0.1, "backward": 0.4 - waited + chance.random() / 50}
+        parts = {"data_loading": 0.01 + waited, "forward": 0.1, "backward": 0.4 - waited + generator.random() / 50}
         record.figures(Timing(256, "device", sum(parts.values()), parts))
     writer.end_run(folder, 0)
-    return starved
+    return without_gradient
 
 
-def _train(trail, names, starved, steps, measured_every):
-    chance = random.Random(len(names))
-    held = {Parameter(at, True, name): chance.lognormvariate(-3, 1) for at, name in enumerate(names)}
+def _train(trace, names, without_gradient, steps, measured_every):
+    generator = random.Random(len(names))
+    held = {Parameter(at, True, name): generator.lognormvariate(-3, 1) for at, name in enumerate(names)}
     alive = [(SimpleNamespace(requires_grad=True), SimpleNamespace(parameter=each)) for each in held]
     registry, run = SimpleNamespace(optimizers=[None], alive=lambda: alive), SimpleNamespace(step=0, updates=0)
-    handle, optimizer = dict(handlers(SeriesRecorder(registry, run, lambda: trail))), Optimizer(0, "AdamW", SITE)
+    handle, optimizer = dict(handlers(SeriesRecorder(registry, run, lambda: trace))), Optimizer(0, "AdamW", SITE)
     for step in range(1, steps + 1):
         run.step = step
         rate = 3e-4 * min(50 * step / steps, (1 + math.cos(math.pi * step / steps)) / 2)
         factor = 40.0 if step == steps // 2 else math.nan if step == steps * 3 // 4 else 1.0
-        loss = factor * (1.8 + 7 / (1 + 300 * step / steps) ** 0.5) * chance.lognormvariate(0, 0.05)
-        trail.reading(step, loss, rate, None, SITE.line)
+        loss = factor * (1.8 + 7 / (1 + 300 * step / steps) ** 0.5) * generator.lognormvariate(0, 0.05)
+        trace.reading(step, loss, rate, None, SITE.line)
         handle[Update](Update(optimizer, SITE, (rate, rate / 10), 0, 0, False, True))
         if step % 8 == 1:
             handle[MemoryLevel](MemoryLevel(step, "cuda:0", 31_000_000_000 + 1000 * step))
         if held and (step <= 12 or not step % measured_every or factor != 1):
             norms = {
-                p: Gradient(size * loss * (0.5 + chance.random()), True)
+                p: Gradient(size * loss * (0.5 + generator.random()), True)
                 for p, size in held.items()
-                if p.name != starved
+                if p.name != without_gradient
             }
             after = SimpleNamespace(gradients=norms)
             handle[MeasuredBackward](SimpleNamespace(step=step, site=SITE, after=after, written=norms, scale=1.0))
-            changes = {p: Change(rate, True, p in norms, held[p], rate * chance.random() * (p in norms)) for p in held}
+            changes = {
+                p: Change(rate, True, p in norms, held[p], rate * generator.random() * (p in norms)) for p in held
+            }
             handle[MeasuredUpdate](SimpleNamespace(changes=changes, before=after))
     handle[End](End(Ending.COMPLETED))
-    trail.end(steps)
+    trace.end(steps)
 
 
 def _open(page):
-    """For each opening, in a new tab: the first paint, the first screen's plots, and the slowest later plot.
+    """Open the page in new tabs. Yield the times to the first paint, the first screen's plots and the slowest plot.
 
-    The plots are timed by the wall, and by the CPU time of all the browser's processes, which load changes less.
+    Plots are timed by the wall clock, and by the CPU time of the browser's processes, which depends less on load.
     """
     from playwright.sync_api import sync_playwright
 
@@ -128,7 +139,7 @@ def _open(page):
 
         for _ in range(OPENINGS):
             tab = browser.new_page(viewport={"width": 1280, "height": 900})
-            tab.wait_for_timeout(3000)  # For the browser to finish opening its window.
+            tab.wait_for_timeout(3000)  # Let the browser finish opening its window.
             start = clocks()
             tab.goto(page.as_uri())
             tab.evaluate(DRAWN, 0)

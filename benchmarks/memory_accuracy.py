@@ -20,7 +20,7 @@ from gradsleuth.facts.settings import Settings
 from gradsleuth.record.writer import Writer
 from gradsleuth.watcher.watcher import Watcher
 
-STEPS = 2  # The second is the first with the optimizer's state.
+STEPS = 2  # The second step is the first in which the optimizer has state.
 
 
 class Recurrent(nn.Module):
@@ -82,7 +82,7 @@ def train(name, *, batch=None, parts=1, checkpointing="", autocast=False):
 
 
 def checkpointed(model, action):
-    """Do what the remedy's own words say."""
+    """Apply checkpointing to the model as the text of the remedy, `action`, says."""
     if not action:
         return
     target, kind = re.match(r"checkpoint (?:each (?:call )?of )?(\S+) (?:\((?:\d+ )?(\w+))?", action).groups()
@@ -116,7 +116,7 @@ def allocator_peak(program):
 
 @alone()
 def profile(program, **settings):
-    """What `gradsleuth memory` would record of the program."""
+    """Return the profile that `gradsleuth memory` would record of the program."""
     watcher = Watcher(Settings(("memory/out-of-memory",), deep=False, profile=True, **settings), Writer(None))
     watcher.start()
     try:
@@ -129,7 +129,7 @@ def profile(program, **settings):
 
 
 def compare(name, *, rough=False):
-    """Pairs of our figure and the allocator's, in bytes, by what they are of."""
+    """Return gradsleuth's figure and the allocator's, in bytes, for the peak and for each saving."""
     program = functools.partial(train, name)
     peak = allocator_peak(program)
     (found,) = profile(program).devices

@@ -1,4 +1,4 @@
-"""What watching costs one rank as the job grows, and what merging the records of many ranks costs.
+"""Measure what watching costs one rank as the job grows, and what merging the records of many ranks costs.
 
 python benchmarks/ranks.py [cost] [merge]
 
@@ -26,12 +26,12 @@ from gradsleuth.rules import catalogue
 WORLDS = (2, 4, 8)
 STEPS = 32
 MACHINES, RANKS_PER_MACHINE = 128, 8
-STATUSES = 150  # In one rank's record: about as many as a run of six hours writes.
+STATUSES = 150  # One rank's record has this many status entries, about as many as a run of six hours writes.
 FINDINGS = 10
 
 
 def train(rank: int, world: int) -> float:
-    """The CPU time of this thread."""
+    """Train a small model, and return the CPU time that this thread took."""
     import torch
 
     model = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(8)))
@@ -64,18 +64,18 @@ def one_rank(rank: int, world: int, port: int, results: multiprocessing.Queue) -
     with gradsleuth.watch(quiet=True, select="distributed", deep=False) as run:
         watched = train(rank, world)
         (thread,) = (each for each in threading.enumerate() if each.name == "gradsleuth")
-        aside = time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
+        background = time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
     assert not run.internal_errors
     dist.barrier()
-    results.put((watched - plain, aside, moved[0]))
+    results.put((watched - plain, background, moved[0]))
 
 
 def cost() -> None:
     import gradsleuth
 
     with gradsleuth.watch(quiet=True, select="distributed", deep=False):
-        train(0, 1)  # So that the ranks inherit every import.
-    gc.freeze()  # Or a rank's first collection copies all of the parent's memory.
+        train(0, 1)  # This makes the forked ranks inherit every import.
+    gc.freeze()  # Otherwise a rank's first garbage collection copies all of the parent's memory.
     context = multiprocessing.get_context("fork")
     print("ranks  added to training, median  store thread, most  snapshots moved, most")
     for world in WORLDS:
@@ -86,10 +86,10 @@ def cost() -> None:
         ranks = [context.Process(target=one_rank, args=(rank, world, port, results)) for rank in range(world)]
         for rank in ranks:
             rank.start()
-        added, aside, moved = zip(*(results.get(timeout=600) for _ in ranks), strict=True)
+        added, background, moved = zip(*(results.get(timeout=600) for _ in ranks), strict=True)
         for rank in ranks:
             rank.join()
-        print(f"{world:5}  {statistics.median(added):23.2f} s  {max(aside):16.3f} s  {max(moved) / 1024:18.0f} kB")
+        print(f"{world:5}  {statistics.median(added):23.2f} s  {max(background):16.3f} s  {max(moved) / 1024:18.0f} kB")
 
 
 def generate(parent: Path) -> list[Path]:

@@ -1,8 +1,8 @@
-"""The training loops that `cost.py` and `growth.py` time. They start this file; it knows nothing of gradsleuth.
+"""The training loops that `cost.py` and `growth.py` time. This program does not import gradsleuth.
 
 python benchmarks/workloads.py WORKLOAD TOOL UNTIMED TIMED [SIZE]
 
-It prints a line and waits for one between the untimed and the timed steps, and ends with its figures as JSON.
+After the untimed steps, it prints a line and waits for input. After the timed steps, it prints its figures as JSON.
 """
 
 from __future__ import annotations
@@ -20,10 +20,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 Workload = tuple[nn.Module, Callable[[int], Tensor]]
-"""A model, and the loss of its batch with a given number."""
+"""A model, and a function that returns the loss of the batch with a given number."""
 
 BATCHES = 64
-LEVELS = 10  # Readings of resident memory over the timed steps.
+LEVELS = 10  # Resident memory is read this many times during the timed steps.
 
 
 def classifier(model: nn.Module, *shape: int) -> Workload:
@@ -64,7 +64,7 @@ def lstm(_: int) -> Workload:
 
 
 def gpt2(_: int) -> Workload:
-    """All of the pretrained weights, on the source of a standard module. Short batches leave the least room."""
+    """Fine-tune all of gpt2 on Python source code. The batches are short, so that any overhead shows clearly."""
     import transformers
 
     name = "openai-community/gpt2"
@@ -95,7 +95,7 @@ def tensors(size: int) -> Workload:
 class Long(nn.Module):
     def __init__(self, operators: int) -> None:
         super().__init__()
-        self.layer, self.repeats = nn.Linear(16, 10), operators // 2  # Each has a twin in backward.
+        self.layer, self.repeats = nn.Linear(16, 10), operators // 2  # Backward doubles the count.
 
     def forward(self, inputs: Tensor) -> Tensor:
         hidden = self.layer(inputs)

@@ -1,4 +1,4 @@
-"""The model learns only the mean, because a column meets a row in the loss.
+"""The model learns only the mean, because the loss broadcasts a column against a row.
 
 gradsleuth run examples/broadcast_loss.py
 """

@@ -8,7 +8,7 @@ from torch import nn
 
 torch.manual_seed(0)
 
-# The faulty kernel stands in for the one that Apple's MPS backend had.
+# This faulty kernel imitates a bug that Apple's MPS backend once had.
 sound_kernel = torch.library.get_kernel("aten::addcdiv_", "CPU")
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 torch.manual_seed(0)
 
-# The faulty kernel reads its mask in the order in which that lies in memory.
+# This faulty kernel ignores the strides of its mask, and reads it in memory order.
 sound_kernel = torch.library.get_kernel("aten::masked_scatter_", "CPU")
 
 

@@ -1,4 +1,4 @@
-"""The examples, as a user runs them. The fine-tune downloads distilgpt2 once."""
+"""Run the examples as a user does. The fine-tuning example downloads distilgpt2 once."""
 
 import sys
 import zipfile
@@ -23,7 +23,7 @@ def run_as_main(name):
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
-def test_each_founding_problem_is_diagnosed(name):
+def test_each_example_is_diagnosed(name):
     run = watched(run_as_main(name))
     assert len(alarms(run)) == len(PROBLEMS[name]), str(run)
     for rule, line in PROBLEMS[name]:
@@ -47,7 +47,7 @@ def test_the_refusal_by_fsdp(tmp_path):
     assert [finding["rule"] for finding in report["findings"]] == ["distributed/fsdp-mixed-unit"]
 
 
-def test_the_memory_that_is_no_leak(tmp_path):
+def test_the_high_memory_that_is_not_a_leak(tmp_path):
     shown = command_line(tmp_path, "memory", "--steps", "3", EXAMPLES / "memory_in_backward.py").stderr
     assert "quadratic" in shown and "not a leak" in shown
 

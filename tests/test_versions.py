@@ -21,7 +21,7 @@ import gradsleuth
 from gradsleuth.capture.core import internals
 from gradsleuth.rules import catalogue
 
-importlib.import_module("gradsleuth.watcher.watcher")  # While nothing is hidden, since other tests use it too.
+importlib.import_module("gradsleuth.watcher.watcher")  # Other tests use this module, so import it before hiding names.
 
 PACKAGE = ROOT / "src" / "gradsleuth"
 IMMUTABLE_TYPE = 1 << 8
@@ -43,7 +43,7 @@ for epoch in range(2):
         model(inputs[-16:])
 """
 UNCLEARED = "for x, y in batches[:12]:\n    loss_fn(model(x), y).backward()\n    optimizer.step()\n"
-# For each part, one rule that goes with it. The first of its names is tried in CI, and all by `make test-all`.
+# This gives, for each component, one rule that cannot be checked without it.
 LOST = {
     "tape": "loss/broadcast",
     "kernel audit": "kernel/wrong-result",
@@ -55,7 +55,7 @@ LOST = {
     "ranks": "distributed/hang",
     "compiled regions": "kernel/miscompiled",
 }
-UNUSED = ("frames", "Dynamo", "FSDP1", "FSDP2", "checks")  # By that program.
+UNUSED = ("frames", "Dynamo", "FSDP1", "FSDP2", "checks")  # `UNCLEARED` does not need these components.
 REPLACEABLE = (
     "torch.nn.modules.batchnorm._BatchNorm",
     "torch.nn.modules.dropout._DropoutNd",
@@ -66,7 +66,7 @@ REPLACEABLE = (
 
 
 class _Hidden:
-    """PyTorch itself goes on using the name, as it would a new one. Only gradsleuth cannot find it."""
+    """Hides a name from gradsleuth only. PyTorch still finds it, as if a new release had renamed it."""
 
     def __init__(self, name, get):
         self._name, self._get = name, get
@@ -85,7 +85,7 @@ class _HiddenOnInstance(_Hidden):
 @contextlib.contextmanager
 def without(*paths):
     with contextlib.ExitStack() as stack:
-        # What earlier tests have compiled is no part of this program.
+        # Code that earlier tests have compiled is not part of this program.
         stack.enter_context(mock.patch.dict(torch._dynamo.eval_frame.cached_backends, clear=True))
         for path, owner in [(path, internals.find(path.rpartition(".")[0])) for path in paths]:
             name = path.rpartition(".")[2]
@@ -103,7 +103,7 @@ def without(*paths):
 
 
 def can_hide(path):
-    """Not so the members of a type that is written in C."""
+    """Return whether the name can be hidden. The members of a type that is written in C cannot."""
     owner = internals.find(path.rpartition(".")[0])
     kind = owner if isinstance(owner, type) else type(owner)
     return isinstance(owner, types.ModuleType) or not kind.__flags__ & IMMUTABLE_TYPE
@@ -178,7 +178,7 @@ def test_a_fault_is_still_found_with_only_the_core():
 
 @contextlib.contextmanager
 def imported_afresh():
-    """Yields a second copy of the package."""
+    """Yield a second copy of the package."""
     ours = {name: module for name, module in sys.modules.items() if name.partition(".")[0] == "gradsleuth"}
     try:
         for name in ours:
@@ -212,7 +212,7 @@ def test_a_check_says_that_it_could_not_tell(check):
 
 
 @pytest.mark.parametrize("path", [*internals.NEEDS["Dynamo"], *internals.NEEDS["frames"]])
-def test_capture_ends_when_it_cannot_step_aside_for_the_compiler(path):
+def test_capture_ends_when_it_cannot_pause_for_the_compiler(path):
     code = f"{LOOP}model = torch.compile(model, backend='eager', fullgraph=True)\n{LOOP}"
     expected = plain_result(code)
     torch._dynamo.reset()

@@ -1,4 +1,4 @@
-"""Write docs/rules/ from the rules' docstrings. `make docs` runs this, and a test checks that it has."""
+"""Write docs/rules/ from the rules' docstrings. `make docs` runs this, and a test checks that the pages are current."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ over it, and `batches` holds 40 slices of `inputs` and `labels`. `train_on(x, y)
 
 
 def parts(manual: str) -> tuple[str, str, str, str]:
-    """The title, the explanation, the bad example and the good one."""
+    """Split a rule's docstring into its title, its explanation, its bad example and its good example."""
     head, bad, good = re.split(r"^(?:Bad|Good):$", manual, flags=re.MULTILINE)
     title, _, explanation = head.partition("\n")
     return title, explanation.strip(), textwrap.dedent(bad).strip(), textwrap.dedent(good).strip()

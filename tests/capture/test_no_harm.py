@@ -139,7 +139,7 @@ def test_no_tensor_is_kept_alive():
         assert [reference() for reference in references] == [None] * 4
 
 
-def test_memory_that_a_batch_lies_in_can_be_closed_before_backward():
+def test_the_memory_map_behind_a_batch_can_be_closed_before_backward():
     code = """
     import mmap
     for _ in range(4):

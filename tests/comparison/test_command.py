@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from programs import LOOP, ROOT, command_line, environment, need_simulator, script
-from trails import record
+from recording import record
 
 from gradsleuth.cli.main import main
 from gradsleuth.record import writer

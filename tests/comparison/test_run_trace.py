@@ -8,8 +8,8 @@ import struct
 import pytest
 import torch
 from programs import LOOP, execute
+from recording import record
 from torch.optim.optimizer import _global_optimizer_pre_hooks
-from trails import record
 
 import gradsleuth
 from gradsleuth.capture.core import values

@@ -6,7 +6,7 @@ import pytest
 import torch
 from faults import doubles, planted
 from programs import LOOP
-from trails import compared, record, words
+from recording import compared, record, words
 
 from gradsleuth.comparison import runs
 

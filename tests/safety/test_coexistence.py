@@ -1,4 +1,4 @@
-"""Other tools in the same program see what they would see without us, and we draw no alarm from them."""
+"""Other tools in the same program see what they would see without gradsleuth, and they cause no false alarm."""
 
 import bdb
 import cProfile
@@ -39,7 +39,7 @@ assert seen[2] == 2
 """
 
 
-# Each leaves in `seen` what its tool saw.
+# Each program stores what its tool saw in the variable `seen`.
 PROGRAMS = {
     "a dispatch mode": """
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -243,7 +243,7 @@ def outcome(code):
 
 
 def profiler_loses_callers():
-    """In some Pythons from 3.12 on, each call of a bound builtin, as PyTorch's C++ methods are, ends one call more."""
+    """Return whether cProfile loses the caller of a bound builtin, as it does in some Pythons from 3.12 on."""
 
     def caller():
         types.MethodType(len, [])()
@@ -254,7 +254,7 @@ def profiler_loses_callers():
 
 
 def modes_add_detaches():
-    """torch 2.9 dispatches a second `detach` while any mode is on."""
+    """Return whether PyTorch dispatches a second `detach` while any mode is on, as torch 2.9 does."""
     seen = []
 
     class Counting(TorchDispatchMode):
@@ -273,7 +273,7 @@ BLURRED = {"cProfile": profiler_loses_callers, "a subclass with a dispatch handl
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_tool_sees_the_same(name):
-    for _ in range(1 + (name == "jit")):  # TorchScript computes otherwise while it profiles its first calls.
+    for _ in range(1 + (name == "jit")):  # TorchScript's results differ while it profiles its first calls.
         seen, weights = outcome(PROGRAMS[name])
     with gradsleuth.watch(quiet=True) as run:
         watched = outcome(PROGRAMS[name])
@@ -318,7 +318,7 @@ def test_quitting_pdb_inside_our_code_ends_the_program(monkeypatch):
     assert not run.internal_errors
 
 
-def test_what_an_object_raises_as_a_signal_handler_reaches_the_program(monkeypatch):
+def test_an_error_from_a_callable_object_that_handles_a_signal_reaches_the_program(monkeypatch):
     class Preempted:
         def __call__(self, *_):
             monkeypatch.undo()

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pages
 import pytest
-import trails
+import recording
 from generating import examples
 from hypothesis import given
 from hypothesis import strategies as st
@@ -65,7 +65,9 @@ def runs(tmp_path_factory):
     kept = path.read_text().replace('"ending": "completed"', '"ending": "running"')
     path.write_text(kept + '{"kind": "rank", "rank": 0, "world": 2}\n')
     writer.end_run(first, -9, 1 << 30, 1)
-    profiled = trails.record(parent, FAULTY.format(1).replace("batches", "batches[:12]"), profile=True, budget=1 << 20)
+    profiled = recording.record(
+        parent, FAULTY.format(1).replace("batches", "batches[:12]"), profile=True, budget=1 << 20
+    )
     (profiled / "run.jsonl").unlink()
     writer.begin_run(profiled, ["python", "train.py"], ["memory/growth"], [], profiled=True)
     return first, second, profiled
@@ -137,7 +139,7 @@ def copy(runs, tmp_path):
     return Path(shutil.copytree(runs[0], tmp_path / "copy"))
 
 
-def test_the_runs_are_intact_to_begin_with(runs, copy):
+def test_the_undamaged_runs_are_read_in_full(runs, copy):
     report, comparison = read_in_every_way(copy, runs[1])
     assert "loop/gradients-not-cleared" in report and "last known memory" in report and "weight" in comparison
     assert "normal cost" in (profile := command("report", runs[2])[1]) or "a leak" in profile

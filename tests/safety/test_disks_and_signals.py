@@ -20,8 +20,8 @@ CLEARING = "loop/gradients-not-cleared"
 # Writes past this size fail as they do on a full disk: the first is cut short, and the rest raise.
 FILL = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, ({}, resource.RLIM_INFINITY))\n"
 FREE = FILL.format("resource.RLIM_INFINITY")
-# Root writes anywhere, until a process gives up its capabilities.
-HUMBLE = """
+# Root can write to a read-only folder, so this code first gives up the process's capabilities.
+DROP_CAPABILITIES = """
 import ctypes
 assert ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()) == 0
 """
@@ -33,7 +33,7 @@ def rules(record):
 
 @pytest.fixture
 def room():
-    """The limit is this process's own, and must not outlast the test."""
+    """Restore the limit on file sizes after the test, since that limit applies to the whole test process."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     yield
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -75,7 +75,7 @@ def test_a_block_whose_stderr_is_full_or_closed_ends_normally(monkeypatch, close
 
 
 def run_in_folder(folder, setup, *options):
-    """The command line, on a program that needs no torch and says whether it would be watched."""
+    """Run the command line on a program that needs no torch and prints whether it would be watched."""
     probe = "import os; print('GRADSLEUTH_SETTINGS' in os.environ); raise SystemExit(3)"
     arguments = ["run", *options, "--", sys.executable, "-c", probe]
     return python(folder, "-c", f"{setup}from gradsleuth.cli.main import main\nmain({arguments})")
@@ -83,7 +83,9 @@ def run_in_folder(folder, setup, *options):
 
 def test_a_read_only_folder_moves_the_record(tmp_path):
     (tmp_path / "locked").mkdir(0o555)
-    result = run_in_folder(tmp_path / "locked", f"{HUMBLE}import tempfile\ntempfile.tempdir = {str(tmp_path)!r}\n")
+    result = run_in_folder(
+        tmp_path / "locked", f"{DROP_CAPABILITIES}import tempfile\ntempfile.tempdir = {str(tmp_path)!r}\n"
+    )
     assert (result.returncode, result.stdout) == (3, "True\n")
     (run,) = tmp_path.glob("gradsleuth-*/*")
     assert "cannot keep the record in .gradsleuth" in result.stderr and f"it goes to {run}" in result.stderr
@@ -96,12 +98,12 @@ def test_with_no_room_anywhere_the_program_runs_unwatched(tmp_path):
     assert f"{os.strerror(errno.EFBIG)}; the program runs unwatched" in result.stderr
 
 
-def test_but_not_if_it_was_to_be_stopped(tmp_path):
+def test_with_no_room_anywhere_a_program_that_must_be_stopped_is_not_started(tmp_path):
     result = run_in_folder(tmp_path, FILL.format(0), "--steps", "5")
     assert (result.returncode, result.stdout) == (2, "")
 
 
-def test_a_job_whose_log_shares_the_full_disk_ends_as_it_would(tmp_path):
+def test_a_job_whose_log_is_on_the_full_disk_ends_as_it_would_unwatched(tmp_path):
     name = script(tmp_path, LOOP + FILL.format(0) + UNCLEARED + "print(model[0].weight.tolist())")
     with open("/dev/full", "w") as full:
         command = [sys.executable, "-m", "gradsleuth", "run", name]

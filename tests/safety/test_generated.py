@@ -1,4 +1,4 @@
-"""Generated programs: a correct one is silent and unchanged, and one fault put into it is found."""
+"""A correct generated program gets no alarm and keeps its results, and one fault that is put into it is found."""
 
 import dataclasses
 
@@ -17,7 +17,7 @@ def test_a_correct_program_is_silent_and_bit_identical(program):
 
 @examples(2)
 @given(programs().map(lambda program: dataclasses.replace(program, epochs=70)))
-def test_so_is_a_long_one(program):
+def test_a_long_correct_program_is_silent_and_bit_identical(program):
     assert_unharmed(program.code)
 
 

@@ -1,6 +1,7 @@
 """An error in any rule or at any point of capture changes nothing for the training, and is listed in the report.
 
-The points are whatever the fuses are given to run while one program trains, so a new one is covered unasked.
+A "point" is a function that an error boundary runs. The points are collected while a program trains, so a new one is
+tested automatically.
 """
 
 import functools
@@ -28,7 +29,7 @@ from gradsleuth.watcher.watcher import Watcher
 
 SHARES = 8
 
-# Much of what capture looks at, in a few steps.
+# This program exercises much of the capture code in a few steps.
 PROGRAM = """
 import io, random
 class Double(torch.autograd.Function):
@@ -69,7 +70,7 @@ for epoch in range(2):
 torch.utils.swap_tensors(model[0].weight, nn.Parameter(model[0].weight.detach().clone()))
 """
 FEW = "for x, y in batches[:3]:\n    train_on(x, y)\n"
-# These reach further points. Each comes with its settings.
+# These programs reach further points. Each comes with its settings.
 OTHERS = {
     "compilers": (
         FEW
@@ -93,7 +94,7 @@ OTHERS = {
 
 
 def result(code):
-    """The weights and the random state, and the program's own IndexError if it ends in one."""
+    """Return the weights and the random state, and the program's own IndexError if it raises one."""
     scopes, crash = [], None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -116,7 +117,7 @@ def state_of_pytorch():
 
 
 def recorded(code=PROGRAM, options=None):
-    """The record of the program, which must end as it does unwatched, and leave PyTorch as it was."""
+    """Return the program's record, and assert that it ends as it does unwatched and that PyTorch is left as it was."""
     wanted, before, rules = expected(code), state_of_pytorch(), tuple(catalogue.rules())
     with tempfile.TemporaryDirectory() as folder:
         writer.begin_run(Path(folder), [], rules, [])
@@ -137,7 +138,7 @@ def recorded(code=PROGRAM, options=None):
 
 @functools.cache
 def points(other=None):
-    """Those of capture, each with its part."""
+    """Return the points of the capture code that a program reaches, each with the name of its error boundary."""
     code, options = OTHERS.get(other, (PROGRAM, None))
     expected(code)
     with listing() as found:
@@ -175,7 +176,7 @@ def test_an_error_at_the_points_of_other_programs(name):
 
 @pytest.mark.parametrize("point", [ZeroGrad, Backward, Update, "loss", "log"])
 def test_an_error_in_a_repeated_call(monkeypatch, point):
-    """These are too hot to go through `ErrorBoundary.run`."""
+    """The fast path handles repeated calls without `ErrorBoundary.run`, to save time, so they need their own test."""
     find = call_cache.CallCache._find
 
     def fail(*_):
@@ -202,7 +203,7 @@ def test_an_error_in_a_repeated_call(monkeypatch, point):
 
 @pytest.mark.parametrize("share", range(SHARES))
 def test_ctrl_c_at_a_point_of_capture_reaches_the_program(share):
-    """`recorded` checks, as the error passes, that PyTorch is left as it was."""
+    """`recorded` asserts that PyTorch is left as it was, even while the error propagates."""
     chosen = points()[share::SHARES]
     for target in chosen[::3]:
         raised, injection = failing(target, KeyboardInterrupt, afterwards=share % 2)

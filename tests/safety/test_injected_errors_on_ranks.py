@@ -1,4 +1,4 @@
-"""An error of ours on one rank changes nothing for any of them, and the others do not blame the training for it."""
+"""An internal error on one rank changes no rank's training, and causes no false alarm on the other ranks."""
 
 from injection import on_one_rank
 from ranks import launch

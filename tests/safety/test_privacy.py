@@ -32,7 +32,7 @@ _listeners = []
 
 @pytest.fixture(scope="module", autouse=True)
 def _audit_hook():
-    """Python cannot remove one, so it goes idle."""
+    """Install an audit hook. Python cannot remove it, so it does nothing while there is no listener."""
     sys.addaudithook(lambda event, arguments: _listeners and _listeners[-1].append((event, arguments)))
 
 
@@ -47,8 +47,8 @@ def audited():
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, _audit_hook):
-    """With a faulty kernel, so that there is a reproducer too. Also what Python did meanwhile."""
-    execute(UNCLEARED)  # PyTorch's own imports on first use.
+    """Record a run with a faulty kernel, so that it has a reproducer too, and collect Python's audit events."""
+    execute(UNCLEARED)  # This triggers the imports that PyTorch makes on first use.
     with pytest.MonkeyPatch.context() as patch, faults.planted("addmm", faults.doubles), audited() as events:
         for name in ("API_TOKEN", "RANK"):
             patch.setenv(name, SECRET)
@@ -63,7 +63,7 @@ def run(tmp_path_factory, _audit_hook):
 
 
 def contents(folder):
-    """The text of all files, and all that is packed in it."""
+    """Return the text of all files in the folder, and all the data that is packed in that text."""
     text, blobs = "\n".join(path.read_text() for path in folder.iterdir()), []
     for match in re.findall(r"""["']([A-Za-z0-9+/]{8,}={0,2})["']""", text):
         with contextlib.suppress(ValueError, zlib.error):
@@ -77,14 +77,14 @@ def test_no_sample_is_in_a_record(run):
     packed, written = b"".join(blobs), set(map(float, re.findall(r"-?\d+\.\d{6,}", text)))
     written = {round(number, 6) for number in written}
     assert len(blobs) > 100
-    for row in scope["inputs"].tolist():  # One number may be there by chance.
+    for row in scope["inputs"].tolist():  # One number of a sample may be in the record by chance.
         assert sum(struct.pack("<f", each) in packed or round(each, 6) in written for each in row) <= 1
     for row in scope["tokens"].tolist():
         assert not re.search(r"\D+".join(map(str, row[:2])), text)
         assert not any(struct.pack(f"<2{kind}", *row[:2]) in packed for kind in "qif")
 
 
-def test_nor_is_the_environment_or_a_pickle(run):
+def test_no_environment_variable_or_pickle_is_in_a_record(run):
     folder, events = run
     assert SECRET not in contents(folder)[0]
     assert all(json.loads(line)["kind"] for path in folder.glob("*.jsonl") for line in path.read_text().splitlines())
@@ -98,7 +98,7 @@ def test_watching_uses_no_network(run):
 
 
 def test_reading_runs_no_code_and_uses_no_network(run, tmp_path, capsys):
-    """Every text that is shown is code of some kind."""
+    """Code of several kinds is put into every text that the reports show, and none of it may run."""
     code = "{{ 6007 * 7 }}${6007 * 7}{0.__class__}[bold]__import__('os').getcwd()</script><script>alert(1)</script>"
     for name in "ab":
         (tmp_path / name).mkdir()

@@ -26,7 +26,7 @@ def examples(count):
 
 ACTIVATIONS = ["nn.ReLU()", "nn.ReLU(inplace=True)", "nn.Tanh()", "nn.GELU()", "nn.SiLU()", "nn.ELU()", "nn.PReLU()"]
 NORMS = ["nn.Identity()", "nn.LayerNorm(W)", "nn.BatchNorm1d(W)", "nn.GroupNorm(2, W)", "nn.RMSNorm(W)"]
-# Each takes eight features to W.
+# Each of these first layers maps eight features to W features.
 STEMS = {
     "linear": ("self.stem = nn.Linear(8, W)", "h = self.stem(x)"),
     "weight norm": ("self.stem = nn.utils.parametrizations.weight_norm(nn.Linear(8, W))", "h = self.stem(x)"),
@@ -89,7 +89,7 @@ OPTIMIZERS = [
     "RAdam({}, lr=0.01)",
     "Adafactor({})",
 ]
-# With whether each is stepped after every update, and not after every epoch.
+# Each scheduler comes with a flag, which is True if it steps after every update and False if after every epoch.
 SCHEDULERS = [
     ("StepLR(optimizer, 1, 0.3 ** (1 / EPOCHS))", False),
     ("ExponentialLR(optimizer, 0.7 ** (1 / EPOCHS))", False),
@@ -116,8 +116,8 @@ CLEARS = [
     "model.zero_grad()",
     "for p in model.parameters(): p.grad = None",
 ]
-# What else correct programs do: before the loop, before each step, after it, and after each epoch.
-HABITS = {
+# Correct programs also do these things. Each has code for before the loop, before and after a step, and after an epoch.
+EXTRAS = {
     "an average": (
         "average = torch.optim.swa_utils.AveragedModel(model, avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.9))",
         "",
@@ -156,7 +156,7 @@ HABITS = {
         "model.head.bias.requires_grad_(True)",
     ),
 }
-# The rules of which one must speak.
+# Each fault must be reported by one of its rules.
 FAULTS = {
     "never cleared": {"loop/gradients-not-cleared"},
     "never stepped": {"loop/missing-step"},
@@ -195,7 +195,7 @@ class Program:
     evaluation: str | None
     loader: bool
     fault: str | None
-    habits: list
+    extras: list
     epochs: int = 3
 
     def __repr__(self):
@@ -203,11 +203,11 @@ class Program:
 
     @property
     def code(self):
-        """For `programs.execute`."""
+        """The program's source code, for `programs.execute`."""
         return "\n".join(filter(None, [*self._model(), *self._setup(), *self._loop()])) + "\n"
 
-    def _habits(self, moment):
-        return (HABITS[name][moment] for name in self.habits)
+    def _extras(self, moment):
+        return (EXTRAS[name][moment] for name in self.extras)
 
     def _model(self):
         layers, call = STEMS[self.stem]
@@ -238,7 +238,7 @@ class Program:
             yield f"scheduler = torch.optim.lr_scheduler.{self.scheduler[0]}"
         yield self.precision == "scaled" and "scaler = torch.amp.GradScaler('cpu', init_scale=256.0)"
         yield "data = torch.utils.data.TensorDataset(inputs[:180], labels[:180])"
-        yield _at(0, *self._habits(0))
+        yield _at(0, *self._extras(0))
         yield f"loader = {'torch.utils.data.DataLoader(data, 16, shuffle=True)' if self.loader else 'batches[:12]'}"
 
     def _loop(self):
@@ -262,13 +262,13 @@ class Program:
         yield _at(2, every > 1 and f"loss = loss / {every}", f"{'scaler.scale(loss)' if scaled else 'loss'}.backward()")
         yield _at(2, every > 1 and f"if (number + 1) % {every}:\n    continue", clears == "late" and self.clear)
         yield _at(2, scaled and clip and "scaler.unscale_(optimizer)", fault != "clipped after the step" and clip)
-        yield _at(2, *self._habits(1))
+        yield _at(2, *self._extras(1))
         step = "scaler.step(optimizer)" if scaled else "optimizer.step()"
         yield _at(2, fault != "never stepped" and step, scaled and "scaler.update()")
         yield _at(2, fault == "clipped after the step" and clip)
         yield _at(2, clears == "after step" and self.clear, each_update and "scheduler.step()")
-        yield _at(2, *self._habits(2))
-        yield _at(1, *self._habits(3))
+        yield _at(2, *self._extras(2))
+        yield _at(1, *self._extras(3))
         if self.evaluation:
             yield f"    model.eval()\n    with torch.{self.evaluation}():"
             yield _at(2, "accuracy = (model(inputs[512:]).argmax(1) == labels[512:]).float().mean().item()")
@@ -286,7 +286,7 @@ def _could_run(program):
         program = dataclasses.replace(program, precision="full", clip=program.clip and CLIPS[0])
     if program.fault == "a rate of zero":  # Fewer than 20 updates may be a warm-up.
         program = dataclasses.replace(program, accumulation=1)
-    return dataclasses.replace(program, habits=[]) if program.fault else program
+    return dataclasses.replace(program, extras=[]) if program.fault else program
 
 
 def programs(faults=(None,)):
@@ -313,5 +313,5 @@ def programs(faults=(None,)):
         evaluation=pick([None, "no_grad", "inference_mode"]),
         loader=st.booleans(),
         fault=pick([*faults]),
-        habits=st.lists(pick([*HABITS]), max_size=3, unique=True),
+        extras=st.lists(pick([*EXTRAS]), max_size=3, unique=True),
     ).map(_could_run)

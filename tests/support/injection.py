@@ -1,4 +1,4 @@
-"""List the points that the fuses run, and make one of them fail."""
+"""List the points, which are the functions that error boundaries run, and make one of them fail."""
 
 import contextlib
 import functools
@@ -18,20 +18,20 @@ def name_of(function):
     while isinstance(function, functools.partial):
         function = function.func
     if isinstance(getattr(function, "__self__", None), ErrorBoundary):
-        return None  # It only hands over to another fuse.
+        return None  # This function only passes the call on to another error boundary.
     return f"{function.__module__}.{function.__qualname__}".removeprefix("gradsleuth.")
 
 
 @contextlib.contextmanager
 def instead(replacement):
-    """`replacement(part, point, call)` runs inside every fuse."""
+    """Run `replacement(part, point, call)` inside every error boundary, in place of the call."""
     run = ErrorBoundary.run
 
     def diverted(boundary, function, *args):
         return run(boundary, replacement, boundary._part, name_of(function), functools.partial(function, *args))
 
     def deliver(subscribers, facts):
-        """The event bus has `ErrorBoundary.run` written out, so its handlers would otherwise not be reached."""
+        """The event bus inlines `ErrorBoundary.run`, so its handlers would otherwise not be reached."""
         for fact in facts:
             for boundary, handler in subscribers._handlers.get(type(fact), ()):
                 facts += boundary.run(handler, fact) or ()
@@ -43,7 +43,7 @@ def instead(replacement):
 
 
 def failing(target, error, *, afterwards):
-    """It fails once, in place of its work or else after it, so that what it returns is lost."""
+    """Make `target` fail once: in place of its work or, with `afterwards`, after it, so that its result is lost."""
     raised = []
 
     def replacement(part, point, call):
@@ -59,21 +59,21 @@ def failing(target, error, *, afterwards):
 
 @contextlib.contextmanager
 def listing():
-    """Gives the set of each part and point that runs."""
+    """Yield a set that collects each point that runs, with the name of its error boundary."""
     found = set()
     with instead(lambda part, point, call: found.add((part, point)) or call()):
         yield found
 
 
 def capture_points(found):
-    # Stepping aside is itself what keeps the result the same, so nothing can stand in for it.
+    # The hooks that pause the interceptor are what keeps results bit-identical, so a failure in one must change them.
     return sorted((part, point) for part, point in found if point and part not in (*catalogue.rules(), exactness.PART))
 
 
 def on_one_rank(rank, world, codes):
-    """For `ranks.launch`. Each point of capture fails on one rank, in the first of the programs to reach it.
+    """Make each point of capture fail on one rank, in the first program that reaches it. `ranks.launch` runs this.
 
-    Gives for each the point, whether it failed here, and this rank's outcomes when unwatched and with the failure.
+    For each point, return its name, whether it failed on this rank, and the outcomes unwatched and with the failure.
     """
     trials, tried = [], set()
     for code in codes:

@@ -3,7 +3,7 @@
 import json
 from html.parser import HTMLParser
 
-import trails
+import recording
 from plotly import graph_objects
 
 from gradsleuth.record.reader import Reader
@@ -12,7 +12,7 @@ from gradsleuth.rules import catalogue
 
 
 def record(parent, code, **options):
-    return trails.record(parent, code, rules=tuple(catalogue.rules()), **options)
+    return recording.record(parent, code, rules=tuple(catalogue.rules()), **options)
 
 
 def of_run(*folders):

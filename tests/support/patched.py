@@ -1,4 +1,4 @@
-"""See whether PyTorch has been left as it was."""
+"""Take a snapshot of what gradsleuth patches, to test that PyTorch has been left as it was."""
 
 import random
 

@@ -44,7 +44,7 @@ _numbers = itertools.count()
 
 
 def execute(code, **names):
-    """Run `code` after the prelude, as a file of the user's. Returns its globals."""
+    """Run `code` after the prelude, as if it were a file of the user's, and return its globals."""
     if "torch.jit." in code and not hasattr(torch.jit, "script"):
         importlib.import_module("pytest").skip("this torch has no TorchScript")
     name, text = f"/project/train{next(_numbers)}.py", PRELUDE + textwrap.dedent(code)
@@ -82,7 +82,7 @@ def need_simulator():
 
 @functools.cache
 def on_device(kind, codes):
-    """The outcomes of these programs, by their code, from one child in which `device` is "sim" or "cuda"."""
+    """Return each program's outcome, by its code. They all run in one child, in which `device` is "sim" or "cuda"."""
     if kind == "sim":
         need_simulator()
     with tempfile.TemporaryDirectory() as folder:
@@ -95,7 +95,7 @@ def on_device(kind, codes):
 
 def _run_on_device(kind):
     simulator = importlib.import_module("simulator") if kind == "sim" else types.SimpleNamespace()
-    # So that `Module.to` keeps the parameter objects, as it does between the CPU and CUDA.
+    # This makes `Module.to` keep the parameter objects, as it does between the CPU and CUDA.
     torch.__future__.set_swap_module_params_on_conversion(kind == "sim")
     outcomes = {}
     for code in pickle.loads(Path("codes").read_bytes()):
@@ -109,7 +109,7 @@ def alarms(run):
 
 
 def assert_found(code, rule):
-    """The one alarm is of this rule, and is at the line marked `# here`."""
+    """Assert that the only error or warning is from this rule, and points at the line marked `# here`."""
     run = watched(code)
     assert [finding.rule for finding in alarms(run)] == [rule], str(run)
     assert alarms(run)[0].location.source.endswith("# here"), str(run)

@@ -9,7 +9,7 @@ import gradsleuth
 
 
 def assert_unharmed(code):
-    """The program leaves its model in `model`."""
+    """Assert that watching changes nothing and reports no alarm. The program must leave its model in `model`."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         plain, state = execute(code)["model"].state_dict(), torch.get_rng_state()

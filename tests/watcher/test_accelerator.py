@@ -1,4 +1,4 @@
-"""Ordinary steps never wait for an accelerator, and what that costs. All run in one child, on the simulator."""
+"""Ordinary steps never wait for an accelerator, so a NaN is found late. All tests share one child on the simulator."""
 
 import functools
 import re
@@ -34,7 +34,7 @@ for step in range(1, {steps}):
     loss_fn(logits, y).backward()
     optimizer.step()
 """
-# Following stops by the clock, so these would otherwise depend on the machine's speed.
+# Call tracing has a time budget, so without this limit the results would depend on the machine's speed.
 BRIEF = "from gradsleuth.capture.control import call_tracing\ncall_tracing.OPENING_STEPS = 20\n"
 PROGRAMS = {
     "counted": COUNTED,
@@ -51,23 +51,23 @@ def outcome(name):
     return on_device("sim", tuple(codes.values()))[codes[name]]
 
 
-def test_only_looks_and_sketches_of_the_weights_wait_for_the_device():
+def test_only_snapshots_and_sketches_of_the_weights_wait_for_the_device():
     waits = {int(step) for step in re.findall(r"\d+", outcome("counted").error)}
-    looks = {step + offset for step in (32, 64, 128, 256) for offset in range(6)}
+    snapshots = {step + offset for step in (32, 64, 128, 256) for offset in range(6)}
     sketches = {25, 49, 97, 193}
     assert waits >= {1, 2, 3, 128, 256}
-    assert {step for step in waits if step > 21} <= looks | sketches
+    assert {step for step in waits if step > 21} <= snapshots | sketches
     assert not alarms(outcome("counted"))
 
 
-def test_a_nan_between_looks_is_told_by_its_step():
+def test_a_nan_between_measured_steps_is_reported_with_its_step():
     for name in ("found on the way", "found at the end"):
         (finding,) = alarms(outcome(name))
         assert (finding.severity, finding.evidence["born_on_step"]) == ("error", 110)
         assert "--deep-at 109,110" in finding.fix
 
 
-def test_deep_at_then_finds_its_operator():
+def test_deep_at_finds_the_operator_of_a_late_nan():
     (finding,) = alarms(outcome("again"))
     assert (finding.evidence["operator"], finding.evidence["born_on_step"]) == ("log", 110)
     assert finding.location.source.endswith("# here")

@@ -102,7 +102,7 @@ def test_a_fault_that_begins_on_the_fast_path_is_found(code, rule, latest):
     assert all(149 <= finding.step <= latest for finding in found)
 
 
-def test_a_limit_and_a_deep_step_are_kept_to_the_step():
+def test_a_step_limit_and_a_deep_step_take_effect_on_the_exact_step():
     with gradsleuth.watch(steps=157, deep_at=[141], quiet=True, ignore="kernel") as run:
         execute(loop())
     assert "watched 157 backward passes and 157 optimizer steps" in str(run)

@@ -1,4 +1,4 @@
-"""Long runs stay bounded, and what is too large is sampled, with a word in the report."""
+"""gradsleuth's memory stays bounded in a long run. Whatever is too large is sampled, and the report says so."""
 
 import gc
 import sys
@@ -53,7 +53,7 @@ def test_a_step_of_too_many_operators_says_so(monkeypatch):
     assert "only the first of them were audited" in str(assert_silent(CHAIN.format(steps=12, length=200)))
 
 
-def test_too_many_tensors_are_sampled_and_their_gradients_all_followed(monkeypatch):
+def test_too_many_tensors_are_sampled_and_all_their_gradients_are_measured(monkeypatch):
     for module in (registry, instrumentation):
         monkeypatch.setattr(module, "MAX_WEIGHTS", 10)
     run = assert_silent(MANY + LOOP)

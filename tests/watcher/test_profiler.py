@@ -129,7 +129,7 @@ def test_growth_over_two_steps_is_not_judged():
     assert device_profile(WIDE + loop, steps=2).verdict.kind == "unknown"
 
 
-def test_accumulation_is_followed_to_its_optimizer_steps():
+def test_accumulation_is_metered_up_to_its_optimizer_steps():
     loop = "for at in range(999):\n    loss_fn(model(inputs), labels).backward()\n"
     profile = profiled(WIDE + loop + "    if at % 5 == 4:\n        optimizer.step()\n        optimizer.zero_grad()\n")
     assert (profile.steps, profile.updates, profile.devices[0].verdict.kind) == (30, 6, "honest")

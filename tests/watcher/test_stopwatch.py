@@ -1,4 +1,4 @@
-"""The split of a step's time. Sleeps give lower bounds, which no machine's speed can break."""
+"""A step's time is split into its parts. The programs sleep, which gives lower bounds that hold on any machine."""
 
 import json
 
@@ -30,12 +30,12 @@ optimizer.register_step_pre_hook(nap)
 """
 
 
-def recorded(code, laps=None, **settings):
+def recorded(code, timed_steps=None, **settings):
     watcher = Watcher(Settings(("device/starving-loader",), **settings), Writer(None))
-    if laps is not None:
+    if timed_steps is not None:
         stopwatch = watcher._collectors.stopwatch
-        heard = stopwatch.on_timed_step
-        stopwatch.on_timed_step = lambda lap, timeline: (laps.append(lap), heard(lap, timeline))
+        original = stopwatch.on_timed_step
+        stopwatch.on_timed_step = lambda timed, timeline: (timed_steps.append(timed), original(timed, timeline))
     watcher.start()
     try:
         execute(code)
@@ -63,16 +63,16 @@ def test_each_part_gets_its_own_time(loop):
 
 
 def test_a_transform_that_is_a_module_is_part_of_data_loading():
-    """As torchvision's are."""
+    """The transforms of torchvision are modules, for example."""
     transform = "loader.collate_fn = nn.Identity()\nloader.collate_fn.register_forward_hook(nap)\n"
     parts = recorded(SLEEPY + transform + LOOP.replace("batches", "loader")).processes[0].timing.parts
     assert parts["data_loading"] > 1.6 * NAP and parts["forward"] > 0.8 * NAP, parts
 
 
 def test_few_steps_are_timed_and_none_that_is_measured():
-    laps = []
-    record = recorded(LOOP.replace("batches", "batches * 25"), laps, deep_at=(20, 21))
-    steps = [lap.step for lap in laps]
+    timed_steps = []
+    record = recorded(LOOP.replace("batches", "batches * 25"), timed_steps, deep_at=(20, 21))
+    steps = [timed.step for timed in timed_steps]
     assert 20 < len(steps) < 60
     assert not {*range(1, 11), 20, 21} & set(steps)
     assert max(steps) > 500
@@ -93,9 +93,9 @@ for step, (x, y) in enumerate(batches, 1):
         for x, y in torch.utils.data.DataLoader(batches[:3], batch_size=None) if step % 2 else ():
             model(x)
 """
-    laps = []
-    recorded(code, laps)
-    assert {lap.step % 2 for lap in laps} == {1}
+    timed_steps = []
+    recorded(code, timed_steps)
+    assert {timed.step % 2 for timed in timed_steps} == {1}
 
 
 def test_the_trace_holds_one_step_with_its_modules():
@@ -108,7 +108,7 @@ def test_the_trace_holds_one_step_with_its_modules():
     assert layer["dur"] >= NAP * 1e6
 
 
-def test_one_stall_is_no_starving_loader():
+def test_one_stall_is_not_reported_as_a_slow_dataloader():
     code = SLEEPY.replace("        nap()", "        time.sleep(0.5 * (index == 25))")
     assert not recorded(code + "for x, y in loader:\n    train_on(x, y)").findings
 

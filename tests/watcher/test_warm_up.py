@@ -10,7 +10,7 @@ from gradsleuth.capture.tape import recorder
 
 @pytest.fixture(autouse=True)
 def _short_tapes(monkeypatch):
-    """As costly as those of the real length."""
+    """Shorten the tapes, and make a full one count as costing as much as a full tape of the real length."""
     monkeypatch.setattr(sampling, "OPERATOR_SECONDS", sampling.OPERATOR_SECONDS * recorder.MAX_OPERATORS / 300)
     monkeypatch.setattr(recorder, "MAX_OPERATORS", 300)
 
@@ -31,7 +31,7 @@ def test_steps_that_are_too_long_say_so():
     assert "gradient/dead-term" in without_tapes(watched("model.extend(nn.Tanh() for _ in range(300))\n" + LOOP))
 
 
-def test_a_later_stage_is_measured_although_the_first_has_spent_the_allowance(monkeypatch):
+def test_a_later_stage_is_measured_although_the_first_has_used_up_the_budget(monkeypatch):
     monkeypatch.setitem(LIMITS, Work.SAMPLING, (0, 0))
     monkeypatch.setitem(LIMITS, Work.FIRST_UPDATES, (0, 10))
     stage = "model = nn.Linear(8, 3)\noptimizer = torch.optim.SGD([model.weight], lr=0.1)\n"

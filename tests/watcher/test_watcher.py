@@ -1,4 +1,4 @@
-"""Our own faults are contained, and deep steps come when they should."""
+"""gradsleuth's own errors are contained, and deep steps come when they should."""
 
 import pytest
 from programs import LOOP, execute, watched
@@ -19,7 +19,7 @@ from gradsleuth.rules.loop.gradients_not_cleared import GradientsNotCleared
         (values, "norms", "capture", "update/not-applied"),
     ],
 )
-def test_a_fault_switches_off_its_part_and_training_goes_on(monkeypatch, owner, name, part, unchecked):
+def test_an_internal_error_disables_its_component_and_training_goes_on(monkeypatch, owner, name, part, unchecked):
     code = "for x, y in batches:\n    loss_fn(model(x), y).backward()\n    optimizer.step()\n"
     expected = execute(code)["model"][0].weight
     monkeypatch.setattr(owner, name, lambda *args, **kwargs: 1 / 0)
@@ -40,12 +40,12 @@ for step, (x, y) in enumerate(batches * 5, 1):
 """
 
 
-def test_deep_at_looks_where_the_schedule_does_not():
+def test_deep_at_records_steps_that_the_schedule_skips():
     assert not watched(LATE_DEAD_TERM).findings
     assert [finding.step for finding in watched(LATE_DEAD_TERM, deep_at=[101, 102]).findings] == [102]
 
 
-def test_a_new_line_is_looked_at_however_late_it_comes():
+def test_a_new_line_is_measured_however_late_it_comes():
     code = LOOP.replace("batches", "batches * 8") + "for x, y in batches:\n    loss_fn(model(x), y).backward()\n"
     (finding,) = watched(code + "    optimizer.step()\n").findings
     assert 320 < finding.step < 330

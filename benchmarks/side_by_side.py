@@ -1,4 +1,4 @@
-"""Run one workload under several tools at the same time on one core, so that all meet the same noise. Linux only."""
+"""Run one workload under several tools at the same time on one core, so that all see the same noise. Linux only."""
 
 from __future__ import annotations
 
@@ -19,24 +19,29 @@ STEADY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(
 @dataclass
 class Result:
     start: float
-    """Processor seconds up to the timed steps."""
+    """The processor seconds that were used before the timed steps."""
     step: float
+    """The processor seconds of one timed step."""
     peak: int
     levels: list[int]
+    """The resident bytes after each tenth of the timed steps."""
     record: int
-    """Bytes left in the working folder."""
+    """The bytes that the run left in the working folder."""
     errors: str
 
 
-def heat(workload: str, tools: Sequence[str], *numbers: int) -> dict[str, Result]:
-    """`numbers` are the untimed steps, the timed ones and any size. A tool may be followed by gradsleuth's options."""
+def run_together(workload: str, tools: Sequence[str], *numbers: int) -> dict[str, Result]:
+    """Return each tool's result. The tool "gradsleuth" may be followed by its options.
+
+    `numbers` are the number of untimed steps, the number of timed steps and, for some workloads, a size.
+    """
     core = max(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(tempfile.mkdtemp(dir=scratch)) for _ in tools]
         children = []
         for (name, *options), folder in zip(map(str.split, tools), folders, strict=True):
             watcher = ["-m", "gradsleuth", "run", *options] if name == "gradsleuth" else []
-            with folder.with_suffix(".err").open("w") as errors:
+            with folder.with_suffix(".err").open("w") as error_file:
                 child = subprocess.Popen(
                     [sys.executable, *watcher, PROGRAM, workload, name, *map(str, numbers)],
                     cwd=folder,
@@ -44,7 +49,7 @@ def heat(workload: str, tools: Sequence[str], *numbers: int) -> dict[str, Result
                     text=True,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
-                    stderr=errors,
+                    stderr=error_file,
                     preexec_fn=lambda: os.sched_setaffinity(0, {core}),
                 )
             children.append(child)
