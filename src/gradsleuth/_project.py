@@ -1,7 +1,5 @@
 """Read the settings in `[tool.gradsleuth]`, from the nearest pyproject.toml that has that table."""
 
-from __future__ import annotations
-
 import difflib
 import json
 import sys

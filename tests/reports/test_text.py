@@ -46,7 +46,7 @@ def test_a_finding_reads_like_a_compilers_diagnostic():
 def test_the_summary_says_what_it_counts_and_where_the_loss_is(file, place):
     summary = Summary(40, 20, 12, 6, 4, 3, 2, 2.5, 0.5, 27, 1, "completed", 166, 161, loss_file=file)
     record = Record([Process(summary=summary)], directory="/project", rules=["loop/missing-step"], status=0)
-    assert text.plain(text.closing(record)) == SUMMARY.format(place)
+    assert text.plain(text.report(record)) == SUMMARY.format(place)
 
 
 def test_the_terminal_neither_wraps_nor_reads_brackets_as_markup(capsys, monkeypatch):

@@ -2,6 +2,7 @@
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -14,25 +15,13 @@ from gradsleuth.reports import html, sweep_report, terminal
 @click.option("--device", default="cpu", show_default=True, help="The device to check: cpu, cuda, cuda:1, mps, ...")
 @outputs.json_option
 @outputs.html_option
-@click.option(
-    "--out",
-    type=click.Path(path_type=Path),
-    default=folders.DEFAULT_PARENT,
-    metavar="DIR",
-    help="Write reproducers to a new folder under DIR.  [default: .gradsleuth]",
-)
+@outputs.out_option("Write reproducers to")
 @click.option("--only", multiple=True, metavar="NAMES", help="Check only these functions or optimizers: conv2d,Adam.")
 @click.option("--import", "imports", multiple=True, metavar="MODULE", help="First import MODULE, which adds a device.")
-def backend(
-    device: str,
-    json_path: Path | None,
-    html_path: Path | None,
-    out: Path,
-    only: tuple[str, ...],
-    imports: tuple[str, ...],
-) -> int:
+def backend(device: str, out: Path, only: tuple[str, ...], imports: tuple[str, ...], **reports: Any) -> int:
     """Check a device's kernels and optimizers, in many layouts and dtypes. Exits with 1 if any is wrong."""
-    outputs.Files(json_path, html=html_path).check()
+    files = outputs.Files(**reports)
+    files.check()
     try:
         folder = folders.create(out, prefix="backend-")
     except OSError as error:
@@ -45,8 +34,6 @@ def backend(
         with contextlib.suppress(OSError):  # The folder stays if it holds reproducers.
             folder.rmdir()
     terminal.show(sweep_report.lines(sweep), stderr=False)
-    if json_path is not None:
-        outputs.write(sweep_report.as_json(sweep), json_path)
-    if html_path is not None:
-        outputs.write(html.of_sweep(sweep), html_path)
+    outputs.write(files.json, lambda: sweep_report.as_json(sweep))
+    outputs.write(files.html, lambda: html.of_sweep(sweep))
     return outputs.FAILED if sweep.rows else 0

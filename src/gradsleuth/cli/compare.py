@@ -1,6 +1,7 @@
 """`gradsleuth compare`: say where two runs first diverge, and why."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -14,18 +15,17 @@ from gradsleuth.reports import comparison, html, terminal
 @click.argument("second", type=click.Path(path_type=Path), metavar="RUN")
 @outputs.json_option
 @outputs.html_option
-def compare(first: Path, second: Path, json_path: Path | None, html_path: Path | None) -> int:
+def compare(first: Path, second: Path, **reports: Any) -> int:
     """Say where two runs of one script first diverge, and why.
 
     Each RUN is a run's folder, or a folder of runs, in which case the latest run is used. The exit status is 0 if the
     runs differ by no more than rounding, and 1 if they diverge.
     """
-    outputs.Files(json_path, html=html_path).check()
+    files = outputs.Files(**reports)
+    files.check()
     with outputs.showing(first, second):
         result = runs.compare(first, second)
         terminal.show(comparison.text(result), stderr=False)
-        if json_path is not None:
-            outputs.write(comparison.as_json(result), json_path)
-        if html_path is not None:
-            outputs.write(html.of_comparison(result), html_path)
+        outputs.write(files.json, lambda: comparison.as_json(result))
+        outputs.write(files.html, lambda: html.of_comparison(result))
     return outputs.FAILED if result.diverged else 0

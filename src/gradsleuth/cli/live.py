@@ -23,14 +23,13 @@ class Live:
 
     def poll(self) -> bool:
         """Show new findings, and return whether the job should be terminated. A broken record never terminates it."""
+        if self._broken:
+            return False
         try:
-            return not self._broken and self._poll()
+            record, now = self._reader.read(), time.monotonic()
         except RecordError:  # The final report meets the same error, and shows it.
             self._broken = True
             return False
-
-    def _poll(self) -> bool:
-        record, now = self._reader.read(), time.monotonic()
         training = any(process.summary.ending == "running" for process in record.trainers)
         settle = SETTLE_SECONDS if training else EXIT_SECONDS
         alarms = {finding.key: finding for finding in record.findings if finding.severity is not Severity.NOTE}
@@ -39,7 +38,7 @@ class Live:
             gone = self.shown.pop(key)
             if not any(gone.message in finding.explains for finding in alarms.values()):
                 remark = f"later steps have disproved {gone.severity}[{gone.rule}]: {gone.message}"
-                terminal.show([[("gradsleuth: ", "strong"), (remark, "")]], stderr=True)
+                terminal.show([text.headline(remark)], stderr=True)
         for key, finding in alarms.items():
             if key not in self.shown and now - self._first_seen[key] >= settle:
                 self.shown[key] = finding

@@ -7,8 +7,8 @@ import sys
 
 import click
 
+from gradsleuth import _project
 from gradsleuth._version import __version__
-from gradsleuth.cli import defaults
 from gradsleuth.launch import LaunchError
 from gradsleuth.record import RecordError
 
@@ -23,6 +23,7 @@ _COMMANDS = {
     "backend": "Check a device's kernels and optimizers.",
     "rule": "List the rules, or explain one.",
 }
+_PROJECT_KEYS = {"run": tuple(_project.KEYS), "report": ("fail-on",), "memory": ("out",), "backend": ("out",)}
 
 
 class _Commands(click.Group):
@@ -49,8 +50,16 @@ class _Commands(click.Group):
 @click.pass_context
 def commands(context: click.Context) -> None:
     """Find out why PyTorch training is silently wrong: gradsleuth run train.py"""
+    # The project's settings become the options' defaults, so that a flag overrides the file.
     name = context.invoked_subcommand or ""
-    context.default_map = {name: defaults.for_command(name)}
+    try:
+        given = _project.settings() if name in _PROJECT_KEYS else {}
+    except ValueError as error:
+        raise click.UsageError(str(error)) from error
+    defaults = {key.replace("-", "_"): value for key, value in given.items() if key in _PROJECT_KEYS[name]}
+    if name == "report" and "out" in given:
+        defaults["paths"] = [given["out"]]
+    context.default_map = {name: defaults}
 
 
 def main(arguments: list[str] | None = None) -> None:

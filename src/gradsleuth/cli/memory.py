@@ -1,6 +1,7 @@
 """`gradsleuth memory`: run a few steps of the user's program, and show where their memory goes."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -16,25 +17,17 @@ MIN_BUDGET_BYTES = 1000  # A smaller budget is taken for a number whose unit was
 @click.command(cls=target.TargetCommand)
 @outputs.json_option
 @outputs.html_option
-@outputs.out_option
+@outputs.record_option
 @click.option("--budget", metavar="SIZE", help="Find the batch size that fits in SIZE, such as 8GB or 512MiB.")
 @click.option("--steps", type=int, metavar="N", help="Measure N backward passes.  [default: six optimizer steps]")
 @click.pass_context
-def memory(
-    context: click.Context,
-    /,
-    json_path: Path | None,
-    html_path: Path | None,
-    out: Path,
-    budget: str | None,
-    steps: int | None,
-) -> int:
+def memory(context: click.Context, /, out: Path, budget: str | None, steps: int | None, **reports: Any) -> int:
     """Run a few steps of a training program, and show where their memory goes and how to cut it."""
     try:
         settings = Settings(catalogue.choose(["memory"], []), steps=steps, profile=True, budget=_parse_budget(budget))
     except ValueError as error:
         raise click.UsageError(str(error)) from error
-    status, _ = run.watch(context, settings, out, outputs.Files(json_path, html=html_path), fail_on=None)
+    status, _ = run.watch(context, settings, out, outputs.Files(**reports), fail_on=None)
     return child.exit_like(status)
 
 

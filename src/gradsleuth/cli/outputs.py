@@ -20,9 +20,14 @@ FAILED = 1
 Command = Callable[..., Any]
 
 
-def path_option(*names: str, description: str) -> Callable[[Command], Command]:
-    """Return an option that takes the path of a file to write."""
-    return click.option(*names, type=click.Path(path_type=Path), metavar="PATH", help=description)
+def path_option(name: str, description: str) -> Callable[[Command], Command]:
+    return click.option(name, type=click.Path(path_type=Path), metavar="PATH", help=description)
+
+
+def out_option(what: str) -> Callable[[Command], Command]:
+    words = f"{what} a new folder under DIR.  [default: .gradsleuth]"
+    kind = click.Path(path_type=Path)
+    return click.option("--out", type=kind, default=folders.DEFAULT_PARENT, metavar="DIR", help=words)
 
 
 def level_option(name: str, description: str) -> Callable[[Command], Command]:
@@ -31,18 +36,10 @@ def level_option(name: str, description: str) -> Callable[[Command], Command]:
     return click.option(name, type=kind, help=description, callback=lambda _, __, v: None if v == NEVER else v)
 
 
-json_option = path_option("--json", "json_path", description="Also write the report as JSON.")
-html_option = path_option(
-    "--html", "html_path", description="Also write the report as one HTML page with plots, which works offline."
-)
-sarif_option = path_option("--sarif", description="Also write the findings as SARIF.")
-out_option = click.option(
-    "--out",
-    type=click.Path(path_type=Path),
-    default=folders.DEFAULT_PARENT,
-    metavar="DIR",
-    help="Keep the run's record in a new folder under DIR.  [default: .gradsleuth]",
-)
+json_option = path_option("--json", "Also write the report as JSON.")
+html_option = path_option("--html", "Also write the report as one HTML page with plots, which works offline.")
+sarif_option = path_option("--sarif", "Also write the findings as SARIF.")
+record_option = out_option("Keep the run's record in")
 github_option = click.option(
     "--github/--no-github", default=False, help="Also print the findings as annotations for GitHub Actions."
 )
@@ -50,7 +47,7 @@ fail_on_option = level_option("--fail-on", "Exit with status 1 if there is a fin
 
 
 class Files(NamedTuple):
-    """The extra reports that the user asked for. Each field has the name of its option."""
+    """The extra reports that the user asked for. A command gathers the options of these names in `**reports`."""
 
     json: Path | None
     trace: Path | None = None
@@ -68,29 +65,17 @@ class Files(NamedTuple):
                     raise click.UsageError(f"--{first} and --{name} would both write {path}")
 
     def write(self, record: Record, *runs: Path) -> None:
-        if self.json is not None:
-            write(json_report.render(record), self.json)
-        if self.trace is not None:
-            write(trace.render(record), self.trace)
-        if self.sarif is not None:
-            write(sarif.render(record, _manual), self.sarif)
+        write(self.json, lambda: json_report.render(record))
+        write(self.trace, lambda: trace.render(record))
+        write(self.sarif, lambda: sarif.render(record, catalogue.manuals()))
         if self.github:
             terminal.show(github.lines(record), stderr=True)
-        if self.html is not None:
-            write(html.of_run(record, catalogue.plots(), *runs), self.html)
+        write(self.html, lambda: html.of_run(record, catalogue.plots(), *runs))
 
 
-def _manual(rule: str) -> str:
-    """Return a rule's manual page, or only its name if the record comes from a later release with more rules."""
-    return catalogue.manuals().get(rule, rule)
-
-
-def report(record: Record, shown: Collection[Finding] = ()) -> list[text.Line]:
-    return memory.report(record, shown) if record.profiled else text.report(record, shown)
-
-
-def damage_lines(places: list[str]) -> list[text.Line]:
-    return [[(f"  skipped a damaged line: {place}", "warning")] for place in places]
+def report(record: Record, damage: list[str], shown: Collection[Finding] = ()) -> list[text.Line]:
+    lines = memory.report(record, shown) if record.profiled else text.report(record, shown)
+    return lines + [[(f"  skipped a damaged line: {place}", "warning")] for place in damage]
 
 
 @contextlib.contextmanager
@@ -121,9 +106,12 @@ def _check_writable(path: Path, option: str) -> None:
         path.unlink()
 
 
-def write(text: str, path: Path) -> None:
+def write(path: Path | None, render: Callable[[], str]) -> None:
+    if path is None:
+        return
+    content = render()
     try:
-        path.write_text(text, encoding="utf-8")
+        path.write_text(content, encoding="utf-8")
     except OSError as error:
         raise click.ClickException(f"cannot write {path}: {error.strerror}") from error
 

@@ -1,6 +1,7 @@
 """`gradsleuth report`: show a recorded run again."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -17,21 +18,14 @@ from gradsleuth.reports import terminal
 @outputs.sarif_option
 @outputs.github_option
 @outputs.fail_on_option
-def report(
-    paths: tuple[Path, ...],
-    json_path: Path | None,
-    html_path: Path | None,
-    sarif: Path | None,
-    github: bool,
-    fail_on: str | None,
-) -> int:
+def report(paths: tuple[Path, ...], fail_on: str | None, **reports: Any) -> int:
     """Show a finished, running or killed run. RUN is its folder, and defaults to the latest in .gradsleuth.
 
     Several runs are merged, as the parts of one job that ran on several machines.
     """
     if not paths and not folders.DEFAULT_PARENT.exists():
         raise click.UsageError("no run has been recorded here; name its folder, or start one with `gradsleuth run`")
-    files = outputs.Files(json_path, html=html_path, sarif=sarif, github=github)
+    files = outputs.Files(**reports)
     files.check()
     runs = list({run.resolve(): run for run in map(folders.find, paths or [folders.DEFAULT_PARENT])}.values())
     records, damaged = [], []
@@ -44,7 +38,7 @@ def report(
     _check_one_job(runs, records)
     record = state.merge(records)
     with outputs.showing(*runs):
-        terminal.show(outputs.report(record) + outputs.damage_lines(damaged), stderr=False)
+        terminal.show(outputs.report(record, damaged), stderr=False)
         files.write(record, *runs)
     return outputs.FAILED if outputs.fails(record, fail_on) else 0
 

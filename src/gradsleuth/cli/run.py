@@ -2,10 +2,12 @@
 
 import shlex
 from pathlib import Path
+from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from gradsleuth.cli import defaults, outputs, target
+from gradsleuth.cli import outputs, target
 from gradsleuth.cli.live import Live
 from gradsleuth.facts.settings import AUDITS, HANG_SECONDS, Settings, step_numbers
 from gradsleuth.launch import child, watched
@@ -18,10 +20,10 @@ from gradsleuth.rules import catalogue
 @click.command(cls=target.TargetCommand)
 @outputs.json_option
 @outputs.html_option
-@outputs.path_option("--trace", description="Also write one step's timeline, for Perfetto.")
+@outputs.path_option("--trace", "Also write one step's timeline, for Perfetto.")
 @outputs.sarif_option
 @outputs.github_option
-@outputs.out_option
+@outputs.record_option
 @click.option("--steps", type=int, metavar="N", help="Stop the program after N backward passes.")
 @outputs.fail_on_option
 @outputs.level_option("--stop-on", "Stop the program, with status 1, once a finding this severe has lasted 12 steps.")
@@ -46,11 +48,6 @@ from gradsleuth.rules import catalogue
 def run(
     context: click.Context,
     /,
-    json_path: Path | None,
-    html_path: Path | None,
-    trace: Path | None,
-    sarif: Path | None,
-    github: bool,
     out: Path,
     steps: int | None,
     fail_on: str | None,
@@ -61,20 +58,36 @@ def run(
     deep: bool,
     audit: tuple[str, ...],
     hang_after: float,
+    **reports: Any,
 ) -> int:
     """Run a training program, unchanged, and say what is wrong with its training."""
+    files = outputs.Files(**reports)
     if not deep:
-        audit = () if defaults.is_overridden(context, "audit", by="deep") else audit
-        deep_at = None if defaults.is_overridden(context, "deep_at", by="deep") else deep_at
+        audit = () if _is_overridden(context, "audit", by="deep") else audit
+        deep_at = None if _is_overridden(context, "deep_at", by="deep") else deep_at
     try:
-        rules = catalogue.choose(select, () if defaults.is_overridden(context, "ignore", by="select") else ignore)
+        rules = catalogue.choose(select, () if _is_overridden(context, "ignore", by="select") else ignore)
         settings = Settings(
-            rules, None, steps, deep, step_numbers(deep_at), audit, stop_on, trace is not None, hang_after=hang_after
+            rules,
+            None,
+            steps,
+            deep,
+            step_numbers(deep_at),
+            audit,
+            stop_on,
+            files.trace is not None,
+            hang_after=hang_after,
         )
     except ValueError as error:
         raise click.UsageError(str(error)) from error
-    status, failed = watch(context, settings, out, outputs.Files(json_path, trace, html_path, sarif, github), fail_on)
+    status, failed = watch(context, settings, out, files, fail_on)
     return child.exit_like(status) or (outputs.FAILED if failed else 0)
+
+
+def _is_overridden(context: click.Context, name: str, *, by: str) -> bool:
+    """Return whether option `name` comes from pyproject.toml, and the conflicting option `by` from the command line."""
+    sources = context.get_parameter_source(name), context.get_parameter_source(by)
+    return sources == (ParameterSource.DEFAULT_MAP, ParameterSource.COMMANDLINE)
 
 
 def watch(
@@ -85,7 +98,7 @@ def watch(
     command = target.command(context)
     folder = watched.begin_record(out, command, settings, catalogue.manuals(), terminal.warning)
     if folder is None:
-        return watched.run_unwatched(command), fail_on is not None
+        return child.run(command), fail_on is not None
     reader = Reader(folder)
     live = Live(reader, stops_early=watched.stops_early(settings))
     status = watched.run(command, settings, folder, live.poll, terminal.error)
@@ -105,8 +118,7 @@ def _report(folder: Path, reader: Reader, live: Live, status: int, files: output
                 files.write(record, folder)
         finally:
             with outputs.showing(folder):
-                lines = outputs.report(record, list(live.shown.values()))
-            lines += outputs.damage_lines(reader.damage)
+                lines = outputs.report(record, reader.damage, live.shown.values())
             if files.trace is not None and not any(process.timeline for process in record.processes):
                 lines.append([(f"  {files.trace} is empty, since no step was timed", "warning")])
             lines.append([(f"  show this again: gradsleuth report {shlex.quote(str(folder))}", "")])

@@ -36,9 +36,8 @@ def run(device: str, imports: Sequence[str], only: Sequence[str], folder: Path, 
     with contextlib.ExitStack() as stack:
         running = [stack.enter_context(contextlib.closing(worker.run())) for worker in workers]
         while running := [each for each in running if next(each, False)]:
-            busy = next((worker for worker in workers if worker.unit is not None and not worker.ended), None)
-            if busy is not None and busy.unit is not None:
-                progress(sum(worker.done for worker in workers), busy.units, busy.unit["case"])
+            if busy := [(worker.units, worker.unit["case"]) for worker in workers if worker.unit and not worker.ended]:
+                progress(sum(worker.done for worker in workers), *busy[0])
             time.sleep(POLL_SECONDS)
     for _, row in sorted((pair for worker in workers for pair in worker.rows), key=lambda pair: pair[0]):
         if row.reproducer is not None and any(known.key == row.key for known in sweep.rows):

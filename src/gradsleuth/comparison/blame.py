@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gradsleuth.comparison import gaps
 from gradsleuth.comparison.gaps import EPSILON
-from gradsleuth.facts.run_trace import TracedOperation, TracedTensor
+from gradsleuth.facts.run_trace import TracedOperation
 from gradsleuth.facts.tape import Phase
 
 MAX_INPUT_GAP = 1e-3  # Inputs that differ by more than this, and by more than a few epsilons, excuse any result.
@@ -42,10 +42,9 @@ class OperatorMismatch(NamedTuple):
 
 def input_gap(first: TracedOperation, second: TracedOperation) -> float:
     """Return the largest gap among the input tensors, or infinity if any gap is unknown."""
-    found = [gaps.gap(a, b) for a, b in zip(first.inputs, second.inputs, strict=False)]
     if len(first.inputs) != len(second.inputs):
         return math.inf
-    return max((math.inf if each is None else each for each in found), default=0.0)
+    return max((math.inf if gap is None else gap for gap in map(gaps.gap, first.inputs, second.inputs)), default=0.0)
 
 
 def argument_gap(first: TracedOperation, second: TracedOperation) -> float:
@@ -86,7 +85,8 @@ def mismatch(first: TracedOperation, second: TracedOperation, product_epsilon: f
         changes = _changes(first, second) if index == 0 else None
         if changes is not None:
             sizes = [math.hypot(*each) for each in changes]
-            if not min(sizes) and max(sizes) > _min_visible_change(a, size, epsilon):
+            visible = epsilon * size * math.sqrt(MIN_MOVES / max(math.prod(a.shape), 1))
+            if not min(sizes) and max(sizes) > max(visible, IN_PLACE_EPSILONS * EPSILON * size):
                 return OperatorMismatch(inputs_apart, 1.0, 0, sizes.index(0))
             distance, size, rounding = math.dist(*changes), max(sizes), IN_PLACE_EPSILONS * epsilon * size
             noise = rounding if first.phase is Phase.OPTIMIZER else max(noise, rounding)
@@ -101,8 +101,3 @@ def _changes(first: TracedOperation, second: TracedOperation) -> tuple[tuple[flo
         return None
     a, b = (gaps.change(each.inputs[0], each.outputs[0]) for each in (first, second))
     return (a, b) if a is not None and b is not None and len(a) == len(b) else None
-
-
-def _min_visible_change(target: TracedTensor, size: float, epsilon: float) -> float:
-    rounding = epsilon * size * math.sqrt(MIN_MOVES / max(math.prod(target.shape), 1))
-    return max(rounding, IN_PLACE_EPSILONS * EPSILON * size)

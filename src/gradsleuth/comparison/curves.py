@@ -5,7 +5,7 @@ import itertools
 import math
 
 from gradsleuth.comparison import gaps, pairing, wording
-from gradsleuth.facts.comparison import ComparisonVerdict, Divergence, Stage, format_gap
+from gradsleuth.facts.comparison import ComparisonVerdict, Divergence, Stage
 from gradsleuth.facts.run_trace import RunTrace
 
 MIN_GAP = 1e-4  # A smaller gap is ignored after identical losses. This is 1,000 times float32's rounding.
@@ -95,10 +95,7 @@ class Curves:
         message = f"the loss is {a.loss:.7g} in A and {b.loss:.7g} in B"
         divergence = Divergence(ComparisonVerdict.UNEXPLAINED, step, Stage.LOSS, message, gap=self.losses[step])
         if step > self._steps[0]:
-            gap = self.max_gap_before(step)
-            divergence.details = [
-                f"the earlier losses {f'agree to within {format_gap(gap)}' if gap else 'are identical'}"
-            ]
+            divergence.details = [f"the earlier losses {wording.agreement(self.max_gap_before(step))}"]
         if self._batches_diverge(step):
             divergence.verdict, divergence.advice = ComparisonVerdict.DATA, wording.ADVICE[ComparisonVerdict.DATA]
             divergence.message = f"the model is given a different batch, and {message}"

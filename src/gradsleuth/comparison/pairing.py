@@ -1,6 +1,8 @@
 """Pair each operator and parameter of one run with its counterpart in the other, even if lines have moved."""
 
-from collections.abc import Callable, Hashable, Iterable
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 
 from gradsleuth.facts.run_trace import TracedOperation, TracedTensor
 from gradsleuth.facts.tape import Phase
@@ -17,11 +19,11 @@ def pair_operations(first: list[TracedOperation], second: list[TracedOperation])
     """
     pairs: dict[int, int] = {}
     for index, (a, b) in enumerate(zip(first, second, strict=False)):
-        if _by_line(a) != _by_line(b):
+        if _signature(a) != _signature(b):
             break
         pairs[index] = index
-    for kind in (_by_line, _by_layer, _by_shapes):
-        in_a, in_b = _groups(first, kind, pairs), _groups(second, kind, pairs.values())
+    for parts in (3, 2, 1):
+        in_a, in_b = _groups(first, parts, pairs), _groups(second, parts, pairs.values())
         for key, indices in in_a.items():
             if len(indices) == len(in_b.get(key, ())):
                 pairs.update(zip(indices, in_b[key], strict=True))
@@ -58,31 +60,20 @@ def is_update(operation: TracedOperation) -> bool:
 
 def _numbered(weights: list[TracedTensor]) -> dict[tuple[str, int], TracedTensor]:
     """Key the weights by name and occurrence, because tensors outside a module may share a name."""
-    found: dict[tuple[str, int], TracedTensor] = {}
-    counts: dict[str, int] = {}
-    for each in weights:
-        counts[each.name] = counts.get(each.name, 0) + 1
-        found[each.name, counts[each.name]] = each
-    return found
+    counters: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+    return {(each.name, next(counters[each.name])): each for each in weights}
 
 
-def _groups(
-    tape: list[TracedOperation], kind: Callable[[TracedOperation], Hashable], taken: Iterable[int]
-) -> dict[Hashable, list[int]]:
+def _groups(tape: list[TracedOperation], parts: int, taken: Iterable[int]) -> dict[Hashable, list[int]]:
+    """Group the indices that are not `taken` by the first `parts` of their operations' signatures."""
     groups: dict[Hashable, list[int]] = {}
     for index in sorted(set(range(len(tape))).difference(taken)):
-        groups.setdefault(kind(tape[index]), []).append(index)
+        groups.setdefault(_signature(tape[index])[:parts], []).append(index)
     return groups
 
 
-def _by_shapes(operation: TracedOperation) -> Hashable:
+def _signature(operation: TracedOperation) -> tuple[Hashable, str, str]:
+    """Return what counterparts have in common, most reliable first: the call with its shapes, the layer, the line."""
     shapes = (tuple(each.shape for each in operands) for operands in (operation.inputs, operation.outputs))
-    return operation.name, operation.phase, operation.differentiated, *shapes
-
-
-def _by_layer(operation: TracedOperation) -> Hashable:
-    return _by_shapes(operation), operation.module
-
-
-def _by_line(operation: TracedOperation) -> Hashable:
-    return _by_layer(operation), source_line(operation)
+    call = operation.name, operation.phase, operation.differentiated, *shapes
+    return call, operation.module, source_line(operation)

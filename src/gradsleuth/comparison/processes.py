@@ -6,7 +6,7 @@ from gradsleuth.comparison import blame, gaps, pairing, setups, wording
 from gradsleuth.comparison.curves import ONSET_STEPS, Curves
 from gradsleuth.comparison.tapes import TapeComparison
 from gradsleuth.facts.comparison import Comparison, ComparisonVerdict, Divergence, Stage, WeightDrift, format_gap
-from gradsleuth.facts.run_trace import RunTrace, TracedTensor
+from gradsleuth.facts.run_trace import RunTrace
 
 MIN_GRADIENT_GAP = 0.1  # The first update's gradients may have this gap. A few ReLUs flipped by rounding give 1%.
 MIN_EXACT_GRADIENT_GAP = 0.01  # The gradients may have this gap after identical forward passes, which flip no ReLU.
@@ -96,17 +96,13 @@ def _measure(result: Comparison, traces: tuple[RunTrace, RunTrace], curves: Curv
     if not curves.weights:
         return
     ends = [trace.weights[result.weight_steps[-1]] for trace in traces]
-    starts = [
-        {id(now): then for then, now in pairing.pair_weights(setups.start(trace), end)}
+    moved_a, moved_b = (
+        {id(now): gaps.gap(then, now) for then, now in pairing.pair_weights(setups.start(trace), end)}
         for trace, end in zip(traces, ends, strict=True)
-    ]
-
-    def moved(run: int, now: TracedTensor) -> float | None:
-        return gaps.gap(starts[run][id(now)], now) if id(now) in starts[run] else None
-
+    )
     for a, b in pairing.pair_weights(*ends):
         if (gap := gaps.gap(a, b)) is not None:
-            result.drift.append(WeightDrift(a.name, gap, (moved(0, a), moved(1, b))))
+            result.drift.append(WeightDrift(a.name, gap, (moved_a.get(id(a)), moved_b.get(id(b)))))
     result.drift.sort(key=lambda drift: -drift.gap)
 
 

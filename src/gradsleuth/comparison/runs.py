@@ -1,7 +1,7 @@
 """Open two runs, raise an error if they cannot be compared, and pair their processes."""
 
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from gradsleuth.comparison import processes, setups
 from gradsleuth.facts.comparison import Comparison, Comparisons, ComparisonVerdict, Difference
@@ -12,8 +12,7 @@ from gradsleuth.record.state import Record
 from gradsleuth.record.trace_reader import read_traces
 
 
-@dataclass
-class _Run:
+class _Run(NamedTuple):
     folder: Path
     record: Record
     traces: dict[tuple[int, int], RunTrace]

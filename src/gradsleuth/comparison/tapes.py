@@ -34,6 +34,7 @@ class TapeComparison:
         """This is the first backward operator with a differing input that no paired operator produced."""
         self.forward_exact = loss == 0
         self._paired = (set(self.pairs), set(self.pairs.values()))
+        self._lines = [{pairing.source_line(each) for each in tape} for tape in self._tapes]
         self._leading_update = pairing.leading_update_length(first)
         self._epsilon = gaps.product_epsilon(*traces)
         graph = [index for index, each in enumerate(first) if each.differentiated]
@@ -48,7 +49,7 @@ class TapeComparison:
         for index, counterpart in sorted(self.pairs.items()):
             first, second = self._tapes[0][index], self._tapes[1][counterpart]
             when = self._when(index)
-            found = self._compare_inputs(when, first, second) if index in self._behind_loss else None
+            found = self._compare_inputs(when, (first, second)) if index in self._behind_loss else None
             found = found or (self._compare_calls(when, first, second) if index in self._affects_training else None)
             if found is None and (mismatch := blame.mismatch(first, second, self._epsilon)):
                 found = wording.arithmetic(when, first, second, mismatch)
@@ -60,13 +61,11 @@ class TapeComparison:
     def unpaired_line(self) -> Divergence | None:
         """Find an operator that affects training in only one run, on a source line that the other run lacks."""
         for run, tape in enumerate(self._tapes):
-            other_lines = {pairing.source_line(each) for each in self._tapes[1 - run]}
             for index, each in enumerate(tape):
                 trains = each.differentiated or pairing.is_update(each)
-                if trains and index not in self._paired[run] and pairing.source_line(each) not in other_lines:
+                if trains and index not in self._paired[run] and pairing.source_line(each) not in self._lines[1 - run]:
                     message = f"only run {wording.RUNS[run]} has this line, which calls {wording.label(each)}"
-                    when = self._step, Stage.FORWARD
-                    divergence = wording.at(ComparisonVerdict.CODE, when, (each, each), message, None)
+                    divergence = wording.at(ComparisonVerdict.CODE, (self._step, Stage.FORWARD), (each, each), message)
                     divergence.places = (None, each.place) if run else (each.place, None)
                     return divergence
         return None
@@ -81,17 +80,15 @@ class TapeComparison:
         min_gap = max(min_gap, blame.EPSILONS * gaps.epsilon(each.dtype for each in operands))
         return gap is not None and gap > max(min_gap, JUMP_FACTOR * self._max_gap)
 
-    def _compare_inputs(self, when: When, first: TracedOperation, second: TracedOperation) -> Divergence | None:
+    def _compare_inputs(self, when: When, pair: Pair) -> Divergence | None:
         """Find a difference that comes from outside the tape, or from operators that only one run called."""
-        for a, b in zip(first.inputs, second.inputs, strict=True):
+        for a, b in zip(pair[0].inputs, pair[1].inputs, strict=True):
             if a.dtype != b.dtype and gaps.is_floating(a):
-                message = f"{wording.label(first)} computes in {a.dtype} in A and in {b.dtype} in B"
-                return wording.at(ComparisonVerdict.SETTINGS, when, (first, second), message, None)
+                message = f"{wording.label(pair[0])} computes in {a.dtype} in A and in {b.dtype} in B"
+                return wording.at(ComparisonVerdict.SETTINGS, when, pair, message)
             gap = gaps.gap(a, b)
-            if gap is not None and self._is_new(gap, MIN_GAP, a):
-                found = self._find_source(when, (first, second), (a, b), gap)
-                if found is not None:
-                    return found
+            if gap and self._is_new(gap, MIN_GAP, a) and (found := self._find_source(when, pair, (a, b), gap)):
+                return found
         return None
 
     def _find_source(self, when: When, pair: Pair, given: Inputs, gap: float) -> Divergence | None:
@@ -107,9 +104,8 @@ class TapeComparison:
         if any(computed):
             return self._computed_otherwise(when, pair, computed, given, gap)
         roots = [sources[-1].inputs[0] if sources else each for sources, each in zip(unpaired, given, strict=True)]
-        if any(each.origin is not None for each in roots) or when[1] is not Stage.FORWARD:
-            return None
-        if roots[0].name and self._step > 1:
+        from_outside = when[1] is Stage.FORWARD and all(each.origin is None for each in roots)
+        if not from_outside or (roots[0].name and self._step > 1):
             return None
         verdict = ComparisonVerdict.WEIGHTS if roots[0].name else ComparisonVerdict.DATA
         how = wording.by(gap) if gaps.is_floating(given[0]) else "in its values"
@@ -124,8 +120,7 @@ class TapeComparison:
         noise = blame.AMPLIFICATION * (gaps.epsilon([given[0].dtype]) + self._max_gap) * max(map(blame.scale, every))
         if any("c10d" in each.name or "empty" in each.name for each in every):
             return None
-        lines = [{pairing.source_line(each) for each in tape} for tape in self._tapes]
-        edited = any(pairing.source_line(each) not in lines[1 - run] for run in (0, 1) for each in computed[run])
+        edited = any(pairing.source_line(each) not in self._lines[1 - run] for run in (0, 1) for each in computed[run])
         min_gap = MIN_GAP if edited else MIN_COMPUTED_GAP
         is_new = self._is_new(gap, max(min_gap, blame.EPSILONS * self._epsilon), given[0])
         if not (is_new and gap * gaps.norm(*given) > noise):
@@ -201,8 +196,7 @@ class TapeComparison:
 
     def _foreign_gradient(self, when: When, first: TracedOperation, second: TracedOperation) -> Divergence | None:
         for a, b in zip(first.inputs, second.inputs, strict=True):
-            gap = gaps.gap(a, b)
-            if gap is not None and a.origin not in self.pairs and self._is_new(gap, MIN_COMPUTED_GAP, a):
+            if a.origin not in self.pairs and (gap := gaps.gap(a, b)) and self._is_new(gap, MIN_COMPUTED_GAP, a):
                 message = f"{wording.label(first)} is the first to receive a gradient that differs {wording.by(gap)}"
                 return wording.at(ComparisonVerdict.UNEXPLAINED, when, (first, second), message, gap)
         return None

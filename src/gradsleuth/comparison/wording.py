@@ -36,7 +36,11 @@ def by(gap: float) -> str:
     return "in that only one is finite" if math.isinf(gap) else f"by {format_gap(gap)}"
 
 
-def at(verdict: ComparisonVerdict, when: When, pair: Pair, message: str, gap: float | None) -> Divergence:
+def agreement(gap: float) -> str:
+    return f"agree to within {format_gap(gap)}" if gap else "are identical"
+
+
+def at(verdict: ComparisonVerdict, when: When, pair: Pair, message: str, gap: float | None = None) -> Divergence:
     first, second = pair
     parameter = next((each.name for each in first.inputs if each.name), None)
     divergence = Divergence(verdict, *when, message, ADVICE[verdict], [], label(first), first.module or None, parameter)
@@ -47,7 +51,6 @@ def at(verdict: ComparisonVerdict, when: When, pair: Pair, message: str, gap: fl
 def arithmetic(when: When, first: TracedOperation, second: TracedOperation, mismatch: OperatorMismatch) -> Divergence:
     message = f"{label(first)} gives different results for the same inputs"
     divergence = at(ComparisonVerdict.ARITHMETIC, when, (first, second), message, mismatch.gap)
-    agreement = f"agree to within {format_gap(mismatch.input_gap)}" if mismatch.input_gap else "are identical"
     a, b = first.outputs[mismatch.output], second.outputs[mismatch.output]
     if mismatch.unchanged_in is not None:
         result = f"run {RUNS[mismatch.unchanged_in]} leaves {tensor(first.inputs[0])} unchanged, unlike the other run"
@@ -58,7 +61,7 @@ def arithmetic(when: When, first: TracedOperation, second: TracedOperation, mism
         result += f": norm {a.sketch.norm:.4g} in A and {b.sketch.norm:.4g} in B" if a.sketch and b.sketch else ""
     whole = when[1] is Stage.UPDATE
     inputs = "weights, gradient and state" if whole else f"inputs ({', '.join(map(tensor, first.inputs[:4]))})"
-    divergence.details = [f"its {inputs} {agreement}", result]
+    divergence.details = [f"its {inputs} {agreement(mismatch.input_gap)}", result]
     if whole:
         divergence.advice = "one update is wrong; run with foreach=False and fused=False to see which"
     return divergence

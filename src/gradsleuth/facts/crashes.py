@@ -120,8 +120,6 @@ class FreedGraph(Fact):
 
 
 class InPlaceWrite(NamedTuple):
-    """An operator that changed a tensor in place."""
-
     operator: str
     site: Site | None
     phase: Phase

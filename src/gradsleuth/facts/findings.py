@@ -76,8 +76,6 @@ class Finding:
 
 @dataclass(frozen=True)
 class NotChecked:
-    """A rule that could not check this run, and the reason."""
-
     rule: str
     reason: str
 

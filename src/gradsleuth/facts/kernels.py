@@ -152,7 +152,6 @@ class KernelMismatch:
 
     @property
     def working_variants(self) -> list[KernelVariant]:
-        """Return the variants whose result was right."""
         return [trial for trial in self.variants if trial.works]
 
 

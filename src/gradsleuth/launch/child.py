@@ -5,8 +5,6 @@ the child directly, and must not reach it twice. A signal that is sent to us alo
 two, a witness process sits in the same group and reports which signals it also received.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import select
@@ -16,12 +14,16 @@ from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import NoReturn
 
+from gradsleuth.launch import LaunchError
+
 POLL_SECONDS = 0.5
 WITNESS_SECONDS = 0.2  # The witness gets this long to report a signal, which allows for a busy machine.
 _FORWARDED_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
 
 
-def run(command: list[str], environment: Mapping[str, str], poll: Callable[[], bool]) -> int:
+def run(
+    command: list[str], environment: Mapping[str, str] = os.environ, poll: Callable[[], bool] = lambda: False
+) -> int:
     """Run the command, and return its exit status, or minus the signal that ended it.
 
     `poll` is called while the command runs. If it returns True, the command is terminated and the status is 0.
@@ -30,16 +32,12 @@ def run(command: list[str], environment: Mapping[str, str], poll: Callable[[], b
     # A signal that is ignored, as under nohup, stays ignored for the child.
     numbers = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]
     arrived: list[int] = []
-
-    def remember(number: int, _: FrameType | None) -> None:
-        arrived.append(number)
-
-    previous = {number: signal.signal(number, remember) for number in numbers}
+    previous = {number: signal.signal(number, lambda number, _: arrived.append(number)) for number in numbers}
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False)
         for number in arrived:
             child.send_signal(number)
-        with _Witness(child.pid, numbers) as witness:
+        with contextlib.closing(_Witness(child.pid, numbers)) as witness:
 
             def forward(number: int, _: FrameType | None) -> None:
                 if not witness.saw(number):
@@ -56,6 +54,8 @@ def run(command: list[str], environment: Mapping[str, str], poll: Callable[[], b
                     if poll() and not terminated:
                         terminated = True
                         child.terminate()
+    except OSError as error:
+        raise LaunchError(f"cannot start {command[0]}: {error.strerror}") from error
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
@@ -100,10 +100,7 @@ class _Witness:
                 return bool(seen)
         return False
 
-    def __enter__(self) -> _Witness:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._pid:
             pid, self._pid = self._pid, 0
             os.kill(pid, signal.SIGKILL)

@@ -1,22 +1,24 @@
 """Start a program with gradsleuth attached: begin its record, set up its environment, and finish the record."""
 
+import contextlib
 import dataclasses
 import errno
 import os
+import sys
 import tempfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from gradsleuth.facts.settings import ENVIRONMENT_VARIABLE, Settings
-from gradsleuth.launch import LaunchError, child, memory_usage
+from gradsleuth.launch import LaunchError, child
 from gradsleuth.record import folders, writer
 
-_INJECT_FOLDER = Path(__file__).absolute().parent.parent / "inject"
+_INJECT_FOLDER = Path(__file__).absolute().parent.parent / "inject"  # This holds our `sitecustomize`.
 _FULL_OR_READ_ONLY = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
+_OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control", "/proc/vmstat")
 
 
 def stops_early(settings: Settings) -> bool:
-    """Return whether these settings ask gradsleuth to stop the program before its own end."""
     return bool(settings.steps or settings.stop_on or settings.profile)
 
 
@@ -55,31 +57,34 @@ def run(
     command: list[str], settings: Settings, folder: Path, poll: Callable[[], bool], warn: Callable[[str], None]
 ) -> int:
     """Run the command with its record in `folder`, and return its status. `poll` is passed to `child.run`."""
-    kills_before = memory_usage.oom_kills()
-    status = _run(command, _environment(settings, folder), poll)
-    kills_after = memory_usage.oom_kills()
+    paths = [str(_INJECT_FOLDER), *filter(None, [os.environ.get("PYTHONPATH")])]
+    encoded = dataclasses.replace(settings, folder=str(folder.absolute())).encode()
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), ENVIRONMENT_VARIABLE: encoded}
+    kills_before = _oom_kills()
+    status = child.run(command, environment, poll)
+    kills_after = _oom_kills()
     kills = None if kills_before is None or kills_after is None else kills_after - kills_before
     try:
-        writer.end_run(folder, status, memory_usage.peak_resident(), kills)
+        writer.end_run(folder, status, _peak_resident(), kills)
     except OSError as error:
         warn(f"cannot finish the record in {folder}: {error.strerror}")
     return status
 
 
-def run_unwatched(command: list[str]) -> int:
-    """Run the command without gradsleuth attached, and return its status."""
-    return _run(command, os.environ, lambda: False)
+def _peak_resident() -> int | None:
+    """Return the peak resident bytes of the largest child process that has been waited for, if they are known."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024) or None
 
 
-def _run(command: list[str], environment: Mapping[str, str], poll: Callable[[], bool]) -> int:
-    try:
-        return child.run(command, environment, poll)
-    except OSError as error:
-        raise LaunchError(f"cannot start {command[0]}: {error.strerror}") from error
-
-
-def _environment(settings: Settings, folder: Path) -> dict[str, str]:
-    """Return our environment, with the settings added and with our `sitecustomize` first on PYTHONPATH."""
-    paths = [str(_INJECT_FOLDER), *filter(None, [os.environ.get("PYTHONPATH")])]
-    encoded = dataclasses.replace(settings, folder=str(folder.absolute())).encode()
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), ENVIRONMENT_VARIABLE: encoded}
+def _oom_kills() -> int | None:
+    """Return Linux's count of out-of-memory kills: for our container if there is one, or else for the machine."""
+    for path in _OOM_COUNTERS:
+        with contextlib.suppress(OSError, ValueError):
+            for line in Path(path).read_text().splitlines():
+                if line.startswith("oom_kill "):
+                    return int(line.split()[1])
+    return None

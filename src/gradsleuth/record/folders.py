@@ -1,5 +1,6 @@
 """Create and find the folders of runs. Each run has its own folder, under a common parent."""
 
+import contextlib
 import itertools
 import time
 from pathlib import Path
@@ -17,29 +18,23 @@ def create(parent: Path, prefix: str = "") -> Path:
         if parent == DEFAULT_PARENT:
             (parent / ".gitignore").write_text("*\n")
     stamp = prefix + time.strftime("%Y%m%d-%H%M%S")
-    numbers = itertools.count(2)
-    folder = parent / stamp
-    while True:
-        try:
+    for number in itertools.count(1):
+        folder = parent / (stamp if number == 1 else f"{stamp}-{number}")
+        with contextlib.suppress(FileExistsError):
             folder.mkdir()
-        except FileExistsError:
-            folder = parent / f"{stamp}-{next(numbers)}"
-        else:
-            return folder
+            break
+    return folder
 
 
 def keep_reproducer(folder: Path, operator: str, text: str) -> Path:
     """Save a reproducer script and return its path, which is unique even if several processes write at once."""
-    numbers = itertools.count(2)
-    path = folder / f"reproduce_{operator.strip('_')}.py"
-    while True:
-        try:
-            with path.open("x", encoding="utf-8") as file:
-                file.write(text)
-        except FileExistsError:
-            path = folder / f"reproduce_{operator.strip('_')}_{next(numbers)}.py"
-        else:
-            return path
+    stem = f"reproduce_{operator.strip('_')}"
+    for number in itertools.count(1):
+        path = folder / (f"{stem}.py" if number == 1 else f"{stem}_{number}.py")
+        with contextlib.suppress(FileExistsError), path.open("x", encoding="utf-8") as file:
+            file.write(text)
+            break
+    return path
 
 
 def find(path: Path) -> Path:

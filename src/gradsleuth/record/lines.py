@@ -83,7 +83,5 @@ def check_rank(rank: Any) -> int | None:
 
 def note_damage(damage: list[str], path: Path, number: int) -> None:
     """Add the place of a damaged line to `damage`, unless that list is full."""
-    if len(damage) < MAX_DAMAGE:
-        damage.append(f"{path}:{number}")
-    elif len(damage) == MAX_DAMAGE:
-        damage.append(f"{path}:{number}, and any further ones")
+    if len(damage) <= MAX_DAMAGE:
+        damage.append(f"{path}:{number}" + (", and any further ones" if len(damage) == MAX_DAMAGE else ""))

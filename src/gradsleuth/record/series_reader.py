@@ -9,7 +9,31 @@ from gradsleuth.record import RecordError, lines
 from gradsleuth.record.entries import Entry
 from gradsleuth.record.trace_entries import MAX_READINGS, TRACE_FILES, TRACE_FORMAT, bounded_int, unpack_column
 
+MAX_IN_FULL = 4  # A page reads at most this many traces with their layers: the first rank's, and those of findings.
 _NOT_PLOTTED = (b'{"kind": "tape"', b'{"kind": "update"', b'{"kind": "weights"')
+
+
+class RunTraces:
+    """The run traces in some folders. A run may have thousands, so each is read only when a plot needs it."""
+
+    def __init__(self, *folders: Path) -> None:
+        self.found = find_traces(folders)
+        self._full: dict[Path, PlotSeries] = {}
+
+    def of(self, rank: int | None) -> PlotSeries:
+        """Return a rank's series, or empty ones. The largest trace is used, since a script may start small helpers."""
+        paths = [path for each, path in self.found if (each or 0) == (rank or 0)]
+        path = max(paths, key=lambda path: path.stat().st_size, default=None)
+        if path is None or (path not in self._full and len(self._full) >= MAX_IN_FULL):
+            return PlotSeries(rank)
+        if path not in self._full:
+            self._full[path] = read_series(path)
+        return self._full[path]
+
+    def evenly_spaced(self, limit: int) -> list[PlotSeries]:
+        """Return the series of at most `limit` evenly spaced processes. Their layers are not read."""
+        paths = [path for _, path in self.found[:: max(-(-len(self.found) // limit), 1)]]
+        return [self._full.get(path) or read_series(path, layers=False) for path in paths]
 
 
 def find_traces(folders: Iterable[Path]) -> list[tuple[int | None, Path]]:

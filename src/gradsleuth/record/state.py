@@ -16,8 +16,6 @@ FIGURES: dict[str, type] = {"timing": Timing, "timeline": StepTimeline, "memory"
 
 @dataclass
 class Process:
-    """What is known about one watched process."""
-
     findings: dict[str, Finding] = field(default_factory=dict)
     summary: Summary = field(default_factory=Summary)
     not_checked: list[NotChecked] = field(default_factory=list)

@@ -80,15 +80,11 @@ def unpack_operations(entry: Entry) -> list[TracedOperation]:
         file, line, source, module = entry["places"][where][:4]
         if not all(map(is_plain, arguments)):
             raise ValueError("an argument is neither a number nor text")
+        read, written = ([tensors[index] for index in indices] for indices in (inputs, outputs))
         operation = TracedOperation(
-            str(name),
-            Phase[phase.upper()],
-            tuple(arguments),
-            [tensors[index] for index in inputs],
-            [tensors[index] for index in outputs],
-            module=str(module),
-            place=Place(str(file), int(line), source=str(source)) if file else None,
+            str(name), Phase[phase.upper()], tuple(arguments), read, written, module=str(module)
         )
+        operation.place = Place(str(file), int(line), source=str(source)) if file else None
         for flag, letter in _FLAGS.items():
             setattr(operation, flag, letter in flags)
         operations.append(operation)

@@ -6,13 +6,12 @@ import os
 import time
 from pathlib import Path
 
-from gradsleuth._version import __version__
 from gradsleuth.facts.run_trace import Plain, TracedOperation, TracedTensor
 from gradsleuth.facts.series import LayerReadings, MemoryLevel, MemoryTimeline, Rate
 from gradsleuth.record import trace_entries
 from gradsleuth.record.entries import Entry, json_safe
 from gradsleuth.record.trace_entries import TRACE_FORMAT, UNREAD
-from gradsleuth.record.writer import append
+from gradsleuth.record.writer import append, header
 
 DENSE_STEPS = 1 << 18  # Every step up to this one is written, in about 1 MB. All later steps add half as much again.
 MAX_BUFFERED = 2048  # One entry holds at most this many steps, or this many learning rates.
@@ -35,7 +34,7 @@ class TraceWriter:
         self._first, self._stride = 0, 1
         self._parameters: list[tuple[object, ...]] = []
         self._started = self._next_flush = time.monotonic()
-        self._save({"kind": "trail", "format": TRACE_FORMAT, "version": __version__, "time": time.time(), "rank": rank})
+        self._save(header("trail", TRACE_FORMAT) | {"rank": rank})
 
     def conditions(self, step: int, environment: dict[str, Plain], settings: dict[str, Plain], **more: Plain) -> None:
         settings = {name: json_safe(value) for name, value in settings.items()}

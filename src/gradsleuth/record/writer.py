@@ -27,14 +27,8 @@ def append(path: Path, entry: Entry) -> None:
 def begin_run(
     folder: Path, command: list[str], rules: Iterable[str], skipped_rules: Iterable[str], profiled: bool = False
 ) -> None:
-    details = {
-        "command": command,
-        "directory": os.getcwd(),
-        "rules": [*rules],
-        "skipped_rules": [*skipped_rules],
-        "profiled": profiled,
-    }
-    append(folder / RUN_FILE, _header("run") | details)
+    checks = {"rules": [*rules], "skipped_rules": [*skipped_rules], "profiled": profiled}
+    append(folder / RUN_FILE, header("run") | {"command": command, "directory": os.getcwd()} | checks)
 
 
 def end_run(folder: Path, status: int, peak_resident: int | None = None, oom_kills: int | None = None) -> None:
@@ -57,7 +51,7 @@ class Writer:
             # The name has a random part, because process IDs repeat across containers and machines.
             self._path = self.folder / f"process-{os.getpid()}-{os.urandom(3).hex()}.jsonl"
             rank = os.environ.get("RANK", "")
-            self._save(_header("process") | {"pid": os.getpid(), "rank": rank if rank.isdecimal() else None})
+            self._write(header("process") | {"pid": os.getpid(), "rank": rank if rank.isdecimal() else None})
 
     def forked(self) -> None:
         """Start an empty record in a forked child. `process` is reset in place, since `watch()` also holds it."""
@@ -102,16 +96,13 @@ class Writer:
         with self._lock:
             if self._path is None:
                 self.begin()
-            self._save(entry)
-
-    def _save(self, entry: Entry) -> None:
-        try:
-            if self.folder is not None and self._path is not None:
-                append(self._path, entry)
-        except OSError as error:  # A full disk must not end the training.
-            self.folder = None
-            stderr.say(f"gradsleuth: the record stops here: {error}\n")
+            try:
+                if self.folder is not None and self._path is not None:
+                    append(self._path, entry)
+            except OSError as error:  # A full disk must not end the training.
+                self.folder = None
+                stderr.say(f"gradsleuth: the record stops here: {error}\n")
 
 
-def _header(kind: str) -> Entry:
-    return {"kind": kind, "format": FORMAT, "version": __version__, "time": time.time()}
+def header(kind: str, file_format: int = FORMAT) -> Entry:
+    return {"kind": kind, "format": file_format, "version": __version__, "time": time.time()}

@@ -1,23 +1,12 @@
 """Render a comparison of two runs as text and as JSON. docs/compare.md describes the fields."""
 
 import json
-import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from gradsleuth.facts.comparison import (
-    Comparison,
-    Comparisons,
-    ComparisonVerdict,
-    Difference,
-    Divergence,
-    Stage,
-    format_gap,
-)
-from gradsleuth.facts.findings import Place
+from gradsleuth.facts.comparison import Comparison, Comparisons, ComparisonVerdict, Divergence, Stage, format_gap
 from gradsleuth.record.entries import encode
 from gradsleuth.reports.resources import short
-from gradsleuth.reports.text import Line, count
+from gradsleuth.reports.text import Line, count, indented, pointer, remark, table
 
 FORMAT = 1
 MAX_PARAMETERS = 10  # The drift table shows this many parameters. The JSON has all of them.
@@ -49,13 +38,17 @@ def text(result: Comparisons) -> list[Line]:
     lines: list[Line] = []
     for name, run, steps in zip("AB", result.runs, lead.steps, strict=True):
         lines.append([(f"{name}: ", "strong"), (f"{run}, {count(steps, 'step')}", "")])
-    lines += [[], [(_rank(lead, bool(others)) + verdict(lead), "error" if lead.parting else "good")]]
+    lines += [[], [(verdict(lead, with_rank=bool(others)), "error" if lead.parting else "good")]]
     if lead.parting is not None:
         lines += _divergence(lead.parting, result.directories)
+    settings, environment = (
+        table(("", "A", "B"), [(each.name, str(each.first), str(each.second)) for each in differences])
+        for differences in (lead.settings, lead.environment)
+    )
     sections = {
-        "other processes": [_rank(each, True) + verdict(each) for each in others[:MAX_PROCESSES]],
-        "settings that differ": _differences(lead.settings),
-        "environment that differs": _differences(lead.environment),
+        "other processes": [verdict(each, with_rank=True) for each in others[:MAX_PROCESSES]],
+        "settings that differ": settings,
+        "environment that differs": environment,
         "source lines that only one run executes": list(_changed_lines(lead, result.directories)),
         f"weight drift after {count(max(lead.weight_steps, default=0), 'step')}, relative to the norm": _drift(lead),
         "compared": list(compared(lead)),
@@ -63,7 +56,7 @@ def text(result: Comparisons) -> list[Line]:
     }
     for heading, rows in sections.items():
         if rows:
-            lines += [[], [(heading, "strong")], *([(f"  {row}", "")] for row in rows)]
+            lines += [[], [(heading, "strong")], *indented(*rows)]
     return lines
 
 
@@ -80,59 +73,39 @@ def as_json(result: Comparisons) -> str:
         "processes": processes,
         "not_checked": result.not_checked,
     }
-    return json.dumps(_finite(document), indent=2, allow_nan=False) + "\n"
+    # JSON has no NaN or infinity, so these become strings at any depth.
+    finite = json.loads(json.dumps(document), parse_constant=lambda name: str(float(name)))
+    return json.dumps(finite, indent=2) + "\n"
 
 
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(each) for each in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _rank(process: Comparison, several: bool) -> str:
-    return f"rank {process.rank}: " if several and process.rank is not None else ""
-
-
-def verdict(process: Comparison) -> str:
+def verdict(process: Comparison, *, with_rank: bool = False) -> str:
+    rank = f"rank {process.rank}: " if with_rank and process.rank is not None else ""
     if process.parting is not None:
         when = _STAGES[process.parting.stage].format(process.parting.step)
-        return f"{_CAUSES[process.verdict]}: the runs diverge {when}"
+        return f"{rank}{_CAUSES[process.verdict]}: the runs diverge {when}"
     through = f"through step {min(process.steps):,}"
     if process.verdict is ComparisonVerdict.IDENTICAL:
-        return f"identical: the runs have the same losses and weights {through}"
+        return f"{rank}identical: the runs have the same losses and weights {through}"
     grown = process.largest_loss_gap is not None and process.largest_loss_gap[1] > VISIBLE_GAP
-    return f"rounding: the runs differ only by rounding {through}" + (", and training has amplified it" * grown)
+    return f"{rank}rounding: the runs differ only by rounding {through}" + (", and training has amplified it" * grown)
 
 
 def _divergence(divergence: Divergence, directories: Sequence[str | None]) -> Iterator[Line]:
     within = f", in {divergence.module}" if divergence.module else ""
     yield [(f"  {divergence.message}{within}", "strong")]
     runs = zip("AB", divergence.places, directories, strict=True)
-    places = [(name, place, _where(place, directory)) for name, place, directory in runs if place is not None]
+    places = [(name, place, short(place, directory)) for name, place, directory in runs if place is not None]
     same = len(places) == 2 and (places[0][2], places[0][1].source) == (places[1][2], places[1][1].source)
     width = max((len(str(place.line)) for _, place, _ in places), default=1) + 2
     for name, place, where in places[:1] if same else places:
-        yield [(" " * width + "--> ", "margin"), (where if same else f"{where}  in {name}", "")]
-        if place.source:
-            yield [(f"{place.line:>{width}} | ", "margin"), (place.source, "")]
-    for detail in divergence.details:
-        yield [(" " * width + " = ", "margin"), (detail, "")]
-    yield [(" " * width + " = ", "margin"), ("next: ", "strong"), (divergence.advice, "")]
-
-
-def _where(place: Place, directory: str | None) -> str:
-    return f"{short(place.file, directory)}:{place.line}"
-
-
-def _differences(differences: list[Difference]) -> list[str]:
-    return _table([("", "A", "B"), *((each.name, str(each.first), str(each.second)) for each in differences)])
+        yield from pointer(place, where if same else f"{where}  in {name}", width)
+    yield from (remark(detail, width) for detail in divergence.details)
+    yield remark(divergence.advice, width, "next: ")
 
 
 def _changed_lines(process: Comparison, directories: Sequence[str | None]) -> Iterator[str]:
     for name, places, directory in zip("AB", process.changed_lines, directories, strict=True):
-        yield from (f"{name}  {_where(place, directory)}  {place.source.strip()}" for place in places[:MAX_LINES])
+        yield from (f"{name}  {short(place, directory)}  {place.source.strip()}" for place in places[:MAX_LINES])
         if len(places) > MAX_LINES:
             yield f"{name}  and {len(places) - MAX_LINES} more"
 
@@ -143,7 +116,7 @@ def _drift(process: Comparison) -> list[str]:
     shown, rest = process.drift[:MAX_PARAMETERS], process.drift[MAX_PARAMETERS:]
     rows = [(e.parameter, format_gap(e.gap), *("?" if m is None else format_gap(m) for m in e.moved)) for e in shown]
     more = [f"and {len(rest)} more, at most {format_gap(rest[0].gap)} apart"] if rest else []
-    return _table([("", "A vs B", "moved in A", "moved in B"), *rows]) + more
+    return table(("", "A vs B", "moved in A", "moved in B"), rows) + more
 
 
 def compared(process: Comparison) -> Iterator[str]:
@@ -159,17 +132,7 @@ def compared(process: Comparison) -> Iterator[str]:
         same = "" if any(each.gap for each in process.drift) else ": the same checksums"
         times, last = count(len(process.weight_steps), "time"), process.weight_steps[-1]
         yield f"{count(len(process.drift), 'parameter tensor')}, {times} up to step {last:,}{same}"
-    if process.taped_steps:
-        yield f"{count(process.operators, 'operator call')} in steps {_ranges(process.taped_steps)}"
-
-
-def _ranges(steps: list[int]) -> str:
-    starts, ends = ([step for step in steps if step + side not in steps] for side in (-1, 1))
-    return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
-
-
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Return the rows as aligned lines, or no lines if there is only the heading."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-    return lines if len(rows) > 1 else []
+    if steps := process.taped_steps:
+        starts, ends = ([step for step in steps if step + side not in steps] for side in (-1, 1))
+        ranges = ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
+        yield f"{count(process.operators, 'operator call')} in steps {ranges}"

@@ -15,9 +15,7 @@ def lines(record: Record) -> list[text.Line]:
         properties = {"title": f"gradsleuth {finding.rule}"}
         if (place := finding.location) is not None:
             properties |= {"file": checkout.path(place, record, root).as_posix(), "line": str(place.line)}
-        related = (
-            f"{checkout.path(each, record, root).as_posix()}:{each.line} {each.label}" for each in finding.related
-        )
+        related = (f"{checkout.path(p, record, root).as_posix()}:{p.line} {p.label}" for p in finding.related)
         given = ",".join(f"{name}={value.translate(_IN_A_PROPERTY)}" for name, value in properties.items())
         message = "\n".join((*text.in_words(finding), *related)).translate(_IN_A_MESSAGE)
         found.append([(f"::{_COMMANDS[finding.severity]} {given}::{message}", "")])

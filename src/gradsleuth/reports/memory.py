@@ -1,13 +1,14 @@
 """Render the report of `gradsleuth memory` as text. The HTML page takes its sentences from here too."""
 
 from collections.abc import Collection, Iterator
+from functools import partial
 
-from gradsleuth.facts.findings import Finding, Place, Severity
+from gradsleuth.facts.findings import Finding, Severity
 from gradsleuth.facts.memory_profile import Allocation, DeviceProfile, MemoryProfile, Scaling
 from gradsleuth.facts.units import size
-from gradsleuth.record.state import Record
+from gradsleuth.record.state import Process, Record
 from gradsleuth.reports import resources, text
-from gradsleuth.reports.text import Line
+from gradsleuth.reports.text import Line, indented
 
 NOTHING_MEASURED = "no training was seen, so no memory was measured"
 LEAK_FIX = "keep loss.item() or tensor.detach(), and detach any state that is carried over"
@@ -29,18 +30,22 @@ _VERDICTS = {
 def report(record: Record, shown: Collection[Finding] = ()) -> list[Line]:
     """Return the findings, and the profile of the process that used most memory. `shown` is already on the screen."""
     lines = text.diagnostics(record, shown)
-    profiles = [process.profile for process in record.processes if process.profile and process.profile.devices]
-    if not profiles:
-        lines.append([("gradsleuth: ", "strong"), (NOTHING_MEASURED, "warning")])
-        return lines + _indented(*remarks(record, None))
-    profile = max(profiles, key=lambda profile: profile.devices[0].peak)
+    profile = largest(record).profile
+    if profile is None:
+        return [*lines, text.headline(NOTHING_MEASURED, "warning"), *indented(*remarks(record, None))]
     for number, device in enumerate(profile.devices):
         minor = number > 0 and device.device == "cpu" and not device.verdict.bytes_per_step
         sections = DeviceSections(device, profile, record)
         details = (sections.holders(), sections.verdict(), sections.growth(), sections.remedies())
         for section in (sections.heading(), sections.table(), *(() if minor else details)):
             lines += [*written, []] if (written := list(section)) else []
-    return lines + _indented(*remarks(record, profile))
+    return lines + indented(*remarks(record, profile))
+
+
+def largest(record: Record) -> Process:
+    """Return the process whose profile has the highest peak, or an empty one if no memory was measured."""
+    peaks = [(p.profile.devices[0].peak, p) for p in record.processes if p.profile and p.profile.devices]
+    return max(peaks, key=lambda pair: pair[0])[1] if peaks else Process()
 
 
 def remarks(record: Record, profile: MemoryProfile | None) -> Iterator[str]:
@@ -61,16 +66,7 @@ def remarks(record: Record, profile: MemoryProfile | None) -> Iterator[str]:
 
 
 def kind_name(kind: str) -> str:
-    """Return the name under which a kind of tensor is shown."""
     return "data and other" if kind == "other" else kind.replace("_", " ")
-
-
-def _indented(*texts: str) -> list[Line]:
-    return [[(f"  {each}", "")] for each in texts]
-
-
-def _title(title: str) -> Line:
-    return [(title, "strong")]
 
 
 class DeviceSections:
@@ -78,6 +74,7 @@ class DeviceSections:
 
     def __init__(self, device: DeviceProfile, profile: MemoryProfile, record: Record) -> None:
         self._device, self._profile, self._record = device, profile, record
+        self._where = partial(resources.where, directory=record.directory)
         self._cut_short = profile.unfinished and device.step > profile.steps
 
     def heading(self) -> Iterator[Line]:
@@ -86,19 +83,18 @@ class DeviceSections:
         phase = _PHASES.get(device.peak_phase, device.peak_phase)
         claim = f"step {device.step} {verb} {size(device.peak)} on {device.device}, {phase}"
         line = f" from {self._where(device.backward)}" if device.backward and device.peak_phase == "backward" else ""
-        yield [("gradsleuth: ", "strong"), (claim + line, "strong")]
+        yield text.headline(claim + line, "strong")
         if self._cut_short:
-            yield from _indented("the step did not finish, so the figures below cover only the part that ran")
+            yield from indented("the step did not finish, so the figures below cover only the part that ran")
         if device.allocator_peak is not None:
-            yield from _indented(f"the allocator's own peak, with workspaces, is {size(device.allocator_peak)}")
+            yield from indented(f"the allocator's own peak, with workspaces, is {size(device.allocator_peak)}")
 
     def table(self) -> Iterator[Line]:
         moments = self._device.moments
         heads = [MOMENTS.get(each.name, each.name.replace("_", " ")) for each in moments]
         rows = [("", heads)]
         for kind in moments[0].kinds:
-            cells = [size(each.kinds[kind]) if each.kinds[kind] else "-" for each in moments]
-            rows.append((kind_name(kind), cells))
+            rows.append((kind_name(kind), [size(each.kinds[kind]) if each.kinds[kind] else "-" for each in moments]))
         rows.append(("total", [size(each.bytes) for each in moments]))
         for name, cells in rows:
             row = "".join(f"{cell:>{len(head) + 3}}" for cell, head in zip(cells, heads, strict=True))
@@ -108,7 +104,7 @@ class DeviceSections:
         for title, holders in (("lines", self._device.lines), ("modules", self._device.modules)):
             if holders:
                 yield from [[]] if title == "modules" else []
-                yield _title(f"{title} that hold the most memory at the peak")
+                yield [(f"{title} that hold the most memory at the peak", "strong")]
             for holder in holders:
                 figures = f"{size(holder.bytes):>9} {holder.bytes / self._device.peak:4.0%}"
                 yield from self._holder(holder, figures, "(line unknown)" if title == "lines" else "")
@@ -120,7 +116,7 @@ class DeviceSections:
         if verdict.kind == "honest" and any(f.rule != "memory/out-of-memory" for f in alarms):
             words, role = "no tensors pile up in these steps, but see the findings above", "warning"
         yield [("verdict: ", "strong"), (words, role)]
-        yield from _indented(verdict.reason)
+        yield from indented(verdict.reason)
         for holder in verdict.holders:
             yield from self._holder(holder, f"{size(holder.bytes):>9} a step")
         if verdict.kind == "leak":
@@ -129,26 +125,26 @@ class DeviceSections:
     def growth(self) -> Iterator[Line]:
         device = self._device
         if device.growth or device.batch or self._profile.budget:
-            yield _title("how the memory grows")
+            yield [("how the memory grows", "strong")]
         for growth in device.growth:
             line = self._where(growth.place) if growth.place is not None else "one operator"
             loop = f", which the loop at {self._where(growth.loop)} iterates over" if growth.loop else ""
-            yield from _indented(f"{line} is quadratic in the sequence length{loop}")
-            yield from _indented(f"  {growth.reason}: {size(growth.bytes)} in all")
+            yield from indented(f"{line} is quadratic in the sequence length{loop}")
+            yield from indented(f"  {growth.reason}: {size(growth.bytes)} in all")
         if device.growth:
             total = sum(growth.bytes for growth in device.growth)
-            yield from _indented(f"at twice the length, those {size(total)} become {size(4 * total)}")
+            yield from indented(f"at twice the length, those {size(total)} become {size(4 * total)}")
         if device.batch is not None:
             each = f"each sample takes {size(device.batch.bytes_per_sample)}"
-            yield from _indented(f"{each}, in a batch of {device.batch.size:,} ({device.batch.basis})")
+            yield from indented(f"{each}, in a batch of {device.batch.size:,} ({device.batch.basis})")
         if self._profile.budget is not None:
             yield [("  " + self._budget_line(self._profile.budget, device.batch), "strong")]
 
     def remedies(self) -> Iterator[Line]:
         budget = self._profile.budget
-        yield _title("remedies, by what each alone would save")
+        yield [("remedies, by what each alone would save", "strong")]
         if not self._device.remedies:
-            yield from _indented("gradsleuth knows no remedy that would save much of this peak")
+            yield from indented("gradsleuth knows no remedy that would save much of this peak")
         for remedy in self._device.remedies:
             fits = "; this fits the budget" if budget is not None and remedy.peak <= budget < self._device.peak else ""
             yield [(f"{size(remedy.saves):>9} {remedy.saves / self._device.peak:4.0%}  {remedy.action}", "")]
@@ -172,6 +168,3 @@ class DeviceSections:
         yield [(f"{figures}  ", ""), (f"{line}  " if line else "", "strong"), (holder.what, "")]
         if places and places[-1].source:
             yield [(" " * len(figures) + "  | ", "margin"), (places[-1].source.strip(), "")]
-
-    def _where(self, place: Place) -> str:
-        return resources.where(place, self._record.directory)

@@ -15,14 +15,12 @@ _CODE = "margin:.4em 0 0;padding:0;white-space:pre-wrap;overflow-wrap:anywhere;b
 
 
 def render(record: Record, *, running: bool = False) -> str:
-    cards = [_card(finding, record.directory) for finding in record.findings]
-    verdict, *summary = text.closing(record)
-    if running:
-        verdict, summary = [("gradsleuth: ", "strong"), ("still watching", "")], []
+    cards = "".join(_card(finding, record.directory) for finding in record.findings)
+    verdict = ("still watching", "") if running else text.verdict(record)
+    summary = [] if running else text.indented(*text.summary_lines(record))
+    closing = _folded(text.headline(*verdict), summary, expanded=False)
     # The classes keep MathJax away from dollar signs in source lines.
-    return (
-        f'<div class="tex2jax_ignore mathjax_ignore">{"".join(cards)}{_folded(verdict, summary, expanded=False)}</div>'
-    )
+    return f'<div class="tex2jax_ignore mathjax_ignore">{cards}{closing}</div>'
 
 
 def _card(finding: Finding, directory: str | None) -> str:

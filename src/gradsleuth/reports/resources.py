@@ -16,14 +16,15 @@ NOT_TIMED = "no step was timed: gradsleuth times only the steps that it does not
 _CLOCK_NOTES = {"device": ", timed by the device's events", "host": ", as the host saw them; the device may lag"}
 
 
-def short(file: str, directory: str | None) -> str:
-    """Return the file's path relative to `directory`, if it lies under that directory."""
-    return file.removeprefix(directory.rstrip(os.sep) + os.sep) if directory else file
+def short(place: Place, directory: str | None) -> str:
+    """Return a place as "file:line". The path is relative to `directory`, if it lies under that directory."""
+    file = place.file.removeprefix(directory.rstrip(os.sep) + os.sep) if directory else place.file
+    return f"{file}:{place.line}"
 
 
 def where(place: Place, directory: str | None) -> str:
-    """Return a place as "file:line". The path of an installed package's file starts at the package."""
-    return f"{short(place.file.rpartition(f'-packages{os.sep}')[2], directory)}:{place.line}"
+    """Return the same as `short`, except that the path of an installed package's file starts at the package."""
+    return short(Place(place.file.rpartition(f"-packages{os.sep}")[2], place.line), directory)
 
 
 def time(timing: Timing | None) -> str:

@@ -2,8 +2,8 @@
 
 import json
 import urllib.parse
-from collections.abc import Callable
-from pathlib import Path, PurePath
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from gradsleuth._version import __version__
@@ -17,24 +17,18 @@ _ROOT = "SRCROOT"
 Json = dict[str, Any]
 
 
-def render(record: Record, manual: Callable[[str], str]) -> str:
-    """Return the SARIF document. `manual` returns the manual page of a rule, given its name."""
+def render(record: Record, manuals: Mapping[str, str]) -> str:
+    """Return the SARIF document. A record from a later release may name a rule that is not in `manuals`."""
     root, findings = checkout.root(record), record.findings
     rules = list(dict.fromkeys(finding.rule for finding in findings))
     notices = [("note", f"{entry.rule} was not checked: {entry.reason}") for entry in record.not_checked]
     notices += [("error", f"an internal error switched off {e.part}: {e.message}") for e in record.internal_errors]
-    driver = {"name": "gradsleuth", "version": __version__, "rules": [_rule(rule, manual(rule)) for rule in rules]}
+    notifications = [{"level": level, "message": _message(words)} for level, words in notices]
+    driver = {"name": "gradsleuth", "version": __version__, "rules": [_rule(r, manuals.get(r, r)) for r in rules]}
     run = {
         "tool": {"driver": driver},
         "originalUriBaseIds": {_ROOT: {"uri": root.as_uri().rstrip("/") + "/"}},
-        "invocations": [
-            {
-                "executionSuccessful": bool(record.trainers),
-                "toolExecutionNotifications": [
-                    {"level": level, "message": _message(words)} for level, words in notices
-                ],
-            }
-        ],
+        "invocations": [{"executionSuccessful": bool(record.trainers), "toolExecutionNotifications": notifications}],
         "results": [_result(finding, rules.index(finding.rule), record, root) for finding in findings],
     }
     return json.dumps({"$schema": SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2, allow_nan=False) + "\n"
@@ -60,7 +54,7 @@ def _location(place: Place, record: Record, root: Path) -> Json:
     path = checkout.path(place, record, root)
     relative = {"uri": urllib.parse.quote(path.as_posix(), errors="surrogateescape"), "uriBaseId": _ROOT}
     region: Json = {"startLine": max(place.line, 1)} | ({"snippet": {"text": place.source}} if place.source else {})
-    artifact = {"uri": Path(path).as_uri()} if PurePath(path).is_absolute() else relative
+    artifact = {"uri": path.as_uri()} if path.is_absolute() else relative
     label = {"message": _message(place.label)} if place.label else {}
     return {"physicalLocation": {"artifactLocation": artifact, "region": region}, **label}
 

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 
-from gradsleuth.reports.text import Line, harmless
+from gradsleuth.reports.text import Line, harmless, headline
 
 _STYLES = {
     "error": "bold red",
@@ -55,7 +55,7 @@ def progress(title: str) -> Iterator[Callable[[int, int, str], None]]:
 
 
 def warning(message: str) -> None:
-    show([[("gradsleuth: ", "strong"), (message, "warning")]], stderr=True)
+    show([headline(message, "warning")], stderr=True)
 
 
 def error(message: str) -> None:

@@ -3,7 +3,7 @@
 import re
 import signal
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from gradsleuth.facts.findings import Finding, Place, Severity, Summary
 from gradsleuth.facts.ranks import format_ranks
@@ -29,8 +29,31 @@ def harmless(words: str) -> str:
 
 
 def plain(lines: list[Line]) -> str:
-    """Return the lines as one string, without styles."""
     return "".join("".join(harmless(text) for text, _ in line) + "\n" for line in lines)
+
+
+def headline(words: str, role: str = "") -> Line:
+    return [("gradsleuth: ", "strong"), (words, role)]
+
+
+def indented(*texts: str) -> list[Line]:
+    return [[(f"  {each}", "")] for each in texts]
+
+
+def pointer(place: Place, label: str, width: int) -> list[Line]:
+    """Return an arrow to `label`, and the place's source line if it is known. Line numbers take `width` columns."""
+    arrow = [(" " * width + "--> ", "margin"), (label, "")]
+    return [arrow, [(f"{place.line:>{width}} | ", "margin"), (place.source, "")]] if place.source else [arrow]
+
+
+def remark(words: str, width: int, lead: str = "") -> Line:
+    return [(" " * width + " = ", "margin"), (lead, "strong"), (words, "")]
+
+
+def table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return the heading and the rows as aligned lines, or no lines if there are no rows."""
+    widths = [max(map(len, column)) for column in zip(heading, *rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (heading, *rows)] if rows else []
 
 
 def in_words(finding: Finding) -> list[str]:
@@ -43,37 +66,24 @@ def diagnostic(finding: Finding, directory: str | None, *, brief: bool = False) 
     """Return a finding in the style of a compiler's diagnostic. A brief one has only the heading and the location."""
     places = [place for place in (finding.location, *finding.related) if place is not None]
     width = max((len(str(place.line)) for place in places), default=1)
-    lines = [[(f"{finding.severity}[{finding.rule}]", finding.severity.value), (f": {finding.message}", "strong")]]
 
-    def point(place: Place) -> None:
+    def point(place: Place) -> list[Line]:
         label = f"  {place.label}" if place.label else ""
-        lines.append(
-            [(" " * width + "--> ", "margin"), (f"{resources.short(place.file, directory)}:{place.line}{label}", "")]
-        )
-        if place.source and not brief:
-            lines.append([(f"{place.line:>{width}} | ", "margin"), (place.source, "")])
+        return pointer(place, resources.short(place, directory) + label, width)
 
-    def remark(text: str, lead: str = "") -> None:
-        lines.append([(" " * width + " = ", "margin"), (lead, "strong"), (text, "")])
-
-    if finding.location is not None:
-        point(finding.location)
+    lines = [[(f"{finding.severity}[{finding.rule}]", finding.severity.value), (f": {finding.message}", "strong")]]
+    lines += point(finding.location) if finding.location is not None else []
     if brief:
-        return lines
-    for detail in finding.details:
-        remark(detail)
-    if finding.ranks:
-        remark(f"seen on {format_ranks(finding.ranks)}")
-    for place in finding.related:
-        point(place)
-    for symptom in finding.explains:
-        remark(symptom, "also explains: ")
-    remark(finding.fix, "fix: ")
-    return lines
+        return lines[:2]
+    lines += [remark(detail, width) for detail in finding.details]
+    lines += [remark(f"seen on {format_ranks(finding.ranks)}", width)] if finding.ranks else []
+    lines += [line for place in finding.related for line in point(place)]
+    lines += [remark(symptom, width, "also explains: ") for symptom in finding.explains]
+    return [*lines, remark(finding.fix, width, "fix: ")]
 
 
 def report(record: Record, shown: Collection[Finding] = ()) -> list[Line]:
-    return diagnostics(record, shown) + closing(record)
+    return [*diagnostics(record, shown), headline(*verdict(record)), *indented(*summary_lines(record))]
 
 
 def diagnostics(record: Record, shown: Collection[Finding]) -> list[Line]:
@@ -92,12 +102,7 @@ def _without_figures(finding: Finding) -> tuple[str, ...]:
     return (finding.key, finding.severity, finding.fix, *places, *(_FIGURE.sub("#", each) for each in words))
 
 
-def closing(record: Record) -> list[Line]:
-    """Return the end of the report: one line with the verdict, and then the summary."""
-    return [[("gradsleuth: ", "strong"), _verdict(record)], *([(f"  {text}", "")] for text in _summary(record))]
-
-
-def _verdict(record: Record) -> Span:
+def verdict(record: Record) -> Span:
     counts = Counter(finding.severity for finding in record.findings)
     counted = ", ".join(count(counts[severity], severity.value) for severity in Severity if counts[severity])
     if counts[Severity.ERROR] or counts[Severity.WARNING]:
@@ -112,7 +117,7 @@ def _verdict(record: Record) -> Span:
     return "no problems found" + (f" ({counted})" if counted else ""), "good"
 
 
-def _summary(record: Record) -> Iterator[str]:
+def summary_lines(record: Record) -> Iterator[str]:
     trainers = record.trainers
     if not record.processes:
         yield NO_TORCH
@@ -132,8 +137,7 @@ def _summary(record: Record) -> Iterator[str]:
         total = len(record.rules) + len(record.skipped_rules)
         yield f"checked {total - len(record.not_checked)} of {total} rules, which `gradsleuth rule` lists"
         for reason, rules in not_checked(record).items():
-            more = f" and {len(rules) - MAX_RULES} more" if len(rules) > MAX_RULES else ""
-            yield f"not checked: {', '.join(rules[:MAX_RULES])}{more} ({reason})"
+            yield f"not checked: {first_few(rules, MAX_RULES)} ({reason})"
     if ignored := max((process.summary.ignored for process in record.processes), default=0):
         yield f"{count(ignored, 'finding')} suppressed by `# gradsleuth: ignore`"
     yield from internal_errors(record)
@@ -215,6 +219,10 @@ def ending(record: Record) -> Iterator[str]:
     if "running" in endings:
         state = "is still going, or was killed" if record.status is None else "ended abruptly"
         yield f"the run {state}: this report shows the last state that it recorded"
+
+
+def first_few(names: list[str], limit: int) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if names[limit:] else "")
 
 
 def passes_and_updates(steps: int, updates: int) -> str:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from gradsleuth.facts.findings import Finding, PlotKind, RulePlots
 from gradsleuth.facts.series import PlotSeries
+from gradsleuth.record.series_reader import RunTraces
 from gradsleuth.record.state import Process, Record
 from gradsleuth.reports.html import costs, curves, heat_maps, ranks
 from gradsleuth.reports.html.plots import Mark, Plot
-from gradsleuth.reports.html.traces import RunTraces
 
 MAX_CARDS = 200  # A page shows at most this many findings. Each rank of a large job may have findings of its own.
 MAX_PLOTTED = 24  # Only this many findings get a plot of their own.
@@ -21,16 +21,11 @@ class Card(NamedTuple):
 
 
 class _PlotData(NamedTuple):
-    """A finding, with the data that its plot can be drawn from."""
-
     finding: Finding
     series: PlotSeries
     process: Process
     record: Record
-
-    @property
-    def marks(self) -> list[Mark]:
-        return [Mark(self.finding.step, "found")]
+    marks: list[Mark]
 
 
 def _memory_by_step(data: _PlotData) -> Plot | None:
@@ -58,7 +53,9 @@ def cards(record: Record, traces: RunTraces, plots: RulePlots) -> list[Card]:
     for number, finding in enumerate(record.findings[:MAX_CARDS], 1):
         process = next((each for each in record.trainers if finding.key in each.findings), None)
         kinds = plots.get(finding.rule, ()) if number <= MAX_PLOTTED else ()
-        data = _PlotData(finding, traces.of(process.rank), process, record) if kinds and process else None
-        drawn = (_DRAW[kind](data) for kind in kinds if data)
-        made.append(Card(number, finding, next(filter(None, drawn), None)))
+        plot = None
+        if kinds and process:
+            data = _PlotData(finding, traces.of(process.rank), process, record, [Mark(finding.step, "found")])
+            plot = next(filter(None, (_DRAW[kind](data) for kind in kinds)), None)
+        made.append(Card(number, finding, plot))
     return made

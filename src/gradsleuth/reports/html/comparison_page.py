@@ -5,10 +5,10 @@ from pathlib import Path
 
 from gradsleuth.facts.comparison import Comparisons, format_gap
 from gradsleuth.facts.series import PlotSeries
+from gradsleuth.record.series_reader import RunTraces
 from gradsleuth.reports import comparison, resources
 from gradsleuth.reports.html import curves, page, plots
 from gradsleuth.reports.html.plots import Mark, Plot
-from gradsleuth.reports.html.traces import RunTraces
 
 MAX_PARAMETERS = 25  # The drift table shows this many parameters. The JSON has all of them.
 MAX_LINES = 12  # This many changed source lines are shown for each run.
@@ -19,14 +19,11 @@ def render(result: Comparisons) -> str:
     lead, *others = result.processes
     first, second = (RunTraces(Path(run)).of(lead.rank) for run in result.runs)
     marks = [Mark(lead.parting.step, "runs diverge")] if lead.parting else []
-    verdict = f"rank {lead.rank}: " * bool(others and lead.rank is not None) + comparison.verdict(lead)
     drawn = (_losses(first, second, marks), _gaps(first, second, marks))
     return page.render(
         "comparison.html",
-        verdict,
-        None,
-        verdict=verdict,
-        role="error" if lead.parting else "good",
+        comparison.verdict(lead, with_rank=bool(others)),
+        "error" if lead.parting else "good",
         result=result,
         lead=lead,
         short=resources.short,
@@ -40,7 +37,7 @@ def render(result: Comparisons) -> str:
 
 
 def _losses(first: PlotSeries, second: PlotSeries, marks: list[Mark]) -> Plot | None:
-    """Plot each run's losses from its losses frequent backward() call. A tie goes to the first in the script."""
+    """Plot each run's losses from its most frequent backward() call. A tie goes to the first in the script."""
     runs = {"A": first, "B": second}
     losses = {name: max(dict(sorted(run.losses.items())).values(), key=len, default={}) for name, run in runs.items()}
     plot = curves.overlaid("Loss", losses, marks, curves.MAX_POINTS)

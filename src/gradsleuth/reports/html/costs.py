@@ -13,7 +13,6 @@ from gradsleuth.reports.html.plots import Data, Mark, Plot
 MIN_LABELLED_PHASE = 0.1  # A phase with a smaller fraction of the step's operators has no room for its name.
 
 _SHADES = {
-    "older_than_the_step": "--grey",
     "made_by_the_optimizer": "--pink",
     "made_in_forward": "--blue",
     "made_in_backward": "--orange",
@@ -22,7 +21,6 @@ _SHADES = {
     "optimizer_state": "--pink",
     "saved_activations": "--blue",
     "temporaries": "--yellow",
-    "other": "--grey",
     StepPart.DATA.value: "--yellow",
     StepPart.FORWARD.value: "--blue",
     StepPart.BACKWARD.value: "--orange",

@@ -39,9 +39,7 @@ def overlaid(
         for trace in _curve(name, values, index, points)
     ]
     longest, last = max(map(len, curves.values())), max(map(max, curves.values()))
-    non_finite = sorted(
-        {step for values in curves.values() for step, value in values.items() if not math.isfinite(value)}
-    )
+    non_finite = sorted({step for curve in curves.values() for step in curve if not math.isfinite(curve[step])})
     layout = {
         "xaxis": _steps(max([last, *(mark.step for mark in marks)])),
         "yaxis": plots.value_axis(title.lower(), (value for values in curves.values() for value in values.values())),
@@ -54,10 +52,8 @@ def overlaid(
     if non_finite:
         data.append(_crosses(non_finite, last))
         layout["yaxis2"] = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
-        words = (
-            f"NaN or infinite on {count(len(non_finite), 'step')}, first on step {non_finite[0]:,}: see the crosses."
-        )
-        plot.remarks = [Remark("broken", words)]
+        when = f"on {count(len(non_finite), 'step')}, first on step {non_finite[0]:,}"
+        plot.remarks = [Remark("broken", f"NaN or infinite {when}: see the crosses.")]
     return plot
 
 

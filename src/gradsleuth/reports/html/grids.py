@@ -37,10 +37,11 @@ class Column:
 
     def absorb(self, other: Column) -> None:
         """Merge a later column into this one. NaN is kept, or else the larger value, so that no spike is lost."""
-        self.last, own = other.last, self.values
-        own |= {
-            row: new for row, new in other.values.items() if not (new <= (old := own.get(row, -math.inf)) or old != old)
-        }
+        self.last = other.last
+        for row, new in other.values.items():
+            old = self.values.get(row, -math.inf)
+            if not (new <= old or math.isnan(old)):
+                self.values[row] = new
 
     @property
     def label(self) -> str:

@@ -62,7 +62,6 @@ UPDATES = Quantity(
 
 
 def of_model(series: PlotSeries, quantity: Quantity) -> Plot | None:
-    """Return the heat map of all parameters."""
     columns = quantity.columns(series)
     rows = sorted(set().union(*(column.values for column in columns)))
     return _plot(series, quantity, columns, rows, min(MAX_COLUMNS, MAX_CELLS // len(rows)), ()) if rows else None
@@ -111,16 +110,12 @@ def _plot(
         "hovertemplate": "%{text}<extra></extra>",
     }
     ticks = range(0, len(columns), -(-len(columns) // 8))
+    labels, narrow_labels = (_labels(names, bold, length) for length in (LABEL_LENGTH, NARROW_LABEL_LENGTH))
+    x_range, y_range = [-0.5, len(columns) - 0.5], [len(rows) - 0.5, -0.5]
     plain = {"showgrid": False, "zeroline": False}
     layout = {
-        "xaxis": plots.axis("measured steps, side by side", range=[-0.5, len(columns) - 0.5], **plain)
-        | _ticks(columns, ticks),
-        "yaxis": {
-            "type": "category",
-            "range": [len(rows) - 0.5, -0.5],
-            "labelalias": _labels(names, bold, LABEL_LENGTH),
-        }
-        | {"tickfont": {"size": 11}, **plain},
+        "xaxis": plots.axis("measured steps, side by side", range=x_range, **plain) | _ticks(columns, ticks),
+        "yaxis": {"type": "category", "range": y_range, "labelalias": labels, "tickfont": {"size": 11}, **plain},
         "showlegend": False,
         "margin": {"t": 6},
     }
@@ -134,7 +129,7 @@ def _plot(
         [("ramp", f"{_rounded(low)} to {_rounded(high)}")] * bool(sizes)
         + [(state.name.lower(), words) for state, words in quantity.states.items() if state in seen],
         list(_remarks(quantity, names, grid, columns)),
-        {"yaxis": {"labelalias": _labels(names, bold, NARROW_LABEL_LENGTH)}, "xaxis": _ticks(columns, ticks[::3])},
+        {"yaxis": {"labelalias": narrow_labels}, "xaxis": _ticks(columns, ticks[::3])},
         {
             "rows": [*map(plots.literal, names)],
             "columns": [column.label for column in columns],
@@ -207,7 +202,5 @@ def _remarks(quantity: Quantity, names: Sequence[str], grid: _Grid, columns: Seq
 
 def _runs(flags: Sequence[bool]) -> Iterator[tuple[int, int]]:
     """Yield the first and the last index of each run of true flags."""
-    for flag, run in itertools.groupby(range(len(flags)), key=flags.__getitem__):
-        if flag:
-            places = [*run]
-            yield places[0], places[-1]
+    runs = ([*run] for flag, run in itertools.groupby(range(len(flags)), key=flags.__getitem__) if flag)
+    return ((run[0], run[-1]) for run in runs)

@@ -8,12 +8,12 @@ from gradsleuth.facts import units
 from gradsleuth.facts.findings import RulePlots
 from gradsleuth.facts.memory_profile import DeviceProfile, MemoryProfile
 from gradsleuth.facts.series import MemoryTimeline
+from gradsleuth.record.series_reader import RunTraces
 from gradsleuth.record.state import Record
 from gradsleuth.reports import memory, text
 from gradsleuth.reports.html import cards, costs, page
 from gradsleuth.reports.html.page import Tile
 from gradsleuth.reports.html.plots import Plot
-from gradsleuth.reports.html.traces import RunTraces
 
 
 class _Device(NamedTuple):
@@ -29,25 +29,19 @@ class _Device(NamedTuple):
 
 def render(record: Record, plots: RulePlots, folders: Sequence[Path]) -> str:
     traces = RunTraces(*folders)
-    profiled = [(each.profile, each) for each in record.processes if each.profile and each.profile.devices]
-    profile, process = max(profiled, key=lambda pair: pair[0].devices[0].peak, default=(None, None))
-    devices = [*_devices(record, profile, traces.of(process.rank).memory_timeline)] if profile and process else []
-    verdict = devices[0].heading[0] if devices else memory.NOTHING_MEASURED
+    process = memory.largest(record)
+    profile = process.profile
+    devices = [*_devices(record, profile, traces.of(process.rank).memory_timeline)] if profile else []
     return page.render(
         "memory.html",
-        verdict,
-        record.directory,
-        verdict=verdict,
-        role=devices[0].verdict[1] if devices else "warning",
-        command=page.command(record.command),
+        devices[0].heading[0] if devices else memory.NOTHING_MEASURED,
+        devices[0].verdict[1] if devices else "warning",
+        record,
         tiles=[*_tiles(devices[0].profile, profile.budget)] if profile else [],
         cards=cards.cards(record, traces, plots),
-        findings=len(record.findings),
         devices=devices,
         budget=profile.budget if profile else None,
-        moments=memory.MOMENTS,
-        kind_name=memory.kind_name,
-        leak_fix=memory.LEAK_FIX,
+        memory=memory,
         summary=[*memory.remarks(record, profile)],
     )
 

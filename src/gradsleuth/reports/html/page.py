@@ -14,14 +14,11 @@ from markupsafe import Markup
 
 from gradsleuth._version import __version__
 from gradsleuth.facts import ranks, units
+from gradsleuth.record.state import Record
 from gradsleuth.reports import resources, text
 
 _PLOT_MARKER = 'class="canvas"'
 """A page that contains this text has a plot. The user's text cannot contain it, because its quotes get escaped."""
-_ONLY_OURS = (
-    "(loaders=>{const wanted=new Set(['bar','heatmap']),loaded=[];"
-    "for(const load of loaders){if(wanted.size){loaded.push(load());wanted.delete(loaded.at(-1).name)}}return loaded})"
-)
 
 
 class Tile(NamedTuple):
@@ -29,11 +26,11 @@ class Tile(NamedTuple):
 
     name: str
     value: str
-    note: str = ""
+    note: str
 
 
-def render(template: str, title: str, directory: str | None, **content: Any) -> str:
-    """Return a complete page. Plotly is embedded only if the page has a plot."""
+def render(template: str, verdict: str, role: str, record: Record | None = None, **content: Any) -> str:
+    """Return a complete page, headed by the verdict in the style `role`. Only a page with plots embeds Plotly."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -46,15 +43,16 @@ def render(template: str, title: str, directory: str | None, **content: Any) -> 
     environment.filters |= {
         "size": units.size,
         "count": text.count,
+        "command": _command,
         "sentence": sentence,
         "figure": figure,
         "ranks": ranks.format_ranks,
-        "where": functools.partial(resources.where, directory=directory),
+        "where": functools.partial(resources.where, directory=record.directory if record else None),
     }
-    body = Markup(environment.get_template(template).render(content))
+    body = Markup(environment.get_template(template).render(content, verdict=verdict, role=role, record=record))
     scripts = [_plotly(), _asset("page.js")] if _PLOT_MARKER in body else []
     return environment.get_template("frame.html").render(
-        title=title,
+        title=verdict,
         body=body,
         version=__version__,
         style=Markup(_asset("page.css")),
@@ -63,7 +61,7 @@ def render(template: str, title: str, directory: str | None, **content: Any) -> 
     )
 
 
-def command(words: list[str]) -> str:
+def _command(words: list[str]) -> str:
     """Return the command as one line, without the interpreter's folder."""
     return shlex.join([*map(os.path.basename, words[:1]), *words[1:]])
 

@@ -71,10 +71,10 @@ def axis(title: str = "", **more: Any) -> Data:
     return {"title": {"text": title}, **more}
 
 
-def value_axis(title: str, values: Iterable[float], **more: Any) -> Data:
+def value_axis(title: str, values: Iterable[float]) -> Data:
     finite = [value for value in values if math.isfinite(value)]
     wide = bool(finite) and 0 < LOG_AXIS_RATIO * min(finite) < max(finite)
-    return axis(title, type="log" if wide else "linear", tickformat=".6~g", nticks=5 if wide else 7, **more)
+    return axis(title, type="log" if wide else "linear", tickformat=".6~g", nticks=5 if wide else 7)
 
 
 def step_axis(last: int, title: str = "step") -> Data:
@@ -82,8 +82,8 @@ def step_axis(last: int, title: str = "step") -> Data:
     return axis(title, tickformat=",d", showgrid=False, zeroline=False, **({"dtick": 1} if last < 8 else {}))
 
 
-def bytes_axis(**more: Any) -> Data:
-    return axis(tickformat=".4~s", ticksuffix="B", hoverformat=".3s", rangemode="tozero", **more)
+def bytes_axis() -> Data:
+    return axis(tickformat=".4~s", ticksuffix="B", hoverformat=".3s", rangemode="tozero")
 
 
 def line(name: str, x: Sequence[float], y: Iterable[float], shade: str, **style: Any) -> Data:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from gradsleuth.facts import units
 from gradsleuth.facts.timing import StepPart
+from gradsleuth.record.series_reader import RunTraces
 from gradsleuth.record.state import Process
 from gradsleuth.reports.html import costs, curves, page, plots
 from gradsleuth.reports.html.plots import Plot
-from gradsleuth.reports.html.traces import RunTraces
 
 MAX_ROWS = 16  # With more processes than this, the table shows those that stand out.
 MAX_BARS = 64  # With more processes than this, a bar would be too thin to see, so dots are drawn.

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from gradsleuth.facts import units
 from gradsleuth.facts.findings import RulePlots
+from gradsleuth.record.series_reader import RunTraces
 from gradsleuth.record.state import Process, Record
 from gradsleuth.reports import resources, text
 from gradsleuth.reports.html import cards, costs, curves, heat_maps, page, ranks
 from gradsleuth.reports.html.page import Tile
 from gradsleuth.reports.html.plots import Mark
-from gradsleuth.reports.html.traces import RunTraces
 
 
 def render(record: Record, plots: RulePlots, folders: Sequence[Path]) -> str:
@@ -19,7 +19,8 @@ def render(record: Record, plots: RulePlots, folders: Sequence[Path]) -> str:
     series = traces.of(lead.rank)
     found = cards.cards(record, traces, plots)
     marks = [Mark(card.finding.step, str(card.number)) for card in found]
-    (verdict, role), summary = _summary(record)
+    summary = (text.harmless(line).strip() for line in text.summary_lines(record))
+    in_own_section = ("not checked:", "internal error,")
     sections = {
         "curves": [curves.loss(series, marks), curves.learning_rate(series, marks)],
         "layers": [heat_maps.of_model(series, each) for each in (heat_maps.GRADIENTS, heat_maps.UPDATES)],
@@ -28,32 +29,19 @@ def render(record: Record, plots: RulePlots, folders: Sequence[Path]) -> str:
     }
     return page.render(
         "run.html",
-        verdict,
-        record.directory,
-        verdict=verdict,
-        role=role,
-        command=page.command(record.command),
+        *text.verdict(record),
+        record,
         endings=[*text.ending(record)],
         tiles=[*_tiles(record, lead)] if trainers else [],
         cards=found,
-        findings=len(record.findings),
         plots={name: [plot for plot in plots if plot is not None] for name, plots in sections.items()},
         whose="" if len(trainers) < 2 else "For one process." if lead.rank is None else f"For rank {lead.rank}.",
-        trained=bool(trainers),
         has_trace=bool(series.steps),
         ranks=ranks.side_by_side(trainers, traces),
         reasons=text.not_checked(record),
         not_timed=resources.NOT_TIMED,
-        summary=summary,
-        errors=record.internal_errors,
+        summary=[line for line in summary if not line.startswith(in_own_section)],
     )
-
-
-def _summary(record: Record) -> tuple[text.Span, list[str]]:
-    """Return the verdict and the summary as in the terminal, without the lines that have a section of their own."""
-    (_, verdict), *lines = text.closing(record)
-    rest = (text.plain([line]).strip() for line in lines)
-    return verdict, [each for each in rest if not each.startswith(("not checked:", "internal error,"))]
 
 
 def _tiles(record: Record, lead: Process) -> Iterator[Tile]:

@@ -11,14 +11,10 @@ from gradsleuth.reports.text import count
 
 
 def render(sweep: Sweep) -> str:
-    verdict, role = sweep_report.verdict(sweep)
     failing = {row.operator for row in sweep.rows}
     return page.render(
         "sweep.html",
-        verdict,
-        None,
-        verdict=verdict,
-        role=role,
+        *sweep_report.verdict(sweep),
         sweep=sweep,
         failing=failing,
         commands=[row.reproducer and shlex.join(["python", os.path.relpath(row.reproducer)]) for row in sweep.rows],
