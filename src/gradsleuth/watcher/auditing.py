@@ -37,6 +37,7 @@ MAX_UPDATES = 48  # Updates that get a tape only for the audit.
 MAX_SHAPES = 4  # Shapes of a model's input that are audited, in training and again in evaluation.
 MAX_MODELS = 48
 
+NO_DEEP = "no operators are recorded under --no-deep"
 _OF_PYTORCH = ("kernel/wrong-result", "kernel/saturated-sum", "kernel/overlapping-arguments")
 
 
@@ -101,7 +102,7 @@ class Auditing:
         self._auditor = Auditor(
             collectors.bus, collectors.instrumentation, collectors.registry, self._schedule, self._save, boundary
         )
-        coverage.skip_reason = "" if settings.deep else "no operators are recorded under --no-deep"
+        coverage.skip_reason = "" if settings.deep else NO_DEEP
         self._restarts = self._updates = self._urgent_updates = 0
         self._shapes: dict[tuple[object, bool], set[tuple[int, ...]]] = {}
         self._scratch: Path | None = None

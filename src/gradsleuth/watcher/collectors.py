@@ -24,7 +24,6 @@ from gradsleuth.capture.crash.crashes import Crashes, kills_the_device
 from gradsleuth.capture.data.batches import Batches
 from gradsleuth.capture.data.loaders import Loaders
 from gradsleuth.capture.data.modes import Modes
-from gradsleuth.capture.data.samplers import Samplers
 from gradsleuth.capture.data.seeds import Seeds
 from gradsleuth.capture.data.training_batches import TrainingBatches
 from gradsleuth.capture.fsdp.freezes import Freezes
@@ -94,7 +93,6 @@ class Collectors:
                 *(calls, self.training_batches, measurer, optimizers, scalers, guard, retention),
             ).install,
             loaders.install,
-            Samplers(clock, bus, loaders).install,
             seeds.install,
             calls.install,
             retention.install,
@@ -106,15 +104,8 @@ class Collectors:
             Clipping(clock, bus, hooks, instrumentation, registry, boundary).install,
             Shards(hooks, instrumentation, registry, models).install,
             Wrapping(bus, registry, models, boundary.sibling("FSDP wrapping")).install,
-            Freezes(clock, hooks, instrumentation, registry, boundary).install,
+            Freezes(clock, hooks, instrumentation, registry, Patches(boundary)).install,
         ]
-
-    def attach(self) -> None:
-        self._boundary.run(self._attach)
-
-    def finish(self, crash: BaseException | None) -> None:
-        """Take the last measurements. `crash` is the exception that ended the program, if one did."""
-        self._boundary.run(self._finish, crash)
 
     def switch_off(self) -> None:
         self.instrumentation.tape_boundary.run(self.instrumentation.switch_off)
@@ -139,7 +130,7 @@ class Collectors:
         self._patches.undo()
         self.instrumentation.tape_boundary.enabled = False
 
-    def _attach(self) -> None:
+    def attach(self) -> None:
         internals.require("capture")
         never_compile(ErrorBoundary.run.__code__, nor_its_callees=True)
         for install in self._installers:
@@ -147,7 +138,8 @@ class Collectors:
         self.instrumentation.set_measuring(True)
         self.instrumentation.set_tracing(True)
 
-    def _finish(self, crash: BaseException | None) -> None:
+    def finish(self, crash: BaseException | None) -> None:
+        """Take the last measurements. `crash` is the exception that ended the program, if one did."""
         self.model_calls.end_evaluation()
         self.instrumentation.switch_off()
         self._retention.finish()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from gradsleuth.analysis.code import source
 from gradsleuth.analysis.run import Run
@@ -19,13 +19,13 @@ from gradsleuth.rules.folding import fold
 
 
 class RuleEngine:
-    def __init__(self, run: Run, subscribers: Subscribers, fault: Callable[[str, Exception], None]) -> None:
+    def __init__(self, run: Run, subscribers: Subscribers, boundary: ErrorBoundary) -> None:
         self.requests: list[Request] = []
         self.changed = False
         """A finding has been reported or withdrawn since `findings` was last called."""
         self.ignored = 0
         """The number of findings that a comment in the program suppresses."""
-        self._run, self._subscribers, self._fault = run, subscribers, fault
+        self._run, self._subscribers, self._boundary = run, subscribers, boundary
         self._rules: list[tuple[Rule, ErrorBoundary]] = []
         self._findings: dict[str, Finding] = {}
         self._lost: dict[str, str] = {}
@@ -33,7 +33,7 @@ class RuleEngine:
 
     def load(self, names: Iterable[str]) -> None:
         for name in names:
-            rule, boundary = catalogue.rules()[name](self._run, self._receive), ErrorBoundary(name, self._fault)
+            rule, boundary = catalogue.rules()[name](self._run, self._receive), self._boundary.sibling(name)
             boundary.run(rule.start)
             self._rules.append((rule, boundary))
             self._subscribers.add(rule, boundary)

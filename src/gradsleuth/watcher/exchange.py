@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 
 from gradsleuth.capture.core.boundary import ErrorBoundary
-from gradsleuth.capture.distributed.store import Membership, StoreClient
+from gradsleuth.capture.distributed.store import StoreClient
 from gradsleuth.facts.ranks import RankSnapshot, RankStatus, SnapshotPair
 from gradsleuth.record.entries import decode, encode
 from gradsleuth.watcher.watchdog import Watchdog
@@ -24,10 +24,10 @@ class Exchange:
     So only two ranks of a group write, and each rank reads from one. Its work does not grow with the number of ranks.
     """
 
-    def __init__(self, membership: Membership, store: StoreClient, watchdog: Watchdog, boundary: ErrorBoundary) -> None:
+    def __init__(self, store: StoreClient, watchdog: Watchdog, boundary: ErrorBoundary) -> None:
         self.arrived: collections.deque[SnapshotPair] = collections.deque(maxlen=MAX_SNAPSHOTS)
         self.store = store
-        self._rank, self._watchdog = membership.rank, watchdog
+        self._rank, self._watchdog = store.rank, watchdog
         self._posted: collections.deque[tuple[RankSnapshot, Sequence[int]]] = collections.deque(maxlen=MAX_SNAPSHOTS)
         self._unmatched: collections.deque[tuple[RankSnapshot, int]] = collections.deque(maxlen=MAX_SNAPSHOTS)
         self._written: collections.deque[str] = collections.deque()
@@ -54,7 +54,7 @@ class Exchange:
 
     def _run(self) -> None:
         try:
-            self.store.open(self._rank)
+            self.store.open()
             due = time.monotonic()
             while True:
                 self._wake.wait(max(due - time.monotonic(), 0))

@@ -120,11 +120,8 @@ class MemoryMonitor:
             for tensor in plain(tensors_in(result)):
                 if storages.find(tensor) is None:
                     block = storages.add(tensor)
-                    block.operator, block.phase, block.allocated_at = (
-                        entry.name,
-                        entry.phase,
-                        AllocationSite(creator.site),
-                    )
+                    block.operator, block.phase = entry.name, entry.phase
+                    block.allocated_at = AllocationSite(creator.site)
 
     def _before_pass(self, site: Site | None, _: Sequence[Any]) -> None:
         if self._clock.step < PHASED_STEPS:

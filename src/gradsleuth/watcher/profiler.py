@@ -220,10 +220,8 @@ class Profiler:
         """Put the step into `largest` for each device on which its peak is the highest so far, or close to it."""
         for device in {block.device for block in step.blocks}:
             part = device_profile.on_device(step, device)
-            peak, highest = (
-                occupancy.peak_bytes(part, map(occupancy.lifetime, part.blocks)),
-                largest.get(device, (0,))[0],
-            )
+            peak = occupancy.peak_bytes(part, map(occupancy.lifetime, part.blocks))
+            highest = largest[device][0] if device in largest else 0
             if peak >= share * highest:
                 largest[device] = (max(peak, highest), part)
 
@@ -239,19 +237,15 @@ class Profiler:
             self._keep_largest(self._slice(now, step), largest, share=1.0)
         top = max((peak for peak, _ in largest.values()), default=0)
         shown = [device for device, (peak, _) in largest.items() if peak > MIN_DEVICE_SHARE * top]
-        devices = []
+        devices, budget = [], self._settings.budget
         for device in sorted(shown, key=lambda device: (device == "cpu", -largest[device][0])):
-            verdict = self._verdicts.get(device)
-            if verdict is None or (verdict.kind == "unknown" and largest[device][1].step == 1):
+            step, verdict = largest[device][1], self._verdicts.get(device)
+            if verdict is None or (verdict.kind == "unknown" and step.step == 1):
                 verdict = LeakVerdict("honest", "the peak is in the first step, so no earlier step can have leaked")
-            found = device_profile.build_profile(
-                largest[device][1], device, self._after_update.get(device), verdict, self._settings.budget
-            )
+            found = device_profile.build_profile(step, device, self._after_update.get(device), verdict, budget)
             devices.append(dataclasses.replace(found, allocator_peak=memory_usage.allocated(device, peak=True)))
         caveats = tuple(self._caveats())
-        self._writer.figures(
-            MemoryProfile(self._passes, self._updates, tuple(devices), self._settings.budget, unfinished, caveats)
-        )
+        self._writer.figures(MemoryProfile(self._passes, self._updates, tuple(devices), budget, unfinished, caveats))
         return [(each.device, largest[each.device][1]) for each in devices]
 
     def _caveats(self) -> Iterator[str]:

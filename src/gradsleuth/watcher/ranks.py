@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from gradsleuth.analysis.run import Run
 from gradsleuth.capture.control.bus import BusStage, Subscribers
@@ -12,7 +12,7 @@ from gradsleuth.capture.core.patches import Patches
 from gradsleuth.capture.crash.crashes import kills_the_device
 from gradsleuth.capture.distributed import rank_position, store
 from gradsleuth.capture.distributed.replicas import Replicas
-from gradsleuth.capture.distributed.store import Membership, StoreClient
+from gradsleuth.capture.distributed.store import StoreClient
 from gradsleuth.facts.base import Fact, on
 from gradsleuth.facts.loop import Backward, Ending
 from gradsleuth.facts.ranks import HangReport, RankSnapshot, RankState, RankStatus
@@ -28,13 +28,7 @@ HANG_RULE = "distributed/hang"
 
 class Ranks:
     def __init__(
-        self,
-        settings: Settings,
-        collectors: Collectors,
-        run: Run,
-        writer: Writer,
-        capture: ErrorBoundary,
-        fault: Callable[[str, Exception], None],
+        self, settings: Settings, collectors: Collectors, run: Run, writer: Writer, capture: ErrorBoundary
     ) -> None:
         self._settings, self._clock, self._bus = settings, collectors.clock, collectors.bus
         self._coverage, self._writer, self._boundary = run.ranks, writer, capture.sibling("ranks")
@@ -45,7 +39,7 @@ class Ranks:
         self._inherited: list[Exchange | None] = []
         self._stuck: Exchange | None = None
         # The rule for hangs runs while the training thread is stuck, so it has an engine of its own.
-        self._engine = RuleEngine(run, Subscribers(), fault)
+        self._engine = RuleEngine(run, Subscribers(), capture)
         self._engine.load(name for name in settings.rules if name == HANG_RULE)
 
     @property
@@ -82,18 +76,18 @@ class Ranks:
         if stuck is not None:
             stuck.join()
 
-    def _on_join(self, membership: Membership, client: StoreClient) -> None:
-        self._writer.rank(membership.rank, membership.world)
-        self._coverage.world, self._replicas.rank = membership.world, membership.rank
-        if membership.world < 2 or not any(name.startswith("distributed/") for name in self._settings.rules):
+    def _on_join(self, client: StoreClient) -> None:
+        self._writer.rank(client.rank, client.world)
+        self._coverage.world, self._replicas.rank = client.world, client.rank
+        if client.world < 2 or not any(name.startswith("distributed/") for name in self._settings.rules):
             return
         if not self._installed:
             self._installed = True
             for subscriber in (self._replicas, self):
                 self._bus.subscribe(BusStage.RECORDING, subscriber, self._boundary)
             self._replicas.install(self._patches)
-        watchdog = Watchdog(membership, client, self._settings.hang_after, self._progress, self._report_hang)
-        self._exchange = Exchange(membership, client, watchdog, self._boundary.sibling("the exchange between ranks"))
+        watchdog = Watchdog(client, self._settings.hang_after, self._progress, self._report_hang)
+        self._exchange = Exchange(client, watchdog, self._boundary.sibling("the exchange between ranks"))
 
     def _on_leave(self) -> None:
         error = sys.exc_info()[1]  # This is set if the program destroys the group in a `finally` block.

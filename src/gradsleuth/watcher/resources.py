@@ -65,8 +65,7 @@ class Resources:
         return not self._profiling.enabled or self._clock.step >= self._stop_at[0] or now >= self._stop_at[1]
 
     def write(self, *, running: bool) -> None:
-        timing = step_times.mean(self._timed_steps)
-        if timing is not None:
+        if (timing := step_times.mean(self._timed_steps)) is not None:
             self._writer.figures(timing)
         if running:
             self._monitoring.run(self._monitor.refresh)

@@ -152,7 +152,8 @@ class TraceRecorder:
             node = nodes.get(entry.sequence or 0) if entry.phase is Phase.BACKWARD else None
             creator = node if node is not None and node.site is not None else entry
             operation.place, operation.module = _place(creator.site), creator.module
-        self._operations_kept, self._elements = self._operations_kept + len(found), self._elements + operations.elements
+        self._operations_kept += len(found)
+        self._elements += operations.sketcher.elements
         self.file().tape(tape.step, [operation for _, operation in found], cut=operations.truncated)
 
     def _update_begins(self, optimizer: Any) -> None:

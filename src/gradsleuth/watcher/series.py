@@ -11,7 +11,6 @@ from gradsleuth.analysis.memory import memory_timeline
 from gradsleuth.analysis.run import Run
 from gradsleuth.capture.control.sampling import GUARANTEED_TAPES
 from gradsleuth.capture.core import values
-from gradsleuth.capture.core.values import in_backward
 from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.facts.base import on
 from gradsleuth.facts.loop import End, Update
@@ -114,7 +113,7 @@ class SeriesRecorder:
 
     def _current_step(self) -> int:
         """An optimizer may step inside the backward pass that it belongs to, or in a loop that never calls backward."""
-        return self._run.step + in_backward() or self._run.updates
+        return self._run.step + values.in_backward() or self._run.updates
 
     @on(MeasuredBackward)
     def on_measured_backward(self, fact: MeasuredBackward) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from gradsleuth.facts.findings import Finding, Severity
@@ -15,7 +16,7 @@ class Stopping:
         self.cause: str | None = None
         """The rule whose finding has ended the training."""
         self._limit = settings.steps
-        self._severity_rank = None if settings.stop_on is None else Severity(settings.stop_on).rank
+        self._severity_rank = -math.inf if settings.stop_on is None else Severity(settings.stop_on).rank
         self._steps_begun = 0
         self._standing: dict[str, tuple[int, str]] = {}
         """For each finding that is severe enough, the step at which it appeared, and its rule."""
@@ -25,9 +26,7 @@ class Stopping:
         return bool(self._standing)
 
     def note(self, findings: Iterable[Finding]) -> None:
-        severe = (
-            each for each in findings if self._severity_rank is not None and each.severity.rank <= self._severity_rank
-        )
+        severe = (each for each in findings if each.severity.rank <= self._severity_rank)
         self._standing = {each.key: self._standing.get(each.key, (self._steps_begun, each.rule)) for each in severe}
 
     def is_at_limit(self, step: int) -> bool:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from gradsleuth.capture.distributed import rank_position
-from gradsleuth.capture.distributed.store import Membership, StoreClient
+from gradsleuth.capture.distributed.store import StoreClient
 from gradsleuth.facts.base import Fact
 from gradsleuth.facts.ranks import HangReport, RankState, RankStatus, WaitEnded
 from gradsleuth.record.entries import decode, encode
@@ -26,15 +26,14 @@ _LIVE_STATES = (RankState.RUNNING, RankState.WAITING)
 class Watchdog:
     def __init__(
         self,
-        membership: Membership,
         store: StoreClient,
         hang_after: float,
         progress: Callable[[], tuple[int, int]],
         publish: Callable[[Fact], None],
     ) -> None:
         """`progress` returns the numbers of backward passes and of collectives that have returned."""
-        self.interval = max(HEARTBEAT_SECONDS, membership.world / MAX_HEARTBEATS_PER_SECOND)
-        self._membership, self._store, self._hang_after = membership, store, hang_after
+        self.interval = max(HEARTBEAT_SECONDS, store.world / MAX_HEARTBEATS_PER_SECOND)
+        self._store, self._hang_after = store, hang_after
         self._progress, self._publish = progress, publish
         self._thread = threading.get_ident()
         self._place: object = None
@@ -54,7 +53,7 @@ class Watchdog:
             self._reported = None
             self._publish(WaitEnded())
         waited, state = now - self._since, RankState.WAITING if position.call else RankState.RUNNING
-        own = RankStatus(self._membership.rank, state, *progress, *position, waited)
+        own = RankStatus(self._store.rank, state, *progress, *position, waited)
         self._write_status(own)
         if position.call and waited >= self._due:
             if self._is_reporter is None:
@@ -82,7 +81,7 @@ class Watchdog:
         return self._store.is_first(f"caller/{platform.node()}/{own.state.value}/{own.step}/{own.collectives}")
 
     def _build_report(self, own: RankStatus) -> HangReport:
-        keys = {rank: f"status/{rank}" for rank in range(self._membership.world) if rank != own.rank}
+        keys = {rank: f"status/{rank}" for rank in range(self._store.world) if rank != own.rank}
         texts, now = self._store.fetch(list(keys.values())), time.monotonic()
         report = HangReport(own, [], set(), self._store.lost)
         for rank, key in () if report.store_lost else keys.items():

@@ -18,11 +18,11 @@ from gradsleuth.facts.findings import InternalError, Summary
 from gradsleuth.facts.loop import Backward, End, Ending
 from gradsleuth.facts.settings import Settings
 from gradsleuth.record.writer import Writer
-from gradsleuth.watcher.auditing import Auditing
+from gradsleuth.watcher.auditing import NO_DEEP, Auditing
 from gradsleuth.watcher.collectors import Collectors
 from gradsleuth.watcher.engine import RuleEngine
 from gradsleuth.watcher.ranks import Ranks
-from gradsleuth.watcher.requests import Requests
+from gradsleuth.watcher.requests import answerers
 from gradsleuth.watcher.resources import Resources
 from gradsleuth.watcher.run_trace import TraceRecorder
 from gradsleuth.watcher.series import SeriesRecorder
@@ -46,10 +46,8 @@ class Watcher:
         """This is a forked child that has not trained, so it writes nothing."""
         self._started, self._status_due = time.monotonic(), 0.0
 
-        self._capture, self._recording = (
-            ErrorBoundary("capture", self.note_error),
-            ErrorBoundary("record", self.note_error),
-        )
+        self._capture = ErrorBoundary("capture", self.note_error)
+        self._recording = self._capture.sibling("record")
         self._collectors = collectors = Collectors(settings, self._capture, self._after_delivery)
         self._bus = bus = collectors.bus
         collectors.hooks.before_step.append(self._step_begins)
@@ -60,9 +58,9 @@ class Watcher:
         analysis = self._capture.sibling("analysis")
         for view in self._run.views:
             bus.subscribe(BusStage.ANALYSIS, view, analysis)
-        self._engine = RuleEngine(self._run, bus.stages[BusStage.RULES], self.note_error)
+        self._engine = RuleEngine(self._run, bus.stages[BusStage.RULES], self._capture)
         self._engine.load(settings.rules)
-        self._requests = Requests(collectors, self._auditing, self._capture.sibling("experiments"))
+        self._answerers = answerers(collectors, self._auditing, self._capture.sibling("experiments"))
         if writer.folder is not None:
             tracing = self._capture.sibling("trail")
             trace = TraceRecorder(settings, collectors, writer, writer.folder, tracing)
@@ -70,11 +68,11 @@ class Watcher:
             bus.subscribe(BusStage.RECORDING, series, self._capture.sibling("plots"))
             bus.subscribe(BusStage.RECORDING, trace, tracing)
         self._resources = Resources(settings, collectors, writer, self._capture)
-        self._ranks = Ranks(settings, collectors, self._run, writer, self._capture, self.note_error)
+        self._ranks = Ranks(settings, collectors, self._run, writer, self._capture)
 
     def start(self) -> None:
         self._auditing.start()
-        self._collectors.attach()
+        self._capture.run(self._collectors.attach)
         self._resources.start()
         self._ranks.start()
 
@@ -123,7 +121,7 @@ class Watcher:
                 self._engine.deliver(out_of_memory)  # Running out of memory may have closed the bus.
                 self._recording.run(self._write_findings)
             self._ranks.finish(ending, crash)
-            self._collectors.finish(crash)
+            self._capture.run(self._collectors.finish, crash)
             self._capture.sibling("ending").run(self._bus.publish, End(ending))
         finally:  # A signal handler may raise in the middle of this.
             self._ranks.stop()
@@ -164,13 +162,14 @@ class Watcher:
             self.stop = stop
             raise stop
         self._dormant = False
-        for guest in self.nested_blocks:
-            guest(self._run.step)
+        for nested in self.nested_blocks:
+            nested(self._run.step)
 
     def _after_delivery(self, fact: Fact, recorded: RecordedPass | None) -> None:
         engine = self._engine
         while engine.requests:
-            if (answer := self._requests.answer(engine.requests.pop(0), recorded)) is not None:
+            request = engine.requests.pop(0)
+            if (answer := self._answerers[type(request)](request, recorded)) is not None:
                 engine.deliver(answer)
         if engine.take_kernel_suspicion():
             self._auditing.suspect()
@@ -188,11 +187,7 @@ class Watcher:
         run, now = self._run, time.monotonic()
         self._status_due = now + max(STATUS_SECONDS, STATUS_SHARE * (now - self._started))
         for_all = self._bus.close_reason or ("" if run.step or run.updates else "no training ran")
-        for_tapes = (
-            self._collectors.sampling.skip_reason
-            if self._settings.deep
-            else "no operators are recorded under --no-deep"
-        )
+        for_tapes = self._collectors.sampling.skip_reason if self._settings.deep else NO_DEEP
         not_checked = self._engine.not_checked(for_all, for_tapes)
         first_loss, last_loss = run.loss_span() or (None, None)
         loss_file, loss_line = run.loss_site or (None, None)

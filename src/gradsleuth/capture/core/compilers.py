@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from gradsleuth.capture.core import internals
-from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.imports import ImportHook
 from gradsleuth.capture.core.patches import Leave, Patches, never_compile
 
@@ -39,11 +38,11 @@ def install(patches: Patches, pause: Pause, pause_for_dynamo: Pause) -> None:
         else:  # The export that is importing this module has already begun, and its end cannot be seen.
             _end_capture(patches, pause, f"torch {torch.__version__} has no torch.export._trace._export")
 
-    on_import(patches, "torch.export._trace", pause, patch_export)
-    on_import(patches, "torch._dynamo", pause, lambda module: _patch_dynamo(patches, module, pause_for_dynamo))
+    _on_import(patches, "torch.export._trace", pause, patch_export)
+    _on_import(patches, "torch._dynamo", pause, lambda module: _patch_dynamo(patches, module, pause_for_dynamo))
 
 
-def on_import(patches: Patches, name: str, pause: Pause, then: Callable[[Any], None]) -> None:
+def _on_import(patches: Patches, name: str, pause: Pause, then: Callable[[Any], None]) -> None:
     """Call `then` once a module is imported. Capture pauses for the import, or the module would keep our wrappers."""
     if name in sys.modules:
         then(sys.modules[name])
@@ -53,8 +52,7 @@ def on_import(patches: Patches, name: str, pause: Pause, then: Callable[[Any], N
     def after(imported: bool) -> None:
         if imported:
             patches.boundary.run(then, sys.modules[name])
-        resume = resumes.pop()
-        if resume is not None:
+        if (resume := resumes.pop()) is not None:
             patches.boundary.run(resume)
 
     hook = ImportHook(name, after, before=lambda: resumes.append(patches.boundary.run(pause)))
@@ -71,15 +69,6 @@ def _end_capture(patches: Patches, pause: Pause, reason: str) -> None:
     patches.boundary.run(stop)
 
 
-def _end_capture_on_compile(patches: Patches, pause: Pause, reason: str) -> None:
-    """End capture only if the program compiles, since every optimizer imports Dynamo."""
-    backends = internals.find("torch._dynamo.eval_frame.cached_backends")
-    if backends is None or any(backends.values()):
-        _end_capture(patches, pause, reason)
-    else:
-        patches.observe(torch, "compile", lambda args, kwargs: _end_capture(patches, pause, reason))
-
-
 def _patch_dynamo(patches: Patches, dynamo: Any, pause: Pause) -> None:
     """Pause for as long as a compiled callable runs.
 
@@ -87,13 +76,16 @@ def _patch_dynamo(patches: Patches, dynamo: Any, pause: Pause) -> None:
     hook twice: on the way in, and as the last thing on the way out.
     """
     if reason := internals.missing_api("frames") or internals.missing_api("Dynamo"):
-        _end_capture_on_compile(patches, pause, reason)
+        backends = internals.find("torch._dynamo.eval_frame.cached_backends")
+        if backends is None or any(backends.values()):
+            _end_capture(patches, pause, reason)
+        else:  # Every optimizer imports Dynamo, so capture ends only if the program compiles.
+            patches.observe(torch, "compile", lambda args, kwargs: _end_capture(patches, pause, reason))
         return
     module = dynamo.eval_frame
     ask_stance, set_hook = module._is_skip_guard_eval_unsafe_stance, module._maybe_set_eval_frame
     running: dict[int, tuple[int, Resume]] = {}
     """For each running compiled call, by its frame: how often it has yet to set the hook, and how to resume."""
-    boundary: ErrorBoundary = patches.boundary
 
     def on_stance_asked(frame: FrameType) -> None:
         if frame.f_code.co_name == "compile_wrapper" and id(frame) not in running:
@@ -107,12 +99,12 @@ def _patch_dynamo(patches: Patches, dynamo: Any, pause: Pause) -> None:
             resume()
 
     def stance() -> Any:
-        boundary.run(on_stance_asked, sys._getframe(1))
+        patches.boundary.run(on_stance_asked, sys._getframe(1))
         return ask_stance()
 
     def hook(callback: Any) -> Any:
         if running and id(sys._getframe(1)) in running:
-            boundary.run(on_hook_set, sys._getframe(1))
+            patches.boundary.run(on_hook_set, sys._getframe(1))
         return set_hook(callback)
 
     never_compile(stance.__code__, nor_its_callees=False)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import enum
 import inspect
+import itertools
 import linecache
 import os
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, TracebackType
 
 import torch
@@ -61,6 +62,13 @@ authors = _Authors()
 _new = tuple.__new__  # This is faster than a named tuple's own `__new__`, which is written in Python.
 
 
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield `frame` and then its callers. Code that runs on every step writes this loop out, which is faster."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
 def user_site(frame: FrameType | None = None) -> Site | None:
     """Return the innermost line of the user's own code or, if the whole program is installed, of a package."""
     frame = frame or sys._getframe(1)
@@ -99,22 +107,15 @@ def caller(frame: FrameType | None, past: tuple[str, ...] = ()) -> Author:
 
 def is_within(function: str, frames: int) -> bool:
     """Return whether the text `function` is part of the name of a function in the innermost `frames` frames."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frames and function not in frame.f_code.co_name:
-        frame, frames = frame.f_back, frames - 1
-    return frame is not None and frames > 0
+    return any(function in frame.f_code.co_name for frame in itertools.islice(outward(sys._getframe(1)), frames))
 
 
 def construction_site(instance: object) -> Site | None:
     """Return the line that is building `instance`, skipping the `super().__init__()` calls of subclasses."""
     methods = (inspect.unwrap(kind.__init__) for kind in type(instance).__mro__)  # type: ignore[misc]
     initialisers = {getattr(method, "__code__", None) for method in methods}
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (
-        frame.f_code in initialisers or authors[frame.f_code.co_filename] is Author.GRADSLEUTH
-    ):
-        frame = frame.f_back
-    return user_site(frame)
+    outside = (each for each in outward(sys._getframe(1)) if authors[each.f_code.co_filename] is not Author.GRADSLEUTH)
+    return user_site(next((frame for frame in outside if frame.f_code not in initialisers), None))
 
 
 def definition(function: Callable[..., object]) -> Site | None:
@@ -143,16 +144,15 @@ def global_name(target: object) -> str | None:
 
     Local variables are not searched, because before Python 3.13 reading them keeps their values alive.
     """
-    frame: FrameType | None = sys._getframe(1)
-    seen = set()
-    while frame is not None:
-        if authors[frame.f_code.co_filename] is Author.USER and id(frame.f_globals) not in seen:
-            seen.add(id(frame.f_globals))
-            for name, value in list(frame.f_globals.items()):
-                if value is target and not name.startswith("_"):
-                    return name
-        frame = frame.f_back
-    return None
+    own = (frame for frame in outward(sys._getframe(1)) if authors[frame.f_code.co_filename] is Author.USER)
+    scopes = {id(frame.f_globals): frame.f_globals for frame in own}
+    variables = (pair for scope in scopes.values() for pair in list(scope.items()))
+    return next((name for name, value in variables if value is target and not name.startswith("_")), None)
+
+
+def causes(error: BaseException | None, most: int) -> list[BaseException]:
+    """Return the error and then those that it was explicitly raised from, up to `most` in all."""
+    return [] if error is None or not most else [error, *causes(error.__cause__, most - 1)]
 
 
 def hide_our_frames(error: BaseException) -> None:

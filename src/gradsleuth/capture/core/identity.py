@@ -39,8 +39,7 @@ class IdentityMap(Generic[K, V]):
 
     def items(self) -> Iterator[tuple[K, V]]:
         for reference, value in list(self._entries.values()):
-            key = reference()
-            if key is not None:
+            if (key := reference()) is not None:
                 yield key, value
 
     def clear(self) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from gradsleuth.capture.core.frames import Author, authors
+from gradsleuth.capture.core.frames import Author, authors, causes
 from gradsleuth.facts import units
 from gradsleuth.facts.subjects import Site
 
@@ -77,11 +77,9 @@ def allocated(device: str, *, peak: bool = False) -> int | None:
     return torch.cuda.max_memory_allocated(device) if peak else torch.cuda.memory_allocated(device)
 
 
-def failed_allocation(error: BaseException | None) -> FailedAllocation | None:
+def failed_allocation(last: BaseException | None) -> FailedAllocation | None:
     """Return the failed allocation that this error reports, or that it was raised from."""
-    for _ in range(MAX_CAUSES):
-        if error is None:
-            break
+    for error in causes(last, MAX_CAUSES):
         # Only known types are converted to text, so that no `__str__` of the user's runs.
         text = str(error) if type(error).__module__.partition(".")[0] in ("builtins", "torch", "numpy") else ""
         match = _OOM_TEXT.search(text) if isinstance(error, RuntimeError) else None
@@ -90,7 +88,6 @@ def failed_allocation(error: BaseException | None) -> FailedAllocation | None:
             requested = units.parse_size(request[1] or request[2]) if request else None
             on_host = isinstance(error, MemoryError) or (match is not None and "out of" not in match[0])
             return FailedAllocation(*_locate(error), requested, on_host)
-        error = error.__cause__
     return None
 
 

@@ -7,7 +7,7 @@ import dis
 import itertools
 from collections.abc import Iterator
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -25,10 +25,6 @@ _WRAPPER_PARTS = {
     "_original_module",
 }
 _FREEZE_LOOKALIKES = ("requires_grad", "requires_grad_", "require_grad", "required_grad", "requires_grads")
-
-
-def holds(parent: nn.Module, child: nn.Module) -> bool:
-    return any(each is child for each in parent._modules.values())
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -103,8 +99,7 @@ def _leaf_behind(tensor: Tensor) -> Tensor | None:
         if len(parents) != 1:
             return None
         node = parents[0]
-    leaf: Tensor = node.variable
-    return leaf
+    return cast(Tensor, node.variable)
 
 
 def _plain_attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:

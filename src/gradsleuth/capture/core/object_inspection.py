@@ -25,12 +25,8 @@ class AttributeLayout:
         name = namespaces[0].get("__module__") if namespaces else None
         module = sys.modules.get(name) if type(name) is str else None
         file = vars(module).get("__file__") if type(module) is types.ModuleType else None
-        methods = (
-            each
-            for namespace in namespaces[:1]
-            for each in list(namespace.values())
-            if type(each) is types.FunctionType
-        )
+        own = list(namespaces[0].values()) if namespaces else []
+        methods = (each for each in own if type(each) is types.FunctionType)
         self.file = user_file(file or next((method.__code__.co_filename for method in methods), None))
         """The file that defines the class, if it is one of the user's."""
         if kind is not types.SimpleNamespace and (type(name) is not str or name.startswith("gradsleuth")):
@@ -47,6 +43,14 @@ class AttributeLayout:
             with contextlib.suppress(AttributeError):  # The slot is not set.
                 found[name] = slot.__get__(thing)
         return found
+
+
+def class_tree(root: type) -> list[Any]:
+    """Return `root` and all classes that derive from it, breadth first."""
+    classes: list[Any] = [root]
+    for cls in classes:
+        classes += type.__subclasses__(cls)
+    return classes
 
 
 def user_file(file: object) -> str | None:
@@ -70,7 +74,5 @@ def local_variables(frame: types.FrameType) -> dict[str, Any]:
 @functools.lru_cache(maxsize=256)
 def _asks_for_its_locals(code: types.CodeType) -> bool:
     """Return whether the code uses `locals()` or `vars()`. It may then hold the frame's copy, and see it change."""
-    if "vars" not in code.co_names:
-        return "locals" in code.co_names
-    pairs = itertools.pairwise(dis.get_instructions(code))
+    pairs = itertools.pairwise(dis.get_instructions(code) if "vars" in code.co_names else ())
     return "locals" in code.co_names or any(first.argval == "vars" and "CALL" in then.opname for first, then in pairs)

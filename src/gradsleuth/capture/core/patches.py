@@ -9,7 +9,7 @@ import operator
 import sys
 import threading
 from collections.abc import Callable, Container, Iterator
-from types import CodeType, ModuleType
+from types import CellType, CodeType, ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -151,6 +151,15 @@ class Patches:
 
     def observe(self, owner: Any, name: str, enter: Enter) -> None:
         self.replace(owner, name, observed(getattr(owner, name), enter, self.boundary))
+
+    def observe_return(self, owner: Any, name: str, then: Callable[[list[Any], dict[str, Any]], None]) -> None:
+        """Pass a call's arguments to `then` after the call, unless it has raised."""
+        self.observe(owner, name, lambda args, kwargs: lambda result: None if result is FAILED else then(args, kwargs))
+
+    def observe_cell(self, cell: CellType, enter: Enter) -> None:
+        """Observe the function that a decorator's closure holds, and leave the decorated function itself as it is."""
+        self.on_undo(functools.partial(setattr, cell, "cell_contents", cell.cell_contents))
+        cell.cell_contents = observed(cell.cell_contents, enter, self.boundary)
 
     def observe_some(self, owner: type, name: str, enter: Enter, chosen: Container[int]) -> None:
         """Observe only the calls on instances whose `id` is in `chosen`, at the least cost to other instances."""

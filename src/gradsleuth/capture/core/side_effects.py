@@ -19,9 +19,7 @@ from gradsleuth.facts.subjects import Site
 MAX_OBJECTS = 2_000  # If the code can reach more objects than this, a change to one could go unseen.
 MAX_ARRAY_BYTES = 8 << 20  # A NumPy array of up to this many bytes is hashed.
 
-_IO_MODULES = frozenset(
-    {"_io", "io", "posix", "nt", "_socket", "_ssl", "select", "_thread", "_posixsubprocess", "mmap"}
-)
+_IO_MODULES = {"_io", "io", "posix", "nt", "_socket", "_ssl", "select", "_thread", "_posixsubprocess", "mmap"}
 _EFFECTFUL_BUILTINS = frozenset({"print", "input", "next", "exec", "setattr", "run_backward", "warn"})
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque)
 
@@ -106,10 +104,8 @@ def _is_called_by_gradsleuth(frame: types.FrameType | None) -> bool:
 @functools.lru_cache(maxsize=256)
 def _rebinds(code: types.CodeType) -> bool:
     """Return whether the code assigns to a global or a nonlocal variable."""
-    instructions = dis.get_instructions(code)
-    return any(
-        s.opname == "STORE_GLOBAL" or (s.opname == "STORE_DEREF" and s.argval in code.co_freevars) for s in instructions
-    )
+    stores = (each for each in dis.get_instructions(code) if each.opname in ("STORE_GLOBAL", "STORE_DEREF"))
+    return any(store.opname == "STORE_GLOBAL" or store.argval in code.co_freevars for store in stores)
 
 
 def _fingerprint(root: object) -> Hashable:

@@ -99,8 +99,7 @@ def digests(table: Tensor) -> tuple[int, ...]:
 
 def digest_of_state(state: Tensor) -> int:
     """Return a hash of a generator's state, or of any other small tensor of bytes on the CPU."""
-    whole = state[: len(state) // 8 * 8].view(torch.int64)
-    return hash(tuple(whole.tolist()))
+    return hash(tuple(state[: len(state) // 8 * 8].view(torch.int64).tolist()))
 
 
 @functools.cache

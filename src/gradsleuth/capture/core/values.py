@@ -17,7 +17,8 @@ SAMPLE_SIZE = 2048  # This many elements are sampled from a tensor, which gives 
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-_SAME_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WIDENED = {torch.bfloat16: torch.float32, torch.float16: torch.float32}
+SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _internals: Any = torch._C
 
 gradient_of: Callable[[Tensor], Tensor | None] = internals.find("torch._C.TensorBase.grad.__get__")
@@ -25,7 +26,6 @@ gradient_of: Callable[[Tensor], Tensor | None] = internals.find("torch._C.Tensor
 
 next_sequence_number: Callable[[], int] = internals.find("torch._C._autograd._get_sequence_nr") or (lambda: 0)
 """Returns the sequence number that this thread's next graph node will get."""
-
 
 set_grad_enabled: Callable[[bool], None] = internals.find("torch._C._set_grad_enabled")
 
@@ -100,7 +100,7 @@ def readable(tensor: Tensor) -> Tensor | None:
 def norms(tensors: Sequence[Tensor]) -> list[float | None]:
     """Return the L2 norms. A norm is 0 only if every element is, and is not finite only if some element is not."""
     parts = [readable(tensor) for tensor in tensors]
-    pending = [None if part is None else torch.linalg.vector_norm(part, dtype=_norm_dtype(part)) for part in parts]
+    pending = [None if p is None else torch.linalg.vector_norm(p, dtype=_WIDENED.get(p.dtype)) for p in parts]
     results: list[float | None] = []
     for part, norm in zip(parts, pending, strict=True):
         value = None if norm is None else float(norm)
@@ -134,19 +134,17 @@ def sample(tensor: Tensor) -> Tensor | None:
     part = readable(tensor) if tensor.layout is torch.strided else None
     if part is None or part.numel() == 0:
         return None
-    return (
-        torch.take(part, _positions(part.numel()).to(part.device)).cpu()
-        if _is_large(part)
-        else (part.detach().to("cpu", copy=True).reshape(-1))
-    )
+    if part.numel() <= SAMPLE_SIZE:
+        return part.detach().to("cpu", copy=True).reshape(-1)
+    return torch.take(part, _positions(part.numel()).to(part.device)).cpu()
 
 
 def checksum(tensor: Tensor) -> int | None:
     """Return a sum of all the bits, which needs no copy, or None if `sample` covers the whole tensor anyway."""
     part = readable(tensor)
-    if part is None or not _is_large(part):
+    if part is None or part.numel() <= SAMPLE_SIZE:
         return None
-    bits = part.detach().view(_SAME_WIDTH[part.element_size()])
+    bits = part.detach().view(SAME_WIDTH[part.element_size()])
     return int(bits.sum(dtype=bits.dtype))
 
 
@@ -154,21 +152,13 @@ def same(first: Tensor, second: Tensor) -> bool:
     """Return whether two samples hold the same bits, so that NaN equals NaN."""
     if first.dtype != second.dtype or first.shape != second.shape:
         return False
-    bits = _SAME_WIDTH[first.element_size()]
+    bits = SAME_WIDTH[first.element_size()]
     return torch.equal(first.view(bits), second.view(bits))
 
 
 def _no_mode_is_active() -> bool:
     modes = _internals._len_torch_dispatch_stack() + _internals._len_torch_function_stack()
     return not modes and not _internals._are_functorch_transforms_active()
-
-
-def _is_large(tensor: Tensor) -> bool:
-    return tensor.numel() > SAMPLE_SIZE
-
-
-def _norm_dtype(tensor: Tensor) -> torch.dtype | None:
-    return torch.float32 if tensor.element_size() < 4 else None
 
 
 @functools.lru_cache(maxsize=256)

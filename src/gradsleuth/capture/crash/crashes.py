@@ -15,12 +15,13 @@ from gradsleuth.capture.control.bus import EventBus
 from gradsleuth.capture.control.hooks import LoopHooks
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.boundary import DEAD_DEVICE, ErrorBoundary
+from gradsleuth.capture.core.frames import causes
 from gradsleuth.capture.core.patches import Patches
 from gradsleuth.capture.crash.lookups import Lookups
 from gradsleuth.capture.crash.transfers import Transfers
 from gradsleuth.capture.crash.variables import FrameDescriber, Stack, traceback_frames
 from gradsleuth.capture.loop.optimizers import Optimizers
-from gradsleuth.capture.memory.history import GraphHistory, PassRecord, address_of
+from gradsleuth.capture.memory.history import GraphHistory, address_of
 from gradsleuth.capture.model.models import Models
 from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape import graph, saved_tensors
@@ -56,19 +57,17 @@ class Crashes:
     ) -> None:
         self._bus, self._hooks, self._registry, self._models = bus, hooks, registry, models
         self._optimizers, self._history, self._boundary = optimizers, history, boundary.sibling("crashes")
-        self._transfers, self._lookups = Transfers(), Lookups(boundary)
+        self._lookups = Lookups(boundary)
 
     def install(self, patches: Patches) -> None:
-        self._transfers.install(patches)
         patches.on_undo(self._lookups.patches.undo)
         self._hooks.inspectors += [
             functools.partial(self._boundary.run, self._lookups.inspect),
-            functools.partial(self._boundary.sibling("transfers").run, self._transfers.inspect),
+            functools.partial(self._boundary.sibling("transfers").run, Transfers().inspect),
         ]
 
     def explain(self, error: BaseException) -> None:
-        fact = self._boundary.run(self._examine, error)
-        if fact is not None:
+        if (fact := self._boundary.run(self._examine, error)) is not None:
             self._bus.publish(fact)
 
     def _examine(self, last: BaseException) -> Fact | None:
@@ -80,7 +79,7 @@ class Crashes:
             (_MIXED, self._mixed_devices),
             (_RANGE, self._out_of_range),
         ]
-        for error in _causes(last):
+        for error in reversed(causes(last, MAX_CAUSES)):  # The original cause comes first.
             message = _message(error)
             explainer = next((explainer for pattern, explainer in explainers if re.search(pattern, message)), None)
             if explainer is not None:
@@ -106,12 +105,12 @@ class Crashes:
             if isinstance(entry, Tensor) and name != "step" and entry.dim() and entry.device != tensor.device
         ]
         if not misplaced or optimizer is None:
-            return crashes.MixedDevices(crash, self._transfers.moved_at)
+            return crashes.MixedDevices(crash, self._models.moved_at)
         (tensor, name, entry), fact = misplaced[0], self._optimizers.track(optimizer).fact
         parameters = list(dict.fromkeys(self._registry.track(each).parameter for each, _, _ in misplaced))
         devices = str(entry.device), str(tensor.device)
         return crashes.StateLeftBehind(
-            crash, fact.kind, parameters, name, *devices, self._transfers.moved_at, fact.built_at
+            crash, fact.kind, parameters, name, *devices, self._models.moved_at, fact.built_at
         )
 
     def _freed_graph(self, crash: Crash, stack: Stack) -> Fact | None:
@@ -119,7 +118,7 @@ class Crashes:
         nodes = _failed_graph(stack)
         passes = [each for each in reversed(self._history.passes) if not each.retained]
         for node in nodes:
-            first_use = next((each for each in passes if _went_through(each, node._sequence_nr())), None)
+            first_use = next((each for each in passes if each.went_through(node._sequence_nr())), None)
             refusal = saved_tensors.unpack_error(node) if first_use is not None else None
             if first_use is not None and refusal is not None and _FREED in refusal[0]:
                 break
@@ -173,15 +172,7 @@ class Crashes:
 
 def kills_the_device(error: BaseException | None) -> bool:
     """Return whether the error is a device-side assert, after which the device cannot be read."""
-    return error is not None and any(DEAD_DEVICE in _message(each) for each in _causes(error))
-
-
-def _causes(error: BaseException) -> list[BaseException]:
-    """Return the error and those that it was explicitly raised from, with the original cause first."""
-    found = [error]
-    while len(found) < MAX_CAUSES and found[-1].__cause__ is not None:
-        found.append(found[-1].__cause__)
-    return found[::-1]
+    return any(DEAD_DEVICE in _message(each) for each in causes(error, MAX_CAUSES))
 
 
 def _message(error: BaseException) -> str:
@@ -210,7 +201,3 @@ def _changed_leaf(node: Any, message: str, shape: tuple[int, ...]) -> torch.Tens
     leaves = [parent.variable for parent in parents if type(parent).__name__ == "AccumulateGrad"]
     alike = [t for t in leaves if version and t._version == int(version[1]) and t.numel() == math.prod(shape)]
     return alike[0] if len(alike) == 1 else None
-
-
-def _went_through(earlier: PassRecord, sequence: int) -> bool:
-    return sequence <= earlier.root if earlier.nodes is None else sequence in earlier.nodes

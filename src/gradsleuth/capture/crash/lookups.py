@@ -38,10 +38,8 @@ class Lookups:
             return
         for indices, lookup in _lookups(entry, args):
             with values.unobserved():
-                extent = statistics.extent(indices)
-                if extent is None:
+                if (ends := _ends(indices)) is None:
                     continue
-                ends = (int(extent.low), int(extent.high))
                 inside = lookup.lowest <= ends[0] and ends[1] < lookup.limit
                 value = None if inside else lookup.invalid_index(variables.integers(indices))
             key = (entry.site, lookup.operator, lookup.limit)
@@ -56,16 +54,15 @@ class Lookups:
 
     def _on_batch(self, batch: object) -> None:
         """Note the range of each integer tensor in a batch. The batch is still on the host, so nothing synchronises."""
-        with torch._C.DisableTorchFunction():
-            tensors = [
-                each for each in module_inspection.tensors_of(batch) if each.dtype is torch.int64 and each.is_cpu
-            ]
-        for tensor in tensors:
-            with values.unobserved():
-                extent = statistics.extent(tensor)
-            if extent is not None:
-                ends = (int(extent.low), int(extent.high))
-                self.delivered.appendleft(Variable(VariableKind.TENSOR, shape=tuple(tensor.shape), integers=ends))
+        with values.unobserved():
+            for tensor in module_inspection.tensors_of(batch):
+                if tensor.dtype is torch.int64 and tensor.is_cpu and (ends := _ends(tensor)) is not None:
+                    self.delivered.appendleft(Variable(VariableKind.TENSOR, shape=tuple(tensor.shape), integers=ends))
+
+
+def _ends(indices: Tensor) -> tuple[int, int] | None:
+    extent = statistics.extent(indices)
+    return None if extent is None else (int(extent.low), int(extent.high))
 
 
 def _lookups(entry: Operator, args: tuple[Any, ...]) -> Iterator[tuple[Tensor, Lookup]]:

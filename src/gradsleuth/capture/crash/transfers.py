@@ -1,4 +1,4 @@
-"""Time the copies between devices in deep steps, and note the line that moves a module to another device."""
+"""Time the copies between devices in deep steps."""
 
 from __future__ import annotations
 
@@ -6,11 +6,10 @@ import time
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from gradsleuth.capture.core import module_inspection, statistics, values
-from gradsleuth.capture.core.frames import user_site
-from gradsleuth.capture.core.patches import Leave, Patches
+from gradsleuth.capture.core import statistics, values
+from gradsleuth.capture.core.patches import Leave
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator, Phase, Transfer
 
@@ -22,11 +21,7 @@ _SYNCHRONISING = frozenset({"_local_scalar_dense", "nonzero", "masked_select", "
 
 class Transfers:
     def __init__(self) -> None:
-        self.moved_at: Site | None = None
         self._uploads: dict[tuple[Site | None, int], float] = {}
-
-    def install(self, patches: Patches) -> None:
-        patches.observe(nn.Module, "_apply", self._on_module_apply)
 
     def inspect(self, entry: Operator, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
         if entry.name in ("_to_copy", "copy_") and isinstance(tensor := args[entry.name == "copy_"], Tensor):
@@ -65,22 +60,6 @@ class Transfers:
                 return 0.0
             self._uploads[key] = (time.perf_counter() - start) * size / len(sample)
         return self._uploads.get(key, 0.0)
-
-    def _on_module_apply(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
-        module = args[0]
-        before = _device(module)
-
-        def leave(_: object) -> None:
-            if _device(module) != before:
-                self.moved_at = user_site()
-
-        return None if before is None else leave
-
-
-def _device(module: nn.Module) -> torch.device | None:
-    """Return the device of the module's own parameters."""
-    with torch._C.DisableTorchFunction():
-        return next((tensor.device for _, tensor, plain in module_inspection.tensors(module) if not plain), None)
 
 
 def _digest(tensor: Tensor) -> int | None:

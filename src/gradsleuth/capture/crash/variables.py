@@ -66,9 +66,8 @@ class FrameDescriber:
         code, scope = frame.f_code, frame.f_globals
         names = dict(frame.f_locals) if by_user or code.co_flags & inspect.CO_OPTIMIZED else {}
         names |= {name: scope[name] for name in code.co_names if by_user and name in scope and name not in names}
-        found = {
-            name: Variable(VariableKind.NUMBER, integers=(each,)) for name, each in names.items() if type(each) is int
-        }
+        numbers = ((name, each) for name, each in names.items() if type(each) is int)
+        found = {name: Variable(VariableKind.NUMBER, integers=(each,)) for name, each in numbers}
         roots = heap.roots_of(names, None)
         for each in (*roots, *heap.HeapWalk(MAX_OBJECTS).objects(roots)):
             if issubclass(type(each.thing), nn.Module):
@@ -83,11 +82,8 @@ class FrameDescriber:
         if issubclass(type(thing), DataLoader):
             return Variable(VariableKind.LOADER, id(thing), pinned=bool(vars(thing).get("pin_memory")))
         if issubclass(type(thing), nn.Module) and isinstance(thing, nn.Module):
-            return Variable(
-                VariableKind.MODULE,
-                id(thing),
-                requires_grad=any(p.requires_grad for p in module_inspection.parameters(thing)),
-            )
+            trainable = any(parameter.requires_grad for parameter in module_inspection.parameters(thing))
+            return Variable(VariableKind.MODULE, id(thing), requires_grad=trainable)
         if not (issubclass(type(thing), Tensor) and isinstance(thing, Tensor)) or nn.parameter.is_lazy(thing):
             return None
         node, tracked, address = node_of(thing), self._registry.find(thing), address_of(thing)

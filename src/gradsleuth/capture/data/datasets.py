@@ -49,10 +49,8 @@ def _children(name: str, owner: object, item: Any) -> list[tuple[str, object, An
 
 def random_generators(dataset: object) -> dict[str, tuple[Any, Site | None]]:
     """Return the dataset's own generators and the global ones by name, each with the line that assigned it."""
-    found: dict[str, tuple[Any, Site | None]] = {
-        f"{library}'s global generator": (generator, None)
-        for library, generator in generators.global_generators().items()
-    }
+    shared = generators.global_generators().items()
+    found: dict[str, tuple[Any, Site | None]] = {f"{name}'s global generator": (each, None) for name, each in shared}
     for name, owner, item in attributes(dataset):
         if generators.digest(item) is not None:
             found.setdefault(name, (item, None if owner is None else module_inspection.assignment(owner, name)))
@@ -78,10 +76,6 @@ def checksums(dataset: object) -> dict[tuple[str, int], int]:
         elif not is_array:
             with values.unobserved():
                 if statistics.is_plain(item) and item.is_cpu and item.is_contiguous():
-                    found[name, id(item)] = _checksum(item.detach())
+                    bits = item.detach().view(values.SAME_WIDTH[item.element_size()])
+                    found[name, id(item)] = int(bits.sum(dtype=torch.int64))
     return found
-
-
-def _checksum(tensor: Tensor) -> int:
-    bits = tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
-    return int(bits.sum(dtype=torch.int64))

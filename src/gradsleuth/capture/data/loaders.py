@@ -1,4 +1,4 @@
-"""Observe dataloaders: their epochs and batches, their workers' generators, and datasets that change when read."""
+"""Observe dataloaders: epochs, samplers and batches, workers' generators, and datasets that change when read."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ from gradsleuth.capture.core.patches import FAILED, Leave, Patches, observed
 from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.data import datasets
 from gradsleuth.facts.batches import DatasetChanged, GeneratorStates, Loader, WorkersStarted
+from gradsleuth.facts.ranks import SamplerStarted
 from gradsleuth.facts.subjects import Site
 
 EXAMINED_EPOCHS = 3  # The first batch is examined in this many epochs of each dataloader.
@@ -62,11 +63,14 @@ class Loaders:
     _loaders: IdentityMap[Any, Loader] = field(default_factory=IdentityMap)
     _by_line_and_dataset: dict[tuple[Site | None, int], Loader] = field(default_factory=dict)
     _epochs: IdentityMap[Any, _Epoch] = field(default_factory=IdentityMap)
+    _samplers_built_at: IdentityMap[Any, Site | None] = field(default_factory=IdentityMap)
     _starting: _Epoch | None = None
     _latest: Delivery = field(default_factory=Delivery)
 
     def install(self, patches: Patches) -> None:
-        patches.observe(data.DataLoader, "__init__", self._on_init)
+        patches.observe_return(data.DataLoader, "__init__", self._after_init)
+        patches.observe(data.DataLoader, "__iter__", self._on_iter)
+        patches.observe(data.DistributedSampler, "__init__", self._on_sampler_init)
         if not internals.is_available("loaders", patches.boundary):
             return
         patches.observe(dataloader._BaseDataLoaderIter, "__init__", self._on_iterator_init)
@@ -78,14 +82,31 @@ class Loaders:
         """Return the latest delivery, or an empty one unless it came during `step` and its epoch is still running."""
         return self._latest if self._latest.step == step else Delivery()
 
-    def _on_init(self, args: list[Any], _: dict[str, Any]) -> Leave:
-        def leave(result: object) -> None:
-            if result is not FAILED:
-                self.describe(args[0], construction_site(args[0]))
+    def _after_init(self, args: list[Any], _: dict[str, Any]) -> None:
+        self._describe(args[0], construction_site(args[0]))
 
-        return leave
+    def _on_sampler_init(self, args: list[Any], _: dict[str, Any]) -> None:
+        self._samplers_built_at.set(args[0], construction_site(args[0]))
 
-    def describe(self, loader: Any, site: Site | None = None) -> Loader:
+    def _on_iter(self, args: list[Any], _: dict[str, Any]) -> None:
+        """Publish the start of each epoch whose order comes from a `DistributedSampler`."""
+        loader = vars(args[0])
+        sampler = getattr(loader.get("batch_sampler"), "sampler", loader.get("sampler"))
+        if not isinstance(sampler, data.DistributedSampler) or not self._clock.on_training_thread():
+            return
+        state = vars(sampler)
+        order = tuple(state.get(name) for name in ("seed", "epoch", "total_size"))
+        # A subclass may shuffle by other means, and so may a batch sampler of the program's own.
+        is_standard = (
+            type(sampler).__iter__ is data.DistributedSampler.__iter__
+            and type(loader.get("batch_sampler")).__module__.startswith(("torch.", "builtins"))
+            and all(type(part) is int for part in order)
+        )
+        numbers = tuple(int(part or 0) for part in order) if is_standard and state.get("shuffle") else None
+        fact, built_at = self._describe(args[0]), self._samplers_built_at.get(sampler)
+        self._bus.publish(SamplerStarted(fact, user_site(), built_at, numbers, state.get("num_replicas", 1)))
+
+    def _describe(self, loader: Any, site: Site | None = None) -> Loader:
         """Return the `Loader` for `loader`. Dataloaders that one line builds on one dataset count as the same."""
         fact = self._loaders.get(loader)
         if fact is None:
@@ -109,7 +130,7 @@ class Loaders:
         return fact
 
     def _on_iterator_init(self, args: list[Any], _: dict[str, Any]) -> None:
-        loader = self.describe(args[1])
+        loader = self._describe(args[1])
         self._starting = epoch = self._epochs.set(args[0], _Epoch(loader))
         loader.passes, loader.iterated_at = loader.passes + 1, user_site()
         if loader.passes - loader.finished_passes == RESTARTS and not loader.iterable:

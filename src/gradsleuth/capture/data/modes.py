@@ -107,33 +107,20 @@ class Modes:
         return tuple([self._state(each, layer) for each in layers if (layer := each.path_to_root[0]()) is not None])
 
     def _state(self, sensitive: ModeSensitiveLayer, layer: nn.Module) -> LayerMode:
-        training = module_inspection.is_training(layer)
+        name, dropout, training = sensitive.name, sensitive.dropout, module_inspection.is_training(layer)
         if training and not len(self._latest_calls):
-            return LayerMode(sensitive.name, sensitive.dropout, True, None, False, False, None, False, True)
+            return LayerMode(name, dropout, True, None, False, False, None, False, True)
         calls = [(self._latest_calls.get(m), m) for ref in sensitive.path_to_root if (m := ref()) is not None]
         known = [(call, module) for call, module in calls if call is not None]
         # After a validation, Lightning undoes its `eval()` by assigning each layer's `training` flag.
-        known = [
-            (s, module)
-            for s, module in known
-            if s.training or not (s.by_library and module_inspection.is_training(module))
-        ]
+        known = [(c, m) for c, m in known if c.training or not (c.by_library and module_inspection.is_training(m))]
         call, target = max(known, key=lambda pair: pair[0].order, default=(None, None))
         trained = training or _is_trained(sensitive.nearest())
         if call is None or call.training != training:
             alone = call is not None or not training
-            return LayerMode(sensitive.name, sensitive.dropout, training, None, alone, False, None, False, trained)
-        return LayerMode(
-            sensitive.name,
-            sensitive.dropout,
-            training,
-            call.site,
-            target is layer,
-            call.by_library,
-            call.evaluated_at,
-            call.step == self._clock.step,
-            trained,
-        )
+            return LayerMode(name, dropout, training, None, alone, False, None, False, trained)
+        alone, fresh = target is layer, call.step == self._clock.step
+        return LayerMode(name, dropout, training, call.site, alone, call.by_library, call.evaluated_at, fresh, trained)
 
 
 def _drops_out(layer: nn.Module) -> bool:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -52,16 +54,13 @@ class Seeds:
         until_compiled = self._instrumentation.until_compiled
         patches.on_undo(until_compiled.undo)
 
-        def observe(module: str, library: str) -> None:
-            if module in sys.modules and "numba" not in sys.modules:
-                until_compiled.observe_function(sys.modules[module], "seed", self._observer(library))
+        def observe(library: str, module: ModuleType) -> None:
+            if "numba" not in sys.modules:
+                until_compiled.observe_function(module, "seed", self._observer(library))
 
-        observe("random", "random")
-        observe("numpy.random", "numpy")
+        patches.once_imported("random", functools.partial(observe, "random"))
+        patches.once_imported("numpy.random", functools.partial(observe, "numpy"))
         patches.on_undo(ImportHook("numba", lambda _: None, before=until_compiled.undo).remove)
-        if "numpy.random" not in sys.modules:
-            hook = ImportHook("numpy.random", lambda _: patches.boundary.run(observe, "numpy.random", "numpy"))
-            patches.on_undo(hook.remove)
 
     def pass_begins(self, batch: Batch | None) -> None:
         for library, seeding in list(self._pending.items()):
@@ -74,9 +73,8 @@ class Seeds:
                 if not seeding.every_step and batch is not None and not (library == "torch" and _shuffles(batch)):
                     seeding.published_state = hash((state, batch.digest))  # Draws that change nothing do no harm.
             del self._pending[library]
-            self._bus.publish(
-                Reseeded(seeding.site, seeding.callers, library, seeding.seed, seeding.published_state or 0, drawn)
-            )
+            published = seeding.published_state or 0
+            self._bus.publish(Reseeded(seeding.site, seeding.callers, library, seeding.seed, published, drawn))
 
     def _training_drew(self, batch: Batch | None, library: str, seeding: _Seeding) -> bool:
         """Return whether the draws were for training. Evaluations draw too, and every dataloader draws a torch seed."""

@@ -75,10 +75,10 @@ class TrainingBatches:
             with_rows = [(batch, table) for batch, table in pending if table is not None]
             if loss_targets is not None and with_rows:
                 self._keep_samples(*with_rows[-1], loss_targets)
-        for batch, _ in pending[-1:]:
-            if batch.loader is not None:
-                batch.loader.trains = True
-        return TrainingBatch(step, site, [batch for batch, _ in pending], loss_targets)
+        batches = [batch for batch, _ in pending]
+        if batches and batches[-1].loader is not None:
+            batches[-1].loader.trains = True
+        return TrainingBatch(step, site, batches, loss_targets)
 
     def _keep_samples(self, batch: Batch, table: Tensor, loss_targets: LossTargets) -> None:
         if len(loss_targets.labels) != len(batch.rows):
@@ -117,9 +117,8 @@ def _loss_node(roots: Sequence[Any]) -> tuple[Any, bool]:
 
 
 def _is_weighted(node: Any) -> bool:
-    return node._saved_reduction == 0 or any(
-        saved_tensors.saved(node, each) is not None for each in ("weight", "pos_weight")
-    )
+    weights = (saved_tensors.saved(node, name) for name in ("weight", "pos_weight"))
+    return node._saved_reduction == 0 or any(weight is not None for weight in weights)
 
 
 def _loss_targets(node: Any, alone: bool, samples: int) -> LossTargets | None:
@@ -141,10 +140,8 @@ def _loss_targets(node: Any, alone: bool, samples: int) -> LossTargets | None:
         logits = predicted if "Logits" in name else predicted.logit(1e-7)
         loss = functional.binary_cross_entropy_with_logits(logits, target)
         baseline = functional.binary_cross_entropy_with_logits(mean.logit(1e-7), target)
-        hard = set(labels) <= {0.0, 1.0}
-        return LossTargets(
-            Task.CLASSES, float(loss), float(baseline), len(target), _spread(logits), labels if hard else (), alone
-        )
+        labels = labels if set(labels) <= {0.0, 1.0} else ()
+        return LossTargets(Task.CLASSES, float(loss), float(baseline), len(target), _spread(logits), labels, alone)
     measure = next(function for start, function in _REGRESSION_LOSSES.items() if name.startswith(start))
     if predicted.shape != target.shape:
         return None
@@ -168,6 +165,4 @@ def _class_targets(predicted: Tensor, target: Tensor, ignored: int, alone: bool,
 
 def _spread(predicted: Tensor) -> float:
     """Return the standard deviation of the predictions across the batch."""
-    if len(predicted) < 2:
-        return math.nan
-    return math.sqrt(predicted.float().var(0).mean())
+    return math.sqrt(predicted.float().var(0).mean()) if len(predicted) > 1 else math.nan

@@ -8,17 +8,15 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradsleuth.capture.core import values
-from gradsleuth.capture.core.frames import user_site
-from gradsleuth.capture.core.patches import FAILED, Leave, Patches, argument, observed
+from gradsleuth.capture.core.frames import outward, user_site
+from gradsleuth.capture.core.patches import FAILED, Leave, Patches, argument
 from gradsleuth.capture.core.step_clock import StepClock
-from gradsleuth.capture.core.values import in_backward
 from gradsleuth.capture.distributed import store
 from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape.recorder import tensors_in
@@ -65,13 +63,11 @@ class Collectives:
             outer = getattr(torch.distributed, name, None)
             cells = dict(zip(outer.__code__.co_freevars, outer.__closure__ or (), strict=True)) if outer else {}
             if "func" in cells:
-                cell, inner = cells["func"], cells["func"].cell_contents
-                position = list(inspect.signature(inner).parameters).index("group")
-                cell.cell_contents = observed(inner, functools.partial(self._enter, name, position), patches.boundary)
-                patches.on_undo(functools.partial(setattr, cell, "cell_contents", inner))
+                position = list(inspect.signature(cells["func"].cell_contents).parameters).index("group")
+                patches.observe_cell(cells["func"], functools.partial(self._enter, name, position))
 
     def _enter(self, name: str, position: int, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
-        if not (self._clock.on_training_thread() or in_backward()):
+        if not (self._clock.on_training_thread() or values.in_backward()):
             return None
         site = user_site()
         line = self._lines.get((name, site))
@@ -92,7 +88,7 @@ class Collectives:
 
         def leave(result: object) -> None:
             self.returned += result is not FAILED
-            if not in_backward():
+            if not values.in_backward():
                 self.seconds = before + time.perf_counter() - start
 
         return leave
@@ -115,15 +111,11 @@ class Collectives:
             line.kind = RankEventKind.REDUCE
         elif name in _EXCHANGES or _in_forward() or any(t.requires_grad and t.numel() > 1 for t in tensors):
             line.kind = RankEventKind.SPLIT_MODEL
-        elif large and name in _SUMS and (self.awaits_update or in_backward()):
+        elif large and name in _SUMS and (self.awaits_update or values.in_backward()):
             line.kind = RankEventKind.REDUCE
 
 
 def _in_forward() -> bool:
     """Return whether the caller is inside a module's call, or inside a custom Function's forward or backward."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code.co_name in _FORWARD and frame.f_globals.get("__name__", "").startswith("torch."):
-            return True
-        frame = frame.f_back
-    return False
+    calls = (frame for frame in outward(sys._getframe(1)) if frame.f_code.co_name in _FORWARD)
+    return any(frame.f_globals.get("__name__", "").startswith("torch.") for frame in calls)

@@ -19,6 +19,7 @@ _DISTRIBUTED = os.path.join("torch", "distributed", "")
 _COLLECTIVES = os.path.join(_DISTRIBUTED, "distributed_c10d.py")
 _WRAPPER = os.path.join("torch", "nn", "parallel", "distributed.py")
 _TIMED_OUT = re.compile(r"timed out|timeout|failed to pass monitoredBarrier", re.IGNORECASE)
+_WAIT = re.compile(r"(work|handle|req|fut|async_op|isend|irecv).*\.wait\(")
 _CUT_OFF = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Socket closed|remote process exited")
 
 
@@ -67,7 +68,5 @@ def _position(frames: variables.Stack) -> Position:
         return Position(stack, f"DistributedDataParallel.{wrapper[-1]}()")
     if _DISTRIBUTED in innermost.co_filename:
         return Position(stack, f"{innermost.co_name}()")
-    handle = re.search(
-        r"(work|handle|req|fut|async_op|isend|irecv).*\.wait\(", linecache.getline(innermost.co_filename, line)
-    )
+    handle = _WAIT.search(linecache.getline(innermost.co_filename, line))
     return Position(stack, "wait()" if handle and authors[innermost.co_filename] is Author.USER else "")

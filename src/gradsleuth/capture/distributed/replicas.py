@@ -22,7 +22,6 @@ from gradsleuth.capture.core import module_inspection, values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.patches import Patches, argument, as_hook
 from gradsleuth.capture.core.step_clock import StepClock
-from gradsleuth.capture.core.values import in_backward
 from gradsleuth.capture.distributed import store
 from gradsleuth.capture.distributed.collectives import Collectives
 from gradsleuth.capture.distributed.data_parallel import DdpWrapper, DdpWrappers
@@ -169,7 +168,7 @@ class Replicas:
 
     def _before_update(self, optimizer: Any, step_args: tuple[Any, ...], step_kwargs: dict[str, Any]) -> None:
         fact = self._registry.optimizers.get(optimizer)
-        if fact is None or not self._boundary.enabled or in_backward() or not self._clock.is_training_call():
+        if fact is None or not self._boundary.enabled or values.in_backward() or not self._clock.is_training_call():
             return
         layout = (self.wrappers.built, sum([len(group["params"]) for group in optimizer.param_groups]))
         known, track = self._known.get(fact, (None, None))
@@ -334,9 +333,8 @@ def _sketch(tensor: Tensor | None) -> ReplicaSketch | None:
     if sample is None:
         return None
     sample = sample.double()
-    sketch = ReplicaSketch(
-        float(torch.linalg.vector_norm(sample)), *(_directions()[:, : len(sample)] @ sample).tolist()
-    )
+    projections = _directions()[:, : len(sample)] @ sample
+    sketch = ReplicaSketch(float(torch.linalg.vector_norm(sample)), *projections.tolist())
     return sketch if math.isfinite(sketch.norm) else None
 
 

@@ -6,7 +6,6 @@ import datetime
 import json
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -22,20 +21,14 @@ _DIRECTORY_MARK = '"<directory>'
 _dist: Any = torch.distributed
 
 
-@dataclass(frozen=True)
-class Membership:
-    rank: int
-    world: int
-
-
-def install(patches: Patches, on_join: Callable[[Membership, StoreClient], None], on_leave: Callable[[], None]) -> None:
+def install(patches: Patches, on_join: Callable[[StoreClient], None], on_leave: Callable[[], None]) -> None:
     if not (_dist.is_available() and internals.is_available("ranks", patches.boundary)):
         return
 
     def join(result: object) -> None:
         group = _dist.group.WORLD
         if result is not FAILED and group is not None and _dist.get_backend() not in ("fake", "threaded"):
-            on_join(Membership(group.rank(), group.size()), StoreClient(_dist.distributed_c10d._get_default_store()))
+            on_join(StoreClient(_dist.distributed_c10d._get_default_store(), group.rank(), group.size()))
 
     def on_group_change(args: list[Any], _: dict[str, Any]) -> Leave:
         on_leave()
@@ -58,14 +51,15 @@ class StoreClient:
     Values are JSON. Paths in the writer's directory are mapped to the reader's, which may be on another machine.
     """
 
-    def __init__(self, store: Any) -> None:
+    def __init__(self, store: Any, rank: int, world: int) -> None:
+        self.rank, self.world = rank, world
         self.lost = False
         self.outlives_peers = False
         """No other rank hosts the store, so it is still there when they have all left."""
         self._store = store
         self._directory = json.dumps(os.path.join(os.getcwd(), ""))[:-1]
 
-    def open(self, rank: int) -> None:
+    def open(self) -> None:
         """Open a separate connection, since a thread that waits on the program's would block all others that share it.
 
         Keys outlast a group if the launcher hosts the store, so the rank uses a new prefix each time that it joins.
@@ -76,10 +70,10 @@ class StoreClient:
             while isinstance(base, _dist.PrefixStore):
                 base = base.underlying_store
             by_launcher = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-            self.outlives_peers = by_launcher or rank == 0 or not isinstance(base, _dist.TCPStore)
+            self.outlives_peers = by_launcher or self.rank == 0 or not isinstance(base, _dist.TCPStore)
             self._store.set_timeout(READ_TIMEOUT)
             attempt = f"gradsleuth/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-            joinings = self._store.add(f"{attempt}/joinings/{rank}", 1)
+            joinings = self._store.add(f"{attempt}/joinings/{self.rank}", 1)
             self._store = _dist.PrefixStore(f"{attempt}/{joinings}", self._store)
 
         self._attempt(connect)

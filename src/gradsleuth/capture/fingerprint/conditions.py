@@ -21,11 +21,11 @@ _backends: Any = torch.backends
 def environment(weights: Iterable[Tensor]) -> dict[str, Plain]:
     """Return the conditions that may change the rounding, and should change nothing else."""
     devices = sorted({tensor.device for tensor in weights}, key=str)
-    device_types = {device.type for device in devices}
+    names = (f"cuda ({torch.cuda.get_device_name(each)})" if each.type == "cuda" else each.type for each in devices)
     found: dict[str, Plain] = {
         "torch": str(torch.__version__),
         "python": platform.python_version(),
-        "device": ", ".join(map(_device_name, devices)) or None,
+        "device": ", ".join(names) or None,
         "processor": f"{platform.machine()} {_backends.cpu.get_cpu_capability()}",
         "threads": torch.get_num_threads(),
         "oneDNN": _backends.mkldnn.enabled,
@@ -34,7 +34,7 @@ def environment(weights: Iterable[Tensor]) -> dict[str, Plain]:
         "cudnn.benchmark": _backends.cudnn.benchmark,
     }
     # Reading the older TF32 flags raises once these newer ones have been set, but the newer ones are always readable.
-    backend = "cuda" if "cuda" in device_types else "mkldnn"
+    backend = "cuda" if any(device.type == "cuda" for device in devices) else "mkldnn"
     precision_of = internals.find("torch._C._get_fp32_precision_getter")
     for label, operator in (("float32 matmul", "matmul"), ("float32 convolution", "conv")):
         precision = None if precision_of is None else precision_of(backend, operator)
@@ -81,7 +81,3 @@ def _option(value: object) -> Plain:
         return f"({', '.join(str(_option(each)) for each in value)})"
     number = values.number(value, anywhere=True)
     return None if number is None else float(f"{number:.6g}")  # A learning rate may be in a float32 tensor.
-
-
-def _device_name(device: torch.device) -> str:
-    return f"cuda ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device.type

@@ -42,15 +42,11 @@ class Operations:
         self.taped = taped
         self.truncated = False
         self._limit = limit
-        self._sketcher = sketches.Sketcher()
+        self.sketcher = sketches.Sketcher()
         self._found: list[tuple[Operator, TracedOperation]] = []
         self._producers: dict[int | None, int] = {}
         """For each storage, the position of the operation that last wrote it."""
         self._named: list[tuple[TracedTensor, Parameter]] = []
-
-    @property
-    def elements(self) -> int:
-        return self._sketcher.elements
 
     def before(self, entry: Operator, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
         if entry.is_view or entry.name in _IGNORED or not isinstance(operator, torch._ops.OpOverload):
@@ -69,7 +65,7 @@ class Operations:
             if root.storage is not None and root.storage in self._producers:
                 self._found[self._producers[root.storage]][1].root = True
         with values.unobserved():
-            self._sketcher.fetch()
+            self.sketcher.fetch()
         for operand, parameter in self._named:
             operand.name = parameter.name or f"tensor{list(operand.shape)}"
         return self._found
@@ -115,7 +111,7 @@ class Operations:
         parameter = parameter if parameter is not None and (parameter.declared or parameter.optimizers) else None
         in_optimizer = entry.phase is Phase.OPTIMIZER
         largest = tape_annotations.MAX_OPTIMIZER_ELEMENTS if in_optimizer else sketches.LARGEST
-        operand = self._sketcher.take(tensor, data=parameter is None and not in_optimizer, largest=largest)
+        operand = self.sketcher.take(tensor, data=parameter is None and not in_optimizer, largest=largest)
         operand.origin = self._producers.get(value.storage) if value is not None and value.storage is not None else None
         if parameter is not None:
             self._named.append((operand, parameter))

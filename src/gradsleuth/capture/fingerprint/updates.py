@@ -44,6 +44,8 @@ class WholeStep:
         self._sketcher = Sketcher()
         self._found: list[tuple[Any, TracedOperation]] = []
         name = f"{type(optimizer).__name__}.step"
+        # Any other optimizer may depend on more than is sketched, so it is treated as if it drew random numbers.
+        is_known = type(optimizer).__module__.startswith("torch.optim") and not isinstance(optimizer, torch.optim.LBFGS)
         with values.unobserved():
             for group in optimizer.param_groups:
                 arguments = tuple(f"{key}={value}" for key, value in conditions.options(group).items() if value)
@@ -53,7 +55,7 @@ class WholeStep:
                         given = (tensor, gradient, *_state(optimizer, tensor))
                         inputs = [self._sketcher.take(each) for each in given]
                         operation = TracedOperation(name, Phase.OPTIMIZER, arguments, inputs, in_place=True)
-                        operation.random = not _is_deterministic(optimizer)
+                        operation.random = not is_known
                         self._found.append((registry.track(tensor), operation))
 
     def finish(self) -> list[TracedOperation]:
@@ -64,11 +66,6 @@ class WholeStep:
                 operation.inputs[0].name = tracked.parameter.name
             self._sketcher.fetch()
         return [operation for _, operation in self._found]
-
-
-def _is_deterministic(optimizer: Any) -> bool:
-    """Any other optimizer may depend on more than is sketched, so it is treated as if it drew random numbers."""
-    return type(optimizer).__module__.startswith("torch.optim") and not isinstance(optimizer, torch.optim.LBFGS)
 
 
 def _state(optimizer: Any, tensor: Tensor) -> list[Tensor]:

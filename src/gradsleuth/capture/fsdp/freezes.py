@@ -7,6 +7,7 @@ the first backward pass or compiled call.
 from __future__ import annotations
 
 import os
+from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
@@ -15,24 +16,20 @@ from torch import nn
 from gradsleuth.capture.control.hooks import LoopHooks
 from gradsleuth.capture.control.instrumentation import Instrumentation
 from gradsleuth.capture.core import internals
-from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.frames import user_site
 from gradsleuth.capture.core.patches import Patches, argument
 from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.model.registry import ParameterRegistry
 
 
+@dataclass(eq=False)
 class Freezes:
-    def __init__(
-        self,
-        clock: StepClock,
-        hooks: LoopHooks,
-        instrumentation: Instrumentation,
-        registry: ParameterRegistry,
-        boundary: ErrorBoundary,
-    ) -> None:
-        self._clock, self._hooks, self._instrumentation, self._registry = clock, hooks, instrumentation, registry
-        self._patches = Patches(boundary)
+    _clock: StepClock
+    _hooks: LoopHooks
+    _instrumentation: Instrumentation
+    _registry: ParameterRegistry
+    _patches: Patches
+    """The patches of `nn.Parameter`, which are undone before the others."""
 
     def install(self, patches: Patches) -> None:
         if not dist.is_available() or internals.missing_api("ranks"):

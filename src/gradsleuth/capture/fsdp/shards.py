@@ -51,7 +51,7 @@ class Shards:
             subclasses = fsdp.FSDPModule.__subclasses__  # `fully_shard` makes a subclass for each class it wraps.
             self._hooks.before_pass.append(lambda *_: internals.require("FSDP2") if subclasses() else None)
         else:
-            patches.observe(internals.find(_FSDP2), "_init_sharded_param", self._on_shard)
+            patches.observe_return(internals.find(_FSDP2), "_init_sharded_param", self._after_shard)
             patches.observe(internals.find(_FSDP2), "to_unsharded", self._on_gather)
 
     def _on_unsharded_views(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
@@ -111,17 +111,12 @@ class Shards:
                 for each in (parameter, *parameter.parts):
                     each.origin = ParameterOrigin.LOADED
 
-    def _on_shard(self, args: list[Any], kwargs: dict[str, Any]) -> Leave:
+    def _after_shard(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         state, original = args[0], argument(args, kwargs, 1, "param")
-
-        def leave(result: object) -> None:
-            if result is not FAILED:
-                shard = self._registry.track(state.sharded_param)
-                old, place = self._registry.track(original).parameter, state._module_info
-                self._carry_over(old, shard.parameter, user_site(), place.module, place.param_name)
-                self._note_shard(state, shard)
-
-        return leave
+        shard = self._registry.track(state.sharded_param)
+        old, place = self._registry.track(original).parameter, state._module_info
+        self._carry_over(old, shard.parameter, user_site(), place.module, place.param_name)
+        self._note_shard(state, shard)
 
     def _on_gather(self, args: list[Any], _: dict[str, Any]) -> None:
         state = args[0]

@@ -53,9 +53,8 @@ class Survey:
 
     def leave_out(self, states: Collection[object]) -> None:
         """Remove the modules and parameters in `states`, which FSDP is told to ignore."""
-        self._ignored = {
-            each for state in states if isinstance(state, nn.Module) for _, each in module_inspection.tree(state)
-        }
+        modules = (state for state in states if isinstance(state, nn.Module))
+        self._ignored = {each for module in modules for _, each in module_inspection.tree(module)}
         tensors = [*states, *(tensor for module in self._ignored for tensor in module._parameters.values())]
         weights = {self._weights.get(id(tensor)) for tensor in tensors}
         for layer in self.modules:
@@ -76,7 +75,8 @@ class Survey:
     def note_units(self) -> None:
         """Mark as chosen the layers that FSDP has wrapped by now."""
         for layer, module in self.modules.items():
-            units = {module_inspection.unwrapped(child) for child in _children(module) if is_unit(child)}
+            children = (child for child in module._modules.values() if child is not None)
+            units = {module_inspection.unwrapped(child) for child in children if is_unit(child)}
             for child in layer.children:
                 child.chosen |= self.modules[child] in units
 
@@ -111,12 +111,11 @@ class Survey:
             self._note_flattened(module)
             module = module_inspection.unwrapped(module)
         layer = FsdpLayer(".".join(path), self._name(path), type(module).__name__, chosen=wrapped, wrapped=wrapped)
-        layer.container = isinstance(module, _CONTAINERS) or (
-            type(module).forward is nn.Module.forward and "forward" not in vars(module)
-        )
+        lacks_forward = type(module).forward is nn.Module.forward and "forward" not in vars(module)
+        layer.container = isinstance(module, _CONTAINERS) or lacks_forward
         self.modules[layer] = module
         for name, tensor in module._parameters.items():
-            if tensor is not None and _is_unmanaged(tensor):
+            if tensor is not None and not nn.parameter.is_lazy(tensor) and not module_inspection.is_flattened(tensor):
                 if id(tensor) not in self._weights:
                     self._weights[id(tensor)] = self._describe_weight((*path, name), tensor, tensor.numel())
                 elif module not in self._seen:
@@ -145,11 +144,3 @@ class Survey:
 
     def _name(self, path: tuple[str, ...]) -> str:
         return module_inspection.join([*self._prefix, *path])
-
-
-def _children(module: nn.Module) -> list[nn.Module]:
-    return [child for child in module._modules.values() if child is not None]
-
-
-def _is_unmanaged(tensor: Tensor) -> bool:
-    return not nn.parameter.is_lazy(tensor) and not module_inspection.is_flattened(tensor)

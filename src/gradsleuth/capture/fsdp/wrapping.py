@@ -55,8 +55,7 @@ class Wrapping:
 
         def leave(result: object) -> None:
             self._in_call = False
-            error = sys.exc_info()[1] if result is FAILED else None
-            fact = self._boundary.run(self._outcome, survey, given, site, variable, result is FAILED, error)
+            fact = self._boundary.run(self._outcome, survey, given, site, variable, result is FAILED)
             if fact is not None:
                 self._bus.publish(fact)
 
@@ -72,14 +71,9 @@ class Wrapping:
         survey.tensors.clear()
 
     def _outcome(
-        self,
-        survey: Survey,
-        given: dict[str, Any],
-        site: Site | None,
-        variable: str,
-        failed: bool,
-        error: BaseException | None,
+        self, survey: Survey, given: dict[str, Any], site: Site | None, variable: str, failed: bool
     ) -> Fact | None:
+        error = sys.exc_info()[1] if failed else None
         unit, policy = given["self"], given.get("auto_wrap_policy")
         keeps_originals = bool(given.get("use_orig_params"))
         message = " ".join(part for part in error.args if type(part) is str) if type(error) is ValueError else ""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -42,7 +41,6 @@ class UpdateMeasurer:
         return UpdateStart(snapshot, weights, _gradient_samples(group))
 
     def changes(self, optimizer: Optimizer, old: UpdateStart, after: ParameterSnapshot) -> dict[Parameter, Change]:
-        """Return how the step changed each of the optimizer's parameters."""
         changes: dict[Parameter, Change] = {}
         for group in optimizer.param_groups:
             rate = values.number(group.get("lr"), anywhere=True)
@@ -54,7 +52,10 @@ class UpdateMeasurer:
                 start, end, gradient = old.weights.get(tracked), tracked.weights.sample, old.gradients.get(tracked)
                 if start is None or end is None or (start.shape, start.dtype) != (end.shape, end.dtype):
                     continue
-                formulas.assess(change, optimizer, group, _state(optimizer, tensor), gradient, start, end)
+                state = optimizer.state.get(tensor)
+                formulas.assess(
+                    change, optimizer, group, state if isinstance(state, dict) else {}, gradient, start, end
+                )
                 if change.distance:
                     change.moved = True
                     tracked.weights.note_update(start)
@@ -80,11 +81,6 @@ def _memory_of(tensor: Tensor | None) -> tuple[int, int] | None:
     if tensor is not None and values.has_plain_storage(tensor) and tensor.numel() > 0:
         return tensor.data_ptr(), tensor.numel()
     return None
-
-
-def _state(optimizer: Optimizer, tensor: Tensor) -> dict[str, Any]:
-    state = optimizer.state.get(tensor)
-    return state if isinstance(state, dict) else {}
 
 
 def _gradient_samples(group: list[TrackedParameter]) -> dict[TrackedParameter, Tensor | None]:

@@ -6,7 +6,6 @@ import functools
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,16 +26,11 @@ from gradsleuth.facts.subjects import ParameterOrigin, Site
 MAX_CALLS_PER_LINE = 64  # Published `state_dict` calls. A line may make one on every step, to keep an average.
 
 
-@dataclass
-class _StateDictCall:
-    site: Site | None
-    updates: int
-
-
 class Checkpoints:
     def __init__(self, clock: StepClock, bus: EventBus, registry: ParameterRegistry, models: Models) -> None:
         self._clock, self._bus, self._registry, self._models = clock, bus, registry, models
-        self._latest_calls: IdentityMap[nn.Module, _StateDictCall] = IdentityMap()
+        self._latest_calls: IdentityMap[nn.Module, tuple[Site | None, int]] = IdentityMap()
+        """The line of each module's latest `state_dict` call, and the number of updates before it."""
         self._calls_published: Counter[Site | None] = Counter()
 
     def install(self, patches: Patches) -> None:
@@ -46,8 +40,8 @@ class Checkpoints:
 
     def _after_torch_load(self, checkpoint: object) -> None:
         parts = list(checkpoint.values()) if type(checkpoint) is dict else []
-        for part in parts:
-            if type(part) is dict and part.keys() == {"state", "param_groups"} and _has_optimizer_state(part):
+        for part in (each for each in parts if type(each) is dict and each.keys() == {"state", "param_groups"}):
+            if isinstance(part["state"], dict) and part["state"] and isinstance(part["param_groups"], list):
                 groups = [group for group in part["param_groups"] if isinstance(group, dict)]
                 rates = tuple(values.number(group.get("lr"), anywhere=True) or 0.0 for group in groups)
                 self._bus.publish(StateRead(user_site(), sum(len(group.get("params", ())) for group in groups), rates))
@@ -55,18 +49,16 @@ class Checkpoints:
     def _on_state_dict(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         if len(args) == 1 and kwargs.get("destination") is None:  # A call from a parent module has a destination.
             with values.unobserved():
-                self._latest_calls.set(args[0], _StateDictCall(user_site(), self._clock.updates))
+                self._latest_calls.set(args[0], (user_site(), self._clock.updates))
                 if self._clock.updates and self._calls_published[user_site()] < MAX_CALLS_PER_LINE:
                     self._calls_published[user_site()] += 1
                     self._publish_state_taken(args[0])
 
     def _publish_state_taken(self, module: nn.Module) -> None:
-        registry = self._registry
-        saved = {registry.track(tensor).parameter: None for _, tensor in named_parameters(module)}
-        layers = module_inspection.tree(module, unregistered=True)
-        everything = (
-            registry.track(tensor).parameter for _, layer in layers for _, tensor, _ in module_inspection.tensors(layer)
-        )
+        track = self._registry.track
+        saved = {track(tensor).parameter: None for _, tensor in named_parameters(module)}
+        layers = (layer for _, layer in module_inspection.tree(module, unregistered=True))
+        everything = (track(tensor).parameter for layer in layers for _, tensor, _ in module_inspection.tensors(layer))
         self._bus.publish(StateTaken(user_site(), tuple(saved), tuple(p for p in everything if p not in saved)))
 
     def _on_load_state_dict(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
@@ -77,14 +69,13 @@ class Checkpoints:
             pairs = [(tensor, state[name]) for name, tensor in named_parameters(module) if name in state]
             group = [self._registry.track(tensor) for tensor, _ in pairs]
             onto_itself = bool(pairs) and all(_same_memory(*pair) for pair in pairs)
-            taken = self._latest_calls.get(module)
+            taken_at, updates = self._latest_calls.get(module) or (None, self._clock.updates)
             if onto_itself:
                 self._models.describe(group)
         for tracked in () if onto_itself else group:
             tracked.parameter.origin = ParameterOrigin.LOADED
         parameters = tuple(tracked.parameter for tracked in group)
-        taken_at, updates = (taken.site, self._clock.updates - taken.updates) if taken else (None, 0)
-        self._bus.publish(WeightsLoaded(user_site(), parameters, onto_itself, taken_at, updates))
+        self._bus.publish(WeightsLoaded(user_site(), parameters, onto_itself, taken_at, self._clock.updates - updates))
         if onto_itself or caller(sys._getframe(1)) is not Author.USER:
             return None  # Libraries load one shard or one adapter at a time.
         return functools.partial(self._publish_keys, module, state)
@@ -111,7 +102,3 @@ def _same_memory(own: Tensor, given: object) -> bool:
         and values.has_plain_storage(given)
         and (own.data_ptr(), own.stride()) == (given.data_ptr(), given.stride())
     )
-
-
-def _has_optimizer_state(state: dict[str, Any]) -> bool:
-    return isinstance(state["state"], dict) and isinstance(state["param_groups"], list) and bool(state["state"])

@@ -6,7 +6,6 @@ import functools
 import inspect
 import math
 import sys
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,8 +18,8 @@ from gradsleuth.capture.control.hooks import LoopHooks
 from gradsleuth.capture.control.instrumentation import Instrumentation
 from gradsleuth.capture.core import internals, module_inspection, values
 from gradsleuth.capture.core.boundary import ErrorBoundary
-from gradsleuth.capture.core.frames import user_site
-from gradsleuth.capture.core.patches import FAILED, Enter, Leave, Patches, argument, observed
+from gradsleuth.capture.core.frames import outward, user_site
+from gradsleuth.capture.core.patches import FAILED, Leave, Patches, argument
 from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.fsdp.shards import FSDP1
 from gradsleuth.capture.model.registry import ParameterRegistry
@@ -53,7 +52,8 @@ class Clipping:
             (clip_grad._clip_grads_with_norm_, "max_norm"),
             (clip_grad.clip_grad_value_, "clip_value"),
         ):
-            _observe_inner(patches, function, functools.partial(self._on_clip, limit))
+            (cell,) = (cell for cell in function.__closure__ or () if inspect.isfunction(cell.cell_contents))
+            patches.observe_cell(cell, functools.partial(self._on_clip, limit))
         self._hooks.before_pass.append(lambda *_: self._patch_accelerate(patches))
         patches.once_imported(
             FSDP1, lambda fsdp: patches.observe(fsdp.FullyShardedDataParallel, "clip_grad_norm_", self._on_fsdp_clip)
@@ -113,12 +113,8 @@ class Clipping:
         number = values.number(limit, anywhere=True)
         with self._instrumentation.measurement():
             group = [self._registry.activate(tensor) for tensor in tensors if isinstance(tensor, Tensor)]
-            pieces = [(t.get(), t.parameter) for t in dict.fromkeys(group) if own_norm]
-            sizes = [
-                (t.numel(), math.prod(p.shape))
-                for t, p in pieces
-                if t is not None and module_inspection.is_flattened(t)
-            ]
+            pieces = [(x, t.parameter) for t in dict.fromkeys(group) if own_norm and (x := t.get()) is not None]
+            sizes = [(x.numel(), math.prod(p.shape)) for x, p in pieces if module_inspection.is_flattened(x)]
             by_local_norm = 0 < sum(local for local, _ in sizes) < sum(whole for _, whole in sizes)
             snapshot = self._instrumentation.snapshot(group)
             self._bus.publish(MeasuredClip(site, math.inf if number is None else number, snapshot, by_local_norm))
@@ -126,15 +122,8 @@ class Clipping:
 
 def _is_inside_clip_grad_norm() -> bool:
     """Return False for a direct call of `clip_grads_with_norm_`, whose norm may have been summed over the ranks."""
-    frames = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(code.co_name == "clip_grad_norm_" and code.co_filename == clip_grad.__file__ for code in frames)
-
-
-def _observe_inner(patches: Patches, function: Any, enter: Enter) -> None:
-    (cell,) = (cell for cell in function.__closure__ if inspect.isfunction(cell.cell_contents))
-    inner = cell.cell_contents
-    cell.cell_contents = observed(inner, enter, patches.boundary)
-    patches.on_undo(lambda: setattr(cell, "cell_contents", inner))
+    codes = (frame.f_code for frame in outward(sys._getframe(1)))
+    return any(code.co_name == "clip_grad_norm_" and code.co_filename == clip_grad.__file__ for code in codes)
 
 
 class _ReportingIterable:

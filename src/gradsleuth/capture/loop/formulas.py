@@ -42,12 +42,11 @@ def assess(
         change.blank_state = bool(gradient.abs().max() > CLEAR_GRADIENT) and not (exp_avg.any() or exp_avg_sq.any())
     if change.rate is None:
         return
+    direction = None
     if type(optimizer) is torch.optim.SGD:
         direction = _sample(state, "momentum_buffer", before) if group["momentum"] else gradient.double()
     elif type(optimizer) in _ADAMS and exp_avg is not None and exp_avg_sq is not None:
         direction = _adam_direction(group, state, exp_avg, exp_avg_sq)
-    else:
-        return
     if direction is None:
         return
     intended = direction * change.rate

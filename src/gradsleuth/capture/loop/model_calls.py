@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,24 +19,44 @@ from gradsleuth.capture.core import module_inspection, timer, values
 from gradsleuth.capture.core.frames import user_site
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches
 from gradsleuth.capture.core.step_clock import StepClock
-from gradsleuth.capture.core.values import in_backward
 from gradsleuth.capture.data.batches import Batches
 from gradsleuth.capture.model.models import Models
-from gradsleuth.capture.model.new_calls import NewCallDetector
 from gradsleuth.capture.tape import interceptor
 from gradsleuth.capture.tape.program import Program
 from gradsleuth.capture.tape.recorder import Recorder
 from gradsleuth.facts.batches import Batch
+from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Evaluation, ModelCall
 
 MAX_CALLS = 16  # On a step that is measured but not traced, this many outermost calls are described.
+MAX_LINES = 64  # The usual number of model calls is kept for at most this many lines.
 CALL_SECONDS = 4e-6  # The wrapper adds about this much to one call of a module, which is too little to time.
 
 
-@dataclass
-class _TapedEvaluation:
-    recorder: Recorder
-    call: ModelCall
+class NewCallDetector:
+    """Notices, on steps that are not traced, a model call that the traced steps lacked, such as an evaluation."""
+
+    def __init__(self) -> None:
+        self.usual: dict[Site | None, int] = {}
+        """The most model calls that each line has made in one traced step."""
+        self._calls: Counter[Site | None] = Counter()
+        self._step = -1
+
+    def learn(self, step: int, site: Site | None) -> None:
+        calls = self._count(step, site)
+        if site in self.usual or len(self.usual) < MAX_LINES:
+            self.usual[site] = max(self.usual.get(site, 0), calls)
+
+    def is_first_new_call(self, step: int, site: Site | None) -> bool:
+        """Count a model call, and return whether it is this step's first beyond the line's usual number."""
+        return self._count(step, site) == self.usual.get(site, 0) + 1
+
+    def _count(self, step: int, site: Site | None) -> int:
+        if step != self._step:
+            self._step = step
+            self._calls.clear()
+        self._calls[site] += 1
+        return self._calls[site]
 
 
 @dataclass(eq=False)
@@ -48,7 +69,7 @@ class ModelCalls:
     _sampling: SamplingPolicy
     _call_tracing: CallTracingPolicy
     _batches: Batches
-    _evaluations: list[_TapedEvaluation] = field(default_factory=list)
+    _evaluations: list[tuple[Recorder, ModelCall]] = field(default_factory=list)
     _detector: NewCallDetector = field(default_factory=NewCallDetector)
     _tape_requested: bool = False
     _audit_requested: bool = False
@@ -75,8 +96,7 @@ class ModelCalls:
         instrumentation = self._instrumentation
         if instrumentation.standalone:
             instrumentation.close_tape()
-        for evaluation in evaluations if instrumentation.tape_boundary.enabled else ():
-            recorder, call = evaluation.recorder, evaluation.call
+        for recorder, call in evaluations if instrumentation.tape_boundary.enabled else ():
             later = [each for each in recorder.model_calls if each.operators.start >= call.operators.stop]
             self._bus.publish(Evaluation(call, recorder.operators[call.operators.start :], later))
 
@@ -93,7 +113,7 @@ class ModelCalls:
         self._uncharged_calls += 1
         if models.forward_depth and instrumentation.recorder is None:
             return None  # The outermost call keeps the depth above zero.
-        backward = in_backward()
+        backward = values.in_backward()
         if instrumentation.tapes_another_thread and not backward:
             return None
         if models.forward_depth and not backward:
@@ -119,13 +139,12 @@ class ModelCalls:
         """Start tracing at this call if it is a new call of a model, and return whether the call is to be observed."""
         # If training calls `forward` directly, no model is known, and so any module with parameters counts.
         is_model = self._batches.is_known_model(module) if self._detector.usual else bool(module._parameters)
-        if is_model and not in_backward() and self._detector.is_first_new_call(self._clock.step, user_site()):
+        if is_model and not values.in_backward() and self._detector.is_first_new_call(self._clock.step, user_site()):
             self._evaluation_may_begin([], {})
         return self._instrumentation.active
 
     def _on_return(self, batch: Batch | None, result: object) -> None:
-        models = self._models
-        models.forward_depth = max(models.forward_depth - 1, 0)
+        self._models.forward_depth = max(self._models.forward_depth - 1, 0)
         if batch is not None and result is not FAILED:
             self._hooks.on_model_result(batch, result)
 
@@ -136,9 +155,8 @@ class ModelCalls:
         with torch._C.DisableTorchFunction():
             self._models.note_called(module)
         ended = instrumentation.recorder is not None and (instrumentation.recorder.stopped or interceptor.is_profiled())
-        if ended or (
-            grad_enabled and module_inspection.is_training(module) and self._batches.model_of(module) is not None
-        ):
+        trains = grad_enabled and module_inspection.is_training(module)
+        if ended or (trains and self._batches.model_of(module) is not None):
             self.end_evaluation()
         if ended:
             instrumentation.close_tape()
@@ -175,7 +193,7 @@ class ModelCalls:
             return call
         call.inputs = [recorder.inspect(tensor, contents=True) for tensor in module_inspection.tensors_of(inputs)]
         if self._tape_requested:
-            self._evaluations.append(_TapedEvaluation(recorder, call))
+            self._evaluations.append((recorder, call))
         elif call.grad_enabled and recorder.program is None and self._sampling.wants_replay():
             recorder.program = Program()
         return call

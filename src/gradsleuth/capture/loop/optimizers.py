@@ -18,9 +18,8 @@ from gradsleuth.capture.control.stopwatch import Stopwatch
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.frames import OWN_FRAMES, construction_site, definition, user_site
 from gradsleuth.capture.core.identity import IdentityMap
-from gradsleuth.capture.core.patches import FAILED, Leave, Patches, argument, as_hook
+from gradsleuth.capture.core.patches import Leave, Patches, argument, as_hook
 from gradsleuth.capture.core.step_clock import StepClock
-from gradsleuth.capture.core.values import in_backward
 from gradsleuth.capture.loop.changes import UpdateMeasurer, UpdateStart
 from gradsleuth.capture.model.models import Models
 from gradsleuth.capture.model.registry import ParameterRegistry, TrackedParameter
@@ -39,8 +38,6 @@ _STEP_WRAPPER = TorchOptimizer.profile_hook_step(print).__code__
 
 @dataclass(eq=False)
 class TrackedOptimizer:
-    """What is remembered about one optimizer."""
-
     fact: Optimizer
     group: list[TrackedParameter] = field(default_factory=list)
     step: int = -1
@@ -87,10 +84,10 @@ class Optimizers:
     """The running step if it is on the fast path, with its line and whether the optimizer's state was empty."""
 
     def install(self, patches: Patches) -> None:
-        patches.observe(TorchOptimizer, "__init__", self._on_init)
+        patches.observe_return(TorchOptimizer, "__init__", self._after_init)
         for owner in (TorchOptimizer, torch.nn.Module):
             self._cache.observe_zero_grad(patches, owner, self._on_zero_grad)
-        patches.observe(TorchOptimizer, "load_state_dict", self._on_load_state_dict)
+        patches.observe_return(TorchOptimizer, "load_state_dict", self._after_load_state_dict)
         hooks = self._cache.step_hooks(
             as_hook(self._step_begins, patches.boundary), as_hook(self._step_ends, patches.boundary)
         )
@@ -131,32 +128,23 @@ class Optimizers:
         _set_parameters(tracked, [self._registry.activate(p) for group in groups for p in group["params"]])
         tracked.fact.decays = any(values.number(group.get("weight_decay"), anywhere=True) for group in groups)
 
-    def _on_init(self, args: list[Any], _: dict[str, Any]) -> Leave:
-        def leave(result: object) -> None:
-            if result is not FAILED:
-                tracked = self.track(args[0], construction_site(args[0]))
-                with values.unobserved():
-                    self._models.note_frozen_siblings(tracked.group)
-                self._instrumentation.note_optimizer_built()
-                self._bus.publish(OptimizerBuilt(tracked.fact))
+    def _after_init(self, args: list[Any], _: dict[str, Any]) -> None:
+        tracked = self.track(args[0], construction_site(args[0]))
+        with values.unobserved():
+            self._models.note_frozen_siblings(tracked.group)
+        self._instrumentation.note_optimizer_built()
+        self._bus.publish(OptimizerBuilt(tracked.fact))
 
-        return leave
-
-    def _on_load_state_dict(self, args: list[Any], _: dict[str, Any]) -> Leave:
-        def leave(result: object) -> None:
-            if result is not FAILED:
-                entries = sum(map(_is_filled, args[0].state.values()))
-                fact, rates = self.track(args[0]).fact, rates_of(args[0], anywhere=True)
-                self._bus.publish(StateLoaded(fact, user_site(), entries, rates))
-
-        return leave
+    def _after_load_state_dict(self, args: list[Any], _: dict[str, Any]) -> None:
+        entries = sum(map(_is_filled, args[0].state.values()))
+        self._bus.publish(StateLoaded(self.track(args[0]).fact, user_site(), entries, rates_of(args[0], anywhere=True)))
 
     def _on_zero_grad(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
         if self._clock.is_fast():
             self._bus.publish(fact := ZeroGrad(user_site(sys._getframe(OWN_FRAMES))))
             self._cache.add(fact)
             return None
-        if in_backward() or not self._clock.is_training_call():
+        if values.in_backward() or not self._clock.is_training_call():
             return None
         end_interlude = self._stopwatch.interlude(StepPart.OURS) if self._stopwatch.running else None
         site = user_site()
@@ -204,8 +192,8 @@ class Optimizers:
         if self._stopwatch.running:
             self._stopwatch.mark(StepPart.OURS)
         for outer in self._running:
-            outer.tracked.wraps_another |= not in_backward()
-        if tracked.step == self._clock.step and closure is None and not in_backward() and not self._running:
+            outer.tracked.wraps_another |= not values.in_backward()
+        if tracked.step == self._clock.step and closure is None and not values.in_backward() and not self._running:
             self._instrumentation.begin_step()  # This loop has no backward pass to advance the clock.
             self._instrumentation.close_tape()
         empty = not _has_state(optimizer)
@@ -214,7 +202,7 @@ class Optimizers:
         )
         self._running.append(running)
         wanted = self._hooks.wants_update(tracked.fact)
-        if wanted and self._instrumentation.recorder is None and closure is None and not in_backward():
+        if wanted and self._instrumentation.recorder is None and closure is None and not values.in_backward():
             self._instrumentation.open_standalone_tape()
             running.opened_tape = True
         if self._instrumentation.recorder is not None:
@@ -286,9 +274,8 @@ class Optimizers:
         tracked.step, tracked.sequence = self._clock.step, values.next_sequence_number()
 
     def _resume_timing(self) -> None:
-        self._stopwatch.mark(
-            StepPart.BACKWARD if in_backward() else StepPart.OPTIMIZER if self._running else StepPart.OTHER
-        )
+        outer = StepPart.OPTIMIZER if self._running else StepPart.OTHER
+        self._stopwatch.mark(StepPart.BACKWARD if values.in_backward() else outer)
 
     def _measure(self, optimizer: TorchOptimizer, running: _RunningStep) -> MeasuredUpdate:
         tracked, before = running.tracked, running.before
@@ -297,7 +284,7 @@ class Optimizers:
         after = self._instrumentation.snapshot(dict.fromkeys(tracked.group), weights=True)
         changes = self._measurer.changes(optimizer, before, after)
         forward_ran = (values.next_sequence_number() if running.has_closure else running.sequence) != tracked.sequence
-        taped = self._instrumentation.recorder and not in_backward()
+        taped = self._instrumentation.recorder and not values.in_backward()
         sharing = self._measurer.sharing_memory(tracked.group) if taped else {}
         return MeasuredUpdate(
             tracked.fact, running.site, before.snapshot, after, changes, forward_ran, self.in_scaler_step, sharing

@@ -31,8 +31,6 @@ MAX_GRAD_NODES = 1_000_000  # Nodes of `torch.autograd.grad` calls that are reme
 
 @dataclass
 class PassStart:
-    """What was measured just before a backward pass."""
-
     graph: Graph
     before: ParameterSnapshot
     scale: float | None
@@ -88,9 +86,8 @@ class PassMeasurer:
             scale = self._scalers.factor_in(roots, walked.sequences)
         instrumentation.reads.begin_pass(walked.written)
         seeded = len(roots) == len(gradients) == 1 and roots[0] is gradients[0] and roots[0].numel() == 1
-        return PassStart(
-            walked, before, scale, restored, drift, recorder if taping else None, described, program, seeded
-        )
+        recorder = recorder if taping else None
+        return PassStart(walked, before, scale, restored, drift, recorder, described, program, seeded)
 
     def add_nested_pass(self, roots: Sequence[Any]) -> None:
         """Include a pass that runs inside the measured one, as reentrant checkpointing starts."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -26,18 +25,13 @@ from gradsleuth.facts.subjects import Site
 MAX_SCALED_LOSSES = 64  # At most this many scaled losses are remembered while they wait for their backward pass.
 
 
-@dataclass
-class _TrackedScaler:
-    built_at: Site | None = None
-    used: bool = False
-
-
 class Scalers:
     def __init__(
         self, clock: StepClock, bus: EventBus, instrumentation: Instrumentation, optimizers: Optimizers
     ) -> None:
         self._clock, self._bus, self._instrumentation, self._optimizers = clock, bus, instrumentation, optimizers
-        self._tracked: IdentityMap[GradScaler, _TrackedScaler] = IdentityMap()
+        self._built_at: IdentityMap[GradScaler, Site | None] = IdentityMap()
+        self._used: IdentityMap[GradScaler, bool] = IdentityMap()
         self._scaled: deque[tuple[int, weakref.ref[GradScaler]]] = deque(maxlen=MAX_SCALED_LOSSES)
         """The latest scaled losses, each as the sequence number of its graph node, with its scaler."""
         self._scaled_on_step = self._read_on_step = -1
@@ -83,7 +77,8 @@ class Scalers:
         return None if unseen or any(not isinstance(r, Tensor) or r.numel() != 1 for r in roots) else 1.0
 
     def _on_init(self, args: list[Any], _: dict[str, Any]) -> None:
-        self._tracked.set(args[0], _TrackedScaler(user_site()))
+        self._built_at.set(args[0], user_site())
+        self._used.pop(args[0])
 
     def _on_get_scale(self, args: list[Any], _: dict[str, Any]) -> None:
         self._read_on_step = self._clock.step
@@ -129,13 +124,13 @@ class Scalers:
             state = scaler._per_optimizer_states.get(id(optimizer), {})
             flags = state.get("found_inf_per_device", {}).values() if self._clock.updates == updates else ()
             skipped = any(values.number(flag, anywhere=True) for flag in flags)
-            tracked = self._tracked.get(scaler) or self._tracked.set(scaler, _TrackedScaler())
-            first_use, tracked.used = not tracked.used, True
+            first_use = not self._used.get(scaler)
+            self._used.set(scaler, True)
             fact = self._optimizers.driven_by(optimizer)
             if skipped and self._instrumentation.measuring:
                 self._bus.publish(SkippedUpdate(fact))
             scale = _scale(scaler, anywhere=skipped)
-            self._bus.publish(ScalerStep(user_site(), fact, skipped, scale, tracked.built_at, first_use))
+            self._bus.publish(ScalerStep(user_site(), fact, skipped, scale, self._built_at.get(scaler), first_use))
 
         return leave
 

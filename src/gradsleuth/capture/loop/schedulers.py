@@ -13,6 +13,7 @@ from gradsleuth.capture.control.instrumentation import Instrumentation
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.frames import construction_site, user_site
 from gradsleuth.capture.core.identity import IdentityMap
+from gradsleuth.capture.core.object_inspection import class_tree
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches
 from gradsleuth.capture.loop.optimizers import Optimizers, TorchOptimizer, rates_of
 from gradsleuth.facts.loop import SchedulerBuilt, SchedulerRestored, SchedulerStep
@@ -28,20 +29,15 @@ class Schedulers:
 
     def install(self, patches: Patches) -> None:
         self._patches = patches
-        classes: list[type] = [LRScheduler]
-        for cls in classes:
-            classes += type.__subclasses__(cls)
+        for cls in class_tree(LRScheduler):
             self._observe(cls)
 
     def _observe(self, cls: type) -> None:
         if self._observed.get(cls) or not issubclass(cls, LRScheduler):
             return
         self._observed.set(cls, True)
-        for name, enter in (
-            ("__init__", self._on_init),
-            ("step", self._on_step),
-            ("load_state_dict", self._on_load_state_dict),
-        ):
+        observers = {"__init__": self._on_init, "step": self._on_step, "load_state_dict": self._on_load_state_dict}
+        for name, enter in observers.items():
             if name in vars(cls):
                 self._patches.observe_method(cls, name, enter)
 
@@ -96,15 +92,11 @@ class Schedulers:
             mode = scheduler.mode if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) else None
             fact = Scheduler(type(scheduler).__name__, None, optimizer, *_horizon(scheduler), mode)
             fact.patience = scheduler.patience if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) else None
-            fact.base_rate = _base_rate(scheduler.optimizer)
+            rates = (group.get("max_lr", group.get("initial_lr")) for group in scheduler.optimizer.param_groups)
+            fact.base_rate = max((values.number(rate, anywhere=True) or 0.0 for rate in rates), default=0.0) or None
             self._known.set(scheduler, fact)
         fact.optimizer = optimizer
         return fact
-
-
-def _base_rate(optimizer: TorchOptimizer) -> float | None:
-    given = (group.get("max_lr", group.get("initial_lr")) for group in optimizer.param_groups)
-    return max((values.number(rate, anywhere=True) or 0.0 for rate in given), default=0.0) or None
 
 
 def _position(scheduler: LRScheduler) -> int:
@@ -116,13 +108,12 @@ def _horizon(scheduler: Any) -> tuple[int | None, str]:
     """Return the number of `step` calls that the schedule spans, and the name of the argument that sets it."""
     cls = type(scheduler)
     length, name = None, ""
+    decays_linearly = cls is lr_scheduler.LinearLR and scheduler.end_factor < scheduler.start_factor
     if cls is lr_scheduler.CosineAnnealingLR:
         length, name = scheduler.T_max, "T_max"
     elif cls is lr_scheduler.OneCycleLR:
         length, name = scheduler.total_steps, "total_steps"
-    elif cls is lr_scheduler.PolynomialLR or (
-        cls is lr_scheduler.LinearLR and scheduler.end_factor < scheduler.start_factor
-    ):
+    elif cls is lr_scheduler.PolynomialLR or decays_linearly:
         length, name = scheduler.total_iters, "total_iters"
     elif cls is lr_scheduler.MultiStepLR and scheduler.milestones:
         length, name = max(scheduler.milestones), "milestones"

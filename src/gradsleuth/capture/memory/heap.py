@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from gradsleuth.capture.core import module_inspection, values
-from gradsleuth.capture.core.frames import Author, authors
+from gradsleuth.capture.core.frames import Author, authors, outward
 from gradsleuth.capture.core.object_inspection import AttributeLayout, local_variables, user_file
 from gradsleuth.facts.subjects import Site
 
@@ -113,22 +113,19 @@ def variable_roots(frame: types.FrameType | None) -> list[HeapObject]:
     """
     frames: list[types.FrameType] = []
     unnamed: list[HeapObject] = []
-    while frame is not None:
-        author = authors[frame.f_code.co_filename]
+    for each in outward(frame):
+        author = authors[each.f_code.co_filename]
         if author is Author.USER:
-            frames.insert(0, frame)
-        elif author is Author.PACKAGE and frame.f_code.co_varnames[:1] == ("self",):
-            unnamed[:0] = _framework_arguments(frame)
-        frame = frame.f_back
+            frames.insert(0, each)
+        elif author is Author.PACKAGE and each.f_code.co_varnames[:1] == ("self",):
+            unnamed[:0] = _framework_arguments(each)
     main = sys.modules.get("__main__")
     file = _file_of(main)
     namespaces = {id(vars(main)): (vars(main), Site(file, 1))} if file is not None and not frames else {}
-    for each in frames:
-        namespaces.setdefault(id(each.f_globals), (each.f_globals, Site(each.f_code.co_filename, each.f_lineno)))
-    scopes = [
-        *namespaces.values(),
-        *((local_variables(each), Site(each.f_code.co_filename, each.f_lineno)) for each in frames),
-    ]
+    sites = {each: Site(each.f_code.co_filename, each.f_lineno) for each in frames}
+    for each, site in sites.items():
+        namespaces.setdefault(id(each.f_globals), (each.f_globals, site))
+    scopes = [*namespaces.values(), *((local_variables(each), site) for each, site in sites.items())]
     return [found for names, site in scopes for found in roots_of(names, site)] + unnamed
 
 
@@ -140,13 +137,10 @@ def _framework_arguments(frame: types.FrameType) -> list[HeapObject]:
 
 
 def roots_of(names: dict[str, Any], scope: Site | None) -> list[HeapObject]:
-    # IPython keeps each cell's result under an underscore and its number.
     items = [(name, thing) for name, thing in list(names.items()) if type(name) is str and _may_hold(thing)]
-    return [
-        HeapObject(thing, name, name, scope)
-        for name, thing in items
-        if name.strip("_0123456789")[:1] and name[:2] != "__"
-    ]
+    # IPython keeps each cell's result under an underscore and its number.
+    shown = ((name, thing) for name, thing in items if name.strip("_0123456789") and name[:2] != "__")
+    return [HeapObject(thing, name, name, scope) for name, thing in shown]
 
 
 def _has_non_parameter(key: Any) -> bool:

@@ -75,9 +75,7 @@ class HeapScanner:
         self._roots = [root for root in roots if isinstance(root, Tensor)]
         loss = [heap.HeapObject(root, THE_LOSS, THE_LOSS, None) for root in self._roots]
         for found in self.walk.objects(heap.variable_roots(sys._getframe(1)) + loss):
-            if issubclass(type(found.thing), Tensor):
-                self._add(found, found.thing)
-            elif (tensor := _tensor_under(found.thing)) is not None:
+            if (tensor := _tensor_under(found.thing)) is not None:
                 self._add(found, tensor)
 
     def holders(self) -> list[Holder]:
@@ -117,8 +115,7 @@ class HeapScanner:
         place.tensors += found.weight
         if address is not None:
             place.storages[address] = 1.0 if address in place.storages else found.weight
-        node = node_of(tensor)
-        if node is not None:
+        if (node := node_of(tensor)) is not None:
             if not place.heads:
                 place.first = found
             place.heads[node] = found.weight
@@ -127,11 +124,11 @@ class HeapScanner:
         first, storages, records = place.first, self.storages, self._history.storages
         sites = [self._history.site_of(node) for node in place.heads]
         sites = sites if any(sites) else [records[address].site for address in place.storages if address in records]
-        containers = (first.pattern, first.pattern.partition("[")[0], first.pattern.rpartition("[")[0])
+        containers = (first.pattern.partition("[")[0], first.pattern.rpartition("[")[0])
         holder = Holder(
             first.pattern,
             first.path,
-            tuple(sorted({name for each in containers[1:] for name in self.walk.aliases.get(each, ())})),
+            tuple(sorted({name for each in containers for name in self.walk.aliases.get(each, ())})),
             first.scope,
             first.capacity,
             first.keyed,
@@ -172,21 +169,14 @@ class HeapScanner:
         chained = len(nodes) > 2 * len(heads) + 1
         steps = len(nodes) if whole or chained else len(heads)
         steps = steps if chained else min(round(steps * weight), history.step - oldest + 1)
-        totals = [
+        node_count, saved_size = (
             round(counter.total() * (1 if chained else weight)) if whole else max(counter.values()) * steps
             for counter in (nodes, saved)
-        ]
-        return Graphs(
-            steps,
-            oldest if (whole or not chained) and (oldest > history.first or not history.first) else None,
-            history.updates_by(history.step) - history.updates_by(oldest),
-            totals[0],
-            totals[1],
-            chained,
-            _most_common(chain_sites),
-            chained and 2 * len(self._backpropagated_steps & nodes.keys()) > len(nodes),
-            evaluations,
         )
+        since = oldest if (whole or not chained) and (oldest > history.first or not history.first) else None
+        updates, chain_site = history.updates_by(history.step) - history.updates_by(oldest), _most_common(chain_sites)
+        backpropagated = chained and 2 * len(self._backpropagated_steps & nodes.keys()) > len(nodes)
+        return Graphs(steps, since, updates, node_count, saved_size, chained, chain_site, backpropagated, evaluations)
 
     @functools.cached_property
     def _backpropagated_steps(self) -> set[int]:
@@ -237,11 +227,11 @@ def graph_size(heads: Iterable[Any]) -> tuple[int, int]:
     return nodes, sum(sizes.values())
 
 
-def _tensor_under(array: Any) -> Tensor | None:
-    """Return the tensor whose memory a NumPy array, or a slice of one, shares."""
-    while type(array).__name__ == "ndarray":
-        array = array.base
-    return array if issubclass(type(array), Tensor) else None
+def _tensor_under(thing: Any) -> Tensor | None:
+    """Return `thing` if it is a tensor, or the tensor whose memory it shares if it is a NumPy array."""
+    while type(thing).__name__ == "ndarray":
+        thing = thing.base
+    return thing if issubclass(type(thing), Tensor) else None
 
 
 def _covered_bytes(tensor: Tensor) -> int:

@@ -35,6 +35,9 @@ class PassRecord:
     nodes: set[int] | None = None
     """The sequence numbers of all of its nodes. They are known only for the first passes."""
 
+    def went_through(self, sequence: int) -> bool:
+        return sequence <= self.root if self.nodes is None else sequence in self.nodes
+
 
 @dataclass(slots=True)
 class StorageRecord:

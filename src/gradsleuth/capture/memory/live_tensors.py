@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gradsleuth.capture.core import values
+from gradsleuth.capture.memory.history import node_of
 from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape import graph, saved_tensors
 from gradsleuth.capture.tape.recorder import tensors_in
@@ -23,7 +24,6 @@ from gradsleuth.facts.subjects import Parameter
 MAX_TENSORS = 200_000  # Going through this many tensors, or through `MAX_NODES` nodes, takes about a second.
 MAX_NODES = 500_000
 
-_PREFIX = "_raw_saved_"
 _CONTAINERS = {list, tuple, dict, collections.deque, collections.defaultdict, types.MethodType, functools.partial}
 _PACKAGES_WITHOUT_TENSORS = ("facts", "analysis", "rules", "record")
 
@@ -48,16 +48,15 @@ def weights(registry: ParameterRegistry) -> Iterator[LiveTensor]:
         state = vars(optimizer).get("state")
         for key, entry in list(state.items()) if isinstance(state, dict) else ():
             owner = registry.find(key)
-            parts = plain(tensors_in(list(entry.values()) if isinstance(entry, dict) else entry))
-            yield from (
-                LiveTensor(part, TensorRole.STATE, None if owner is None else owner.parameter) for part in parts
-            )
+            for part in plain(tensors_in(list(entry.values()) if isinstance(entry, dict) else entry)):
+                yield LiveTensor(part, TensorRole.STATE, None if owner is None else owner.parameter)
 
 
 def saved(roots: Iterable[Any]) -> Iterator[LiveTensor]:
     """Yield the tensors that the graphs behind `roots` have saved."""
     for node in graph.walk(roots, MAX_NODES):
-        yield from (LiveTensor(part, TensorRole.ACTIVATIONS, None, type(node).__name__) for part in plain(_saved(node)))
+        for part in plain(saved_tensors.saved_with_lists(node)):
+            yield LiveTensor(part, TensorRole.ACTIVATIONS, None, type(node).__name__)
 
 
 def all_tensors(registry: ParameterRegistry, ours: object, *, graphs: bool = True) -> Iterator[LiveTensor]:
@@ -69,9 +68,7 @@ def all_tensors(registry: ParameterRegistry, ours: object, *, graphs: bool = Tru
     # Instances refer to their class. Unlike `get_objects`, this takes no object that another thread is still building.
     kinds = (Tensor, torch.nn.Parameter)
     tensors = [each for each in gc.get_referrers(*kinds) if type(each) in kinds][:MAX_TENSORS]
-    # Reading the node of a stale view would rebuild that node.
-    bases = (tensor if tensor._base is None else tensor._base for tensor in tensors if tensor.requires_grad)
-    yield from saved([graph.Edge(base.grad_fn) for base in bases if graphs])
+    yield from saved([graph.Edge(node_of(tensor)) for tensor in tensors if graphs and tensor.requires_grad])
     copies = _our_copies(ours)
     for part in plain(tensor for tensor in tensors if id(tensor) not in copies):
         yield LiveTensor(part, TensorRole.PARAMETERS if type(part) is torch.nn.Parameter else TensorRole.OTHER)
@@ -92,22 +89,3 @@ def _our_copies(root: object) -> set[int]:
 def _is_ours(thing: object) -> bool:
     package, _, rest = str(type(thing).__module__).partition(".")
     return package == "gradsleuth" and not rest.startswith(_PACKAGES_WITHOUT_TENSORS) and type(thing) is not Storages
-
-
-def _saved(node: Any) -> Iterator[Tensor]:
-    kind: Any = type(node)
-    for name in _saved_names(kind):
-        try:
-            raw = getattr(node, _PREFIX + name)
-        except RuntimeError:  # The backward pass has freed this list of saved tensors.
-            continue
-        if isinstance(raw, tuple):
-            yield from tensors_in(saved_tensors.saved_list(node, name))
-        else:
-            yield from tensors_in(saved_tensors.saved(node, name))
-
-
-@functools.lru_cache(maxsize=1024)
-def _saved_names(kind: type) -> tuple[str, ...]:
-    """Return the names of a node type's saved tensors, including those that a custom Function's node inherits."""
-    return tuple(name.removeprefix(_PREFIX) for name in dir(kind) if name.startswith(_PREFIX))

@@ -19,7 +19,6 @@ from gradsleuth.capture.core import internals, module_inspection, values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.frames import Author, authors, user_stack
 from gradsleuth.capture.core.patches import Leave, Patches
-from gradsleuth.capture.core.values import in_backward
 from gradsleuth.capture.memory import live_tensors
 from gradsleuth.capture.model.models import Models
 from gradsleuth.capture.model.registry import ParameterRegistry
@@ -43,6 +42,9 @@ from gradsleuth.facts.tape import Phase
 _HALF_PRECISION = ("addmm", "mm", "bmm", "baddbmm", "convolution", "_scaled_dot_product", "mkldnn_rnn", "_cudnn_rnn")
 _FULL_PRECISION = ("softmax", "layer_norm", "group_norm", "loss", "exp", "log", "pow", "sum")
 _internals: Any = torch._C
+
+_Origin = tuple[str, Phase, AllocationSite, ModuleCall | None]
+"""An operator's name, its phase, its line, and the module call that it is part of."""
 
 
 class Meter:
@@ -72,7 +74,7 @@ class Meter:
         self._interceptor = interceptor.Interceptor(self, boundary)
         self._thread = 0
         self._within: ModuleCall | None = None
-        self._latest: tuple[str, Phase, AllocationSite, ModuleCall | None] = ("", Phase.FORWARD, AllocationSite(), None)
+        self._latest: _Origin = ("", Phase.FORWARD, AllocationSite(), None)
         self._node = (-1, 0)
         """The sequence number of the node that the backward pass is running, and the tick at which that node began."""
         self._creators: dict[int, tuple[AllocationSite, ModuleCall | None]] = {}
@@ -124,9 +126,8 @@ class Meter:
 
     def note_failed_allocation(self, size: int, device: str) -> None:
         """Log the allocation that failed in the latest operator, since it is part of what the step needs."""
-        name, phase, site, call = self._latest
-        block = Block(size, device, (size,), REFUSED, self._storages.tick, phase=phase, operator=name)
-        block.allocated_at, block.call, block.module = site, call, call.name if call is not None else ""
+        block = Block(size, device, (size,), REFUSED, self._storages.tick)
+        _label(block, self._latest)
         if self._storages.log is not None:
             self._storages.log.append(block)
 
@@ -158,42 +159,29 @@ class Meter:
                     block.last_use = tick
                     if grad_enabled and tensor.requires_grad and _is_weight(block) and name.startswith(_HALF_PRECISION):
                         self.uses.append(WeightUse(tick, (id(block), int(tensor.storage_offset())), site, call))
-        if name == "add" and node is not None and not grad_enabled and len(inputs) == 2:
-            self._note_accumulation(args[0], inputs[0])
+        # Without interception, gradients are accumulated in place if nothing else holds the first one.
+        accumulates = name == "add" and node is not None and not grad_enabled and len(inputs) == 2
+        if accumulates and inputs[0].allocated < self._node[1] and not args[0]._is_view():
+            storages.overwritten = inputs[0]
         if builds_graph and grad_enabled and name != "detach":
             self.first_graph = self.first_graph or tick
             self._creators.setdefault(values.next_sequence_number() - 1, (site, call))
         # If gradients are on inside a backward pass, a checkpoint is being recomputed or a second graph is being built.
         kind = TensorRole.ACTIVATIONS if node is not None and grad_enabled else TensorRole.TEMPORARIES
-        self._latest = (name, phase, site, call)
-        return functools.partial(self._after, name, phase, kind, site, call, inputs)
+        self._latest = origin = (name, phase, site, call)
+        return functools.partial(self._after, origin, kind, inputs)
 
-    def _note_accumulation(self, gradient: torch.Tensor, block: Block) -> None:
-        """Count this addition as in place, as it is without interception if nothing else holds the gradient."""
-        if block.allocated < self._node[1] and not gradient._is_view():
-            self._storages.overwritten = block
-
-    def _after(
-        self,
-        name: str,
-        phase: Phase,
-        kind: TensorRole,
-        site: AllocationSite,
-        call: ModuleCall | None,
-        inputs: list[Block],
-        result: Any,
-    ) -> None:
+    def _after(self, origin: _Origin, kind: TensorRole, inputs: list[Block], result: Any) -> None:
         storages, block = self._storages, None
         with _internals._DisableTorchDispatch():
             for tensor in plain(tensors_in(result)):
                 if storages.find(tensor) is None:
                     block = storages.add(tensor, kind)
-                    block.operator, block.phase, block.allocated_at, block.call = name, phase, site, call
-                    block.module = call.name if call is not None else ""
+                    _label(block, origin)
                     block.from_weights = bool(inputs) and all(map(_is_weight, inputs))
-                    block.autocast_lowers = block.dtype == "float32" and _autocast_lowers(name, inputs)
+                    block.autocast_lowers = block.dtype == "float32" and _autocast_lowers(block.operator, inputs)
         if block is not None:
-            self._on_allocation(phase)
+            self._on_allocation(block.phase)
 
     def _patch(self, patches: Patches) -> None:
         patches.observe(nn.Module, "_call_impl", self._on_module_call)
@@ -207,7 +195,7 @@ class Meter:
 
     def _protect(self, args: list[Any], _: dict[str, Any]) -> Leave:
         """Keep the nodes of a backward pass on the formulas that they use without interception."""
-        if not in_backward():
+        if not values.in_backward():
             self.retains_graph = bool(args[2])
         hooks = graph.Graph(self._registry, self._boundary, None, {})
         with values.unobserved():
@@ -223,7 +211,7 @@ class Meter:
         module, storages, parent = args[0], self._storages, self._within
         if not self.running and torch.is_grad_enabled() and values.is_real_run() and interceptor.is_untraced():
             self.start()
-        recomputed, grad_enabled = in_backward(), torch.is_grad_enabled()
+        recomputed, grad_enabled = values.in_backward(), torch.is_grad_enabled()
         if not self.running or not (recomputed or self._thread == threading.get_ident()):
             return None
         with values.unobserved():
@@ -253,6 +241,11 @@ class Meter:
 def has_peers() -> bool:
     """Return whether other processes train in step with this one, and would hang if it stopped alone."""
     return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
+def _label(block: Block, origin: _Origin) -> None:
+    block.operator, block.phase, block.allocated_at, block.call = origin
+    block.module = block.call.name if block.call is not None else ""
 
 
 def _is_weight(block: Block) -> bool:

@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from gradsleuth.capture.control.bus import EventBus
 from gradsleuth.capture.core.boundary import ErrorBoundary
-from gradsleuth.capture.core.frames import Author, authors, definition, global_name, user_stack
+from gradsleuth.capture.core.frames import Author, authors, definition, global_name, outward, user_stack
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.patches import Patches
 from gradsleuth.capture.core.step_clock import StepClock
@@ -35,19 +35,15 @@ class _Registrations:
     reported: int = 0
 
 
+@dataclass(eq=False)
 class HookCounter:
-    def __init__(
-        self,
-        clock: StepClock,
-        bus: EventBus,
-        registry: ParameterRegistry,
-        models: Models,
-        model_calls: Callable[[], int],
-        boundary: ErrorBoundary,
-    ) -> None:
-        self._clock, self._bus, self._registry, self._models, self._boundary = clock, bus, registry, models, boundary
-        self._model_calls = model_calls
-        self._registrations: IdentityMap[dict[int, Any], dict[Site, _Registrations]] = IdentityMap()
+    _clock: StepClock
+    _bus: EventBus
+    _registry: ParameterRegistry
+    _models: Models
+    _model_calls: Callable[[], int]
+    _boundary: ErrorBoundary
+    _registrations: IdentityMap[dict[int, Any], dict[Site, _Registrations]] = field(default_factory=IdentityMap)
 
     def install(self, patches: Patches) -> None:
         patches.observe(RemovableHandle, "__init__", self._on_handle)
@@ -88,9 +84,8 @@ class HookCounter:
 
 def _registering_frame() -> FrameType | None:
     """Return the frame of the `register_*` method that is making the handle, or None if another function is."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and authors[frame.f_code.co_filename] is Author.GRADSLEUTH:
-        frame = frame.f_back
+    outside = (each for each in outward(sys._getframe(1)) if authors[each.f_code.co_filename] is not Author.GRADSLEUTH)
+    frame = next(outside, None)
     return frame if frame is not None and frame.f_code.co_name.startswith("register_") else None
 
 

@@ -6,6 +6,7 @@ have been written yet.
 
 from __future__ import annotations
 
+import itertools
 import sys
 from types import FrameType
 from typing import Any
@@ -14,13 +15,13 @@ import torch
 from torch import Tensor
 
 from gradsleuth.capture.core import values
-from gradsleuth.capture.core.frames import Author, authors
+from gradsleuth.capture.core.frames import Author, authors, outward
 from gradsleuth.capture.core.patches import Patches
 from gradsleuth.capture.model.registry import ParameterRegistry, TrackedParameter
 from gradsleuth.facts.measurements import EarlyRead
 from gradsleuth.facts.subjects import Parameter, Site
 
-_internals: Any = torch._C
+_PROGRAM = (Author.USER, Author.PACKAGE)
 _CUSTOM_BACKWARD = torch.autograd.function.__file__
 
 
@@ -34,11 +35,11 @@ class GradientReads:
 
     def install(self, patches: Patches) -> None:
         """Patch `grad` on `Parameter` only, because `__torch_function__` recognises `Tensor.grad` by identity."""
-        plain = _internals.TensorBase.grad
+        plain: Any = torch._C.TensorBase.grad
 
         def get(tensor: Tensor) -> Tensor | None:
             frame = sys._getframe(1)
-            if authors[frame.f_code.co_filename] in (Author.USER, Author.PACKAGE):
+            if authors[frame.f_code.co_filename] in _PROGRAM:
                 patches.boundary.run(self._on_read, tensor, frame)
             return values.gradient_of(tensor)
 
@@ -93,19 +94,12 @@ class GradientReads:
                 self._early[site, tracked] = None if gradient is None else values.norms([gradient])[0]
 
 
-def _is_for_fsdp(frame: FrameType | None) -> bool:
+def _is_for_fsdp(frame: FrameType) -> bool:
     """Return whether FSDP is the caller. It hooks a unit's outputs only to know when to gather the unit."""
-    while frame is not None and authors[frame.f_code.co_filename] in (Author.PLATFORM, Author.GRADSLEUTH):
-        if frame.f_globals.get("__name__", "").startswith("torch.distributed.fsdp"):
-            return True
-        frame = frame.f_back
-    return False
+    inner = itertools.takewhile(lambda each: authors[each.f_code.co_filename] not in _PROGRAM, outward(frame))
+    return any(each.f_globals.get("__name__", "").startswith("torch.distributed.fsdp") for each in inner)
 
 
-def _in_hook(frame: FrameType | None) -> bool:
+def _in_hook(frame: FrameType) -> bool:
     """Return whether a backward hook is running. A custom backward does not count: it reads `.grad` to add to it."""
-    while frame is not None:
-        if frame.f_code.co_filename == _CUSTOM_BACKWARD:
-            return False
-        frame = frame.f_back
-    return values.in_backward()
+    return values.in_backward() and all(each.f_code.co_filename != _CUSTOM_BACKWARD for each in outward(frame))

@@ -29,8 +29,6 @@ MAX_FROZEN = 128  # At most this many frozen parameters are checked on every ste
 
 @dataclass(eq=False)
 class _Layer:
-    """What is known about one module."""
-
     parents: list[weakref.ref[nn.Module]] = field(default_factory=list)
     """The first of these that still holds the module is its parent, and so a slice of a Sequential is not."""
     name: str = ""
@@ -52,18 +50,18 @@ class Models:
         self._tops: IdentityMap[nn.Module, int] = IdentityMap()
         self.changes = 0
         """Counts the parameters and layers that have been attached to any module."""
+        self.moved_at: Site | None = None
+        """The line that last moved a module's parameters to another device."""
         self._frozen: list[TrackedParameter] = []
         self._parameter_sites: set[Site | None] = set()
         self._class_counts: Counter[str] = Counter()
 
     def install(self, patches: Patches) -> None:
-        for handle in (
-            module_hooks.register_module_parameter_registration_hook(
-                as_hook(self._on_parameter_registered, patches.boundary)
-            ),
-            module_hooks.register_module_module_registration_hook(as_hook(self._on_layer_registered, patches.boundary)),
+        for register, hook in (
+            (module_hooks.register_module_parameter_registration_hook, self._on_parameter_registered),
+            (module_hooks.register_module_module_registration_hook, self._on_layer_registered),
         ):
-            patches.on_undo(handle.remove)
+            patches.on_undo(register(as_hook(hook, patches.boundary)).remove)
         patches.observe(nn.Module, "_apply", self._on_apply)
 
     def note_sharded(self, module: nn.Module, name: str, tracked: TrackedParameter) -> None:
@@ -96,19 +94,17 @@ class Models:
         """Return the modules that contain this module, nearest first."""
         found: list[nn.Module] = []
         while True:
-            parents = (link() for link in self._layer(module).parents)
-            parent = next((p for p in parents if p is not None and module_inspection.holds(p, module)), None)
+            parents = (parent for link in self._layer(module).parents if (parent := link()) is not None)
+            parent = next((p for p in parents if any(child is module for child in p._modules.values())), None)
             if parent is None or any(parent is each for each in found):
                 return found
             found.append(module := parent)
 
     def path_of(self, module: nn.Module) -> str:
         """Return the module's dotted name within the model that it is part of."""
-        chain = [module, *self.ancestors(module)]
-        steps = itertools.pairwise(reversed(chain))
-        return module_inspection.join(
-            [next(n for n, each in outer._modules.items() if each is inner) for outer, inner in steps]
-        )
+        links = itertools.pairwise(reversed([module, *self.ancestors(module)]))
+        names = [next(name for name, each in outer._modules.items() if each is inner) for outer, inner in links]
+        return module_inspection.join(names)
 
     def first_parameter(self, module: nn.Module) -> Parameter | None:
         first = next(module_inspection.named_parameters(module), None)
@@ -137,8 +133,7 @@ class Models:
             tensor, parameter = tracked.get(), tracked.parameter
             if tensor is None or nn.parameter.is_lazy(tensor):
                 continue
-            owner = tracked.owner() if tracked.owner is not None else None
-            if owner is not None:
+            if tracked.owner is not None and (owner := tracked.owner()) is not None:
                 self.note_called(owner)
                 parameter.training = module_inspection.is_training(owner)
             if not (parameter.shape and module_inspection.is_flattened(tensor)):
@@ -159,12 +154,10 @@ class Models:
         """Remember which parameters are frozen in the models of `group`, from which an optimizer is being built."""
         owners = (tracked.owner() for tracked in group if tracked.owner is not None)
         tops = {id(top): top for top in (self._top(owner) for owner in owners if owner is not None)}
-        frozen = []
-        for top in tops.values():
-            for tensor in module_inspection.parameters(top):
-                if not tensor.requires_grad:
-                    self._registry.track(tensor).parameter.frozen_when_optimizer_built = True
-                    frozen.append(self._registry.track(tensor))
+        tensors = (tensor for top in tops.values() for tensor in module_inspection.parameters(top))
+        frozen = [self._registry.track(tensor) for tensor in tensors if not tensor.requires_grad]
+        for tracked in frozen:
+            tracked.parameter.frozen_when_optimizer_built = True
         if frozen:  # Whole layers are unfrozen at once, so an even sample of the parameters is enough.
             self._frozen = frozen[:: -(-len(frozen) // MAX_FROZEN)]
 
@@ -210,9 +203,12 @@ class Models:
         with torch._C.DisableTorchFunction():
             dtypes = {name: tensor.dtype for name, tensor in module._parameters.items() if tensor is not None}
             contiguous = {name for name in dtypes if _is_contiguous(module._parameters[name])}
+            device = _device(module)
 
         def leave(_: object) -> None:
             with torch._C.DisableTorchFunction():
+                if _device(module) != device:
+                    self.moved_at = user_site()
                 for name, tensor in module._parameters.items():
                     if tensor is not None and tensor.dtype != dtypes.get(name):
                         self._registry.track(tensor).parameter.cast_at = user_site()
@@ -310,3 +306,7 @@ class Models:
 
 def _is_contiguous(tensor: Tensor) -> bool:
     return not values.has_plain_storage(tensor) or (tensor.is_contiguous() and not tensor.storage_offset())
+
+
+def _device(module: nn.Module) -> torch.device | None:
+    return next((tensor.device for tensor in module._parameters.values() if tensor is not None), None)

@@ -140,8 +140,7 @@ class ParameterRegistry:
         for tensor in (*args, *kwargs.values()):
             if weakref.getweakrefcount(tensor):
                 self._aliases.pop(tensor)
-                tracked = self._tracked.pop(tensor)
-                if tracked is not None:
+                if (tracked := self._tracked.pop(tensor)) is not None:
                     tracked.tensor = None
                     released.append((tensor, tracked))
         if any(weakref.getweakrefcount(tensor) for tensor in (*args, *kwargs.values())):

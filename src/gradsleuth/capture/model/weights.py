@@ -60,9 +60,8 @@ class Mask:
         """Note the elements for which the backward pass has computed a gradient that is not zero."""
         sample = values.sample(gradient)
         if sample is not None:
-            nonzero = sample != 0
-            fits = self._computed is not None and self._computed.shape == nonzero.shape
-            self._computed = self._computed | nonzero if self._computed is not None and fits else nonzero
+            earlier, nonzero = self._computed, sample != 0
+            self._computed = earlier | nonzero if earlier is not None and earlier.shape == nonzero.shape else nonzero
 
     def note_cleared(self) -> None:
         self._computed = None
@@ -85,9 +84,7 @@ class Mask:
 
     def drift(self, weights: Tensor | None) -> MaskedDrift | None:
         """Return how far the masked elements have moved, or None if they have stayed in place."""
-        if self._zeroed is None or self._start is None or weights is None:
-            return None
-        if weights.shape != self._start.shape:
+        if self._zeroed is None or self._start is None or weights is None or weights.shape != self._start.shape:
             return None
         start, now = self._start[self._zeroed].double(), weights[self._zeroed].double()
         if (start != now).sum() * 2 <= start.numel() or not now.any():

@@ -9,9 +9,9 @@ import functools
 import math
 import re
 import sys
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from types import TracebackType
 from typing import Any
 from weakref import WeakSet
 
@@ -39,8 +39,6 @@ _ABOUT_NUMBERS = re.compile(r"\bnan|\binf|finite|invalid values|between 0 and 1|
 
 @dataclass(slots=True)
 class GuardedPass:
-    """What the guard knows about one running backward pass."""
-
     roots: Sequence[Any]
     site: Site | None
     scaled: bool
@@ -160,7 +158,7 @@ class NanGuard:
             return
         error = (sys.exc_info()[1] or getattr(sys, "last_value", None)) if crashed else None
         relevant = error is not None and _ABOUT_NUMBERS.search(" ".join(a for a in error.args if isinstance(a, str)))
-        suspect = _bad_tensor_in(error.__traceback__) if error is not None and relevant else None
+        suspect = _bad_tensor_in(error) if error is not None and relevant else None
         if suspect is not None:
             self._on_bad_loss([suspect], None, fatal=True)
         elif not self._bad_losses:
@@ -229,13 +227,10 @@ def _has_only_minus_inf(tensor: Tensor) -> bool:
     return extent is not None and math.isfinite(extent.high)
 
 
-def _bad_tensor_in(traceback: TracebackType | None) -> Tensor | None:
-    """Return the latest non-finite tensor with a graph among the variables of a traceback's frames."""
-    found = []
+def _bad_tensor_in(error: BaseException) -> Tensor | None:
+    """Return the latest non-finite tensor with a graph among the variables of the error's frames."""
+    variables = (each for frame, _ in traceback.walk_tb(error.__traceback__) for each in frame.f_locals.values())
     with values.unobserved():
-        while traceback is not None:
-            tensors = [v for v in traceback.tb_frame.f_locals.values() if type(v) is Tensor and v.requires_grad]
-            found += [t for t in tensors if not t._is_view() and t.grad_fn is not None and not _is_finite(t)]
-            traceback = traceback.tb_next
-        found = [tensor for tensor in found if not _has_only_minus_inf(tensor)]
+        tensors = [each for each in variables if type(each) is Tensor and each.requires_grad and not each._is_view()]
+        found = [t for t in tensors if t.grad_fn is not None and not _is_finite(t) and not _has_only_minus_inf(t)]
     return max(found, key=lambda tensor: tensor.grad_fn._sequence_nr(), default=None)  # type: ignore[union-attr]

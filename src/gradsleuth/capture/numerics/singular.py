@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +22,7 @@ _SINGULAR = (
     *("LinalgSvd", "LinalgEig", "LinalgQr", "LinalgCholesky", "LinalgSlogdet", "LinalgDet", "CtcLoss"),
 )
 _AWAY_FROM_ZERO = ("AddBackward", "ClampMin", "ClampBackward")
+_MASKING = ("MaskedFill", "Where", "Add", "Baddbmm", "IndexPut")
 _SELECTIONS = ("Where", "Nansum", "NanToNum", "MaskedSelect", "IndexBackward")
 
 
@@ -60,20 +60,17 @@ class Singularities:
 
 def _singular_positions(nodes: list[Any]) -> list[int]:
     """Include the nodes just behind a selection, which multiply its zero gradients by the values that it left out."""
-    found, behind = [], dict[Any, int]()
+    found, masked, behind = [], [], dict[Any, int]()
     for position, node in enumerate(nodes):
         name, parents = type(node).__name__, [parent for parent, _ in node.next_functions]
+        if name.startswith("Softmax") and type(parents[0]).__name__.startswith(_MASKING):
+            masked.append(position)
         reach = SELECTION_REACH if name.startswith(_SELECTIONS) else behind.get(node, 0) - 1
         behind.update((parent, reach) for parent in parents if reach > 0)
         if _is_singular(node, name, parents) or (node in behind and name.startswith(("Mul", "Pow", "MseLoss"))):
             found.append(position)
     # The softmax of a fully masked row is NaN, and a loss that ignores padding does not show that.
-    return sorted([*found[:MAX_HOOKS], *itertools.islice((p for p, n in enumerate(nodes) if _is_masked(n)), 1)])
-
-
-def _is_masked(node: Any) -> bool:
-    parent = node.next_functions[0][0] if type(node).__name__.startswith("Softmax") else None
-    return type(parent).__name__.startswith(("MaskedFill", "Where", "Add", "Baddbmm", "IndexPut"))
+    return sorted(found[:MAX_HOOKS] + masked[:1])
 
 
 def _is_singular(node: Any, name: str, parents: list[Any]) -> bool:

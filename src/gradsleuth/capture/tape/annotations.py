@@ -15,21 +15,11 @@ from gradsleuth.facts.tape import Extent, Operator, Phase, Value
 
 MAX_TOKENS = 1 << 16  # Indices and class targets are kept up to this many elements.
 MAX_NUMBERS = 1 << 14  # Floating-point inputs and targets are kept up to this many elements.
-MAX_OPTIMIZER_ELEMENTS = (
-    1 << 18
-)  # More elements are not measured in an optimizer, which runs a dozen operators on each.
+MAX_OPTIMIZER_ELEMENTS = 1 << 18  # Larger tensors are not measured in an optimizer, which uses each a dozen times.
 
 _FUNCTIONAL = torch.nn.functional.__file__
-_RECORDED_FUNCTIONS = (
-    "_loss",
-    "cross_entropy",
-    "_with_logits",
-    "kl_div",
-    "dropout",
-    "dropout1d",
-    "dropout2d",
-    "dropout3d",
-)
+_LOSSES = ("_loss", "cross_entropy", "_with_logits", "kl_div")
+_RECORDED_FUNCTIONS = (*_LOSSES, "dropout", "dropout1d", "dropout2d", "dropout3d")
 _ACTIVATIONS = frozenset({"relu", "tanh", "sigmoid"})
 OPTIONS = ("reduction", "ignore_index", "log_target", "p", "training")
 
@@ -51,10 +41,8 @@ class Extents:
         key = (value.offset, value.dtype, _dense_size(axes) or axes)
         if key not in known or known[key][1]:  # Flaws are described by index, so each view needs its own text.
             extent = statistics.extent(tensor)
-            known[key] = (
-                extent,
-                statistics.describe_non_finite(tensor) if outside and extent and not extent.finite else "",
-            )
+            flaws = statistics.describe_non_finite(tensor) if outside and extent and not extent.finite else ""
+            known[key] = (extent, flaws)
         value.extent, value.flaws = known[key]
 
 
@@ -74,7 +62,7 @@ def keep_contents(tensor: Tensor, value: Value) -> None:
         value.contents = statistics.contents(tensor, MAX_NUMBERS if tensor.is_floating_point() else MAX_TOKENS)
 
 
-def note_flatness(entry: Operator, output: Tensor) -> None:
+def note_inactive_share(entry: Operator, output: Tensor) -> None:
     name = entry.name.rstrip("_")
     if name in _ACTIVATIONS and entry.sequence is not None and entry.outputs[0].extent is not None:
         entry.inactive_share = statistics.inactive_share(name, output)

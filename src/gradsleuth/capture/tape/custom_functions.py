@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.frames import definition, user_site
+from gradsleuth.capture.core.object_inspection import class_tree
 from gradsleuth.capture.tape.recorded_calls import RecordedCall, Slot, record_call
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import CustomCall
@@ -67,9 +68,7 @@ class CustomFunctions:
         """Return the Function whose forward has this code. `apply` itself has no Python frame from torch 2.14 on."""
         if code.co_name == "forward" and code not in self._forwards:
             self._forwards[code] = None
-            classes: list[Any] = [torch.autograd.function._SingleLevelFunction]
-            for function in classes:
-                classes += type.__subclasses__(function)
+            for function in class_tree(torch.autograd.function._SingleLevelFunction):
                 if "forward" in vars(function):
                     self._forwards[getattr(inspect.unwrap(function.forward), "__code__", None)] = function
         return self._forwards.get(code) if code.co_name == "forward" else None
@@ -140,14 +139,12 @@ class CustomFunctions:
             self._recording.unread = {tensor._cdata for tensor in tensors}
 
     def _input_slot(self, tensor: Tensor) -> Slot:
-        if self._recording is not None:
-            self._recording.unread.discard(tensor._cdata)
-        known = tensor._cdata in self._slots
+        recording, known = self._recording, tensor._cdata in self._slots
         slot = self._slot(tensor)
-        if not known and self._recording is not None:
-            copy = self._copy(self._recording, tensor)
-            if copy is not None:
-                self._recording.given[slot] = copy
+        if recording is not None:
+            recording.unread.discard(tensor._cdata)
+            if not known and (copy := self._copy(recording, tensor)) is not None:
+                recording.given[slot] = copy
         return slot
 
     def _slot(self, tensor: Tensor) -> Slot:

@@ -39,21 +39,16 @@ SENSITIVE_NODES = (
 """The backward nodes whose names start like this run without the interceptor."""
 
 
-def _broadcasts_one_matrix(first: Tensor, second: Tensor) -> bool:
-    return first.dim() == second.dim() == 3 and first.shape[0] != second.shape[0]
-
-
 _INSIDE_SENSITIVE_NODES = ("masked_scatter_", "masked_select", "cumprod")
 """The sensitive nodes call these kernels, which the spare key still shows to the observer."""
 
 _suspended = threading.local()
 
 _SENSITIVE_OPERATORS: dict[str, Callable[..., bool]] = {
-    "matmul": _broadcasts_one_matrix,
-    "linalg_svdvals": lambda *args, **kwargs: True,
-    "linalg_eigvals": lambda *args, **kwargs: True,
-    "linalg_eigvalsh": lambda *args, **kwargs: True,
+    "matmul": lambda first, second: first.dim() == second.dim() == 3 and first.shape[0] != second.shape[0],
+    **dict.fromkeys(("linalg_svdvals", "linalg_eigvals", "linalg_eigvalsh"), lambda *args, **kwargs: True),
 }
+"""Each function returns whether a call is affected. A `matmul` is if it broadcasts one matrix over a batch."""
 
 
 def install() -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from gradsleuth.capture.core.frames import Author, authors
+from gradsleuth.capture.core.object_inspection import class_tree
 from gradsleuth.capture.core.patches import Leave, Patches
 from gradsleuth.capture.tape import saved_tensors
 
@@ -35,9 +36,7 @@ def install(patches: Patches, observer: Callable[[FunctionInvocation], Leave | N
         call = None if kwargs else _describe(f"{function.__name__}.{name}", getattr(function, name).__wrapped__, args)
         return None if call is None else observer(call)
 
-    classes: list[Any] = [torch.autograd.Function]
-    for function in classes:
-        classes += type.__subclasses__(function)
+    for function in class_tree(torch.autograd.Function):
         for name in ("forward", "backward"):
             method = vars(function).get(name)
             if isinstance(method, staticmethod) and _is_an_extension(method.__func__):

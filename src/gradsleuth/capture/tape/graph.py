@@ -19,7 +19,7 @@ from gradsleuth.capture.model.registry import ParameterRegistry, TrackedParamete
 from gradsleuth.capture.tape import exactness
 from gradsleuth.capture.tape.recorder import Recorder
 from gradsleuth.facts.measurements import ParameterUse
-from gradsleuth.facts.tape import CustomBackward, CustomCall, Node, Operator, Value
+from gradsleuth.facts.tape import CustomBackward, CustomCall, Node, Operator
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -201,8 +201,7 @@ class Graph:
     def _on_gradient_computed(
         self, tracked: TrackedParameter, position: int, outgoing: Gradients, _: Gradients
     ) -> None:
-        gradient = outgoing[position]
-        if gradient is not None:
+        if (gradient := outgoing[position]) is not None:
             with values.unobserved():
                 tracked.mask.note_computed(gradient)
 
@@ -241,12 +240,11 @@ class Graph:
         self, recorder: Recorder, call: CustomCall, entered: list[CustomBackward], incoming: Gradients
     ) -> None:
         with values.unobserved():
-            parts = [values.readable(gradient) for gradient in incoming if gradient is not None]
-            all_ones = all(part is None or bool((part == 1).all()) for part in parts)
-            start = len(recorder.operators)
-            entered[:] = [CustomBackward(call, range(start, start), _values(recorder, incoming), [], all_ones)]
-        recording = recorder.custom.recordings.get(call)
-        if recording is not None:
+            present = [gradient for gradient in incoming if gradient is not None]
+            all_ones = all(part is None or bool((part == 1).all()) for part in map(values.readable, present))
+            start, given = len(recorder.operators), [recorder.describe(gradient) for gradient in present]
+            entered[:] = [CustomBackward(call, range(start, start), given, [], all_ones)]
+        if (recording := recorder.custom.recordings.get(call)) is not None:
             recording.incoming = recorder.custom.copies(recording, incoming)
 
     def _on_custom_exit(
@@ -255,12 +253,7 @@ class Graph:
         backward = entered.pop()
         backward.operators = range(backward.operators.start, len(recorder.operators))
         with values.unobserved():
-            backward.returned = _values(recorder, outgoing)
+            backward.returned = [recorder.describe(gradient) for gradient in outgoing if gradient is not None]
         self.custom_backwards.append(backward)
-        recording = recorder.custom.recordings.get(backward.call)
-        if recording is not None:
+        if (recording := recorder.custom.recordings.get(backward.call)) is not None:
             recording.returned = recorder.custom.copies(recording, outgoing)
-
-
-def _values(recorder: Recorder, gradients: Gradients) -> list[Value]:
-    return [recorder.describe(gradient) for gradient in gradients if gradient is not None]

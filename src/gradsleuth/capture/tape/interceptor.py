@@ -133,7 +133,6 @@ def current() -> Interceptor | None:
 
 @contextlib.contextmanager
 def suspended() -> Iterator[Interceptor | None]:
-    """Remove the interceptor for the duration of the block, and yield it."""
     interceptor = stop()
     try:
         yield interceptor

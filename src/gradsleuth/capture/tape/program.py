@@ -19,6 +19,9 @@ MAX_WHOLE_BYTES = 4 << 20  # Of a larger storage, such as a dataset, only the pa
 MAX_RESULT_BYTES = 1 << 30  # The forward pass may allocate this much. A replay holds a few copies of what is alive.
 MAX_SECONDS = 1.5  # The taped forward pass may take this long. A replay runs it a few times.
 
+Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
+"""An operator's overload, its arguments and its keywords."""
+
 
 @dataclass(slots=True)
 class Instruction:
@@ -48,8 +51,6 @@ class InputStorage:
 
 
 class Program:
-    """The operators of one forward pass, with the inputs that they need to run again."""
-
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
         self.given: dict[int, list[InputStorage]] = {}
@@ -69,23 +70,16 @@ class Program:
                 self._keep(tensor, value.storage, value.parameter is not None, value.storage in written)
 
     def note_call(
-        self,
-        entry: Operator,
-        call: tuple[Any, tuple[Any, ...], dict[str, Any]],
-        written: list[int],
-        generator_state: Tensor | None,
-        outputs: list[Tensor],
+        self, entry: Operator, call: Call, written: list[int], generator_state: Tensor | None, outputs: list[Tensor]
     ) -> None:
-        """Add an operator that has returned. `call` holds its overload, its arguments and its keywords."""
+        """Add an operator that has returned."""
         if skip_reason := self.skip_reason or _skip_reason(entry, call[0]):
             self.give_up(skip_reason)
             return
         if entry.draw is not None and (not entry.inputs or entry.name.endswith("_like")):
             self.note_inputs(outputs, entry.outputs, [])  # Pure noise is copied, so it need not be drawn again.
             return
-        for value in entry.outputs:
-            if value.storage not in self.given:
-                self._computed.add(value.storage)
+        self._computed.update(value.storage for value in entry.outputs if value.storage not in self.given)
         positions = itertools.count()
         recorded = record_call(*call, lambda _: Slot(next(positions)))
         self.instructions.append(Instruction(entry, recorded, written, generator_state))

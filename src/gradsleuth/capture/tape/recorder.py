@@ -19,7 +19,7 @@ from gradsleuth.capture.core.patches import Leave
 from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape import annotations as notes
 from gradsleuth.capture.tape.custom_functions import CustomFunctions
-from gradsleuth.capture.tape.program import Program
+from gradsleuth.capture.tape.program import Call, Program
 from gradsleuth.capture.tape.recorded_calls import Slot
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import FunctionCall, LayerCall, ModelCall, Operator, Phase, Storage, Value
@@ -41,9 +41,7 @@ class _Running:
     """An operator that has been called and has not returned."""
 
     entry: Operator
-    operator: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    call: Call
     targets: list[Tensor]
     """The tensors that the operator writes to. `written` holds their storages."""
     written: list[int]
@@ -53,10 +51,8 @@ class _Running:
 
 
 class Recorder:
-    """The observer that turns intercepted operators into the entries of one tape."""
-
     def __init__(
-        self, registry: ParameterRegistry, elders: dict[int, weakref.ref[Any]], inspectors: Sequence[Inspector]
+        self, registry: ParameterRegistry, older_storages: dict[int, weakref.ref[Any]], inspectors: Sequence[Inspector]
     ) -> None:
         self.operators: list[Operator] = []
         self.storages: list[Storage] = []
@@ -73,7 +69,7 @@ class Recorder:
         self.in_optimizer = False
         self.disabled_at: Site | None = None
         self.overflowed = False
-        self.older_storages = elders
+        self.older_storages = older_storages
         """The storages that existed before the previous tape or, after `close`, before this tape."""
         self._registry, self._inspectors = registry, inspectors
         self._idle: int | None = 0
@@ -90,11 +86,8 @@ class Recorder:
 
     def close(self) -> None:
         self.custom.leave()
-        found = (
-            (key, link())
-            for key, (index, link) in list(self._live.items())
-            if self.storages[index].allocated_by is None
-        )
+        live = list(self._live.items())
+        found = ((key, link()) for key, (index, link) in live if self.storages[index].allocated_by is None)
         self.older_storages = {key: weakref.ref(storage) for key, storage in found if storage is not None}
         self._live.clear()
         self.program = None
@@ -127,11 +120,11 @@ class Recorder:
         if name == "_local_scalar_dense":
             self.custom.note_escape()
         result_slots = self.custom.note_operator(operator, args, kwargs)
-        running = _Running(entry, operator, args, kwargs, targets, storages, result_slots)
+        running = _Running(entry, (operator, args, kwargs), targets, storages, result_slots)
         if entry.phase is not Phase.BACKWARD and not entry.is_view:
             with values.unobserved():
                 self._measure_inputs(entry, tensors)
-                running.generator_state = _generator_state(running) if seeded else None
+                running.generator_state = _generator_state(running.call) if seeded else None
         if self.program is not None and entry.phase is Phase.FORWARD:
             self.program.note_inputs(tensors, entry.inputs, storages)
         for storage in storages:
@@ -155,8 +148,8 @@ class Recorder:
                 self._begin(name, [tensor])
             self.custom.note_escape()
 
-    def describe(self, tensor: Tensor, born: int | None = None) -> Value:
-        storage = self._storage(tensor, born)
+    def describe(self, tensor: Tensor, allocated_by: int | None = None) -> Value:
+        storage = self._storage(tensor, allocated_by)
         plain = storage is not None
         requires_grad = tensor.requires_grad
         # `is_leaf` rebuilds the node of a stale view, and no view is a leaf that gradsleuth tracks.
@@ -171,11 +164,11 @@ class Recorder:
             requires_grad,
             leaf,
         )
-        if born is None and (sharded := self._registry.find_alias(tensor)) is not None:
+        if allocated_by is None and (sharded := self._registry.find_alias(tensor)) is not None:
             own = sharded.get()
             value.parameter, value.leaf = sharded.parameter, True
             value.requires_grad = requires_grad and (own is None or own.requires_grad)
-        elif born is None:
+        elif allocated_by is None:
             known = self._sources.get(tensor._cdata)
             value.source = known[1] if known is not None and known[0] == storage else None
             value.writer = self._writers.get(storage) if storage is not None else None
@@ -206,9 +199,8 @@ class Recorder:
             grad_enabled and name not in _GRAPHLESS and any(v.requires_grad for v in inputs)
         )
         if builds_graph:
-            sequence = entry.call.sequence if entry.call else values.next_sequence_number() - 1
-            entry.sequence = sequence
-            self.creators.setdefault(sequence, entry)
+            entry.sequence = entry.call.sequence if entry.call else values.next_sequence_number() - 1
+            self.creators.setdefault(entry.sequence, entry)
         if node is not None:
             entry.sequence = node._sequence_nr()
         if builds_graph or node is not None:
@@ -247,8 +239,8 @@ class Recorder:
             notes.keep_contents(tensors[1], entry.inputs[1])
 
     def _measure(self, tensor: Tensor, value: Value, phase: Phase) -> None:
-        born = self.storages[value.storage].allocated_by if value.storage is not None else None
-        outside = born is None or self.operators[born].name == "lift_fresh"
+        allocated_by = self.storages[value.storage].allocated_by if value.storage is not None else None
+        outside = allocated_by is None or self.operators[allocated_by].name == "lift_fresh"
         self._extents.measure(tensor, value, phase, outside=outside and value.writer is None)
 
     def _after(self, running: _Running, result: Any) -> None:
@@ -257,7 +249,7 @@ class Recorder:
             self.custom.note_results(running.result_slots, results)
         outputs = results or (running.targets if entry.phase is Phase.OPTIMIZER else [])
         for tensor in outputs:
-            value = self.describe(tensor, born=entry.index)
+            value = self.describe(tensor, allocated_by=entry.index)
             entry.outputs.append(value)
             self._sources[tensor._cdata] = (value.storage, entry.index)
         for storage in running.written:
@@ -268,8 +260,7 @@ class Recorder:
             with values.unobserved():
                 self._measure_outputs(running, outputs)
         if self.program is not None and entry.phase is Phase.FORWARD:
-            call = running.operator, running.args, running.kwargs
-            self.program.note_call(entry, call, running.written, running.generator_state, outputs)
+            self.program.note_call(entry, running.call, running.written, running.generator_state, outputs)
         for leave in filter(None, running.inspections):
             leave(result)
 
@@ -282,20 +273,19 @@ class Recorder:
                 self._extents.measure(tensor, value, entry.phase, outside=False)
         if entry.phase is Phase.FORWARD:
             entry.values = _first_values(outputs[0], entry)
-            notes.note_flatness(entry, outputs[0])
-        after = _generator_state(running) if before is not None else None
+            notes.note_inactive_share(entry, outputs[0])
+        after = _generator_state(running.call) if before is not None else None
         if before is not None and after is not None and not torch.equal(before, after):
             entry.draw = statistics.digest_of_state(before)
 
-    def _storage(self, tensor: Tensor, born: int | None) -> int | None:
+    def _storage(self, tensor: Tensor, allocated_by: int | None) -> int | None:
         if not values.has_plain_storage(tensor):
             return None
         storage = tensor.untyped_storage()
         address = storage._cdata
-        known = self._live.get(address)
-        if known is not None:
+        if (known := self._live.get(address)) is not None:
             return known[0]
-        index, record = len(self.storages), Storage(storage.nbytes(), born)
+        index, record = len(self.storages), Storage(storage.nbytes(), allocated_by)
         live, operators = self._live, self.operators  # The callback must not keep the recorder alive.
 
         def freed(_: object) -> None:
@@ -309,21 +299,16 @@ class Recorder:
 
 
 def _first_values(result: Tensor, entry: Operator) -> tuple[float, ...]:
-    output = entry.outputs[0]
-    if output.storage is None or not result.is_floating_point():
-        return ()
-    if result.numel() != 1 and entry.name != "lift_fresh":
-        return ()
-    part = values.readable(result)
-    if part is None or not part.is_contiguous():
-        return ()
-    return tuple(float(value) for value in part.view(-1)[:FIRST_VALUES])
+    readable = entry.outputs[0].storage is not None and result.is_floating_point()
+    part = values.readable(result) if readable and (result.numel() == 1 or entry.name == "lift_fresh") else None
+    return () if part is None or not part.is_contiguous() else tuple(map(float, part.view(-1)[:FIRST_VALUES]))
 
 
-def _generator_state(running: _Running) -> Tensor | None:
-    first = next(tensors_in(running.args), None)
-    device = running.kwargs.get("device") or (first.device if first is not None else torch.device("cpu"))
-    given = (each for each in (*running.args, *running.kwargs.values()) if isinstance(each, torch.Generator))
+def _generator_state(call: Call) -> Tensor | None:
+    _, args, kwargs = call
+    first = next(tensors_in(args), None)
+    device = kwargs.get("device") or (first.device if first is not None else torch.device("cpu"))
+    given = (each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator))
     return generators.state_for(device, next(given, None))
 
 
@@ -347,11 +332,8 @@ def _signature(operator: Any) -> tuple[str | None, tuple[tuple[int, str], ...]]:
     namespace, _, name = schema.name.partition("::")
     if namespace in ("profiler", "prim"):
         return None, ()
-    written = tuple(
-        (position, argument.name)
-        for position, argument in enumerate(schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    )
+    arguments = enumerate(schema.arguments)
+    written = tuple((at, arg.name) for at, arg in arguments if arg.alias_info is not None and arg.alias_info.is_write)
     return (name if namespace == "aten" else f"{namespace}.{name}"), written
 
 

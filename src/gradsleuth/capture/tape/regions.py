@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from gradsleuth.capture.core import compilers, internals
+from gradsleuth.capture.core import internals
 from gradsleuth.capture.core.frames import Author, authors, hide_our_frames
 from gradsleuth.capture.core.patches import Enter, Patches, disguise, observed
 from gradsleuth.facts.subjects import Site
@@ -79,7 +79,7 @@ def install(patches: Patches, observer: Callable[[Region], Enter]) -> None:
         disguise(call_user_compiler)
         patches.replace(owner, "call_user_compiler", call_user_compiler)
 
-    compilers.on_import(patches, "torch._dynamo", lambda: lambda: None, patch)
+    patches.once_imported("torch._dynamo", patch)
 
 
 def _describe(output: Any, module: fx.GraphModule) -> Region | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -34,10 +34,8 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
 }
 """The forward functions of the nodes that can fail, and that save their input but not their result."""
 
-
-_SHOWS_HOOKS = internals.find("torch._C._autograd.SavedTensor.unpack_hook") and not internals.missing_api(
-    "saved tensors"
-)
+_UNPACK_HOOK = internals.find("torch._C._autograd.SavedTensor.unpack_hook")
+_SHOWS_HOOKS = _UNPACK_HOOK and not internals.missing_api("saved tensors")
 _hooks_used = False
 
 
@@ -82,14 +80,26 @@ def saved_by_function(context: Any) -> tuple[Tensor | None, ...] | None:
 
 
 def everything_saved(node: Any) -> list[Tensor]:
-    """Return the tensors that a node still holds for its backward."""
-    node_type: Any = type(node)
-    if not isinstance(node, torch.autograd.function.BackwardCFunction):
-        return [tensor for name in _saved_names(node_type) if (tensor := saved(node, name)) is not None]
-    return saved_list(node, "tensors")
+    """Return the tensors that a node still holds for its backward, apart from the lists of a built-in node."""
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        return _saved_list(node, "tensors")
+    return [tensor for name in _saved_names(node.__class__) if (tensor := saved(node, name)) is not None]
 
 
-def saved_list(node: Any, name: str) -> list[Tensor]:
+def saved_with_lists(node: Any) -> Iterator[Tensor]:
+    """Yield all the tensors that a node still holds, including lists such as the indices of `IndexBackward`."""
+    for name in sorted(_saved_names(node.__class__)):
+        try:
+            raw = getattr(node, _PREFIX + name)
+        except RuntimeError:  # The backward pass has freed this list of saved tensors.
+            continue
+        if isinstance(raw, tuple):
+            yield from _saved_list(node, name)
+        elif (tensor := saved(node, name)) is not None:
+            yield tensor
+
+
+def _saved_list(node: Any, name: str) -> list[Tensor]:
     """Return the tensors that a node saved under one name, as a custom Function does."""
     found = []
     with contextlib.suppress(RuntimeError):  # The tensors may have been freed or overwritten.
@@ -103,9 +113,8 @@ def saved_list(node: Any, name: str) -> list[Tensor]:
 
 def unpack_error(node: Any) -> tuple[str, Tensor | None] | None:
     """Return the error that this node would raise about a saved tensor, and that tensor if it still exists."""
-    node_type: Any = type(node)
     custom = isinstance(node, torch.autograd.function.BackwardCFunction)
-    for name in ("tensors",) if custom else _saved_names(node_type):
+    for name in _saved_names(node.__class__):
         entries: list[Any] = []
         try:
             raw = getattr(node, _PREFIX + name)
@@ -134,20 +143,16 @@ def examine(node: Any, record: NodeRecord) -> None:
     if record.parameter is not None:
         record.result = statistics.extent(node.variable)
         return
-    node_type: Any = type(node)
-    tensors = {name: tensor for name in _saved_names(node_type) if (tensor := saved(node, name)) is not None}
+    tensors = {name: tensor for name in _saved_names(node.__class__) if (tensor := saved(node, name)) is not None}
     for name, tensor in tensors.items():
         extent = statistics.extent(tensor)
         if name in ("result", "result0", "output"):
             record.result = extent
         elif not name.startswith("result") and (extent is not None or not tensor.numel()):
-            flaws = (
-                statistics.describe_non_finite(tensor) if extent and not (extent.finite or tensor.requires_grad) else ""
-            )
-            dtype = str(tensor.dtype).removeprefix("torch.")
-            record.saved.append(
-                SavedTensor(name, extent, tuple(tensor.shape), dtype, _producer(node, record, tensor), flaws)
-            )
+            is_bad_input = extent and not (extent.finite or tensor.requires_grad)
+            flaws = statistics.describe_non_finite(tensor) if is_bad_input else ""
+            dtype, producer = str(tensor.dtype).removeprefix("torch."), _producer(node, record, tensor)
+            record.saved.append(SavedTensor(name, extent, tuple(tensor.shape), dtype, producer, flaws))
     record.empty = getattr(node, "_saved_self_sym_numel", None) == 0
     record.empty |= "self" in tensors and not tensors["self"].numel()
     if record.result is None and all(map(statistics.is_plain, tensors.values())):
@@ -182,6 +187,8 @@ def _recompute(node: Any, name: str, tensors: dict[str, Tensor]) -> Extent | Non
     return None
 
 
-@functools.lru_cache(maxsize=512)
-def _saved_names(node_type: type) -> tuple[str, ...]:
-    return tuple(name.removeprefix(_PREFIX) for name in vars(node_type) if name.startswith(_PREFIX))
+@functools.lru_cache(maxsize=1024)
+def _saved_names(node_type: Any) -> tuple[str, ...]:
+    """Return the names of a node type's saved tensors, including those that a custom Function's node inherits."""
+    names = (name for base in node_type.__mro__ for name in vars(base))
+    return tuple(name.removeprefix(_PREFIX) for name in names if name.startswith(_PREFIX))

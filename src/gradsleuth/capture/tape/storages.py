@@ -67,17 +67,16 @@ class Storages:
         self.total, self.log = 0, None
 
     def _freed(self, address: int, _: object) -> None:
-        known = self._alive.pop(address, None)
-        if known is not None:
+        if (known := self._alive.pop(address, None)) is not None:
             block = known[0]
             block.freed = self.tick + (block is not self.overwritten)
             self.total -= block.size
             self.just_freed.append(block)
 
 
-def describe(tensor: Tensor, born: int, kind: TensorRole) -> Block:
+def describe(tensor: Tensor, tick: int, kind: TensorRole) -> Block:
     size = tensor.untyped_storage().nbytes()
-    return Block(size, short_name(tensor.device), tuple(tensor.shape), short_name(tensor.dtype), born, kind)
+    return Block(size, short_name(tensor.device), tuple(tensor.shape), short_name(tensor.dtype), tick, kind)
 
 
 def plain(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
