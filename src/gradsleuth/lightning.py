@@ -23,9 +23,8 @@ def _bases() -> tuple[type, ...]:
 def _with_bases(kind: type, bases: tuple[type, ...]) -> type:
     """Return `kind`, or a subclass that also derives from the packages that were imported after this module."""
     missing = tuple(base for base in bases if not issubclass(kind, base))
-    return (
-        type(kind.__name__, (kind, *missing), {"__module__": kind.__module__, "_declared": kind}) if missing else kind
-    )
+    attributes = {"__module__": kind.__module__, "_declared": kind}
+    return type(kind.__name__, (kind, *missing), attributes) if missing else kind
 
 
 def _new_instance(kind: type[GradsleuthCallback]) -> GradsleuthCallback:
@@ -66,22 +65,22 @@ class GradsleuthCallback(*_bases()):  # type: ignore[misc]
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":  # This comes before `configure_model`, `configure_optimizers` and the dataloaders.
             self._logged = 0
-            self._watch.begin(main=trainer.is_global_zero)
+            self._watch.begin(functools.partial(_send, trainer), main=trainer.is_global_zero)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         interval = trainer.log_every_n_steps
         logged, self._logged = self._logged, trainer.global_step // interval if interval else 0
-        self._watch.log(functools.partial(_send, trainer), figures=self._logged != logged)
+        self._watch.log(figures=self._logged != logged)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._watch.end(functools.partial(_send, trainer))
+        self._watch.end()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._watch.end(functools.partial(_send, trainer), exception)
+        self._watch.end(exception)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """End the watch here too, since the tuner, and a fit with nothing left to do, never reach `on_train_end`."""
-        self._watch.end(functools.partial(_send, trainer))
+        self._watch.end()
 
 
 def _send(trainer: Any, figures: dict[str, float], texts: dict[str, str]) -> None:

@@ -31,11 +31,7 @@ class GradsleuthCallback(TrainerCallback):  # type: ignore[misc]
         quiet: bool = False,
     ) -> None:
         self._watch = CallbackWatch(select, ignore, deep, quiet)
-        self._trainer: Any = None
         _wrap_train()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_trainer": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -47,28 +43,18 @@ class GradsleuthCallback(TrainerCallback):  # type: ignore[misc]
         return self._watch.findings
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._watch.log(self._send, figures=control.should_log)
+        self._watch.log(figures=control.should_log)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **kwargs: Any) -> None:
         if "train_runtime" in (logs or ()):  # This is the final summary. By `on_train_end` the loggers are closed.
-            self._watch.end(self._send)
+            self._watch.end()
 
-    def _begin(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._watch.begin(main=trainer.is_world_process_zero())
 
-    def _end(self, error: BaseException | None) -> None:
-        try:
-            self._watch.end(self._send, error)
-        finally:
-            self._trainer = None
-
-    def _send(self, figures: dict[str, float], texts: dict[str, str]) -> None:
-        """Call the loggers directly. `Trainer.log` would also print the entries, and keep them in each checkpoint."""
-        trainer = self._trainer
-        for callback in trainer.callback_handler.callbacks:
-            if any(kind.__module__.startswith("transformers.integrations") for kind in type(callback).__mro__):
-                callback.on_log(trainer.args, trainer.state, trainer.control, model=trainer.model, logs=figures | texts)
+def _send(trainer: Any, figures: dict[str, float], texts: dict[str, str]) -> None:
+    """Call the loggers directly. `Trainer.log` would also print the entries, and keep them in each checkpoint."""
+    for callback in trainer.callback_handler.callbacks:
+        if any(kind.__module__.startswith("transformers.integrations") for kind in type(callback).__mro__):
+            callback.on_log(trainer.args, trainer.state, trainer.control, model=trainer.model, logs=figures | texts)
 
 
 @functools.cache
@@ -77,18 +63,18 @@ def _wrap_train() -> None:
     original = Trainer.train
 
     def train(self: Any, *args: Any, **kwargs: Any) -> Any:
-        ours = [each for each in self.callback_handler.callbacks if isinstance(each, GradsleuthCallback)]
-        for callback in ours:
-            callback._begin(self)
+        watches = [each._watch for each in self.callback_handler.callbacks if isinstance(each, GradsleuthCallback)]
+        for watch in watches:
+            watch.begin(functools.partial(_send, self), main=self.is_world_process_zero())
         try:
             result = original(self, *args, **kwargs)
         except BaseException as error:
             hide_our_frames(error)
-            for callback in reversed(ours):
-                callback._end(error)
+            for watch in reversed(watches):
+                watch.end(error)
             raise
-        for callback in reversed(ours):
-            callback._end(None)
+        for watch in reversed(watches):
+            watch.end()
         return result
 
     disguise(train)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -32,55 +33,52 @@ class CallbackWatch:
         self.findings: list[Finding] = []
         self._block: Watch | None = None
         self._watcher: Watcher | None = None
-        self._boundary: ErrorBoundary | None = None
+        self._logger: Callable[[bool], object] | None = None
         self._logged: dict[str, Finding] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copy only the options, so that a copy, such as a spawned process gets, starts idle."""
         return CallbackWatch, self._options
 
-    def begin(self, *, main: bool) -> None:
-        """Start to watch. Only the `main` rank prints and logs."""
-        if self._watcher is not None:
-            return
+    def begin(self, send: Send, *, main: bool) -> None:
+        """Start to watch. Only the `main` rank prints, and logs through `send`."""
         select, ignore, deep, quiet = self._options
-        if process.current() is None:
-            self._block = watch(select=select, ignore=ignore, deep=deep, quiet=quiet or not main)
-            self._block.__enter__()
-        self._watcher, self._logged, self.findings = process.current(), {}, []
-        self._boundary = (
-            ErrorBoundary("logging", self._watcher.note_error) if main and self._watcher is not None else None
-        )
+        if self._watcher is None:
+            if process.current() is None:
+                self._block = watch(select=select, ignore=ignore, deep=deep, quiet=quiet or not main)
+                self._block.__enter__()
+            self._watcher, self._logged, self.findings = process.current(), {}, []
+        if main and self._watcher is not None:
+            boundary = ErrorBoundary("logging", self._watcher.note_error)
+            self._logger = functools.partial(boundary.run, self._log, self._watcher, send)
 
-    def log(self, send: Send, *, figures: bool) -> None:
+    def log(self, *, figures: bool) -> None:
         """Send the findings that are new or withdrawn and, if `figures` is set, the latest health figures."""
         if self._watcher is None:
             return
         self.findings = sorted(self._watcher.writer.process.findings.values(), key=lambda f: (f.severity.rank, f.step))
-        if self._boundary is not None:
-            self._boundary.run(self._log, self._watcher, send, figures)
+        if self._logger is not None:
+            self._logger(figures)
 
-    def end(self, send: Send, error: BaseException | None = None) -> None:
+    def end(self, error: BaseException | None = None) -> None:
         block, self._block = self._block, None
         try:
             if block is not None:
                 block.__exit__(None if error is None else type(error), error, None)
-            self.log(send, figures=True)
+            self.log(figures=True)
         finally:
-            self._watcher = self._boundary = None
+            self._watcher = self._logger = None
 
     def _log(self, watcher: Watcher, send: Send, with_figures: bool) -> None:
         current, texts = {finding.key: finding for finding in self.findings}, dict[str, str]()
-        changes = [
-            (f, text.plain(text.diagnostic(f, os.getcwd()))) for key, f in current.items() if key not in self._logged
-        ]
+        new = [finding for key, finding in current.items() if key not in self._logged]
+        changes = [(finding, text.plain(text.diagnostic(finding, os.getcwd()))) for finding in new]
         changes += [(f, f"withdrawn: {f.message}\n") for key, f in self._logged.items() if key not in current]
         self._logged = current
         for finding, message in changes:
             tag = PREFIX + finding.rule
             # Indented, which Markdown shows as it is.
             texts[tag] = texts.get(tag, "") + "".join(f"    {line}\n" for line in message.splitlines()) + "\n"
-        figures: dict[str, float] = {}
         if with_figures or texts:
             counts = Counter(finding.severity for finding in self.findings)
             figures = {f"{severity}s": float(counts[severity]) for severity in Severity}

@@ -30,7 +30,6 @@ def check_gradients(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) ->
         TypeError: If an argument, or the result of `loss`, is of the wrong kind.
         ValueError: If the loss is not a scalar, or the model has nothing to train.
     """
-    importlib.import_module("torch")  # This comes first, because under `gradsleuth run` it imports the watcher.
     if notes := _unsupported("gradient/finite-differences"):
         return notes
     from gradsleuth.api import gradients
@@ -58,7 +57,6 @@ def check_overfit(
         TypeError: If an argument, or the result of `loss`, is of the wrong kind.
         ValueError: If the loss is not a scalar, the model has nothing to train, or `steps` is below 1.
     """
-    importlib.import_module("torch")
     if notes := _unsupported("model/cannot-overfit"):
         return notes
     from gradsleuth.api import overfit
@@ -96,6 +94,7 @@ def fsdp_plan(
 
 def _unsupported(rule: str) -> list[Finding]:
     """Return a note if this release of PyTorch lacks something that the checks need."""
+    importlib.import_module("torch")  # This comes first, because under `gradsleuth run` it imports the watcher.
     from gradsleuth.capture.core import frames, internals
 
     reason = internals.missing_api("capture") or internals.missing_api("checks")

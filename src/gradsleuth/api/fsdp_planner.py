@@ -26,11 +26,9 @@ def plan(model: nn.Module, policy: object, ignored_states: Iterable[object]) -> 
     weights = [weight for layer in survey.model.walk() for weight in layer.weights]
     if not weights:
         raise ValueError("the model has no parameters for FSDP to shard")
-    not_floating = [weight.name for weight in weights if not survey.tensors[weight].is_floating_point()]
-    if not_floating:
-        raise ValueError(
-            f"FSDP shards only floating-point parameters; pass {wrap_advice.listing(not_floating)} as ignored_states"
-        )
+    if not_floating := [weight.name for weight in weights if not survey.tensors[weight].is_floating_point()]:
+        names = wrap_advice.listing(not_floating)
+        raise ValueError(f"FSDP shards only floating-point parameters; pass {names} as ignored_states")
     survey.read_code()
     if policy is not None:
         survey.apply_policy(policy)
@@ -80,9 +78,8 @@ def _text(unit_plan: UnitPlan, variable: str) -> list[str]:
     if unit_plan.mixed:
         lines += ["", "Wrapping cannot separate these:", *(f"- {text}" for text in wrap_advice.obstacles(unit_plan))]
         wasted = sum(weight.size for unit in unit_plan.mixed if unit.mixes_freezing for weight in unit.frozen)
-        lines.append(
-            f"What to do: {wrap_advice.remedy(unit_plan)}" + (f" ({size(wasted)} over all ranks)." if wasted else ".")
-        )
+        cost = f" ({size(wasted)} over all ranks)" if wasted else ""
+        lines.append(f"What to do: {wrap_advice.remedy(unit_plan)}{cost}.")
     else:
         lines += ["", "No unit mixes frozen and trainable parameters, or different dtypes."]
     lines += [f"Note: {text}." for text in wrap_advice.remarks(unit_plan)]
@@ -91,13 +88,8 @@ def _text(unit_plan: UnitPlan, variable: str) -> list[str]:
 
 def _row(group: list[Unit]) -> tuple[str, ...]:
     unit = group[0]
-    name = wrap_advice.title(unit.layer)
+    title = wrap_advice.title(unit.layer)
+    name = title if len(group) == 1 else wrap_advice.pattern(title)
     holds = "MIXED" if unit.mixes_freezing else "trainable" if unit.trainable else "frozen"
-    return (
-        name if len(group) == 1 else wrap_advice.pattern(name),
-        unit.layer.kind,
-        str(len(group)),
-        holds,
-        ", ".join(unit.dtypes),
-        size(sum(weight.size for weight in unit.weights)),
-    )
+    total = sum(weight.size for weight in unit.weights)
+    return name, unit.layer.kind, str(len(group)), holds, ", ".join(unit.dtypes), size(total)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -16,8 +17,8 @@ from gradsleuth.capture.tape import graph
 from gradsleuth.facts.findings import Finding
 from gradsleuth.probes.gradcheck.differences import TOLERANCE, Agreement, FiniteDifference, Rounding
 from gradsleuth.probes.gradcheck.directions import Direction
-from gradsleuth.probes.gradcheck.functions import FunctionAudit, FunctionMismatch
-from gradsleuth.probes.gradcheck.repeatable_loss import JITTER, ParameterCopy, RepeatableLoss, chunks
+from gradsleuth.probes.gradcheck.functions import FunctionAudit
+from gradsleuth.probes.gradcheck.repeatable_loss import JITTER, Gradients, ParameterCopy, RepeatableLoss, chunks
 from gradsleuth.probes.gradcheck.stops import Stop
 from gradsleuth.probes.sandbox.sandbox import Loss, Sandbox, eager, sandboxed
 from gradsleuth.watcher import process
@@ -38,16 +39,15 @@ def check(model: nn.Module, loss: Loss) -> list[Finding]:
         functions, findings = _run_unchanged(sandbox)
         if findings:
             return findings
-        reasons = []
         for dtype, jitter in itertools.product((torch.float64, torch.float32), (JITTER, 0.0)):
             sandbox.snapshot.restore()
             try:
                 return sorted(_attempt(sandbox, dtype, jitter, functions), key=lambda finding: finding.severity.rank)
             except _Refused as refusal:
-                reasons.append(str(refusal))
+                failure = str(refusal).splitlines()[0]
         sandbox.snapshot.restore()
         sandbox.evaluate()  # If the loss also fails in its own dtype, the user should see that error.
-        reason = f"the model's dtype is too coarse, and a wider dtype fails with {reasons[-1]}"
+        reason = f"the model's dtype is too coarse, and a wider dtype fails with {failure}"
         return [report.not_checked(sandbox, reason, "check a float32 or float64 version of the model")]
 
 
@@ -58,11 +58,9 @@ def _run_unchanged(sandbox: Sandbox) -> tuple[list[Any], list[Finding]]:
         return [], [report.not_checked(sandbox, f"the loss is {value}", "make the loss finite on this batch first")]
     if not result.requires_grad:
         return [], [report.no_graph(sandbox)]
-    classes = dict.fromkeys(getattr(node, "_forward_cls", None) for node in graph.walk([result]))
-    functions = [
-        function for function in classes if function is not None and "checkpoint" not in function.__name__.lower()
-    ]
-    if len(functions) < len(classes.keys() - {None}):
+    classes = dict.fromkeys(filter(None, (getattr(node, "_forward_cls", None) for node in graph.walk([result]))))
+    functions = [function for function in classes if "checkpoint" not in function.__name__.lower()]
+    if len(functions) < len(classes):
         return functions, []  # Reentrant checkpointing refuses `autograd.grad`.
     trainable = {name: tensor for name, tensor in sandbox.model.named_parameters() if tensor.requires_grad}
     sandbox.clear_gradients()
@@ -75,12 +73,12 @@ def _attempt(sandbox: Sandbox, dtype: torch.dtype, jitter: float, functions: lis
     try:
         loss = RepeatableLoss(sandbox, dtype, jitter)
     except (TypeError, torch.OutOfMemoryError) as error:  # The device lacks this dtype, or the memory for it.
-        raise _Refused(_first_line(error)) from error
+        raise _Refused(f"{type(error).__name__}: {error}") from error
     with loss.installed():
         try:
             centre, gradients = loss.begin(), loss.gradients()
         except _REFUSALS as error:
-            raise _Refused(_first_line(error)) from error
+            raise _Refused(f"{type(error).__name__}: {error}") from error
         if not (math.isfinite(centre) and all(map(_is_finite, gradients.values()))):
             raise _Refused("a loss or a gradient that is not finite")
         if loss.mode.used_16_bits:
@@ -100,12 +98,7 @@ class _Comparison:
     """Compares the gradients along two directions, in one precision."""
 
     def __init__(
-        self,
-        loss: RepeatableLoss,
-        centre: float,
-        scatter: float,
-        gradients: dict[ParameterCopy, Tensor],
-        functions: list[Any],
+        self, loss: RepeatableLoss, centre: float, scatter: float, gradients: Gradients, functions: list[Any]
     ) -> None:
         self._loss, self._sandbox, self._scatter, self._functions = loss, loss.sandbox, scatter, functions
         self._rounding = rounding = Rounding(centre, torch.finfo(loss.dtype).eps)
@@ -134,16 +127,16 @@ class _Comparison:
     def _blame(self, direction: Direction, copy: ParameterCopy, difference: FiniteDifference) -> list[Finding]:
         mismatch, loss = report.ParameterMismatch(direction, copy, difference), self._loss
         functions = [function for function in self._functions if function.__module__ != "torch.nn.modules._functions"]
-        first_by_function: dict[object, FunctionMismatch] = {}
         if functions:
             audit = FunctionAudit(loss, functions)
             found = audit.mismatches(direction, [copy])
             if all(call.technique for call, _ in found) and len(functions) > 1:
                 found += audit.mismatches(direction, loss.copies)  # An intended mismatch may hide a faulty one.
+            findings: dict[object, Finding] = {}
             for call, change in found:
-                first_by_function.setdefault(call.function, (call, change))
-        if first_by_function:
-            return [mismatch.by_function(*each) for each in first_by_function.values()]
+                findings.setdefault(call.function, mismatch.by_function(call, change))
+            if findings:
+                return list(findings.values())
         candidates = [*loss.stops.surrogates, *(stop for stop in loss.stops.values if stop not in loss.held)]
         for module in self._sandbox.modules.values():
             for hook in (*module._backward_hooks.values(), *module._backward_pre_hooks.values()):
@@ -155,13 +148,12 @@ class _Comparison:
         """Report the stop-gradients that matter: the loss changes differently once their values are not held."""
         direction, held, copies = self._random, self._loss.held, self._loss.copies
         stops = [stop for stop in held if not stop.in_torch][::-1]
-        while_held: dict[tuple[ParameterCopy, ...], float] = {}
+        while_held = functools.cache(direction.measure)
 
         def matters(released: Sequence[Stop], group: Sequence[ParameterCopy]) -> bool:
-            if tuple(group) not in while_held:
-                while_held[tuple(group)] = direction.measure(group).measured
+            expected = while_held(tuple(group)).measured
             free = direction.measure(group, held=[stop for stop in held if stop not in released])
-            return abs(free.measured - while_held[tuple(group)]) > direction.allowed_gap(group)
+            return abs(free.measured - expected) > direction.allowed_gap(group)
 
         findings: list[Finding] = []
         while stops and len(findings) < MAX_STOPS and matters(stops, copies):
@@ -197,7 +189,7 @@ class _Comparison:
         return [report.not_checked(self._sandbox, reason, fix, names)]
 
 
-def _hooks(loss: RepeatableLoss, gradients: dict[ParameterCopy, Tensor]) -> list[Finding]:
+def _hooks(loss: RepeatableLoss, gradients: Gradients) -> list[Finding]:
     """Report a hook on a parameter that changes its gradient. The copies have no hooks, so they are called here."""
     changed = []
     for copy in loss.copies:
@@ -212,7 +204,3 @@ def _hooks(loss: RepeatableLoss, gradients: dict[ParameterCopy, Tensor]) -> list
 
 def _is_finite(gradient: Tensor) -> bool:
     return all(bool(chunk.isfinite().all()) for chunk in chunks(gradient.to_dense()))
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0]

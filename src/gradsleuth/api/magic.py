@@ -14,6 +14,15 @@ from gradsleuth.facts import settings
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self) -> None:
+        super().__init__(add_help=False, allow_abbrev=False)
+        self.add_argument("--steps", type=int)
+        for option in ("--select", "--ignore", "--audit"):
+            self.add_argument(option, action="append", default=[])
+        for option in ("--deep-at", "--stop-on", "--as"):
+            self.add_argument(option)
+        self.add_argument("--no-deep", dest="deep", action="store_false")
+
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
@@ -27,38 +36,24 @@ def register(shell: Any) -> None:
 
         `--as run` keeps the result in a variable of that name.
         """
-        return _run(shell, line, cell)
+        try:
+            options = vars(_Parser().parse_args(shlex.split(line, comments=True)))
+            name = options.pop("as")
+            block = watch(deep_at=settings.step_numbers(options.pop("deep_at")), **options)
+        except ValueError as error:
+            raise UsageError(f"%%gradsleuth: {error}") from None
+        # A comment takes the place of the magic's line, so that the cell's lines keep their numbers.
+        code = f"# %%gradsleuth {line}\n{shell.transform_cell(cell)}"
+        file = shell.compile.cache(code, max(len(shell.history_manager.input_hist_raw) - 1, 0))
+        tree = shell.transform_ast(shell.compile.ast_parse(code, file))
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        if name is not None:
+            shell.user_ns[name] = block
+        with block:
+            scopes = (shell.user_global_ns, shell.user_ns)
+            exec(shell.compile(tree, file, "exec"), *scopes)
+            if last is not None:
+                return eval(shell.compile(ast.Expression(last.value), file, "eval"), *scopes)
+        return None
 
     shell.register_magic_function(gradsleuth, "cell")
-
-
-def _run(shell: Any, line: str, cell: str) -> Any:
-    try:
-        options = vars(_parser().parse_args(shlex.split(line, comments=True)))
-        name = options.pop("as")
-        block = watch(deep_at=settings.step_numbers(options.pop("deep_at")), **options)
-    except ValueError as error:
-        raise UsageError(f"%%gradsleuth: {error}") from None
-    # A comment takes the place of the magic's line, so that the cell's lines keep their numbers.
-    code = f"# %%gradsleuth {line}\n{shell.transform_cell(cell)}"
-    file = shell.compile.cache(code, max(len(shell.history_manager.input_hist_raw) - 1, 0))
-    tree = shell.transform_ast(shell.compile.ast_parse(code, file))
-    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-    if name is not None:
-        shell.user_ns[name] = block
-    with block:
-        exec(shell.compile(tree, file, "exec"), shell.user_global_ns, shell.user_ns)
-        if last is not None:
-            return eval(shell.compile(ast.Expression(last.value), file, "eval"), shell.user_global_ns, shell.user_ns)
-    return None
-
-
-def _parser() -> _Parser:
-    parser = _Parser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--steps", type=int)
-    for option in ("--select", "--ignore", "--audit"):
-        parser.add_argument(option, action="append", default=[])
-    for option in ("--deep-at", "--stop-on", "--as"):
-        parser.add_argument(option)
-    parser.add_argument("--no-deep", dest="deep", action="store_false")
-    return parser

@@ -27,10 +27,8 @@ class NestedWatch:
         self._earlier, self._before = dict(outer.writer.process.findings), outer.writer.process.summary
         self._unchecked = {each.rule: "the outer block has reported it already" for each in self._earlier.values()}
         self._unchecked |= dict.fromkeys({*settings.rules} - {*outer_rules}, "not selected by the outer block")
-
-    def start(self) -> None:
-        if self._settings.steps or self._settings.stop_on:
-            self._outer.nested_blocks.append(self._on_step_begin)
+        if settings.steps or settings.stop_on:
+            outer.nested_blocks.append(self._on_step_begin)
 
     def refresh(self, ending: str = "running") -> None:
         if self._finished:
@@ -60,8 +58,7 @@ class NestedWatch:
         if threading.get_ident() != self._thread:
             return  # Another thread's training is not in this block.
         self._copy_findings()
-        self.stop = (
-            SystemExit(0) if self._stopping.is_at_limit(step - self._before.steps) else self._stopping.begin_step()
-        )
+        at_limit = self._stopping.is_at_limit(step - self._before.steps)
+        self.stop = SystemExit(0) if at_limit else self._stopping.begin_step()
         if self.stop is not None:
             raise self.stop

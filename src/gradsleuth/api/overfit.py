@@ -28,7 +28,12 @@ _DATA_RULES = ("data/input-scale", "data/target-scale")  # Other data rules woul
 
 
 def check(model: nn.Module, loss: Loss, optimizer: torch.optim.Optimizer, steps: int) -> list[Finding]:
-    _validate(optimizer, steps)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
+    if not isinstance(steps, int) or isinstance(steps, bool):
+        raise TypeError(f"steps must be an integer, not {type(steps).__name__}")
+    if steps < 1:
+        raise ValueError(f"steps must be at least 1, not {steps}")
     with process.paused(), sandboxed(model, loss, optimizer) as sandbox:
         sandbox.explore()
         trials, writer = FitTrials(sandbox, optimizer, steps), Writer(None)
@@ -44,15 +49,6 @@ def check(model: nn.Module, loss: Loss, optimizer: torch.optim.Optimizer, steps:
         faults = [f"an internal error switched off {error.part}: {error.message}" for error in record.internal_errors]
         own = _explain(sandbox, trial, others, trials.update_ratios(), steps, faults)
         return sorted([own, *record.findings], key=lambda finding: finding.severity.rank)
-
-
-def _validate(optimizer: object, steps: object) -> None:
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
-    if not isinstance(steps, int) or isinstance(steps, bool):
-        raise TypeError(f"steps must be an integer, not {type(steps).__name__}")
-    if steps < 1:
-        raise ValueError(f"steps must be at least 1, not {steps}")
 
 
 def _applies(rule: str) -> bool:
@@ -90,13 +86,11 @@ def _explain(
     shown = ordered if len(ordered) <= MAX_LAYERS else ordered[: MAX_LAYERS // 2] + ordered[-MAX_LAYERS // 2 :]
     if shown:
         which = "" if shown is ordered else ", lowest and highest"
-        details.append(
-            f"update-to-weight ratio of the first step{which}: " + ", ".join(f"{n} {r:.2g}" for n, r in shown)
-        )
+        listing = ", ".join(f"{layer} {ratio:.2g}" for layer, ratio in shown)
+        details.append(f"update-to-weight ratio of the first step{which}: {listing}")
     if others:
-        details.append(
-            "at other learning rates: " + ", ".join(f"{o.rate:.3g} ends at {o.fit.loss:.4g}" for o in others)
-        )
+        listing = ", ".join(f"{other.rate:.3g} ends at {other.fit.loss:.4g}" for other in others)
+        details.append(f"at other learning rates: {listing}")
     evidence: Evidence = {
         "first_loss": first,
         "last_loss": fit.loss,

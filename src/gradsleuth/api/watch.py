@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
+import sys
 import threading
 from collections.abc import Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from gradsleuth import _project
-from gradsleuth.api.display import Display
 from gradsleuth.facts.findings import Finding, InternalError, NotChecked
 from gradsleuth.facts.loop import Ending
 from gradsleuth.facts.settings import Settings
+from gradsleuth.record import stderr
 from gradsleuth.record.state import Record
 from gradsleuth.record.writer import Writer
 from gradsleuth.reports import notebook, text
@@ -34,7 +36,9 @@ class Watch:
         self._settings = settings
         self._writer = Writer(None, self._announce)
         self._record = Record([self._writer.process], [], os.getcwd(), [*settings.rules], skipped_rules, 0)
-        self._display = None if quiet else Display(self._record)
+        self._quiet = quiet
+        self._shown: list[Finding] = []
+        self._output: Any = None  # In a notebook, this is the handle that updates the cell's output.
         self._watcher: Watcher | None = None
         self._nested: NestedWatch | None = None
         """Inside another block, this takes the place of the watcher."""
@@ -78,8 +82,7 @@ class Watch:
                 from gradsleuth.api.nested import NestedWatch
 
                 self._nested = NestedWatch(outer._watcher, outer._settings.rules, self._settings, self._writer)
-                self._display = None if outer._display is not None else self._display  # Only one block shows findings.
-                self._nested.start()
+                self._quiet = self._quiet or not outer._quiet  # Only one block shows findings.
                 return self
             watcher = Watcher(self._settings, self._writer)
             try:
@@ -97,8 +100,8 @@ class Watch:
         failure = Ending.CRASHED if isinstance(error, Exception) else Ending.STOPPED
         with _entering:
             self._finish(Ending.COMPLETED if error is None else failure, error)
-        if self._display is not None:
-            self._display.close()
+        if not self._quiet:
+            self._show(text.report(self._record, self._shown), running=False)
         active = self._nested or self._watcher
         return error is not None and active is not None and error is active.stop
 
@@ -122,8 +125,28 @@ class Watch:
         return self._record
 
     def _announce(self, finding: Finding) -> None:
-        if self._display is not None:
-            self._display.announce(finding)
+        if not self._quiet and finding.severity != "note":
+            self._shown.append(finding)
+            self._show([*text.diagnostic(finding, self._record.directory), []], running=True)
+
+    def _show(self, lines: list[text.Line], *, running: bool) -> None:
+        """Show the lines in a notebook's cell or on stderr. IPython and tqdm are used only if they are imported."""
+        ipython, tqdm = sys.modules.get("IPython"), sys.modules.get("tqdm.std")
+        if ipython is not None and hasattr(ipython.get_ipython(), "kernel"):
+            page = notebook.render(self._record, running=running)
+            bundle = {"text/html": page, "text/plain": text.plain(lines if running else text.report(self._record))}
+            if self._output is None:
+                self._output = sys.modules["IPython.display"].display(bundle, raw=True, display_id=True)
+            else:
+                self._output.update(bundle, raw=True)
+        elif tqdm is None or not getattr(tqdm.tqdm, "_instances", True):
+            stderr.say(text.plain(lines))
+        elif sys.stderr is not None:
+            encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
+            printable = text.plain(lines).encode(encoding, "backslashreplace").decode(encoding)
+            # tqdm redraws its bars below the text. Creating its lock would set multiprocessing's start method.
+            with contextlib.suppress(OSError, ValueError):  # The stream is full or closed.
+                tqdm.tqdm.write(printable, file=sys.stderr, end="", nolock=True)
 
 
 def watch(

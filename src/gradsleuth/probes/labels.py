@@ -23,7 +23,10 @@ def probe(model: Model, samples: LabelledSamples) -> LabelProbe:
         inputs = torch.cat(samples.tables)[:MAX_KEPT_SAMPLES]
         labels = torch.tensor(samples.labels[:MAX_KEPT_SAMPLES], dtype=torch.float32)
         features = inputs.nan_to_num(0.0, 0.0, 0.0) if samples.floating else _counts(inputs)
-        targets = _standardised(_one_hot(labels) if samples.task is Task.CLASSES else _ranks(labels))
+        if samples.task is Task.CLASSES:
+            targets = _standardised(torch.nn.functional.one_hot(labels.long() % MAX_CLASSES).float())
+        else:  # A number is replaced by its rank.
+            targets = _standardised(labels.unique(return_inverse=True)[1].float()[:, None])
         scaled = _standardised(features)
         distances, neighbours = _nearest(features - features.mean(0))
         guesses = (
@@ -41,18 +44,8 @@ def probe(model: Model, samples: LabelledSamples) -> LabelProbe:
 
 def _counts(tokens: Tensor) -> Tensor:
     buckets = tokens.long() % BUCKETS
-    return torch.zeros(len(tokens), BUCKETS, dtype=torch.float32).scatter_add_(
-        1, buckets, torch.ones_like(buckets).float()
-    )
-
-
-def _one_hot(labels: Tensor) -> Tensor:
-    return torch.nn.functional.one_hot(labels.long() % MAX_CLASSES).float()
-
-
-def _ranks(labels: Tensor) -> Tensor:
-    ranks: Tensor = labels.unique(return_inverse=True)[1]
-    return ranks.float()[:, None]
+    table = torch.zeros(len(tokens), BUCKETS, dtype=torch.float32)
+    return table.scatter_add_(1, buckets, torch.ones_like(buckets).float())
 
 
 def _standardised(table: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, UntypedStorage
 
-from gradsleuth.capture.core import statistics, values
+from gradsleuth.capture.core import generators, statistics, values
 from gradsleuth.capture.tape.program import Instruction, Program, span
 from gradsleuth.capture.tape.recorded_calls import RecordedCall, Slot
 from gradsleuth.capture.tape.recorder import tensors_in
@@ -45,52 +45,48 @@ class _Variant:
 def run(program: Program, request: Replay) -> Replayed:
     if program.skip_reason:
         return Replayed(request, [], program.skip_reason)
-    replayer = _Replayer(program, request)
     try:
-        replayer.run()
+        return Replayed(request, _Replayer(program, request).run())
     except _ReplayFailed as error:
         return Replayed(request, [], str(error))
     except (RuntimeError, IndexError) as error:
         return Replayed(request, [], f"an operator could not be run again: {str(error).splitlines()[0]}")
-    return Replayed(request, [variant.effect for variant in replayer.variants])
 
 
 class _Replayer:
     def __init__(self, program: Program, request: Replay) -> None:
-        self.variants = [_Variant(alteration) for alteration in request.alterations]
+        self._variants = [_Variant(alteration) for alteration in request.alterations]
         self._program, self._request = program, request
         self._memory: Memory = {}
-        self._waiting = list(self.variants)
+        self._waiting = list(self._variants)
         self._read_goal = False
 
-    def run(self) -> None:
+    def run(self) -> list[ReplayEffect]:
         loss, request = self._program.loss, self._request
         if loss is None or loss.extent is None:
             raise _ReplayFailed("the loss cannot be read")
         instructions = _needed(self._program.instructions, {loss.storage, request.goal.storage})
-        last_use = {
-            v.storage: instruction.entry.index
-            for instruction in instructions
-            for v in (*instruction.entry.inputs, *instruction.entry.outputs)
-        }
+        entries = [instruction.entry for instruction in instructions]
+        last_use = {value.storage: entry.index for entry in entries for value in (*entry.inputs, *entry.outputs)}
         kept = {loss.storage, request.goal.storage, *(each.value.storage for each in request.alterations)}
         for instruction in instructions:
             self._advance_to(instruction.entry.index)
             self._execute(instruction)
             for value in (*instruction.entry.inputs, *instruction.entry.outputs):
                 if last_use[value.storage] == instruction.entry.index and value.storage not in kept:
-                    for memory in (self._memory, *(variant.memory for variant in self.variants)):
+                    for memory in (self._memory, *(variant.memory for variant in self._variants)):
                         memory.pop(value.storage, None)
         self._advance_to(request.before)
         if statistics.extent(self._tensor(loss, {})) != loss.extent:
             raise _ReplayFailed("running its operators again does not give the same loss")
+        return [variant.effect for variant in self._variants]
 
     def _advance_to(self, index: int) -> None:
         """Read the goal and apply the alterations that are due before the operator with this index."""
         request = self._request
         if index >= request.before and not self._read_goal:
             self._read_goal = True
-            for variant in self.variants:
+            for variant in self._variants:
                 if variant.alive and variant not in self._waiting:
                     pair = self._tensor(request.goal, {}), self._tensor(request.goal, variant.memory)
                     variant.effect.goal = _changed_elements(*pair, request.feature_axis)
@@ -102,19 +98,16 @@ class _Replayer:
 
     def _execute(self, instruction: Instruction) -> None:
         entry = instruction.entry
-        touched = [v for v in self.variants if v.alive and any(value.storage in v.memory for value in entry.inputs)]
+        touched = [v for v in self._variants if v.alive and any(value.storage in v.memory for value in entry.inputs)]
         if entry.name.endswith(_TAKES_ONLY_A_SHAPE):
             touched = []  # Two results of `empty_like`, as in dropout, would differ by whatever was in their memory.
         if entry.is_view:
             for variant in touched:
                 self._trace(instruction, variant)
             return
-        uses_batch_statistics = "batch_norm" in entry.name and any(
-            argument is True for argument in instruction.call.args
-        )
-        for variant in (
-            () if uses_batch_statistics else touched
-        ):  # The unaltered pass runs last, as it may overwrite shared inputs.
+        uses_batch_statistics = "batch_norm" in entry.name and any(each is True for each in instruction.call.args)
+        # The unaltered pass runs last, as it may overwrite shared inputs.
+        for variant in () if uses_batch_statistics else touched:
             try:
                 self._call(instruction, variant.memory)
             except (_ReplayFailed, RuntimeError, IndexError):
@@ -135,7 +128,6 @@ class _Replayer:
             undeclared = "batch_norm" in entry.name and len(value.shape) == 1
             if value.storage in instruction.written or undeclared:
                 self._copy_storage(value, memory)
-
         with _same_draws(instruction) as call:
             # Recurrent kernels round differently by grad mode. No tensor here requires grad, so no graph is built.
             values.set_grad_enabled(entry.grad_enabled)
@@ -164,8 +156,7 @@ class _Replayer:
             variant.effect.trace[instruction.entry.index] = _changed_elements(*pair, None)
 
     def _find(self, value: Value, memory: Memory) -> tuple[UntypedStorage, int]:
-        found = memory.get(value.storage) or self._memory.get(value.storage)
-        if found is not None:
+        if found := memory.get(value.storage) or self._memory.get(value.storage):
             return found
         reach = span(value.offset, value.shape, value.strides, getattr(torch, value.dtype).itemsize)
         for given in self._program.given.get(value.storage, ()) if value.storage is not None else ():
@@ -255,13 +246,10 @@ def _same_draws(instruction: Instruction) -> Iterator[RecordedCall]:
             call.args[position] = generator
         else:
             call.kwargs["generator"] = generator
-    if "generator" in names or entry.draw is None:
         yield call
-        return
-    owner = getattr(torch, device.type)
-    previous = owner.get_rng_state(device)
-    owner.set_rng_state(state, device)
-    try:
+    elif entry.draw is None:
         yield call
-    finally:
-        owner.set_rng_state(previous, device)
+    else:
+        with generators.restored([device]):
+            getattr(torch, device.type).set_rng_state(state, device)
+            yield call

@@ -28,7 +28,7 @@ def audit(recording: FunctionRecording) -> BackwardAudit:
         try:
             with torch.inference_mode(False), torch.enable_grad():
                 _compare(recording, result)
-        except (RuntimeError, NotImplementedError) as error:
+        except RuntimeError as error:
             result.skip_reason = f"autograd cannot differentiate its forward ({str(error).splitlines()[0]})"
     return result
 
@@ -52,10 +52,8 @@ def _compare(recording: FunctionRecording, result: BackwardAudit) -> None:
         if any(_equal(returned, seed) for seed in seeds) and len(leaves) == 1:
             result.identity = True
         mismatch = _mismatch(position, returned, expected)
-        if mismatch is None or not differences.recorded_backward_differs(mismatch.error, epsilon):
-            continue
-        if result.worst is None or mismatch.error > result.worst.error:
-            result.worst = mismatch
+        if mismatch is not None and differences.recorded_backward_differs(mismatch.error, epsilon):
+            result.worst = max(result.worst or mismatch, mismatch, key=lambda each: each.error)
 
 
 def _replay(recording: FunctionRecording, leaves: dict[Slot, Tensor]) -> dict[Slot, Tensor]:

@@ -41,11 +41,6 @@ class FiniteDifference(NamedTuple):
         return abs(self.measured - self.predicted)
 
 
-def central(predicted: float, behind: float, centre: float, ahead: float, step: float) -> FiniteDifference:
-    """Return the central difference of a function that has these values at minus one, zero and one `step`."""
-    return FiniteDifference(predicted, (ahead - behind) / (2 * step), abs(ahead + behind - 2 * centre) / step)
-
-
 @dataclass
 class Rounding:
     """How precisely a loss can be computed."""

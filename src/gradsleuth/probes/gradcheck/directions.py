@@ -16,7 +16,7 @@ from torch import Tensor
 
 from gradsleuth.probes.gradcheck import differences
 from gradsleuth.probes.gradcheck.differences import NOISE_MARGIN, Agreement, FiniteDifference, Rounding
-from gradsleuth.probes.gradcheck.repeatable_loss import Move, ParameterCopy, RepeatableLoss, chunks, real
+from gradsleuth.probes.gradcheck.repeatable_loss import Gradients, Move, ParameterCopy, RepeatableLoss, chunks, real
 from gradsleuth.probes.gradcheck.stops import Stop
 
 SIGNAL_POWER = -0.4  # A step changes the loss by the noise times epsilon to this power, which is 2e6 in float64.
@@ -44,9 +44,7 @@ class Direction:
     The gradient's own signs show a wrong magnitude best. Random signs show any other error, and missing terms.
     """
 
-    def __init__(
-        self, loss: RepeatableLoss, rounding: Rounding, gradients: dict[ParameterCopy, Tensor], *, aligned: bool
-    ) -> None:
+    def __init__(self, loss: RepeatableLoss, rounding: Rounding, gradients: Gradients, *, aligned: bool) -> None:
         self.loss, self.rounding, self.aligned = loss, rounding, aligned
         weights = random.Random(aligned)  # Unequal weights keep opposite errors in two parameters from cancelling.
         self._parts = {copy: self._part(copy, real(gradients[copy]), weights.uniform(1, 2)) for copy in loss.copies}
@@ -69,7 +67,8 @@ class Direction:
         """Move `group` by `factor` usual steps to either side, and return the change of the loss per usual step."""
         ahead, behind = (self.loss.evaluate(self.move(group, sign * factor), held) for sign in (1, -1))
         predicted = math.fsum(self._step(copy) * self._parts[copy].predicted for copy in group)
-        return differences.central(predicted, behind, self.rounding.loss, ahead, factor)
+        bend = abs(ahead + behind - 2 * self.rounding.loss) / factor
+        return FiniteDifference(predicted, (ahead - behind) / (2 * factor), bend)
 
     def signal(self, copy: ParameterCopy) -> float:
         """Return the typical change of the loss when this parameter takes its usual step."""

@@ -12,13 +12,13 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 from gradsleuth.capture.core import values
-from gradsleuth.capture.core.frames import definition, user_site
-from gradsleuth.capture.core.values import in_backward
+from gradsleuth.capture.core.frames import user_site
 from gradsleuth.facts.subjects import Site
 from gradsleuth.probes.gradcheck.differences import SHORT_STEP, FiniteDifference, function_differs
 from gradsleuth.probes.gradcheck.directions import Direction
@@ -34,7 +34,6 @@ class FunctionApplication:
 
     function: Any
     site: Site | None
-    backward_at: Site | None
     module: nn.Module | None
     technique: str = ""
     """The known technique that the call resembles, such as a straight-through estimator."""
@@ -52,7 +51,7 @@ class FunctionAudit:
         self._loss, self._functions = loss, functions
         self._calls: list[FunctionApplication] = []
         self._by_node: dict[int, FunctionApplication] = {}
-        self._remaining: Iterator[FunctionApplication] | None = None
+        self._remaining: Iterator[FunctionApplication] | None = None  # This is None in the first forward pass.
         with self._wrapped():
             loss.gradients()
 
@@ -90,34 +89,28 @@ class FunctionAudit:
             for function in self._functions:
                 for name, wrapper in (("forward", self._forward), ("backward", self._backward)):
                     original = getattr(function, name)
-                    if name in vars(function):
-                        stack.callback(setattr, function, name, vars(function)[name])
-                    else:
-                        stack.callback(delattr, function, name)
                     wrapped = functools.wraps(original)(functools.partial(wrapper, function, original))
-                    setattr(function, name, staticmethod(wrapped))
+                    stack.enter_context(mock.patch.object(function, name, staticmethod(wrapped)))
             yield
 
     def _forward(self, function: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if in_backward():
+        if values.in_backward():
             return original(*args, **kwargs)
         has_context = bool(args) and isinstance(args[0], torch.autograd.function.FunctionCtx)
         inputs, step_functions = _copies(args[has_context:]), self._loss.stops.step_functions
-        if self._remaining is None:
-            self._calls.append(
-                FunctionApplication(function, user_site(), definition(function.backward), running_module())
-            )
-            self._by_node[values.next_sequence_number() - 1] = self._calls[-1]
-        call = self._calls[-1] if self._remaining is None else next(self._remaining, None)
+        if self._remaining is not None:
+            call, result = next(self._remaining, None), original(*args, **kwargs)
+            if call is not None and call.function is function and call.incoming:
+                call.products.append((_product(_copies(result), call.incoming), _product(inputs, call.returned)))
+            return result
+        call = FunctionApplication(function, user_site(), running_module())
+        self._calls.append(call)
+        self._by_node[values.next_sequence_number() - 1] = call
         result = original(*args, **kwargs)
-        outputs = _copies(result)
-        if self._remaining is None and call is not None:
-            if self._loss.stops.step_functions > step_functions:
-                call.technique = "a straight-through estimator"
-            elif _any_equal(inputs, outputs):
-                call.technique = "a layer that reverses, scales or clips gradients"
-        elif call is not None and call.function is function and call.incoming:
-            call.products.append((_product(outputs, call.incoming), _product(inputs, call.returned)))
+        if self._loss.stops.step_functions > step_functions:
+            call.technique = "a straight-through estimator"
+        elif _any_equal(inputs, _copies(result)):
+            call.technique = "a layer that reverses, scales or clips gradients"
         return result
 
     def _backward(self, function: Any, original: Callable[..., Any], context: Any, *gradients: Any) -> Any:

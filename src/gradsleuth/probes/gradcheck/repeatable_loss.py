@@ -36,6 +36,7 @@ class ParameterCopy:
     """The elements that the forward pass itself writes to, as an embedding with `max_norm` does."""
 
 
+Gradients = dict[ParameterCopy, Tensor]
 Move = Mapping[ParameterCopy, tuple[Tensor, float]]
 """For each parameter to move, a direction and the distance along it."""
 
@@ -50,7 +51,7 @@ class RepeatableLoss:
         self.generator = torch.Generator().manual_seed(0)
         self.copies: list[ParameterCopy] = []
         """After `begin`, the parameters whose first use is nearest the loss come first."""
-        self._first_uses: dict[int, None] = {}
+        self._use_order: dict[int, int] = {}  # This ranks the parameters, keyed by `id`, by their first use.
         self._displaced: set[ParameterCopy] = set()
         for name, tensor in (*sandbox.model.named_parameters(), *sandbox.model.named_buffers()):
             stand_in = tensor.detach().to(self.mode.wider(tensor.dtype), copy=True)
@@ -79,8 +80,7 @@ class RepeatableLoss:
         """Return the loss at the centre, and record where gradients stop and what the forward pass overwrites."""
         self.stops.begin(record=True)
         value = self._run({}).item()
-        order = {key: index for index, key in enumerate(self._first_uses)}
-        self.copies = sorted(self.copies, key=lambda copy: order.get(id(copy.tensor), -1))[::-1]
+        self.copies = sorted(self.copies, key=lambda copy: self._use_order.get(id(copy.tensor), -1))[::-1]
         for copy in self.copies:
             numbers = real(copy.tensor.detach())
             copy.overwritten = None if torch.equal(numbers, copy.centre) else numbers != copy.centre
@@ -90,7 +90,7 @@ class RepeatableLoss:
         self.stops.begin(held=self.held if held is None else held)
         return self._run(move).item()
 
-    def gradients(self) -> dict[ParameterCopy, Tensor]:
+    def gradients(self) -> Gradients:
         """Return the gradients at the centre, as they are before any hook on the parameter itself."""
         self.stops.begin()
         result = self._run({})
@@ -111,20 +111,19 @@ class RepeatableLoss:
     def _run(self, move: Move) -> Tensor:
         self._start.restore()
         for copy in self.copies:
-            if copy in move or copy in self._displaced or copy.overwritten is not None:
-                numbers = real(copy.tensor.data)
-                if copy in move:
-                    direction, distance = move[copy]
-                    torch.add(copy.centre, numbers.copy_(direction), alpha=distance, out=numbers)
-                else:
-                    numbers.copy_(copy.centre)
+            if copy in move:
+                numbers, (direction, distance) = real(copy.tensor.data), move[copy]
+                torch.add(copy.centre, numbers.copy_(direction), alpha=distance, out=numbers)
+            elif copy in self._displaced or copy.overwritten is not None:
+                real(copy.tensor.data).copy_(copy.centre)
         self._displaced = set(move)
         with self.mode:
             return self.sandbox.evaluate()
 
     def _on_call(self, name: str, tensors: list[Tensor], keywords: dict[str, Any], result: Any) -> Any:
-        if isinstance(result, Tensor | tuple):
-            self._first_uses.update((id(tensor), None) for tensor in tensors if isinstance(tensor, nn.Parameter))
+        for tensor in tensors if isinstance(result, Tensor | tuple) else ():
+            if isinstance(tensor, nn.Parameter):
+                self._use_order.setdefault(id(tensor), len(self._use_order))
         return self.stops.on_call(name, tensors, keywords, result)
 
     def _copy(self, name: str, original: Tensor, stand_in: Tensor, jitter: float) -> ParameterCopy:

@@ -6,10 +6,10 @@ A backward pass treats those values as constants, so finite differences match it
 from __future__ import annotations
 
 import sys
+import traceback
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 import torch
@@ -24,7 +24,6 @@ from gradsleuth.facts.subjects import Site
 _ESCAPES = {"item": ".item()", "tolist": ".tolist()", "__float__": "float()"}
 _SPELLINGS = {"detach": ".detach()", "data": ".data", "grad": "autograd.grad() without create_graph=True", **_ESCAPES}
 _STEP_FUNCTIONS = frozenset({"round", "floor", "ceil", "trunc", "sign", "sgn", "argmax", "argmin", "bucketize"})
-_MODULE_CALL = "_call_impl"
 _internals: Any = torch._C
 
 
@@ -68,9 +67,8 @@ class Stops:
             self.surrogates[_stop_at_caller(f"{name}()")] = None
         if not _is_stopped(name, result):
             return result
-        stop = _stop_at_caller(
-            _SPELLINGS.get(name, f"{name}()" if torch.is_grad_enabled() else "running without gradients")
-        )
+        what = _SPELLINGS.get(name, f"{name}()" if torch.is_grad_enabled() else "running without gradients")
+        stop = _stop_at_caller(what)
         if self._recording:
             self.values.setdefault(stop, []).append(_copy(result))
         elif stop in self._held and self._calls[stop] < len(self.values[stop]):
@@ -82,11 +80,8 @@ class Stops:
 
 
 def running_module() -> nn.Module | None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not (frame.f_code.co_name == _MODULE_CALL and "self" in frame.f_code.co_varnames):
-        frame = frame.f_back
-    module: nn.Module | None = None if frame is None else frame.f_locals["self"]
-    return module
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)) if frame.f_code.co_name == "_call_impl")
+    return next((frame.f_locals["self"] for frame in frames if "self" in frame.f_code.co_varnames), None)
 
 
 def _stop_at_caller(what: str) -> Stop:

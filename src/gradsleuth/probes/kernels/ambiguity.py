@@ -14,11 +14,8 @@ from gradsleuth.probes.kernels.host_tensors import FLOATS, HostTensor
 
 def is_undefined(call: CopiedCall) -> bool:
     """Return whether the call has racing writes, casts a value out of range, or normalises a single number."""
-    if any(
-        each.layout in (Layout.EXPANDED, Layout.OVERLAPPING)
-        for each in call.tensors
-        if each.original.name in call.traits.written
-    ):
+    written = (each for each in call.tensors if each.original.name in call.traits.written)
+    if any(each.layout in (Layout.EXPANDED, Layout.OVERLAPPING) for each in written):
         return True
     try:
         return _casts_out_of_range(call) or _normalises_one_number(call) or _writes_twice(call)

@@ -18,18 +18,16 @@ from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.frames import definition, operator_definition, user_site
 from gradsleuth.capture.core.isolation import isolated
 from gradsleuth.capture.core.patches import Leave
-from gradsleuth.capture.core.values import running_node
 from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape.function_calls import FunctionInvocation
 from gradsleuth.capture.tape.recorder import Recorder
 from gradsleuth.facts.kernels import CallContext, KernelFault, Symptom
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.facts.tape import Operator, Phase
-from gradsleuth.probes.kernels import extensions
 from gradsleuth.probes.kernels.examiner import Examination, Fault
-from gradsleuth.probes.kernels.extensions import ExtensionCall
+from gradsleuth.probes.kernels.extensions import ExtensionCall, Writes
 from gradsleuth.probes.kernels.op_calls import OpCall
-from gradsleuth.probes.kernels.writes import Writes
+from gradsleuth.probes.kernels.operators import Traits
 
 MAX_ITEMS = 8  # At most this many tensors of one foreach or fused call are checked at a time.
 MAX_FAULTS = 16  # The audit stops after this many faulty operators. `gradsleuth backend` can list them all.
@@ -41,9 +39,7 @@ class AuditPolicy(Protocol):
     is_thrifty: bool  # No rule suspects a kernel, so a slice is enough to check a large call that is not risky.
 
     def wants(self, kind: Hashable, phase: Phase, *, risky: bool) -> bool: ...
-
     def max_elements(self, *, risky: bool) -> int: ...
-
     def spent(self, kinds: list[Hashable], phase: Phase, seconds: float, *, concluded: bool) -> None: ...
 
 
@@ -123,13 +119,13 @@ class Auditor:
         return leave
 
     def _function_called(self, call: FunctionInvocation) -> Leave | None:
-        instrumentation = self._instrumentation
-        recorder = instrumentation.recorder
-        if recorder is None or not instrumentation.is_intercepting() or not values.is_real_run():
+        recorder = self._instrumentation.recorder
+        if recorder is None or not self._instrumentation.is_intercepting() or not values.is_real_run():
             return None
+        traits = Traits(call.name, tuple(call.arguments), (), None, builtin=False)
+        op_call = OpCall(call.rerun, traits, call.arguments, len(call.arguments), identity=call.method)
         with values.unobserved():
-            op_call = extensions.as_op_call(call)
-            if op_call is None:
+            if not op_call.is_plain():
                 return None
             return self._extension_called(op_call, recorder, lambda: definition(call.method))
 
@@ -180,12 +176,13 @@ class Auditor:
     def _attach_parameter(self, fault: KernelFault, call: OpCall) -> None:
         """Add the parameter that an optimizer passes to a faulty call to the fault, and publish what is new."""
         if fault.context.phase is Phase.OPTIMIZER:
-            is_first, owner = not fault.published, self._owner(call.tensors)
-            is_new = owner is not None and owner not in fault.parameters
-            fault.parameters += [owner] if owner is not None and is_new else []
-            if is_first or is_new:
-                fault.published = True
-                self._bus.publish(fault)
+            owner = self._owner(call.tensors)
+            if owner is not None and owner not in fault.parameters:
+                fault.parameters.append(owner)
+            elif fault.published:
+                return
+            fault.published = True
+            self._bus.publish(fault)
 
     def _owner(self, tensors: list[Tensor]) -> Parameter | None:
         pointers = {tensor.data_ptr() for tensor in tensors}
@@ -200,7 +197,7 @@ class Auditor:
         creators = {**self._instrumentation.earlier_creators, **recorder.creators}
         operators = list(recorder.operators)
         context = CallContext(_phase(recorder), user_site(), recorder.within, defined_at, operators, creators)
-        node = running_node()
+        node = values.running_node()
         creator = None if node is None else creators.get(node)
         if context.phase is Phase.OPTIMIZER and self.optimizer is not None and defined_at is None:
             context.built_at = self.optimizer.built_at
@@ -210,7 +207,7 @@ class Auditor:
 
 
 def _phase(recorder: Recorder) -> Phase:
-    if running_node() is not None:
+    if values.running_node() is not None:
         return Phase.BACKWARD
     in_step = recorder.in_optimizer and recorder.within is None and not torch.is_grad_enabled()
     return Phase.OPTIMIZER if in_step else Phase.FORWARD

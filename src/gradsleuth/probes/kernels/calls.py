@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradsleuth.facts.kernels import KernelMismatch, Symptom
 from gradsleuth.probes.kernels import host_tensors
 from gradsleuth.probes.kernels.host_tensors import FLOATS, HOST, HostTensor
 from gradsleuth.probes.kernels.operators import Traits
@@ -44,13 +45,6 @@ class CopiedCall:
     """The arguments are keyed by name, and each tensor is replaced by a `HostTensor`."""
     positional: int  # This many of the arguments are passed by position.
     shrunk: bool = False  # The tensors are only slices of the real call's tensors.
-
-    @classmethod
-    def of(cls, operator: Any, traits: Traits, arguments: Mapping[str, Any], positional: int) -> CopiedCall:
-        def copy(name: str, item: Any) -> Any:
-            return HostTensor.of(item, host_tensors.describe(name, item)) if isinstance(item, Tensor) else item
-
-        return cls(operator, traits, map_items(copy, arguments), positional)
 
     @property
     def tensors(self) -> list[HostTensor]:
@@ -97,6 +91,10 @@ class CopiedCall:
         options: dict[str, Any] = {name: dtype for name, item in self.arguments.items() if is_narrower(item)}
         return wide.replaced(**options, **({"half_to_float": False} if "half_to_float" in self.arguments else {}))
 
+    def make(self) -> dict[str, Any]:
+        """Return the arguments with fresh tensors."""
+        return map_items(lambda _, item: item.make() if isinstance(item, HostTensor) else item, self.arguments)
+
     def split(self, given: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """Split the given arguments into positional and keyword arguments."""
         pairs = list(given.items())
@@ -105,7 +103,7 @@ class CopiedCall:
     def run(self, formula: Formula | None = None) -> Results | None:
         """Run the operator, or `formula`, on fresh tensors. Return None if it rejects them or memory runs out."""
         try:
-            given = map_items(lambda _, item: item.make() if isinstance(item, HostTensor) else item, self.arguments)
+            given = self.make()
             args, kwargs = self.split(given)
             returned = self.operator(*args, **kwargs) if formula is None else formula(self.operator, *args, **kwargs)
             return self.results(given, returned, fresh=True)
@@ -114,16 +112,21 @@ class CopiedCall:
 
     def results(self, arguments: Mapping[str, Any], returned: Any, *, fresh: bool = False) -> Results:
         """Return CPU copies of the call's results. With `fresh`, the tensors are the audit's and may need no copy."""
-        found = dict(result_tensors(self.traits, arguments, returned))
-        if arguments.get("non_blocking"):
-            for device in self.devices:
-                if device != HOST:
-                    torch.empty(1, device=device).to(HOST)  # This blocking copy waits for the stream.
+        for device in self.devices if arguments.get("non_blocking") else ():
+            if device != HOST:
+                torch.empty(1, device=device).to(HOST)  # This blocking copy waits for the stream.
         fresh = fresh and self.traits.builtin  # An extension may write to its result again.
         return {
             address: tensor if fresh and host_tensors.is_host_copy(tensor) else host_tensors.read(tensor)
-            for address, tensor in found.items()
+            for address, tensor in result_tensors(self.traits, arguments, returned)
         }
+
+    def mismatch(
+        self, result: str, symptom: Symptom, wrong: Tensor, worst: tuple[float, float], reference: str, *, proved: bool
+    ) -> KernelMismatch:
+        """Describe a wrong result. `wrong` is a mask, and `worst` holds one wrong value and its expected value."""
+        call = (self.traits.name, host_tensors.dtype_name(self.dtype), tuple(map(str, self.devices)))
+        return KernelMismatch(*call, result, symptom, int(wrong.sum()), wrong.numel(), *worst, reference, proved)
 
 
 def result_tensors(traits: Traits, arguments: Mapping[str, Any], returned: Any) -> Iterator[tuple[ResultKey, Tensor]]:

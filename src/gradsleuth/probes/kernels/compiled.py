@@ -48,7 +48,7 @@ class RegionAudit:
     def __init__(
         self, region: Region, emit: Callable[[Fact], None], boundary: ErrorBoundary, *, may_rerun: bool
     ) -> None:
-        self._region, self._emit, self._boundary, self._may_rerun = region, emit, boundary, may_rerun
+        self.region, self._emit, self.boundary, self._may_rerun = region, emit, boundary, may_rerun
         self._calls = 0
         self._mismatches: Counter[bool] = Counter()  # The key is True for gradients and False for outputs.
 
@@ -58,7 +58,7 @@ class RegionAudit:
         self._calls += 1
         with self._reporting_skips():
             self._check_auditable(args)
-            return _CompiledCall(self, self._region, args).leave
+            return _CompiledCall(self, args).leave
         return None
 
     def compare(self, call: _CompiledCall, compute: Compute, found: dict[int, Tensor], *, gradients: bool) -> None:
@@ -68,18 +68,15 @@ class RegionAudit:
             if worst is None:
                 return
             position, error, rounding = worst
-            name, site = self._region.input(position) if gradients else ("", self._region.site_of_output(position))
+            name, site = self.region.input(position) if gradients else ("", self.region.site_of_output(position))
             what = f"the gradient of {name}" if gradients else f"output {position + 1}"
             self._mismatches[gradients] += 1
             # Wrong gradients are not reported after a wrong output, which would explain them.
             if self._mismatches[gradients] == MIN_MISMATCHES and not (gradients and self._mismatches[False]):
-                self._emit(RegionMismatch(site, call.site, self._region.backend, what, error, rounding))
-
-    def hook(self, register: Callable[[Any], object], function: Callable[..., None]) -> None:
-        register(functools.partial(self._boundary.run, function))
+                self._emit(RegionMismatch(site, call.site, self.region.backend, what, error, rounding))
 
     def _check_auditable(self, args: list[Any]) -> None:
-        region = self._region
+        region = self.region
         if region.stateful_call:
             raise _CannotAudit(f"it calls {region.stateful_call}, which must not run twice")
         if region.foreign_call and not self._may_rerun:
@@ -95,7 +92,7 @@ class RegionAudit:
         try:
             yield
         except _CannotAudit as skip_reason:
-            self._calls, site = AUDITED_CALLS, self._region.site
+            self._calls, site = AUDITED_CALLS, self.region.site
             name = f"the compiled region at {Path(site.file).name}:{site.line}" if site else "a compiled region"
             self._emit(Unaudited(name, str(skip_reason), compiled=True))
 
@@ -103,21 +100,21 @@ class RegionAudit:
 class _CompiledCall:
     """One call of a compiled graph, tracked from just before its forward pass to the end of its backward pass."""
 
-    def __init__(self, audit: RegionAudit, region: Region, args: list[Any]) -> None:
+    def __init__(self, audit: RegionAudit, args: list[Any]) -> None:
         self.site = user_site()
-        self._audit, self._region = audit, region
+        self._audit = audit
         self._grad_enabled = torch.is_grad_enabled()
-        self._edges = {
-            at: graph.edge_of(a) for at, a in enumerate(args) if isinstance(a, Tensor) and self._grad_enabled
-        }
+        tensors = {at: each for at, each in enumerate(args) if isinstance(each, Tensor)}
+        self._edges = {at: graph.edge_of(tensor) for at, tensor in tensors.items() if self._grad_enabled}
         with isolated():
-            tensors = [each for each in args if isinstance(each, Tensor)]
-            self._devices = {HOST, *(tensor.device for tensor in tensors)}
-            self._aliased = len({tensor.untyped_storage().data_ptr() for tensor in tensors}) < len(tensors)
+            self._devices = {HOST, *(tensor.device for tensor in tensors.values())}
+            self._aliased = len({tensor.untyped_storage().data_ptr() for tensor in tensors.values()}) < len(tensors)
             self._inputs = [each.detach().clone() if isinstance(each, Tensor) else each for each in args]
         kinds = {device.type for device in self._devices if torch.amp.is_autocast_available(device.type)}
         self._autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
-        self._epsilon = max(operators.reduced_precision({device.type for device in self._devices}), region.epsilon)
+        self._epsilon = max(
+            operators.reduced_precision({device.type for device in self._devices}), audit.region.epsilon
+        )
         self._grad_outputs: dict[int, Tensor] = {}
 
     def leave(self, returned: Any) -> None:
@@ -125,9 +122,7 @@ class _CompiledCall:
         if returned is FAILED or not isinstance(returned, list | tuple):
             return
         with values.unobserved():
-            outputs = {
-                at: each for at, each in enumerate(returned) if isinstance(each, Tensor) and host_tensors.can_copy(each)
-            }
+            outputs = {at: x for at, x in enumerate(returned) if isinstance(x, Tensor) and host_tensors.can_copy(x)}
         self._audit.compare(self, self._forward, outputs, gradients=False)
         ends = {at: edge for at, output in outputs.items() if (edge := graph.edge_of(output)) is not None}
         nodes = {node for node, _ in ends.values()}
@@ -136,8 +131,8 @@ class _CompiledCall:
             onward = list(node.next_functions)
             starts = {at: onward.index(edge) for at, edge in edges.items() if edge and onward.count(edge) == 1}
             numbers = {number: at for at, (_, number) in ends.items()}
-            self._audit.hook(node.register_prehook, functools.partial(self._backward_begins, numbers))
-            self._audit.hook(node.register_hook, functools.partial(self._backward_ends, starts))
+            node.register_prehook(functools.partial(self._audit.boundary.run, self._backward_begins, numbers))
+            node.register_hook(functools.partial(self._audit.boundary.run, self._backward_ends, starts))
 
     def worst_result(self, compute: Compute, found: dict[int, Tensor]) -> tuple[int, float, float] | None:
         """Return the position, error and expected rounding of the worst result, or None if rounding explains all."""
@@ -166,7 +161,7 @@ class _CompiledCall:
         with contextlib.ExitStack() as stack, torch.set_grad_enabled(self._grad_enabled):
             for kind, dtype in self._autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
-            outputs = self._region.run_eagerly(inputs)
+            outputs = self._audit.region.run_eagerly(inputs)
         if self._aliased and any(isinstance(each, Tensor) and each._version for each in inputs):
             raise _CannotAudit("it writes to inputs that share memory")
         return outputs

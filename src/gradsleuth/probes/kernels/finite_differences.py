@@ -5,6 +5,7 @@ This needs only the forward, so it finds a backward that has no reference formul
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import re
 from typing import Any
@@ -15,8 +16,8 @@ from torch import Tensor
 from gradsleuth.facts.kernels import KernelMismatch, Symptom
 from gradsleuth.probes.gradcheck.differences import KERNEL_TOLERANCE, operator_differs
 from gradsleuth.probes.kernels import ambiguity, formulas
-from gradsleuth.probes.kernels.calls import REFUSALS, CopiedCall, map_items
-from gradsleuth.probes.kernels.host_tensors import FLOATS, HOST, HostTensor, dtype_name
+from gradsleuth.probes.kernels.calls import REFUSALS, CopiedCall
+from gradsleuth.probes.kernels.host_tensors import FLOATS, HOST
 
 DIRECTIONS = 6  # The first direction alone settles nearly every call.
 MAX_ELEMENTS = 1 << 17  # A call whose tensors hold more elements than this in all is not checked.
@@ -61,8 +62,7 @@ def applies_to(call: CopiedCall) -> bool:
 
 def examine(call: CopiedCall, name: str) -> KernelMismatch | None:
     """Check the gradient for the argument called `name`, and return the mismatch if it is wrong."""
-    wide = call.on_host().contiguous().widened(torch.float64)
-    given = map_items(lambda _, item: item.make() if isinstance(item, HostTensor) else item, wide.arguments)
+    given = call.on_host().contiguous().widened(torch.float64).make()
     if not isinstance(given[name], Tensor) or given[name].dtype not in FLOATS:
         return None
     measure = functools.partial(slopes, call.operator, *call.split(given), given[name])
@@ -76,19 +76,7 @@ def examine(call: CopiedCall, name: str) -> KernelMismatch | None:
     if not operator_differs(rows):
         return None
     got, expected, _ = max(rows, key=lambda row: abs(row[0] - row[1]))
-    wrong = sum(operator_differs([row]) for row in rows)
+    wrong = torch.tensor([operator_differs([row]) for row in rows], device=HOST)
     reference = "finite differences of the operator in float64 on the CPU"
-    devices = (str(HOST),)
-    return KernelMismatch(
-        call.traits.name,
-        dtype_name(call.dtype),
-        devices,
-        name,
-        Symptom.SLOPE,
-        wrong,
-        DIRECTIONS,
-        got,
-        expected,
-        reference,
-        proved=False,
-    )
+    mismatch = call.mismatch(name, Symptom.SLOPE, wrong, (got, expected), reference, proved=False)
+    return dataclasses.replace(mismatch, devices=(str(HOST),))

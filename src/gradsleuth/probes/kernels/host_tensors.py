@@ -28,10 +28,11 @@ class HostTensor:
     original: KernelOperand
 
     @classmethod
-    def of(cls, tensor: Tensor, original: KernelOperand) -> HostTensor:
-        strides, offset = tensor.stride(), int(tensor.storage_offset())
+    def of(cls, name: str, tensor: Tensor) -> HostTensor:
+        original = describe(name, tensor)
+        strides, offset = original.strides, original.offset
         if not _is_cheap_to_copy(_span(tensor.shape, strides), tensor.numel()):
-            strides = _compacted(tensor.shape, strides, gaps=original.layout is Layout.SLICED)
+            strides = _compacted(tensor.shape, original)
         # A large offset keeps its alignment, which is all that a kernel can depend on.
         offset = offset if offset < SPARE_ELEMENTS else SPARE_ELEMENTS + offset % 256
         return cls(read(tensor), strides, offset, tensor.device, original)
@@ -43,10 +44,10 @@ class HostTensor:
     def contiguous(self) -> HostTensor:
         return dataclasses.replace(self, strides=contiguous_strides(self.values.shape), offset=0)
 
-    def compacted(self) -> HostTensor:
-        """Return a copy whose strides are scaled down to its shape. This gives a slice the whole tensor's layout."""
-        strides = _compacted(self.values.shape, self.strides, gaps=self.original.layout is Layout.SLICED)
-        return dataclasses.replace(self, strides=strides)
+    def as_slice_of(self, whole: Tensor) -> HostTensor:
+        """Return a copy that has the whole tensor's layout, with the strides scaled down to this shape."""
+        original = describe(self.original.name, whole)
+        return dataclasses.replace(self, strides=_compacted(self.values.shape, original), original=original)
 
     def with_values(self, new: Tensor) -> HostTensor:
         return dataclasses.replace(self, values=new)
@@ -103,8 +104,9 @@ def _is_cheap_to_copy(span: int, elements: int) -> bool:
     return span <= 4 * elements + SPARE_ELEMENTS
 
 
-def _compacted(shape: Sequence[int], strides: Sequence[int], *, gaps: bool) -> tuple[int, ...]:
-    """Return dense strides in the same order. With `gaps`, leave the smallest gaps that keep a tensor sliced."""
+def _compacted(shape: Sequence[int], original: KernelOperand) -> tuple[int, ...]:
+    """Return dense strides in the original's order. If that is sliced, leave the smallest gaps that keep it so."""
+    strides, gaps = original.strides, original.layout is Layout.SLICED
     result, reach = [0] * len(shape), 1
     for axis in sorted(range(len(shape)), key=lambda axis: (strides[axis], -axis)):
         if strides[axis]:

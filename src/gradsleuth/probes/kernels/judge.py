@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from gradsleuth.facts.kernels import Factor, KernelMismatch, KernelVariant, Layo
 from gradsleuth.probes.kernels import ambiguity, formulas, host_tensors
 from gradsleuth.probes.kernels.calls import CopiedCall, Formula, Results, by_name
 from gradsleuth.probes.kernels.host_tensors import FLOATS, HOST, dtype_name
+from gradsleuth.probes.kernels.op_calls import OpCall
 from gradsleuth.probes.kernels.operators import traits_of
-from gradsleuth.probes.kernels.references import MARGIN, Flaw, Reference
+from gradsleuth.probes.kernels.references import MIN_UNWRITTEN, Flaw, Reference
 
 # Rounding that builds up in a sum can account for these fractions of an element's value.
 MAX_ROUNDING_LOSS = 0.5
@@ -23,6 +24,7 @@ MAX_ROUNDING_LOSS_IN_HALF = 2 / 3  # The CPU's layer norm loses half of a bias's
 GROSS_ERROR = 0.05  # Unstable formulas in float32, such as that of a variance, stay below this.
 GROSS_ERROR_IN_HALF = 0.3  # Rounding in a bfloat16 sum of 10,000 terms of both signs reaches half of this.
 MAX_SAFE_INPUT = 1e9  # The fourth power of an input of this size still fits in float32.
+SENTINEL = -77.0  # A random fill is repeated over this value. Every dtype holds it, and a draw is unlikely to.
 
 # Each of these options can be switched off safely while the other arguments stay as they are.
 _FLAGS = ("scale_grad_by_freq", "count_include_pad", "ceil_mode", "align_corners", "is_causal", "nesterov", "maximize")
@@ -57,19 +59,19 @@ def examine(
         return None
     again = call.run()
     if reference.flaw(again) is None:
-        if not (undisturbed and _fixes(reference, flaw, again) and (overlaps or len(call.devices) > 1)):
+        if not (undisturbed and (overlaps or len(call.devices) > 1) and reference.is_fixed(flaw, again)):
             return None
         return _verdict(reference, flaw, Symptom.SMEARED if overlaps else Symptom.WRONG, [], proved=True)
     proved = True
     if not call.traits.builtin:
         if reference.flaw(reference.call.run()) is not None:
             return None  # The extension is random, or reads uninitialised memory.
-    elif not _fixes(reference, flaw, call.on_host().contiguous().run()):
+    elif not reference.is_fixed(flaw, call.on_host().contiguous().run()):
         # The call is also wrong on contiguous CPU copies, so only a gross error can be distinguished from rounding.
         flaw = reference.flaw(results, finite_only=not _cannot_overflow(call))
         if flaw is None or not (reference.formula or reference.call.dtype != call.dtype):
             return None
-        proved = reference.formula is None or _fixes(reference, flaw, reference.call.run())
+        proved = reference.formula is None or reference.is_fixed(flaw, reference.call.run())
         if not (proved or _can_trust_formula(reference)):
             return None
         if (proved or call.dtype.itemsize < 4) and not _is_gross(call, flaw):
@@ -78,6 +80,32 @@ def examine(
     variants = list(_variants(call, reference))
     proved |= any(variant.works for variant in variants if variant.change in formulas.PYTORCH_FALLBACKS.values())
     return _verdict(reference, flaw, _symptom(call, flaw, variants), variants, proved=proved)
+
+
+def examine_random_fill(call: CopiedCall, results: Results) -> KernelMismatch | None:
+    """Check that a fill such as `normal_()` writes to its destination. Its values have no reference."""
+    (address, before), destination = next(iter(call.before().items())), call.tensors[0]
+    odd = destination.layout not in (Layout.CONTIGUOUS, Layout.EXPANDED, Layout.OVERLAPPING)
+    if not odd or before.dtype not in FLOATS or before.numel() < MIN_UNWRITTEN:
+        return None
+    if 2 * int(((results[address] == before) | results[address].isnan()).sum()) < before.numel():
+        return None
+    try:
+        generator = torch.Generator(call.devices[0])  # A private generator leaves the program's random stream alone.
+    except RuntimeError:  # The backend has no generators of its own.
+        generator = torch.Generator(HOST)
+    marked = call.replaced(self=destination.with_values(torch.full_like(before, SENTINEL)), generator=generator)
+    strided, contiguous = marked.run(), marked.contiguous().run()
+    if strided is None or contiguous is None or (contiguous[address] == SENTINEL).any():
+        return None
+    unwritten = strided[address] == SENTINEL
+    if not unwritten.any():
+        return None
+    worst = (SENTINEL, float(contiguous[address][unwritten][0]))
+    reference = "the same draw into a contiguous tensor"
+    mismatch = call.mismatch(str(address), Symptom.UNWRITTEN, unwritten, worst, reference, proved=True)
+    variant = KernelVariant(Factor.LAYOUT, "with self contiguous", True, (destination.original,))
+    return replace(mismatch, devices=(str(destination.device),), variants=[variant])
 
 
 def _reference(call: CopiedCall, results: Results) -> Reference | None:
@@ -89,21 +117,8 @@ def _verdict(
     reference: Reference, flaw: Flaw, symptom: Symptom, variants: list[KernelVariant], *, proved: bool
 ) -> KernelVerdict:
     call = reference.original
-    mismatch = KernelMismatch(
-        call.traits.name,
-        dtype_name(call.dtype),
-        tuple(map(str, call.devices)),
-        str(flaw.address),
-        symptom,
-        int(flaw.wrong.sum()),
-        flaw.wrong.numel(),
-        *flaw.worst,
-        str(reference),
-        proved,
-        variants,
-        call.shrunk,
-    )
-    return KernelVerdict(reference, flaw, mismatch)
+    mismatch = call.mismatch(str(flaw.address), symptom, flaw.wrong, flaw.worst, str(reference), proved=proved)
+    return KernelVerdict(reference, flaw, replace(mismatch, variants=variants, shrunk=call.shrunk))
 
 
 def _can_trust_formula(reference: Reference) -> bool:
@@ -116,7 +131,7 @@ def _can_trust_formula(reference: Reference) -> bool:
         traits = traits_of(operator)
         is_other = traits is not None and traits.name.rstrip("_") != reference.call.traits.name.rstrip("_")
         if traits is not None and traits.builtin and is_other and is_correct.get(operator, True):
-            call = CopiedCall.of(operator, traits, by_name(traits, args, kwargs), len(args))
+            call = OpCall(operator, traits, by_name(traits, args, kwargs), len(args)).copied()
             results = call.run()
             own = _reference(call, results) if results else None
             is_correct[operator] = own is None or own.flaw(results, finite_only=True) is None
@@ -124,13 +139,6 @@ def _can_trust_formula(reference: Reference) -> bool:
     with isolation.observed_by(check):
         reference.call.run(reference.formula)
     return all(is_correct.values())
-
-
-def _fixes(reference: Reference, flaw: Flaw, results: Results | None) -> bool:
-    """Return whether `results` are right, and much closer to the reference at the elements that `flaw` marks."""
-    if results is None or reference.flaw(results) is not None:
-        return False
-    return reference.distance(results, flaw) * (2 if flaw.unwritten else MARGIN) <= flaw.error
 
 
 def _copies_are_exact(call: CopiedCall) -> bool:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from gradsleuth.facts.kernels import Layout, layout_of
 from gradsleuth.probes.kernels import formulas, host_tensors
-from gradsleuth.probes.kernels.calls import by_name, items_of
+from gradsleuth.probes.kernels.calls import CopiedCall, by_name, items_of, map_items
+from gradsleuth.probes.kernels.host_tensors import HostTensor
 from gradsleuth.probes.kernels.operators import Traits, traits_of
 
 _SMALL_INTEGER = 8  # A smaller integer is taken for an axis, a mode or a window size, and any other for a length.
@@ -42,6 +43,10 @@ class OpCall:
     def tensors(self) -> list[Tensor]:
         return [item for _, item in items_of(self.arguments) if isinstance(item, Tensor)]
 
+    def copied(self) -> CopiedCall:
+        copies = map_items(lambda name, x: HostTensor.of(name, x) if isinstance(x, Tensor) else x, self.arguments)
+        return CopiedCall(self.operator, self.traits, copies, self.positional)
+
     def is_plain(self) -> bool:
         others = (item for _, item in items_of(self.arguments) if isinstance(item, torch.device | torch.layout))
         special = any(item is not torch.strided and getattr(item, "type", "meta") == "meta" for item in others)
@@ -63,11 +68,8 @@ class OpCall:
 
     def kind(self) -> Hashable:
         """Return a key that is equal for calls that should take the same code path through a kernel."""
-        return (
-            self.identity or self.operator,
-            self.overlaps(),
-            *((name, _kind(item)) for name, item in items_of(self.arguments)),
-        )
+        arguments = ((name, _kind(item)) for name, item in items_of(self.arguments))
+        return (self.identity or self.operator, self.overlaps(), *arguments)
 
     def overlaps(self) -> bool:
         """Return whether a destination and a source are different views of one storage."""
@@ -80,10 +82,6 @@ class OpCall:
         }
         written = [storage for (storage, *_), name in views.items() if name in self.traits.written]
         return any(storage in written for (storage, *_), name in views.items() if name not in self.traits.written)
-
-    def is_private(self) -> bool:
-        """Return whether the call's tensors are safe from writes by other processes."""
-        return not any(tensor.is_cpu and tensor.is_shared() for tensor in self.tensors)
 
     def has_odd_layout(self) -> bool:
         return any(_layout(tensor) is not Layout.CONTIGUOUS for tensor in self.tensors)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -42,10 +43,6 @@ class Flaw:
         return (self.got - self.expected).abs().nan_to_num(math.inf, math.inf).masked_fill(~self.wrong, 0)
 
     @property
-    def error(self) -> float:
-        return float(self.errors.max())
-
-    @property
     def worst(self) -> tuple[float, float]:
         position = self.errors.argmax()
         return float(self.got.flatten()[position]), float(self.expected.flatten()[position])
@@ -69,14 +66,12 @@ class Reference:
     @classmethod
     def of(cls, original: CopiedCall, *, exact: bool = False) -> Reference | None:
         """Return the most independent reference that runs. With `exact`, as for a comparison, dtypes are kept."""
-        if not original.traits.builtin:
-            plain = original.contiguous()
-            return None if (results := plain.run()) is None else cls(original, plain, None, results)
-        plain = original.on_host().contiguous()
-        formula = formulas.find(original.operator)
-        wide = [] if exact else [plain.widened(torch.float64)]
-        candidates = [(wide[0], formula)] if wide and formula is not None else []
-        for call, how in [*candidates, *((call, None) for call in wide), (plain, None)]:
+        plain = (original.on_host() if original.traits.builtin else original).contiguous()
+        candidates: list[tuple[CopiedCall, Formula | None]] = []
+        if original.traits.builtin and not exact:
+            wide, formula = plain.widened(torch.float64), formulas.find(original.operator)
+            candidates = [(wide, formula), (wide, None)] if formula is not None else [(wide, None)]
+        for call, how in [*candidates, (plain, None)]:
             if (results := call.run(how)) is not None:
                 return cls(original, call, how, results)
         return None
@@ -96,20 +91,23 @@ class Reference:
                 return flaw
         return None
 
-    def distance(self, results: Results | None, flaw: Flaw) -> float:
-        """Return the largest error of `results` at the elements that `flaw` marks as wrong."""
-        result = ambiguity.indices_to_values(self.original, results or {}).get(flaw.address)
-        if result is None or result.shape != flaw.expected.shape:
-            return math.inf
-        return float((result.double() - flaw.expected)[flaw.wrong].abs().nan_to_num(math.inf, math.inf).max())
+    def is_fixed(self, flaw: Flaw, results: Results | None) -> bool:
+        """Return whether `results` are right, and much closer to the reference at the elements that `flaw` marks."""
+        if results is None or self.flaw(results) is not None:
+            return False
+        result = ambiguity.indices_to_values(self.original, results).get(flaw.address)
+        distance = math.inf
+        if result is not None and result.shape == flaw.expected.shape:
+            distance = float(replace(flaw, got=result.double()).errors.max())
+        return distance * (2 if flaw.unwritten else MARGIN) <= float(flaw.errors.max())
 
     def _compare(self, address: ResultKey, result: Tensor, finite_only: bool) -> Flaw | None:
-        if _clearly_agree(result, self.results[address], self._before.get(address)):
+        before = self._before.get(address)
+        if _clearly_agree(result, self.results[address], before):
             return None
         got, expected = result.double(), self.results[address].double()
         if torch.equal(got, expected):
             return None
-        before = self._before.get(address)
         before = before.double() if before is not None and before.shape == got.shape else None
         if result.dtype not in FLOATS:
             wrong = result != self.results[address]
@@ -155,7 +153,7 @@ class Reference:
     def _sensitivity(self, address: ResultKey, fixed: str | None = None) -> Tensor:
         """Return how far each element moves when all inputs except the `fixed` one are rounded differently."""
         if fixed not in self._jittered:
-            self._jittered[fixed] = self._jitter(fixed)
+            self._jittered[fixed] = list(self._jitter(fixed))
         expected = self.results[address].double()
         movement = torch.zeros_like(expected)
         for results in self._jittered[fixed]:
@@ -165,14 +163,12 @@ class Reference:
             movement = torch.maximum(movement, (moved.double() - expected).abs().nan_to_num(math.inf, math.inf))
         return movement / JITTER_EPSILONS
 
-    def _jitter(self, fixed: str | None) -> list[Results]:
-        found = []
+    def _jitter(self, fixed: str | None) -> Iterator[Results]:
         for direction in range(JITTER_DIRECTIONS):
             for size in (JITTER_EPSILONS * self._epsilon, -JITTER_EPSILONS * self._epsilon):
                 generator = torch.Generator().manual_seed(direction)
                 call = self.call.varied(functools.partial(_jittered, generator, size, fixed))
-                found.append(ambiguity.indices_to_values(call, call.run(self.formula) or {}))
-        return found
+                yield ambiguity.indices_to_values(call, call.run(self.formula) or {})
 
 
 def _clearly_agree(result: Tensor, expected: Tensor, before: Tensor | None) -> bool:

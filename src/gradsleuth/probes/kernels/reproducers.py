@@ -15,7 +15,7 @@ import torch
 
 from gradsleuth.facts.kernels import Layout
 from gradsleuth.probes.gradcheck.differences import KERNEL_TOLERANCE
-from gradsleuth.probes.kernels import draws, finite_differences, host_tensors, judge, templates
+from gradsleuth.probes.kernels import finite_differences, host_tensors, judge, templates
 from gradsleuth.probes.kernels.calls import CopiedCall, Formula, ResultKey, by_name, map_items
 from gradsleuth.probes.kernels.host_tensors import FLOATS, HostTensor
 from gradsleuth.probes.kernels.judge import KernelVerdict
@@ -40,10 +40,7 @@ def for_verdict(verdict: KernelVerdict, private: bool) -> Reproducer:
     def same_fault(generated: CopiedCall) -> KernelVerdict | None:
         results = generated.run()
         found = None if results is None else judge.examine(generated, results)
-        remedies = [
-            each and [variant.change for variant in each.mismatch.working_variants[:1]] for each in (found, verdict)
-        ]
-        return found if remedies[0] == remedies[1] else None
+        return found if found is not None and _first_remedy(found) == _first_remedy(verdict) else None
 
     call = verdict.reference.original
     found, kept = _generate_values(call, same_fault)
@@ -68,13 +65,11 @@ def for_verdict(verdict: KernelVerdict, private: bool) -> Reproducer:
     mismatch = verdict.mismatch
     title = f"{call.operator} is wrong in {mismatch.dtype} on {' to '.join(mismatch.devices)}."
     title += "".join(f"\nIt is right {variant.change}." for variant in mismatch.working_variants)
-    own = tuple(sorted(kept)) if private else ()
-    return Reproducer(_script(call, reference.call, kept, title, own, ending), own)
+    return _script(call, reference.call, kept, title, ending, private=private)
 
 
 def for_gradient(call: CopiedCall, name: str, private: bool) -> Reproducer:
     _, kept = _generate_values(call, lambda generated: finite_differences.examine(generated, name))
-    own = tuple(sorted(kept)) if private else ()
     ending = templates.SLOPES.format(
         source=inspect.getsource(finite_differences.slopes),
         address=_address(call, ResultKey(name, None)),
@@ -82,21 +77,21 @@ def for_gradient(call: CopiedCall, name: str, private: bool) -> Reproducer:
         error=KERNEL_TOLERANCE,
     )
     title = f"The gradient of {call.operator} for {name} disagrees with finite differences."
-    return Reproducer(_script(call, call.on_host().widened(torch.float64), kept, title, own, ending), own)
+    return _script(call, call.on_host().widened(torch.float64), kept, title, ending, private=private)
 
 
 def for_random_fill(call: CopiedCall) -> Reproducer:
     destination = call.tensors[0]
-    call = call.replaced(self=destination.with_values(torch.full_like(destination.values, draws.SENTINEL)))
+    call = call.replaced(self=destination.with_values(torch.full_like(destination.values, judge.SENTINEL)))
     title = f"{call.operator} leaves a {destination.layout.value} tensor unwritten on {destination.device}."
-    return Reproducer(_script(call, call, (), title, (), templates.FILL.format(mark=draws.SENTINEL)))
+    return _script(call, call, (), title, templates.FILL.format(mark=judge.SENTINEL))
 
 
 def for_crash(call: CopiedCall) -> Reproducer:
     """Reproduce a crash in the sweep. The sweep's values are nobody's data, so the script keeps them all."""
     names = {each.original.name for each in call.tensors}
     title = f"{call.operator} crashes the process on {call.devices[0]}."
-    return Reproducer(_script(call, call, names, title, (), templates.CRASH))
+    return _script(call, call, names, title, templates.CRASH)
 
 
 def _generate_values(call: CopiedCall, shows: Callable[[CopiedCall], T | None]) -> tuple[T | None, set[str]]:
@@ -109,6 +104,10 @@ def _generate_values(call: CopiedCall, shows: Callable[[CopiedCall], T | None]) 
     return None, {each.original.name for each in call.tensors}
 
 
+def _first_remedy(verdict: KernelVerdict) -> str | None:
+    return next((variant.change for variant in verdict.mismatch.working_variants), None)
+
+
 def _similar_sizes(values: torch.Tensor) -> torch.Tensor:
     sizes = values.abs().nan_to_num(0, 0)
     return sizes.clamp(min=sizes.max() / 2) if values.numel() else values
@@ -117,7 +116,7 @@ def _similar_sizes(values: torch.Tensor) -> torch.Tensor:
 def _as_scripted(call: CopiedCall, kept: Collection[str]) -> CopiedCall:
     """Return the call with exactly the tensors that its script would create."""
     scope: dict[str, Any] = {}
-    exec(_script(call, call, kept, "", (), ""), scope)
+    exec(_script(call, call, kept, "", "").text, scope)
     originals = iter(call.tensors)
 
     def rebuild(memory: torch.Tensor, shape: Any, strides: Any, offset: int, _: str) -> HostTensor:
@@ -134,8 +133,8 @@ def _tolerance(verdict: KernelVerdict) -> float:
 
 
 def _script(
-    call: CopiedCall, reference: CopiedCall, kept: Collection[str], title: str, own: Collection[str], ending: str
-) -> str:
+    call: CopiedCall, reference: CopiedCall, kept: Collection[str], title: str, ending: str, *, private: bool = False
+) -> Reproducer:
     def as_source(name: str, item: Any) -> str:
         if not isinstance(item, HostTensor):
             return _constant(item)
@@ -151,6 +150,7 @@ def _script(
         lines.append(f"        {text},  # {name}\n" if position < call.positional else f"        {name!r}: {text},\n")
     body = "".join(lines) + ending
     modules = [name for name in ("base64", "importlib", "itertools", "math", "zlib") if f"{name}." in body]
+    own = tuple(sorted(kept)) if private else ()
     warning = f"THIS SCRIPT HOLDS DATA FROM YOUR RUN: the values of {', '.join(own)}. Check them before you share it."
     head = templates.HEAD.format(
         title=title,
@@ -161,7 +161,7 @@ def _script(
         args="".join(lines[: call.positional]),
         kwargs="".join(lines[call.positional :]),
     )
-    return head + ending
+    return Reproducer(head + ending, own)
 
 
 def _can_generate(tensor: HostTensor) -> bool:

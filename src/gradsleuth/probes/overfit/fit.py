@@ -103,9 +103,8 @@ class FitJudge:
         negligible = slack + max(min(SEARCH_TOLERANCE * (first - floor), VANISHED * (loss - floor)), 0)
         if quick.spread is not None and constant - floor > negligible:
             closed = constant - loss >= MIN_PROGRESS * (constant - floor)
-            return dataclasses.replace(
-                fit, fitted=closed or (floor < 0 and constant - loss >= MIN_NATS and loss < first)
-            )
+            likely = floor < 0 and constant - loss >= MIN_NATS and loss < first
+            return dataclasses.replace(fit, fitted=closed or likely)
         # There is one sample, or the targets are equal, or the loss compares each prediction with all of them.
         if quick.spread is not None and floor > SEARCH_TOLERANCE * first and constant - floor <= slack:
             return dataclasses.replace(fit, constant_is_best=True)

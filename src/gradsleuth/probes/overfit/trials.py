@@ -60,7 +60,7 @@ class FitTrials:
         self._sign = -1 if all(group.get("maximize") for group in optimizer.param_groups) else 1
         self._backward_error: RuntimeError | None = None
         self._reset(1.0)
-        self._judge = FitJudge(sandbox, self._to_minimise)
+        self._judge = FitJudge(sandbox, lambda: self._sign * self._evaluate())
 
     def run(self, factor: float, watcher: TrialWatcher | None = None) -> FitTrial:
         """Train with every learning rate times `factor`, until the loss has vanished or the steps are used up."""
@@ -91,21 +91,14 @@ class FitTrials:
     def update_ratios(self) -> dict[str, float]:
         """Return, for each trainable layer, the norm of the first update divided by the norm of the weights."""
         self._reset(1.0)
-        named = [
-            (n, p, p.detach().to("cpu", copy=True))
-            for n, p in self._sandbox.model.named_parameters()
-            if p.requires_grad
-        ]
+        trainable = {name: tensor for name, tensor in self._sandbox.model.named_parameters() if tensor.requires_grad}
+        before = {name: tensor.detach().to("cpu", copy=True) for name, tensor in trainable.items()}
         self._step()
-        norms: dict[str, tuple[float, float]] = {}
-        for name, parameter, before in named:
-            layer = name.rpartition(".")[0] or name
-            update, weight = norms.get(layer, (0.0, 0.0))
-            change = parameter.detach().cpu() - before
-            norms[layer] = (
-                math.hypot(update, change.abs().double().norm()),
-                math.hypot(weight, before.abs().double().norm()),
-            )
+        norms: dict[str, list[float]] = {}
+        for name, old in before.items():
+            layer, change = name.rpartition(".")[0] or name, trainable[name].detach().cpu() - old
+            totals = zip(norms.get(layer, (0.0, 0.0)), (change, old), strict=True)
+            norms[layer] = [math.hypot(total, tensor.abs().double().norm()) for total, tensor in totals]
         return {layer: update / weight for layer, (update, weight) in norms.items() if weight}
 
     def _reset(self, factor: float) -> float:
@@ -125,9 +118,6 @@ class FitTrials:
     def _evaluate(self) -> Tensor:
         self._generators.restore()  # The noise that a loss draws is a part of the batch.
         return self._sandbox.evaluate()
-
-    def _to_minimise(self) -> Tensor:
-        return self._sign * self._evaluate()
 
     def _step(self) -> tuple[float, bool]:
         """Take one optimizer step, and return the loss before it and whether that loss required a gradient."""

@@ -157,9 +157,6 @@ def _referred_to_by(loss: Loss) -> list[object]:
     for cell in loss.__closure__ or ():
         with contextlib.suppress(ValueError):  # The variable has no value yet.
             named.append(cell.cell_contents)
-    return [item for item in named if isinstance(item, torch.Generator) or _is_batch(item)]
-
-
-def _is_batch(item: object) -> bool:
-    plain = isinstance(item, Tensor) and values.has_plain_storage(item)
-    return plain and isinstance(item, Tensor) and item.untyped_storage().nbytes() <= MAX_BATCH_BYTES
+    tensors = [item for item in named if isinstance(item, Tensor) and values.has_plain_storage(item)]
+    batch = [tensor for tensor in tensors if tensor.untyped_storage().nbytes() <= MAX_BATCH_BYTES]
+    return [*batch, *(item for item in named if isinstance(item, torch.Generator))]

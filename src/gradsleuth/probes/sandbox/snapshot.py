@@ -49,26 +49,28 @@ class StateSnapshot:
             for undo in self._undo:
                 undo()
 
+    def _on_restore(self, function: Callable[..., object], *args: object) -> None:
+        self._undo.append(functools.partial(function, *args))
+
     def _remember(self, item: Any) -> list[object]:
         """Remember the state of `item`, and return the objects that it holds."""
         if isinstance(item, Tensor):
             return self._remember_tensor(item)
         if isinstance(item, dict):
-            self._undo.append(functools.partial(_refill_mapping, item, list(item), list(item.values())))
+            self._on_restore(_refill_mapping, item, list(item), list(item.values()))
             return list(item.values())
         if isinstance(item, list | set | deque):
-            self._undo.append(functools.partial(_refill, item, list(item)))
-            return list(item)
-        if isinstance(item, tuple):
+            self._on_restore(_refill, item, list(item))
+        if isinstance(item, list | set | deque | tuple):
             return list(item)
         if isinstance(item, internals.SCRIPTED):  # A scripted module keeps its tensors outside its `__dict__`.
             return [*item.parameters(), *item.buffers()]
-        if isinstance(item, _STATEFUL_TYPES) or _is_dataclass_instance(item):
+        if isinstance(item, _STATEFUL_TYPES) or (dataclasses.is_dataclass(type(item)) and hasattr(item, "__dict__")):
             return [vars(item)]
         if isinstance(item, torch.Generator):
-            self._undo.append(functools.partial(item.set_state, item.get_state()))
+            self._on_restore(item.set_state, item.get_state())
         elif type(item) is random.Random:
-            self._undo.append(functools.partial(item.setstate, item.getstate()))
+            self._on_restore(item.setstate, item.getstate())
         return []
 
     def _remember_tensor(self, tensor: Tensor) -> list[object]:
@@ -78,41 +80,34 @@ class StateSnapshot:
         self.tensors.append(tensor)
         inner: list[object] = []
         if values.has_plain_storage(tensor):
-            self._undo.append(functools.partial(_restore_data, tensor, tensor.data))
+            self._on_restore(_restore_data, tensor, tensor.data)
             storage = tensor.untyped_storage()
             if storage._cdata not in self._storages:
                 self._storages.add(storage._cdata)
                 content = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
-                self._undo.append(functools.partial(_restore_contents, content, content.to("cpu", copy=True)))
+                self._on_restore(_restore_contents, content, content.to("cpu", copy=True))
         elif hasattr(tensor, "__tensor_flatten__"):  # It is a wrapper, such as the state of an 8-bit optimizer.
             inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         elif tensor.layout is not torch.strided and not tensor.is_nested:
-            self._undo.append(functools.partial(tensor.copy_, tensor.detach().clone()))
+            self._on_restore(tensor.copy_, tensor.detach().clone())
         if not tensor.is_inference():  # A graph that waits for its backward pass compares versions.
-            self._undo.append(
-                functools.partial(_internals._autograd._unsafe_set_version_counter, (tensor,), (tensor._version,))
-            )
+            self._on_restore(_internals._autograd._unsafe_set_version_counter, (tensor,), (tensor._version,))
         if not tensor.is_leaf:
             return inner
         gradient = values.gradient_of(tensor)
-        self._undo.append(functools.partial(_set_gradient, tensor, tensor.requires_grad, gradient))
+        self._on_restore(_set_gradient, tensor, tensor.requires_grad, gradient)
         return [*inner, gradient, tensor._post_accumulate_grad_hooks]
 
     def _remember_generators(self) -> None:
-        undo = self._undo
-        undo.append(functools.partial(torch.set_rng_state, torch.get_rng_state()))
-        undo.append(functools.partial(random.setstate, random.getstate()))
+        self._on_restore(torch.set_rng_state, torch.get_rng_state())
+        self._on_restore(random.setstate, random.getstate())
         for backend in (getattr(torch, name) for name in _ACCELERATORS):
             for index in range(backend.device_count() if backend.is_initialized() else 0):
-                undo.append(functools.partial(backend.set_rng_state, backend.get_rng_state(index), index))
+                self._on_restore(backend.set_rng_state, backend.get_rng_state(index), index)
         if torch.backends.mps.is_available():
-            undo.append(functools.partial(torch.mps.set_rng_state, torch.mps.get_rng_state()))
+            self._on_restore(torch.mps.set_rng_state, torch.mps.get_rng_state())
         if (numpy := sys.modules.get("numpy")) is not None:
-            undo.append(functools.partial(numpy.random.set_state, numpy.random.get_state(legacy=False)))
-
-
-def _is_dataclass_instance(item: object) -> bool:
-    return dataclasses.is_dataclass(item) and not isinstance(item, type) and hasattr(item, "__dict__")
+            self._on_restore(numpy.random.set_state, numpy.random.get_state(legacy=False))
 
 
 def _same(now: list[object], then: list[object]) -> bool:

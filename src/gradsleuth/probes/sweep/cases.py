@@ -9,20 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.isolation import isolated
 from gradsleuth.capture.core.patches import Leave
 from gradsleuth.capture.tape import interceptor
 from gradsleuth.capture.tape.recorder import tensors_in
-from gradsleuth.facts.kernels import Factor, Layout
+from gradsleuth.facts.kernels import Layout
 from gradsleuth.facts.sweep import Row
 from gradsleuth.probes.kernels import reproducers
 from gradsleuth.probes.kernels.examiner import Examination, Fault
 from gradsleuth.probes.kernels.op_calls import OpCall
 from gradsleuth.probes.sweep.functions import Case
-from gradsleuth.probes.sweep.tensors import LAYOUTS, LayoutTarget, Tensors, laid_out
+from gradsleuth.probes.sweep.tensors import LAYOUTS, LayoutTarget, Tensors
 from gradsleuth.record import folders
 
 MAX_ELEMENTS = 1 << 20  # The audit may copy this many elements for one call, which is far more than any case has.
@@ -92,7 +91,7 @@ class CaseRunner:
             with self._audited():
                 results = [each for each in tensors_in(case(tensors)) if each.requires_grad and not each.is_leaf]
             for layout in gradients if results else ():
-                grad_outputs = [self._gradient(result, layout, tensors) for result in results]
+                grad_outputs = [tensors.gradient_for(result, layout) for result in results]
                 with self._audited():
                     torch.autograd.grad(results, tensors.leaves, grad_outputs, retain_graph=True, allow_unused=True)
         except (RuntimeError, TypeError):
@@ -101,9 +100,6 @@ class CaseRunner:
             if self._errors:
                 raise self._errors[0]
         return True
-
-    def _gradient(self, result: Tensor, layout: Layout, tensors: Tensors) -> Tensor:
-        return laid_out(torch.randn(result.shape, generator=tensors.generator).to(result.dtype), layout, result.device)
 
     @contextlib.contextmanager
     def _audited(self) -> Iterator[None]:
@@ -118,17 +114,12 @@ class CaseRunner:
     def _row(self, fault: Fault) -> Row:
         found = fault.mismatch
         first = next(iter(found.working_variants), None)
-        operands = first.operands if first is not None and first.factor is Factor.LAYOUT else ()
-        row = Row(
-            found.operator,
-            found.symptom.value,
-            None if first is None else first.factor.value,
-            [found.dtype],
-            [f"{operand.name} {operand.layout.value}" for operand in operands[:1]],
-            [self._case],
-            found.description,
-            [trial.change for trial in found.working_variants],
-        )
+        factor = None if first is None else first.factor.value
+        operands = first.operands[:1] if first is not None else ()  # Only a change of layout has operands.
+        layouts = [f"{operand.name} {operand.layout.value}" for operand in operands]
+        works = [variant.change for variant in found.working_variants]
+        symptom, detail = found.symptom.value, found.description
+        row = Row(found.operator, symptom, factor, [found.dtype], layouts, [self._case], detail, works)
         if row.key not in self._reproduced:
             self._reproduced.add(row.key)
             row.reproducer = str(folders.keep_reproducer(self._folder, found.operator, fault.reproducer(False).text))

@@ -174,11 +174,7 @@ def cases() -> dict[str, Case]:
         (_DISTANCES, "{}", lambda name, t: getattr(F, name)(t(), t())),
         (_IN_PLACE, "{}", lambda name, t: getattr(t.out(low=0.5), name)(t.fixed(low=0.5))),
         (_FILLS, "{}", lambda name, t: getattr(t.out(low=0.1, high=0.9), name)()),
-        (
-            _WITH_OUT,
-            "{}(out)",
-            lambda name, t: getattr(torch, name)(out=t.out(), input=t.fixed(), other=t.fixed(low=1)),
-        ),
+        (_WITH_OUT, "{}(out)", lambda op, t: getattr(torch, op)(out=t.out(), input=t.fixed(), other=t.fixed(low=1))),
         (["constant", "reflect", "replicate"], "pad({})", lambda mode, t: F.pad(t(), (1, 2, 2, 1), mode)),
         (["nearest", "bilinear", "bicubic"], "interpolate({})", lambda mode, t: F.interpolate(t(), (8, 9), mode=mode)),
     ]

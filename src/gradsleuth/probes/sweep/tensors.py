@@ -45,11 +45,11 @@ class Tensors:
         self.leaves.append(self.fixed(*shape, low=low, high=high).requires_grad_())
         return self.leaves[-1]
 
-    def positive(self, *shape: int) -> Tensor:
-        return self(*shape, low=0.5, high=2)
+    def positive(self) -> Tensor:
+        return self(low=0.5)
 
-    def probs(self, *shape: int) -> Tensor:
-        return self(*shape, low=0.1, high=0.9)
+    def probs(self) -> Tensor:
+        return self(low=0.1, high=0.9)
 
     def fixed(self, *shape: int, low: float = -2, high: float = 2) -> Tensor:
         return self._place(self._uniform(shape or IMAGES, low, high), writable=False)
@@ -58,8 +58,8 @@ class Tensors:
         """Return a tensor to write to. It never gets the expanded layout."""
         return self._place(self._uniform(shape or IMAGES, low, high), writable=True)
 
-    def host(self, *shape: int, writable: bool = False) -> Tensor:
-        return self._place(self._uniform(shape or IMAGES, -2, 2), writable=writable, device=HOST)
+    def host(self, *, writable: bool = False) -> Tensor:
+        return self._place(self._uniform(IMAGES, -2, 2), writable=writable, device=HOST)
 
     def indices(self, limit: int, *shape: int) -> Tensor:
         return self._place(torch.randint(limit, shape, generator=self.generator), writable=False)
@@ -67,11 +67,14 @@ class Tensors:
     def distinct(self, limit: int, count: int) -> Tensor:
         return self._place(torch.randperm(limit, generator=self.generator)[:count], writable=True)
 
-    def mask(self, *shape: int) -> Tensor:
-        return self._place(torch.rand(shape or IMAGES, generator=self.generator) < 0.6, writable=False)
+    def mask(self) -> Tensor:
+        return self._place(torch.rand(IMAGES, generator=self.generator) < 0.6, writable=False)
 
     def listed(self, *numbers: int) -> Tensor:
         return torch.tensor(numbers).to(self.device)
+
+    def gradient_for(self, result: Tensor, layout: Layout) -> Tensor:
+        return _laid_out(torch.randn(result.shape, generator=self.generator).to(result.dtype), layout, result.device)
 
     def _uniform(self, shape: Sequence[int], low: float, high: float) -> Tensor:
         with values.unobserved():
@@ -82,10 +85,10 @@ class Tensors:
         self.made += 1
         layout = self.layout if chosen and not (writable and self.layout is Layout.EXPANDED) else Layout.CONTIGUOUS
         with values.unobserved():
-            return laid_out(numbers, layout, device or self.device)
+            return _laid_out(numbers, layout, device or self.device)
 
 
-def laid_out(numbers: Tensor, layout: Layout, device: torch.device) -> Tensor:
+def _laid_out(numbers: Tensor, layout: Layout, device: torch.device) -> Tensor:
     """Return the numbers on the device in this layout, or contiguous if their shape does not allow it."""
     shape = list(numbers.shape)
     strides = list(contiguous_strides(shape))

@@ -57,6 +57,9 @@ _FORMULAS: dict[str, Formula] = {
     r"_upsample_bi(linear|cubic)2d_aa_backward": windows.antialiased_backward,
     r"_transformer_encoder_layer_fwd": layers.encoder_layer,
     r"mkldnn_rnn_layer": layers.lstm_layer,
+    r"(reflection|replication)_pad\dd_backward": borrowed.derivative_of_decomposition,
+    r"upsample_((bi|tri)?linear\dd|bicubic2d)_backward": borrowed.derivative_of_decomposition,
+    r"(grid_sampler_2d|multi_margin_loss)_backward": borrowed.derivative_of_decomposition,
 }
 
 # PyTorch decomposes these operators into others, and benchmarks/audit_samples.py finds those decompositions right.
@@ -69,11 +72,6 @@ _DECOMPOSED = re.compile(
     r"(gelu|silu|mish|elu|leaky_relu|hardswish|hardsigmoid|hardtanh|softplus|_prelu_kernel|(mse|smooth_l1|huber)_loss|"
     r"soft_margin_loss|binary_cross_entropy|native_(layer|group)_norm|_(log_)?softmax)(_|_backward|_backward_data)?|"
     r"(tanh|sigmoid|threshold|log_sigmoid|logit|glu|nll_loss|nll_loss2d|native_batch_norm|native_dropout|unfold)_backward"
-)
-# These backward operators are checked by differentiating the decomposition of their forward operator.
-_DIFFERENTIATED = re.compile(
-    r"((reflection|replication)_pad\dd|upsample_(bi|tri)?linear\dd|upsample_bicubic2d|grid_sampler_2d|multi_margin_loss)"
-    r"_backward"
 )
 
 
@@ -98,7 +96,5 @@ def _find(operator: torch._ops.OpOverload) -> Formula | None:
     for pattern, formula in _FORMULAS.items():
         if re.fullmatch(pattern, name):
             return formula
-    if _DIFFERENTIATED.fullmatch(name):
-        return borrowed.derivative_of_decomposition
     is_decomposed = _DECOMPOSED.fullmatch(name) and operator in torch._decomp.decomposition_table
     return borrowed.decomposition if is_decomposed else None

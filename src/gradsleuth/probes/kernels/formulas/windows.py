@@ -62,9 +62,8 @@ def convolution(
     weight = weight.unflatten(0, (groups, -1))
     if transposed:
         axes = zip(x.shape[2:], kernel, stride, dilation, extra, strict=True)
-        result = x.new_zeros(
-            len(x), groups, weight.shape[2], *((n - 1) * s + d * (k - 1) + 1 + e for n, k, s, d, e in axes)
-        )
+        sizes = [(n - 1) * s + d * (k - 1) + 1 + e for n, k, s, d, e in axes]
+        result = x.new_zeros(len(x), groups, weight.shape[2], *sizes)
         for tap, covered in taps(kernel, stride, dilation, x.shape[2:]):
             result[covered] += torch.einsum("ngi...,gio->ngo...", x.unflatten(1, (groups, -1)), weight[tap])
         result = padded(result, [-p for p in padding], [-p for p in padding])
