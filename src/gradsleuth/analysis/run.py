@@ -156,5 +156,5 @@ class Run:
     @on(Tape)
     def on_tape(self, tape: Tape) -> list[Fact]:
         self.deep_steps += 1
-        flow = self._flow = Flow(tape, self.is_trained, self._flow)
-        return [flow]
+        self._flow = Flow(tape, self.is_trained, self._flow)
+        return [self._flow]

@@ -50,9 +50,8 @@ class Alignment:
         """Return a request to replay the forward pass with one input position altered in each row."""
         places = tuple(self.altered.items())
         alteration = Alteration(self.sequence, self.entry_operator.index, self.time_axis, places, transient=self.tokens)
-        goal = self.predictions
-        features = 1 if self.tokens else len(goal.shape) - 1
-        return Replay((alteration,), goal, self.loss.first, features, trace)
+        features = 1 if self.tokens else len(self.predictions.shape) - 1
+        return Replay((alteration,), self.predictions, self.loss.first, features, trace)
 
     def changed_predictions(self, answer: Replayed) -> list[tuple[int, float]] | None:
         """Return, for each counted prediction that changed, its distance to the altered input and its change."""
@@ -130,8 +129,10 @@ def _align(
             row, position = divmod(place, length) if axis else divmod(place, rows)[::-1]
             if item != ignored:
                 counted[place] = (row, position + start)
+        by_row = [inputs[row * steps : (row + 1) * steps] if axis else inputs[row::rows] for row in range(rows)]
         for offset in OFFSETS:
-            if _matches(inputs, targets, counted, offset, steps, (steps, 1) if axis else (1, rows)):
+            shifted = ((place, row, position + offset) for place, (row, position) in counted.items())
+            if _matches((by_row[row][at], targets[place]) for place, row, at in shifted if 0 <= at < steps):
                 yield Alignment(loss, predictions, sequence, enters, axis, offset, length, counted)
 
 
@@ -139,20 +140,13 @@ def _group_by_position(contents: tuple[float, ...], width: int) -> list[object]:
     return list(contents) if width == 1 else [contents[i : i + width] for i in range(0, len(contents), width)]
 
 
-def _matches(
-    inputs: list[object],
-    targets: list[object],
-    counted: dict[int, tuple[int, int]],
-    offset: int,
-    steps: int,
-    strides: tuple[int, int],
-) -> bool:
+def _matches(pairs: Iterator[tuple[object, object]]) -> bool:
+    """Return whether each input equals its target, in enough pairs and with more than one value."""
     seen = []
-    for place, (row, position) in counted.items():
-        if 0 <= position + offset < steps:
-            if inputs[row * strides[0] + (position + offset) * strides[1]] != targets[place]:
-                return False
-            seen.append(targets[place])
+    for given, target in pairs:
+        if given != target:
+            return False
+        seen.append(target)
     return len(seen) >= MIN_MATCHES and len(set(seen)) > 1
 
 

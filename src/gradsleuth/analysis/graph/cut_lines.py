@@ -44,13 +44,10 @@ def likeliest_cut(fact: NoGraph, loss_at: Site | None) -> tuple[CutKind, str, Si
         text, disabled_at = ast.unparse(value), _disabled_at(site)
         if site in fact.taped_sites and " if " not in text and "set_grad_enabled" not in source.line(disabled_at):
             continue
-        reads_a_graph = frame is not None and any(
-            frame.variables[name].requires_grad for name in operands.names_read([value]) if name in frame.variables
-        )
-        matched = [
-            (kind, _tape_name(match[0]), site) for kind, pattern in _SPELLINGS if (match := pattern.search(text))
-        ]
-        for kind, name, at in [(CutKind.NO_GRAD, "", disabled_at)] if disabled_at is not None else matched[:1]:
+        variables = frame.variables if frame is not None else {}
+        reads_a_graph = any(variables[name].requires_grad for name in operands.names_read([value]) if name in variables)
+        cuts = [(kind, _tape_name(match[0]), site) for kind, pattern in _SPELLINGS if (match := pattern.search(text))]
+        for kind, name, at in [(CutKind.NO_GRAD, "", disabled_at)] if disabled_at is not None else cuts[:1]:
             if kind is CutKind.DISCRETE and frame is not None and not reads_a_graph and "arg" not in name:
                 continue  # This is a cast of the labels, which need no gradient.
             unlikely = kind is CutKind.REWRAP and not fact.taped_sites
@@ -73,13 +70,10 @@ def _expressions_behind(frames: list[Frame], loss_at: Site | None) -> Iterator[t
         for name in operands.names_read([value]):
             variable = frame.variables.get(name) if frame is not None else None
             if variable is None or not variable.requires_grad:
-                earlier += [
-                    (each.site, each.value) for each in operands.bindings(name, site)[::-1] if not each.in_loop_head
-                ]
-            if depth is not None and operands.is_parameter(name, site):
-                earlier += [
-                    (f.site, part) for f in frames[depth + 1 : depth + 2] for part in operands.expressions(f.site)
-                ]
+                earlier += [(b.site, b.value) for b in reversed(operands.bindings(name, site)) if not b.in_loop_head]
+            if depth is not None and depth + 1 < len(frames) and operands.is_parameter(name, site):
+                caller = frames[depth + 1].site
+                earlier += [(caller, part) for part in operands.expressions(caller)]
         called = {source.last_name(node.func) for node in ast.walk(value) if isinstance(node, ast.Call)}
         for node in source.all_nodes(site.file) if called else ():
             if isinstance(node, ast.FunctionDef) and node.name in (*called, "forward"):

@@ -21,11 +21,9 @@ def model_operators(evaluation: Evaluation) -> list[Operator]:
 
 def scoring_operator(evaluation: Evaluation) -> Operator | None:
     """Return the operator that compares the model's output with data to compute a metric, or None."""
-    own = next(
-        (o for o in model_operators(evaluation) if o.function is not None and o.function.target is not None), None
-    )
-    if own is not None:
-        return own
+    for operator in model_operators(evaluation):
+        if paths.enclosing_loss(operator):
+            return operator
     derived = {value.storage for value in evaluation.call.outputs}
     later = {index for call in evaluation.later_calls for index in call.operators}
     models = {call.module for call in evaluation.later_calls if call.batch is not None} - {evaluation.call.module}
@@ -41,10 +39,8 @@ def scoring_operator(evaluation: Evaluation) -> Operator | None:
         if operator.sequence is not None:
             return None  # The output joins an autograd graph, so it is a target for training.
         with_data = any(v.storage not in derived and paths.size(v) > 1 for v in operator.inputs)
-        is_loss = operator.function is not None and operator.function.target is not None
-        if (with_data and (operator.name in ("eq", "ne") or is_loss)) or (
-            operator.name in _ERRORS and storages[0] in differences
-        ):
+        compares = with_data and (operator.name in ("eq", "ne") or paths.enclosing_loss(operator))
+        if compares or (operator.name in _ERRORS and storages[0] in differences):
             return operator if len(models) < 2 else None
         if operator.name in ESCAPES and paths.size(operator.inputs[0]) > 1:
             escape = escape or operator
@@ -52,9 +48,7 @@ def scoring_operator(evaluation: Evaluation) -> Operator | None:
         if (operator.name == "sub" and with_data) or storages[0] in differences:
             differences.update(value.storage for value in operator.outputs)
     batch = evaluation.call.batch
-    named = batch is not None and (
-        held_out_name(batch) or _METRICS.search(source.line(escape.site if escape else None))
-    )
+    named = batch is not None and escape and (held_out_name(batch) or _METRICS.search(source.line(escape.site)))
     return escape if named else None
 
 

@@ -10,7 +10,8 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 
 from gradsleuth.facts.base import Fact
 from gradsleuth.facts.subjects import Parameter, Site
@@ -60,6 +61,10 @@ def is_distinctive(number: float) -> bool:
     return number == number and float(f"{number:.4g}") != number and abs(number * 1024) % 1 != 0
 
 
+def union(masks: Iterable[int]) -> int:
+    return reduce(or_, masks, 0)
+
+
 class Flow(Fact):
     """The data dependencies and gradient paths of one tape. Operators are identified by their index on the tape."""
 
@@ -101,6 +106,10 @@ class Flow(Fact):
     def producer(self, value: Value) -> int | None:
         return max(self.producers(value), default=None)
 
+    def maker(self, value: Value) -> Operator | None:
+        index = self.producer(value)
+        return None if index is None else self.operators[index]
+
     def depends_of(self, value: Value) -> int:
         mask = self._bit(value) | self._earlier_nodes.get(value.node, 0) & ~UNSEEN
         for index in self.producers(value):
@@ -139,6 +148,15 @@ class Flow(Fact):
                 found.add(operator.index)
         return found - {start}
 
+    def last_entry(self, indices: Iterable[int]) -> Operator | None:
+        """Return the latest of these operators that builds a tensor from Python data."""
+        entries = [index for index in indices if self.operators[index].name == "lift_fresh"]
+        return self.operators[max(entries)] if entries else None
+
+    def escapes_before(self, entry: Operator) -> list[Operator]:
+        """Return the earlier operators that took a result of trained parameters out of PyTorch."""
+        return [o for o in self.operators[: entry.index] if o.name in ESCAPES and self.depends.get(o.index)]
+
     @cached_property
     def feeding(self) -> set[int]:
         """The indices of the operators that the loss is computed from."""
@@ -150,23 +168,23 @@ class Flow(Fact):
         return [self.operators[index] for index in sorted(self.feeding)]
 
     @cached_property
+    def forward(self) -> list[Operator]:
+        """The operators before the backward pass, other than an optimizer's, in the order in which they ran."""
+        return [self.operators[index] for index in self.parents]
+
+    @cached_property
     def readers(self) -> dict[int, list[Operator]]:
         """For each operator before the backward pass, the operators that read its result."""
         found: dict[int, list[Operator]] = {index: [] for index in self.parents}
-        for index, parents in self.parents.items():
-            for parent in dict.fromkeys(parents):
-                found[parent].append(self.operators[index])
+        for operator in self.forward:
+            for parent in set(self.parents[operator.index]):
+                found[parent].append(operator)
         return found
 
     @cached_property
     def head(self) -> set[int]:
         """The indices of the operators between the last layers and the loss."""
-        layers = [operator.index for operator in self.path if operator.name in LAYERS]
-        return self.feeding - self.behind(layers)
-
-    def maker(self, value: Value) -> Operator | None:
-        index = self.producer(value)
-        return None if index is None else self.operators[index]
+        return self.feeding - self.behind(operator.index for operator in self.path if operator.name in LAYERS)
 
     @cached_property
     def node_sequences(self) -> set[int]:
@@ -175,9 +193,8 @@ class Flow(Fact):
 
     def cuts(self, start: Iterable[Value]) -> Iterator[tuple[Cut, int]]:
         """Yield the cuts behind these values, latest first, each with the mask of the parameters that it cuts off."""
-        values = list(start)
         readers: dict[int, list[tuple[Value, Operator | None]]] = {}
-        for value in values:
+        for value in start:
             for index in self.producers(value):
                 readers.setdefault(index, []).append((value, None))
         for index in sorted(self.behind(readers), reverse=True):
@@ -199,13 +216,9 @@ class Flow(Fact):
             return 0
         if operator.call is not None:
             return self.depends[operator.index] if operator.call.checkpoint else self.live[operator.index]
-        mask = 0
-        for value in operator.inputs:
-            mask |= self.live_of(value)
-        if operator.name == "lift_fresh":
-            for parent in self.parents[operator.index]:
-                mask |= self._reachable_through(self.operators[parent])
-        return mask
+        sources = self.parents[operator.index] if operator.name == "lift_fresh" else []
+        inherited = union(self._reachable_through(self.operators[source]) for source in sources)
+        return union(map(self.live_of, operator.inputs)) | inherited
 
     def _describe_cut(self, operator: Operator, reader: Operator | None) -> Cut:
         name, site = operator.name.rstrip("_"), operator.site
@@ -241,7 +254,7 @@ class Flow(Fact):
     def _compute_masks(self) -> None:
         numbers: dict[float, int] = {}
         calls: dict[CustomCall, tuple[int, int]] = {}
-        escape: int | None = None
+        escape: Operator | None = None
         # Backward operators that run before the loss belong to `torch.autograd.grad`, and the loss may use the results.
         end = max((o.index for o in self.operators if o.phase is Phase.FORWARD), default=-1)
         for operator in self.operators[: end + 1]:
@@ -250,15 +263,12 @@ class Flow(Fact):
             index, call = operator.index, operator.call
             inputs = [] if operator.name.endswith(_SHAPE_ONLY) else operator.inputs
             parents = [parent for value in inputs for parent in self.producers(value)]
-            depends = live = 0
-            for value in inputs:
-                depends |= self.depends_of(value)
-                live |= self.live_of(value)
+            depends, live = union(map(self.depends_of, inputs)), union(map(self.live_of, inputs))
             if operator.name == "lift_fresh":  # A tensor built from Python data is matched to its source by value.
                 parents = [numbers[number] for number in operator.values if number in numbers]
-                parents = parents or self._round_trip(operator, escape)
-                for parent in parents:
-                    depends |= self.depends[parent]
+                if not parents and escape is not None and escape.site == operator.site:
+                    parents = [escape.index]  # The data has left PyTorch and come back on the same line.
+                depends |= union(self.depends[parent] for parent in parents)
             if call is not None:  # Any output of a custom Function's forward may depend on any of its inputs.
                 all_depends, all_live = calls.get(call, (0, 0))
                 depends, live = calls[call] = (depends | all_depends, live | all_live)
@@ -269,12 +279,8 @@ class Flow(Fact):
                 live |= UNSEEN
             self.parents[index], self.depends[index], self.live[index] = parents, depends, live
             if depends and operator.name in ("numpy", "tolist"):
-                escape = index
+                escape = operator
             if depends and len(operator.values) == 1 and is_distinctive(operator.values[0]):
                 known = numbers.setdefault(operator.values[0], index)
                 if operator.name in ESCAPES and self.operators[known].name not in ESCAPES:
                     numbers[operator.values[0]] = index
-
-    def _round_trip(self, entry: Operator, escape: int | None) -> list[int]:
-        """Return the escaping operator as the parent of a tensor that is built from Python data on the same line."""
-        return [escape] if escape is not None and self.operators[escape].site == entry.site else []

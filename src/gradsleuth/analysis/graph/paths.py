@@ -86,6 +86,11 @@ def losses(flow: Flow) -> list[FunctionCall]:
     return [f for f in flow.tape.functions if f.target is not None and f.last in flow.feeding]
 
 
+def enclosing_loss(operator: Operator) -> FunctionCall | None:
+    """Return the call of a built-in loss function inside which this operator ran."""
+    return operator.function if operator.function is not None and operator.function.target is not None else None
+
+
 def training_calls(flow: Flow) -> list[ModelCall]:
     """Return the outermost model calls that this step's gradient flows back through."""
     calls = (call for call in flow.tape.model_calls if call.batch is not None and call.grad_enabled)

@@ -42,28 +42,25 @@ def split(flow: Flow, loss: Value) -> list[Term]:
         index = term.producer(flow)
         if index in seen:
             continue
-        parts = None
+        parts = []
         if index is not None and term.value is not None and flow.live_of(term.value):
             seen.add(index)
             parts = _parts(flow, flow.operators[index], term)
-        if parts is None:
+        stack += parts
+        if not parts:
             terms.append(term)
-        else:
-            stack += parts
     return terms
 
 
-def _parts(flow: Flow, operator: Operator, whole: Term) -> list[Term] | None:
-    """Return the terms from which an operator computed `whole`, or None if `whole` cannot be split further."""
+def _parts(flow: Flow, operator: Operator, whole: Term) -> list[Term]:
+    """Return the terms from which an operator computed `whole`, or nothing if `whole` cannot be split further."""
     name, inputs = operator.name, operator.inputs
     if operator.call is not None or not inputs:
-        return None
+        return []
     if name in SUMS | _CONCATENATIONS and all(map(is_scalar, inputs)):
         numbers = operator.numbers[:1] if name in SUMS and len(inputs) == 1 else ()
-        return [
-            *(Term(value, None, operator, whole.muted) for value in inputs),
-            *(Term(None, number, operator, whole.muted) for number in numbers),
-        ]
+        tensors = [Term(value, None, operator, whole.muted) for value in inputs]
+        return tensors + [Term(None, number, operator, whole.muted) for number in numbers]
     if name in _SCALINGS:
         live = [value for value in inputs if flow.live_of(value)]
         factors = [value for value in inputs if not flow.live_of(value)]
@@ -73,13 +70,11 @@ def _parts(flow: Flow, operator: Operator, whole: Term) -> list[Term] | None:
         source = flow.producer(inputs[0])
         if is_scalar(inputs[0]) or (source is not None and flow.operators[source].name in _CONCATENATIONS):
             return [Term(inputs[0], None, whole.added_by, whole.muted)]
-    return None
+    return []
 
 
 def is_muted(flow: Flow, term: Term) -> bool:
     """Return whether a factor of zero keeps this term out of the loss."""
-    index = term.producer(flow)
-    if term.muted or index is None:
-        return term.muted
-    operator = flow.operators[index]
-    return operator.name in _SCALINGS and (0 in operator.numbers or operator.values == (0.0,))
+    maker = flow.maker(term.value) if term.value is not None else None
+    zeroed = maker is not None and maker.name in _SCALINGS and (0 in maker.numbers or maker.values == (0.0,))
+    return term.muted or zeroed

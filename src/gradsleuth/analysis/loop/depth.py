@@ -33,11 +33,9 @@ def profile(fact: GradientsApplied) -> list[LayerGradient]:
     layers = []
     for parameter, change in update.changes.items():
         gradient = update.before.gradients.get(parameter)
-        if parameter in reached and len(parameter.shape) > 1 and gradient is not None and gradient.norm:
-            if parameter.share == 1:
-                layers.append(LayerGradient(parameter, gradient.norm, change))
-            elif parameter.share * math.prod(parameter.shape) >= MIN_SHARD_ELEMENTS:
-                layers.append(LayerGradient(parameter, gradient.norm / math.sqrt(parameter.share), change))
+        representative = parameter.share == 1 or parameter.share * math.prod(parameter.shape) >= MIN_SHARD_ELEMENTS
+        if parameter in reached and len(parameter.shape) > 1 and representative and gradient and gradient.norm:
+            layers.append(LayerGradient(parameter, gradient.norm / math.sqrt(parameter.share), change))
     if any(not math.isfinite(layer.norm) for layer in layers):
         return []
     return sorted(layers, key=lambda layer: reached[layer.parameter].last)

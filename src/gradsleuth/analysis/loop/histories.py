@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.facts.base import on
 from gradsleuth.facts.measurements import FinalSnapshot, MeasuredBackward, MeasuredUpdate, ParameterSnapshot
 from gradsleuth.facts.subjects import Parameter, ParameterOrigin
@@ -35,10 +36,7 @@ class Histories:
         self._histories: WeakKeyDictionary[Parameter, History] = WeakKeyDictionary()
 
     def __getitem__(self, parameter: Parameter) -> History:
-        history = self._histories.get(parameter)
-        if history is None:
-            history = self._histories[parameter] = History()
-        return history
+        return self._histories.get(parameter) or self._histories.setdefault(parameter, History())
 
     def is_untrained(self, parameter: Parameter) -> bool:
         """Return whether the parameter still has the values that its layer's constructor drew."""
@@ -51,6 +49,19 @@ class Histories:
         """Return whether the parameter has had a nonzero gradient, or may have had one on another rank."""
         return self[parameter].nonzero or (parameter.sharded and self[parameter].passes > 0)
 
+    def orphans(self, fact: GradientsApplied, *, inputs_too: bool = False) -> list[Parameter]:
+        """Return the parameters outside all optimizers that the backward passes just before this update reached.
+
+        A plain tensor counts only if it is a module's attribute, unless `inputs_too` is set.
+        """
+        passes = (origin for origin in fact.passes if fact.update.optimizer in origin.owners)
+        unheld = dict.fromkeys(p for origin in passes for p in origin.reached if not p.optimizers)
+        found = [p for p in unheld if (p.declared or p.unregistered or inputs_too) and self.has_had_gradient(p)]
+        parts = {part for parameter in found for part in parameter.parts}
+        # A shard that is empty on this rank cannot show whether it is updated by hand, so it counts only beside others.
+        confirmed = any(self[parameter].nonzero and not self[parameter].moved for parameter in found)
+        return [parameter for parameter in found if self[parameter].nonzero or (confirmed and parameter not in parts)]
+
     @on(MeasuredBackward)
     def on_measured_backward(self, fact: MeasuredBackward) -> None:
         self._add_snapshot(fact.before)
@@ -58,7 +69,7 @@ class Histories:
             history, gradient = self[parameter], fact.after.gradients.get(parameter)
             history.passes += 1
             history.norm = None if gradient is None else gradient.norm
-            self._count(history, parameter.declared and parameter.share > 0)
+            self._update_totals(history, trainable=parameter.declared and parameter.share > 0)
             for part in parameter.parts:
                 self[part].passes += part in fact.reached
         self._add_snapshot(fact.after)
@@ -72,8 +83,7 @@ class Histories:
             history.seen_frozen |= not change.trainable
             history.updates += change.trainable and change.rate != 0
             history.moved |= bool(change.moved)
-            self._count(history, change.trainable and parameter.share > 0)
-            self._update_totals(history)
+            self._update_totals(history, trainable=change.trainable and parameter.share > 0)
 
     @on(FinalSnapshot)
     def on_final_snapshot(self, fact: FinalSnapshot) -> None:
@@ -89,12 +99,10 @@ class Histories:
             history.moved |= snapshot.moved.get(parameter, False)
             self._update_totals(history)
 
-    def _count(self, history: History, trainable: bool) -> None:
+    def _update_totals(self, history: History, *, trainable: bool = False) -> None:
         if trainable and not history.counted:
             history.counted = True
             self.parameters += 1
-
-    def _update_totals(self, history: History) -> None:
         if history.counted and history.nonzero and not history.counted_with_gradient:
             history.counted_with_gradient = True
             self.with_gradient += 1

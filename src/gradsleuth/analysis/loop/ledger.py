@@ -62,6 +62,7 @@ class Contribution:
     clipped: bool = False
     unscaled: int = 0
     edited: bool = False
+    cleared_at: Site | None = None
 
 
 @dataclass
@@ -77,12 +78,11 @@ class GradientState:
     """The program has changed the gradient since an optimizer last stepped this parameter."""
     lost: Contribution | None = None
     """The latest contribution that was zeroed without being applied, since an optimizer last stepped this parameter."""
-    lost_at: Site | None = None
 
 
 @dataclass(slots=True)
 class AppliedGradient:
-    """What a parameter's `.grad` held when an optimizer stepped. The last four fields are `GradientState`'s."""
+    """What a parameter's `.grad` held when an optimizer stepped. The last three fields are `GradientState`'s."""
 
     fresh: list[Contribution]
     """The contributions that this optimizer applies for the first time."""
@@ -91,7 +91,6 @@ class AppliedGradient:
     untracked: bool
     modified: bool
     lost: Contribution | None
-    lost_at: Site | None
 
     @property
     def empty(self) -> bool:
@@ -106,6 +105,11 @@ class GradientsApplied(Fact):
     gradients: dict[Parameter, AppliedGradient]
     passes: list[BackwardPass]
     """The latest backward passes since this optimizer's previous step."""
+
+    @property
+    def fresh(self) -> list[Contribution]:
+        """The contributions, over all its parameters, that the optimizer applies for the first time."""
+        return [contribution for gradient in self.gradients.values() for contribution in gradient.fresh]
 
 
 @dataclass(slots=True)
@@ -124,13 +128,9 @@ class GradientLedger:
         self._last_step: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
 
     def state(self, parameter: Parameter) -> GradientState:
-        state = self._states.get(parameter)
-        if state is None:
-            state = self._states[parameter] = GradientState()
-        return state
+        return self._states.get(parameter) or self._states.setdefault(parameter, GradientState())
 
     def contributions(self, parameters: Iterable[Parameter]) -> list[Contribution]:
-        """Return all contributions that the gradients of these parameters hold now."""
         return [contribution for parameter in parameters for contribution in self.state(parameter).contributions]
 
     @on(SamplingGap)
@@ -144,15 +144,8 @@ class GradientLedger:
         for parameter in fact.before.read:
             self.state(parameter).lost = None
         reaches_inputs = any(not (p.declared or p.optimizers or p.unregistered) for p in fact.written)
-        origin = BackwardPass(
-            fact.step,
-            fact.site,
-            fact.loss,
-            fact.scale,
-            fact.reached,
-            fact.has_gradient_hooks or reaches_inputs,
-            fact.differentiated,
-        )
+        purpose = fact.has_gradient_hooks or reaches_inputs
+        origin = BackwardPass(fact.step, fact.site, fact.loss, fact.scale, fact.reached, purpose, fact.differentiated)
         overflowed = any(g.norm is not None and not math.isfinite(g.norm) for g in fact.after.gradients.values())
         origin.used = overflowed or bool(fact.after.read & fact.written)
         # L-BFGS reads the gradients itself, after each call of its closure.
@@ -214,9 +207,7 @@ class GradientLedger:
             state = self.state(parameter)
             fresh = [contribution for contribution in state.contributions if optimizer not in contribution.applied_by]
             stale = [contribution for contribution in state.contributions if optimizer in contribution.applied_by]
-            contents[parameter] = AppliedGradient(
-                fresh, stale, state.untracked, state.modified, state.lost, state.lost_at
-            )
+            contents[parameter] = AppliedGradient(fresh, stale, state.untracked, state.modified, state.lost)
             state.lost, state.modified = None, False
             for contribution in fresh:
                 contribution.applied_by = [*contribution.applied_by[-1:], optimizer]
@@ -262,7 +253,7 @@ class GradientLedger:
         for contribution in state.contributions:
             origin = contribution.origin
             if not contribution.applied_by:
-                state.lost, state.lost_at = contribution, site
+                state.lost, contribution.cleared_at = contribution, site
             origin.cleared_at = origin.cleared_at or site
             origin.remaining -= 1
             if not origin.remaining:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from gradsleuth.analysis.graph.flow import ESCAPES, Cut, CutKind, Flow
+from gradsleuth.analysis.graph.flow import Cut, CutKind, Flow, union
 from gradsleuth.analysis.loop.histories import Histories
 from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.facts.base import Fact, on
@@ -53,22 +53,18 @@ class _Suspect:
 def find_cuts(flow: Flow, histories: Histories) -> dict[Parameter, Blame]:
     """Return the nearest cut for each parameter that the loss depends on and that its gradient cannot reach."""
     roots, site = flow.tape.roots, flow.tape.site
-    live = depends = 0
-    for root in roots:
-        live, depends = live | flow.live_of(root), depends | flow.depends_of(root)
+    live, depends = union(map(flow.live_of, roots)), union(map(flow.depends_of, roots))
     dead = not live
-    wanted = flow.mask(p for p in flow.parameters(depends & ~live) if dead or not histories.has_had_gradient(p))
     if dead and not depends:
         return _rebuilt_loss(flow)
+    wanted = flow.mask(p for p in flow.parameters(depends & ~live) if dead or not histories.has_had_gradient(p))
     found: dict[Parameter, Blame] = {}
     by_site: dict[tuple[CutKind, Site | None], Blame] = {}
     for cut, hidden in flow.cuts(roots) if wanted else ():
-        if hidden & wanted:
-            blame = by_site.get((cut.kind, cut.site))
-            if blame is None:
-                blame = by_site[cut.kind, cut.site] = Blame(cut, site, dead, _feeds_a_layer(flow, cut))
-            for parameter in flow.parameters(hidden & wanted):
-                found.setdefault(parameter, blame)
+        for parameter in flow.parameters(hidden & wanted) if hidden & wanted else ():
+            if (cut.kind, cut.site) not in by_site:
+                by_site[cut.kind, cut.site] = Blame(cut, site, dead, _feeds_a_layer(flow, cut))
+            found.setdefault(parameter, by_site[cut.kind, cut.site])
     return found
 
 
@@ -79,12 +75,9 @@ def _feeds_a_layer(flow: Flow, cut: Cut) -> bool:
 
 def _rebuilt_loss(flow: Flow) -> dict[Parameter, Blame]:
     """Find the cut for a loss that is a new tensor: the last call before it that took model results out of PyTorch."""
-    entries = [index for index in flow.feeding if flow.operators[index].name == "lift_fresh"]
-    if not entries:
-        return {}
-    entry = flow.operators[max(entries)]
-    escapes = [o for o in flow.operators[: entry.index] if o.name in ESCAPES and flow.depends.get(o.index)]
-    if not escapes:
+    entry = flow.last_entry(flow.feeding)
+    escapes = flow.escapes_before(entry) if entry else []
+    if entry is None or not escapes:
         return {}
     last = escapes[-1]
     blame = Blame(Cut(CutKind.ESCAPE, last.index, last.name, last.site, entry.site), flow.tape.site, True, False)
@@ -124,10 +117,9 @@ class MissingGradients:
         everything = all(gradient.empty for gradient in fact.gradients.values()) and reached.isdisjoint(fact.gradients)
         for parameters in groups.values():
             suspects = [self._suspects[parameter] for parameter in parameters]
+            first = suspects[0]
             if not all(suspect.announced for suspect in suspects):
-                facts.append(
-                    GradientMissing(suspects[0].blame, update.optimizer, parameters, suspects[0].updates, everything)
-                )
+                facts.append(GradientMissing(first.blame, update.optimizer, parameters, first.updates, everything))
             for suspect in suspects:
                 suspect.announced = True
         return facts

@@ -57,9 +57,8 @@ class LossCurve:
 
     @property
     def stalled(self) -> bool:
-        if not self.no_better_than_guessing or self.recent < LEVEL * self.baseline:
-            return False
-        return self.recent >= LEVEL * statistics.fmean(self.losses[len(self.losses) // 4 : len(self.losses) // 2])
+        earlier = self.losses[len(self.losses) // 4 : len(self.losses) // 2]
+        return self.no_better_than_guessing and self.recent >= LEVEL * max(self.baseline, statistics.fmean(earlier))
 
     def add(self, loss_targets: LossTargets) -> None:
         self.training_batches, self.latest = self.training_batches + 1, loss_targets

@@ -39,15 +39,13 @@ class Schedules:
         self._stepped: WeakKeyDictionary[Optimizer, Scheduler] = WeakKeyDictionary()
 
     def __getitem__(self, scheduler: Scheduler) -> Schedule:
-        schedule = self._schedules.get(scheduler)
-        if schedule is None:
+        if scheduler not in self._schedules:
             if len(self._schedules) >= MAX_SCHEDULES:
                 dropped = self._schedules.pop(next(iter(self._schedules)))
                 if self._stepped.get(dropped.optimizer) is dropped.scheduler:
                     del self._stepped[dropped.optimizer]
-            optimizer = scheduler.optimizer
-            schedule = self._schedules[scheduler] = Schedule(scheduler, optimizer, optimizer.updates)
-        return schedule
+            self._schedules[scheduler] = Schedule(scheduler, scheduler.optimizer, scheduler.optimizer.updates)
+        return self._schedules[scheduler]
 
     def all(self) -> list[Schedule]:
         return list(self._schedules.values())

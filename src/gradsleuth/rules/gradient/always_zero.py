@@ -69,13 +69,10 @@ class AlwaysZero(Rule):
 
     @on(MeasuredUpdate)
     def on_measured_update(self, fact: MeasuredUpdate) -> None:
-        needs_tape = False
-        for parameter in list(self._zero_updates):
-            change = fact.changes.get(parameter)
-            if change is not None and change.rate:
-                self._zero_updates[parameter] += 1
-                needs_tape |= self._zero_updates[parameter] == UPDATES
-        if needs_tape:
+        stepped = [p for p in self._zero_updates if p in fact.changes and fact.changes[p].rate]
+        for parameter in stepped:
+            self._zero_updates[parameter] += 1
+        if any(self._zero_updates[parameter] == UPDATES for parameter in stepped):
             self.send(MeasureMore(deep=True))
 
     @on(Flow)
@@ -93,8 +90,8 @@ class AlwaysZero(Rule):
 
     def _diagnose(
         self, nodes: list[Node], node: Node, blocked: list[int], affected: list[Parameter]
-    ) -> tuple[Severity, str, str] | None:
-        """Return the severity, cause and fix for a node that blocks the gradient, or None if that is harmless."""
+    ) -> tuple[bool, str, str] | None:
+        """Return whether a blocked gradient is surely a fault, with its cause and fix, or None if it is harmless."""
         kind = graph.kind(node)
         held = [p for optimizer in affected[0].optimizers for p in optimizer.parameters]
         everything = all(p in self._zero_updates or not self.run.histories[p].passes for p in held)
@@ -108,31 +105,30 @@ class AlwaysZero(Rule):
             starts_stuck = direct and not converged and self.run.histories.is_untrained(affected[0])
             sure = (wide and feeds_layer) or (everything and not converged) or starts_stuck
             fix = "keep its input in the range where it has a slope: check the scale, offset and learning rate"
-            return _severity(sure), "has zero slope at every element of its input", fix
+            return sure, "has zero slope at every element of its input", fix
         if converged:
             return None
         if kind in _STAIRCASES:
-            return Severity.WARNING, "has a derivative of zero", "use a straight-through estimator"
+            return True, "has a derivative of zero", "use a straight-through estimator"
         if kind in _NORMALISERS:
             attention = any(graph.kind(n) in ("Bmm", "Baddbmm") for n in graph.nearest(nodes, blocked, ATTENTION_DEPTH))
             fix = "normalise over a dimension that has more than one element"
-            return _severity(not attention), "gives the same output whatever its input", fix
+            return not attention, "gives the same output whatever its input", fix
         if kind in _PRODUCTS and len(blocked) > 1:
             fix = "initialise at least one of the factors at random"
-            return Severity.WARNING, "multiplies factors that are all zero, and so stay zero", fix
+            return True, "multiplies factors that are all zero, and so stay zero", fix
         if kind in _PRODUCTS:
             fix = "if the zero factor is a mistake, correct it; otherwise freeze these parameters"
             only_optimizer = affected[0].optimizers[0].updates == self.run.updates if affected[0].optimizers else False
-            return _severity(everything and only_optimizer), "multiplies the gradient by zero", fix
+            return everything and only_optimizer, "multiplies the gradient by zero", fix
         return None
 
-    def _report(self, node: Node, affected: list[Parameter], severity: Severity, how: str, fix: str) -> None:
+    def _report(self, node: Node, affected: list[Parameter], sure: bool, how: str, fix: str) -> None:
         site, kind = node.site or affected[0].made_at, graph.kind(node).lower()
-        for parameter in affected:
-            self._blamed[parameter] = site
+        self._blamed.update(dict.fromkeys(affected, site))
         where = f" in {node.module}" if node.module else ""
         self.report(
-            severity,
+            Severity.WARNING if sure else Severity.NOTE,
             f"the gradient of {wording.names(affected)} is exactly zero, because {kind}{where} {how}",
             at=site,
             fix=fix,
@@ -144,7 +140,3 @@ class AlwaysZero(Rule):
             ],
             evidence={"operator": kind, "incoming_norm": node.incoming, "updates": UPDATES},
         )
-
-
-def _severity(sure: bool) -> Severity:
-    return Severity.WARNING if sure else Severity.NOTE

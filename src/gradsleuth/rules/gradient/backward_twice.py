@@ -85,9 +85,7 @@ def _linking_variable(fact: FreedGraph) -> tuple[str, Site | None]:
                 continue
             bindings = operands.bindings(path, frame.site)
             last = path.partition("[")[0].rpartition(".")[2]
-            carried = [
-                each for each in bindings if last in [n.rpartition(".")[2] for n in operands.names_read([each.value])]
-            ]
+            carried = [b for b in bindings if any(n.rpartition(".")[2] == last for n in operands.names_read([b.value]))]
             for sequence, kind, shape in fact.entries:
                 alike = variable.node not in fact.older and variable.shape == shape
                 if variable.node == sequence or (alike and (carried or variable.node_name == kind)):

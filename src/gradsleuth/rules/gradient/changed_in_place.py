@@ -97,12 +97,8 @@ def _saving_line(fact: SavedTensorChanged, names: list[str]) -> Site | None:
 def _in_place_line(fact: SavedTensorChanged, names: list[str], saved_at: Site | None) -> Site | None:
     """Return the likeliest statement to have changed the tensor, preferring one that did not run on healthy steps."""
     known = {name.partition("[")[0].rpartition(".")[2] for name in names}
-    nearby = {
-        source.last_name(n)
-        for part in operands.expressions(saved_at)
-        for n in ast.walk(part)
-        if isinstance(n, ast.expr)
-    }
+    saving_nodes = (node for part in operands.expressions(saved_at) for node in ast.walk(part))
+    nearby = {source.last_name(node) for node in saving_nodes if isinstance(node, ast.expr)}
     ranked = []
     for file in dict.fromkeys(site.file for site in (saved_at, fact.crash.site) if site is not None):
         for node in source.all_nodes(file):

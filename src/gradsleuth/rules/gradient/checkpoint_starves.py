@@ -23,18 +23,16 @@ Good:
 """
 
 from gradsleuth.analysis.graph.flow import CutKind
-from gradsleuth.analysis.loop.missing_gradients import MIN_MISSED_UPDATES, GradientMissing, GradientRestored
+from gradsleuth.analysis.loop.missing_gradients import GradientMissing
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import FrameworkSetting, PlotKind, Rule, Severity, on
+from gradsleuth.rules.base import FrameworkSetting, Severity, on
+from gradsleuth.rules.gradient.cuts import MissingGradientRule
 
 
-class CheckpointStarves(Rule):
+class CheckpointStarves(MissingGradientRule):
     name = "gradient/checkpoint-starves-parameters"
-    plots = (PlotKind.GRADIENTS,)
     framework_settings = (FrameworkSetting.CHECKPOINTING,)
     explains = ("gradient/unused-parameters", "gradient/dead-term")
-    needs_tapes = 1
-    needs_updates = MIN_MISSED_UPDATES
 
     @on(GradientMissing)
     def on_gradient_missing(self, fact: GradientMissing) -> None:
@@ -53,7 +51,3 @@ class CheckpointStarves(Rule):
                 ],
                 evidence={"parameters": len(fact.parameters), "updates": fact.updates},
             )
-
-    @on(GradientRestored)
-    def on_gradient_restored(self, fact: GradientRestored) -> None:
-        self.withdraw(fact.cut.site)

@@ -103,9 +103,8 @@ class CustomBackwardWrong(Rule):
             return
         self._audited[call.name] = True
         quantises = not _QUANTISERS.isdisjoint(name.rstrip("_") for name in audit.forward_operators)
-        deliberate = audit.identity or audit.spare_argument or quantises
-        if worst is None or deliberate:
-            return
+        if worst is None or audit.identity or audit.spare_argument or quantises:
+            return  # The gradients agree, or differ on purpose.
         self._mismatches[call.backward_at] += 1
         if self._mismatches[call.backward_at] < AUDITS or self.has_reported(call.backward_at):
             return

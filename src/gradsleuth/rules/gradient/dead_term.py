@@ -24,27 +24,22 @@ Good:
 import itertools
 import math
 from collections import Counter
-from dataclasses import dataclass, field
 
 from gradsleuth.analysis.graph import terms
-from gradsleuth.analysis.graph.flow import ESCAPES, UNSEEN, Cut, CutKind, Flow
+from gradsleuth.analysis.graph.flow import Cut, CutKind, Flow
 from gradsleuth.analysis.graph.terms import Term
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Parameter, PlotKind, Rule, Severity, Site, on
+from gradsleuth.rules.gradient.cuts import use_of
 
 TAPES = 2  # A cut that the tape shows directly is reported once this many tapes have shown it.
 INFERRED_TAPES = 3  # Tapes needed to match a number that passed through Python, since any two points lie on a line.
 MAX_CUTS = 16  # Cuts examined for one term. A penalty over all parameters has one cut for each parameter.
 TOLERANCE = 1e-3  # This relative tolerance is far above float32 rounding, and far too tight to be met by chance.
 
-
-@dataclass
-class _NumberHistory:
-    """For each recent tape, a Python number added to the loss, and the sums that left PyTorch before it, by line."""
-
-    numbers: list[float] = field(default_factory=list)
-    escaped: list[dict[Site | None, float]] = field(default_factory=list)
+# For each recent tape, a Python number added to the loss, and the sums that left PyTorch before it, by line.
+_NumberHistory = list[tuple[float, dict[Site | None, float]]]
 
 
 class DeadTerm(Rule):
@@ -56,7 +51,7 @@ class DeadTerm(Rule):
 
     def start(self) -> None:
         self._tape_counts: BoundedDict[Site | None, int] = BoundedDict(int)
-        self._histories: BoundedDict[tuple[Site | None, int], _NumberHistory] = BoundedDict(_NumberHistory)
+        self._histories: BoundedDict[tuple[Site | None, int], _NumberHistory] = BoundedDict(list)
 
     @on(Flow)
     def on_flow(self, flow: Flow) -> None:
@@ -93,45 +88,41 @@ class DeadTerm(Rule):
         if cut.index in feeding_live:
             return cut.kind is not CutKind.DISCRETE
         sources = set(flow.parents[cut.index])
-        return bool(sources) and any(
-            flow.operators[index].name == "detach" and not sources.isdisjoint(flow.parents[index])
-            for index in feeding_live
-        )
+        detaches = (index for index in feeding_live if flow.operators[index].name == "detach")
+        return any(not sources.isdisjoint(flow.parents[index]) for index in detaches)
 
     def _follow_number(self, flow: Flow, term: Term, added_by: Operator, position: int) -> None:
         """Report a number in the loss that, over several tapes, follows a value that the model sent out of PyTorch."""
         number, entry = term.number, added_by
         if term.value is not None:
             behind = flow.behind(flow.producers(term.value))
-            entries = [index for index in behind if flow.operators[index].name == "lift_fresh"]
-            if not entries:
+            if (last_entry := flow.last_entry(behind)) is None:
                 return
-            entry = flow.operators[max(entries)]
-            number = next(iter(flow.operators[max(behind)].values), None)
-        earlier = flow.operators[: entry.index]
-        escapes = [o for o in earlier if o.name in ESCAPES and flow.depends.get(o.index)]
+            number, entry = next(iter(flow.operators[max(behind)].values), None), last_entry
+        escapes = flow.escapes_before(entry)
         if number is None or not escapes:
             return
         escaped: dict[Site | None, float] = {}
         for escape in escapes:
             escaped[escape.site] = escaped.get(escape.site, 0.0) + sum(escape.values)
         history = self._histories[added_by.site, position]
-        history.numbers = [*history.numbers[1 - INFERRED_TAPES :], number]
-        history.escaped = [*history.escaped[1 - INFERRED_TAPES :], escaped]
-        if len(set(history.numbers)) < INFERRED_TAPES:
+        history[:] = [*history[1 - INFERRED_TAPES :], (number, escaped)]
+        numbers = [each for each, _ in history]
+        if len(set(numbers)) < INFERRED_TAPES:
             return
-        first_use = next((o.index for o in earlier if o.sequence is not None and o.index in flow.feeding), 0)
+        first_use = next((o.index for o in flow.path if o.index < entry.index and o.sequence is not None), 0)
         for escape in reversed(escapes):
-            sums = [each.get(escape.site, math.nan) for each in history.escaped]
+            sums = [each.get(escape.site, math.nan) for _, each in history]
             is_array = not escape.values and escape.name != "_local_scalar_dense"
-            if _is_proportional(history.numbers, sums) or (is_array and escape.index > first_use):
-                if escape.index > first_use or not flow.producers(escape.inputs[0]):
+            if _is_proportional(numbers, sums) or (is_array and escape.index > first_use):
+                from_this_pass = escape.index > first_use or not flow.producers(escape.inputs[0])
+                if from_this_pass and not self.has_reported(escape.site):
                     cut = Cut(CutKind.ESCAPE, escape.index, escape.name, escape.site, entry.site)
-                    if not self.has_reported(cut.site):
-                        self._report(flow, cut, term, flow.parameters(flow.depends[escape.index] & ~UNSEEN))
+                    self._report(flow, cut, term, flow.parameters(flow.depends[escape.index]))
                 return
 
     def _report(self, flow: Flow, cut: Cut, term: Term, parameters: list[Parameter]) -> None:
+        added_at = term.added_by.site if term.added_by else None
         index = term.producer(flow)
         value = term.number if index is None else next(iter(flow.operators[index].values), None)
         self.report(
@@ -139,10 +130,7 @@ class DeadTerm(Rule):
             f"{wording.describe_cut(cut)} leaves a term of the loss without a gradient",
             at=cut.site,
             fix=wording.CUT_FIXES[cut.kind],
-            related=[
-                (cut.used_at, "the values are used here without a graph"),
-                (term.added_by.site if term.added_by else None, "the term is added to the loss as a constant"),
-            ],
+            related=[use_of(cut), (added_at, "the term is added to the loss as a constant")],
             parameters=parameters,
             details=[
                 f"the term is {wording.figure(value)} on step {flow.tape.step}, "

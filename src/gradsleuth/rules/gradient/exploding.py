@@ -77,8 +77,7 @@ class Exploding(Rule):
 
     @on(Flow)
     def on_flow(self, flow: Flow) -> None:
-        operators = (flow.operators[index] for index in flow.parents)
-        self._used_at = {v.parameter: o.site for o in operators for v in o.inputs if v.parameter and o.sequence}
+        self._used_at = {v.parameter: o.site for o in flow.forward for v in o.inputs if v.parameter and o.sequence}
         self._arriving = {}
         for node in flow.tape.nodes:
             for near in graph.nearest(flow.tape.nodes, [edge for edge in node.edges if edge is not None], 2):
@@ -88,7 +87,7 @@ class Exploding(Rule):
     @on(GradientsApplied)
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
         update, trend = fact.update, self._trends[fact.update.optimizer]
-        contributions = [each for gradient in fact.gradients.values() for each in gradient.fresh]
+        contributions = fact.fresh
         altered = any(c.clipped or c.edited or (c.origin.scale != 1 and not c.unscaled) for c in contributions)
         if altered or not contributions:
             return

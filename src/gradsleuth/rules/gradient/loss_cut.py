@@ -24,21 +24,15 @@ Good:
 from gradsleuth.analysis.code import frameworks, source
 from gradsleuth.analysis.graph import cut_lines
 from gradsleuth.analysis.graph.flow import Cut, CutKind, Flow
-from gradsleuth.analysis.loop.missing_gradients import (
-    MIN_MISSED_UPDATES,
-    Blame,
-    GradientMissing,
-    GradientRestored,
-    find_cuts,
-)
+from gradsleuth.analysis.loop.missing_gradients import Blame, GradientMissing, find_cuts
 from gradsleuth.facts.crashes import NoGraph
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import FrameworkSetting, Parameter, PlotKind, Rule, Severity, Site, on
+from gradsleuth.rules.base import FrameworkSetting, Parameter, Severity, Site, on
+from gradsleuth.rules.gradient.cuts import MissingGradientRule, use_of
 
 
-class LossCut(Rule):
+class LossCut(MissingGradientRule):
     name = "gradient/loss-cut"
-    plots = (PlotKind.GRADIENTS,)
     framework_settings = (FrameworkSetting.LOSS,)
     explains = (
         "gradient/dead-term",
@@ -50,8 +44,6 @@ class LossCut(Rule):
         "loop/cleared-before-step",
         "loop/step-without-backward",
     )
-    needs_tapes = 1
-    needs_updates = MIN_MISSED_UPDATES
 
     def start(self) -> None:
         self._blames_at_crash: tuple[int, dict[Parameter, Blame]] = (0, {})
@@ -59,18 +51,14 @@ class LossCut(Rule):
 
     @on(GradientMissing)
     def on_gradient_missing(self, fact: GradientMissing) -> None:
-        if (fact.whole_optimizer or fact.blame.loss_is_dead) and fact.blame.cut.kind is not CutKind.CHECKPOINT:
+        blame = fact.blame
+        if (fact.whole_optimizer or blame.loss_is_dead) and blame.cut.kind is not CutKind.CHECKPOINT:
             proof = f"{fact.optimizer.kind} has stepped {fact.updates} times without a gradient for them"
-            deliberate = not fact.blame.loss_is_dead and not any(p.training for p in fact.parameters)
             pretrained = not any(map(self.run.histories.is_untrained, fact.parameters))
             # A pretrained backbone may have its own optimizer, and run under no_grad() until a later phase trains it.
-            waiting = not fact.blame.loss_is_dead and pretrained and fact.blame.cut.kind is CutKind.NO_GRAD
-            certain = Severity.ERROR if fact.blame.loss_is_dead else Severity.WARNING
-            self._report(Severity.NOTE if deliberate or waiting else certain, fact.blame, fact.parameters, proof)
-
-    @on(GradientRestored)
-    def on_gradient_restored(self, fact: GradientRestored) -> None:
-        self.withdraw(fact.cut.site)
+            waiting = pretrained and blame.cut.kind is CutKind.NO_GRAD
+            doubtful = Severity.NOTE if waiting or not any(p.training for p in fact.parameters) else Severity.WARNING
+            self._report(Severity.ERROR if blame.loss_is_dead else doubtful, blame, fact.parameters, proof)
 
     @on(Flow)
     def on_flow(self, flow: Flow) -> None:
@@ -129,10 +117,7 @@ class LossCut(Rule):
             f"{wording.describe_cut(cut)} cuts the loss off from {wording.names(parameters)}",
             at=cut.site,
             fix=wording.CUT_FIXES[cut.kind],
-            related=[
-                (cut.used_at, "the values are used here without a graph"),
-                (blame.backward_at, "backward() runs here"),
-            ],
+            related=[use_of(cut), (blame.backward_at, "backward() runs here")],
             parameters=parameters,
             details=[f"the loss is computed from these {len(parameters)} parameter tensors; {proof}"],
             evidence={"operator": cut.name, "parameters": len(parameters)},

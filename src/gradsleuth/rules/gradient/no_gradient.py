@@ -21,14 +21,14 @@ Good:
 """
 
 from gradsleuth.analysis.graph.flow import CutKind
-from gradsleuth.analysis.loop.missing_gradients import MIN_MISSED_UPDATES, GradientMissing, GradientRestored
+from gradsleuth.analysis.loop.missing_gradients import GradientMissing
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import FrameworkSetting, PlotKind, Rule, Severity, on
+from gradsleuth.rules.base import FrameworkSetting, Severity, on
+from gradsleuth.rules.gradient.cuts import MissingGradientRule, use_of
 
 
-class NoGradient(Rule):
+class NoGradient(MissingGradientRule):
     name = "gradient/no-gradient"
-    plots = (PlotKind.GRADIENTS,)
     framework_settings = (FrameworkSetting.LOSS,)
     explains = (
         "gradient/always-zero",
@@ -37,8 +37,6 @@ class NoGradient(Rule):
         "gradient/unused-term",
         "gradient/sampling-blocks-gradient",
     )
-    needs_tapes = 1
-    needs_updates = MIN_MISSED_UPDATES
 
     @on(GradientMissing)
     def on_gradient_missing(self, fact: GradientMissing) -> None:
@@ -56,10 +54,7 @@ class NoGradient(Rule):
             f"{culprit} leaves {wording.names(parameters)} without a gradient",
             at=cut.site,
             fix=f"{wording.CUT_FIXES[cut.kind]}; if the parameters should stay fixed, use requires_grad_(False)",
-            related=[
-                (cut.used_at, "the values are used here without a graph"),
-                (fact.optimizer.built_at, "this optimizer holds the parameters"),
-            ],
+            related=[use_of(cut), (fact.optimizer.built_at, "this optimizer holds the parameters")],
             parameters=parameters,
             details=[
                 f"the loss is computed from these parameters, and {fact.optimizer.kind} has stepped "
@@ -67,7 +62,3 @@ class NoGradient(Rule):
             ],
             evidence={"operator": cut.name, "parameters": len(parameters), "updates": fact.updates},
         )
-
-    @on(GradientRestored)
-    def on_gradient_restored(self, fact: GradientRestored) -> None:
-        self.withdraw(fact.cut.site)

@@ -23,7 +23,7 @@ Good:
         optimizer.step()
 """
 
-from gradsleuth.analysis.graph.flow import UNSEEN, Flow, is_distinctive
+from gradsleuth.analysis.graph.flow import UNSEEN, Flow, is_distinctive, union
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, FrameworkSetting, PlotKind, Rule, Severity, Site, on
@@ -47,9 +47,7 @@ class SamplingBlocksGradient(Rule):
         draws = {o.site: o for o in reversed(flow.operators) if o.name == "normal" and o.index in flow.feeding}
         for site, draw in list(draws.items())[:MAX_DRAWS]:
             sources = self._sources(flow, draw)
-            mask = 0
-            for index in sources:
-                mask |= flow.live[index] & ~UNSEEN
+            mask = union(flow.live[index] for index in sources) & ~UNSEEN
             consumer = self._consuming_layer(flow, draw, sources, mask) if mask else None
             if consumer is None:
                 continue

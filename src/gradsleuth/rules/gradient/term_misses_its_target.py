@@ -38,6 +38,7 @@ from gradsleuth.analysis.graph.flow import UNSEEN, Cut, Flow
 from gradsleuth.analysis.loop.ledger import BackwardResolved, Contribution
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Parameter, PlotKind, Rule, Severity, Site, on
+from gradsleuth.rules.gradient.cuts import use_of
 
 PASSES = 2  # Backward passes needed for a report, as for a term that has no graph at all.
 MAX_TERMS = 8  # At most this many terms are examined on one tape.
@@ -73,9 +74,8 @@ class TermMissesItsTarget(Rule):
         roots, step = flow.tape.roots, flow.tape.step
         if len(roots) != 1 or not terms.is_scalar(roots[0]):
             return
-        values = [
-            t.value for t in terms.split(flow, roots[0]) if t.value and t.added_by and not terms.is_muted(flow, t)
-        ]
+        added = (term for term in terms.split(flow, roots[0]) if term.added_by and not terms.is_muted(flow, term))
+        values = [term.value for term in added if term.value is not None]
         whole = flow.live_of(roots[0])
         for value in [value for value in values if flow.depends_of(value) & whole & ~flow.live_of(value)][:MAX_TERMS]:
             live = flow.live_of(value)
@@ -103,10 +103,7 @@ class TermMissesItsTarget(Rule):
                     f"{wording.describe_cut(cut)} cuts a term of the loss off from {wording.names(stepped)}",
                     at=cut.site,
                     fix=wording.CUT_FIXES[cut.kind],
-                    related=[
-                        (cut.used_at, "the values are used here without a graph"),
-                        (fact.origin.site, "backward() runs here"),
-                    ],
+                    related=[use_of(cut), (fact.origin.site, "backward() runs here")],
                     parameters=stepped,
                     details=[
                         f"the term reaches only {wording.names(suspect.reached)}, whose gradients are never applied"

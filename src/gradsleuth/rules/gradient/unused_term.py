@@ -40,7 +40,6 @@ _L2_PENALTY = frozenset({"pow", "mul", "sum", "add", "add_", "stack"})
 
 @dataclass
 class _Candidate:
-    site: Site | None
     term: Operator
     backward_at: Site | None
     parameters: list[Parameter]
@@ -76,8 +75,8 @@ class UnusedTerm(Rule):
             elif fact.site == candidate.backward_at:  # The next iteration has reached the same backward().
                 del self._pending[site]
                 self._iterations[site] += 1
-                if self._iterations[site] == ITERATIONS:
-                    self._report(candidate)
+                if self._iterations[site] == ITERATIONS and not source.is_an_alternative(site):
+                    self._report(site, candidate)
 
     @on(Flow)
     def on_flow(self, flow: Flow) -> None:
@@ -85,12 +84,9 @@ class UnusedTerm(Rule):
         if len(roots) != 1 or flow.tape.refused or not terms.is_scalar(roots[0]):
             return
         loss = _unscaled(flow, flow.producer(roots[0]))
-        histories = self.run.histories
-        unreached = flow.mask(
-            p for p in flow.parameters(-1) if p.optimizers and histories.is_untrained(p) and not histories[p].passes
-        )
-        for index in flow.parents:
-            operator = flow.operators[index]
+        untrained = filter(self.run.histories.is_untrained, flow.parameters(-1))
+        unreached = flow.mask(p for p in untrained if p.optimizers and not self.run.histories[p].passes)
+        for operator in flow.forward:
             if operator.name in terms.SUMS and operator.sequence in self._nodes and self.has_reported(operator.site):
                 self._mark_used(operator.site)  # A later phase does train on the total.
             if not self._is_unused_scalar(flow, operator):
@@ -100,8 +96,10 @@ class UnusedTerm(Rule):
                 for part, extra in ((first, second), (second, first)):
                     if extra is not None and part is not None and _unscaled(flow, part) == loss:
                         self._consider(flow, operator, flow.operators[extra], flow.live[extra], in_total=True)
-            elif flow.live[index] & unreached and ("loss" in operator.name or "cross_entropy" in operator.name):
-                self._consider(flow, operator, operator, flow.live[index] & unreached, in_total=False)
+            elif flow.live[operator.index] & unreached and (
+                "loss" in operator.name or "cross_entropy" in operator.name
+            ):
+                self._consider(flow, operator, operator, flow.live[operator.index] & unreached, in_total=False)
 
     def _is_unused_scalar(self, flow: Flow, operator: Operator) -> bool:
         scalar = bool(operator.outputs) and not operator.outputs[0].shape and operator.name != "detach"
@@ -116,30 +114,28 @@ class UnusedTerm(Rule):
         if operator_names <= _L2_PENALTY and all(optimizer.decays for p in parameters for optimizer in p.optimizers):
             return  # Weight decay already applies this penalty, and the total only shows the whole objective.
         if self._is_unused_scalar(flow, flow.operators[core]):
-            self._pending[at.site] = _Candidate(at.site, flow.operators[core], flow.tape.site, parameters, in_total)
+            self._pending[at.site] = _Candidate(flow.operators[core], flow.tape.site, parameters, in_total)
 
     def _mark_used(self, site: Site | None) -> None:
         self._pending.pop(site, None)
         self._known_used[site] = True
         self.withdraw(site)
 
-    def _report(self, candidate: _Candidate) -> None:
+    def _report(self, site: Site | None, candidate: _Candidate) -> None:
         parameters, value = candidate.parameters, next(iter(candidate.term.values), None)
-        if source.is_an_alternative(candidate.site):
-            return
         if candidate.in_total:
             message = "this total is never backpropagated: backward() runs on only one of its terms"
             effect = f"would send gradients to {wording.names(parameters)}"
         else:
             if any(self.run.histories[parameter].passes for parameter in parameters):
                 return
-            self._blamed[candidate.site] = parameters
+            self._blamed[site] = parameters
             message = f"this loss is never backpropagated, and {wording.names(parameters)} learn from no other loss"
             effect = "is the only source of gradients for these parameters"
         self.report(
             Severity.WARNING,
             message,
-            at=candidate.site,
+            at=site,
             fix="call backward() on a sum that includes the term; if it is only for logging, detach it",
             related=[
                 (candidate.backward_at, "this backward pass leaves the term out"),

@@ -74,22 +74,21 @@ class ClearedBeforeStep(Rule):
     def _judge_empty_step(self, fact: GradientsApplied) -> bool:
         """Return whether this update found no gradients because they were zeroed. Report it if that keeps happening."""
         update = fact.update
-        lost = {p: gradient for p, gradient in fact.gradients.items() if gradient.lost is not None}
-        contributions = [gradient.lost for gradient in lost.values() if gradient.lost is not None]
-        meant_for_optimizer = any(update.optimizer in each.origin.owners for each in contributions)
+        lost = {p: gradient.lost for p, gradient in fact.gradients.items() if gradient.lost is not None}
+        meant_for_optimizer = any(update.optimizer in each.origin.owners for each in lost.values())
         if not meant_for_optimizer or not all(gradient.empty for gradient in fact.gradients.values()):
             self._empty_updates[update.optimizer] = 0
             return False
         self._empty_updates[update.optimizer] += 1
         if self._empty_updates[update.optimizer] == UPDATES and not any(update.before.moved.values()):
-            backward_at = contributions[0].origin.site
+            first = next(iter(lost.values()))
             norm = wording.total_norm(self.run.histories[p].norm for p in lost)
             self.report(
                 Severity.ERROR,
                 f"the gradients of {wording.names(lost)} are cleared between backward() and step()",
-                at=next(iter(lost.values())).lost_at or update.site,
+                at=first.cleared_at or update.site,
                 fix=FIX,
-                related=[(backward_at, "the gradients are computed here"), (update.site, "this step finds none")],
+                related=[(first.origin.site, "the gradients are computed here"), (update.site, "this step finds none")],
                 parameters=lost,
                 details=[f"gradient norm {wording.figure(norm)} after backward(), and 0 at {UPDATES} steps in a row"],
                 evidence={"empty_updates": UPDATES, "gradient_norm": norm},
@@ -97,15 +96,12 @@ class ClearedBeforeStep(Rule):
         return True
 
     def _judge_line(self, fact: GradientsApplied, site: Site | None, line: _BackwardLine) -> None:
-        if line.latest_wasted is None:
-            return
-        origin, update = line.latest_wasted, fact.update
-        held = [p for p in update.changes if p in origin.reached]
-        if not held:
+        origin = line.latest_wasted
+        if origin is None or not (held := [p for p in fact.update.changes if p in origin.reached]):
             return
         line.latest_wasted, line.updates = None, line.updates + 1
         line.example = (origin, fact, held)
-        if line.updates >= (OWN_LINE_UPDATES if _applies_pass_from(site, fact) else UPDATES):
+        if line.updates >= (OWN_LINE_UPDATES if any(c.origin.site == site for c in fact.fresh) else UPDATES):
             self._report_line(site, line)
 
     @on(End)
@@ -121,7 +117,7 @@ class ClearedBeforeStep(Rule):
         update = fact.update
         line.cleared_at = origin.cleared_at or site
         self.report(
-            Severity.ERROR if _applies_pass_from(site, fact) else Severity.WARNING,
+            Severity.ERROR if any(c.origin.site == site for c in fact.fresh) else Severity.WARNING,
             f"the gradients of {line.wasted} of {line.resolved} backward passes were cleared before any step",
             at=line.cleared_at,
             fix=FIX,
@@ -130,7 +126,3 @@ class ClearedBeforeStep(Rule):
             details=["nothing read or applied these gradients before they were cleared"],
             evidence={"wasted_passes": line.wasted, "passes": line.resolved},
         )
-
-
-def _applies_pass_from(site: Site | None, fact: GradientsApplied) -> bool:
-    return any(each.origin.site == site for gradient in fact.gradients.values() for each in gradient.fresh)

@@ -63,14 +63,8 @@ class ClipWithoutEffect(Rule):
             return
         read = {value.storage for operator in tape.operators for value in operator.inputs}
         stepped = {value.storage for o in tape.operators if o.phase is Phase.OPTIMIZER for value in o.inputs}
-        dropped = [
-            clamp
-            for clamp in clamps
-            if (result := clamp.outputs[0].storage) is not None
-            and result not in read
-            and tape.storages[result].freed_before is not None
-            and clamp.inputs[0].storage in stepped
-        ]
+        freed_unread = {index for index, storage in enumerate(tape.storages) if storage.freed_before is not None} - read
+        dropped = [o for o in clamps if o.outputs[0].storage in freed_unread and o.inputs[0].storage in stepped]
         for site in {clamp.site for clamp in dropped if not source.assigned(clamp.site)}:
             self._dropped_clamps[site] += 1
             if self._dropped_clamps[site] == TAPES:
@@ -90,8 +84,7 @@ class ClipWithoutEffect(Rule):
 
     @on(GradientsApplied)
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
-        fresh = [each for gradient in fact.gradients.values() for each in gradient.fresh]
-        if fresh and not any(each.clipped for each in fresh):
+        if fact.fresh and not any(each.clipped for each in fact.fresh):
             for line in self._lines.values():
                 if line.unclipped is None or not fact.gradients.keys().isdisjoint(line.scope):
                     line.unclipped = fact

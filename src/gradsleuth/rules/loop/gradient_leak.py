@@ -53,31 +53,21 @@ class GradientLeak(Rule):
     @on(GradientsApplied)
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
         optimizer = fact.update.optimizer
-        reached_by: dict[BackwardPass, list[Parameter]] = {}
-        for parameter, gradient in fact.gradients.items():
-            for contribution in gradient.fresh:
-                if not contribution.edited:
-                    reached_by.setdefault(contribution.origin, []).append(parameter)
-        own = [origin for origin in reached_by if optimizer in origin.owners]
+        passes = dict.fromkeys(contribution.origin for contribution in fact.fresh if not contribution.edited)
+        own = [origin for origin in passes if optimizer in origin.owners]
         own_losses = {origin.loss_identity for origin in own}
-        leaked_passes = {o.site: o for o in reached_by if o.owners and o.applied and o.loss_identity not in own_losses}
+        leaked_passes = {o.site: o for o in passes if o.owners and o.applied and o.loss_identity not in own_losses}
         for site, leaked in leaked_passes.items() if own else ():
             others = [p for p in leaked.owners[0].parameters if p in leaked.reached and p not in fact.gradients]
             if not others:
                 continue
             self._leaks[optimizer, site] += 1
             if self._leaks[optimizer, site] == UPDATES:
-                self._report(fact, own[-1], leaked, reached_by[leaked], others)
+                self._report(fact, own[-1], leaked, others)
 
-    def _report(
-        self,
-        fact: GradientsApplied,
-        own: BackwardPass,
-        leaked: BackwardPass,
-        affected: list[Parameter],
-        others: list[Parameter],
-    ) -> None:
+    def _report(self, fact: GradientsApplied, own: BackwardPass, leaked: BackwardPass, others: list[Parameter]) -> None:
         update = fact.update
+        affected = [p for p, g in fact.gradients.items() if any(c.origin is leaked and not c.edited for c in g.fresh)]
         # A critic runs after the network that it scores. A loss that passes through a critic opposes the critic's own.
         uses = [leaked.reached[p].last for p in affected if p in leaked.reached]
         is_critic = min(uses, default=-1) > min(leaked.reached[p].first for p in others)

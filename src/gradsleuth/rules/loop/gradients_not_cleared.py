@@ -94,8 +94,8 @@ class GradientsNotCleared(Rule):
         stale = {p: c for p, c in fact.gradients.items() if c.fresh and any(not s.edited for s in c.stale)}
         count.updates += 1
         count.stale += bool(stale)
-        norms = [gradient.norm for gradient in update.before.gradients.values()]
-        count.first_norm = count.first_norm or wording.total_norm(norms)
+        norm = wording.total_norm(gradient.norm for gradient in update.before.gradients.values())
+        count.first_norm = count.first_norm or norm
         count.streak = count.streak + 1 if stale else 0
         if not stale or self.has_reported(update.site):
             return
@@ -104,7 +104,7 @@ class GradientsNotCleared(Rule):
                 self.send(MeasureMore())
             return
         applied = next(iter(stale.values()))
-        oldest, norm = applied.stale[0].origin, wording.total_norm(norms)
+        oldest = applied.stale[0].origin
         self.report(
             Severity.ERROR,
             f"the gradients of {wording.names(stale)} are not cleared between steps",

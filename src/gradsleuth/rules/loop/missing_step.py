@@ -33,8 +33,6 @@ LONGEST_ACCUMULATION = 4096  # No one accumulates more backward passes than this
 
 @dataclass
 class _BackwardLine:
-    """The backward passes that start from one line."""
-
     passes: int = 0
     wasted: int = 0
     cleared_at: Site | None = None
@@ -102,8 +100,7 @@ class MissingStep(Rule):
     @on(Update)
     def on_update(self, fact: Update) -> None:
         self._stepped_at = fact.site
-        if self._unstepped:
-            self._unstepped.pop(fact.optimizer, None)
+        self._unstepped.pop(fact.optimizer, None)
         if self._has_suspects:
             for site, line in self._lines.items():
                 if not line.useful and not line.parameters.isdisjoint(fact.optimizer.parameters):
@@ -117,9 +114,8 @@ class MissingStep(Rule):
                 self._judge(site, line)
         if fact.ending is Ending.COMPLETED:
             for optimizer, (backward_at, cleared_at) in self._unstepped.items():
-                if not any(
-                    optimizer in line.optimizers for site, line in self._lines.items() if self.has_reported(site)
-                ):
+                reported = (line for site, line in self._lines.items() if self.has_reported(site))
+                if not any(optimizer in line.optimizers for line in reported):
                     self._judge_optimizer(optimizer, backward_at, cleared_at)
 
     def _mark_useful(self, site: Site | None, line: _BackwardLine) -> None:
@@ -134,11 +130,9 @@ class MissingStep(Rule):
         unstepped = [optimizer for optimizer in line.optimizers if not optimizer.updates]
         if unstepped:
             held = [p for p in held if any(p in optimizer.parameters for optimizer in unstepped)]
-        if unstepped and all(histories[p].moved for p in held) and line.wasted < WASTED_PASSES:
-            return
-        if not unstepped and (
-            line.passes < WASTED_PASSES or not all(p.training for p in held) or any(p.gradient_read for p in held)
-        ):
+            if all(histories[p].moved for p in held) and line.wasted < WASTED_PASSES:
+                return
+        elif line.passes < WASTED_PASSES or any(p.gradient_read or not p.training for p in held):
             return  # A trained model is being explained or timed.
         optimizer = min(unstepped or line.optimizers, key=lambda optimizer: optimizer.serial)
         norm = wording.total_norm(histories[p].norm for p in held)

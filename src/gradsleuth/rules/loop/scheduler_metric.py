@@ -32,6 +32,11 @@ from gradsleuth.rules.base import BoundedDict, FrameworkSetting, PlotKind, Rule,
 
 _LOWER_IS_BETTER = re.compile(r"loss|err|mse|mae|nll|ppl|perplex|cost|[wc]er\b|fid\b|dist|-", re.IGNORECASE)
 _HIGHER_IS_BETTER = re.compile(r"acc(?!um)|f1|auc|iou|dice|bleu|psnr|reward|recall|precision|r2", re.IGNORECASE)
+# Only PyTorch's schedulers are known to read their argument as an epoch. A user's own may well take a metric.
+_EPOCH_SCHEDULERS = {
+    f"{stem}LR"
+    for stem in ("Step", "MultiStep", "Exponential", "CosineAnnealing", "Lambda", "Linear", "Polynomial", "OneCycle")
+} | {"CosineAnnealingWarmRestarts"}
 
 STEADY = 0.8  # A metric whose name says nothing has a trend if this fraction of its changes go the same way.
 LOSS_FALL = 0.9  # The model has improved if the training loss is below this fraction of its first value.
@@ -70,14 +75,14 @@ class SchedulerMetric(Rule):
         metric.last = fact.argument
         metric.fractional &= not fact.argument.is_integer()
         if fact.scheduler.mode is None:
-            self._judge_epoch(fact, metric, schedule.steps)
+            if fact.scheduler.kind in _EPOCH_SCHEDULERS and schedule.steps == STEPS:
+                self._judge_epoch(fact, metric)
         elif schedule.rate < schedule.previous_rate:
             metric.reductions += 1
             self._judge_direction(fact, metric, metric.first, schedule.peak)
 
-    def _judge_epoch(self, fact: SchedulerStep, metric: _Metric, steps: int) -> None:
-        from_torch = fact.scheduler.kind in _EPOCH_SCHEDULERS
-        if from_torch and steps == STEPS and metric.fractional and metric.falls >= 2:
+    def _judge_epoch(self, fact: SchedulerStep, metric: _Metric) -> None:
+        if metric.fractional and metric.falls >= 2:
             self.report(
                 Severity.ERROR,
                 f"{fact.scheduler.kind} is passed a metric, and reads it as the epoch number",
@@ -91,7 +96,7 @@ class SchedulerMetric(Rule):
     def _judge_direction(self, fact: SchedulerStep, metric: _Metric, first: float, peak: float) -> None:
         minimises, span = fact.scheduler.mode == "min", self.run.loss_span()
         text = source.arguments(fact.site, "step")
-        lower, higher = bool(_LOWER_IS_BETTER.search(text)), bool(_HIGHER_IS_BETTER.search(text))
+        lower, higher = _LOWER_IS_BETTER.search(text), _HIGHER_IS_BETTER.search(text)
         if "-" in text and not minimises:
             return
         agrees, disagrees = (lower, higher) if minimises else (higher, lower)
@@ -122,10 +127,3 @@ class SchedulerMetric(Rule):
 def _are_simple_fractions(*numbers: float) -> bool:
     """Return whether each number is a count divided by the same small total, as an accuracy is and a loss is not."""
     return any(all(abs(n * total - round(n * total)) < 1e-4 for n in numbers) for total in range(1, 2001))
-
-
-# Only PyTorch's schedulers are known to read their argument as an epoch. A user's own may well take a metric.
-_EPOCH_SCHEDULERS = {
-    f"{stem}LR"
-    for stem in ("Step", "MultiStep", "Exponential", "CosineAnnealing", "Lambda", "Linear", "Polynomial", "OneCycle")
-} | {"CosineAnnealingWarmRestarts"}

@@ -18,8 +18,6 @@ Good:
         scheduler.step()
 """
 
-from dataclasses import dataclass
-
 from gradsleuth.analysis.code import source
 from gradsleuth.analysis.loop.schedules import Schedule
 from gradsleuth.facts.loop import End, Ending, Update
@@ -30,20 +28,14 @@ UPDATES = 30  # A run with fewer updates is a smoke test, which may end inside i
 REBUILDS = 3  # Building a scheduler twice may only mean two phases of training.
 
 
-@dataclass
-class _Rates:
-    first: tuple[float, ...] | None = None
-    changed: bool = False
-    site: Site | None = None
-
-
 class SchedulerNeverStepped(Rule):
     name = "loop/scheduler-never-stepped"
     plots = (PlotKind.LEARNING_RATE,)
     explains = ("loop/zero-learning-rate", "update/lost-to-rounding")
 
     def start(self) -> None:
-        self._rates: BoundedDict[Optimizer, _Rates] = BoundedDict(_Rates)
+        self._first_updates: BoundedDict[Optimizer, Update | None] = BoundedDict(lambda: None)
+        """The first update of each optimizer, or None once its learning rates have changed."""
 
     def why_not_checked(self) -> str | None:
         optimizers = {schedule.optimizer for schedule in self.run.schedules.all()}
@@ -54,18 +46,15 @@ class SchedulerNeverStepped(Rule):
 
     @on(Update)
     def on_update(self, fact: Update) -> None:
-        rates = self._rates[fact.optimizer]
-        if rates.first is None:
-            rates.first, rates.site = fact.rates, fact.site
-        elif fact.rates != rates.first:
-            rates.changed = True
+        first = self._first_updates.get(fact.optimizer, fact)
+        self._first_updates[fact.optimizer] = first if first is not None and first.rates == fact.rates else None
 
     @on(End)
     def on_end(self, fact: End) -> None:
-        for optimizer, rates in self._rates.items() if fact.ending is Ending.COMPLETED else ():
+        for optimizer, first in self._first_updates.items() if fact.ending is Ending.COMPLETED else ():
             schedules = self.run.schedules.of(optimizer)
-            if rates.first and not rates.changed and schedules and schedules[0].updates >= UPDATES:
-                self._judge(schedules, max(rates.first), rates.site)
+            if first is not None and first.rates and schedules and schedules[0].updates >= UPDATES:
+                self._judge(schedules, max(first.rates), first.site)
 
     def _judge(self, schedules: list[Schedule], rate: float, updated_at: Site | None) -> None:
         last = schedules[-1]

@@ -23,6 +23,7 @@ Good:
 
 import math
 import re
+from collections.abc import Collection
 
 from gradsleuth.analysis.code import frameworks, naming, source
 from gradsleuth.analysis.loop.schedules import Schedule
@@ -73,9 +74,8 @@ class SchedulerRhythm(Rule):
                 self.withdraw(fact.site)
         if updates < UPDATES or schedule.steps < 0.9 * updates or self.has_reported(fact.site):
             return
-        if scheduler.patience is not None and (
-            scheduler.patience > MAX_EPOCH_PATIENCE or not _fluctuates(list(self.run.last_losses))
-        ):
+        losses = self.run.last_losses
+        if scheduler.patience is not None and (scheduler.patience > MAX_EPOCH_PATIENCE or not _fluctuates(losses)):
             return  # On a true plateau, the learning rate is meant to decay to nothing.
         horizon, argument = scheduler.horizon, scheduler.horizon_argument
         cycles = position / horizon if horizon and fact.argument is None else 0.0
@@ -88,7 +88,7 @@ class SchedulerRhythm(Rule):
             message = f"is set up for {horizon} steps, but has been stepped {position} times, once per update"
             self._report(schedule, message, f"step it once per epoch, or give {argument} in updates")
         elif updates >= 2 * useful_until and updates - useful_until >= UPDATES and schedule.peak > 0:
-            if useful_until > EARLY * updates and not _fluctuates(list(self.run.last_losses)):
+            if useful_until > EARLY * updates and not _fluctuates(losses):
                 return
             self._exhausted.add(scheduler)
             message = f"is stepped per update, and its learning rate ran out at update {useful_until + 1} of {updates}"
@@ -132,7 +132,7 @@ class SchedulerRhythm(Rule):
         )
 
 
-def _fluctuates(losses: list[float]) -> bool:
+def _fluctuates(losses: Collection[float]) -> bool:
     return bool(losses) and max(losses) - min(losses) > FLUCTUATION * abs(max(losses))
 
 

@@ -50,10 +50,8 @@ class SchedulerWrongOptimizer(Rule):
 
     @on(Update)
     def on_update(self, fact: Update) -> None:
-        if self._latest and self._latest[-1].optimizer is fact.optimizer:
-            self._latest[-1] = fact
-        else:
-            self._latest = [*self._latest[-1:], fact]
+        others = [update for update in self._latest if update.optimizer is not fact.optimizer]
+        self._latest = [*others[-1:], fact]
 
     @on(SchedulerStep)
     def on_scheduler_step(self, fact: SchedulerStep) -> None:
@@ -91,7 +89,7 @@ class SchedulerWrongOptimizer(Rule):
     def _replaces(self, other: Optimizer, own: Optimizer) -> bool:
         """Return whether `other` took the place of `own`. L-BFGS needs no schedule, so it does not count."""
         shared = not set(other.parameters).isdisjoint(own.parameters)
-        alike = shared or _sizes(other) == _sizes(own)
+        alike = shared or [p.shape for p in other.parameters] == [p.shape for p in own.parameters]
         return other.serial > own.serial and ((alike and other.kind == own.kind) or (shared and other.kind != "LBFGS"))
 
     def _is_duplicate(self, fact: SchedulerStep) -> bool:
@@ -105,7 +103,3 @@ class SchedulerWrongOptimizer(Rule):
             if alike and this.kind != "LambdaLR" and schedule.steps >= self.run.schedules[this].steps > 0:
                 return schedule.updates_before == self.run.schedules[this].updates_before
         return False
-
-
-def _sizes(optimizer: Optimizer) -> list[tuple[int, ...]]:
-    return [parameter.shape for parameter in optimizer.parameters]

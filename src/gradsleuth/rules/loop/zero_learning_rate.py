@@ -57,7 +57,7 @@ class ZeroLearningRate(Rule):
     def on_update(self, fact: Update) -> None:
         optimizer = fact.optimizer
         if not fact.rates or max(fact.rates) > 0:
-            streak = self._streaks.pop(optimizer, None) if self._streaks else None
+            streak = self._streaks.pop(optimizer, None)
             if streak is not None and streak.reported_at is not None and not streak.stuck_at_zero:
                 self.withdraw(streak.reported_at)
         elif fact.with_gradient:

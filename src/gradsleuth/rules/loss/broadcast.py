@@ -101,8 +101,8 @@ class Broadcast(Rule):
 
 
 def _find_pairing(flow: Flow, operator: Operator) -> _Pairing | None:
-    function = operator.function
-    builtin = function is not None and function.target is not None and function.name in paths.REGRESSIONS
+    function = paths.enclosing_loss(operator)
+    builtin = function is not None and function.name in paths.REGRESSIONS
     if function is not None and function.target is not None and builtin:
         pair = [function.input, function.target] if operator.name in paths.REGRESSIONS | {"sub"} else []
     else:
@@ -149,7 +149,7 @@ def _has_pair_weights(flow: Flow, pairing: _Pairing, on_pairs: list[Operator], e
 
 def _is_accidental(flow: Flow, pairing: _Pairing, on_pairs: list[Operator]) -> bool:
     """Return whether a broadcast looks accidental. An explicit axis excuses it, unless the loss cannot use pairs."""
-    function = next((o.function for o in on_pairs if o.function is not None and o.function.target is not None), None)
+    function = next(filter(None, map(paths.enclosing_loss, on_pairs)), None)
     if function is not None and function.target is not None and function.input.shape != function.target.shape:
         return True
     names = {operator.name.rstrip("_") for operator in on_pairs if not operator.is_view}
@@ -172,7 +172,5 @@ def _is_pooled_by_row(flow: Flow, on_pairs: list[Operator]) -> bool:
 
 def _has_explicit_axis(flow: Flow, value: Value, site: Site | None) -> bool:
     """Return whether a view such as `unsqueeze` gave the value its extra axis, on the line `site` if one is given."""
-    for operator in paths.views_behind(flow, value):
-        if len(operator.outputs[0].shape) > len(operator.inputs[0].shape):
-            return site in (None, operator.site)
-    return False
+    widening = (o for o in paths.views_behind(flow, value) if len(o.outputs[0].shape) > len(o.inputs[0].shape))
+    return next((site in (None, operator.site) for operator in widening), False)

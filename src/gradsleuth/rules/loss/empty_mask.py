@@ -134,7 +134,6 @@ def _is_one_sided_mask(flow: Flow, mask: Value) -> bool:
     shared = {mask.storage, base.storage}
     readers = (operator for operator in flow.path if operator.inputs and operator.inputs[0].storage in shared)
     maker = flow.maker(base)
-    negated = maker is not None and maker.name in ("bitwise_not", "logical_not")
-    positive = maker.inputs[0].storage if maker is not None and negated else None
-    both_used = negated and any(o is not maker and any(v.storage == positive for v in o.inputs) for o in flow.path)
+    negated = maker.inputs[0] if maker is not None and maker.name in ("bitwise_not", "logical_not") else None
+    both_used = negated and any(v.storage == negated.storage for o in flow.path if o is not maker for v in o.inputs)
     return not both_used and not any(reader.name in ("rsub", "bitwise_not", "logical_not") for reader in readers)

@@ -27,6 +27,7 @@ Good:
 
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.alignment import Alignment, Alignments
+from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.facts.requests import Replay, Replayed
 from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Rule, Severity, Site, on
 
@@ -49,7 +50,7 @@ class LabelShift(Rule):
 
     def start(self) -> None:
         self._tape_counts: BoundedDict[Site | None, int] = BoundedDict(int)
-        self._pending: tuple[Replay, Alignment, Alignments] | None = None
+        self._pending: tuple[Replay, Alignment, Flow] | None = None
         self._skip_reason, self._predicts_next = "", False
 
     @on(Alignments)
@@ -64,28 +65,28 @@ class LabelShift(Rule):
         if self._tape_counts[alignment.loss.site] < TAPES or self.has_reported(alignment.loss.site):
             return
         if alignment.offset == 2:
-            self._report(alignment, fact)
+            self._report(alignment, fact.flow)
         else:
             # Unshifted targets are surely wrong only for a causal model, and a replay shows whether this is one.
-            self._pending = (alignment.replay_request(), alignment, fact)
+            self._pending = (alignment.replay_request(), alignment, fact.flow)
             self.send(self._pending[0])
 
     @on(Replayed)
     def on_replayed(self, answer: Replayed) -> None:
         if self._pending is not None and answer.request is self._pending[0]:
-            (_, alignment, fact), self._pending, self._skip_reason = self._pending, None, answer.skip_reason
-            if {ahead for ahead, _ in alignment.changed_predictions(answer) or ()} == {
-                0
-            }:  # A model may shift its own input.
-                self._report(alignment, fact)
+            _, alignment, flow = self._pending
+            self._pending, self._skip_reason = None, answer.skip_reason
+            distances = {ahead for ahead, _ in alignment.changed_predictions(answer) or ()}
+            if distances == {0}:  # Otherwise the model is bidirectional, or shifts its own input.
+                self._report(alignment, flow)
 
     def why_not_checked(self) -> str | None:
         if self._skip_reason:
             return f"the forward pass cannot be replayed: {self._skip_reason}"
         return super().why_not_checked()
 
-    def _report(self, alignment: Alignment, fact: Alignments) -> None:
-        flow, (what, fix) = fact.flow, _PROBLEM_AND_FIX[alignment.offset]
+    def _report(self, alignment: Alignment, flow: Flow) -> None:
+        what, fix = _PROBLEM_AND_FIX[alignment.offset]
         behind = flow.behind(flow.producers(alignment.loss.target)) if alignment.loss.target else set()
         sliced_at = [flow.operators[index].site for index in sorted(behind) if flow.operators[index].name == "slice"]
         self.report(

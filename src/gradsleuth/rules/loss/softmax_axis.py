@@ -147,9 +147,9 @@ def _sum_along_another_axis(flow: Flow, softmax: Operator) -> Operator | None:
     for operator in queue:
         for reader in (each for each in flow.readers[operator.index] if each.index in flow.feeding and each.outputs):
             kept = reader.outputs[0].shape[:1] == shape[:1]
-            if reader.name in ("sum", "bmm") and not kept:
-                return None
             if reader.name in ("sum", "bmm"):
+                if not kept:
+                    return None
                 items = paths.size(reader.inputs[0]) // max(paths.size(reader.outputs[0]), 1)
                 found = reader if reader.name == "bmm" or (items > 1 and items in shape[1:]) else found
             elif kept and (reader.is_view or reader.name in _ELEMENTWISE) and len(queue) < MAX_OPERATORS:
@@ -170,8 +170,7 @@ def _is_compared_with_labels(flow: Flow, reader: Operator, value: Value) -> bool
         source = paths.made_by(flow, loss.target, {"_softmax", "_log_softmax"})
         return source is None or source.operator is None or source.operator.numbers[:1] != (0,)
     others = [each for each in reader.inputs if each is not value and not flow.depends_of(each)]
-    fits = [each for each in others if each.shape == value.shape and each.extent and each.extent == (0, 1)]
-    return reader.name == "mul" and bool(fits)
+    return reader.name == "mul" and any(each.shape == value.shape and each.extent == (0, 1) for each in others)
 
 
 def _weights_others(flow: Flow, reader: Operator, softmax: Operator) -> bool:

@@ -20,7 +20,7 @@ from collections import Counter
 
 from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Optimizer, Parameter, Rule, Severity, on
+from gradsleuth.rules.base import BoundedDict, Optimizer, Rule, Severity, on
 
 UPDATES = 3  # A single double update may only be the switch from one optimizer to the next.
 
@@ -39,16 +39,11 @@ class DuplicateParameters(Rule):
             return
         moved = {p: c for p, c in fact.gradients.items() if c.fresh and fact.update.changes[p].moved}
         repeats = [p for p, count in Counter(optimizer.parameters).items() if count > 1 and p in moved]
-        shared: dict[Parameter, Optimizer] = {}
-        for parameter, gradient in moved.items():
-            if all(len(each.applied_by) > 1 and not each.edited for each in gradient.fresh):
-                shared[parameter] = gradient.fresh[-1].applied_by[0]
-        if not repeats and not shared:
-            return
-        self._double_updates[optimizer] += 1
+        shared = [p for p, g in moved.items() if all(len(each.applied_by) > 1 and not each.edited for each in g.fresh)]
+        self._double_updates[optimizer] += bool(repeats or shared)
         if self._double_updates[optimizer] < UPDATES:
             return
-        parameters, other = (repeats, None) if repeats else (list(shared), next(iter(shared.values())))
+        parameters, other = (repeats, None) if repeats else (shared, moved[shared[0]].fresh[-1].applied_by[0])
         self.report(
             Severity.WARNING,
             f"this {optimizer.kind} lists {wording.names(parameters)} more than once"

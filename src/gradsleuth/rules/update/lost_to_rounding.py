@@ -26,7 +26,7 @@ from dataclasses import dataclass
 
 from gradsleuth.facts.measurements import MeasuredUpdate
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Optimizer, Parameter, PlotKind, Rule, Severity, on
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Optimizer, PlotKind, Rule, Severity, on
 
 UPDATES = 6  # Updates in a row, at the full learning rate.
 LOST_SHARE = 0.75  # Fraction of a tensor's intended update. If less is lost, round-to-nearest makes up for part.
@@ -68,7 +68,8 @@ class LostToRounding(Rule):
             return
         count.judged += 1
         lost = [parameter for parameter, change in changes.items() if change.rounded_away >= LOST_SHARE]
-        share = _elements(lost) / max(_elements(list(changes)), 1)
+        elements = {parameter: math.prod(parameter.shape) for parameter in changes}
+        share = sum(elements[parameter] for parameter in lost) / max(sum(elements.values()), 1)
         half_precision = [parameter for parameter in lost if parameter.dtype in ("bfloat16", "float16")]
         count.some_lost = count.some_lost + 1 if half_precision else 0
         widespread = share >= WARNING_SHARE and (half_precision or count.most_lost + 1 == count.judged)
@@ -77,7 +78,7 @@ class LostToRounding(Rule):
         if count.most_lost != UPDATES and (count.some_lost != UPDATES or self.has_reported(site)):
             return
         lost = half_precision or lost
-        example = max(lost, key=lambda parameter: math.prod(parameter.shape))
+        example = max(lost, key=elements.__getitem__)
         change = changes[example]
         self.report(
             Severity.WARNING if count.most_lost == UPDATES else Severity.NOTE,
@@ -95,7 +96,3 @@ class LostToRounding(Rule):
             ],
             evidence={"dtype": example.dtype, "lost": change.rounded_away, "share_of_weights": share},
         )
-
-
-def _elements(parameters: list[Parameter]) -> int:
-    return sum(math.prod(parameter.shape) for parameter in parameters)

@@ -55,8 +55,8 @@ class NonLeaf(Rule):
     @on(Flow)
     def on_flow(self, flow: Flow) -> None:
         if not self._copied_at:  # Autocast makes its copies in the first forward pass.
-            casts = (flow.operators[index] for index in flow.parents)
-            self._copied_at = {o.sequence: o.site for o in casts if o.name == "_to_copy" and o.inputs[0].parameter}
+            casts = (operator for operator in flow.forward if operator.name == "_to_copy")
+            self._copied_at = {cast.sequence: cast.site for cast in casts if cast.inputs[0].parameter}
 
     @on(GradientsApplied)
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
@@ -80,23 +80,21 @@ class NonLeaf(Rule):
                 made_at = self._copied_at.get(use.last) if not parameter.unregistered else None
                 found.setdefault(made_at or parameter.made_at or optimizer.built_at, []).append(parameter)
         for site, parameters in found.items():
-            node_name = latest.reached[parameters[0]].node
-            is_cast = node_name.startswith("ToCopy")
-            how = "a cast such as .to()" if is_cast else node_name.partition("Backward")[0].lower()
+            use = latest.reached[parameters[0]]
+            how = "a cast such as .to()" if use.node.startswith("ToCopy") else use.node.partition("Backward")[0].lower()
             held = bool(parameters[0].optimizers)
             effect = "the optimizer moves only the original" if held else "no optimizer holds the original"
             norm = wording.total_norm(self.run.histories[parameter].norm for parameter in parameters)
+            detail = f"one copy was used for {UPDATES} updates, with gradient norm {wording.figure(norm)}; {effect}"
             self.report(
                 Severity.ERROR,
                 f"the model uses a non-leaf copy of {wording.names(parameters)}, made once by {how}",
                 at=site,
                 fix="enter torch.autocast again for each forward pass: it keeps its casts until the block ends"
-                if held and latest.reached[parameters[0]].last in self._copied_at
+                if held and use.last in self._copied_at
                 else "convert the data first and wrap it last: nn.Parameter(data.to(...))",
                 related=[(optimizer.built_at, "this optimizer cannot change the copy")],
                 parameters=parameters,
-                details=[
-                    f"one copy was used for {UPDATES} updates, with gradient norm {wording.figure(norm)}; {effect}"
-                ],
-                evidence={"operator": node_name, "gradient_norm": norm, "updates": UPDATES},
+                details=[detail],
+                evidence={"operator": use.node, "gradient_norm": norm, "updates": UPDATES},
             )

@@ -64,7 +64,7 @@ class NotApplied(Rule):
 
     @on(MeasuredUpdate)
     def on_measured_update(self, fact: MeasuredUpdate) -> None:
-        stuck, formula_known = [], True
+        stuck = []
         for parameter, change in fact.changes.items():
             gradient = fact.before.gradients.get(parameter)
             if change.moved:
@@ -88,9 +88,8 @@ class NotApplied(Rule):
                 self.send(AuditKernels())
             if self._unmoved[parameter] == (UNCERTAIN_UPDATES if change.intended is None else UPDATES):
                 stuck.append(parameter)
-                formula_known &= change.intended is not None
         if stuck:
-            self._report_stuck(fact, stuck, formula_known)
+            self._report_stuck(fact, stuck)
 
     @on(MeasuredBackward)
     def on_measured_backward(self, fact: MeasuredBackward) -> None:
@@ -105,23 +104,22 @@ class NotApplied(Rule):
             elif count >= UNCERTAIN_UPDATES and not undone and parameter in self._reported_at:
                 self.withdraw(self._reported_at.pop(parameter))
         if reverted and not self._episodic:
-            site = self._loaded_at or moved[reverted[0]]
+            updated_at = moved[reverted[0]]
+            site = self._loaded_at or updated_at
             self._reported_at.update(dict.fromkeys(reverted, site))
             self.report(
                 Severity.WARNING,
                 f"every update of {wording.names(reverted)} is undone before the next step",
                 at=site,
                 fix="set or load these weights once, before the loop",
-                related=[
-                    (moved[reverted[0]], "the weights are updated here"),
-                    (fact.site, "the old values are back here"),
-                ],
+                related=[(updated_at, "the weights are updated here"), (fact.site, "the old values are back here")],
                 parameters=reverted,
                 details=[f"after each of {UNCERTAIN_UPDATES} updates, the weights were restored bit for bit"],
                 evidence={"updates": UNCERTAIN_UPDATES, "parameters": len(reverted)},
             )
 
-    def _report_stuck(self, fact: MeasuredUpdate, stuck: list[Parameter], formula_known: bool) -> None:
+    def _report_stuck(self, fact: MeasuredUpdate, stuck: list[Parameter]) -> None:
+        formula_known = all(fact.changes[parameter].intended is not None for parameter in stuck)
         optimizer, first = fact.optimizer, stuck[0]
         earlier = {p for p, site in self._reported_at.items() if site == fact.site}
         stuck = [p for p in fact.changes if p in stuck or p in earlier]

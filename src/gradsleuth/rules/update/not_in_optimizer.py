@@ -20,7 +20,6 @@ Good:
 from weakref import WeakKeyDictionary
 
 from gradsleuth.analysis.loop.ledger import GradientsApplied
-from gradsleuth.analysis.loop.orphans import orphans
 from gradsleuth.facts.loop import End
 from gradsleuth.facts.measurements import MeasuredUpdate
 from gradsleuth.facts.subjects import ParameterOrigin
@@ -41,22 +40,21 @@ class NotInOptimizer(Rule):
 
     @on(GradientsApplied)
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
-        if not any(gradient.fresh for gradient in fact.gradients.values()):
+        if not fact.fresh:
             return
         histories, overdue = self.run.histories, []
         differentiates = any(origin.differentiated for origin in fact.passes)
-        for parameter in orphans(fact, histories):
+        for parameter in histories.orphans(fact):
             history = histories[parameter]
             if history.held or history.moved or (differentiates and not parameter.declared):
                 continue  # The last case is an input by which a physics-informed loss differentiates.
             self._missed_updates[parameter] = self._missed_updates.get(parameter, 0) + 1
             if self._missed_updates[parameter] == UPDATES:
                 overdue.append(parameter)
-        groups: dict[tuple[Severity, str], list[Parameter]] = {}
-        for parameter in overdue:
-            groups.setdefault(self._classify(parameter, fact.update.optimizer, overdue), []).append(parameter)
-        for (severity, cause), parameters in sorted(groups.items(), key=lambda item: item[0][0].rank)[:1]:
-            self._report(severity, cause, parameters, fact.update.optimizer)
+        causes = {parameter: self._classify(parameter, fact.update.optimizer, overdue) for parameter in overdue}
+        if causes:
+            worst = min(causes.values(), key=lambda cause: cause[0].rank)
+            self._report(*worst, [p for p in overdue if causes[p] == worst], fact.update.optimizer)
 
     @on(MeasuredUpdate, End)
     def on_update_or_end(self, _: MeasuredUpdate | End) -> None:
@@ -69,8 +67,7 @@ class NotInOptimizer(Rule):
         if parameter.frozen_when_optimizer_built:
             return Severity.WARNING, "unfrozen"
         fresh = parameter.origin is ParameterOrigin.INITIALISED or (parameter.unregistered and not parameter.declared)
-        if parameter.model is None and parameter.origin is ParameterOrigin.UNKNOWN:
-            fresh = True  # This is a bare nn.Parameter, outside any module.
+        fresh |= parameter.model is None and parameter.origin is ParameterOrigin.UNKNOWN  # It is outside any module.
         held = optimizer.parameters
         # Leaving it out is deliberate if only an input, or only biases and gains, are trained, or if its .grad is read.
         selective = all(each.model is None for each in held) and parameter.model is not None
@@ -109,8 +106,7 @@ class NotInOptimizer(Rule):
         site = (made_at if cause in ("unregistered", "late") else None) or optimizer.built_at or made_at
         if severity is Severity.NOTE and self.has_reported(site):
             return
-        for parameter in parameters:
-            self._reported_at[parameter] = site
+        self._reported_at.update(dict.fromkeys(parameters, site))
         norm = wording.total_norm(self.run.histories[parameter].norm for parameter in parameters)
         self.report(
             severity,

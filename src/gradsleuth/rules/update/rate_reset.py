@@ -38,8 +38,6 @@ Good:
         scheduler.step()
 """
 
-from dataclasses import dataclass
-
 from gradsleuth.facts.loop import SchedulerBuilt, StateLoaded, Update
 from gradsleuth.facts.subjects import Scheduler
 from gradsleuth.rules import wording
@@ -49,37 +47,32 @@ FACTOR = 2.0  # A schedule does not change the learning rate by this factor on t
 STEPS = 2  # Scheduler steps to wait. A scheduler with a closed formula is right again after its first step.
 
 
-@dataclass
-class _Resume:
-    load: StateLoaded
-    scheduler: Scheduler | None = None
-
-
 class RateReset(Rule):
     name = "update/rate-reset-on-resume"
     plots = (PlotKind.LEARNING_RATE,)
     explains = ("loop/zero-learning-rate", "update/lost-to-rounding")
 
     def start(self) -> None:
-        self._resumes: BoundedDict[Optimizer, _Resume | None] = BoundedDict(lambda: None)
+        self._resumes: BoundedDict[Optimizer, tuple[StateLoaded, Scheduler | None] | None] = BoundedDict(lambda: None)
+        """The loading of each optimizer's state, with the scheduler that has been built for it since."""
 
     @on(StateLoaded)
     def on_state_loaded(self, fact: StateLoaded) -> None:
-        self._resumes[fact.optimizer] = _Resume(fact)
+        self._resumes[fact.optimizer] = (fact, None)
 
     @on(SchedulerBuilt)
     def on_scheduler_built(self, fact: SchedulerBuilt) -> None:
-        resume = self._resumes.get(fact.scheduler.optimizer)
-        if resume is not None:
-            resume.scheduler = fact.scheduler
+        if resume := self._resumes.get(fact.scheduler.optimizer):
+            self._resumes[fact.scheduler.optimizer] = (resume[0], fact.scheduler)
 
     @on(Update)
     def on_update(self, fact: Update) -> None:
         resume = self._resumes.get(fact.optimizer)
         if resume is None:
             return
-        saved, rate = max(resume.load.rates, default=0.0), max(fact.rates, default=0.0)
-        schedule = self.run.schedules[resume.scheduler] if resume.scheduler is not None else None
+        load, scheduler = resume
+        saved, rate = max(load.rates, default=0.0), max(fact.rates, default=0.0)
+        schedule = self.run.schedules[scheduler] if scheduler is not None else None
         if schedule is None or schedule.restored_at is None or not saved or saved / FACTOR <= rate <= saved * FACTOR:
             del self._resumes[fact.optimizer]
         elif schedule.steps >= STEPS:
@@ -90,7 +83,7 @@ class RateReset(Rule):
                 at=schedule.scheduler.built_at,
                 fix="build the optimizer and the scheduler first, then load the state of both",
                 related=[
-                    (resume.load.site, "the learning rate is restored here"),
+                    (load.site, "the learning rate is restored here"),
                     (schedule.restored_at, "loading the scheduler does not restore it"),
                 ],
                 parameters=fact.optimizer.parameters,

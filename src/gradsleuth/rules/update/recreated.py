@@ -20,23 +20,13 @@ Good:
         optimizer.step()
 """
 
-from dataclasses import dataclass
-
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.analysis.loop.ledger import GradientsApplied
-from gradsleuth.analysis.loop.orphans import orphans
 from gradsleuth.facts.subjects import ParameterOrigin
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Parameter, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, Optimizer, Parameter, Rule, Severity, Site, on
 
 UPDATES = 3  # A model that grows adds a layer now and then, but not on this many updates in a row.
-
-
-@dataclass
-class _CreationLine:
-    newest: int = -1
-    """The serial number of the latest parameter that this line created."""
-    updates: int = 0
 
 
 class Recreated(Rule):
@@ -51,42 +41,35 @@ class Recreated(Rule):
     needs_updates = UPDATES
 
     def start(self) -> None:
-        self._lines: BoundedDict[Site | None, _CreationLine] = BoundedDict(_CreationLine)
+        self._lines: BoundedDict[Site | None, tuple[int, int]] = BoundedDict(lambda: (-1, 0))
+        """For each line, the serial number of its newest parameter, and how many updates have found new ones."""
         self._first_used_at: dict[Parameter, Site | None] = {}
 
     @on(Flow)
     def on_flow(self, flow: Flow) -> None:
-        operators = (flow.operators[index] for index in reversed(flow.parents))
-        self._first_used_at = {v.parameter: o.site for o in operators for v in o.inputs if v.parameter}
+        self._first_used_at = {v.parameter: o.site for o in reversed(flow.forward) for v in o.inputs if v.parameter}
 
     @on(GradientsApplied)
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
         if any(origin.differentiated for origin in fact.passes):
             return  # Gradient matching draws a new network for each step, and trains through its gradients.
         created: dict[Site | None, list[Parameter]] = {}
-        for parameter in orphans(fact, self.run.histories):
+        for parameter in self.run.histories.orphans(fact):
             history = self.run.histories[parameter]
-            own = (
-                parameter.origin is ParameterOrigin.INITIALISED or parameter.made_in_forward or parameter.model is None
-            )
-            if (
-                parameter.declared
-                and own
-                and history.passes == 1
-                and not (parameter.gradient_read or history.held or history.moved)
-            ):
+            initialised = parameter.origin is ParameterOrigin.INITIALISED
+            own = initialised or parameter.made_in_forward or parameter.model is None
+            put_to_use = parameter.gradient_read or history.held or history.moved
+            if parameter.declared and own and history.passes == 1 and not put_to_use:
                 created.setdefault(parameter.made_at or self._first_used_at.get(parameter), []).append(parameter)
         created.pop(None, None)
         for site, parameters in created.items():
-            line = self._lines[site]
-            if min(parameter.serial for parameter in parameters) <= line.newest:
-                continue
-            line.newest, line.updates = max(parameter.serial for parameter in parameters), line.updates + 1
-            if line.updates == UPDATES:
-                self._report(site, parameters, fact)
+            newest, updates = self._lines[site]
+            if min(parameter.serial for parameter in parameters) > newest:
+                self._lines[site] = (max(parameter.serial for parameter in parameters), updates + 1)
+                if updates + 1 == UPDATES:
+                    self._report(site, parameters, fact.update.optimizer)
 
-    def _report(self, site: Site | None, parameters: list[Parameter], fact: GradientsApplied) -> None:
-        optimizer = fact.update.optimizer
+    def _report(self, site: Site | None, parameters: list[Parameter], optimizer: Optimizer) -> None:
         norm = wording.total_norm(self.run.histories[parameter].norm for parameter in parameters)
         replaced = [parameter for parameter in optimizer.parameters if parameter.replaced_at == site]
         nameless = len(parameters) > 1 and all(p.name == f"tensor{list(p.shape)}" for p in parameters)

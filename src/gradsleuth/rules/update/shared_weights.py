@@ -61,11 +61,12 @@ class SharedWeights(Rule):
         moved = {p: held for p, held in fact.sharing_memory.items() if fact.changes[held].moved}
         aliases = {p: held for p, held in moved.items() if p.model != held.model and (p.layer or p.made_at)}
         aliases = aliases or {p: held for p, held in fact.sharing_memory.items() if _COPY_NAME.search(p.name)}
-        if not aliases or not any(fact.changes[held].moved for held in aliases.values()):
+        if not any(fact.changes[held].moved for held in aliases.values()):
             return
         first, held = next(iter(aliases.items()))
         files = [site.file for site in (fact.site, first.made_at, fact.optimizer.built_at) if site is not None]
         site = source.rebinding(files) or first.attached_at or first.made_at or fact.site
+        distance = fact.changes[held].distance
         if not self.has_reported(site):
             self.report(
                 Severity.WARNING if _COPY_NAME.search(first.name + source.line(site)) else Severity.NOTE,
@@ -74,10 +75,8 @@ class SharedWeights(Rule):
                 fix="copy the values with copy_() or load_state_dict(), in place of assigning the tensors",
                 related=[(fact.site, "this step moves both")],
                 parameters=aliases,
-                details=[
-                    f"no optimizer holds them, and they move by {wording.figure(fact.changes[held].distance)} per step"
-                ],
-                evidence={"parameters": len(aliases), "distance": fact.changes[held].distance},
+                details=[f"no optimizer holds them, and they move by {wording.figure(distance)} per step"],
+                evidence={"parameters": len(aliases), "distance": distance},
             )
 
     @on(Flow)
@@ -91,26 +90,24 @@ class SharedWeights(Rule):
         """Report one module under two names, if one name was assigned from the other and sounds like a copy."""
         if fixed.site is None:
             return
-        fixed_names, trained_names = (
-            {source.last_name(call.func) for call in source.calls(each.site)} for each in (fixed, trained)
-        )
+        trained_names = {source.last_name(call.func) for call in source.calls(trained.site)}
+        fixed_names = {source.last_name(call.func) for call in source.calls(fixed.site)} - trained_names
         for alias, original, site in source.aliases(fixed.site.file):
-            if alias in fixed_names - trained_names and original in trained_names and _COPY_NAME.search(alias):
-                mask = max(flow.depends.get(index, 0) for index in trained.operators)
-                if not self.has_reported(site):
-                    self.report(
-                        Severity.WARNING,
-                        f"{alias} is the same module as {original}, so it moves with every update",
-                        at=site,
-                        fix=f"make it with copy.deepcopy({original}), and refresh it with load_state_dict()",
-                        related=[
-                            (fixed.site, f"{alias} computes the targets here"),
-                            (trained.site, f"{original} is trained here"),
-                        ],
-                        parameters=flow.parameters(mask),
-                        details=["both calls ran the very same parameters, and both feed the loss"],
-                        evidence={"alias": alias, "original": original},
-                    )
+            is_copy = alias in fixed_names and original in trained_names and _COPY_NAME.search(alias)
+            if is_copy and not self.has_reported(site):
+                self.report(
+                    Severity.WARNING,
+                    f"{alias} is the same module as {original}, so it moves with every update",
+                    at=site,
+                    fix=f"make it with copy.deepcopy({original}), and refresh it with load_state_dict()",
+                    related=[
+                        (fixed.site, f"{alias} computes the targets here"),
+                        (trained.site, f"{original} is trained here"),
+                    ],
+                    parameters=flow.parameters(max(flow.depends.get(index, 0) for index in trained.operators)),
+                    details=["both calls ran the very same parameters, and both feed the loss"],
+                    evidence={"alias": alias, "original": original},
+                )
 
 
 def _is_trained(flow: Flow, call: ModelCall) -> bool:

@@ -39,19 +39,14 @@ class _Resume:
     loss: float
 
 
-@dataclass
-class _BuildLine:
-    latest: Optimizer | None = None
-    rebuilds: int = 0
-
-
 class StateLost(Rule):
     name = "update/state-lost"
 
     def start(self) -> None:
         self._loaded: BoundedDict[Optimizer, StateLoaded | None] = BoundedDict(lambda: None)
         """The optimizers that have had state loaded, and have not stepped since."""
-        self._lines: BoundedDict[Site | None, _BuildLine] = BoundedDict(_BuildLine)
+        self._lines: BoundedDict[Site | None, tuple[Optimizer | None, int]] = BoundedDict(lambda: (None, 0))
+        """For each line that builds optimizers, the latest of them, and how many in a row were rebuilt."""
         self._weights_set_by_hand = False
         self._resets: BoundedDict[Optimizer, int] = BoundedDict(int)
         self._read: StateRead | None = None
@@ -104,7 +99,7 @@ class StateLost(Rule):
 
     @on(Update)
     def on_update(self, fact: Update) -> None:
-        own = self._loaded.pop(fact.optimizer, None) if self._loaded else None
+        own = self._loaded.pop(fact.optimizer, None)
         if not (fact.state_was_empty and fact.keeps_state):
             return
         optimizer = fact.optimizer
@@ -120,11 +115,11 @@ class StateLost(Rule):
             self._judge_resume(fact)
         elif own is None:
             self._judge_reset(fact)
-        line = self._lines[optimizer.built_at]
-        previous, line.latest = line.latest, optimizer
+        previous, rebuilds = self._lines[optimizer.built_at]
         rebuilt = previous and previous is not optimizer and previous.updates == 1 and held == set(previous.parameters)
-        line.rebuilds = line.rebuilds + 1 if rebuilt else 0
-        if line.rebuilds == REBUILDS and optimizer.kind != "LBFGS" and not self._weights_set_by_hand:
+        rebuilds = rebuilds + 1 if rebuilt else 0
+        self._lines[optimizer.built_at] = (optimizer, rebuilds)
+        if rebuilds == REBUILDS and optimizer.kind != "LBFGS" and not self._weights_set_by_hand:
             self.report(
                 Severity.WARNING,
                 f"this {optimizer.kind} is built again for every step, so it never gathers any state",
