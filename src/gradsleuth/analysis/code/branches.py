@@ -43,8 +43,8 @@ def attribute_uses(usage: Usage) -> list[Site]:
         Site(usage.forward_at.file, node.lineno)
         for method in sorted(methods, key=lambda method: method.name != "forward")
         if "init" not in method.name and "reset" not in method.name
-        for node in ast.walk(method)
-        if isinstance(node, ast.Attribute) and node.attr == usage.attribute and ast.unparse(node.value) == "self"
+        for node in source.nodes_in(method, ast.Attribute)
+        if node.attr == usage.attribute and ast.unparse(node.value) == "self"
     ]
 
 

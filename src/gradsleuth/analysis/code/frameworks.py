@@ -18,12 +18,10 @@ _ADAPTER_LOADS = re.compile(r"PeftModel\w*\.from_pretrained$|\.load_adapter$")
 @functools.lru_cache(maxsize=256)
 def starts_framework(site: Site | None, backward_at: Site | None = None) -> bool:
     """Return whether the line only starts a framework's loop, as `trainer.fit()` does."""
-    for call in _statement_calls(site):
-        if isinstance(call.func, ast.Attribute) and call.func.attr in _STARTS:
-            if call.func.attr == "fit" or site == backward_at or "trainer" in ast.unparse(call.func.value).lower():
-                return True
-            if "Trainer" in source.line(trainer(site)):
-                return True
+    for method in _start_methods(site):
+        named = method.attr == "fit" or "trainer" in ast.unparse(method.value).lower()
+        if named or site == backward_at or "Trainer" in source.line(trainer(site)):
+            return True
     return False
 
 
@@ -34,15 +32,10 @@ def unpacks_arguments(site: Site | None) -> bool:
 
 def trainer(site: Site | None) -> Site | None:
     """Return the line that builds the trainer whose loop this line starts."""
-    methods = (call.func for call in _statement_calls(site) if isinstance(call.func, ast.Attribute))
-    names = {source.last_name(method.value) for method in methods if method.attr in _STARTS} - {None}
-
-    def bindings(file: str) -> Iterator[int]:
-        for node in source.nodes_of(file, ast.Assign):
-            if names & set(map(source.last_name, node.targets)):
-                yield node.lineno
-
-    return nearest(bindings, site)
+    names = {source.last_name(method.value) for method in _start_methods(site)} - {None}
+    assignments = source.nodes_of(site.file, ast.Assign) if site is not None else ()
+    lines = [node.lineno for node in assignments if names & set(map(source.last_name, node.targets))]
+    return nearest(lambda _: lines, site)
 
 
 def nearest(finder: Finder, site: Site | None) -> Site | None:
@@ -59,13 +52,9 @@ def nearest(finder: Finder, site: Site | None) -> Site | None:
 
 def given(pattern: str, value: str = "") -> Finder:
     """Return a finder of keyword arguments, dictionary keys and assignments, by name and by a part of the value."""
-
-    def find(file: str) -> Iterator[int]:
-        for name, node, line in _settings(file):
-            if re.fullmatch(pattern, name) and re.search(value, ast.unparse(node)):
-                yield line
-
-    return find
+    return lambda file: (
+        at for key, node, at in _settings(file) if re.fullmatch(pattern, key) and re.search(value, ast.unparse(node))
+    )
 
 
 def called(pattern: str) -> Finder:
@@ -73,13 +62,11 @@ def called(pattern: str) -> Finder:
 
 
 def returned_by(*functions: str) -> Finder:
-    def find(file: str) -> Iterator[int]:
-        for node in source.nodes_of(file, ast.FunctionDef):
-            if node.name in functions:
-                returns = [each.lineno for each in ast.walk(node) if isinstance(each, ast.Return)]
-                yield max(returns, default=node.lineno)
-
-    return find
+    return lambda file: (
+        max((each.lineno for each in source.nodes_in(node, ast.Return)), default=node.lineno)
+        for node in source.nodes_of(file, ast.FunctionDef)
+        if node.name in functions
+    )
 
 
 def either(*finders: Finder) -> Finder:
@@ -112,11 +99,12 @@ def frozen_adapter(files: Iterable[str]) -> Site | None:
     return min(found, default=None)
 
 
-def _statement_calls(site: Site | None) -> list[ast.Call]:
-    """Return the calls that Python attributes to this line. A chained call gets the line of its method's name."""
+def _start_methods(site: Site | None) -> list[ast.Attribute]:
+    """Return the methods called on this line that may start a loop. A chained call has the line of its method."""
     if site is None:
         return []
-    return [call for call in source.nodes_of(site.file, ast.Call) if site.line in (call.lineno, call.func.end_lineno)]
+    called = (c.func for c in source.nodes_of(site.file, ast.Call) if site.line in (c.lineno, c.func.end_lineno))
+    return [method for method in called if isinstance(method, ast.Attribute) and method.attr in _STARTS]
 
 
 def _settings(file: str) -> Iterator[tuple[str, ast.expr, int]]:

@@ -1,6 +1,7 @@
-"""Find hints in the source code about data that was prepared before gradsleuth could watch any step."""
+"""Find hints in the source code about what no step shows: how the data was prepared, and why tensors are moved."""
 
 import ast
+import linecache
 import re
 from collections.abc import Collection, Iterable
 
@@ -37,17 +38,9 @@ def unguarded_operation(file: str, excluded: Collection[Site | None], *, logarit
 def shuffles(file: str) -> list[Site]:
     """Return the lines that shuffle or sort something."""
     named = source.calls_to(file, "shuffle|permutation|randperm|sorted|sort|sort_values|listdir|glob")
-    frames = (Site(file, call.lineno) for call in source.nodes_of(file, ast.Call) if _is_shuffled_frame(call))
+    samples = (call for call in source.nodes_of(file, ast.Call) if source.last_name(call.func) == "sample")
+    frames = (Site(file, call.lineno) for call in samples if any(each.arg == "frac" for each in call.keywords))
     return sorted({*named, *frames})
-
-
-def _is_shuffled_frame(call: ast.Call) -> bool:
-    return source.last_name(call.func) == "sample" and any(keyword.arg == "frac" for keyword in call.keywords)
-
-
-def splits(file: str) -> list[Site]:
-    """Return the lines that split a dataset."""
-    return source.calls_to(file, "random_split|train_test_split|Subset|KFold|StratifiedKFold|SubsetRandomSampler")
 
 
 def definitions(file: str, names: Iterable[str]) -> list[Site]:
@@ -61,44 +54,33 @@ def definitions(file: str, names: Iterable[str]) -> list[Site]:
 def in_place_statement(function: Site | None) -> Site | None:
     """Return the first statement of a function that changes an array in place."""
     body = source.enclosing(function, ast.stmt)
-    if function is None or body is None:
-        return None
-    lines = []
-    for node in ast.walk(body):
-        assigns = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
-        method = source.last_name(node.func) or "" if isinstance(node, ast.Call) else ""
-        if isinstance(node, ast.AugAssign) or assigns or (method.endswith("_") and not method.endswith("__")):
-            lines.append(getattr(node, "lineno", function.line))
-    return Site(function.file, min(lines)) if lines else None
+    methods = ((source.last_name(call.func) or "", call) for call in source.nodes_in(body, ast.Call))
+    lines = [call.lineno for name, call in methods if name.endswith("_") and not name.endswith("__")]
+    lines += [node.lineno for node in source.nodes_in(body, ast.Subscript) if isinstance(node.ctx, ast.Store)]
+    lines += [node.lineno for node in source.nodes_in(body, ast.AugAssign)]
+    return Site(function.file, min(lines)) if function and lines else None
 
 
 def stores_in_self(function: Site | None) -> bool:
     """Return whether a method writes to `self` by name, as a cache does, and not through a view by mistake."""
     body = source.enclosing(function, ast.stmt)
-    nodes = list(ast.walk(body)) if body is not None else []
-    compounded = {id(node.target) for node in nodes if isinstance(node, ast.AugAssign)}
-    for node in nodes:
-        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store) and id(node) not in compounded:
-            written: list[ast.expr] = [node.value]
-        elif isinstance(node, ast.Call):
-            written = [keyword.value for keyword in node.keywords if keyword.arg == "out"]
-            written += [node.func] if source.last_name(node.func) in ("copy_", "add", "append") else []
-        else:
-            continue
-        if any(ast.unparse(each).startswith("self.") for each in written):
-            return True
-    return False
+    compounded = {node.target for node in source.nodes_in(body, ast.AugAssign)}
+    items = (node for node in source.nodes_in(body, ast.Subscript) if node not in compounded)
+    written = [node.value for node in items if isinstance(node.ctx, ast.Store)]
+    for call in source.nodes_in(body, ast.Call):
+        written += [keyword.value for keyword in call.keywords if keyword.arg == "out"]
+        written += [call.func] if source.last_name(call.func) in ("copy_", "add", "append") else []
+    return any(ast.unparse(each).startswith("self.") for each in written)
 
 
 def slices_a_batch(site: Site | None) -> bool:
     """Return whether a line takes a slice that is meant to move: its start is a variable, or its end a batch size."""
     node = source.enclosing(site, ast.stmt)
-    for part in ast.walk(node) if node is not None and not isinstance(node, ast.For | ast.While | ast.If) else ():
-        if isinstance(part, ast.Slice) and part.upper is not None:
-            moving = part.lower is not None and any(isinstance(n, ast.Name) for n in ast.walk(part.lower))
-            if moving or re.search(r"batch|\bbs\b", ast.unparse(part.upper), re.IGNORECASE):
-                return True
-    return False
+    return not isinstance(node, ast.For | ast.While | ast.If) and any(
+        source.nodes_in(part.lower, ast.Name) or re.search(r"batch|\bbs\b", ast.unparse(part.upper), re.IGNORECASE)
+        for part in source.nodes_in(node, ast.Slice)
+        if part.upper is not None
+    )
 
 
 def origins(site: Site | None) -> list[Site]:
@@ -110,7 +92,7 @@ def origins(site: Site | None) -> list[Site]:
         bindings = [b for b in _bindings(site.file) if b[0] & wanted and b[2] not in seen]
         seen.update(line for _, _, line in bindings)
         found += [line for _, value, line in bindings if _PREPARES.search(ast.unparse(value))]
-        wanted |= {node.id for _, value, _ in bindings for node in ast.walk(value) if isinstance(node, ast.Name)}
+        wanted |= {node.id for _, value, _ in bindings for node in source.nodes_in(value, ast.Name)}
     return [Site(site.file, line) for line in found[:1]]
 
 
@@ -120,7 +102,7 @@ def _bindings(file: str) -> list[tuple[set[str], ast.expr, int]]:
     for node in source.all_nodes(file):
         if isinstance(node, ast.Assign | ast.For):
             targets, value = (node.targets, node.value) if isinstance(node, ast.Assign) else ([node.target], node.iter)
-            names = {part.id for target in targets for part in ast.walk(target) if isinstance(part, ast.Name)}
+            names = {part.id for target in targets for part in source.nodes_in(target, ast.Name)}
             found.append((names, value, node.lineno))
     return found
 
@@ -164,6 +146,24 @@ def draws_labels(file: str) -> bool:
     """Return whether the labels are random on purpose, and the inputs are not made from them."""
     bindings = _bindings(file)
     drawn = {name for names, value, _ in bindings if _DRAWS.search(ast.unparse(value)) for name in names}
-    subscripts = (part for _, value, _ in bindings for part in ast.walk(value) if isinstance(part, ast.Subscript))
-    used = {source.last_name(subscript.slice) for subscript in subscripts}
+    used = {source.last_name(part.slice) for _, value, _ in bindings for part in source.nodes_in(value, ast.Subscript)}
     return any(map(_LABELS.search, drawn - used))
+
+
+def mentions_offloading(site: Site | None) -> bool:
+    """Return whether the file mentions offloading. In the run alone, offloaded weights look like forgotten ones."""
+    return site is not None and any("offload" in line.lower() for line in linecache.getlines(site.file))
+
+
+def reads_gradients(*sites: Site | None) -> bool:
+    """Return whether the files of these lines may read any gradient."""
+    texts = [source.all_nodes(site.file) for site in sites if site is not None]
+    names = (node.attr for nodes in texts for node in nodes if isinstance(node, ast.Attribute))
+    return not all(texts) or any(name in ("grad", "register_hook") for name in names)
+
+
+def moved_names(site: Site | None) -> list[str]:
+    """Return the names on which a line calls `to()` or `cuda()`."""
+    functions = (call.func for call in source.calls(site))
+    moves = (each for each in functions if isinstance(each, ast.Attribute) and each.attr in ("to", "cuda"))
+    return [ast.unparse(each.value) for each in moves if isinstance(each.value, ast.Name | ast.Attribute)]

@@ -21,8 +21,7 @@ def held_out_name(stack: tuple[Site, ...], loader_at: Site | None) -> str | None
     names = [*source.assigned(loader_at)]
     for inner, site in zip((None, *stack), stack, strict=False):
         names += data_names(site, None if inner is None else function_name(inner) or "")
-        found = _held_out(names)
-        if found is not None:
+        if found := _held_out(names):
             return found
     return None
 
@@ -39,8 +38,7 @@ def held_out_by_a_framework(stack: tuple[Site, ...], loader_at: Site | None) -> 
         nodes = source.nodes_of(loader_at.file, ast.Attribute)
         kept = (node.attr for node in nodes if isinstance(node.ctx, ast.Store) and _SET.search(node.attr))
         unused = {name for name in kept if _held_out([name])}  # A demo may have only a training set.
-        body = ast.walk(source.enclosing(loader_at, ast.FunctionDef) or ast.Pass())
-        names = {node.attr for node in body if isinstance(node, ast.Attribute)}
+        names = {node.attr for node in source.nodes_in(source.enclosing(loader_at, ast.FunctionDef), ast.Attribute)}
         return f"{hook}()" if unused and unused.isdisjoint(names) else None
     scorings = (call for call in source.calls(loader_at) if source.last_name(call.func) in _SCORES)
     given = any(call.args or call.keywords for call in scorings)

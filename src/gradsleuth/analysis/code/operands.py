@@ -77,11 +77,10 @@ def scope(site: Site) -> list[ast.AST]:
 def bindings(name: str, site: Site) -> list[Binding]:
     """Return a name's bindings in line order. Attributes and globals may be set anywhere in the file."""
     name = name.partition("[")[0]
-    last, everywhere = name.rpartition(".")[2], source.all_nodes(site.file)
-    found = list(_bindings(last, site.file, everywhere if "." in name else scope(site), attribute="." in name))
-    function = source.enclosing(site, ast.FunctionDef)
-    if not found and function is not None and not is_parameter(name, site):
-        found = list(_bindings(last, site.file, scope(Site(site.file, 0)), attribute=False))
+    last, nodes = name.rpartition(".")[2], source.all_nodes(site.file) if "." in name else scope(site)
+    found = list(_bindings(last, site.file, nodes, ast.Attribute if "." in name else ast.Name))
+    if not found and source.enclosing(site, ast.FunctionDef) is not None and not is_parameter(name, site):
+        found = list(_bindings(last, site.file, scope(Site(site.file, 0)), ast.Name))
     return sorted(found, key=lambda binding: binding.site.line)
 
 
@@ -94,8 +93,7 @@ def latest_binding(name: str, site: Site) -> Binding | None:
 
 def is_parameter(name: str, site: Site) -> bool:
     function = source.enclosing(site, ast.FunctionDef)
-    given = ast.walk(function.args) if function is not None else ()
-    return any(isinstance(node, ast.arg) and node.arg == name.partition("[")[0] for node in given)
+    return function is not None and name.partition("[")[0] in (n.arg for n in source.nodes_in(function.args, ast.arg))
 
 
 def trace(name: str, frames: list[Frame], follows: Callable[[Variable], bool]) -> VariableOrigin:
@@ -128,7 +126,7 @@ def _moves(call: ast.Call) -> bool:
     return method == "cuda" or (method == "to" and re.search("dev|cuda|mps|rank", ast.unparse(call), re.I) is not None)
 
 
-def _bindings(last: str, file: str, nodes: list[ast.AST], *, attribute: bool) -> Iterator[Binding]:
+def _bindings(last: str, file: str, nodes: list[ast.AST], kind: type[ast.Name | ast.Attribute]) -> Iterator[Binding]:
     for node in nodes:
         if isinstance(node, ast.For):
             targets, value = [node.target], node.iter
@@ -136,7 +134,6 @@ def _bindings(last: str, file: str, nodes: list[ast.AST], *, attribute: bool) ->
             targets, value = node.targets if isinstance(node, ast.Assign) else [node.target], node.value
         else:
             continue
-        kind = ast.Attribute if attribute else ast.Name
         stored = (each for target in targets for each in ast.walk(target) if isinstance(each, kind))
         if any(isinstance(each.ctx, ast.Store) and source.last_name(each) == last for each in stored):
             first = targets[0]

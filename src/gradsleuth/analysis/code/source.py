@@ -13,6 +13,7 @@ from gradsleuth.facts.subjects import Site
 
 N = TypeVar("N", bound=ast.AST)
 S = TypeVar("S", bound=ast.stmt)
+_SAME_MODULE = ("to", "eval", "train", "cpu", "cuda", "float")  # These methods of a module return that module.
 
 
 def line(site: Site | None) -> str:
@@ -53,9 +54,7 @@ def last_name(node: ast.expr) -> str | None:
 
 def calls(site: Site | None) -> list[ast.Call]:
     """Return the calls that start on a line, outermost first."""
-    if site is None:
-        return []
-    return [node for node in _nodes(site.file) if isinstance(node, ast.Call) and node.lineno == site.line]
+    return [n for n in _nodes(site.file) if isinstance(n, ast.Call) and n.lineno == site.line] if site else []
 
 
 def calls_to(file: str, pattern: str) -> list[Site]:
@@ -77,6 +76,10 @@ def enclosing(site: Site | None, kinds: type[S] | tuple[type[S], ...]) -> S | No
     return max(found, key=lambda node: node.lineno, default=None)
 
 
+def nodes_in(tree: ast.AST | None, kind: type[N]) -> list[N]:
+    return [node for node in ast.walk(tree) if isinstance(node, kind)] if tree is not None else []
+
+
 def loop(stack: Sequence[Site]) -> Site | None:
     """Return the head of the innermost loop around these calls, or else the innermost call."""
     for site in stack:
@@ -88,8 +91,7 @@ def loop(stack: Sequence[Site]) -> Site | None:
 
 def construction(site: Site | None, kind: str) -> Site | None:
     """Return the line on which the statement at `site` calls the class `kind` if it does so once, or else `site`."""
-    node = enclosing(site, ast.stmt)
-    found = [n for n in ast.walk(node) if isinstance(n, ast.Call) and last_name(n.func) == kind] if node else []
+    found = [call for call in nodes_in(enclosing(site, ast.stmt), ast.Call) if last_name(call.func) == kind]
     return Site(site.file, found[0].lineno) if site is not None and len(found) == 1 else site
 
 
@@ -118,16 +120,13 @@ def is_an_alternative(site: Site | None) -> bool:
 
 def aliases(file: str) -> Iterator[tuple[str, str, Site]]:
     """Yield the last names of `a` and `b`, and the line, for each `a = b` or `a = b.to(...)` in a file."""
-    for node in _nodes(file):
-        if isinstance(node, ast.Assign):
-            value = node.value
-            while isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute):
-                if value.func.attr not in ("to", "eval", "train", "cpu", "cuda", "float"):
-                    break
-                value = value.func.value
-            names = [name for name in map(last_name, (*node.targets, value)) if name is not None]
-            for first in names[:-1]:
-                yield first, names[-1], Site(file, node.lineno)
+    for node in nodes_of(file, ast.Assign):
+        value = node.value
+        while isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute) and value.func.attr in _SAME_MODULE:
+            value = value.func.value
+        names = [name for name in map(last_name, (*node.targets, value)) if name is not None]
+        for first in names[:-1]:
+            yield first, names[-1], Site(file, node.lineno)
 
 
 def freeze_site(files: Iterable[str], attribute: str, *, calls_too: bool) -> Site | None:

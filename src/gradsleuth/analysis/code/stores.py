@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from gradsleuth.analysis.code import source
+from gradsleuth.analysis.code import hints, source
 from gradsleuth.facts.retention import Holder
 from gradsleuth.facts.subjects import Site
 
@@ -39,8 +39,7 @@ def find_store(holder: Holder, files: Iterable[str]) -> Store | None:
     for depth, name in enumerate(_path_names(holder)):
         wanted = {name, *holder.aliases} if not depth else {name}
         found = [store for file in paths for store in _stores(file, wanted, by_any_method=depth > 0)]
-        found = [store for store in found if not _STARTS_AFRESH.search(ast.unparse(store.value))]
-        found = [store for store in found if store.adds or not depth]
+        found = [s for s in found if (s.adds or not depth) and not _STARTS_AFRESH.search(ast.unparse(s.value))]
         if found:
             return max(found, key=lambda store: _likelihood(store, holder))
     return None
@@ -51,8 +50,8 @@ def find_caller(store: Store, holder: Holder, files: Iterable[str]) -> Site | No
     function = source.enclosing(store.site, ast.FunctionDef)
     if function is None:
         return None
-    given = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)} - {"self"}
-    loops = (node for node in ast.walk(function) if isinstance(node, ast.For))
+    given = {node.arg for node in source.nodes_in(function.args, ast.arg)} - {"self"}
+    loops = source.nodes_in(function, ast.For)
     given |= {name for loop in loops if _loaded(loop.iter) & given for name in _loaded(loop.target)}
     if not _loaded(store.value) & given:
         return None
@@ -75,8 +74,7 @@ def is_read(holder: Holder, files: Iterable[str]) -> bool:
         return True
     if any(map(source.cell, paths)):
         return True  # A cell that has yet to run may read it.
-    bound = (node for file in paths for node in source.all_nodes(file) if isinstance(node, ast.Name | ast.Attribute))
-    if not any(isinstance(node.ctx, ast.Store) and source.last_name(node) in wanted for node in bound):
+    if not any(hints.definitions(file, wanted) for file in paths):
         return True  # A library made the container, and the library's source code is not searched.
     for nodes in map(source.all_nodes, paths):
         subscripts = [node for node in nodes if isinstance(node, ast.Subscript)]
@@ -101,13 +99,14 @@ def _files(holder: Holder, files: Iterable[str]) -> list[str]:
 def _stores(file: str, wanted: set[str], *, by_any_method: bool) -> Iterator[Store]:
     for node in source.all_nodes(file):
         if isinstance(node, ast.Call) and (node.args or node.keywords):
-            method, site = source.last_name(node.func), Site(file, node.lineno)
+            method = source.last_name(node.func) or ""
+            in_place = method.endswith("_") and method not in ("requires_grad_", "fill_", "__init__")
             given = ast.Tuple([*node.args, *(keyword.value for keyword in node.keywords)])
             owner = _container(node.func.value) if isinstance(node.func, ast.Attribute) else node.func
-            adds = by_any_method or ((method in _ADDERS or _is_in_place(method)) and owner is not node.func)
+            adds = by_any_method or ((method in _ADDERS or in_place) and owner is not node.func)
             pushes = method in ("heappush", "insort") and node.args and source.last_name(node.args[0]) in wanted
             if pushes or (adds and source.last_name(owner) in wanted):
-                yield Store(site, given.elts[0] if len(given.elts) == 1 else given, True)
+                yield Store(Site(file, node.lineno), given.elts[0] if len(given.elts) == 1 else given, True)
         elif isinstance(node, ast.FunctionDef) and node.name in wanted and not by_any_method:
             caches = (each for each in node.decorator_list if "cache" in ast.unparse(each))
             yield from (Store(Site(file, each.lineno), node.args, True) for each in caches)
@@ -116,10 +115,6 @@ def _stores(file: str, wanted: set[str], *, by_any_method: bool) -> Iterator[Sto
                 if source.last_name(_container(target)) in wanted:
                     grows = isinstance(node, ast.AugAssign) or bool(wanted & _loaded(node.value))
                     yield Store(Site(file, node.lineno), node.value, grows or isinstance(target, ast.Subscript))
-
-
-def _is_in_place(method: str | None) -> bool:
-    return method is not None and method.endswith("_") and method not in ("requires_grad_", "fill_", "__init__")
 
 
 def _targets(targets: Iterable[ast.expr]) -> Iterator[ast.expr]:
@@ -139,7 +134,7 @@ def _container(node: ast.expr) -> ast.expr:
 
 
 def _loaded(tree: ast.AST) -> set[str]:
-    return {name for node in ast.walk(tree) if isinstance(node, ast.expr) and (name := source.last_name(node))}
+    return {name for name in map(source.last_name, source.nodes_in(tree, ast.expr)) if name}
 
 
 def _likelihood(store: Store, holder: Holder) -> tuple[object, ...]:

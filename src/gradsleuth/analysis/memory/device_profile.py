@@ -9,7 +9,6 @@ from gradsleuth.facts.tape import Phase
 
 
 def on_device(step: MeteredStep, device: str) -> MeteredStep:
-    """Return a copy of the step that holds only the blocks on `device`."""
     return dataclasses.replace(step, blocks=[block for block in step.blocks if block.device == device])
 
 
@@ -32,9 +31,8 @@ def build_profile(
         tick = ticks["backward_peak"]
     phase = _phase(step, tick)
     ticks.setdefault(f"{phase}_peak", tick)
-    moments = [
-        occupancy.breakdown_at(name, blocks, at, start) for name, at in sorted(ticks.items(), key=lambda e: e[1])
-    ]
+    names = sorted(ticks, key=ticks.__getitem__)
+    moments = [occupancy.breakdown_at(name, blocks, ticks[name], start) for name in names]
     peak, alive, batch = round(levels[tick - start]), occupancy.alive_at(blocks, tick), scaling.batch(step)
     return DeviceProfile(
         device,

@@ -30,10 +30,6 @@ class HolderTrend(Fact):
     latest: Holder | None = None
     latest_step: int = 0
 
-    @property
-    def bytes_per_step(self) -> float:
-        return (self.latest.size - self.start[1]) / max(self.latest_step - self.start[0], 1) if self.latest else 0.0
-
 
 class HolderTrends:
     """Keeps a trend for each holder, and publishes the trends that a heap scan updates."""
@@ -59,15 +55,11 @@ class HolderTrends:
             if pattern in found:
                 _update(trend, found[pattern], scan.step)
                 changed.append(trend)
-            elif _is_gone(trend, scan):
+            # At any other moment, a missing holder may only be a local variable that the scan could not see.
+            elif trend.latest is not None and scan.moment is ScanMoment.AFTER_PASS and scan.complete:
                 trend.dropped, trend.rises, trend.latest = True, 0, None
                 changed.append(trend)
         return changed
-
-
-def _is_gone(trend: HolderTrend, scan: HeapScan) -> bool:
-    """Return whether a missing holder was freed, and is not just a local variable that the scan could not see."""
-    return trend.latest is not None and scan.moment is ScanMoment.AFTER_PASS and scan.complete
 
 
 def _update(trend: HolderTrend, holder: Holder, step: int) -> None:
@@ -84,16 +76,17 @@ def _update(trend: HolderTrend, holder: Holder, step: int) -> None:
         trend.rises += 1
     else:
         trend.rises, trend.start = 0, (step, holder.size)
-    old, new = before.graphs if before else None, holder.graphs
-    if old is not None and new is None:
+    if before is None or before.graphs is None:
+        return
+    old, new = before.graphs, holder.graphs
+    if new is None:
         trend.dropped = True
-    elif old is not None and new is not None:
-        moved = old.oldest is not None and new.oldest is not None and new.oldest > old.oldest
-        trend.graph_rises += new.steps > old.steps and (
-            new.chained or (before is not None and holder.tensors > before.tensors)
-        )
-        trend.dropped |= moved
-        trend.sliding = moved and new.steps == old.steps if moved or new.steps != old.steps else trend.sliding
+        return
+    moved = old.oldest is not None and new.oldest is not None and new.oldest > old.oldest
+    trend.graph_rises += new.steps > old.steps and (new.chained or holder.tensors > before.tensors)
+    trend.dropped |= moved
+    if moved or new.steps != old.steps:
+        trend.sliding = moved and new.steps == old.steps
 
 
 def _magnitude(holder: Holder) -> tuple[int, int]:

@@ -1,7 +1,6 @@
 """Distinguish a leak, in which tensors from many steps are all still alive, from the ordinary cost of one step."""
 
 import bisect
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +8,6 @@ from gradsleuth.analysis.memory import occupancy
 from gradsleuth.facts import units
 from gradsleuth.facts.blocks import WEIGHT_KINDS, Block
 from gradsleuth.facts.memory_profile import LeakVerdict
-from gradsleuth.facts.subjects import Site
 
 MIN_VISITS = 4  # The first step warms up and variables still hold the last, which leaves two steps to compare.
 MIN_BYTES = 1024  # Bytes per step. Slower growth is a list of losses or metrics.
@@ -31,17 +29,15 @@ def judge(visits: Sequence[LoopVisit], alive: Sequence[Block], device: str, poin
         reason = f"a verdict needs {MIN_VISITS} steps, and only {len(visits)} ended; meter more with --steps"
         return LeakVerdict("unknown", reason, levels)
     ticks, steps = [visit.tick for visit in visits], len(visits) - 2
-    lines: dict[Site | None, list[Block]] = defaultdict(list)
-    for block in alive:
-        if block.device == device and block.kind not in WEIGHT_KINDS and ticks[0] < block.allocated <= ticks[-2]:
-            lines[block.allocated_at.site].append(block)
+    candidates = (block for block in alive if block.device == device and block.kind not in WEIGHT_KINDS)
+    between = (block for block in candidates if ticks[0] < block.allocated <= ticks[-2])
     kept = [
         block
-        for blocks in lines.values()
+        for blocks in occupancy.grouped(between, lambda block: block.allocated_at.site).values()
         if len({bisect.bisect_left(ticks, block.allocated) for block in blocks}) >= max(2, steps / 2)
         for block in blocks
     ]
-    per_step = sum(block.size for block in kept) // steps
+    per_step = occupancy.total_size(kept) // steps
     # A queue that is full frees as much as it takes in, so the total must have risen too.
     if per_step < MIN_BYTES or levels[-1] - levels[0] < per_step * steps / 2:
         return LeakVerdict("honest", _steady(levels, point), levels)

@@ -16,6 +16,7 @@ from gradsleuth.facts.tape import Phase, Tape
 MAX_POINTS = 400  # This gives about one point for every two pixels of a plot.
 
 _KIND_BY_PHASE = {
+    None: "older_than_the_step",
     Phase.OPTIMIZER: "made_by_the_optimizer",
     Phase.FORWARD: "made_in_forward",
     Phase.BACKWARD: "made_in_backward",
@@ -33,22 +34,11 @@ def of_tape(tape: Tape) -> MemoryTimeline | None:
     if not sizes:
         return None
     device = max(sizes, key=lambda device: (device not in ("cpu", "meta"), sizes[device]))
-    lifetimes: dict[str, list[Lifetime]] = {kind: [] for kind in ("older_than_the_step", *_KIND_BY_PHASE.values())}
-    for index, value in known.items():
-        storage = tape.storages[index]
-        if value.device == device:
-            kind = (
-                "older_than_the_step"
-                if storage.allocated_by is None
-                else _KIND_BY_PHASE[operators[storage.allocated_by].phase]
-            )
-            lifetimes[kind].append(
-                (
-                    storage.allocated_by or 0,
-                    NEVER if storage.freed_before is None else storage.freed_before,
-                    storage.size,
-                )
-            )
+    lifetimes: dict[str, list[Lifetime]] = {kind: [] for kind in _KIND_BY_PHASE.values()}
+    for storage in (tape.storages[index] for index, value in known.items() if value.device == device):
+        phase = None if storage.allocated_by is None else operators[storage.allocated_by].phase
+        freed = NEVER if storage.freed_before is None else storage.freed_before
+        lifetimes[_KIND_BY_PHASE[phase]].append((storage.allocated_by or 0, freed, storage.size))
     runs = itertools.groupby(range(len(operators)), key=lambda at: operators[at].phase)
     phases = [(phase.name.lower(), next(run)) for phase, run in runs]
     step = MeteredStep(tape.step, 0, end=len(operators) - 1)

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from gradsleuth.analysis.code import source
@@ -18,6 +18,7 @@ MIN_SHARE = 0.01  # A holder with a smaller share of the total bytes is not list
 DOMINANT_SHARE = 0.9  # An operator or layer with this share of a holder's bytes is named for the whole holder.
 
 K = TypeVar("K")
+T = TypeVar("T")
 Lifetime = tuple[int, int, float]
 """The first tick at which a storage is alive, the tick after its last, and its size in bytes."""
 
@@ -26,6 +27,13 @@ _WEIGHT_WORDS = {
     TensorRole.GRADIENTS: "gradients",
     TensorRole.STATE: "optimizer state",
 }
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
 
 
 def lifetime(block: Block, factor: float = 1.0) -> Lifetime:
@@ -83,30 +91,24 @@ def holders_by_line(blocks: Sequence[Block], divisor: int = 1) -> tuple[Allocati
         else:
             groups[None, None, block.operator or block.shape].append(block)
     holders = []
-    for (site, inner, _), group in _largest(groups, _bytes(blocks)):
+    for (site, inner, _), group in _largest(groups, total_size(blocks)):
         count = max(len(group) // divisor, 1)
-        holders.append(
-            Allocation(_bytes(group) // divisor, count, _describe(group[-count:]), place(site), place(inner))
-        )
+        size = total_size(group) // divisor
+        holders.append(Allocation(size, count, _describe(group[-count:]), place(site), place(inner)))
     return tuple(holders)
 
 
 def holders_by_module(blocks: Sequence[Block], calls: Iterable[ModuleCall]) -> tuple[Allocation, ...]:
     """Return the modules that hold most, not counting their children. Repeated layers of a stack count as one."""
     kinds = {call.name: call.kind for call in calls}
-    groups: dict[tuple[str, str], list[Block]] = defaultdict(list)
-    for block in blocks:
-        if name := _module(block):
-            groups[pattern(name), kinds.get(name, "")].append(block)
+    groups = grouped(filter(_module, blocks), lambda block: (pattern(_module(block)), kinds.get(_module(block), "")))
     holders = []
-    for (_, kind), group in _largest(groups, _bytes(blocks)):
-        names: Counter[str] = Counter()
-        for block in group:
-            names[_module(block)] += block.size
-        name, size = names.most_common(1)[0]
-        if size >= DOMINANT_SHARE * _bytes(group):
-            group, names = [block for block in group if _module(block) == name], Counter([name])
-        holders.append(Allocation(_bytes(group), len(group), label(set(names), kind)))
+    for (_, kind), group in _largest(groups, total_size(blocks)):
+        layers = grouped(group, _module)
+        name = max(layers, key=lambda name: total_size(layers[name]))
+        if total_size(layers[name]) >= DOMINANT_SHARE * total_size(group):
+            group = layers[name]
+        holders.append(Allocation(total_size(group), len(group), label(set(map(_module, group)), kind)))
     return tuple(holders)
 
 
@@ -129,20 +131,19 @@ def _module(block: Block) -> str:
     return block.module
 
 
-def _bytes(blocks: Iterable[Block]) -> int:
+def total_size(blocks: Iterable[Block]) -> int:
     return sum(block.size for block in blocks)
 
 
 def _largest(groups: dict[K, list[Block]], total: int) -> list[tuple[K, list[Block]]]:
-    ordered = sorted(groups.items(), key=lambda entry: -_bytes(entry[1]))[:MAX_HOLDERS]
-    return [(key, group) for key, group in ordered if _bytes(group) >= max(MIN_SHARE * total, 1)]
+    ordered = sorted(groups.items(), key=lambda entry: -total_size(entry[1]))[:MAX_HOLDERS]
+    return [(key, group) for key, group in ordered if total_size(group) >= max(MIN_SHARE * total, 1)]
 
 
 def _describe(group: list[Block]) -> str:
     """Return a phrase for the tensors of one holder, such as "3 tensors of float32[16, 8] from addmm"."""
     if group[0].kind in WEIGHT_KINDS:
-        kinds = {block.kind for block in group}
-        *first, last = [word for kind, word in _WEIGHT_WORDS.items() if kind in kinds]
+        *first, last = [word for kind, word in _WEIGHT_WORDS.items() if any(block.kind is kind for block in group)]
         return f"{', '.join(first)} and {last}" if first else last
     if group[0].dtype == REFUSED:
         return f"the request that failed, for {group[0].operator.strip('_')}"
@@ -157,7 +158,7 @@ def _describe(group: list[Block]) -> str:
         origin = f" saved by {operator}"
     else:
         origin = f" from {operator.strip('_')}{' in backward' if backward else ''}" if operator else ""
-    if size < DOMINANT_SHARE * _bytes(group):
+    if size < DOMINANT_SHARE * total_size(group):
         lead = f"{len(group):,} tensors, such as "
     else:
         lead = f"{len(alike):,} tensors of {bound}" if len(alike) > 1 else ""

@@ -1,9 +1,9 @@
 """Predict what each way of reducing memory would save, by changing the lifetimes of a step's storages."""
 
 import bisect
+import dataclasses
 import math
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,7 +18,6 @@ MAX_TRIED = 8  # Only this many ways to checkpoint are simulated, starting with 
 MIN_LAYERS = 4  # A Sequential needs this many layers for checkpointing it in segments to be worth trying.
 
 _SAME_GRADIENTS = "the gradients stay the same"
-_SHORT_LIVED = (TensorRole.ACTIVATIONS, TensorRole.TEMPORARIES)
 
 
 class _Plan(NamedTuple):
@@ -30,21 +29,9 @@ class _Plan(NamedTuple):
     """The lifetimes that replace each block's own if the remedy is applied."""
 
 
-class _Segment(NamedTuple):
-    start: int
-    end: int
-    inputs: list[Block]
-
-
 def remedies(step: MeteredStep, peak: int, batch: scaling.BatchMemory | None) -> tuple[Remedy, ...]:
     """Return the best remedy of each kind, with the greatest saving first."""
-    plans = (
-        *_checkpoints(step),
-        *_chunks(step),
-        *_micro_batches(step, batch),
-        *_lower_precision(step),
-        *_optimizer(step),
-    )
+    plans = (*_checkpoints(step), *_chunks(step), *_micro_batches(step, batch), *_autocast(step), *_optimizer(step))
     found = []
     for plan in plans:
         lifetimes = (each for block in step.blocks for each in plan.changes.get(block, (lifetime(block),)))
@@ -61,43 +48,35 @@ def _checkpoints(step: MeteredStep) -> Iterator[_Plan]:
     saved = sorted(scaling.saved(step), key=lambda block: block.allocated)
     made_at = [block.allocated for block in saved]
 
-    def inside(segment: _Segment) -> list[Block]:
+    def inside(segment: ModuleCall) -> list[Block]:
         made = saved[bisect.bisect_left(made_at, segment.start) : bisect.bisect_right(made_at, segment.end)]
         return [block for block in made if block.last_use <= segment.end]
 
-    choices = [
-        (action, [(each, inside(each)) for each in segments]) for action, segments in _checkpoint_choices(step.calls)
-    ]
+    choices = [(action, [(each, inside(each)) for each in parts]) for action, parts in _checkpoint_choices(step.calls)]
     choices.sort(key=lambda choice: -sum(block.size for _, blocks in choice[1] for block in blocks))
     for action, segments in choices[:MAX_TRIED]:
         effect = f"{_SAME_GRADIENTS}, and that part of the forward pass runs twice"
         yield _Plan("checkpointing", action, False, effect, _recomputed(step, segments))
 
 
-def _checkpoint_choices(calls: Sequence[ModuleCall]) -> Iterator[tuple[str, list[_Segment]]]:
+def _checkpoint_choices(calls: Sequence[ModuleCall]) -> Iterator[tuple[str, list[ModuleCall]]]:
     """Yield each way to checkpoint the model, as advice for the user and the segments that would be recomputed."""
-    alike: dict[tuple[str, str], list[ModuleCall]] = defaultdict(list)
-    layers: dict[ModuleCall, list[ModuleCall]] = defaultdict(list)
-    for call in calls:
-        if call.grad_enabled:
-            alike[occupancy.pattern(call.name), call.kind].append(call)
-            if call.parent is not None and call.parent.kind == "Sequential":
-                layers[call.parent].append(call)
-    for (_, kind), group in alike.items():
+    calls = [call for call in calls if call.grad_enabled]
+    for (_, kind), group in occupancy.grouped(calls, lambda call: (occupancy.pattern(call.name), call.kind)).items():
         names = {call.name for call in group}
         which = "each of " if len(names) > 1 else "each call of " if len(group) > 1 else ""
         action = f"checkpoint {which}{occupancy.label(names, kind)} with checkpoint(..., use_reentrant=False)"
-        yield action, [_Segment(call.start, call.end, call.inputs) for call in group]
-    for parent, group in layers.items():
-        if len(group) >= MIN_LAYERS:
+        yield action, group
+    for parent, group in occupancy.grouped(calls, lambda call: call.parent).items():
+        if parent is not None and parent.kind == "Sequential" and len(group) >= MIN_LAYERS:
             count = round(math.sqrt(len(group)))
             each = len(group) // count  # `checkpoint_sequential` divides the layers so, and skips the last segment.
             ends = [(group[at], group[at + each - 1]) for at in range(0, each * (count - 1), each)]
             action = f"checkpoint {parent.name} with checkpoint_sequential(..., segments={count}, use_reentrant=False)"
-            yield action, [_Segment(first.start, last.end, first.inputs) for first, last in ends]
+            yield action, [dataclasses.replace(first, end=last.end) for first, last in ends]
 
 
-def _recomputed(step: MeteredStep, segments: list[tuple[_Segment, list[Block]]]) -> dict[Block, list[Lifetime]]:
+def _recomputed(step: MeteredStep, segments: list[tuple[ModuleCall, list[Block]]]) -> dict[Block, list[Lifetime]]:
     """Return lifetimes in which a segment keeps its inputs, and frees what it saved until backward needs it."""
     changes: dict[Block, list[Lifetime]] = {}
     for segment, blocks in segments:
@@ -107,28 +86,26 @@ def _recomputed(step: MeteredStep, segments: list[tuple[_Segment, list[Block]]])
             recomputed = step.end
         for block in blocks:
             dropped = step.forward_end if block.from_weights else segment.end + 1  # Autocast caches its casts.
-            changes[block] = [
-                (block.allocated, min(dropped, recomputed), block.size),
-                (recomputed, block.freed, block.size),
-            ]
+            spans = ((block.allocated, min(dropped, recomputed)), (recomputed, block.freed))
+            changes[block] = [(first, last, block.size) for first, last in spans]
         for block in segment.inputs if blocks else ():
             changes.setdefault(block, [(block.allocated, max(block.freed, *freed_at), block.size)])
     return changes
 
 
 def _chunks(step: MeteredStep) -> Iterator[_Plan]:
-    loop = scaling.loop(step)
-    if loop is None:
+    loop_at, ticks = scaling.unrolled_loop(step)
+    if not ticks:
         return
-    length = 2 ** int(math.log2(len(loop.ticks)) / 2)
-    starts = loop.ticks[len(loop.ticks) % length or length :: length]  # The last chunk, the largest, is whole.
+    length = 2 ** int(math.log2(len(ticks)) / 2)
+    starts = ticks[len(ticks) % length or length :: length]  # The last chunk, the largest, is whole.
     changes = _accumulated(step)
     for block in scaling.saved(step):
         chunk = bisect.bisect_right(starts, block.allocated)
-        if block.allocated >= loop.ticks[0] and chunk < len(starts):
+        if block.allocated >= ticks[0] and chunk < len(starts):
             changes[block] = [(block.allocated, max(starts[chunk], min(block.last_use + 1, starts[-1])), block.size)]
-    site = f" at {os.path.basename(loop.site.file)}:{loop.site.line}" if loop.site is not None else ""
-    where = f"the {len(loop.ticks)} iterations of the loop{site}"
+    site = f" at {os.path.basename(loop_at.file)}:{loop_at.line}" if loop_at is not None else ""
+    where = f"the {len(ticks)} iterations of the loop{site}"
     action = f"call backward() in chunks of {length} of {where}, and detach the state"
     effect = "the gradients change: they no longer flow from one chunk to another"
     yield _Plan("chunking", action, True, effect, changes)
@@ -148,9 +125,8 @@ def _micro_batches(step: MeteredStep, batch: scaling.BatchMemory | None) -> Iter
 
 def _accumulated(step: MeteredStep) -> dict[Block, list[Lifetime]]:
     """Return lifetimes under accumulation: every gradient lives all step, and each new one is briefly a copy."""
-    gradients = [block for block in step.blocks if block.kind is TensorRole.GRADIENTS]
     changes: dict[Block, list[Lifetime]] = {}
-    for block in gradients:
+    for block in (block for block in step.blocks if block.kind is TensorRole.GRADIENTS):
         if block.allocated >= step.start:
             changes[block] = [(step.start, block.freed, block.size), (block.allocated, block.allocated + 1, block.size)]
         elif block.freed <= step.forward_end < NEVER:
@@ -158,13 +134,11 @@ def _accumulated(step: MeteredStep) -> dict[Block, list[Lifetime]]:
     return changes
 
 
-def _lower_precision(step: MeteredStep) -> Iterator[_Plan]:
+def _autocast(step: MeteredStep) -> Iterator[_Plan]:
     saved = scaling.saved(step)
     if not saved or any(block.dtype in ("bfloat16", "float16") for block in saved):
         return
-    changes = {
-        block: [lifetime(block, 0.5)] for block in step.blocks if block.autocast_lowers and block.kind in _SHORT_LIVED
-    }
+    changes = {b: [lifetime(b, 0.5)] for b in step.blocks if b.autocast_lowers and b.kind in scaling.SHORT_LIVED}
     used = {use.weight[0]: use.tick for use in reversed(step.uses)}
     for block in step.blocks:
         # The weight's cast is saved until backward uses it.

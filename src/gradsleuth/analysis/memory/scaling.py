@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gradsleuth.analysis.code import source
 from gradsleuth.analysis.memory import occupancy
 from gradsleuth.facts import units
-from gradsleuth.facts.blocks import WEIGHT_KINDS, AllocationSite, Block, MeteredStep, ModuleCall, TensorRole, WeightUse
+from gradsleuth.facts.blocks import WEIGHT_KINDS, Block, MeteredStep, ModuleCall, TensorRole, WeightUse
 from gradsleuth.facts.memory_profile import QuadraticGrowth, Scaling
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Phase
@@ -21,13 +21,7 @@ MIN_CORRELATION = 0.97  # The correlation of size with iteration that counts as 
 MIN_POSITIONS = 16  # A square matrix with fewer rows is as likely to be a coincidence as attention scores.
 MIN_SHARE = 0.05  # A line must hold this share of the saved bytes for its growth to be reported.
 MAX_LINES = 3
-
-
-class UnrolledLoop(NamedTuple):
-    """A loop within one graph that uses the same weights on each iteration. `ticks` has one tick per iteration."""
-
-    site: Site | None
-    ticks: list[int]
+SHORT_LIVED = (TensorRole.ACTIVATIONS, TensorRole.TEMPORARIES)
 
 
 class BatchMemory(NamedTuple):
@@ -46,21 +40,16 @@ def saved(step: MeteredStep) -> list[Block]:
 def growth(step: MeteredStep) -> tuple[QuadraticGrowth, ...]:
     """Return the lines whose saved activations are quadratic in a sequence length, largest first."""
     blocks = saved(step)
-    min_bytes = MIN_SHARE * sum(block.size for block in blocks)
-    found = sorted((*_rising(blocks), *_pairwise_scores(blocks)), key=_importance, reverse=True)
-    return tuple(each for each in found if each.bytes >= min_bytes)[:MAX_LINES]
-
-
-def _importance(growth: QuadraticGrowth) -> tuple[int, int]:
-    """Return a sort key. Of two lines that save as much, the later wins, since it uses what the earlier gathered."""
-    return growth.bytes, growth.place.line if growth.place is not None else 0
+    min_bytes = MIN_SHARE * occupancy.total_size(blocks)
+    found = [each for each in (*_rising(blocks), *_pairwise_scores(blocks)) if each.bytes >= min_bytes]
+    # Of two lines that save as much, the later wins, since it uses what the earlier gathered.
+    found.sort(key=lambda each: (each.bytes, each.place.line if each.place else 0), reverse=True)
+    return tuple(found[:MAX_LINES])
 
 
 def _rising(blocks: Sequence[Block]) -> Iterator[QuadraticGrowth]:
     """Yield the lines in a loop that save more on each iteration than on the one before."""
-    series: dict[tuple[AllocationSite, str, str, str], list[Block]] = defaultdict(list)
-    for block in blocks:
-        series[block.allocated_at, block.operator, block.module, block.dtype].append(block)
+    series = occupancy.grouped(blocks, lambda block: (block.allocated_at, block.operator, block.module, block.dtype))
     lines: dict[Site | None, list[list[Block]]] = defaultdict(list)
     for (maker, *_), members in series.items():
         lines[maker.inner or maker.site] += filter(_rises_steadily, _runs(members))
@@ -69,7 +58,7 @@ def _rising(blocks: Sequence[Block]) -> Iterator[QuadraticGrowth]:
             run = max(runs, key=lambda run: run[-1].size)
             sizes = f"from {units.size(run[0].size)} to {units.size(run[-1].size)}"
             reason = f"what this line saves grows with each of {len(run)} iterations, {sizes}"
-            total = sum(block.size for each in runs for block in each)
+            total = sum(map(occupancy.total_size, runs))
             loop_at = occupancy.place(_loop_around(run[0], run[-1]))
             yield QuadraticGrowth(occupancy.place(site), total, len(run), reason, loop_at)
 
@@ -89,31 +78,23 @@ def _rises_steadily(run: list[Block]) -> bool:
 
 def _pairwise_scores(blocks: Sequence[Block]) -> Iterator[QuadraticGrowth]:
     """Yield the lines of attention that save a score for each pair of positions."""
-
-    def side(block: Block) -> int:
-        return block.shape[-1] if len(block.shape) > 2 and block.shape[-1] == block.shape[-2] else 0
-
-    softmaxes = (b for b in blocks if side(b) >= MIN_POSITIONS and b.operator.endswith(("_safe_softmax", "_softmax")))
-    for site, length in {
-        (b.allocated_at.inner or b.allocated_at.site, side(b)) for b in softmaxes if "log" not in b.operator
-    }:
-        total = sum(
-            b.size for b in blocks if side(b) == length and (b.allocated_at.inner or b.allocated_at.site) == site
-        )
-        reason = f"this line saves a score for each pair of {length} positions"
-        yield QuadraticGrowth(occupancy.place(site), total, length, reason)
+    squares = (b for b in blocks if len(b.shape) > 2 and b.shape[-1] == b.shape[-2] >= MIN_POSITIONS)
+    lines = occupancy.grouped(squares, lambda b: (b.allocated_at.inner or b.allocated_at.site, b.shape[-1]))
+    for (site, length), group in lines.items():
+        if any(block.operator.endswith("_softmax") and "log" not in block.operator for block in group):
+            reason = f"this line saves a score for each pair of {length} positions"
+            yield QuadraticGrowth(occupancy.place(site), occupancy.total_size(group), length, reason)
 
 
-def loop(step: MeteredStep) -> UnrolledLoop | None:
-    weights: dict[tuple[int, int], list[WeightUse]] = defaultdict(list)
-    for use in step.uses:
-        weights[use.weight].append(use)
+def unrolled_loop(step: MeteredStep) -> tuple[Site | None, list[int]]:
+    """Return the line of a loop that reuses the same weights within one graph, and one tick for each iteration."""
+    weights = occupancy.grouped(step.uses, lambda use: use.weight)
     repeated = [uses for uses in weights.values() if len(uses) >= MIN_ITERATIONS]
     if not repeated:
-        return None
+        return None, []
     iterations = statistics.mode(map(len, repeated))
     uses = next(uses for uses in repeated if len(uses) == iterations)
-    return UnrolledLoop(_loop_around(uses[0], uses[-1]), [use.tick for use in uses])
+    return _loop_around(uses[0], uses[-1]), [use.tick for use in uses]
 
 
 def _loop_around(first: Block | WeightUse, last: Block | WeightUse) -> Site | None:
@@ -121,8 +102,7 @@ def _loop_around(first: Block | WeightUse, last: Block | WeightUse) -> Site | No
     shared = set(_ancestry(last.call))
     apart = [call for call in _ancestry(first.call) if call not in shared]
     site = (first.allocated_at if isinstance(first, Block) else first.called_at).site
-    own = () if site is None else (site,)
-    return source.loop(apart[-1].stack if apart else own)
+    return source.loop(apart[-1].stack if apart else [site] if site else [])
 
 
 def _ancestry(call: ModuleCall | None) -> Iterator[ModuleCall]:
@@ -147,8 +127,7 @@ def batch(step: MeteredStep) -> BatchMemory | None:
     if not size:
         return None
     basis = f"the {'second' if time_first else 'first'} dimension of {model.name}'s input {list(model.shape)}"
-    roles = (TensorRole.ACTIVATIONS, TensorRole.TEMPORARIES)
-    made = [b for b in step.blocks if b.kind in roles and not b.from_weights]
+    made = [b for b in step.blocks if b.kind in SHORT_LIVED and not b.from_weights]
     forward = {b.shape for b in made if b.phase is Phase.FORWARD}
     weights = {tuple(sorted(b.shape)) for b in step.blocks if b.kind in WEIGHT_KINDS}
 

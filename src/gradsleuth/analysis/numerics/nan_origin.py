@@ -5,15 +5,15 @@ The search reads the tensors that the step's graph saved. Lines come from the te
 
 import difflib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.analysis.numerics import tape_origin
-from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OperandSummary, OriginKind, is_non_finite
+from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OperandSummary, OriginKind, has_nan, is_non_finite
 from gradsleuth.facts.numerics import NodeRecord, SavedTensor
 from gradsleuth.facts.subjects import Site
-from gradsleuth.facts.tape import Extent, Node, Operator, Phase
+from gradsleuth.facts.tape import Node, Operator, Phase
 
 SMALLEST_HALF = 6e-8  # A smaller epsilon is zero in float16.
 MAX_MATCHED_NODES = 4000  # Matching two graphs that differ takes time in proportion to the square of this.
@@ -38,20 +38,21 @@ class OriginSearch:
         became_nan = None
         while True:
             unknown, bad = self._behind(current)
-            nans = [index for index in bad if self._has_nan(index)]
-            entry = next(self._non_finite_data([current, *unknown]), None)
-            if entry is not None and not (nans and not _is_nan(entry[1].extent)):
+            nans = [index for index in bad if has_nan(self._results[index])]
+            data = ((i, s) for i in (current, *unknown) for s in self._nodes[i].saved if s.source_node is None)
+            entry = next(((i, s) for i, s in data if is_non_finite(s.extent) and "mask" not in s.name), None)
+            if entry is not None and not (nans and not has_nan(entry[1].extent)):
                 return self._from_outside(*entry)
             if not bad:
                 break
-            if not nans and self._has_nan(current):
+            if not nans and has_nan(self._results[current]):
                 became_nan = current
             current = (nans or bad)[0]
         return self._origin_near(current, unknown, became_nan)
 
     def backward(self, index: int) -> NonFiniteOrigin:
         """Return the origin for a gradient that stopped being finite in the node at `index`."""
-        if "Softmax" in self._nodes[index].name and self._has_nan(index):
+        if "Softmax" in self._nodes[index].name and has_nan(self._results[index]):
             return self.forward(index)
         origin = self._from_node(OriginKind.BACKWARD, index)
         template, counterpart = self._template, self._counterparts.get(index)
@@ -75,10 +76,9 @@ class OriginSearch:
         if not (empty or suspects or (node.result is not None and current)):
             for index in region:  # The cause may be an unsaved operand, such as the target in `prediction - target`.
                 operator = self._operator(index)
-                if operator is not None and operator.name in ("sub", "add") and len(operator.inputs) == 2:
-                    data = [value for value in operator.inputs if not value.requires_grad]
-                    if data:
-                        return self._from_outside(index, SavedTensor("", None, data[0].shape, data[0].dtype, None))
+                inputs = operator.inputs if operator is not None and operator.name in ("sub", "add") else []
+                if len(inputs) == 2 and (data := [value for value in inputs if not value.requires_grad]):
+                    return self._from_outside(index, SavedTensor("", None, data[0].shape, data[0].dtype, None))
         culprit = (empty or suspects or [current])[0]
         origin = self._from_node(OriginKind.FORWARD, culprit)
         origin.inferred = self._results[culprit] is None and not empty
@@ -108,12 +108,6 @@ class OriginSearch:
                         bad.append(edge)
         return unknown[1:], bad
 
-    def _non_finite_data(self, indices: list[int]) -> Iterator[tuple[int, SavedTensor]]:
-        for index in indices:
-            for saved in self._nodes[index].saved:
-                if saved.source_node is None and is_non_finite(saved.extent) and "mask" not in saved.name:
-                    yield index, saved
-
     def _from_outside(self, index: int, saved: SavedTensor) -> NonFiniteOrigin:
         """Return the origin of a value that was computed outside the graph. The template shows what ran there."""
         template, reader = self._template, self._operator(index)
@@ -133,9 +127,6 @@ class OriginSearch:
         origin.related = [(o.site, f"{o.name} could also be the cause") for o in suspects[1:2]]
         origin.related.append((reader.site, "the non-finite value is first seen here"))
         return origin
-
-    def _has_nan(self, index: int) -> bool:
-        return _is_nan(self._results[index])
 
     def _operator(self, index: int) -> Operator | None:
         if self._template is None or index not in self._counterparts:
@@ -164,10 +155,6 @@ class OriginSearch:
         return origin
 
 
-def _is_nan(extent: Extent | None) -> bool:
-    return extent is not None and extent.has_nan
-
-
 def _operator_name(node: NodeRecord) -> str:
     if not node.name[-1].isdigit():
         return node.name.removesuffix("Backward")
@@ -183,10 +170,9 @@ def _can_fail(flow: Flow, operator: Operator) -> bool:
     source = flow.maker(operator.inputs[-1])
     if name == "mean":
         return source is not None and any(value.dtype == "bool" for value in source.inputs)
-    shifted = source is not None and source.name == "add" and len(source.inputs) == 1
-    if source is not None and source.outputs[0].dtype == "float16":
-        shifted = shifted and sum(source.numbers) >= SMALLEST_HALF
-    return not (shifted or (source is not None and source.name.startswith("clamp")))
+    if source is not None and source.name == "add" and len(source.inputs) == 1:
+        return source.outputs[0].dtype == "float16" and not sum(source.numbers) >= SMALLEST_HALF
+    return source is None or not source.name.startswith("clamp")
 
 
 def _match_nodes(node_records: list[NodeRecord], template: Flow | None) -> dict[int, int]:

@@ -124,9 +124,8 @@ class NonFiniteEvents:
         if event is None or event.latest != fact.step:
             origin = NonFiniteOrigin(OriginKind.BACKWARD, fact.step, site=fact.site)
             if fact.origin_node is not None:
-                origin = OriginSearch(fact.node_records, self._template(fact.site), fact.step).backward(
-                    fact.origin_node
-                )
+                search = OriginSearch(fact.node_records, self._template(fact.site), fact.step)
+                origin = search.backward(fact.origin_node)
             derived = self._record(origin, fact.step, fact.site, in_loss=False, scaled=fact.scaled)
         if self.event is not None and self.event.harm is not Harm.WEIGHTS:
             self.event.gradients = fact.parameters
@@ -140,7 +139,7 @@ class NonFiniteEvents:
             origin = NonFiniteOrigin(kind, fact.step, site=fact.site if fact.gradients_finite else self._site)
             if fact.gradients_finite is None:
                 origin = suspect_update(self._template(self._site), fact.step) or origin
-            event = self._begin(origin, self._site, in_loss=False)
+            event = self._begin(origin, self._site, in_loss=False, scaled=False)
         event.weights, event.epsilon = fact.parameters, fact.epsilon
         event.optimizer = fact.optimizer or event.optimizer
         event.harm = Harm.WEIGHTS
@@ -153,17 +152,17 @@ class NonFiniteEvents:
         if not tape.refused:
             self._templates.pop(tape.site, None)
             self._templates = dict([*self._templates.items()][1 - MAX_TEMPLATES :]) | {tape.site: flow}
-        origin = None
-        if event is not None and event.origin.step == tape.step:
-            if event.in_loss and tape.roots:
-                origin = tape_origin.forward(flow, tape.roots[0])
-            elif not event.in_loss:
-                origin = tape_origin.backward(flow, event.gradients)
-        elif event is not None and event.origin.step + 1 == tape.step and not event.origin.operator:
-            origin = tape_origin.update(flow, event.origin.step) if not event.gradients else None
-        if event is None or origin is None:
+        if event is None:
             return None
-        earlier = event.origin
+        earlier, origin = event.origin, None
+        if earlier.step == tape.step and not event.in_loss:
+            origin = tape_origin.backward(flow, event.gradients)
+        elif earlier.step == tape.step and tape.roots:
+            origin = tape_origin.forward(flow, tape.roots[0])
+        elif earlier.step + 1 == tape.step and not earlier.operator and not event.gradients:
+            origin = tape_origin.update(flow, earlier.step)
+        if origin is None:
+            return None
         if origin.kind is OriginKind.DATA and earlier.inferred and all(o.site != earlier.site for o in tape.operators):
             return None  # This tape began after the line that an earlier tape has shown to be at fault.
         event.origin = self._classified(origin, event.site)
@@ -177,9 +176,7 @@ class NonFiniteEvents:
         if event is not None and event.harm is Harm.WEIGHTS:
             return None
         if origin is not None and (event is None or self._is_new_event(event, origin, in_loss)):
-            event = self._begin(origin, site, in_loss=in_loss)
-            event.scaled = scaled
-            return [event]
+            return [self._begin(origin, site, in_loss=in_loss, scaled=scaled)]
         if event is None:
             return None
         event.steps, event.latest, event.gradients = event.steps + 1, step, []
@@ -200,8 +197,8 @@ class NonFiniteEvents:
             return not origin.loss_only or origin.step > event.latest + 1
         return event.in_loss != in_loss or (origin.site != event.origin.site and origin.step > event.latest + 1)
 
-    def _begin(self, origin: NonFiniteOrigin, site: Site | None, *, in_loss: bool) -> NonFiniteEvent:
-        self.event = NonFiniteEvent(self._classified(origin, site), site, in_loss, latest=origin.step)
+    def _begin(self, origin: NonFiniteOrigin, site: Site | None, *, in_loss: bool, scaled: bool) -> NonFiniteEvent:
+        self.event = NonFiniteEvent(self._classified(origin, site), site, in_loss, scaled, latest=origin.step)
         self.event.optimizer, self.event.losses = self._optimizer, self._losses.get(site)
         return self.event
 

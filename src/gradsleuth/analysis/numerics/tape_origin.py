@@ -65,6 +65,10 @@ def is_non_finite(extent: Extent | None) -> bool:
     return extent is not None and not extent.finite
 
 
+def has_nan(extent: Extent | None) -> bool:
+    return extent is not None and extent.has_nan
+
+
 def from_operator(kind: OriginKind, step: int, operator: Operator) -> NonFiniteOrigin:
     operands = [OperandSummary(v.shape, v.dtype, v.extent, v.flaws) for v in operator.inputs[:2] if v.dtype != "bool"]
     result = next((v.extent for v in operator.outputs if is_non_finite(v.extent)), None)
@@ -109,8 +113,8 @@ def forward(flow: Flow, value: Value, reader: Operator | None = None) -> NonFini
         bad = [each for each in operator.inputs if is_non_finite(each.extent)]
         if not bad:
             break
-        nans = [each for each in bad if each.extent and each.extent.has_nan]
-        if not nans and operator.outputs and operator.outputs[0].extent and operator.outputs[0].extent.has_nan:
+        nans = [each for each in bad if has_nan(each.extent)]
+        if not nans and operator.outputs and has_nan(operator.outputs[0].extent):
             became_nan = operator
         value = seen = (nans or bad)[0]
         reader = operator
@@ -179,8 +183,7 @@ def backward(flow: Flow, parameters: list[Parameter]) -> NonFiniteOrigin | None:
 
 
 def creator_of(flow: Flow, node: Node) -> Operator | None:
-    forward_operators = (o for o in flow.operators if o.phase is Phase.FORWARD)
-    return next((o for o in forward_operators if o.sequence == node.sequence), None)
+    return next((o for o in flow.operators if o.phase is Phase.FORWARD and o.sequence == node.sequence), None)
 
 
 def note_selection(origin: NonFiniteOrigin, nodes: list[Node], index: int) -> None:

@@ -27,8 +27,8 @@ from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.facts.batches import DatasetChanged, Loader
 from gradsleuth.facts.loop import Backward
 from gradsleuth.facts.requests import MeasureMore
-from gradsleuth.facts.tape import Operator, Value
-from gradsleuth.rules.base import Component, FrameworkSetting, Rule, Severity, Site, on
+from gradsleuth.facts.tape import Operator
+from gradsleuth.rules.base import Component, FrameworkSetting, Related, Rule, Severity, Site, on
 
 MIN_TAPES = 3  # The same write must be seen on this many tapes.
 MIN_EPOCHS = 1.5  # After this many passes over the data, samples have been used a second time.
@@ -85,7 +85,7 @@ class DatasetChangedInPlace(Rule):
             message = f"fetching a batch changes {loader.dataset}.{fact.attribute}"
             self._report(site or loader.built_at, message, related, "changed in two epochs")
 
-    def _report(self, site: Site | None, message: str, related: list[tuple[Site | None, str]], how: str) -> None:
+    def _report(self, site: Site | None, message: str, related: Related, how: str) -> None:
         self.report(
             Severity.WARNING,
             f"{message}, so the change accumulates from epoch to epoch",
@@ -111,29 +111,22 @@ def _first_write(flow: Flow) -> _Write | None:
             continue
         # A simulation advances its whole state, and then draws a batch from it.
         if paths.size(written) <= paths.size(batch) and _compounds(flow, operator):
-            batches = _batches_held(flow, written, batch)
-            lasting = flow.tape.storages[written.storage or 0].lasting
-            if batches >= MIN_BATCHES or (lasting and operator.index not in before):
+            storage = flow.tape.storages[written.storage or 0]
+            width = int("".join(filter(str.isdigit, written.dtype)) or 8) // 8
+            batches = storage.size / max(width * paths.size(batch), 1)
+            if batches >= MIN_BATCHES or (storage.lasting and operator.index not in before):
                 return _Write(operator, batches)
     return None
 
 
 def _compounds(flow: Flow, operator: Operator) -> bool:
     """Return whether the operator changes stored data independently of the model, and further on each repeat."""
-    if not operator.inputs or flow.depends.get(operator.index) or operator.inputs[0].parameter is not None:
+    if flow.depends.get(operator.index) or operator.inputs[0].parameter is not None:
         return False
     storage = operator.inputs[0].storage
     if storage is None or flow.tape.storages[storage].allocated_by is not None:
         return False
     behind = [flow.operators[index] for index in flow.behind([operator.index])]
-    if any(
-        each.name in ("copy_", "zero_", "normal_", "uniform_") and each.inputs[0].storage == storage for each in behind
-    ):
+    if any(o.name in ("copy_", "zero_", "normal_", "uniform_") and o.inputs[0].storage == storage for o in behind):
         return False
     return operator.name in _COMPOUNDING or (operator.name in _OVERWRITING and any(o.draw is not None for o in behind))
-
-
-def _batches_held(flow: Flow, written: Value, batch: Value) -> float:
-    """Return how many batches fit in the storage that was written to."""
-    width = int("".join(filter(str.isdigit, written.dtype)) or 8) // 8
-    return flow.tape.storages[written.storage or 0].size / max(width * paths.size(batch), 1)

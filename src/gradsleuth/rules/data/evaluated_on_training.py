@@ -43,6 +43,8 @@ MAX_TOKEN_REPEATS = 0.002  # If a larger fraction of rows repeats within a batch
 MAX_FLOAT_REPEATS = 0.2  # Rows of real numbers get a higher limit, because they repeat when a class is oversampled.
 KNOWN_SAMPLES = 100  # Once this many samples in a row have been seen before, the whole training set is known.
 
+_SPLITTERS = "random_split|train_test_split|Subset|KFold|StratifiedKFold|SubsetRandomSampler"
+
 
 @dataclass
 class _Trained:
@@ -85,10 +87,18 @@ class EvaluatedOnTraining(Rule):
         self._scored: dict[object, bool] = {}
         """For each call stack whose evaluation was taped, whether the output was compared with labels."""
 
+    @on(OptimizerBuilt, WeightsLoaded, TrainingBatch, Backward, End)
+    def on_end_of_evaluation(self, _: object) -> None:
+        """Judge what has been evaluated. This must come before the handlers that change what was trained on."""
+        scorings, self._scorings = self._scorings, {}
+        for scoring in scorings.values():
+            trained = self._trained.get(scoring.batch.model)
+            if trained is not None and self._scored.get(scoring.batch.stack):
+                self._judge(scoring, trained)
+
     @on(OptimizerBuilt, WeightsLoaded)
     def on_optimizer_built_or_weights_loaded(self, fact: OptimizerBuilt | WeightsLoaded) -> None:
         """Note which models may start the next fold from fresh weights."""
-        self._judge_all()
         given = set(fact.optimizer.parameters if isinstance(fact, OptimizerBuilt) else fact.parameters)
         for model, trained in self._trained.items():
             if not given.isdisjoint(model.parameters):
@@ -96,7 +106,6 @@ class EvaluatedOnTraining(Rule):
 
     @on(TrainingBatch)
     def on_training_batch(self, training_batch: TrainingBatch) -> None:
-        self._judge_all()
         loss_targets, calls = training_batch.loss_targets, Counter(batch.model for batch in training_batch.batches)
         if loss_targets is None:
             return
@@ -127,42 +136,27 @@ class EvaluatedOnTraining(Rule):
         scoring.mixed |= 0 < shared < len(rows)
         if len(scoring.rows) < MAX_SAMPLES:
             scoring.rows |= rows
-        if shared and batch.stack not in self._scored and len(self._scored) < 16:
+        untaped = batch.stack not in self._scored and len(self._scored) < 16
+        if shared and untaped and (shared < len(rows) or evaluations.held_out_name(batch)):
             self._scored[batch.stack] = False
-            if 0 < shared < len(rows) or evaluations.held_out_name(batch):
-                self.send(TapeEvaluation())
-            else:
-                del self._scored[batch.stack]
+            self.send(TapeEvaluation())
 
     @on(Evaluation)
     def on_evaluation(self, evaluation: Evaluation) -> None:
         if evaluation.call.batch is not None and evaluation.call.batch.stack in self._scored:
             self._scored[evaluation.call.batch.stack] = evaluations.scoring_operator(evaluation) is not None
 
-    @on(Backward, End)
-    def on_backward_or_end(self, _: Backward | End) -> None:
-        self._judge_all()
-
-    def _judge_all(self) -> None:
-        if not self._scorings:
-            return
-        scorings, self._scorings = self._scorings, {}
-        for scoring in scorings.values():
-            trained = self._trained.get(scoring.batch.model)
-            if trained is not None and self._scored.get(scoring.batch.stack):
-                self._judge(scoring, trained)
-
     def _judge(self, scoring: _Scoring, trained: _Trained) -> None:
         batch, shared, size = scoring.batch, len(scoring.rows & trained.rows), len(scoring.rows)
         if shared < max(MIN_SHARED, MIN_SHARED_FRACTION * size):
             return
         name = evaluations.held_out_name(batch)
-        complete = trained.known_in_a_row >= min(KNOWN_SAMPLES, len(trained.rows))
-        partial = complete and scoring.mixed and shared < WHOLE_SET * size and shared < WHOLE_SET * len(trained.rows)
-        loader = batch.loader
+        known, loader = len(trained.rows), batch.loader
+        complete = trained.known_in_a_row >= min(KNOWN_SAMPLES, known)
+        partial = complete and scoring.mixed and shared < WHOLE_SET * min(size, known)
         file = batch.stack[-1].file if batch.stack else ""
         made = [(site, f"{name} is made here") for site in hints.definitions(file, [name])[:1]] if name else []
-        made += [(site, "the data is split here") for site in hints.splits(file)[:1]]
+        made += [(site, "the data is split here") for site in source.calls_to(file, _SPLITTERS)[:1]]
         site = next((each for each in batch.stack if name and name in source.line(each)), None) or batch.site
         if name and name.endswith("()") and loader is not None:
             site = loader.built_at
@@ -174,9 +168,7 @@ class EvaluatedOnTraining(Rule):
                 at=site,
                 fix="split once, before any oversampling or training, and start each fold from fresh weights",
                 related=[*made, built, (batch.site, "the model is evaluated here")],
-                details=[
-                    f"each is identical to one of the {len(trained.rows):,} inputs of the first {batch.step} steps"
-                ],
+                details=[f"each is identical to one of the {known:,} inputs of the first {batch.step} steps"],
                 evidence={"shared": shared, "evaluated": size},
             )
 

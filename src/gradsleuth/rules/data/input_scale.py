@@ -114,8 +114,7 @@ class InputScale(Rule):
             return "the activation after that layer is saturated"
         if event is not None and event.origin.kind is OriginKind.DIVERGENCE:
             return f"the loss overflowed on step {event.origin.step}"
-        classes = curve is not None and curve.task is Task.CLASSES
-        if curve is not None and classes and curve.first > CONFIDENTLY_WRONG * max(curve.baseline, math.log(2)):
+        if curve and curve.task is Task.CLASSES and curve.first > CONFIDENTLY_WRONG * max(curve.baseline, math.log(2)):
             return f"the first loss is {wording.figure(curve.first)}: the model starts out confidently wrong"
         return None
 
@@ -134,9 +133,7 @@ def _badly_scaled_layer(flow: Flow) -> _FirstLayer | None:
     unscaled = output.magnitude >= LARGE_OUTPUT or operator.name in _RECURRENT
     large = math.inf > extent.magnitude >= LARGE_INPUT and unscaled
     small = 0 < extent.magnitude <= SMALL_INPUT and output.magnitude < 1
-    saturated = any(
-        (each.inactive_share or 0) > SATURATED for each in readers if each.name.startswith(("tanh", "sigmoid"))
-    )
+    saturated = any((o.inactive_share or 0) > SATURATED for o in readers if o.name.startswith(("tanh", "sigmoid")))
     return _FirstLayer(call, operator, extent, saturated) if large or small else None
 
 

@@ -27,7 +27,7 @@ from gradsleuth.facts.batches import Reseeded
 from gradsleuth.facts.loop import OptimizerBuilt, StateLoaded, Update, WeightsLoaded
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Component, FrameworkSetting, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, Component, FrameworkSetting, Related, Rule, Severity, Site, on
 
 # One generator state must be seen this many times, with an update in between, because two forward passes of one step
 # may share their masks on purpose.
@@ -59,7 +59,6 @@ class Reseeding(Rule):
 
     def start(self) -> None:
         self._repeats: BoundedDict[tuple[Site | None, str], _Repeat] = BoundedDict(_Repeat)
-        self._found_seed = False
 
     @on(OptimizerBuilt, StateLoaded, WeightsLoaded)
     def on_new_run(self, fact: OptimizerBuilt | StateLoaded | WeightsLoaded) -> None:
@@ -73,8 +72,7 @@ class Reseeding(Rule):
     @on(Reseeded)
     def on_reseeded(self, fact: Reseeded) -> None:
         repeat = self._repeats[fact.site, fact.library]
-        if fact.drawn_for_training and repeat.add(fact.state, self.run.updates) and not self._found_seed:
-            self._found_seed = True
+        if fact.drawn_for_training and repeat.add(fact.state, self.run.updates) and not self._reported:
             message = f"{fact.library}'s generator is seeded with {fact.seed} again and again, so its draws repeat"
             self._report(fact.site, message, [(site, "called from here") for site in fact.callers[:1]])
 
@@ -83,16 +81,13 @@ class Reseeding(Rule):
         """Look for repeated draws, because the seeding of the program's own `Generator` cannot be observed."""
         calls = paths.training_calls(flow)
         input_shape = calls[0].inputs[0].shape if calls and calls[0].inputs else ()
-        draws = {
-            (o.site, o.name): o for o in reversed(flow.path) if o.draw is not None and _is_per_sample(o, input_shape)
-        }
-        for key, operator in draws.items():
-            if self._repeats[key].add(operator.draw or 0, self.run.updates) and not self._found_seed:
-                self._found_seed = True
+        draws = (o for o in reversed(flow.path) if o.draw is not None and _is_per_sample(o, input_shape))
+        for key, operator in {(o.site, o.name): o for o in draws}.items():
+            if self._repeats[key].add(operator.draw or 0, self.run.updates) and not self._reported:
                 message = f"{wording.operator(operator.name)} draws the same numbers on every step"
                 self._report(operator.site, message, [(calls[0].site, "the model is called here")])
 
-    def _report(self, site: Site | None, message: str, related: list[tuple[Site | None, str]]) -> None:
+    def _report(self, site: Site | None, message: str, related: Related) -> None:
         self.report(
             Severity.WARNING,
             message,

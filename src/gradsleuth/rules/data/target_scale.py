@@ -72,7 +72,8 @@ class TargetScale(Rule):
         for site, prediction, target in {each[0]: each for each in _comparisons(flow)}.values():
             if target.extent is None or prediction.extent is None or not target.extent.finite:
                 continue
-            trimmed = _trimmed(target, target.extent)
+            ordered, outliers = sorted(target.contents), len(target.contents) // TAIL
+            trimmed = Extent(ordered[outliers], ordered[-1 - outliers]) if ordered else target.extent
             self._judge_range(flow, site, prediction, trimmed)
             size, predicted = trimmed.magnitude, prediction.extent.magnitude
             tiny = target.extent.low < target.extent.high and 0 < size < TINY_RATIO * min(predicted, 1)
@@ -136,12 +137,6 @@ class TargetScale(Rule):
                 details=[f"the model's output lies between {wording.figure(low)} and {wording.figure(high)}"],
                 evidence={"lowest": target.low, "highest": target.high, "activation": name},
             )
-
-
-def _trimmed(target: Value, extent: Extent) -> Extent:
-    """Return the targets' range without outliers, or `extent` if the tape does not hold their elements."""
-    ordered = sorted(target.contents)
-    return Extent(ordered[len(ordered) // TAIL], ordered[-1 - len(ordered) // TAIL]) if ordered else extent
 
 
 def _comparisons(flow: Flow) -> Iterator[tuple[Site | None, Value, Value]]:

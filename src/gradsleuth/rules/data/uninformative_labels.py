@@ -22,6 +22,7 @@ Good:
 
 import statistics
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gradsleuth.analysis.code import hints
@@ -31,20 +32,9 @@ from gradsleuth.analysis.loop.progress import LossCurve
 from gradsleuth.facts.batches import Batch, LossTargets, Model, Task, TrainingBatch
 from gradsleuth.facts.loop import Backward
 from gradsleuth.facts.requests import LabelProbe, MeasureMore, ProbeLabels
-from gradsleuth.facts.tape import Operator
+from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import (
-    MAX_MODELS,
-    BoundedDict,
-    Component,
-    FrameworkSetting,
-    PlotKind,
-    Related,
-    Rule,
-    Severity,
-    Site,
-    on,
-)
+from gradsleuth.rules.base import MAX_MODELS, BoundedDict, Component, FrameworkSetting, PlotKind, Rule, Severity, on
 
 MIN_SAMPLES = 250  # With this many samples, even a weak dependence of the labels on the inputs would show.
 MAX_SAMPLES = 50_000  # The rule gives up on a model once it has seen more distinct samples than this.
@@ -62,6 +52,8 @@ POSITION_BATCHES = 40  # This many batches at the start of training are tested f
 POSITION_UNLEARNT = 0.7
 NOISE_CHECK_STEPS = (48, 192)  # These steps are measured while two draws of noise are under suspicion.
 RELABELLED = 0.25  # It is a sign of a fault if more than this fraction of repeated samples have a new label.
+
+_Places = Sequence[tuple[Site | None, str]]
 
 
 @dataclass
@@ -90,7 +82,7 @@ class UninformativeLabels(Rule):
 
     def start(self) -> None:
         self._observations: BoundedDict[Model, _Observations | None] = BoundedDict(lambda: None, MAX_MODELS)
-        self._draws: BoundedDict[Site | None, list[Site | None]] = BoundedDict(list)
+        self._draws: BoundedDict[Site | None, _Places] = BoundedDict(list)
 
     @on(TrainingBatch)
     def on_training_batch(self, fact: TrainingBatch) -> None:
@@ -102,8 +94,9 @@ class UninformativeLabels(Rule):
         if seen.finished:
             return
         seen.batch, seen.curve = batch, curve
-        if self._draws.get(fact.site):
-            self._check_noise(seen, self._draws[fact.site])
+        if (draws := self._draws.get(fact.site)) and curve.no_better_than_guessing:
+            message = "the model is asked to predict noise other than the noise that was added to its input"
+            self._report(seen, message, "draw the noise once, and use that tensor for both", [], draws)
         one_input = sum(each.tensors for each in fact.batches if each.rows) == 1
         if batch.other_loader is not None and one_input and batch.shaped_as_delivered:
             self._check_loaders(seen)
@@ -114,20 +107,13 @@ class UninformativeLabels(Rule):
 
     @on(Flow)
     def on_flow(self, flow: Flow) -> None:
-        draws = _mismatched_noise(flow)
-        self._draws[flow.tape.site] = [] if draws is None else [draw.site for draw in draws]
+        self._draws[flow.tape.site] = _mismatched_noise(flow)
 
     @on(Backward)
     def on_backward(self, fact: Backward) -> None:
         """Ask for a measured step, since a slow model's calls are no longer traced when its loss can be judged."""
         if fact.step in NOISE_CHECK_STEPS and self._draws.get(fact.site):
             self.send(MeasureMore(deep=False))
-
-    def _check_noise(self, seen: _Observations, sites: list[Site | None]) -> None:
-        if seen.curve.no_better_than_guessing:
-            message = "the model is asked to predict noise other than the noise that was added to its input"
-            places = [(sites[0], "the target is drawn here"), (sites[1], "the input's noise is drawn here")]
-            self._report(seen, message, "draw the noise once, and use that tensor for both", [], places)
 
     def _check_loaders(self, seen: _Observations) -> None:
         loaders = [loader for loader in (seen.batch.other_loader, seen.batch.loader) if loader is not None]
@@ -186,7 +172,7 @@ class UninformativeLabels(Rule):
         fix = "shuffle, sort and split inputs and labels together, with one index"
         self._report(seen, "the labels carry no information about their inputs", fix, details, places)
 
-    def _report(self, seen: _Observations, message: str, fix: str, details: list[str], suspects: Related) -> None:
+    def _report(self, seen: _Observations, message: str, fix: str, details: list[str], suspects: _Places) -> None:
         seen.finished, loader, places = True, seen.batch.loader, [*suspects]
         if loader is not None:
             places += [(loader.fetches_at, "samples are fetched here"), (loader.built_at, "samples are batched here")]
@@ -202,8 +188,8 @@ class UninformativeLabels(Rule):
         )
 
 
-def _mismatched_noise(flow: Flow) -> tuple[Operator, Operator] | None:
-    """Return a random draw that is the loss's target, and a different draw of that shape that is added to the input."""
+def _mismatched_noise(flow: Flow) -> _Places:
+    """Return the lines of a draw that is the loss's target, and of another of that shape that is added to the input."""
     for loss in paths.losses(flow):
         target = flow.maker(paths.base(flow, loss.target)) if loss.target is not None else None
         behind = [flow.operators[index] for index in flow.behind(flow.producers(loss.input))]
@@ -213,5 +199,5 @@ def _mismatched_noise(flow: Flow) -> tuple[Operator, Operator] | None:
         for other in others:
             scaled = (reader for reader in flow.readers[other.index] if reader.name == "mul")
             if any(later.name == "add" for reader in scaled for later in flow.readers[reader.index]):
-                return target, other
-    return None
+                return [(target.site, "the target is drawn here"), (other.site, "the input's noise is drawn here")]
+    return []

@@ -47,21 +47,18 @@ class WorkersShareSeed(Rule):
 
     @on(WorkersStarted)
     def on_workers_started(self, fact: WorkersStarted) -> None:
-        loader = fact.loader
-        self._not_forked |= not fact.generator_states
         if not fact.generator_states:
+            self._not_forked = True
             return
-        first, earlier = fact.generator_states[0], self._earlier.get(loader, {})
-        self._earlier[loader] = first
+        loader, (first, *others) = fact.loader, fact.generator_states
+        earlier, self._earlier[loader] = self._earlier.get(loader, {}), first
         for name, states in first.items() if loader.trains else ():
             if states.before == states.after:
                 continue
-            if len(fact.generator_states) > 1 and all(other.get(name) == states for other in fact.generator_states):
+            if others and all(other.get(name) == states for other in others):
                 self._report(fact, name, f"all {loader.workers} workers draw the same numbers from {name}")
             # Workers that start in the same state and end in different states reseed the generator for each sample.
-            elif earlier.get(name) == states and all(
-                o[name].before != states.before for o in fact.generator_states[1:] if name in o
-            ):
+            elif earlier.get(name) == states and all(o[name].before != states.before for o in others if name in o):
                 self._report(fact, name, f"the workers draw the same numbers from {name} in every epoch")
 
     def why_not_checked(self) -> str | None:

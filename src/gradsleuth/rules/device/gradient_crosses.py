@@ -27,7 +27,7 @@ Good:
 import math
 from dataclasses import dataclass, field
 
-from gradsleuth.analysis.code import device_moves, hints
+from gradsleuth.analysis.code import hints
 from gradsleuth.facts.tape import Node, Phase, Tape, Transfer
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Parameter, Rule, Severity, Site, on
@@ -55,17 +55,14 @@ class GradientCrosses(Rule):
     def start(self) -> None:
         self._seconds: BoundedDict[Site | None, list[float]] = BoundedDict(list)
         self._leaves: set[Parameter | None] = set()
-        """The leaves of the previous tape. A weight stays the same leaf, and an input is a new leaf on each step.
-        """
+        """The leaves of the previous tape. A weight stays the same leaf, and an input is a new leaf on each step."""
 
     @on(Tape)
     def on_tape(self, tape: Tape) -> None:
         earlier_leaves, self._leaves = self._leaves, {node.parameter for node in tape.nodes}
         for site, crossing in _crossings(tape, earlier_leaves).items():
-            seconds = self._seconds[site] = [
-                *self._seconds[site][-MIN_TAPES:],
-                sum(t.seconds for t in crossing.transfers),
-            ]
+            took = sum(transfer.seconds for transfer in crossing.transfers)
+            seconds = self._seconds[site] = [*self._seconds[site][-MIN_TAPES:], took]
             size = sum(transfer.size for transfer in crossing.transfers)
             if len(seconds) >= MIN_TAPES and size >= (WARNING_BYTES if crossing.parameters else NOTE_BYTES):
                 self._report(tape, site, crossing, size, min(seconds))
@@ -74,9 +71,9 @@ class GradientCrosses(Rule):
         first, parameters = crossing.transfers[0], crossing.parameters
         subject = wording.names(parameters) if parameters else "the tensor moved here"
         fix = "if the split between devices is not intended, keep this part of the computation on one device"
-        unread = crossing.inputs and not parameters and not device_moves.reads_gradients(site, tape.site)
+        unread = crossing.inputs and not parameters and not hints.reads_gradients(site, tape.site)
         ends_on_host = first.target == "cpu" and (bool(parameters) or unread)
-        mistaken = ends_on_host and not device_moves.mentions_offloading(site)
+        mistaken = ends_on_host and not hints.mentions_offloading(site)
         details = [f"the copy takes {wording.duration(seconds)} a step, and the host waits for it"]
         if mistaken and unread:
             details.append("the gradient goes to a batch that requires one, and the program never reads it")
@@ -104,14 +101,14 @@ def _crossings(tape: Tape, earlier_leaves: set[Parameter | None]) -> dict[Site |
         node = nodes.get(operator.sequence or 0)
         if node is None or node.site is None or operator.transfer is None:
             continue
-        parameter = _sole_parameter(tape, node)
-        whole = parameter is not None and math.prod(parameter.shape) == math.prod(operator.inputs[0].shape)
         crossing = found.setdefault(node.site, _Crossing())
         crossing.transfers.append(operator.transfer)
-        if parameter is not None and whole and (parameter.optimizers or parameter in earlier_leaves):
-            crossing.parameters.append(parameter)
-        elif parameter is not None and whole:
-            crossing.inputs = True
+        parameter = _sole_parameter(tape, node)
+        if parameter is not None and math.prod(parameter.shape) == math.prod(operator.inputs[0].shape):
+            if parameter.optimizers or parameter in earlier_leaves:
+                crossing.parameters.append(parameter)
+            else:
+                crossing.inputs = True
     return found
 
 

@@ -23,10 +23,10 @@ Good:
 
 from dataclasses import dataclass, field
 
-from gradsleuth.analysis.code import device_moves, operands
+from gradsleuth.analysis.code import hints, operands
 from gradsleuth.facts.loop import Backward
 from gradsleuth.facts.requests import MeasureMore
-from gradsleuth.facts.tape import Operator, Phase, Tape
+from gradsleuth.facts.tape import Phase, Tape, Transfer, Value
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule, Severity, Site, on
 
@@ -61,34 +61,34 @@ class UploadedAgain(Rule):
 
     @on(Tape)
     def on_tape(self, tape: Tape) -> None:
-        uploads: dict[Site | None, list[Operator]] = {}
+        uploads: dict[Site | None, list[tuple[Transfer, Value]]] = {}
         for operator in tape.operators:
             if operator.transfer and operator.transfer.digest is not None and operator.phase is Phase.FORWARD:
-                uploads.setdefault(operator.site, []).append(operator)
-        for site, operators in uploads.items():
-            line, digests = self._lines[site], {each.transfer.digest for each in operators if each.transfer}
-            line.digests = {digest: line.digests.get(digest, 0) + 1 for digest in digests}
+                uploads.setdefault(operator.site, []).append((operator.transfer, operator.inputs[-1]))
+        for site, copies in uploads.items():
+            line = self._lines[site]
+            line.digests = {transfer.digest: line.digests.get(transfer.digest, 0) + 1 for transfer, _ in copies}
             line.since, line.tapes = line.since or tape.step, line.tapes + 1
             always = line.tapes - 1  # The first tape starts in the middle of a step, and may miss the upload.
-            same = [each for each in operators if each.transfer and line.digests[each.transfer.digest] >= always]
-            size = sum(each.transfer.size for each in same if each.transfer)
+            same = [(transfer, value) for transfer, value in copies if line.digests[transfer.digest] >= always]
+            size = sum(transfer.size for transfer, _ in same)
             if size < NOTE_BYTES:
                 self.withdraw(site)
             elif line.tapes >= MIN_TAPES and tape.step >= line.since + MIN_SPAN:
-                self._report(tape, site, line, same, size)
+                self._report(tape, site, same, size)
             elif self._tape_at is None or self._tape_at < tape.step:
                 self._tape_at = line.since + MIN_SPAN
 
-    def _report(self, tape: Tape, site: Site | None, line: _Uploads, same: list[Operator], size: int) -> None:
-        transfers = [each.transfer for each in same if each.transfer]
-        value = max(same, key=lambda each: each.transfer.size if each.transfer else 0).inputs[-1]
-        weights = any(each.inputs[-1].parameter is not None and each.inputs[-1].parameter.declared for each in same)
+    def _report(self, tape: Tape, site: Site | None, same: list[tuple[Transfer, Value]], size: int) -> None:
+        line, transfers = self._lines[site], [transfer for transfer, _ in same]
+        _, value = max(same, key=lambda copy: copy[0].size)
+        weights = any(each.parameter is not None and each.parameter.declared for _, each in same)
         made_by = tape.storages[value.storage].allocated_by if value.storage is not None else None
-        moved = device_moves.moved_names(site)
+        moved = hints.moved_names(site)
         binding = operands.latest_binding(moved[0], site) if len(moved) == 1 and site is not None else None
         made_at = tape.operators[made_by].site if made_by is not None else binding.site if binding else None
         seconds = sum(transfer.seconds for transfer in transfers)
-        intended = weights or device_moves.mentions_offloading(site)
+        intended = weights or hints.mentions_offloading(site)
         self.report(
             Severity.WARNING if size >= WARNING_BYTES and not intended else Severity.NOTE,
             f"the same {wording.size(size)} are uploaded to {transfers[0].target} on every step",

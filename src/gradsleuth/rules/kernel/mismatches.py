@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from gradsleuth.analysis.code import source
 from gradsleuth.analysis.graph import layouts
 from gradsleuth.analysis.graph.layouts import LayoutOrigin
-from gradsleuth.facts.findings import Evidence
 from gradsleuth.facts.kernels import CallContext, Factor, KernelFault, KernelMismatch, KernelOperand, Layout
-from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Phase
 from gradsleuth.rules import wording
+from gradsleuth.rules.base import Evidence, Parameter, Related, Site
 
 EXPLAINED_RULES = (
     "update/not-applied",
@@ -86,9 +85,7 @@ def evidence(mismatch: KernelMismatch) -> Evidence:
     }
 
 
-def related_lines(
-    mismatch: KernelMismatch, context: CallContext, layout: LayoutOrigin
-) -> list[tuple[Site | None, str]]:
+def related_lines(mismatch: KernelMismatch, context: CallContext, layout: LayoutOrigin) -> Related:
     """Return the line on which the tensor got its layout, and the line that builds the optimizer or the layer."""
     related: list[tuple[Site | None, str]] = []
     for operand in trigger_operands(mismatch)[:1]:
@@ -110,9 +107,7 @@ def contiguous_call(operand: KernelOperand) -> str:
 
 def raw_read_line(definition: Site | None, operand: KernelOperand) -> Site | None:
     """Return the function's first line that accesses raw memory, preferring a line that names this operand."""
-    function = source.enclosing(definition, ast.FunctionDef)
-    if definition is None or function is None:
-        return None
-    uses = [node for node in ast.walk(function) if isinstance(node, ast.Attribute) and node.attr in _RAW_READS]
+    attributes = source.nodes_in(source.enclosing(definition, ast.FunctionDef), ast.Attribute)
+    uses = [node for node in attributes if node.attr in _RAW_READS]
     own = [node for node in uses if re.search(rf"\b{re.escape(operand.name)}\b", ast.unparse(node.value))]
-    return min((Site(definition.file, node.lineno) for node in own or uses), default=None)
+    return Site(definition.file, min(node.lineno for node in own or uses)) if definition and uses else None

@@ -88,9 +88,7 @@ def _fix(fault: KernelFault, origin: LayoutOrigin) -> str:
     """Return the fix, which names the first two workarounds that worked on copies."""
     mismatch, context = fault.mismatch, fault.context
     workarounds = []
-    for variant in sorted(
-        mismatch.working_variants, key=lambda variant: not (variant.operands or "=False" in variant.change)
-    ):
+    for variant in sorted(mismatch.working_variants, key=lambda each: not (each.operands or "=False" in each.change)):
         if variant.factor is Factor.LAYOUT:
             workarounds.append(_make_contiguous(fault, origin))
         elif "=False" in variant.change:

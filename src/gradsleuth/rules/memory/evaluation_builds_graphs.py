@@ -73,7 +73,7 @@ class EvaluationBuildsGraphs(Rule):
             at=at,
             fix="run this call under torch.no_grad() or torch.inference_mode()",
             related=[(stored_at, "the graph is kept here"), *related[:1], *callers],
-            parameters=holders.subject(fact.holder) if fact.holder else (),
+            subjects=[holders.name(fact.holder)] if fact.holder else (),
             details=details,
             evidence={"calls": fact.calls, "graphs_alive": fact.alive, "bytes_a_call": fact.size},
         )

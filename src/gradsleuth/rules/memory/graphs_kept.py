@@ -28,14 +28,12 @@ Good:
 from gradsleuth.analysis.memory.growth import HolderTrend
 from gradsleuth.facts.retention import NODE_BYTES, UnreachedGraphs
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Component, PlotKind, Severity, on
+from gradsleuth.rules.base import Severity, on
 from gradsleuth.rules.memory import holders
 
 
 class GraphsKept(holders.HolderRule):
     name = "memory/graphs-kept"
-    uses = (Component.HEAP_SCAN,)
-    plots = (PlotKind.MEMORY_BY_STEP,)
     explains = ("memory/growth", "memory/view-pins-storage")
 
     @on(HolderTrend)
@@ -64,7 +62,7 @@ class GraphsKept(holders.HolderRule):
             at=at,
             fix=fix,
             related=related,
-            parameters=holders.subject(holder),
+            subjects=[holders.name(holder)],
             details=details,
             evidence={
                 "holder": holder.example,

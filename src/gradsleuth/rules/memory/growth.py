@@ -23,7 +23,7 @@ Good:
 from gradsleuth.analysis.code import stores
 from gradsleuth.analysis.memory.growth import HolderTrend
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Component, PlotKind, Severity, on
+from gradsleuth.rules.base import Severity, on
 from gradsleuth.rules.memory import holders
 
 MIN_RISES = 3  # The holder must grow at this many consecutive heap scans, which takes at least 19 steps.
@@ -33,8 +33,6 @@ WARNING_BYTES = 32 * holders.MEGABYTE
 
 class MemoryGrowth(holders.HolderRule):
     name = "memory/growth"
-    uses = (Component.HEAP_SCAN,)
-    plots = (PlotKind.MEMORY_BY_STEP,)
 
     @on(HolderTrend)
     def on_holder_trend(self, trend: HolderTrend) -> None:
@@ -44,9 +42,11 @@ class MemoryGrowth(holders.HolderRule):
             return
         holder.made_at = holder.made_at or trend.holder.made_at
         at, related = holders.lines(holder, files)
+        steps = trend.latest_step - trend.start[0]
+        per_step = (holder.size - trend.start[1]) / max(steps, 1)
         details = [f"{holder.tensors:,} tensors such as {holder.example} hold {wording.size(holder.size)}"]
         waste, fix = "", "if the growth is not intended, clear it, limit its size, or keep only the figures you need"
-        if holder.keyed_by_tensors and holder.tensors >= trend.latest_step - trend.start[0]:
+        if holder.keyed_by_tensors and holder.tensors >= steps:
             waste = "its keys are tensors, and a tensor as a key matches only itself"
             fix = "use an index or a shape as the key"
         elif at is not None and stores.find_store(holder, files) and not stores.is_read(holder, files):
@@ -54,11 +54,11 @@ class MemoryGrowth(holders.HolderRule):
         self.move_finding(holder, at)
         self.report(
             Severity.WARNING if waste and holder.size >= WARNING_BYTES else Severity.NOTE,
-            f"{holders.name(holder)} grows by {wording.size(trend.bytes_per_step)} a step",
+            f"{holders.name(holder)} grows by {wording.size(per_step)} a step",
             at=at,
             fix=fix,
             related=related,
-            parameters=holders.subject(holder),
+            subjects=[holders.name(holder)],
             details=[*details, waste] if waste else details,
-            evidence={"holder": holder.example, "bytes": holder.size, "bytes_a_step": round(trend.bytes_per_step)},
+            evidence={"holder": holder.example, "bytes": holder.size, "bytes_a_step": round(per_step)},
         )

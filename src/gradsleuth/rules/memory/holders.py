@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from gradsleuth.analysis.code import stores
 from gradsleuth.analysis.memory.growth import HolderTrend
 from gradsleuth.facts.retention import Holder
-from gradsleuth.rules.base import BoundedDict, Parameter, Rule, Site
+from gradsleuth.rules.base import BoundedDict, Component, PlotKind, Rule, Site
 
 MEGABYTE = 1 << 20
 LEAK_STEPS = 12  # The graphs of this many steps are a leak. A critic's turn or an accumulation window is shorter.
@@ -19,6 +19,9 @@ MIN_SCANS = 3
 
 class HolderRule(Rule):
     """A rule whose findings are about variables that hold tensors. A finding may move to a better line later."""
+
+    uses = (Component.HEAP_SCAN,)
+    plots = (PlotKind.MEMORY_BY_STEP,)
 
     def start(self) -> None:
         self._sites: BoundedDict[str, Site | None] = BoundedDict(lambda: None)
@@ -78,8 +81,3 @@ def name(holder: Holder) -> str:
     if holder.tensors > 2 and "[*]" in holder.pattern:
         return holder.pattern.partition("[*]")[0].removesuffix(".keys()")
     return holder.example
-
-
-def subject(holder: Holder) -> list[Parameter]:
-    """Return the holder as a finding's subject. One finding explains another only if they share a subject."""
-    return [Parameter(0, declared=False, name=name(holder))]

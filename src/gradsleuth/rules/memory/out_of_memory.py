@@ -37,7 +37,7 @@ class AllocationFailed(Rule):
     def on_out_of_memory(self, fact: OutOfMemory) -> None:
         state, requested = fact.state, fact.requested or 0
         held = sum(holder.bytes for holder in state.holders)
-        min_bytes = MIN_SHARE * max(holder.bytes for holder in state.holders) if state.holders else 0
+        min_bytes = MIN_SHARE * max((holder.bytes for holder in state.holders), default=0)
         holders = [holder for holder in state.holders[:MAX_HOLDERS] if holder.bytes >= min_bytes]
         if state.bytes_per_step:
             fix = "stop keeping tensors from every step: store loss.item() or tensor.detach().cpu(), or keep fewer"

@@ -72,8 +72,7 @@ class ReferenceCycle(Rule):
 
 def _assignment(function: Site | None, attribute: str) -> Site | None:
     """Return the first line of a function that mentions `attribute`, or else the function's own line."""
-    body = source.enclosing(function, ast.FunctionDef)
-    named = (node for node in ast.walk(body) if isinstance(node, ast.Attribute)) if body else ()
+    named = source.nodes_in(source.enclosing(function, ast.FunctionDef), ast.Attribute)
     line = min((node.lineno for node in named if node.attr == attribute), default=None)
     return Site(function.file, line) if function is not None and line is not None else function
 

@@ -27,14 +27,12 @@ import ast
 from gradsleuth.analysis.code import operands
 from gradsleuth.analysis.memory.growth import HolderTrend
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Component, PlotKind, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, Severity, Site, on
 from gradsleuth.rules.memory import holders
 
 
 class StateNotDetached(holders.HolderRule):
     name = "memory/state-not-detached"
-    uses = (Component.HEAP_SCAN,)
-    plots = (PlotKind.MEMORY_BY_STEP,)
     explains = ("memory/graphs-kept", "memory/growth")
 
     def start(self) -> None:
@@ -48,9 +46,7 @@ class StateNotDetached(holders.HolderRule):
         if graphs is None or not graphs.backpropagated or not self.leaks_graphs(trend):
             self.withdraw_finding(holder)
             return
-        if trend.step != scan.step:
-            return
-        if self._holders[scan.site] in self._sites and self._holders[scan.site] != holder.pattern:
+        if trend.step != scan.step or self._holders[scan.site] in self._sites.keys() - {holder.pattern}:
             return
         self._holders[scan.site] = holder.pattern
         at, related = holders.lines(holder, scan.files)

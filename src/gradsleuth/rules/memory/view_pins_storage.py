@@ -24,7 +24,7 @@ Good:
 
 from gradsleuth.facts.retention import HeapScan
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Component, PlotKind, Severity, on
+from gradsleuth.rules.base import BoundedDict, Severity, on
 from gradsleuth.rules.memory import holders
 
 MIN_VIEWS = 8  # Each view has its own storage. Fewer views are likely the parts of one dataset or one step.
@@ -32,8 +32,6 @@ MIN_VIEWS = 8  # Each view has its own storage. Fewer views are likely the parts
 
 class ViewPinsStorage(holders.HolderRule):
     name = "memory/view-pins-storage"
-    uses = (Component.HEAP_SCAN,)
-    plots = (PlotKind.MEMORY_BY_STEP,)
     explains = ("memory/growth",)
 
     def start(self) -> None:
@@ -56,7 +54,7 @@ class ViewPinsStorage(holders.HolderRule):
                 at=at,
                 fix="store a copy of the slice, made with .clone()",
                 related=related,
-                parameters=holders.subject(holder),
+                subjects=[holders.name(holder)],
                 details=[
                     f"each of {holder.pinned:,} views such as {holder.example} is all that is left of a tensor of "
                     f"{wording.size(holder.pinned_size / holder.pinned)}"

@@ -66,17 +66,11 @@ class DeadLayer(Rule):
     def on_flow(self, flow: Flow) -> None:
         seen = set()
         for operator in flow.path:
-            is_last = operator.index in flow.head  # A confident classifier rightly saturates its output.
-            relevant = not is_last or ("relu" in operator.name and operator.within is not None)
-            wanted = operator.inactive_share is not None and relevant and not _is_gate(flow, operator)
-            weights = _weights(flow, operator, 1 if is_last else MIN_UNITS) if wanted else None
-            if weights is None or operator.inactive_share is None or weights in seen:
+            if operator.inactive_share is None or (weights := _weights(flow, operator)) is None or weights in seen:
                 continue
             seen.add(weights)
-            layer, flat = (
-                self._layers[weights],
-                operator.inactive_share >= (DEAD if "relu" in operator.name else SATURATED),
-            )
+            layer = self._layers[weights]
+            flat = operator.inactive_share >= (DEAD if "relu" in operator.name else SATURATED)
             layer.flat_from_start = flat if layer.flat_from_start is None else layer.flat_from_start
             layer.tapes = layer.tapes + 1 if flat else 0
             if layer.tapes == 1:
@@ -129,15 +123,15 @@ class DeadLayer(Rule):
         )
 
 
-def _is_gate(flow: Flow, activation: Operator) -> bool:
-    """Return whether the activation is a sigmoid gate, which is meant to be fully shut or fully open."""
-    return "sigmoid" in activation.name and any(reader.name == "mul" for reader in flow.readers[activation.index])
-
-
-def _weights(flow: Flow, activation: Operator, min_units: int) -> Parameter | None:
-    """Return the weight of the trained layer that feeds the activation, if it has at least `min_units` units."""
+def _weights(flow: Flow, activation: Operator) -> Parameter | None:
+    """Return the weight of the trained layer that feeds the activation, or None if that layer is not checked."""
+    is_last = activation.index in flow.head
+    if is_last and not ("relu" in activation.name and activation.within is not None):
+        return None  # A confident classifier rightly saturates its output.
+    if "sigmoid" in activation.name and any(reader.name == "mul" for reader in flow.readers[activation.index]):
+        return None  # A gate is meant to be fully shut or fully open.
     source = paths.sources(flow, activation.inputs[0])[0].operator
-    if source is None or source.name not in LAYERS or source.outputs[0].shape[1:2] < (min_units,):
+    if source is None or source.name not in LAYERS or source.outputs[0].shape[1:2] < (1 if is_last else MIN_UNITS,):
         return None
     found = (paths.base(flow, value).parameter for value in reversed(source.inputs) if value.requires_grad)
     return next((parameter for parameter in found if parameter is not None and len(parameter.shape) > 1), None)

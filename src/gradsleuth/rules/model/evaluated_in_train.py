@@ -46,8 +46,7 @@ class EvaluatedInTrain(Rule):
         self._tapes: BoundedDict[tuple[Site, ...], int] = BoundedDict(int)
         self._latest: BoundedDict[tuple[Site, ...], tuple[int, int | None, int]] = BoundedDict(lambda: (-2, None, 0))
         """For each call stack, the step and the input digest of its latest call, and the length of its streak."""
-        self._trained_on: set[int | None] = set()
-        self._seen_training = False
+        self._trained_on: set[int | None] | None = None
 
     @on(Flow)
     def on_flow(self, flow: Flow) -> None:
@@ -57,11 +56,11 @@ class EvaluatedInTrain(Rule):
 
     @on(TrainingBatch)
     def on_training_batch(self, training_batch: TrainingBatch) -> None:
-        self._seen_training, self._trained_on = True, {batch.digest for batch in training_batch.batches}
+        self._trained_on = {batch.digest for batch in training_batch.batches}
 
     @on(Batch)
     def on_batch(self, batch: Batch) -> None:
-        if batch.grad_enabled or not batch.mode.training or not self._seen_training or self._is_part_of_training(batch):
+        if batch.grad_enabled or not batch.mode.training or self._trained_on is None or self._is_in_training(batch):
             return
         sensitive = batch.model in self._mode_sensitive or any(layer.training for layer in batch.layers)
         fresh = batch.digest is None or batch.digest not in self._trained_on
@@ -69,7 +68,7 @@ class EvaluatedInTrain(Rule):
             self._tapes[batch.stack] += 1
             self.send(TapeEvaluation())
 
-    def _is_part_of_training(self, batch: Batch) -> bool:
+    def _is_in_training(self, batch: Batch) -> bool:
         """Return whether the call runs on step after step with new inputs, as a teacher or a pseudo-labeller does."""
         step, digest, streak = self._latest[batch.stack]
         if step != batch.step:

@@ -90,7 +90,8 @@ class SamplesMix(Rule):
         moved = [(a, e) for a, e in results if e.goal is not None and e.goal.share]
         mixed = [(a, e) for a, e in moved if e.goal is not None and not _is_confined(e.goal, a)]
         # Attention across the batch leaves the output unchanged if the output is read at a constant token.
-        if not moved and _is_pooled(answer.request):
+        given, output = probe.call.inputs[0].shape, answer.request.goal.shape
+        if not moved and len(output) == 2 and output[0] == given[0] != given[1]:
             mixed = [(a, e) for a, e in results if a.axis == 0]
         if not mixed or {a.axis for a, _ in mixed} < {a.axis for a, _ in moved}:
             return
@@ -174,12 +175,6 @@ def _is_confined(changed: ChangedElements, alteration: Alteration) -> bool:
         span * samples <= size and (size % samples or index in (start * samples // size, start % samples))
         for span, start, size in zip(changed.spans, changed.starts, changed.shape, strict=True)
     )
-
-
-def _is_pooled(request: Replay) -> bool:
-    """Return whether the output is a matrix with one row for each index along the input's first axis."""
-    given = request.alterations[0].value.shape
-    return len(request.goal.shape) == 2 and request.goal.shape[0] == given[0] != given[1]
 
 
 def _culprit(flow: Flow, alteration: Alteration, effect: ReplayEffect) -> Operator | None:

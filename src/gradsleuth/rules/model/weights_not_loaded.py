@@ -51,7 +51,7 @@ class WeightsNotLoaded(Rule):
             if spare[slot]:
                 spare[slot] -= 1
                 fitting.append(parameter)
-        lost, loaded = _size(fitting), _size(list(fact.loaded))
+        lost, loaded = (sum(math.prod(each.shape) for each in group) for group in (fitting, fact.loaded))
         little = lost > LOST_FRACTION * (lost + loaded) and (len(fitting) > 2 or _is_prefixed(fact))
         if not fact.missing or not (little if fact.loaded else len(fact.unused) == fact.entries):
             return
@@ -80,7 +80,3 @@ def _is_prefixed(fact: KeysMatched) -> bool:
     """
     missing = next(iter(fact.missing))
     return any(key.endswith(missing) or missing.endswith(key) for key in fact.unused)
-
-
-def _size(parameters: list[Parameter]) -> int:
-    return sum(math.prod(parameter.shape) for parameter in parameters)

@@ -26,7 +26,6 @@ Good:
 from gradsleuth.analysis.numerics.non_finite import NonFiniteEvent
 from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OriginKind
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Component, PlotKind
 from gradsleuth.rules.numerics import origins
 from gradsleuth.rules.numerics.origins import Explanation, OriginRule
 
@@ -41,8 +40,6 @@ _FIXES = {
 
 class BornInBackward(OriginRule):
     name = "numerics/born-in-backward"
-    uses = (Component.SAVED_TENSORS,)
-    plots = (PlotKind.LOSS,)
     origin_kinds = (OriginKind.BACKWARD,)
     explains = (*origins.SYMPTOMS, "loop/missing-step")
 

@@ -24,7 +24,6 @@ Good:
 from gradsleuth.analysis.numerics.non_finite import NonFiniteEvent
 from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OriginKind
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Component, PlotKind
 from gradsleuth.rules.numerics import origins
 from gradsleuth.rules.numerics.origins import Explanation, OriginRule
 
@@ -47,20 +46,15 @@ _FIXES = {
 
 class BornInForward(OriginRule):
     name = "numerics/born-in-forward"
-    uses = (Component.SAVED_TENSORS,)
-    plots = (PlotKind.LOSS,)
     origin_kinds = (OriginKind.FORWARD, OriginKind.WEIGHTS)
     explains = (*origins.SYMPTOMS, "loop/missing-step")
 
     def explain(self, event: NonFiniteEvent, origin: NonFiniteOrigin) -> Explanation:
         if origin.loss_only:
             steps = ",".join(str(step) for step in (origin.step - 1, origin.step) if step)
-            return Explanation(
-                f"the loss stops being finite on step {origin.step}",
-                f"run again with the same seed and --deep-at {steps} to see the operator",
-                None,
-                ["on an accelerator, gradsleuth reads the loss many steps later, when its graph has been freed"],
-            )
+            fix = f"run again with the same seed and --deep-at {steps} to see the operator"
+            details = ["on an accelerator, gradsleuth reads the loss many steps later, when its graph has been freed"]
+            return Explanation(f"the loss stops being finite on step {origin.step}", fix, None, details)
         if origin.parameter is not None:
             message = f"{origin.parameter.name} holds a NaN or an infinity before any update"
             return Explanation(message, "initialise the tensor, or check the checkpoint that it came from", origin.site)

@@ -22,15 +22,13 @@ from gradsleuth.analysis.numerics.nan_origin import SMALLEST_HALF
 from gradsleuth.analysis.numerics.non_finite import NonFiniteEvent
 from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OriginKind
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Component, FrameworkSetting, PlotKind
+from gradsleuth.rules.base import FrameworkSetting
 from gradsleuth.rules.numerics import origins
 from gradsleuth.rules.numerics.origins import Explanation, OriginRule
 
 
 class BornInOptimizer(OriginRule):
     name = "numerics/born-in-optimizer"
-    uses = (Component.SAVED_TENSORS,)
-    plots = (PlotKind.LOSS,)
     framework_settings = (FrameworkSetting.PRECISION,)
     origin_kinds = (OriginKind.OPTIMIZER,)
     explains = (*origins.SYMPTOMS, "update/lost-to-rounding", "update/impossible-state", "numerics/half-overflow")

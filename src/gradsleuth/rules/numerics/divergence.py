@@ -30,7 +30,7 @@ from gradsleuth.analysis.numerics.non_finite import NonFiniteEvent
 from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OriginKind
 from gradsleuth.facts.loop import Update
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import FrameworkSetting, PlotKind, on
+from gradsleuth.rules.base import FrameworkSetting, on
 from gradsleuth.rules.numerics.origins import Explanation, OriginRule
 
 SWEEP_UPDATES = 5  # This many geometric raises of the learning rate in a row are a search, and never a warm-up.
@@ -38,7 +38,7 @@ SWEEP_UPDATES = 5  # This many geometric raises of the learning rate in a row ar
 
 class LossDiverges(OriginRule):
     name = "numerics/divergence"
-    plots = (PlotKind.LOSS,)
+    uses = ()
     framework_settings = (FrameworkSetting.LEARNING_RATE,)
     origin_kinds = (OriginKind.DIVERGENCE,)
 

@@ -122,5 +122,4 @@ def _hidden_by(flow: Flow, start: Operator) -> Operator | None:
 
 
 def _is_all_infinite(operator: Operator) -> bool:
-    extent = operator.outputs[0].extent
-    return extent is not None and extent.low == math.inf
+    return (extent := operator.outputs[0].extent) is not None and extent.low == math.inf

@@ -20,14 +20,12 @@ from gradsleuth.analysis.code import hints
 from gradsleuth.analysis.numerics.non_finite import NonFiniteEvent
 from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OriginKind
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Component, FrameworkSetting, PlotKind
+from gradsleuth.rules.base import FrameworkSetting
 from gradsleuth.rules.numerics.origins import Explanation, OriginRule
 
 
 class InTheData(OriginRule):
     name = "numerics/in-the-data"
-    uses = (Component.SAVED_TENSORS,)
-    plots = (PlotKind.LOSS,)
     framework_settings = (FrameworkSetting.TRAINING_DATA,)
     origin_kinds = (OriginKind.DATA,)
 

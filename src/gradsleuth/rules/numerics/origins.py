@@ -6,7 +6,7 @@ from typing import ClassVar
 from gradsleuth.analysis.numerics.non_finite import Harm, NonFiniteEvent
 from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OperandSummary, OriginKind
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Rule, Severity, Site, on
+from gradsleuth.rules.base import Component, PlotKind, Rule, Severity, Site, on
 
 SYMPTOMS = ("gradient/always-zero", "gradient/vanishing", "update/not-applied")
 
@@ -29,6 +29,8 @@ class Explanation:
 class OriginRule(Rule):
     origin_kinds: ClassVar[tuple[OriginKind, ...]]
     explains: ClassVar[tuple[str, ...]] = SYMPTOMS
+    uses: ClassVar[tuple[Component, ...]] = (Component.SAVED_TENSORS,)
+    plots = (PlotKind.LOSS,)
 
     def start(self) -> None:
         self._latest: tuple[NonFiniteEvent, Site | None] | None = None
