@@ -20,27 +20,72 @@ _SPLITS_DATA = r"\[[^\]]*rank(\(\))?::|\.(chunk|tensor_split)\(.*\)\[.*rank"
 
 
 class DriftKind(enum.Enum):
-    """The cause of a drift. rules/distributed/drift.py has a sentence for each, and the names are in the evidence."""
+    """The cause of a drift. Each value is the reason and the fix in words, and the names are in the evidence."""
 
-    ADDED = enum.auto()
-    THAWED = enum.auto()
-    MOVED = enum.auto()
-    OUTSIDE = enum.auto()
-    NO_SYNC = enum.auto()
-    BYPASS = enum.auto()
-    EXTRA_PASS = enum.auto()
-    HOOK = enum.auto()
-    CLIP = enum.auto()
-    GRADIENT = enum.auto()
-    LOAD = enum.auto()
-    LOAD_STATE = enum.auto()
-    START = enum.auto()
-    SKIP = enum.auto()
-    OPTION = enum.auto()
-    EDIT = enum.auto()
-    MISSED = enum.auto()
-    UNREDUCED = enum.auto()
-    ALONE = enum.auto()
+    ADDED = (
+        "was attached after the model was wrapped, so DDP never averages",
+        "finish the model first, and only then wrap the model in DistributedDataParallel",
+    )
+    THAWED = (
+        "was frozen when the model was wrapped, so DDP never averages",
+        "wrap the model in a new DistributedDataParallel after unfreezing",
+    )
+    MOVED = (
+        "was converted after the model was wrapped, so DDP no longer averages",
+        "move and cast the model first, and only then wrap the model in DistributedDataParallel",
+    )
+    OUTSIDE = (
+        "is in no wrapped module, so nothing averages",
+        "make it a part of the module that DistributedDataParallel wraps, or wrap it too",
+    )
+    NO_SYNC = (
+        "the optimizer steps after a backward pass under no_sync(), on gradients that were never averaged",
+        "run the last forward and backward pass before each step outside no_sync()",
+    )
+    BYPASS = (
+        "the forward pass bypasses the DistributedDataParallel wrapper, so gradients are not averaged",
+        "call the wrapper itself, not the module inside it or one of its methods",
+    )
+    EXTRA_PASS = (
+        "DDP averages only the first backward pass after a forward pass, and this is a later one",
+        "add the losses up and call backward() once, or call the wrapper before each backward pass",
+    )
+    HOOK = (
+        "this communication hook returns different gradients on each rank",
+        "return the result of an all_reduce of the bucket",
+    )
+    CLIP = ("the ranks clip their gradients differently", "clip on every rank, with the same limit")
+    GRADIENT = (
+        "the gradients are changed differently on each rank after they were averaged",
+        "make the same change on every rank, or make the change a part of the loss",
+    )
+    LOAD = ("weights are loaded on some ranks only", "load the same checkpoint on every rank")
+    LOAD_STATE = ("the optimizer's state is loaded on some ranks only", "load the state on every rank")
+    START = (
+        "the ranks start from different weights",
+        "initialise before wrapping in DistributedDataParallel, or broadcast the weights from rank 0 afterwards",
+    )
+    SKIP = (
+        "some ranks skip an optimizer step that others take",
+        "step on every rank or on none; all_reduce the condition if it depends on the batch",
+    )
+    OPTION = (
+        "the optimizer's options differ by rank",
+        "use the same options: step the scheduler on every rank, and all_reduce any metric that it follows",
+    )
+    EDIT = (
+        "the gradients agree, and the weights are changed differently on each rank",
+        "make every change to the weights on all ranks, with the same random numbers",
+    )
+    MISSED = ("this reduction leaves some gradients out", "reduce the gradient of every trained parameter")
+    UNREDUCED = (
+        "the gradients still differ when the optimizer steps, in spite of this reduction",
+        "all_reduce each .grad in place, and wait for it, between backward() and step()",
+    )
+    ALONE = (
+        "the data is split between the ranks, and nothing averages their gradients",
+        "wrap the model in DistributedDataParallel, and call the wrapper",
+    )
 
 
 @dataclass(frozen=True)
@@ -194,25 +239,22 @@ def _without_ddp(divergence: ReplicaDivergence) -> DriftCause | None:
         synchronises = divergence.event(RankEventKind.BROADCAST) or divergence.event(RankEventKind.WRAP)
         if own.options != divergence.at.peer.options or not (splits or (started_equal and synchronises)):
             return None
-        site = divergence.own(names[0]).tie_at
         intended = _looks_local(divergence, names) or not (started_equal or sampler)
-        return DriftCause(DriftKind.ALONE, site, names, intended)
+        return DriftCause(DriftKind.ALONE, divergence.own(names[0]).tie_at, names, intended)
     if divergence.before is None:
         started = [name for name in names if name in agreeing]
         return (_load(divergence) or _unequal_start(divergence, started)) if started else None
     missed = [name for name in divergence.gradients(differing=True) if name in names]
-    if missed and not agreeing and (clip := divergence.event(RankEventKind.CLIP)) and _is_by_rank(clip.site):
-        return DriftCause(DriftKind.CLIP, clip.site, names)
+    if missed and not agreeing and (clip := divergence.event(RankEventKind.CLIP)):
+        lines = source.line(clip.site) + source.line(branches.guarding_if(clip.site))
+        if branches.BY_RANK.search(lines):
+            return DriftCause(DriftKind.CLIP, clip.site, names)
     if found := _load(divergence) or _optimizer(divergence):
         return found
     if missed:
         kind = DriftKind.MISSED if agreeing else DriftKind.UNREDUCED
         return DriftCause(kind, reduce.site, missed, _looks_local(divergence, missed))
     return _edit(divergence) if set(agreeing) & set(names) else None
-
-
-def _is_by_rank(site: Site | None) -> bool:
-    return branches.BY_RANK.search(source.line(site) + source.line(branches.guarding_if(site))) is not None
 
 
 def _load(divergence: ReplicaDivergence) -> DriftCause | None:
@@ -227,16 +269,15 @@ def _load(divergence: ReplicaDivergence) -> DriftCause | None:
     wrapped_at = divergence.at.own.wrapped_at
     if not event.step and event.site and wrapped_at and event.site.file == wrapped_at.file and len(events) == 2:
         return None  # Every rank loaded before training, which says nothing about what came after.
-    what = "both" if len(events) == 2 else ""
-    return DriftCause(DriftKind.LOAD, event.site, list(loads), what=what, step=event.step or None)
+    return DriftCause(DriftKind.LOAD, event.site, list(loads), what="both" if len(events) == 2 else "", step=event.step)
 
 
 def _unequal_start(divergence: ReplicaDivergence, names: list[str]) -> DriftCause:
-    wrapped_at, made_at = divergence.at.own.wrapped_at, divergence.own(names[0]).tie_at
+    wrapped_at, replica = divergence.at.own.wrapped_at, divergence.own(names[0])
     later = next(branches.matching(wrapped_at, _INITIALISES), None)
-    if wrapped_at is not None and divergence.own(names[0]).tie is DdpMembership.HELD:
+    if wrapped_at is not None and replica.tie is DdpMembership.HELD:
         return DriftCause(DriftKind.START, later if later and later.line > wrapped_at.line else wrapped_at, names)
-    return DriftCause(DriftKind.START, made_at, names)
+    return DriftCause(DriftKind.START, replica.tie_at, names)
 
 
 def _optimizer(divergence: ReplicaDivergence) -> DriftCause | None:

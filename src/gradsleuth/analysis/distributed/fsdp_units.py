@@ -45,17 +45,12 @@ class Unit:
 
 def units(model: FsdpLayer, chosen: Collection[FsdpLayer]) -> list[Unit]:
     """Return the units that have parameters if the `chosen` layers are wrapped, with the root unit first."""
-    found = []
-    for top in (layer for layer in model.walk() if layer is model or layer in chosen):
-        weights: list[FsdpWeight] = []
-        stack = [top]
-        while stack:
-            layer = stack.pop()
-            weights += layer.weights
-            stack += [child for child in reversed(layer.children) if child not in chosen]
-        if weights:
-            found.append(Unit(top, list(dict.fromkeys(weights))))
-    return found
+
+    def weights(layer: FsdpLayer) -> list[FsdpWeight]:
+        return [*layer.weights, *(each for child in layer.children if child not in chosen for each in weights(child))]
+
+    tops = (layer for layer in model.walk() if layer is model or layer in chosen)
+    return [Unit(top, own) for top in tops if (own := list(dict.fromkeys(weights(top))))]
 
 
 def chosen_by_user(model: FsdpLayer) -> set[FsdpLayer]:
@@ -119,9 +114,7 @@ class UnitPlan:
         self._inside: dict[FsdpLayer, dict[WeightKind, _Cost]] = {}
         for layer in reversed(list(model.walk())):
             self._inside[layer] = {kind: self._cost_within(layer, kind) for kind in self._kinds}
-        self.chosen: set[FsdpLayer] = set()
-        self._choose(model, self._as_unit(model)[1])
-        self.units = units(model, self.chosen)
+        self.units = units(model, set(self._choose(model, self._as_unit(model)[1])))
         self.chosen = {unit.layer for unit in self.units} - {model} | self._wanted
 
     @property
@@ -140,7 +133,7 @@ class UnitPlan:
 
     def _obstacles(self, layer: FsdpLayer, unit: Unit) -> Iterator[str]:
         own = {self._kind(weight): weight for weight in layer.weights}.values()
-        described = " and ".join(f"{weight.name} ({_describe(weight, unit)})" for weight in own)
+        described = " and ".join(f"{weight.name} ({describe(weight, by_dtype=unit.mixes_dtypes)})" for weight in own)
         if len(own) > 1:
             yield f"{described} belong to one layer, and FSDP wraps whole layers"
         elif own and layer is unit.layer:
@@ -176,13 +169,12 @@ class UnitPlan:
         wrap = layer in self._wanted or (layer not in self.barred and as_unit[0] < inside)
         return as_unit if wrap else (inside, None)
 
-    def _choose(self, layer: FsdpLayer, kind: WeightKind) -> None:
+    def _choose(self, layer: FsdpLayer, kind: WeightKind) -> Iterator[FsdpLayer]:
         for child in layer.children:
-            own = self._best(child, kind)[1]
-            if own is not None:
-                self.chosen.add(child)
-            self._choose(child, own or kind)
+            if own := self._best(child, kind)[1]:
+                yield child
+            yield from self._choose(child, own or kind)
 
 
-def _describe(weight: FsdpWeight, unit: Unit) -> str:
-    return weight.dtype if unit.mixes_dtypes else "trainable" if weight.trainable else "frozen"
+def describe(weight: FsdpWeight, *, by_dtype: bool) -> str:
+    return weight.dtype if by_dtype else "trainable" if weight.trainable else "frozen"

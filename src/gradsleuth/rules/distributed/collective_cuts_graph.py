@@ -82,7 +82,8 @@ class CollectiveCutsGraph(Rule):
             return
         loss = flow.tape.roots[0]
         parts = [t.value for t in terms.split(flow, loss) if t.value is not None and not terms.is_muted(flow, t)]
-        loss_reaches, found = _reached(flow, loss), list[tuple[Operator, int]]()
+        loss_reaches = _reached(flow, loss)
+        cuts: dict[Site | None, tuple[Operator, int]] = {}  # Each line's first gather, and the mask of all its cuts.
         readers = {gather.index: _readers(flow, gather) for gather in gathers if sent.get(gather.index)}
         for part in parts:
             behind = flow.behind(flow.producers(part))
@@ -91,24 +92,18 @@ class CollectiveCutsGraph(Rule):
             # Two towers may each get their gradient from the term in which the other is gathered.
             dead = not any(reached & sent[index] for index in feeding)
             for index in feeding if not reached & UNSEEN else ():
-                trained = flow.mask(
-                    p for p in flow.parameters(sent[index] & ~loss_reaches) if self.run.histories[p].nonzero
-                )
+                unreached = flow.parameters(sent[index] & ~loss_reaches)
+                trained = flow.mask(parameter for parameter in unreached if self.run.histories[parameter].nonzero)
                 if cut := sent[index] & ~trained & ~(reached if dead else loss_reaches):
-                    found.append((flow.operators[index], cut))
-        for site in dict.fromkeys(gather.site for gather, _ in found):
-            here = [(gather, cut) for gather, cut in found if gather.site == site]
-            if not self.has_reported(site):
-                self._report(flow, here, readers, loss_reaches)
+                    gather, mask = cuts.get(flow.operators[index].site, (flow.operators[index], 0))
+                    cuts[gather.site] = (gather, mask | cut)
+        for gather, mask in cuts.values():
+            if not self.has_reported(gather.site):
+                self._report(flow, gather, mask, readers[gather.index], loss_reaches)
 
-    def _report(
-        self, flow: Flow, cuts: list[tuple[Operator, int]], readers: dict[int, set[int]], loss_reaches: int
-    ) -> None:
-        gather, mask = cuts[0][0], 0
-        for _, cut in cuts:
-            mask |= cut
+    def _report(self, flow: Flow, gather: Operator, mask: int, readers: set[int], loss_reaches: int) -> None:
         parameters, call = flow.parameters(mask), _GATHERS[gather.name]
-        used = flow.operators[min(readers[gather.index] & flow.feeding)]
+        used = (flow.operators[min(readers & flow.feeding)].site, "the results are used here, without a graph")
         self._cut_off[gather.site] = [] if mask & loss_reaches else parameters
         scope = "a term of the loss" if mask & loss_reaches else "the loss"
         shape = wording.shape(gather.inputs[-1].shape)
@@ -118,10 +113,7 @@ class CollectiveCutsGraph(Rule):
             at=gather.site,
             fix="use the collective of torch.distributed.nn.functional, or put this rank's own tensor back among the "
             "results; if no gradient is intended, detach the input",
-            related=[
-                (used.site, "the results are used here, without a graph"),
-                (flow.tape.site, "backward() runs here"),
-            ],
+            related=[used, (flow.tape.site, "backward() runs here")],
             parameters=parameters,
             details=[f"the input of shape {shape} requires a gradient, and gets none through this collective"],
             evidence={"operator": call, "parameters": len(parameters)},

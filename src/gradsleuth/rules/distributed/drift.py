@@ -34,73 +34,6 @@ from gradsleuth.rules.base import BoundedDict, Component, Parameter, Rule, Sever
 
 MIN_GAP = 1e-5  # A relative gap. Different processors' float32 rounding adds up to this in 10,000 updates.
 
-_THEN_WRAP = "and only then wrap the model in DistributedDataParallel"
-_REASON_AND_FIX = {
-    DriftKind.ADDED: (
-        "was attached after the model was wrapped, so DDP never averages",
-        f"finish the model first, {_THEN_WRAP}",
-    ),
-    DriftKind.THAWED: (
-        "was frozen when the model was wrapped, so DDP never averages",
-        "wrap the model in a new DistributedDataParallel after unfreezing",
-    ),
-    DriftKind.MOVED: (
-        "was converted after the model was wrapped, so DDP no longer averages",
-        f"move and cast the model first, {_THEN_WRAP}",
-    ),
-    DriftKind.OUTSIDE: (
-        "is in no wrapped module, so nothing averages",
-        "make it a part of the module that DistributedDataParallel wraps, or wrap it too",
-    ),
-    DriftKind.NO_SYNC: (
-        "the optimizer steps after a backward pass under no_sync(), on gradients that were never averaged",
-        "run the last forward and backward pass before each step outside no_sync()",
-    ),
-    DriftKind.BYPASS: (
-        "the forward pass bypasses the DistributedDataParallel wrapper, so gradients are not averaged",
-        "call the wrapper itself, not the module inside it or one of its methods",
-    ),
-    DriftKind.EXTRA_PASS: (
-        "DDP averages only the first backward pass after a forward pass, and this is a later one",
-        "add the losses up and call backward() once, or call the wrapper before each backward pass",
-    ),
-    DriftKind.HOOK: (
-        "this communication hook returns different gradients on each rank",
-        "return the result of an all_reduce of the bucket",
-    ),
-    DriftKind.CLIP: ("the ranks clip their gradients differently", "clip on every rank, with the same limit"),
-    DriftKind.GRADIENT: (
-        "the gradients are changed differently on each rank after they were averaged",
-        "make the same change on every rank, or make the change a part of the loss",
-    ),
-    DriftKind.LOAD: ("weights are loaded on some ranks only", "load the same checkpoint on every rank"),
-    DriftKind.LOAD_STATE: ("the optimizer's state is loaded on some ranks only", "load the state on every rank"),
-    DriftKind.START: (
-        "the ranks start from different weights",
-        "initialise before wrapping in DistributedDataParallel, or broadcast the weights from rank 0 afterwards",
-    ),
-    DriftKind.SKIP: (
-        "some ranks skip an optimizer step that others take",
-        "step on every rank or on none; all_reduce the condition if it depends on the batch",
-    ),
-    DriftKind.OPTION: (
-        "the optimizer's options differ by rank",
-        "use the same options: step the scheduler on every rank, and all_reduce any metric that it follows",
-    ),
-    DriftKind.EDIT: (
-        "the gradients agree, and the weights are changed differently on each rank",
-        "make every change to the weights on all ranks, with the same random numbers",
-    ),
-    DriftKind.MISSED: ("this reduction leaves some gradients out", "reduce the gradient of every trained parameter"),
-    DriftKind.UNREDUCED: (
-        "the gradients still differ when the optimizer steps, in spite of this reduction",
-        "all_reduce each .grad in place, and wait for it, between backward() and step()",
-    ),
-    DriftKind.ALONE: (
-        "the data is split between the ranks, and nothing averages their gradients",
-        "wrap the model in DistributedDataParallel, and call the wrapper",
-    ),
-}
 _ABOUT_A_PARAMETER = (DriftKind.ADDED, DriftKind.THAWED, DriftKind.MOVED, DriftKind.OUTSIDE)
 _NOT_REDUCED = (DriftKind.NO_SYNC, DriftKind.BYPASS, DriftKind.MISSED, DriftKind.UNREDUCED, DriftKind.ALONE)
 # These causes are part of a valid technique, such as local SGD, if the ranks average their weights now and then.
@@ -168,7 +101,7 @@ class ReplicasDrift(Rule):
     def _report(self, cause: DriftCause, divergence: ReplicaDivergence, latest: SnapshotPair, gap: float) -> None:
         first, second = divergence.sides
         parameters = [Parameter(serial, True, name) for serial, name in enumerate(cause.names)]
-        reason, fix = _REASON_AND_FIX[cause.kind]
+        reason, fix = cause.kind.value
         if cause.kind in _ABOUT_A_PARAMETER:
             reason = f"{cause.names[0]} {reason} its gradient"
         elif cause.kind is DriftKind.LOAD and cause.what:
@@ -177,16 +110,16 @@ class ReplicasDrift(Rule):
         exact = divergence.before is not None and divergence.at.own.number - divergence.before.own.number == 1
         step = cause.step or (agreed if exact else None)
         when = f"on step {step}" if step else f"between steps {agreed} and {first.step}"
-        when = (
-            "before their first update" if divergence.before is None and first.updates == second.updates == 1 else when
-        )
+        if divergence.before is None and first.updates == second.updates == 1:
+            when = "before their first update"
         details = [
             f"ranks {first.rank} and {second.rank} diverged {when}, in {wording.names(parameters)}",
             f"by step {latest.own.step}, the weights differ by up to {wording.figure(gap)} of their size",
             *([cause.what] if cause.kind is DriftKind.OPTION else []),
         ]
+        doubtful = cause.kind in _FINE_IF_AVERAGED and cause.kind not in _NEVER_INTENDED
         self.report(
-            _severity(cause),
+            Severity.NOTE if cause.may_be_intended else Severity.WARNING if doubtful else Severity.ERROR,
             f"the replicas drift apart: {reason}",
             at=cause.site or first.step_at or first.wrapped_at,
             fix=fix + ("; ignore this if each rank is meant to have its own copy" if cause.may_be_intended else ""),
@@ -200,12 +133,6 @@ class ReplicasDrift(Rule):
                 "parameters": len(parameters),
             },
         )
-
-
-def _severity(cause: DriftCause) -> Severity:
-    if cause.may_be_intended:
-        return Severity.NOTE
-    return Severity.WARNING if cause.kind in _FINE_IF_AVERAGED and cause.kind not in _NEVER_INTENDED else Severity.ERROR
 
 
 def _related(cause: DriftCause, divergence: ReplicaDivergence) -> list[tuple[Site | None, str]]:

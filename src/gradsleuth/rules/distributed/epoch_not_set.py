@@ -30,7 +30,7 @@ from dataclasses import dataclass
 from gradsleuth.facts.batches import Loader
 from gradsleuth.facts.loop import OptimizerBuilt, Update
 from gradsleuth.facts.ranks import SamplerStarted
-from gradsleuth.rules.base import BoundedDict, Component, Rule, Severity, on
+from gradsleuth.rules.base import BoundedDict, Component, Rule, Severity, Site, on
 
 MIN_BATCHES = 2  # An iteration over a dataloader counts as an epoch once this many of its batches are trained on.
 
@@ -71,27 +71,23 @@ class EpochNotSet(Rule):
         for loader, epochs in self._epochs.items():
             latest, has_new_batch = epochs.latest, loader.delivered > epochs.delivered
             epochs.delivered, epochs.trained = loader.delivered, epochs.trained + has_new_batch
-            if (
-                latest is None
-                or not has_new_batch
-                or epochs.trained != MIN_BATCHES
-                or not loader.trains
-                or epochs.varies
-            ):
+            is_epoch = has_new_batch and epochs.trained == MIN_BATCHES and loader.trains
+            if latest is None or not is_epoch or epochs.varies:
                 continue
+            site = latest.built_at or loader.built_at
             if epochs.first is None:
                 epochs.first = latest
             elif epochs.first.order != latest.order:
                 epochs.varies = True
-                self.withdraw(latest.built_at or loader.built_at)
-            elif not self.has_reported(latest.built_at or loader.built_at):
-                self._report(latest)
+                self.withdraw(site)
+            elif not self.has_reported(site):
+                self._report(latest, site)
 
-    def _report(self, fact: SamplerStarted) -> None:
+    def _report(self, fact: SamplerStarted, site: Site | None) -> None:
         self.report(
             Severity.WARNING,
             "this DistributedSampler gives the same order on every epoch",
-            at=fact.built_at or fact.loader.built_at,
+            at=site,
             fix="call sampler.set_epoch(epoch) at the start of each epoch",
             related=[(fact.site, "each epoch starts here"), (fact.loader.built_at, "the dataloader is built here")],
             details=[f"the sampler's seed and epoch number were the same for two epochs, by step {self.run.step}"],

@@ -64,7 +64,7 @@ class MixedUnit(Rule):
             f"FSDP refuses to mix {mix} parameters, as {len(mixed)} {'units do' if mixed[1:] else 'unit does'}: "
             + wrap_advice.listing(wrap_advice.title(unit.layer) for unit in mixed),
             at=fact.site,
-            fix=wrap_advice.how_to_wrap(plan, wrap_advice.variable(fact.site, fact.variable)),
+            fix=wrap_advice.how_to_wrap(plan, fact),
             related=related[: wrap_advice.MAX_NAMED],
             subjects=[weight.name for weight in weights],
             details=[

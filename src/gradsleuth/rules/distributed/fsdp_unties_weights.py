@@ -45,8 +45,7 @@ class UntiesWeights(Rule):
             Severity.WARNING,
             f"FSDP unties {first.name} from {wrap_advice.listing(first.aliases)}, so that they train separately",
             at=fact.site,
-            fix="keep the tied weights in one unit: "
-            + wrap_advice.how_to_wrap(UnitPlan(fact.model), wrap_advice.variable(fact.site, fact.variable)),
+            fix="keep the tied weights in one unit: " + wrap_advice.how_to_wrap(UnitPlan(fact.model), fact),
             related=[(first.attached_at, "the weights are tied here"), (first.made_at, f"{first.name} is made here")],
             subjects=[name for weight in split for name in (weight.name, *weight.aliases)],
             details=[f"each of these units has a copy: {wrap_advice.listing(map(wrap_advice.title, split[first]))}"],

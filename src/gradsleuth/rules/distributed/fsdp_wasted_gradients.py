@@ -56,7 +56,7 @@ class WastedGradients(Rule):
         left = sum(weight.size for unit in plan.mixed for weight in unit.frozen)
         fix = "no wrap policy separates them; use fully_shard(), which keeps no gradient for a frozen parameter"
         if left < sum(weight.size for unit in new for weight in unit.frozen):
-            fix = wrap_advice.how_to_wrap(plan, wrap_advice.variable(fact.site, fact.variable), has_orig_params=True)
+            fix = wrap_advice.how_to_wrap(plan, fact, has_orig_params=True)
         self.report(
             Severity.NOTE,
             f"FSDP keeps {size(wasted)} of gradients on each rank for frozen parameters, "

@@ -69,11 +69,11 @@ class Hang(Rule):
         groups = sorted(by_position.values(), key=lambda group: (_is_absent(group, lost), not _is_by_rank(group)))
         waiting, absent = groups[0], [group for group in groups if _is_absent(group, lost)]
         severity, reason, fix = _verdict(hang, lost, groups, absent)
-        call = f"{format_ranks(_ranks(waiting))} {'waits' if len(waiting) == 1 else 'wait'} in {waiting[0].call}"
+        call = f"{_label(waiting)} {'waits' if len(waiting) == 1 else 'wait'} in {waiting[0].call}"
         never_reported = lost - {other.rank for other in hang.others}
         others = [*absent, *(group for group in groups[1:] if not _is_absent(group, lost))][: MAX_GROUPS - 1]
         ending = {RankState.TIMED_OUT: "timed out", RankState.CUT_OFF: "lost its connection"}.get(own.state)
-        missing = [*never_reported, *(rank for group in groups[1:] for rank in _ranks(group))]
+        missing = [*never_reported, *(each.rank for group in groups[1:] for each in group)]
         guard = branches.guarding_if(_site(waiting)) if _is_by_rank(waiting) else None
         self.report(
             Severity.ERROR if failed else severity,
@@ -82,7 +82,7 @@ class Hang(Rule):
             fix=fix,
             related=[
                 (guard, "only some ranks pass this condition"),
-                *((_site(group), f"{format_ranks(_ranks(group))}: {_activity(group, lost)}") for group in others),
+                *((_site(group), f"{_label(group)}: {_activity(group, lost)}") for group in others),
             ],
             details=[
                 *(_describe(group, lost) for group in [waiting, *others]),
@@ -91,7 +91,7 @@ class Hang(Rule):
             ],
             evidence={
                 "collective": waiting[0].call,
-                "waiting": format_ranks(_ranks(waiting)),
+                "waiting": _label(waiting),
                 "missing": format_ranks(missing) if others or never_reported else None,
                 "seconds": None if failed else round(own.seconds),
             },
@@ -119,21 +119,18 @@ def _verdict(
     for group in absent:
         if group[0].state in _GONE:
             verb = "has" if len(group) == 1 else "have"
-            return Severity.ERROR, f"{format_ranks(_ranks(group))} {verb} {_GONE[group[0].state]}", _SAME_CALLS
+            return Severity.ERROR, f"{_label(group)} {verb} {_GONE[group[0].state]}", _SAME_CALLS
     if hang.own.state is RankState.CUT_OFF and not any(other.state is RankState.TIMED_OUT for other in hang.others):
         return Severity.ERROR, "another rank died without reporting an error", killed
     if absent:
-        late = [rank for group in absent for rank in _ranks(group)]
+        late = [each.rank for group in absent for each in group]
+        reason = f"{format_ranks(late)} {'has' if len(late) == 1 else 'have'} not arrived"
         fix = "if that work is meant to take this long, raise the group's timeout and --hang-after; or else "
-        return (
-            Severity.WARNING,
-            f"{format_ranks(late)} {'has' if len(late) == 1 else 'have'} not arrived",
-            fix + _SAME_CALLS,
-        )
+        return Severity.WARNING, reason, fix + _SAME_CALLS
     if len(groups) > 1:
         other = groups[1]
         steps = f" on step {other[0].step + 1}" if other[0].call == groups[0][0].call else ""
-        return Severity.WARNING, f"{format_ranks(_ranks(other))} in {other[0].call}{steps}", _SAME_CALLS
+        return Severity.WARNING, f"{_label(other)} in {other[0].call}{steps}", _SAME_CALLS
     return Severity.NOTE, "no rank is missing", "check the network, and that all ranks pass the same group and sizes"
 
 
@@ -145,8 +142,8 @@ def _is_by_rank(group: RankGroup) -> bool:
     return any(branches.BY_RANK.search(source.line(branches.guarding_if(site))) for site in group[0].stack)
 
 
-def _ranks(group: RankGroup) -> list[int]:
-    return [each.rank for each in group]
+def _label(group: RankGroup) -> str:
+    return format_ranks([each.rank for each in group])
 
 
 def _site(group: RankGroup) -> Site | None:
@@ -164,4 +161,4 @@ def _describe(group: RankGroup, lost: set[int]) -> str:
     first = group[0]
     lines = " from ".join(f"{os.path.basename(site.file)}:{site.line}" for site in first.stack)
     where = f" at {lines}" if lines else ""
-    return f"{format_ranks(_ranks(group))}: {_activity(group, lost)}{where}, on step {first.step + 1}"
+    return f"{_label(group)}: {_activity(group, lost)}{where}, on step {first.step + 1}"

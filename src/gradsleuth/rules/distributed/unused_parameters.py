@@ -86,12 +86,8 @@ def _explain(fact: ReductionUnfinished) -> tuple[Site | None, str, str, Site | N
         return first.replaced_at, "they were replaced after wrapping", "wrap the model once it is complete", None
     uses = [branches.attribute_uses(usage) for usage in fact.usages]
     if not all(uses):
-        return (
-            first.made_at,
-            "forward() never uses them",
-            f"remove or freeze them before wrapping, or {_FIND_UNUSED}",
-            None,
-        )
+        fix = f"remove or freeze them before wrapping, or {_FIND_UNUSED}"
+        return first.made_at, "forward() never uses them", fix, None
     for sites in uses:
         if all(guards := [branches.guarding_if(site) for site in sites]):
             fix = f"{_FIND_UNUSED}, or use them on every step and weight the result by zero"

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from gradsleuth.analysis.code import source
-from gradsleuth.analysis.distributed.fsdp_units import Unit, UnitPlan, chosen_by_user, units
-from gradsleuth.facts.fsdp import FsdpLayer, FsdpWeight
+from gradsleuth.analysis.distributed.fsdp_units import Unit, UnitPlan, chosen_by_user, describe, units
+from gradsleuth.analysis.memory.occupancy import grouped
+from gradsleuth.facts.fsdp import FsdpLayer, FsdpWeight, Wrapped, WrapRefused
 from gradsleuth.facts.subjects import Site
 
 MAX_NAMED = 6  # A list in a message names at most this many kinds of unit or of obstacle.
@@ -23,9 +24,7 @@ def pattern(name: str) -> str:
 
 def listing(names: Iterable[str], limit: int = MAX_NAMED) -> str:
     """Return the names as one phrase, in which names that differ only in their indices count as one."""
-    groups: dict[str, list[str]] = {}
-    for name in names:
-        groups.setdefault(pattern(name), []).append(name)
+    groups = grouped(names, pattern)
     parts = [", ".join(same) if len(same) <= 2 else f"{key} ({len(same)})" for key, same in groups.items()]
     more = sum(map(len, list(groups.values())[limit:]))
     return ", ".join(parts[:limit]) + (f" and {more} more" if more else "")
@@ -37,13 +36,12 @@ def title(layer: FsdpLayer) -> str:
 
 def group_similar(found: Iterable[Unit]) -> list[list[Unit]]:
     """Group the units that differ only in the indices in their names."""
-    groups: dict[object, list[Unit]] = {}
-    for unit in found:
-        weights = tuple(
-            (_relative_name(weight, unit), weight.trainable, weight.dtype, weight.count) for weight in unit.weights
-        )
-        groups.setdefault((pattern(unit.layer.name), unit.layer.kind, weights), []).append(unit)
-    return list(groups.values())
+
+    def outline(unit: Unit) -> object:
+        weights = [(_relative_name(each, unit), each.trainable, each.dtype, each.count) for each in unit.weights]
+        return pattern(unit.layer.name), unit.layer.kind, *weights
+
+    return list(grouped(found, outline).values())
 
 
 def _relative_name(weight: FsdpWeight, unit: Unit) -> str:
@@ -54,20 +52,17 @@ def contents(found: Sequence[Unit], *, by_dtype: bool) -> list[str]:
     """Return one line for each group of similar units, which lists their parameters by dtype or by frozen state."""
     lines = []
     for group in group_similar(found):
-        unit, by_kind = group[0], dict[str, list[str]]()
-        for weight in unit.weights:
-            kind = weight.dtype if by_dtype else "trainable" if weight.trainable else "frozen"
-            by_kind.setdefault(kind, []).append(_relative_name(weight, unit))
-        parts = "; ".join(f"{kind} {listing(names, MAX_PARAMETERS)}" for kind, names in by_kind.items())
+        unit = group[0]
+        by_kind = grouped(unit.weights, lambda weight: describe(weight, by_dtype=by_dtype))
+        names = {kind: [_relative_name(weight, unit) for weight in weights] for kind, weights in by_kind.items()}
+        parts = "; ".join(f"{kind} {listing(each, MAX_PARAMETERS)}" for kind, each in names.items())
         lines.append(f"{listing(title(each.layer) for each in group)} [{unit.layer.kind}]: {parts}")
     return lines
 
 
 def obstacles(plan: UnitPlan) -> list[str]:
     """Return the plan's obstacles, with those that differ only in their indices merged."""
-    groups: dict[str, list[str]] = {}
-    for text in plan.obstacles():
-        groups.setdefault(pattern(text), []).append(text)
+    groups = grouped(plan.obstacles(), pattern)
     lines = [same[0] + (f" (and {len(same) - 1} more like it)" if len(same) > 1 else "") for same in groups.values()]
     return lines[:MAX_NAMED] + ([f"and {len(lines) - MAX_NAMED} more kinds"] if len(lines) > MAX_NAMED else [])
 
@@ -83,9 +78,8 @@ def remedy(plan: UnitPlan) -> str:
 
 def remarks(plan: UnitPlan) -> list[str]:
     """Return which of the user's units must not be wrapped, and what to take care of in the new units."""
-    reasons = dict.fromkeys(plan.barred[layer] for layer in plan.dropped)
-    dropped = f"{listing(title(layer) for layer in plan.dropped)} must not be wrapped: {next(iter(reasons), '')}"
-    return [dropped] * bool(reasons) + plan.cautions()
+    names = listing(map(title, plan.dropped))
+    return [*(f"{names} must not be wrapped: {plan.barred[first]}" for first in plan.dropped[:1]), *plan.cautions()]
 
 
 def caveats(plan: UnitPlan) -> list[str]:
@@ -120,11 +114,11 @@ def _expression(path: str, others: set[str], endings: set[str]) -> str:
     return (re.escape(general) if ending is None else ".*" + re.escape(ending)).replace(r"\*", r"\d+")
 
 
-def how_to_wrap(plan: UnitPlan, variable: str, *, has_orig_params: bool = False) -> str:
+def how_to_wrap(plan: UnitPlan, fact: Wrapped | WrapRefused, *, has_orig_params: bool = False) -> str:
     """Return the complete fix for a finding, including the imports that the policy needs."""
     if plan.chosen == chosen_by_user(plan.model):
         return remedy(plan)
-    text = policy(plan, variable)
+    text = policy(plan, _model_expression(fact.site) or fact.variable or "model")
     imports = "re, and " if "re.fullmatch" in text else ""
     steps = [remedy(plan)] * bool(plan.mixed and not has_orig_params)
     if any(layer.wrapped for layer in plan.model.walk()):
@@ -133,7 +127,7 @@ def how_to_wrap(plan: UnitPlan, variable: str, *, has_orig_params: bool = False)
     return "; ".join(steps)
 
 
-def variable(site: Site | None, known: str) -> str:
+def _model_expression(site: Site | None) -> str | None:
     """Return the expression for the model on the line that wraps it."""
     for call in source.calls(site):
         given = [*call.args[:1], *(keyword.value for keyword in call.keywords if keyword.arg == "module")]
@@ -141,7 +135,7 @@ def variable(site: Site | None, known: str) -> str:
         wraps = "FSDP" in name or "FullySharded" in name
         if wraps and given and isinstance(given[0], ast.Name | ast.Attribute | ast.Subscript):
             return ast.unparse(given[0])
-    return known or "model"
+    return None
 
 
 def frozen_at(weights: Iterable[FsdpWeight], site: Site | None) -> list[Site]:
