@@ -190,7 +190,7 @@ def test_an_error_in_a_repeated_call(monkeypatch, point):
     if point == "loss":
         monkeypatch.setattr(call_cache, "_usual_loss", fail)
     elif point == "log":
-        monkeypatch.setattr(call_cache, "values", types.SimpleNamespace(nodes_made=fail))
+        monkeypatch.setattr(call_cache, "values", types.SimpleNamespace(next_sequence_number=fail))
     else:
         monkeypatch.setattr(call_cache.CallCache, "_find", finding)
     monkeypatch.setattr(call_tracing, "OPENING_STEPS", 10)

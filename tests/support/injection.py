@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import json
 
 import pytest
@@ -19,6 +20,9 @@ def name_of(function):
         function = function.func
     if isinstance(getattr(function, "__self__", None), ErrorBoundary):
         return None  # This function only passes the call on to another error boundary.
+    if "observe_return" in function.__qualname__:  # Each observer that uses this wrapper is a point of its own.
+        then = inspect.getclosurevars(function).nonlocals["then"]
+        return f"{function.__qualname__} of {name_of(then)}"
     return f"{function.__module__}.{function.__qualname__}".removeprefix("gradsleuth.")
 
 

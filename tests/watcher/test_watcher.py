@@ -53,7 +53,7 @@ def test_a_new_line_is_measured_however_late_it_comes():
 
 def test_most_steps_of_a_long_run_are_not_measured():
     run = watched(LOOP.replace("batches", "batches * 25"))
-    measured = int(str(run).partition("measured ")[2].split()[0])
+    measured = int(str(run).partition("measured gradients and weights in ")[2].split()[0])
     assert 10 <= measured < 100
 
 

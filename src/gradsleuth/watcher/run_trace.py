@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gradsleuth.analysis.code import source
+from gradsleuth.capture.control.bus import BusStage, EventBus
 from gradsleuth.capture.control.sampling import GUARANTEED_TAPES, TAPES
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.identity import IdentityMap
@@ -38,12 +39,10 @@ DIGEST_STEPS = 1 << 14  # No batch digests are kept after this step, because lat
 
 
 class TraceRecorder:
-    def __init__(
-        self, settings: Settings, collectors: Collectors, writer: Writer, folder: Path, boundary: ErrorBoundary
-    ) -> None:
+    def __init__(self, settings: Settings, collectors: Collectors, writer: Writer, boundary: ErrorBoundary) -> None:
         self._clock, self._hooks, self._instrumentation = collectors.clock, collectors.hooks, collectors.instrumentation
         self._registry, self._models = collectors.registry, collectors.models
-        self._writer, self._folder, self._boundary = writer, folder, boundary
+        self._writer, self._boundary = writer, boundary
         self._requested_steps = frozenset(settings.deep_at)
         self._file: TraceWriter | None = None
         self._operations: Operations | None = None
@@ -63,6 +62,10 @@ class TraceRecorder:
 
     def _next_step(self) -> float:
         return self._next_weights + 1 if self._is_on() and self._boundary.enabled else math.inf
+
+    def start(self, bus: EventBus, folder: Path) -> None:
+        self._folder = folder
+        bus.subscribe(BusStage.RECORDING, self, self._boundary)
 
     def file(self) -> TraceWriter:
         """Return the writer of this process. Only training opens a file, so a dataloader's worker has none."""

@@ -61,16 +61,15 @@ class Watcher:
         self._engine = RuleEngine(self._run, bus.stages[BusStage.RULES], self._capture)
         self._engine.load(settings.rules)
         self._answerers = answerers(collectors, self._auditing, self._capture.sibling("experiments"))
-        if writer.folder is not None:
-            tracing = self._capture.sibling("trail")
-            trace = TraceRecorder(settings, collectors, writer, writer.folder, tracing)
-            series = SeriesRecorder(collectors.registry, self._run, trace.file)
-            bus.subscribe(BusStage.RECORDING, series, self._capture.sibling("plots"))
-            bus.subscribe(BusStage.RECORDING, trace, tracing)
+        self._trace = TraceRecorder(settings, collectors, writer, self._capture.sibling("trail"))
         self._resources = Resources(settings, collectors, writer, self._capture)
         self._ranks = Ranks(settings, collectors, self._run, writer, self._capture)
 
     def start(self) -> None:
+        if self.writer.folder is not None:  # A `watch()` block learns its folder only after its watcher is built.
+            self._trace.start(self._bus, self.writer.folder)
+            series = SeriesRecorder(self._collectors.registry, self._run, self._trace.file)
+            self._bus.subscribe(BusStage.RECORDING, series, self._capture.sibling("plots"))
         self._auditing.start()
         self._capture.run(self._collectors.attach)
         self._resources.start()

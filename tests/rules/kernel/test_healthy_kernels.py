@@ -33,7 +33,7 @@ for x, y in batches[:3]:
 """
     run = watched(code, select="kernel", audit="all")
     assert not run.findings, str(run)
-    assert "audited" in str(run)
+    assert "with a reference for" in str(run)
 
 
 def test_moderate_half_precision_sum_is_rounding():

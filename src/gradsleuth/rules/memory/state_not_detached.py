@@ -1,4 +1,4 @@
-"""State is carried from step to step with its graph, so part backward pass goes through all the earlier steps.
+"""State is carried from step to step with its graph, so each backward pass goes through all the earlier steps.
 
 PyTorch raises an error for this mistake, and `retain_graph=True` silences the error. Memory and time then grow with
 every step, and the old part of the graph belongs to weights that have since changed.
