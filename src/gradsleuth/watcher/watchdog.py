@@ -77,7 +77,7 @@ class Watchdog:
         self._store.put(f"status/{own.rank}", json.dumps(encode(own) | {"time": time.time()}))
 
     def _claim_report(self, own: RankStatus) -> bool:
-        """Return whether this rank makes the report. One does so for all ranks on a machine that wait alike."""
+        """Return whether this rank makes the report. One rank reports for all on its machine that wait alike."""
         return self._store.is_first(f"caller/{platform.node()}/{own.state.value}/{own.step}/{own.collectives}")
 
     def _build_report(self, own: RankStatus) -> HangReport:

@@ -120,7 +120,7 @@ class EventBus:
     def _read_log(self) -> None:
         facts = list(self._cache.take())
         self._sampling.deliver(facts)
-        self._buffer += [fact for fact in facts if type(fact) is not ZeroGrad]  # A repeated one tells rules nothing.
+        self._buffer += [fact for fact in facts if type(fact) is not ZeroGrad]  # No rule needs a repeated call.
 
     def _deliver_buffer(self, recorded: RecordedPass | None) -> None:
         """Each optimizer's count of updates is wound back first, so that handlers see it as it was at the time."""

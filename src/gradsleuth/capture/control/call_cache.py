@@ -101,7 +101,7 @@ class CallCache:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             try:
                 call = loss = None
-                try:  # The last pass of the fast path must run the hooks, so this looks one step ahead.
+                try:  # The last backward pass of the fast path must run the hooks, so this looks one step ahead.
                     call = None if is_dynamo_compiling() else find(Backward, 1)
                     loss = None if call is None else _usual_loss(args, kwargs, call.fact.loss)
                 except Exception as error:  # noqa: BLE001 - the boundary records it

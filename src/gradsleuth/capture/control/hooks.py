@@ -13,7 +13,7 @@ from gradsleuth.facts.subjects import Optimizer, Site
 
 
 class LoopHooks:
-    """Hooks on passes and updates do not run on the fast path, so their owner also adds to `StepClock.wake_ups`."""
+    """Hooks on steps and updates do not run on the fast path, so their owner also adds to `StepClock.wake_ups`."""
 
     def __init__(self) -> None:
         self.before_step: list[Callable[[], None]] = []

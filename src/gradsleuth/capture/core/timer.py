@@ -13,7 +13,7 @@ now = time.thread_time if HOST_ONLY else time.perf_counter
 
 
 class Age:
-    """Call it for the seconds since it was made. Time that the machine gave to other programs does not count."""
+    """A callable that returns its own age in seconds, without the time that the machine gave to other programs."""
 
     def __init__(self) -> None:
         self._wall, self._processor = time.monotonic(), time.process_time()

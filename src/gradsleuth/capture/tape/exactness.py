@@ -48,7 +48,7 @@ _SENSITIVE_OPERATORS: dict[str, Callable[..., bool]] = {
     "matmul": lambda first, second: first.dim() == second.dim() == 3 and first.shape[0] != second.shape[0],
     **dict.fromkeys(("linalg_svdvals", "linalg_eigvals", "linalg_eigvalsh"), lambda *args, **kwargs: True),
 }
-"""Each function returns whether a call is affected. A `matmul` is if it broadcasts one matrix over a batch."""
+"""Each function returns whether a call is affected. `matmul` is affected if it broadcasts a matrix over a batch."""
 
 
 def install() -> None:

@@ -23,7 +23,7 @@ from gradsleuth.facts.tape import CustomBackward, CustomCall, Node, Operator
 
 Gradients = tuple[Tensor | None, ...]
 
-# PyTorch frees the nodes that Python has seen recursively, at about 250 bytes each. An 8 MB stack holds some 35,000.
+# PyTorch recursively frees the nodes that Python has seen, at about 250 bytes each. An 8 MB stack holds some 35,000.
 MAX_DEPTH = 6_000
 MAX_NODES = 100_000
 

@@ -51,7 +51,7 @@ class Widening(TorchFunctionMode):
             return self._observer(name, [args[0]], {}, result) if name == "data" else result
         widen = name not in _BY_IDENTITY
         writes = name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
-        keeps_first = writes or name == "__getitem__"  # A batch may be a slice of a large data set.
+        keeps_first = writes or name == "__getitem__"  # A batch may be a slice of a large dataset.
         args = tuple(self._convert(item, widen and not (keeps_first and index == 0)) for index, item in enumerate(args))
         kwargs = {key: self._convert(item, widen and key != "out") for key, item in kwargs.items()}
         if func is torch.nn.functional.embedding:
