@@ -1,1 +1,1 @@
-"""One module a fault, one folder a family."""
+"""Each rule is a module that reports one fault, and each family of rules is a folder."""

@@ -76,7 +76,7 @@ class Rule:
     last_resort: ClassVar[bool] = False
     """This rule's findings are shown only while no rule has an error or a warning."""
     plots: ClassVar[tuple[PlotKind, ...]] = ()
-    """The HTML report draws the first of these plots that has data beside each finding."""
+    """Beside each finding, the HTML report draws the first of these plots that has data."""
     framework_settings: ClassVar[tuple[FrameworkSetting, ...]] = ()
     """When a framework owns the loop, a finding moves to the line that gives it the first of these settings."""
     uses: ClassVar[tuple[Component, ...]] = ()
@@ -84,7 +84,7 @@ class Rule:
     requires: ClassVar[tuple[Component, ...]] = ()
     """If one of these is lost, the rule is switched off, since it would take an unseen call for a missing one."""
     needs_steps: ClassVar[int] = 0
-    """With fewer measured steps than this, the rule is listed as not checked. The other `needs_` work in that way."""
+    """With fewer measured steps, the rule is listed as not checked. The other `needs_` limits work alike."""
     needs_updates: ClassVar[int] = 0
     """This counts measured optimizer steps."""
     needs_tapes: ClassVar[int] = 0

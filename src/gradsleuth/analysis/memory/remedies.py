@@ -70,7 +70,7 @@ def _checkpoint_choices(calls: Sequence[ModuleCall]) -> Iterator[tuple[str, list
     for parent, group in occupancy.grouped(calls, lambda call: call.parent).items():
         if parent is not None and parent.kind == "Sequential" and len(group) >= MIN_LAYERS:
             count = round(math.sqrt(len(group)))
-            each = len(group) // count  # `checkpoint_sequential` divides the layers so, and skips the last segment.
+            each = len(group) // count  # `checkpoint_sequential` splits this way, and skips the last segment.
             ends = [(group[at], group[at + each - 1]) for at in range(0, each * (count - 1), each)]
             action = f"checkpoint {parent.name} with checkpoint_sequential(..., segments={count}, use_reentrant=False)"
             yield action, [dataclasses.replace(first, end=last.end) for first, last in ends]

@@ -33,7 +33,7 @@ from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Optimizer, Plot
 
 # A layer is faint below this fraction of the largest gradient norm. Healthy ones stay above about 1e-3.
 FAINT_RATIO = 1e-4
-# A layer is still if an update moves it by less than this fraction of its size: a million would not rewrite it.
+# A layer is still if an update moves it by less than this fraction of its size: a million updates would not rewrite it.
 STILL_STEP = 1e-6
 # A still layer must also move less than this fraction of what the strongest does, to rule out a low learning rate.
 STILL_RATIO = 1e-3

@@ -110,7 +110,7 @@ def _classes_of_nodes(flow: Flow, value: Value) -> int:
 
 
 def _use_by_class(flow: Flow, softmax: Operator, axis: int) -> Operator | None:
-    """Return an operator that treats another axis than the softmax's as the classes, or None."""
+    """Return an operator that treats an axis other than the softmax's as the classes, or None."""
     output = softmax.outputs[0]
     queue: list[tuple[Operator, int | None]] = [(softmax, output.strides[axis])]
     found = None

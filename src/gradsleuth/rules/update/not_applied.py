@@ -29,7 +29,7 @@ from gradsleuth.rules.base import Parameter, PlotKind, Rule, Severity, Site, on
 
 UPDATES = 5  # Updates without a change, for an optimizer whose formula is known.
 AUDIT_UPDATES = 2  # The kernel audit is requested this early, so that it can name the cause first.
-UNCERTAIN_UPDATES = 10  # Updates that are undone, or by any other optimizer, which may gather statistics first.
+UNCERTAIN_UPDATES = 10  # The count for undone updates, and for other optimizers, which may gather statistics first.
 IGNORED_SHARE = 0.9  # This fraction of the intended update must be missing, although the dtype could hold it.
 MIN_RELATIVE_STEP = 1e-4  # float32 easily holds an update of this fraction of the weights.
 MIN_UNDONE_ELEMENTS = 16  # A few scalars may rightly be clamped back to their bounds.

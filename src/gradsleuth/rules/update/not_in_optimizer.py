@@ -47,7 +47,7 @@ class NotInOptimizer(Rule):
         for parameter in histories.orphans(fact):
             history = histories[parameter]
             if history.held or history.moved or (differentiates and not parameter.declared):
-                continue  # The last case is an input by which a physics-informed loss differentiates.
+                continue  # The last case is an input for the derivatives in a physics-informed loss.
             self._missed_updates[parameter] = self._missed_updates.get(parameter, 0) + 1
             if self._missed_updates[parameter] == UPDATES:
                 overdue.append(parameter)

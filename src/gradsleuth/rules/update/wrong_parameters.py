@@ -59,7 +59,7 @@ class WrongParameters(Rule):
                 self._report(fact, unheld, idle, site)
 
     def _other_model(self, fact: GradientsApplied, idle: list[Parameter], unheld: list[Parameter]) -> list[Parameter]:
-        """Return the model that gets the gradients, if this optimizer's is unused and no other applied the loss."""
+        """Return the model that gets gradients, if this optimizer's model is unused and no other applied the loss."""
         latest = fact.passes[-1]
         applied = any(p.optimizers and p.optimizers[0] in latest.owners for p in latest.reached)
         if applied or len(idle) < len(fact.gradients):
