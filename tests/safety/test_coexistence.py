@@ -96,7 +96,7 @@ import cProfile, pstats
 with cProfile.Profile() as profile:
     for x, y in batches:
         train_on(x, y)
-rows = pstats.Stats(profile).stats.items()
+rows = [row for row in pstats.Stats(profile).stats.items() if "/gradsleuth/analysis/" not in row[0][0]]
 seen = sorted((name, row[1]) for (_, _, name), row in rows if name in ("train_on", "forward"))
 """,
     "a tracer": """

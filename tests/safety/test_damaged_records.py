@@ -139,7 +139,7 @@ def copy(runs, tmp_path):
     return Path(shutil.copytree(runs[0], tmp_path / "copy"))
 
 
-def test_the_undamaged_runs_are_read_in_full(runs, copy):
+def test_intact_runs_are_read_in_full(runs, copy):
     report, comparison = read_in_every_way(copy, runs[1])
     assert "loop/gradients-not-cleared" in report and "last known memory" in report and "weight" in comparison
     assert "normal cost" in (profile := command("report", runs[2])[1]) or "a leak" in profile

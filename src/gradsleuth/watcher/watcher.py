@@ -67,9 +67,9 @@ class Watcher:
 
     def start(self) -> None:
         if self.writer.folder is not None:  # A `watch()` block learns its folder only after its watcher is built.
-            self._trace.start(self._bus, self.writer.folder)
             series = SeriesRecorder(self._collectors.registry, self._run, self._trace.file)
             self._bus.subscribe(BusStage.RECORDING, series, self._capture.sibling("plots"))
+            self._trace.start(self._bus, self.writer.folder)  # This comes last, since it ends the file.
         self._auditing.start()
         self._capture.run(self._collectors.attach)
         self._resources.start()
