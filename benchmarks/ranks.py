@@ -19,7 +19,7 @@ import threading
 import time
 from pathlib import Path
 
-from gradsleuth.facts.findings import Finding, NotChecked, Place, Severity, Summary
+from gradsleuth.facts.findings import Finding, Place, RuleCoverage, Severity, Status, Summary
 from gradsleuth.record import writer
 from gradsleuth.rules import catalogue
 
@@ -98,7 +98,7 @@ def generate(parent: Path) -> list[Path]:
         Finding(rule, Severity.WARNING, "message " * 10, "fix " * 20, 3, rule, Place("train.py", 10, "", "step()"))
         for rule in rules[:FINDINGS]
     ]
-    unchecked = [NotChecked(rule, "needs more steps than this run has") for rule in rules[-3:]]
+    unchecked = [RuleCoverage(rule, Status.NOT_CHECKED, "needs more steps than this run has") for rule in rules[-3:]]
     folders = [parent / f"machine-{machine}" for machine in range(MACHINES)]
     for machine, folder in enumerate(folders):
         folder.mkdir()

@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 
 from gradsleuth.cli.main import main
-from gradsleuth.facts.findings import Finding, NotChecked, Place, Severity, Summary
+from gradsleuth.facts.findings import Finding, Place, RuleCoverage, Severity, Status, Summary
 from gradsleuth.record import writer
 
 AWKWARD = "a\n::error::b %0A \x1b[2J [red]layers[0](x)"
@@ -22,7 +22,7 @@ def report(tmp_path, monkeypatch, capsys):
     for folder in (tmp_path / ".git", work):
         folder.mkdir()
     monkeypatch.chdir(work)
-    writer.begin_run(work, ["python"], ["loop/missing-step"], ["data/reseeded"])
+    writer.begin_run(work, ["python"], ["loop/missing-step", "loss/broadcast"], ["data/reseeded"])
     here, elsewhere = Place(str(work / "a,b.py"), 3, "", AWKWARD), Place("/elsewhere/net.py", 9, "made here")
     process = writer.Writer(work)
     process.findings(
@@ -33,7 +33,9 @@ def report(tmp_path, monkeypatch, capsys):
             Finding("loop/of-a-later-release", Severity.NOTE, "no line", "none", 5, "2"),
         ]
     )
-    process.status(Summary(steps=5, ending="completed"), [NotChecked("loss/broadcast", "no deep step ran")])
+    process.status(
+        Summary(steps=5, ending="completed"), [RuleCoverage("loss/broadcast", Status.NOT_CHECKED, "no deep step ran")]
+    )
 
     def run(*flags):
         with pytest.raises(SystemExit):

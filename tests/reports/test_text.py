@@ -45,7 +45,12 @@ def test_a_finding_reads_like_a_compilers_diagnostic():
 @pytest.mark.parametrize(("file", "place"), [("/project/train.py", "at train.py:27"), (None, "on line 27")])
 def test_the_summary_says_what_it_counts_and_where_the_loss_is(file, place):
     summary = Summary(40, 20, 12, 6, 4, 3, 2, 2.5, 0.5, 27, 1, "completed", 166, 161, loss_file=file)
-    record = Record([Process(summary=summary)], directory="/project", rules=["loop/missing-step"], status=0)
+    record = Record(
+        [Process(summary=summary, lists_checked_rules=False)],
+        directory="/project",
+        rules=["loop/missing-step"],
+        status=0,
+    )
     assert text.plain(text.report(record)) == SUMMARY.format(place)
 
 

@@ -1,44 +1,32 @@
 """Every rule's docstring is its manual page, and its examples do what it says."""
 
 import graphlib
-import re
 
 import pytest
 import rule_pages
 import torch
-from programs import alarms, on_device, outcome
-from ranks import on_ranks
+from manual import BAD, GOOD, RULES, run_example
+from programs import alarms, status
+from renaming import renamed
 
 from gradsleuth.rules import catalogue
 
-RULES = catalogue.rules()
-EXAMPLES = {code: name for name, rule in RULES.items() for code in rule_pages.parts(rule.manual())[2:]}
-NEED_RANKS = tuple(code for code, name in EXAMPLES.items() if name.startswith("distributed/"))
-NEED_A_DEVICE = tuple(
-    code for code in EXAMPLES if code not in NEED_RANKS and re.search(r"(?<![.\w])device\b(?!=)", code)
-)
+RENAMED = {name: renamed(code) for name, code in BAD.items()}
 
 
-def run_example(code):
-    """One that uses the name `device` runs on the simulator, in a child that all of them share. So with two ranks."""
-    if code in NEED_RANKS:
-        return on_ranks(NEED_RANKS)[code]
-    return on_device("sim", NEED_A_DEVICE)[code] if code in NEED_A_DEVICE else outcome(code)
-
-
-def overlapping_copies_smear():
+def skip_if_this_torch_lacks_the_fault(name):
     rows = torch.arange(128.0).view(16, 8)
     expected = rows[:, :-1].clone()
     rows[:, 1:] = rows[:, :-1]
-    return not rows[:, 1:].equal(expected)
+    if name == "kernel/overlapping-arguments" and rows[:, 1:].equal(expected):
+        pytest.skip("this torch copies correctly between views that overlap")
 
 
 @pytest.mark.parametrize("name", RULES)
 def test_bad_example_draws_this_finding_alone(name):
-    if name == "kernel/overlapping-arguments" and not overlapping_copies_smear():
-        pytest.skip("this torch copies correctly between views that overlap")
-    title, _, bad, _ = rule_pages.parts(RULES[name].manual())
-    run = run_example(bad)
+    skip_if_this_torch_lacks_the_fault(name)
+    title = rule_pages.parts(RULES[name].manual())[0]
+    run = run_example(name, BAD)
     assert (run.error is not None) == ("raised" in title), run.error
     (finding,) = alarms(run) or run.findings
     assert finding.rule == name
@@ -47,9 +35,16 @@ def test_bad_example_draws_this_finding_alone(name):
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_good_example_draws_nothing(name):
-    run = run_example(rule_pages.parts(RULES[name].manual())[3])
+def test_bad_example_is_found_whatever_its_names(name):
+    skip_if_this_torch_lacks_the_fault(name)
+    assert name in [finding.rule for finding in run_example(name, RENAMED).findings], RENAMED[name]
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_good_example_draws_nothing_and_is_checked(name):
+    run = run_example(name, GOOD)
     assert not run.findings and run.error is None
+    assert status(run, name)[0] in ("passed", "not_applicable"), status(run, name)
 
 
 def test_pages_are_up_to_date():

@@ -36,6 +36,7 @@ def train_on(x, y):
     loss_fn(model(x), y).backward()
     optimizer.step()
 """
+WHOLE_PROGRAM = "# This program has its own prelude.\n"
 IMPORTS = "import copy, sys\nimport torch\nfrom torch import nn\n"
 LOOP = "for x, y in batches:\n    train_on(x, y)\n"
 UNCLEARED = "for x, y in batches:\n    loss_fn(model(x), y).backward()\n    optimizer.step()\n"
@@ -47,7 +48,8 @@ def execute(code, **names):
     """Run `code` after the prelude, as if it were a file of the user's, and return its globals."""
     if "torch.jit." in code and not hasattr(torch.jit, "script"):
         importlib.import_module("pytest").skip("this torch has no TorchScript")
-    name, text = f"/project/train{next(_numbers)}.py", PRELUDE + textwrap.dedent(code)
+    name = f"/project/train{next(_numbers)}.py"
+    text = code if code.startswith(WHOLE_PROGRAM) else PRELUDE + textwrap.dedent(code)
     linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
     scope = {"torch": torch, "nn": nn, "copy": copy, "__name__": "train", **names}
     exec(compile(text, name, "exec"), scope)
@@ -72,7 +74,7 @@ def outcome(code, **names):
     except (RuntimeError, IndexError) as raised:
         error = str(raised)
     assert not run.internal_errors, run.internal_errors[0].traceback
-    return types.SimpleNamespace(findings=run.findings, error=error)
+    return types.SimpleNamespace(findings=run.findings, coverage=run.coverage, error=error)
 
 
 def need_simulator():
@@ -114,6 +116,11 @@ def assert_found(code, rule):
     assert [finding.rule for finding in alarms(run)] == [rule], str(run)
     assert alarms(run)[0].location.source.endswith("# here"), str(run)
     return alarms(run)[0]
+
+
+def status(run, rule):
+    """Return a rule's status in a watched run, with its detail."""
+    return next((each.status, each.detail) for each in run.coverage if each.rule == rule)
 
 
 def assert_silent(code):

@@ -63,11 +63,14 @@ def launch(function, arguments, world=2):
 
 
 def _merge(outcomes):
-    record = Record([outcome.process for outcome in outcomes])
+    record = Record(
+        [outcome.process for outcome in outcomes], rules=[each.rule for each in outcomes[0].process.coverage]
+    )
     assert not record.internal_errors, record.internal_errors[0].traceback
     return types.SimpleNamespace(
         findings=record.findings,
         not_checked=record.not_checked,
+        coverage=record.coverage,
         error=next((outcome.error for outcome in outcomes if outcome.error is not None), None),
         results=[outcome.result for outcome in outcomes],
         record=record,

@@ -37,6 +37,9 @@ class Run:
         """How many steps have a tape, which is a recording of every operator."""
         self.training_batches = self.labelled_batches = 0
         """How many steps had their input batch traced, and how many of those also had readable loss targets."""
+        self.compiled = False
+        self.compiled_at: Site | None = None
+        """Whether a step with a tape ran code under `torch.compile`, which the tape lacks, and from which line."""
         self.optimizers_seen = False
         """Whether the program has built or stepped an optimizer. If not, it may be updating weights by hand."""
         self.ending: Ending | None = None
@@ -156,5 +159,7 @@ class Run:
     @on(Tape)
     def on_tape(self, tape: Tape) -> list[Fact]:
         self.deep_steps += 1
+        if tape.compiled and not self.compiled:
+            self.compiled, self.compiled_at = True, tape.compiled_at
         self._flow = Flow(tape, self.is_trained, self._flow)
         return [self._flow]

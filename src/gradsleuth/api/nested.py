@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 
-from gradsleuth.facts.findings import NotChecked, Summary
+from gradsleuth.facts.findings import RuleCoverage, Status, Summary
 from gradsleuth.facts.loop import Ending
 from gradsleuth.facts.settings import Settings
 from gradsleuth.record.writer import Writer
@@ -38,8 +38,9 @@ class NestedWatch:
         process = self._outer.writer.process
         counts = {name: getattr(process.summary, name) - getattr(self._before, name) for name in _COUNTS}
         summary = Summary(ending=ending, stopped_by=self._stopping.cause, **counts)
-        reasons = {each.rule: each.reason for each in process.not_checked} | self._unchecked
-        self._writer.status(summary, [NotChecked(r, reasons[r]) for r in self._settings.rules if r in reasons])
+        coverage = {each.rule: each for each in process.coverage}
+        coverage |= {rule: RuleCoverage(rule, Status.NOT_CHECKED, reason) for rule, reason in self._unchecked.items()}
+        self._writer.status(summary, [coverage[rule] for rule in self._settings.rules if rule in coverage])
         self._writer.process.internal_errors, self._writer.process.timing = [*process.internal_errors], process.timing
 
     def finish(self, ending: Ending) -> None:

@@ -12,7 +12,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from gradsleuth import _project
-from gradsleuth.facts.findings import Finding, InternalError, NotChecked
+from gradsleuth.facts.findings import Finding, InternalError, NotChecked, RuleCoverage, Verdict
 from gradsleuth.facts.loop import Ending
 from gradsleuth.facts.settings import Settings
 from gradsleuth.record import stderr
@@ -47,6 +47,16 @@ class Watch:
     def findings(self) -> list[Finding]:
         """The errors, then the warnings, then the notes. A symptom of another finding is listed in its `explains`."""
         return self._latest().findings
+
+    @property
+    def verdict(self) -> Verdict:
+        """This equals "problems", "clean", "partial" or "unknown"."""
+        return self._latest().verdict
+
+    @property
+    def coverage(self) -> list[RuleCoverage]:
+        """An entry for every rule, with its `rule`, its `status`, and the evidence in `detail`."""
+        return self._latest().coverage
 
     @property
     def not_checked(self) -> list[NotChecked]:

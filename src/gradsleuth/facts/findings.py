@@ -74,6 +74,45 @@ class Finding:
     """The ranks that reported the finding, in a distributed job."""
 
 
+class Status(str, enum.Enum):
+    """What became of one rule. Where processes differ, the run has the status that comes first here."""
+
+    FOUND = "found"
+    NOT_CHECKED = "not_checked"
+    """The program may have such a thing, and the rule could not see it or was told not to."""
+    PASSED = "passed"
+    """The rule had the evidence on which it could have reported."""
+    NOT_APPLICABLE = "not_applicable"
+    """The program has no such thing."""
+
+    def __str__(self) -> str:
+        return self.value
+
+
+class Verdict(str, enum.Enum):
+    """What became of a whole run."""
+
+    PROBLEMS = "problems"
+    """There is an error or a warning."""
+    CLEAN = "clean"
+    """There is none, and every rule that applies had its evidence."""
+    PARTIAL = "partial"
+    """There is none, but something could not be checked."""
+    UNKNOWN = "unknown"
+    """No training was seen, or the record is lost."""
+
+    def __str__(self) -> str:
+        return self.value
+
+
+@dataclass(frozen=True)
+class RuleCoverage:
+    rule: str
+    status: Status
+    detail: str
+    """The evidence, or why there was none."""
+
+
 @dataclass(frozen=True)
 class NotChecked:
     rule: str
@@ -119,3 +158,5 @@ class Summary:
     """What was too large to check in full, in words."""
     loss_file: str | None = None
     """The file of `loss_line`. Records of the first release do not have it."""
+    omitted: int = 0
+    """The number of findings that are left out because their rule has too many."""

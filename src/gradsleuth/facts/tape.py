@@ -239,6 +239,10 @@ class Tape(Fact):
     functions: list[FunctionCall]
     replayable: bool
     """Whether the forward pass was kept, so that a rule can send a `Replay` while it handles this fact."""
+    compiled: bool
+    """Whether the step ran code under `torch.compile`, whose operators are not on the tape."""
+    compiled_at: Site | None
+    """The line that first called such code."""
 
 
 @dataclass(slots=True)

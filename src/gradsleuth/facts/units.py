@@ -1,9 +1,17 @@
-"""Bytes and seconds as the user reads and writes them."""
+"""Counts, bytes and seconds as the user reads and writes them."""
 
 import re
 
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+) ?(?:([kmgt])(i?)b?|b|bytes)?", re.IGNORECASE)
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as "3 calls of a loss". The word before the first preposition is plural."""
+    head, *rest = re.split(r"(?= (?:of|in|on|to|from|with|between|for|that|whose) )", noun, maxsplit=1)
+    if count != 1:
+        head = re.sub(r"(?<=[^aeiou])y$", "ie", head) + ("es" if head.endswith(("s", "ch", "sh", "x")) else "s")
+    return "".join([f"{count:,} {head}", *rest])
 
 
 def size(count: float) -> str:

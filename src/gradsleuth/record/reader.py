@@ -8,7 +8,7 @@ from typing import Annotated
 
 import msgspec
 
-from gradsleuth.facts.findings import Finding, InternalError, NotChecked, Summary
+from gradsleuth.facts.findings import Finding, InternalError, NotChecked, RuleCoverage, Status, Summary
 from gradsleuth.record import lines
 from gradsleuth.record.entries import FORMAT, PROCESS_FILES, RUN_FILE, Entry
 from gradsleuth.record.state import FIGURES, Process, Record
@@ -39,6 +39,8 @@ class _RankEntry(msgspec.Struct):
 class _StatusEntry(msgspec.Struct):
     summary: Summary
     not_checked: list[NotChecked]
+    checked: list[RuleCoverage] | None = None
+    """The first release listed only the rules that were not checked."""
 
 
 class Reader:
@@ -115,7 +117,10 @@ def _apply_to_process(process: Process, entry: Entry) -> None:
         for name in ("first_loss", "last_loss"):
             if entry["summary"].get(name) in ("nan", "inf", "-inf"):
                 entry["summary"][name] = float(entry["summary"][name])
-        process.summary, process.not_checked = msgspec.structs.astuple(lines.convert(entry, _StatusEntry))
+        status = lines.convert(entry, _StatusEntry)
+        missed = [RuleCoverage(each.rule, Status.NOT_CHECKED, each.reason) for each in status.not_checked]
+        process.summary, process.coverage = status.summary, missed + (status.checked or [])
+        process.lists_checked_rules = status.checked is not None
     elif kind == "internal_error":
         process.internal_errors.append(lines.convert(entry, InternalError))
     elif kind in FIGURES:

@@ -5,20 +5,31 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gradsleuth.facts.findings import Finding, InternalError, NotChecked, Summary
+from gradsleuth.facts.findings import (
+    Finding,
+    InternalError,
+    NotChecked,
+    RuleCoverage,
+    Severity,
+    Status,
+    Summary,
+    Verdict,
+)
 from gradsleuth.facts.memory_profile import MemoryProfile, MemoryState
 from gradsleuth.facts.timing import StepTimeline, Timing
 
 SIGKILL = 9  # On Windows, `signal` lacks this name, but a record that was made elsewhere may be read there.
 FIGURES: dict[str, type] = {"timing": Timing, "timeline": StepTimeline, "memory": MemoryState, "profile": MemoryProfile}
 """The kinds of entry of which only the latest counts. Each is kept in the field of `Process` with the same name."""
+NO_STATUS = "the record ends before this rule's status was written"
+NO_EVIDENCE = "the release that wrote this record counted the rule as checked, and kept no evidence"
 
 
 @dataclass
 class Process:
     findings: dict[str, Finding] = field(default_factory=dict)
     summary: Summary = field(default_factory=Summary)
-    not_checked: list[NotChecked] = field(default_factory=list)
+    coverage: list[RuleCoverage] = field(default_factory=list)
     internal_errors: list[InternalError] = field(default_factory=list)
     timing: Timing | None = None
     timeline: StepTimeline | None = None
@@ -29,10 +40,27 @@ class Process:
     world: int = 1
     directory: str | None = None
     """The working directory of the process's own run. It is set when the runs of several machines are merged."""
+    lists_checked_rules: bool = True
+    """This is false in a record of the first release, whose `coverage` has only the rules that were not checked."""
 
     @property
     def trained(self) -> bool:
         return bool(self.summary.steps or self.summary.updates or self.findings)
+
+    def coverage_of(self, rules: Sequence[str]) -> list[RuleCoverage]:
+        """Return the status of each of the rules. A finding counts even if it is newer than the latest status."""
+        listed, found = (
+            {each.rule: each for each in self.coverage},
+            {each.rule for each in list(self.findings.values())},
+        )
+        unlisted = (Status.NOT_CHECKED, NO_STATUS) if self.lists_checked_rules else (Status.PASSED, NO_EVIDENCE)
+        entries = [listed.get(rule) or RuleCoverage(rule, *unlisted) for rule in rules]
+        return [
+            RuleCoverage(each.rule, Status.FOUND, "see its findings")
+            if each.rule in found and each.status is not Status.FOUND
+            else each
+            for each in entries
+        ]
 
 
 @dataclass
@@ -84,14 +112,27 @@ class Record:
         return [dataclasses.replace(finding, ranks=tuple(sorted(ranks[key]))) for key, finding in merged.items()]
 
     @property
+    def coverage(self) -> list[RuleCoverage]:
+        """The status of every rule, over all processes that trained."""
+        order = list(Status)
+        by_process = [process.coverage_of(self.rules) for process in self.trainers]
+        merged = [min(entries, key=lambda each: order.index(each.status)) for entries in zip(*by_process, strict=True)]
+        reasons = dict.fromkeys([] if by_process else self.rules, "no training ran")
+        reasons |= dict.fromkeys(self.skipped_rules, "not selected")
+        return merged + [RuleCoverage(rule, Status.NOT_CHECKED, reason) for rule, reason in reasons.items()]
+
+    @property
     def not_checked(self) -> list[NotChecked]:
         """The rules that some process could not check, and the rules that were not selected."""
-        found = {finding.rule for finding in self.findings}
-        reasons = {entry.rule: entry.reason for process in self.trainers for entry in process.not_checked}
+        return [NotChecked(each.rule, each.detail) for each in self.coverage if each.status is Status.NOT_CHECKED]
+
+    @property
+    def verdict(self) -> Verdict:
+        if any(finding.severity is not Severity.NOTE for finding in self.findings):
+            return Verdict.PROBLEMS
         if not self.trainers:
-            reasons = dict.fromkeys(self.rules, "no training ran")
-        reasons |= dict.fromkeys(self.skipped_rules, "not selected")
-        return [NotChecked(rule, reason) for rule, reason in reasons.items() if rule not in found]
+            return Verdict.UNKNOWN
+        return Verdict.PARTIAL if self.not_checked else Verdict.CLEAN
 
     @property
     def internal_errors(self) -> list[InternalError]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from gradsleuth._version import __version__
-from gradsleuth.facts.findings import Finding, InternalError, NotChecked, Summary
+from gradsleuth.facts.findings import Finding, InternalError, RuleCoverage, Status, Summary
 from gradsleuth.facts.memory_profile import MemoryProfile, MemoryState
 from gradsleuth.facts.timing import StepTimeline, Timing
 from gradsleuth.record import stderr
@@ -77,9 +77,11 @@ class Writer:
             known.pop(key, None)
             self._write({"kind": "withdrawal", "key": key})
 
-    def status(self, summary: Summary, not_checked: list[NotChecked]) -> None:
-        self.process.summary, self.process.not_checked = summary, list(not_checked)
-        self._write({"kind": "status", "summary": encode(summary), "not_checked": [*map(encode, not_checked)]})
+    def status(self, summary: Summary, coverage: list[RuleCoverage]) -> None:
+        self.process.summary, self.process.coverage = summary, list(coverage)
+        missed = [{"rule": each.rule, "reason": each.detail} for each in coverage if each.status is Status.NOT_CHECKED]
+        checked = [vars(each) for each in coverage if each.status is not Status.NOT_CHECKED]
+        self._write({"kind": "status", "summary": encode(summary), "not_checked": missed, "checked": checked})
 
     def figures(self, figures: Timing | StepTimeline | MemoryState | MemoryProfile) -> None:
         """Record the latest figures of their kind, unless they have not changed."""

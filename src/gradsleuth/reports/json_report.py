@@ -11,7 +11,9 @@ FORMAT = 1
 def render(record: Record) -> str:
     document = {
         "format": FORMAT,
+        "verdict": record.verdict,
         "findings": [encode(finding) for finding in record.findings],
+        "coverage": [encode(entry) for entry in record.coverage],
         "not_checked": [encode(entry) for entry in record.not_checked],
         "internal_errors": [encode(error) for error in record.internal_errors],
         "processes": [

@@ -8,9 +8,10 @@ from typing import ClassVar, Generic, TypeVar
 from gradsleuth.analysis.run import Run
 from gradsleuth.facts.base import on
 from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Evidence, Finding, PlotKind, Severity
+from gradsleuth.facts.findings import Evidence, Finding, PlotKind, RuleCoverage, Severity, Status
 from gradsleuth.facts.requests import Request
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
+from gradsleuth.facts.units import counted
 from gradsleuth.rules import framework_locations, reporting, wording
 from gradsleuth.rules.framework_locations import FrameworkSetting, Related
 
@@ -36,6 +37,8 @@ V = TypeVar("V")
 MAX_ENTRIES = 256  # Lines or objects about which one rule keeps state at a time.
 MAX_MODELS = 8  # The same limit for a rule that keeps a lot about each model.
 MAX_FINDINGS = 20  # Findings from one rule. More would be the same fault over again.
+MAX_OMITTED = 10_000  # Further findings from one rule that are at least counted.
+MAX_REASONS = 3  # Reasons that one rule gives for what it could not judge.
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,13 @@ class Rule:
     """A rule handles facts in methods that are marked with `@on`. The docstring of its module is its manual page."""
 
     name: ClassVar[str]
+    examines: ClassVar[str] = ""
+    """What the rule judges, as a singular noun such as "call of a loss". The rule counts these with `examined()`."""
+    if_absent: ClassVar[str] = ""
+    """If the rule had all that it needs and examined nothing, it does not apply, for this reason.
+
+    Without a reason, every program is taken to have such a thing, and the rule is listed as not checked.
+    """
     explains: ClassVar[tuple[str, ...]] = ()
     """The findings of these rules, on the same parameters, are symptoms, and are shown under this rule's finding."""
     symptom_of: ClassVar[tuple[str, ...]] = ()
@@ -88,6 +98,7 @@ class Rule:
     needs_updates: ClassVar[int] = 0
     """This counts measured optimizer steps."""
     needs_tapes: ClassVar[int] = 0
+    """A rule that needs tapes is also listed as not checked if `torch.compile` hid a part of one."""
     needs_batches: ClassVar[int] = 0
     """This counts steps whose model call was traced."""
     needs_labels: ClassVar[bool] = False
@@ -97,7 +108,11 @@ class Rule:
         self.run = run
         self.send = send
         """Call this with one of the requests in `facts/requests.py`, to ask for more evidence."""
-        self._reported: set[str] = set()
+        self._reported: dict[str, Severity] = {}
+        self.__omitted: set[str] = set()
+        self.__examined = 0
+        self.__declined: dict[object, str] = {}
+        self.__judged: set[object] = set()
 
     def start(self) -> None:
         """Set up the rule's own state, before it receives any fact."""
@@ -105,6 +120,46 @@ class Rule:
     @classmethod
     def manual(cls) -> str:
         return (sys.modules[cls.__module__].__doc__ or cls.name).strip()
+
+    @property
+    def omitted(self) -> int:
+        """The number of findings that are left out because the rule has `MAX_FINDINGS` already."""
+        return len(self.__omitted)
+
+    def examined(self, subject: object = None, *, count: int = 1) -> None:
+        """Count one of what the rule `examines`. Call this only where the rule has the evidence to report it.
+
+        `subject` is a line or a name. It cancels a `decline()` of the same subject, whether earlier or later.
+        """
+        self.__examined += count
+        if subject is not None and len(self.__judged) < MAX_OMITTED:
+            self.__judged.add(subject)
+            self.__declined.pop(subject, None)
+
+    def decline(self, reason: str, subject: object = None) -> None:
+        """Say that the rule met something which it should judge and cannot. It is then listed as not checked."""
+        if subject not in self.__judged and len(self.__declined) < MAX_ENTRIES:
+            self.__declined[reason if subject is None else subject] = reason
+
+    def coverage(self) -> RuleCoverage:
+        """Return the rule's status so far. A rule has passed only if it had the evidence to fail."""
+        if self._reported:
+            lines = counted(len(self._reported) + self.omitted, "line")
+            shown = f", of which {len(self._reported)} are shown" if self.omitted else ""
+            return RuleCoverage(self.name, Status.FOUND, f"reported on {lines}{shown}")
+        if reason := self.why_not_applicable():
+            return RuleCoverage(self.name, Status.NOT_APPLICABLE, reason)
+        if reason := self.why_not_checked() or "; ".join([*dict.fromkeys(self.__declined.values())][:MAX_REASONS]):
+            return RuleCoverage(self.name, Status.NOT_CHECKED, reason)
+        if evidence := self.why_passed():
+            return RuleCoverage(self.name, Status.PASSED, evidence)
+        if self.if_absent:
+            return RuleCoverage(self.name, Status.NOT_APPLICABLE, self.if_absent)
+        return RuleCoverage(self.name, Status.NOT_CHECKED, f"no {self.examines} could be judged")
+
+    def why_not_applicable(self) -> str | None:
+        """Return why the program has no such thing, where that is known however little was measured or taped."""
+        return None
 
     def why_not_checked(self) -> str | None:
         """Return why this run lacked the evidence on which the rule could have reported, or None if it had it."""
@@ -118,13 +173,22 @@ class Rule:
             if not seen and needed:
                 return f"no {noun} was {verb}"
             if seen < needed:
-                counted = f"1 {noun} was" if seen == 1 else f"{seen} {noun}{'es' if noun.endswith('s') else 's'} were"
-                return f"only {counted} {verb}; train for more steps{remedy}"
+                return (
+                    f"only {counted(seen, noun)} {'was' if seen == 1 else 'were'} {verb}; train for more steps{remedy}"
+                )
+        if (self.needs_tapes or self.needs_audit) and run.compiled:
+            return wording.hidden_by_compilation(run.compiled_at)
         if self.needs_audit and (run.audit.skip_reason or not run.audit.checked):
             return run.audit.skip_reason or "no operator call could be compared with a reference"
         if self.needs_labels and not run.labelled_batches:
             return "labels can be read only from a step with exactly one of PyTorch's own losses, and no step had that"
         return None
+
+    def why_passed(self) -> str | None:
+        """Return the evidence on which the rule could have reported, or None if it had none."""
+        if not self.examines:
+            return "TRANSITION: this rule does not declare `examines` yet"
+        return f"examined {counted(self.__examined, self.examines)}" if self.__examined else None
 
     def has_reported(self, site: Site | None) -> bool:
         return self._key(site) in self._reported
@@ -149,9 +213,9 @@ class Rule:
         folded under their cause where these names overlap.
         """
         key = self._key(at)
-        if key not in self._reported and len(self._reported) >= MAX_FINDINGS:
+        if key not in self._reported and not self._make_room(key, severity):
             return
-        self._reported.add(key)
+        self._reported[key] = severity
         at, related = framework_locations.relocate(self.framework_settings, at, related, self.run.backward_at)
         parameters = list(parameters)
         if any("norm" in detail for detail in details) and any(parameter.share < 1 for parameter in parameters):
@@ -172,9 +236,26 @@ class Rule:
 
     def withdraw(self, site: Site | None) -> None:
         """Take back the finding at this line, if there is one, because later steps have disproved it."""
-        if self._reported and self.has_reported(site):
-            self._reported.remove(self._key(site))
-            self.send(Withdrawal(self._key(site)))
+        if self._reported:
+            key = self._key(site)
+            self.__omitted.discard(key)
+            if self._reported.pop(key, None) is not None:
+                self.send(Withdrawal(key))
+
+    def _make_room(self, key: str, severity: Severity) -> bool:
+        """Return whether a new finding is shown. At the cap, it can only take the place of a less severe one."""
+        if len(self._reported) < MAX_FINDINGS:
+            self.__omitted.discard(key)
+            return True
+        mildest = max(self._reported, key=lambda each: self._reported[each].rank)
+        replaces = self._reported[mildest].rank > severity.rank
+        if replaces:
+            del self._reported[mildest]
+            self.__omitted.discard(key)
+            self.send(Withdrawal(mildest))
+        if len(self.__omitted) < MAX_OMITTED:
+            self.__omitted.add(mildest if replaces else key)
+        return replaces
 
     def _key(self, site: Site | None) -> str:
         return reporting.key(self.name, site)

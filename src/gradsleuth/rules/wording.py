@@ -38,6 +38,11 @@ def line(site: Site | None) -> str:
     return f"line {site.line} of {source.cell(site.file) or PurePath(site.file).name}" if site else "an unknown line"
 
 
+def hidden_by_compilation(site: Site | None) -> str:
+    called = "" if site is None else f" in the call at {PurePath(site.file).name}:{site.line}"
+    return f"torch.compile hid the operators{called}; run once with TORCHDYNAMO_DISABLE=1 to check them"
+
+
 def describe_cut(cut: Cut) -> str:
     """Describe the code that cuts the gradient, such as ".detach()", in a form that can be a sentence's subject."""
     if cut.kind is CutKind.DETACH:

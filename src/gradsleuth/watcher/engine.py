@@ -11,7 +11,7 @@ from gradsleuth.capture.control.bus import Subscribers
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.facts.base import Fact
 from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Finding, NotChecked, Place, Severity
+from gradsleuth.facts.findings import Finding, Place, RuleCoverage, Severity, Status
 from gradsleuth.facts.requests import Request
 from gradsleuth.rules import catalogue, suppressions
 from gradsleuth.rules.base import Outcome, Rule, Withdrawal
@@ -64,24 +64,21 @@ class RuleEngine:
         self.ignored = len(folded) - len(kept)
         return kept
 
-    def not_checked(self, for_all: str, for_tapes: str) -> list[NotChecked]:
-        """`for_all` is a reason that holds for every rule, and `for_tapes` one for every rule that lacks its tapes."""
-        found, run = {finding.rule for finding in self._findings.values()}, self._run
-        entries = []
-        for rule, boundary in self._rules:
-            lost = self._why_lost(rule)
-            reason = lost or boundary.run(rule.why_not_checked)
-            if not boundary.enabled:
-                reason = lost or "switched off by an internal error"
-            elif rule.name in found:
-                continue
-            elif for_all:
-                reason = for_all
-            elif for_tapes and (run.deep_steps < rule.needs_tapes or (rule.needs_audit and not run.audit.seen)):
-                reason = for_tapes
-            if reason:
-                entries.append(NotChecked(rule.name, reason))
-        return entries
+    @property
+    def omitted(self) -> int:
+        return sum(rule.omitted for rule, _ in self._rules)
+
+    def coverage(self, for_all: str, for_tapes: str) -> list[RuleCoverage]:
+        """`for_all` is why no rule was checked, and `for_tapes` why a rule that lacks its tapes was not."""
+        return [self._coverage(rule, boundary, for_all, for_tapes) for rule, boundary in self._rules]
+
+    def _coverage(self, rule: Rule, boundary: ErrorBoundary, for_all: str, for_tapes: str) -> RuleCoverage:
+        run, lost, own = self._run, self._why_lost(rule), boundary.run(rule.coverage)
+        if own is None:
+            return RuleCoverage(rule.name, Status.NOT_CHECKED, lost or "switched off by an internal error")
+        lacks_tapes = run.deep_steps < rule.needs_tapes or (rule.needs_audit and not run.audit.seen)
+        reason = for_all or (for_tapes if lacks_tapes and own.status is Status.NOT_CHECKED else "") or lost
+        return RuleCoverage(rule.name, Status.NOT_CHECKED, reason) if reason and own.status is not Status.FOUND else own
 
     def _why_lost(self, rule: Rule) -> str | None:
         implied = [Component.TAPE] if rule.needs_tapes or rule.needs_audit else []

@@ -187,7 +187,7 @@ class Watcher:
         self._status_due = now + max(STATUS_SECONDS, STATUS_SHARE * (now - self._started))
         for_all = self._bus.close_reason or ("" if run.step or run.updates else "no training ran")
         for_tapes = self._collectors.sampling.skip_reason if self._settings.deep else NO_DEEP
-        not_checked = self._engine.not_checked(for_all, for_tapes)
+        coverage = self._engine.coverage(for_all, for_tapes)
         first_loss, last_loss = run.loss_span() or (None, None)
         loss_file, loss_line = run.loss_site or (None, None)
         summary = Summary(
@@ -209,6 +209,7 @@ class Watcher:
             stopped_by=self._stopping.cause,
             sampled="; ".join(self._collectors.instrumentation.caps_reached),
             loss_file=loss_file,
+            omitted=self._engine.omitted,
         )
-        self.writer.status(summary, not_checked)
+        self.writer.status(summary, coverage)
         self._resources.write(running=ending == "running")

@@ -254,6 +254,8 @@ class Instrumentation:
         if self._hooks.on_compiled_call is not None:
             self._extra_patches.boundary.run(self._hooks.on_compiled_call)
         self.until_compiled.undo()
+        if self.recorder is not None and not self.recorder.compiled_at and self.is_intercepting():
+            self.recorder.compiled_at.append(user_site())
         return self._pause()
 
     def _pause(self) -> compilers.Resume:

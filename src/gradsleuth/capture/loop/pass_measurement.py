@@ -193,6 +193,8 @@ class PassMeasurer:
             refused,
             recorder.functions,
             start.program is not None,
+            compiled=bool(recorder.compiled_at),
+            compiled_at=next(iter(recorder.compiled_at), None),
         )
         with instrumentation.measurement():
             if refused:

@@ -68,6 +68,8 @@ class Recorder:
         """An inspector that still receives operators, without entries, once the recorder has stopped recording."""
         self.in_optimizer = False
         self.disabled_at: Site | None = None
+        self.compiled_at: list[Site | None] = []
+        """This holds the line of the first call of compiled code, once there has been one."""
         self.overflowed = False
         self.older_storages = older_storages
         """The storages that existed before the previous tape or, after `close`, before this tape."""
