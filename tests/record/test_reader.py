@@ -122,11 +122,27 @@ def test_withdrawals_and_numbers_that_json_lacks(tmp_path):
 
 
 def test_a_record_that_cannot_be_written_says_so_once(tmp_path, capsys):
-    process = writer.Writer(tmp_path / "gone")
+    (tmp_path / "file").touch()
+    process = writer.Writer(tmp_path / "file")
     process.status(Summary(steps=1), [])
     process.status(Summary(steps=2), [])
     assert capsys.readouterr().err.count("the record stops here") == 1
     assert process.process.summary.steps == 2
+
+
+@pytest.mark.parametrize("deleted", ["run", "."])
+def test_a_process_writes_its_state_again_after_its_folder_is_deleted(tmp_path, deleted):
+    folder = tmp_path / "runs" / "run"
+    process = writer.Writer(folder)
+    first, second = (Finding("a/b", Severity.ERROR, "", "", 1, key) for key in "12")
+    process.rank(1, 2)
+    process.findings([first])
+    process.status(Summary(steps=7), [])
+    shutil.rmtree(tmp_path / "runs" / deleted)
+    process.findings([first, second])
+    writer.begin_run(folder, [], [], [])
+    (read,) = Reader(folder).read().processes
+    assert ([*read.findings.values()], read.summary.steps, read.rank, read.world) == ([first, second], 7, 1, 2)
 
 
 def test_what_the_watched_process_uses_needs_only_the_standard_library(tmp_path):

@@ -13,10 +13,7 @@ DEFAULT_PARENT = Path(".gradsleuth")
 
 def create(parent: Path, prefix: str = "") -> Path:
     """Create and return an empty folder that is named by the time. Earlier runs are never overwritten."""
-    if not parent.is_dir():
-        parent.mkdir(parents=True, exist_ok=True)
-        if parent == DEFAULT_PARENT:
-            (parent / ".gitignore").write_text("*\n")
+    _create_parent(parent)
     stamp = prefix + time.strftime("%Y%m%d-%H%M%S")
     for number in itertools.count(1):
         folder = parent / (stamp if number == 1 else f"{stamp}-{number}")
@@ -24,6 +21,19 @@ def create(parent: Path, prefix: str = "") -> Path:
             folder.mkdir()
             break
     return folder
+
+
+def restore(folder: Path) -> None:
+    """Create a run's folder again, if the program has deleted it."""
+    _create_parent(folder.parent)
+    folder.mkdir(mode=0o700, exist_ok=True)
+
+
+def _create_parent(parent: Path) -> None:
+    if not parent.is_dir():
+        parent.mkdir(parents=True, exist_ok=True)
+        if parent.name == DEFAULT_PARENT.name:
+            (parent / ".gitignore").write_text("*\n")
 
 
 def keep_reproducer(folder: Path, operator: str, text: str) -> Path:

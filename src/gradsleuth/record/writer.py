@@ -1,18 +1,20 @@
 """Append to a record. Each entry is written in one call, so a kill can cut only the last line."""
 
+import contextlib
+import errno
 import json
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from gradsleuth._version import __version__
 from gradsleuth.facts.findings import Finding, InternalError, RuleCoverage, Status, Summary
 from gradsleuth.facts.memory_profile import MemoryProfile, MemoryState
 from gradsleuth.facts.timing import StepTimeline, Timing
-from gradsleuth.record import stderr
-from gradsleuth.record.entries import FORMAT, RUN_FILE, Entry, encode
+from gradsleuth.record import folders, stderr
+from gradsleuth.record.entries import FORMAT, RUN_FILE, STOPPED_PREFIX, Entry, encode
 from gradsleuth.record.state import FIGURES, Process
 
 
@@ -31,9 +33,11 @@ def begin_run(
     append(folder / RUN_FILE, header("run") | {"command": command, "directory": os.getcwd()} | checks)
 
 
-def end_run(folder: Path, status: int, peak_resident: int | None = None, oom_kills: int | None = None) -> None:
+def end_run(
+    folder: Path, status: int, peak_resident: int | None = None, oom_kills: int | None = None, **more: int | str
+) -> None:
     entry = {"kind": "exit", "status": status, "peak_resident": peak_resident, "oom_kills": oom_kills}
-    append(folder / RUN_FILE, entry)
+    append(folder / RUN_FILE, entry | more)
 
 
 class Writer:
@@ -50,8 +54,7 @@ class Writer:
         if self.folder is not None:
             # The name has a random part, because process IDs repeat across containers and machines.
             self._path = self.folder / f"process-{os.getpid()}-{os.urandom(3).hex()}.jsonl"
-            rank = os.environ.get("RANK", "")
-            self._write(header("process") | {"pid": os.getpid(), "rank": rank if rank.isdecimal() else None})
+            self._write(_process_header())
 
     def forked(self) -> None:
         """Start an empty record in a forked child. `process` is reset in place, since `watch()` also holds it."""
@@ -79,9 +82,7 @@ class Writer:
 
     def status(self, summary: Summary, coverage: list[RuleCoverage]) -> None:
         self.process.summary, self.process.coverage = summary, list(coverage)
-        missed = [{"rule": each.rule, "reason": each.detail} for each in coverage if each.status is Status.NOT_CHECKED]
-        checked = [vars(each) for each in coverage if each.status is not Status.NOT_CHECKED]
-        self._write({"kind": "status", "summary": encode(summary), "not_checked": missed, "checked": checked})
+        self._write(_status_entry(summary, coverage))
 
     def figures(self, figures: Timing | StepTimeline | MemoryState | MemoryProfile) -> None:
         """Record the latest figures of their kind, unless they have not changed."""
@@ -100,10 +101,40 @@ class Writer:
                 self.begin()
             try:
                 if self.folder is not None and self._path is not None:
-                    append(self._path, entry)
+                    entries = [entry]
+                    if not self._path.exists():  # The file is new, or the program has cleared its output folder.
+                        folders.restore(self.folder)
+                        entries = entries if entry["kind"] == "process" else [*self._state_entries()]
+                    for each in entries:
+                        append(self._path, each)
             except OSError as error:  # A full disk must not end the training.
-                self.folder = None
+                folder, self.folder = self.folder, None
+                with contextlib.suppress(OSError):  # An empty file needs no room, so the report can name the cause.
+                    name = STOPPED_PREFIX + errno.errorcode.get(error.errno or errno.EIO, "EIO")
+                    Path(folder or "", name).touch(mode=0o600)
                 stderr.say(f"gradsleuth: the record stops here: {error}\n")
+
+    def _state_entries(self) -> Iterator[Entry]:
+        """Yield the entries that add up to the process's present state."""
+        process = self.process
+        yield _process_header()
+        if process.rank is not None:
+            yield {"kind": "rank", "rank": process.rank, "world": process.world}
+        yield from ({"kind": "finding", **encode(each)} for each in list(process.findings.values()))
+        yield from ({"kind": "internal_error", **encode(each)} for each in process.internal_errors)
+        yield from ({"kind": kind, **encode(each)} for kind in FIGURES if (each := getattr(process, kind)) is not None)
+        yield _status_entry(process.summary, process.coverage)
+
+
+def _process_header() -> Entry:
+    rank = os.environ.get("RANK", "")
+    return header("process") | {"pid": os.getpid(), "parent": os.getppid(), "rank": rank if rank.isdecimal() else None}
+
+
+def _status_entry(summary: Summary, coverage: list[RuleCoverage]) -> Entry:
+    missed = [{"rule": each.rule, "reason": each.detail} for each in coverage if each.status is Status.NOT_CHECKED]
+    checked = [vars(each) for each in coverage if each.status is not Status.NOT_CHECKED]
+    return {"kind": "status", "summary": encode(summary), "not_checked": missed, "checked": checked}
 
 
 def header(kind: str, file_format: int = FORMAT) -> Entry:
