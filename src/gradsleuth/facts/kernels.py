@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gradsleuth.facts.base import Fact
@@ -80,7 +80,9 @@ class Symptom(str, enum.Enum):
     UNWRITTEN = "unwritten"
     """The destination keeps its old values."""
     SATURATED = "saturated"
-    """A sum in half precision has lost most of its value."""
+    """A sum in half precision is off by a large part of its value, and is right in float32."""
+    IMPRECISE = "imprecise"
+    """The same with a smaller error, which is still more than the rounding of the inputs and the result explains."""
     SMEARED = "smeared"
     """The destination overlaps a source. The kernel is right on separate tensors."""
     SLOPE = "wrong gradient"
@@ -130,7 +132,8 @@ class KernelMismatch:
     reference: str
     """Where `expected` comes from, in words."""
     proved: bool
-    """False if only a formula contradicts the kernel, or the kernel may just be too imprecise for these values."""
+    """False if only a formula contradicts the kernel, the kernel may just be too imprecise for these values, or an
+    extension seems to need the layout that it was given."""
     variants: list[KernelVariant] = field(default_factory=list)
     shrunk: bool = False
     """Whether the call was too large to copy, so that only a slice of it was run."""
@@ -232,12 +235,28 @@ class RegionMismatch(Fact):
 
 
 @dataclass(slots=True)
+class RegionCompared(Fact):
+    """Published when a compiled graph has been compared with eager mode often enough to show a mismatch."""
+
+
+@dataclass(slots=True)
 class Unaudited(Fact):
     """Published for custom code, or a `compiled` graph, that the audit should have checked and could not."""
 
     name: str
     reason: str
     compiled: bool = False
+
+
+class CallGroup(enum.Enum):
+    """The calls that only one rule judges. Each value names such a call in the report."""
+
+    HALF_SUM = "sum in half precision"
+    OVERLAP = "write to the storage of its own source"
+    EXTENSION = "call of a custom operator or Function"
+
+
+MAX_GROUP = 1024  # Kinds of call that are counted in one group.
 
 
 @dataclass(slots=True)
@@ -247,3 +266,10 @@ class AuditCoverage:
     seen: int = 0
     checked: int = 0
     skip_reason: str = ""
+    groups: dict[CallGroup, dict[int, bool]] = field(default_factory=lambda: {group: {} for group in CallGroup})
+    """For each group, whether each kind of call in it has been checked, by the kind's hash."""
+
+    def note(self, group: CallGroup, kind: Hashable, *, checked: bool = False) -> None:
+        kinds, key = self.groups[group], hash(kind)
+        if key in kinds or len(kinds) < MAX_GROUP:
+            kinds[key] = checked or kinds.get(key, False)

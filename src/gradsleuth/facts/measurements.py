@@ -137,6 +137,10 @@ class Change:
     """The share of the intended change that was lost because it is too small for the weights' dtype."""
     ignored: float = 0.0
     """The share of the intended change that was large enough, and was lost all the same."""
+    may_compensate: bool = False
+    """Whether the optimizer has state for a 16-bit parameter that may hold master weights or rounding errors."""
+    has_moments: bool = False
+    """Whether the optimizer keeps Adam's two moments for the parameter. The next two fields describe them."""
     impossible_state: float = 0.0
     """The share of the elements with a first moment whose second moment is zero or negative."""
     blank_state: bool = False

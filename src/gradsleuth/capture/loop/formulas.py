@@ -17,6 +17,7 @@ NEGLIGIBLE_MOMENT = 1e-15
 CLEAR_GRADIENT = 1e-4  # Adam's first moment gets a tenth of the gradient, and a tenth of this is not 0 in any dtype.
 
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW)
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
 
 
 def assess(
@@ -33,11 +34,13 @@ def assess(
     distance = after.double() - old
     root = math.sqrt(old.numel())
     change.size, change.distance = float(old.norm()) / root, float(distance.norm()) / root
+    if before.element_size() < 4 and not type(optimizer).__module__.startswith("torch.optim"):
+        change.may_compensate = any(_sample(state, name, before) is not None for name in state if name not in _MOMENTS)
     if gradient is None or gradient.shape != before.shape:
         return
     exp_avg, exp_avg_sq = _sample(state, "exp_avg", before), _sample(state, "exp_avg_sq", before)
     if exp_avg is not None and exp_avg_sq is not None:
-        moving = exp_avg.abs() > NEGLIGIBLE_MOMENT
+        change.has_moments, moving = True, exp_avg.abs() > NEGLIGIBLE_MOMENT
         change.impossible_state = int((moving & (exp_avg_sq <= 0)).sum()) / max(int(moving.sum()), 1)
         change.blank_state = bool(gradient.abs().max() > CLEAR_GRADIENT) and not (exp_avg.any() or exp_avg_sq.any())
     if change.rate is None:
