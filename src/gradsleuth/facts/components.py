@@ -17,6 +17,7 @@ class Component(enum.Enum):
     TIMING = "timing"
     CRASHES = "crashes"
     RANKS = "ranks"
+    EXCHANGE = "the exchange between ranks"
     FSDP_WRAPPING = "FSDP wrapping"
     CLIPPING = "clipping"
     LOADERS = "loaders"

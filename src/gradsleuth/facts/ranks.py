@@ -17,11 +17,14 @@ MAX_SPANS = 6  # A message lists at most this many ranges of ranks.
 
 @dataclass
 class RankCoverage:
-    """The number of ranks, and how many snapshots this rank could compare with another rank's."""
+    """The number of ranks, and how far this rank could be compared with the others."""
 
     world: int = 1
     compared: int = 0
     skip_reason: str = ""
+    uses_ddp: bool = False
+    unjudged_waits: int = 0
+    """The number of `HangReport`s that the watchdog has made and its rule has not finished with."""
 
 
 class ReplicaSketch(NamedTuple):

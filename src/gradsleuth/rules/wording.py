@@ -136,15 +136,6 @@ def against_guessing(curve: LossCurve) -> str:
     return f"the loss is {figure(curve.recent)}, where {guess(curve)} gives {figure(curve.baseline)}"
 
 
-def size(count: float) -> str:
-    """Format a number of bytes, in units of 1,024: "1.5 MB"."""
-    for unit in ("bytes", "kB", "MB"):
-        if count < 1000:
-            return f"{count:.3g} {unit}"
-        count /= 1024
-    return f"{count:.3g} GB"
-
-
 def duration(seconds: float) -> str:
     """Format a time with two significant digits: "12 ms" or "1.5 s"."""
     return f"{seconds * 1000:.2g} ms" if seconds < 0.1 else f"{seconds:.2g} s"

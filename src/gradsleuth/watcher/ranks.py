@@ -14,6 +14,7 @@ from gradsleuth.capture.distributed import rank_position, store
 from gradsleuth.capture.distributed.replicas import Replicas
 from gradsleuth.capture.distributed.store import StoreClient
 from gradsleuth.facts.base import Fact, on
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.loop import Backward, Ending
 from gradsleuth.facts.ranks import HangReport, RankSnapshot, RankState, RankStatus
 from gradsleuth.facts.settings import Settings
@@ -57,6 +58,7 @@ class Ranks:
 
     @on(Backward)
     def on_backward(self, _: Backward) -> None:
+        self._coverage.uses_ddp = self._replicas.wrappers.built > 0
         if self._exchange is not None and self._exchange.arrived:
             self._deliver(self._exchange)
 
@@ -78,7 +80,7 @@ class Ranks:
 
     def _on_join(self, client: StoreClient) -> None:
         self._writer.rank(client.rank, client.world)
-        self._coverage.world, self._replicas.rank = client.world, client.rank
+        self._coverage.world, self._replicas.rank = max(self._coverage.world, client.world), client.rank
         if client.world < 2 or not any(name.startswith("distributed/") for name in self._settings.rules):
             return
         if not self._installed:
@@ -87,7 +89,7 @@ class Ranks:
                 self._bus.subscribe(BusStage.RECORDING, subscriber, self._boundary)
             self._replicas.install(self._patches)
         watchdog = Watchdog(client, self._settings.hang_after, self._progress, self._report_hang)
-        self._exchange = Exchange(client, watchdog, self._boundary.sibling("the exchange between ranks"))
+        self._exchange = Exchange(client, watchdog, self._boundary.sibling(Component.EXCHANGE.value))
 
     def _on_leave(self) -> None:
         error = sys.exc_info()[1]  # This is set if the program destroys the group in a `finally` block.
@@ -127,5 +129,6 @@ class Ranks:
             self._bus.publish(exchange.arrived.popleft())
 
     def _report_hang(self, fact: Fact) -> None:
+        self._coverage.unjudged_waits += isinstance(fact, HangReport)
         self._engine.deliver(fact)
         self._writer.findings(self._engine.findings(), source=HANG_RULE)

@@ -49,6 +49,7 @@ class HolderTrends:
         for pattern, holder in found.items():
             if pattern not in self._trends and len(self._trends) < MAX_HOLDERS:
                 self._trends[pattern] = HolderTrend(scan, holder, scan.step, start=(scan.step, holder.size))
+        self.complete &= self._trends.keys() >= found.keys()
         changed: list[Fact] = []
         for pattern, trend in self._trends.items():
             trend.scan = scan

@@ -28,13 +28,15 @@ import math
 from dataclasses import dataclass, field
 
 from gradsleuth.analysis.code import hints
+from gradsleuth.facts import units
 from gradsleuth.facts.tape import Node, Phase, Tape, Transfer
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Parameter, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, Parameter, Severity, Site, on
+from gradsleuth.rules.device.accelerator import AcceleratorRule
 
 MIN_TAPES = 3
 WARNING_BYTES = 256  # The host waits for a copy of any size, but less is a temperature or a few mixing weights.
-NOTE_BYTES = 1 << 10  # This is above the one number that a loss sends back if it is added up on the host.
+NOTE_BYTES = 1_000  # This is above the one number that a loss sends back if it is added up on the host.
 
 
 @dataclass
@@ -47,8 +49,9 @@ class _Crossing:
     """True if the gradient goes to a leaf that is new on each step, such as a batch."""
 
 
-class GradientCrosses(Rule):
+class GradientCrosses(AcceleratorRule):
     name = "device/gradient-crosses"
+    examines = "step that was recorded operator by operator"
     explains = ("device/uploaded-again",)
     needs_tapes = MIN_TAPES
 
@@ -59,6 +62,7 @@ class GradientCrosses(Rule):
 
     @on(Tape)
     def on_tape(self, tape: Tape) -> None:
+        self.examined()
         earlier_leaves, self._leaves = self._leaves, {node.parameter for node in tape.nodes}
         for site, crossing in _crossings(tape, earlier_leaves).items():
             took = sum(transfer.seconds for transfer in crossing.transfers)
@@ -84,7 +88,7 @@ class GradientCrosses(Rule):
         route = f"from {first.source} to {first.target}"
         self.report(
             Severity.WARNING if mistaken else Severity.NOTE,
-            f"the gradient of {subject}, {wording.size(size)}, goes {route} on every step",
+            f"the gradient of {subject}, {units.size(size)}, goes {route} on every step",
             at=site,
             fix=fix,
             related=[(made_at, f"the tensor is made here, on {first.target}"), (tape.site, "backward() runs here")],

@@ -25,14 +25,16 @@ Good:
 
 from gradsleuth.facts.tape import Phase, Tape
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, Severity, Site, on
+from gradsleuth.rules.device.accelerator import AcceleratorRule
 
 MIN_TAPES = 3  # An evaluation shows up on at most two tapes, so three rule it out.
 MIN_SYNCS = 8  # This is more waits per step than the number of metrics that one line logs.
 
 
-class HostSyncs(Rule):
+class HostSyncs(AcceleratorRule):
     name = "device/host-syncs"
+    examines = "step that was recorded operator by operator"
     needs_tapes = MIN_TAPES
 
     def start(self) -> None:
@@ -40,6 +42,7 @@ class HostSyncs(Rule):
 
     @on(Tape)
     def on_tape(self, tape: Tape) -> None:
+        self.examined()
         waits: dict[Site | None, list[float]] = {}
         for operator in tape.operators:
             if operator.transfer and operator.transfer.target == "cpu" and operator.phase is not Phase.BACKWARD:

@@ -28,7 +28,8 @@ from typing import NamedTuple
 from gradsleuth.analysis.code import operands, source
 from gradsleuth.facts.crashes import Crash, MixedDevices, Variable, VariableKind
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Component, Parameter, Related, Rule, Severity, Site, on
+from gradsleuth.rules.base import Component, Parameter, Related, Severity, Site, on
+from gradsleuth.rules.device.accelerator import AcceleratorRule
 
 PINNING = "pinning memory does not move a tensor: it only makes the copy faster"
 _UNNAMED = "a tensor that this line makes is on the default device"
@@ -42,9 +43,12 @@ class _Cause(NamedTuple):
     details: tuple[str, ...] = ()
 
 
-class MixedDevicesRule(Rule):
+class MixedDevicesRule(AcceleratorRule):
     name = "device/mixed-devices"
     uses = (Component.CRASHES,)
+
+    def why_passed(self) -> str | None:
+        return "no operator raised an error about tensors on two devices"
 
     @on(MixedDevices)
     def on_mixed_devices(self, fact: MixedDevices) -> None:

@@ -25,7 +25,7 @@ Good:
 from dataclasses import dataclass
 
 from gradsleuth.facts import units
-from gradsleuth.facts.batches import Loader
+from gradsleuth.facts.batches import Batch, Loader
 from gradsleuth.facts.loop import End
 from gradsleuth.facts.timing import StepPart, TimedStep
 from gradsleuth.rules.base import BoundedDict, Component, PlotKind, Rule, Severity, on
@@ -44,6 +44,7 @@ class _Waits:
 
 class StarvingLoader(Rule):
     name = "device/starving-loader"
+    examines = "timed step"
     requires = (Component.LOADERS,)
     uses = (Component.TIMING,)
     plots = (PlotKind.TIME_SPLIT,)
@@ -51,15 +52,26 @@ class StarvingLoader(Rule):
     def start(self) -> None:
         self._loaders: BoundedDict[Loader, _Waits] = BoundedDict(_Waits)
         self._steps, self._seconds = 0, 0.0
+        self._has_loader = False
+
+    def why_not_applicable(self) -> str | None:
+        seen = self.run.training_batches or self._steps
+        return "the program does not train from a DataLoader" if seen and not self._has_loader else None
 
     def why_not_checked(self) -> str | None:
         if self._steps < MIN_TIMED_STEPS:
             return f"the rule needs {MIN_TIMED_STEPS} timed steps, and the first steps are not timed; run more steps"
         return None
 
+    @on(Batch)
+    def on_batch(self, fact: Batch) -> None:
+        self._has_loader |= fact.grad_enabled and fact.loader is not None
+
     @on(TimedStep)
     def on_timed_step(self, fact: TimedStep) -> None:
         self._steps, self._seconds = self._steps + 1, self._seconds + sum(fact.seconds.values())
+        self._has_loader |= bool(fact.waits)
+        self.examined()
         for loader, seconds in fact.waits.items():
             wait = min(seconds, fact.seconds[StepPart.DATA])  # A device with work in its queue does not wait.
             self._loaders[loader].seconds += wait

@@ -24,15 +24,19 @@ Good:
 from gradsleuth.facts.crashes import StateLeftBehind
 from gradsleuth.facts.loop import StateLoaded
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Component, Rule, Severity, Site, on
+from gradsleuth.rules.base import Component, Severity, Site, on
+from gradsleuth.rules.device.accelerator import AcceleratorRule
 
 
-class OptimizerStateLeftBehind(Rule):
+class OptimizerStateLeftBehind(AcceleratorRule):
     name = "device/state-left-behind"
     uses = (Component.CRASHES,)
 
     def start(self) -> None:
         self._loaded_at: Site | None = None
+
+    def why_passed(self) -> str | None:
+        return "no optimizer raised an error about its state's device"
 
     @on(StateLoaded)
     def on_state_loaded(self, fact: StateLoaded) -> None:

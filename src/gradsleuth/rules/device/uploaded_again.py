@@ -24,16 +24,18 @@ Good:
 from dataclasses import dataclass, field
 
 from gradsleuth.analysis.code import hints, operands
+from gradsleuth.facts import units
 from gradsleuth.facts.loop import Backward
 from gradsleuth.facts.requests import MeasureMore
 from gradsleuth.facts.tape import Phase, Tape, Transfer, Value
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, Severity, Site, on
+from gradsleuth.rules.device.accelerator import AcceleratorRule
 
 MIN_TAPES = 3
 MIN_SPAN = 14  # Steps from the first upload to the latest. A critic, a closure or PPO reuses a batch for fewer.
-NOTE_BYTES = 16 << 10  # Below this, a copy costs no more than launching one more kernel.
-WARNING_BYTES = 256 << 10
+NOTE_BYTES = 16_000  # Below this, a copy costs no more than launching one more kernel.
+WARNING_BYTES = 256_000
 
 
 @dataclass
@@ -46,8 +48,9 @@ class _Uploads:
     """For the digest of each tensor on the latest tape, the number of consecutive tapes that had it."""
 
 
-class UploadedAgain(Rule):
+class UploadedAgain(AcceleratorRule):
     name = "device/uploaded-again"
+    examines = "step that was recorded operator by operator"
     needs_tapes = MIN_TAPES
 
     def start(self) -> None:
@@ -61,6 +64,7 @@ class UploadedAgain(Rule):
 
     @on(Tape)
     def on_tape(self, tape: Tape) -> None:
+        self.examined()
         uploads: dict[Site | None, list[tuple[Transfer, Value]]] = {}
         for operator in tape.operators:
             if operator.transfer and operator.transfer.digest is not None and operator.phase is Phase.FORWARD:
@@ -91,7 +95,7 @@ class UploadedAgain(Rule):
         intended = weights or hints.mentions_offloading(site)
         self.report(
             Severity.WARNING if size >= WARNING_BYTES and not intended else Severity.NOTE,
-            f"the same {wording.size(size)} are uploaded to {transfers[0].target} on every step",
+            f"the same {units.size(size)} are uploaded to {transfers[0].target} on every step",
             at=site,
             fix="move the tensor once, before the loop; in a module, register it as a buffer",
             related=[(made_at, "the tensor is made here, on the host")],

@@ -33,7 +33,8 @@ from gradsleuth.analysis.graph.flow import UNSEEN, Flow
 from gradsleuth.facts.measurements import MeasuredBackward
 from gradsleuth.facts.tape import Operator, Value
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Parameter, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, Parameter, Severity, Site, on
+from gradsleuth.rules.distributed.several_ranks import RankRule
 
 _GATHERS = {
     "c10d.allgather_": "all_gather()",
@@ -45,8 +46,11 @@ _GATHERS = {
 """Each of these operators takes the tensors that it fills first, and the tensor that it sends last."""
 
 
-class CollectiveCutsGraph(Rule):
+class CollectiveCutsGraph(RankRule):
     name = "distributed/collective-cuts-graph"
+    examines = "call of a collective that gathers or scatters"
+    if_absent = "no training step gathers or scatters a tensor"
+    needs_tapes = 1
     explains = (
         "gradient/loss-cut",
         "gradient/no-gradient",
@@ -61,11 +65,6 @@ class CollectiveCutsGraph(Rule):
     def start(self) -> None:
         self._cut_off: BoundedDict[Site | None, list[Parameter]] = BoundedDict(list)
 
-    def why_not_checked(self) -> str | None:
-        if self.run.ranks.world > 1 and not self.run.deep_steps:
-            return "no step was recorded operator by operator"
-        return None
-
     @on(MeasuredBackward)
     def on_measured_backward(self, _: MeasuredBackward) -> None:
         """Withdraw a finding if another loss trains the parameters, as when samples are gathered only for a critic."""
@@ -78,7 +77,11 @@ class CollectiveCutsGraph(Rule):
     def on_flow(self, flow: Flow) -> None:
         gathers = [o for o in flow.operators if o.name in _GATHERS and o.index in flow.parents and o.call is None]
         sent = {o.index: _reached(flow, o.inputs[-1]) & ~UNSEEN for o in gathers if o.inputs}
-        if not any(sent.values()) or flow.tape.roots[1:] or not flow.tape.roots:
+        if any(sent.values()) and len(flow.tape.roots) != 1:
+            self.decline("backward() starts from several tensors; add them up to one loss", flow.tape.site)
+            return
+        self.examined(flow.tape.site, count=len(gathers))
+        if not any(sent.values()):
             return
         loss = flow.tape.roots[0]
         parts = [t.value for t in terms.split(flow, loss) if t.value is not None and not terms.is_muted(flow, t)]

@@ -30,7 +30,8 @@ from gradsleuth.analysis.distributed import drift
 from gradsleuth.analysis.distributed.drift import DriftCause, DriftKind, ReplicaDivergence
 from gradsleuth.facts.ranks import DdpMembership, SnapshotPair, WeightsAveraged
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Component, Parameter, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, Component, Parameter, Severity, Site, on
+from gradsleuth.rules.distributed.several_ranks import RankRule
 
 MIN_GAP = 1e-5  # A relative gap. Different processors' float32 rounding adds up to this in 10,000 updates.
 
@@ -52,9 +53,10 @@ class _History:
     judged: bool = False
 
 
-class ReplicasDrift(Rule):
+class ReplicasDrift(RankRule):
     name = "distributed/replicas-drift"
-    uses = (Component.RANKS,)
+    examines = "comparison of weights with another rank"
+    uses = (Component.RANKS, Component.EXCHANGE)
     explains = ("loop/missing-step", "loop/scheduler-never-stepped", "update/state-lost")
 
     def start(self) -> None:
@@ -63,7 +65,7 @@ class ReplicasDrift(Rule):
 
     def why_not_checked(self) -> str | None:
         ranks = self.run.ranks
-        if ranks.world > 1 and not ranks.compared:
+        if not ranks.compared:
             return ranks.skip_reason or "no other rank reported an update to the same parameters"
         return None
 
@@ -72,6 +74,7 @@ class ReplicasDrift(Rule):
         own = fact.own
         if not own.options and own.updates and fact.peer.updates:
             return  # This is a wrapper's snapshot, and its optimizers' snapshots are compared instead.
+        self.examined()
         gaps, memberships = drift.gaps(fact), {replica.name: replica.tie for replica in own.replicas}
         for outside in {tie is DdpMembership.OUTSIDE for tie in memberships.values()}:
             apart = {name: gap for name, gap in gaps.items() if (memberships[name] is DdpMembership.OUTSIDE) == outside}

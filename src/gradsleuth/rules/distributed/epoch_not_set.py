@@ -30,7 +30,8 @@ from dataclasses import dataclass
 from gradsleuth.facts.batches import Loader
 from gradsleuth.facts.loop import OptimizerBuilt, Update
 from gradsleuth.facts.ranks import SamplerStarted
-from gradsleuth.rules.base import BoundedDict, Component, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, Component, Severity, Site, on
+from gradsleuth.rules.distributed.several_ranks import RankRule
 
 MIN_BATCHES = 2  # An iteration over a dataloader counts as an epoch once this many of its batches are trained on.
 
@@ -47,8 +48,10 @@ class _Epochs:
     varies: bool = False
 
 
-class EpochNotSet(Rule):
+class EpochNotSet(RankRule):
     name = "distributed/epoch-not-set"
+    examines = "later epoch of a DistributedSampler"
+    if_absent = "no DistributedSampler shuffles the training data for a second epoch"
     requires = (Component.LOADERS,)
 
     def start(self) -> None:
@@ -78,6 +81,7 @@ class EpochNotSet(Rule):
             if epochs.first is None:
                 epochs.first = latest
             elif epochs.first.order != latest.order:
+                self.examined()
                 epochs.varies = True
                 self.withdraw(site)
             elif not self.has_reported(site):

@@ -32,20 +32,24 @@ import math
 from gradsleuth.analysis.loop.ledger import MEASURING_LIMIT
 from gradsleuth.facts.measurements import MeasuredClip
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Component, Rule, Severity, on
+from gradsleuth.rules.base import Component, Severity, on
+from gradsleuth.rules.distributed.several_ranks import RankRule
 
 
-class LocalClip(Rule):
+class LocalClip(RankRule):
     name = "distributed/fsdp-local-clip"
+    examines = "call that clips sharded gradients"
+    if_absent = "the program clips no sharded gradients with nn.utils"
     requires = (Component.CLIPPING,)
     needs_steps = 1
 
     @on(MeasuredClip)
     def on_measured_clip(self, fact: MeasuredClip) -> None:
+        sharded = [parameter for parameter in fact.before.scope if parameter.sharded]
+        self.examined(count=bool(sharded))
         norm = wording.total_norm(gradient.norm for gradient in fact.before.gradients.values())
         if not fact.by_local_norm or not norm or fact.limit >= MEASURING_LIMIT or self.has_reported(fact.site):
             return
-        sharded = [parameter for parameter in fact.before.scope if parameter.sharded]
         sizes = {parameter: math.prod(parameter.shape) for parameter in sharded}
         share = sum(parameter.share * size for parameter, size in sizes.items()) / sum(sizes.values())
         self.report(

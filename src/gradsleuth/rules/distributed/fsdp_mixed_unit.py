@@ -17,18 +17,20 @@ Good:
     from torch.distributed.fsdp.wrap import ModuleWrapPolicy
     model[0].requires_grad_(False)
     model = FSDP(model, auto_wrap_policy=ModuleWrapPolicy({nn.Linear}), device_id=torch.device("cpu"))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    train_on(*batches[rank])
 """
 
 from gradsleuth.analysis.distributed.fsdp_units import UnitPlan, chosen_by_user, units
 from gradsleuth.facts.fsdp import Wrapped, WrapRefused
 from gradsleuth.facts.loop import Backward
-from gradsleuth.rules.base import Component, Rule, Severity, Site, on
+from gradsleuth.rules.base import Severity, Site, on
 from gradsleuth.rules.distributed import wrap_advice
+from gradsleuth.rules.distributed.several_ranks import WrappingRule
 
 
-class MixedUnit(Rule):
+class MixedUnit(WrappingRule):
     name = "distributed/fsdp-mixed-unit"
-    uses = (Component.FSDP_WRAPPING,)
 
     def start(self) -> None:
         self._refused_at: Site | None = None

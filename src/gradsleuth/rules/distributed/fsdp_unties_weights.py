@@ -17,17 +17,19 @@ Good:
     model = nn.Sequential(nn.Embedding(8, 4), nn.Linear(4, 8))
     model[1].weight = model[0].weight
     model = FSDP(model, device_id=torch.device("cpu"))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    train_on(labels[rank::2], labels[rank::2].roll(1))
 """
 
 from gradsleuth.analysis.distributed.fsdp_units import UnitPlan, chosen_by_user, units
 from gradsleuth.facts.fsdp import FsdpLayer, FsdpWeight, Wrapped
-from gradsleuth.rules.base import Component, Rule, Severity, on
+from gradsleuth.rules.base import Severity, on
 from gradsleuth.rules.distributed import wrap_advice
+from gradsleuth.rules.distributed.several_ranks import WrappingRule
 
 
-class UntiesWeights(Rule):
+class UntiesWeights(WrappingRule):
     name = "distributed/fsdp-unties-weights"
-    uses = (Component.FSDP_WRAPPING,)
 
     @on(Wrapped)
     def on_wrapped(self, fact: Wrapped) -> None:

@@ -17,18 +17,20 @@ Good:
     model[0].requires_grad_(False)
     policy = ModuleWrapPolicy({nn.Linear})
     model = FSDP(model, auto_wrap_policy=policy, use_orig_params=True, device_id=torch.device("cpu"))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    train_on(*batches[rank])
 """
 
 from gradsleuth.analysis.distributed.fsdp_units import Unit, UnitPlan, chosen_by_user, units
 from gradsleuth.facts.fsdp import Wrapped
 from gradsleuth.facts.units import size
-from gradsleuth.rules.base import MAX_ENTRIES, BoundedDict, Component, Rule, Severity, Site, on
+from gradsleuth.rules.base import MAX_ENTRIES, BoundedDict, Severity, Site, on
 from gradsleuth.rules.distributed import wrap_advice
+from gradsleuth.rules.distributed.several_ranks import WrappingRule
 
 
-class WastedGradients(Rule):
+class WastedGradients(WrappingRule):
     name = "distributed/fsdp-wasted-gradients"
-    uses = (Component.FSDP_WRAPPING,)
 
     def start(self) -> None:
         self._mixed: BoundedDict[Site | None, BoundedDict[str, Unit | None]] = BoundedDict(

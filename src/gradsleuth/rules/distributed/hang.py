@@ -30,7 +30,8 @@ import os
 
 from gradsleuth.analysis.code import branches, source
 from gradsleuth.facts.ranks import HangReport, RankState, RankStatus, WaitEnded, format_ranks
-from gradsleuth.rules.base import Component, Rule, Severity, Site, on
+from gradsleuth.rules.base import Component, Severity, Site, on
+from gradsleuth.rules.distributed.several_ranks import RankRule
 
 MAX_GROUPS = 6  # A finding describes at most this many groups of ranks.
 
@@ -43,13 +44,20 @@ RankGroup = list[RankStatus]
 """Ranks that are in the same state, on the same step and the same line."""
 
 
-class Hang(Rule):
+class Hang(RankRule):
     name = "distributed/hang"
-    uses = (Component.RANKS,)
+    uses = (Component.RANKS, Component.EXCHANGE)
 
     def _key(self, site: Site | None) -> str:
         """Return one key for all lines, so that a hang is one finding whichever rank reports it."""
         return self.name
+
+    def why_not_checked(self) -> str | None:
+        """The status is asked of the training thread's copy of this rule, and the watchdog's copy gets the facts."""
+        return "an internal error kept a long wait from being judged" if self.run.ranks.unjudged_waits else None
+
+    def why_passed(self) -> str | None:
+        return "the watchdog saw no wait for another rank that failed or never ended"
 
     @on(WaitEnded)
     def on_wait_ended(self, _: WaitEnded) -> None:
@@ -57,6 +65,10 @@ class Hang(Rule):
 
     @on(HangReport)
     def on_hang_report(self, hang: HangReport) -> None:
+        self._judge(hang)
+        self.run.ranks.unjudged_waits -= 1
+
+    def _judge(self, hang: HangReport) -> None:
         own, failed = hang.own, hang.own.state in _FAILED
         if failed and any(other.state in (RankState.CRASHED, RankState.STOPPED) for other in hang.others):
             return  # That rank's own error is the cause.

@@ -24,7 +24,8 @@ from dataclasses import dataclass, field
 from gradsleuth.analysis.code import branches, source
 from gradsleuth.facts.batches import Batch, TrainingBatch
 from gradsleuth.facts.ranks import RankEventKind, SamplerStarted, SnapshotPair
-from gradsleuth.rules.base import BoundedDict, Component, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, Component, Severity, Site, on
+from gradsleuth.rules.distributed.several_ranks import RankRule
 
 MIN_UPDATES = 6  # The batches must match on this many consecutive updates. Tiny datasets can match by chance on a few.
 
@@ -39,10 +40,12 @@ class _Streak:
     reported_at: list[Site | None] = field(default_factory=list)
 
 
-class SameBatches(Rule):
+class SameBatches(RankRule):
     name = "distributed/same-batches"
+    examines = "batch of two ranks that average their gradients"
+    if_absent = "the ranks do not average gradients over their own batches"
     requires = (Component.LOADERS,)
-    uses = (Component.RANKS,)
+    uses = (Component.RANKS, Component.EXCHANGE)
 
     def start(self) -> None:
         self._streaks: BoundedDict[str, _Streak] = BoundedDict(_Streak)
@@ -51,7 +54,7 @@ class SameBatches(Rule):
         self._compared = 0
 
     def why_not_checked(self) -> str | None:
-        if self.run.ranks.world > 1 and self._compared < MIN_UPDATES:
+        if self._compared < MIN_UPDATES:
             return self.run.ranks.skip_reason or f"fewer than {MIN_UPDATES} batches could be compared between ranks"
         return None
 
@@ -75,7 +78,15 @@ class SameBatches(Rule):
             while streak.reported_at:
                 self.withdraw(streak.reported_at.pop())
         averages = own.wrapped_at is not None or own.event(RankEventKind.REDUCE) is not None
-        if streak.ever_differed or streak.reported_at or not averages or own.event(RankEventKind.SPLIT_MODEL):
+        if not averages:
+            return
+        if streak.ever_differed:
+            self.examined(own.track)
+        elif own.event(RankEventKind.SPLIT_MODEL):
+            self.decline("the ranks exchange activations, so they may need the same batches", own.track)
+        else:
+            self.decline("the ranks had the same inputs, and may use them in different ways", own.track)
+        if streak.ever_differed or streak.reported_at or own.event(RankEventKind.SPLIT_MODEL):
             return
         streak.digests = [*streak.digests[1 - MIN_UPDATES :], own.batch]
         streak.same_loss &= own.loss is not None and own.loss == peer.loss

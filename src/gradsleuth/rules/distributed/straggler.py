@@ -23,7 +23,8 @@ from dataclasses import dataclass
 
 from gradsleuth.facts.ranks import RankEventKind, SnapshotPair
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Component, PlotKind, Rule, Severity, on
+from gradsleuth.rules.base import BoundedDict, Component, PlotKind, Severity, on
+from gradsleuth.rules.distributed.several_ranks import RankRule
 
 FIRST_UPDATE = 12  # Before this update, most of the time goes to gradsleuth's measuring and the program's warm-up.
 MIN_INTERVALS = 5  # Consecutive intervals between snapshots. A checkpoint or a busy machine slows only one or two.
@@ -39,29 +40,37 @@ class _Lag:
     """The number of consecutive intervals between snapshots in which this rank was the slower one."""
 
 
-class Straggler(Rule):
+class Straggler(RankRule):
     name = "distributed/straggler"
-    uses = (Component.RANKS,)
+    examines = "interval between comparisons with another rank"
+    if_absent = "the ranks do not average their gradients"
+    uses = (Component.RANKS, Component.EXCHANGE)
     plots = (PlotKind.TIME_BY_RANK,)
 
     def start(self) -> None:
         self._lags: BoundedDict[str, _Lag] = BoundedDict(_Lag)
+        self._averages, self._intervals = False, 0
 
     def why_not_checked(self) -> str | None:
-        if self.run.ranks.world > 1 and not self._lags:
-            needed = f"the rule needs more than {FIRST_UPDATE} updates with gradients averaged across ranks"
-            return self.run.ranks.skip_reason or needed
+        ranks = self.run.ranks
+        if not ranks.compared or (self._averages and self._intervals < MIN_INTERVALS):
+            return ranks.skip_reason or "too few updates could be timed on two ranks; train for more steps"
         return None
 
     @on(SnapshotPair)
     def on_snapshot_pair(self, fact: SnapshotPair) -> None:
         own = fact.own
-        if not own.options or own.number < FIRST_UPDATE or not (own.wrapped_at or own.event(RankEventKind.REDUCE)):
+        if not own.options or not (own.wrapped_at or own.event(RankEventKind.REDUCE)):
+            return
+        self._averages = True
+        if own.number < FIRST_UPDATE:
             return
         lag = self._lags[own.track]
         previous, lag.latest = lag.latest, fact
         if previous is None:
             return
+        self._intervals += 1
+        self.examined()
         behind, step = _behind(previous, fact)
         lag.start = lag.start if lag.intervals else previous
         lag.intervals = lag.intervals + 1 if behind >= max(MIN_SECONDS, MIN_SHARE * step) else 0

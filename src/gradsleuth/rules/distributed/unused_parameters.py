@@ -45,16 +45,24 @@ Good:
 from gradsleuth.analysis.code import branches
 from gradsleuth.facts.ranks import ReductionUnfinished
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Component, PlotKind, Rule, Severity, Site, on
+from gradsleuth.rules.base import Component, PlotKind, Severity, Site, on
+from gradsleuth.rules.distributed.several_ranks import RankRule
 
 _FIND_UNUSED = "pass find_unused_parameters=True"
 
 
-class DdpUnusedParameters(Rule):
+class DdpUnusedParameters(RankRule):
     name = "distributed/unused-parameters"
     uses = (Component.RANKS,)
     plots = (PlotKind.GRADIENTS,)
     explains = ("gradient/unused-parameters", "distributed/replicas-drift")
+
+    def why_not_applicable(self) -> str | None:
+        unwrapped = None if self.run.ranks.uses_ddp else "the program does not use DistributedDataParallel"
+        return super().why_not_applicable() or unwrapped
+
+    def why_passed(self) -> str | None:
+        return "DistributedDataParallel raised no error about an unfinished reduction"
 
     @on(ReductionUnfinished)
     def on_reduction_unfinished(self, fact: ReductionUnfinished) -> None:

@@ -25,23 +25,35 @@ Good:
 """
 
 from gradsleuth.analysis.code import naming
+from gradsleuth.facts import units
+from gradsleuth.facts.batches import Batch
 from gradsleuth.facts.retention import UnusedGraphs
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Component, Rule, Severity, Site, on
 from gradsleuth.rules.memory import holders
 
 MIN_GRAPHS_ALIVE = 4  # This many graphs alive at once are piling up. A loop that rebinds its variable keeps two.
-NOTE_BYTES = 256 << 10  # Smaller graphs cost nothing that a user would notice.
+NOTE_BYTES = 256_000  # Smaller graphs cost nothing that a user would notice.
 LARGE_BYTES = 32 * holders.MEGABYTE
 
 
 class EvaluationBuildsGraphs(Rule):
     name = "memory/evaluation-builds-graphs"
+    examines = "call of a model"
+    if_absent = "the program calls no nn.Module that has parameters"
     uses = (Component.HEAP_SCAN,)
     explains = ("memory/graphs-kept", "memory/growth", "memory/view-pins-storage")
 
     def start(self) -> None:
         self._worst = BoundedDict[Site | None, tuple[bool, int]](lambda: (False, 0))
+
+    def why_not_checked(self) -> str | None:
+        hidden = self.run.compiled and not self.run.training_batches
+        return wording.hidden_by_compilation(self.run.compiled_at) if hidden else None
+
+    @on(Batch)
+    def on_batch(self, _: Batch) -> None:
+        self.examined()
 
     @on(UnusedGraphs)
     def on_unused_graphs(self, fact: UnusedGraphs) -> None:
@@ -63,13 +75,13 @@ class EvaluationBuildsGraphs(Rule):
         details = [f"no backward pass has reached {calls} from this line"]
         if fact.alive >= MIN_GRAPHS_ALIVE:
             through = f", through {fact.holder.example}" if fact.holder else ""
-            details.append(f"{fact.alive:,} graphs, {wording.size(held)} in all, were alive at once{through}")
+            details.append(f"{fact.alive:,} graphs, {units.size(held)} in all, were alive at once{through}")
         elif fact.training_size:
-            details.append(f"a training step's graph takes {wording.size(fact.training_size)}")
+            details.append(f"a training step's graph takes {units.size(fact.training_size)}")
         callers = [(site, "called from here") for site in fact.stack[1:2]]
         self.report(
             Severity.WARNING if piles_up or is_huge else Severity.NOTE,
-            f"{fact.model} runs with gradients on, and builds {wording.size(fact.size)} of unused graph",
+            f"{fact.model} runs with gradients on, and builds {units.size(fact.size)} of unused graph",
             at=at,
             fix="run this call under torch.no_grad() or torch.inference_mode()",
             related=[(stored_at, "the graph is kept here"), *related[:1], *callers],

@@ -26,8 +26,8 @@ Good:
 """
 
 from gradsleuth.analysis.memory.growth import HolderTrend
+from gradsleuth.facts import units
 from gradsleuth.facts.retention import NODE_BYTES, UnreachedGraphs
-from gradsleuth.rules import wording
 from gradsleuth.rules.base import Severity, on
 from gradsleuth.rules.memory import holders
 
@@ -44,7 +44,7 @@ class GraphsKept(holders.HolderRule):
             return
         at, related = holders.lines(holder, trend.scan.files)
         per_step = (graphs.size + (0 if graphs.chained else holder.size)) / graphs.steps
-        activations = f"{wording.size(graphs.saved)} of activations" if graphs.saved else "no activations"
+        activations = f"{units.size(graphs.saved)} of activations" if graphs.saved else "no activations"
         details = [f"{graphs.nodes:,} graph nodes and {activations} are held through {holder.example}"]
         if trend.dropped:
             details.append("the graphs are freed now and then, so memory rises and falls")
@@ -58,7 +58,7 @@ class GraphsKept(holders.HolderRule):
         self.report(
             Severity.WARNING,
             f"{holders.name(holder)} keeps the graphs of {graphs.steps:,} steps alive, "
-            f"about {wording.size(per_step)} a step",
+            f"about {units.size(per_step)} a step",
             at=at,
             fix=fix,
             related=related,
@@ -80,7 +80,7 @@ class GraphsKept(holders.HolderRule):
             return
         self.report(
             Severity.WARNING,
-            f"the graph of every past loss is still alive, about {wording.size(fact.nodes * NODE_BYTES)} a step",
+            f"the graph of every past loss is still alive, about {units.size(fact.nodes * NODE_BYTES)} a step",
             at=fact.site or self.run.loss_site,
             fix="use loss.item() or loss.detach() wherever the loss is logged or added up",
             details=[

@@ -22,7 +22,7 @@ Good:
 
 from gradsleuth.analysis.code import stores
 from gradsleuth.analysis.memory.growth import HolderTrend
-from gradsleuth.rules import wording
+from gradsleuth.facts import units
 from gradsleuth.rules.base import Severity, on
 from gradsleuth.rules.memory import holders
 
@@ -33,6 +33,7 @@ WARNING_BYTES = 32 * holders.MEGABYTE
 
 class MemoryGrowth(holders.HolderRule):
     name = "memory/growth"
+    needs_scans = MIN_RISES + 1
 
     @on(HolderTrend)
     def on_holder_trend(self, trend: HolderTrend) -> None:
@@ -44,7 +45,7 @@ class MemoryGrowth(holders.HolderRule):
         at, related = holders.lines(holder, files)
         steps = trend.latest_step - trend.start[0]
         per_step = (holder.size - trend.start[1]) / max(steps, 1)
-        details = [f"{holder.tensors:,} tensors such as {holder.example} hold {wording.size(holder.size)}"]
+        details = [f"{holder.tensors:,} tensors such as {holder.example} hold {units.size(holder.size)}"]
         waste, fix = "", "if the growth is not intended, clear it, limit its size, or keep only the figures you need"
         if holder.keyed_by_tensors and holder.tensors >= steps:
             waste = "its keys are tensors, and a tensor as a key matches only itself"
@@ -54,7 +55,7 @@ class MemoryGrowth(holders.HolderRule):
         self.move_finding(holder, at)
         self.report(
             Severity.WARNING if waste and holder.size >= WARNING_BYTES else Severity.NOTE,
-            f"{holders.name(holder)} grows by {wording.size(per_step)} a step",
+            f"{holders.name(holder)} grows by {units.size(per_step)} a step",
             at=at,
             fix=fix,
             related=related,

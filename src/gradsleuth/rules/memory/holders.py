@@ -1,20 +1,21 @@
 """Decide when the graphs that a variable holds are a leak, and find the lines to show for that variable."""
 
 from collections.abc import Iterable
+from typing import ClassVar
 
 from gradsleuth.analysis.code import stores
 from gradsleuth.analysis.memory.growth import HolderTrend
 from gradsleuth.facts.retention import Holder
+from gradsleuth.facts.units import counted
 from gradsleuth.rules.base import BoundedDict, Component, PlotKind, Rule, Site
 
-MEGABYTE = 1 << 20
+MEGABYTE = 1_000_000
 LEAK_STEPS = 12  # The graphs of this many steps are a leak. A critic's turn or an accumulation window is shorter.
 FEW_STEPS = 4  # This many steps are enough if they hold a megabyte, as when one graph is kept from each epoch.
 LONG_STEPS = 32  # Graphs that are freed only after this many steps are kept for an epoch, not for a window.
 HEAVY_BYTES = 8 * MEGABYTE  # This much, held at once, is too much even for a short time.
 HUGE_BYTES = 32 * MEGABYTE  # This much is too much even for the few steps of a short epoch.
 WINDOW_BYTES = 64 * MEGABYTE  # A bounded window that would reach this size is a replay buffer, not a moving average.
-MIN_SCANS = 3
 
 
 class HolderRule(Rule):
@@ -22,14 +23,19 @@ class HolderRule(Rule):
 
     uses = (Component.HEAP_SCAN,)
     plots = (PlotKind.MEMORY_BY_STEP,)
+    needs_scans: ClassVar[int] = 3
+    """With fewer heap scans, the rule cannot tell a holder that grows from one that has just filled."""
 
     def start(self) -> None:
         self._sites: BoundedDict[str, Site | None] = BoundedDict(lambda: None)
 
     def why_not_checked(self) -> str | None:
-        if self.run.holder_trends.scans < MIN_SCANS:
+        if self.run.holder_trends.scans < self.needs_scans:
             return f"memory growth takes more steps to see than the {self.run.step} in this run; run for longer"
         return None if self.run.holder_trends.complete else "the program holds more objects than gradsleuth can scan"
+
+    def why_passed(self) -> str | None:
+        return f"examined {counted(self.run.holder_trends.scans, 'scan')} of the tensors that the program holds"
 
     def move_finding(self, holder: Holder, site: Site | None) -> None:
         """Note that the holder is about to be reported at `site`, and withdraw its finding on any other line."""

@@ -30,6 +30,9 @@ class HooksPileUp(Rule):
     uses = (Component.HOOKS,)
     explains = ("memory/graphs-kept", "memory/growth", "memory/view-pins-storage")
 
+    def why_passed(self) -> str | None:
+        return "no line kept adding hooks to one module or tensor"
+
     @on(RepeatedHooks)
     def on_repeated_hooks(self, fact: RepeatedHooks) -> None:
         enough = FORWARD_WARNING_OCCASIONS if fact.method == "register_forward_hook" else WARNING_OCCASIONS

@@ -33,6 +33,9 @@ class AllocationFailed(Rule):
     uses = (Component.MEMORY_MONITOR,)
     plots = (PlotKind.MEMORY_BY_STEP, PlotKind.MEMORY_WITHIN_STEP)
 
+    def why_passed(self) -> str | None:
+        return "no failed allocation ended the program"
+
     @on(OutOfMemory)
     def on_out_of_memory(self, fact: OutOfMemory) -> None:
         state, requested = fact.state, fact.requested or 0

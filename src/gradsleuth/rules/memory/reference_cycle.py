@@ -27,20 +27,20 @@ Good:
 import ast
 
 from gradsleuth.analysis.code import source
+from gradsleuth.facts import units
 from gradsleuth.facts.retention import CycleKind, Cycles
-from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Component, PlotKind, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, Severity, Site, on
+from gradsleuth.rules.memory.holders import HolderRule
 
-GRAPH_CYCLE_BYTES = 256 << 10  # Bytes held at once. Less than this is a scalar or two from each step.
-OBJECT_CYCLE_BYTES = 512 << 10  # Bytes per step. The collector may not run for 100 steps, which makes 50 MB.
+GRAPH_CYCLE_BYTES = 256_000  # Bytes held at once. Less than this is a scalar or two from each step.
+OBJECT_CYCLE_BYTES = 512_000  # Bytes per step. The collector may not run for 100 steps, which makes 50 MB.
 
 
-class ReferenceCycle(Rule):
+class ReferenceCycle(HolderRule):
     name = "memory/reference-cycle"
-    uses = (Component.HEAP_SCAN,)
-    plots = (PlotKind.MEMORY_BY_STEP,)
 
     def start(self) -> None:
+        super().start()
         self._most_alive: BoundedDict[Site | None, int] = BoundedDict(int)
 
     @on(Cycles)
@@ -65,7 +65,7 @@ class ReferenceCycle(Rule):
             at=at,
             fix=fix,
             related=[(fact.made_at, "the Function is applied here"), *_definitions(fact)],
-            details=[f"the cycles of at least {fact.alive:,} steps are alive, about {wording.size(fact.size)} a step"],
+            details=[f"the cycles of at least {fact.alive:,} steps are alive, about {units.size(fact.size)} a step"],
             evidence={"alive": fact.alive, "bytes_a_step": fact.size},
         )
 

@@ -26,7 +26,7 @@ import ast
 
 from gradsleuth.analysis.code import operands
 from gradsleuth.analysis.memory.growth import HolderTrend
-from gradsleuth.rules import wording
+from gradsleuth.facts import units
 from gradsleuth.rules.base import BoundedDict, Severity, Site, on
 from gradsleuth.rules.memory import holders
 
@@ -61,7 +61,7 @@ class StateNotDetached(holders.HolderRule):
             at=at,
             fix="detach the state between steps" + (", and drop retain_graph=True" if scan.retained else ""),
             related=[(scan.site, backward), *related[1:], related[0]],
-            details=[f"the graph grows by about {wording.size(per_step)} a step, and has {graphs.nodes:,} nodes"],
+            details=[f"the graph grows by about {units.size(per_step)} a step, and has {graphs.nodes:,} nodes"],
             evidence={"holder": holder.example, "steps": graphs.steps, "bytes_a_step": round(per_step)},
         )
 

@@ -22,8 +22,8 @@ Good:
         firsts.append(hidden[0].clone())
 """
 
+from gradsleuth.facts import units
 from gradsleuth.facts.retention import HeapScan
-from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Severity, on
 from gradsleuth.rules.memory import holders
 
@@ -33,6 +33,7 @@ MIN_VIEWS = 8  # Each view has its own storage. Fewer views are likely the parts
 class ViewPinsStorage(holders.HolderRule):
     name = "memory/view-pins-storage"
     explains = ("memory/growth",)
+    needs_scans = 1
 
     def start(self) -> None:
         super().start()
@@ -46,7 +47,7 @@ class ViewPinsStorage(holders.HolderRule):
                 continue
             self._largest_waste[holder.pattern] = waste
             at, related = holders.lines(holder, scan.files)
-            viewed, pinned = wording.size(holder.viewed_size), wording.size(holder.pinned_size)
+            viewed, pinned = units.size(holder.viewed_size), units.size(holder.pinned_size)
             self.move_finding(holder, at)
             self.report(
                 Severity.WARNING if waste >= holders.HEAVY_BYTES else Severity.NOTE,
@@ -57,7 +58,7 @@ class ViewPinsStorage(holders.HolderRule):
                 subjects=[holders.name(holder)],
                 details=[
                     f"each of {holder.pinned:,} views such as {holder.example} is all that is left of a tensor of "
-                    f"{wording.size(holder.pinned_size / holder.pinned)}"
+                    f"{units.size(holder.pinned_size / holder.pinned)}"
                 ],
                 evidence={"holder": holder.example, "views": holder.pinned, "wasted_bytes": waste},
             )
