@@ -57,17 +57,6 @@ def test_most_steps_of_a_long_run_are_not_measured():
     assert 10 <= measured < 100
 
 
-def test_training_in_several_threads_at_once_is_not_judged():
-    code = """
-import threading
-train_on(*batches[0])
-thread = threading.Thread(target=train_on, args=batches[1])
-thread.start()
-thread.join()
-"""
-    assert {entry.reason for entry in watched(code).not_checked} == {"several threads train at once"}
-
-
 def test_a_long_evaluation_between_steps_does_not_fill_the_tape():
     code = """
 for x, y in batches[:4]:

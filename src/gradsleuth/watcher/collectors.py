@@ -35,6 +35,7 @@ from gradsleuth.capture.loop.checkpoints import Checkpoints
 from gradsleuth.capture.loop.clipping import Clipping
 from gradsleuth.capture.loop.model_calls import ModelCalls
 from gradsleuth.capture.loop.optimizers import Optimizers
+from gradsleuth.capture.loop.other_threads import OtherThreads
 from gradsleuth.capture.loop.pass_measurement import PassMeasurer
 from gradsleuth.capture.loop.scaler import Scalers
 from gradsleuth.capture.loop.schedulers import Schedulers
@@ -54,7 +55,7 @@ class Collectors:
         self, settings: Settings, boundary: ErrorBoundary, after_delivery: Callable[[Fact, RecordedPass | None], None]
     ) -> None:
         self._boundary, self._patches = boundary, Patches(boundary)
-        self.clock = clock = StepClock(lambda: self.bus.close("several threads train at once"))
+        self.clock = clock = StepClock()
         cache, step_time = CallCache(clock, boundary), StepTime()
         self.bus = bus = EventBus(clock, cache, after_delivery)
         self.hooks = hooks = LoopHooks()
@@ -81,12 +82,14 @@ class Collectors:
         scalers = Scalers(clock, bus, instrumentation, optimizers)
         measurer = PassMeasurer(clock, bus, instrumentation, registry, models, optimizers, scalers, boundary)
         self._crashes = Crashes(bus, hooks, registry, models, optimizers, retention.history, boundary)
+        self.other_threads = OtherThreads(clock, bus, cache, instrumentation, sampling, stopwatch, registry, optimizers)
         # Where two collectors patch the same function, the later one's patch runs first.
         self._installers: list[Callable[[Patches], None]] = [
             registry.install,
             models.install,
             instrumentation.install,
             optimizers.install,
+            self.other_threads.install,
             scalers.install,
             BackwardPasses(
                 *(clock, bus, hooks, cache, instrumentation, stopwatch, models),

@@ -114,14 +114,17 @@ class Watcher:
         self._finished = True
         ending = Ending.STOPPED if self.stop is not None else ending
         crash = error if ending is Ending.CRASHED else None
+        # A rule that judges a completed run would take the calls that were not seen for missing ones.
+        is_whole = ending is not Ending.COMPLETED or not self._collectors.other_threads.missed_calls
         try:
+            self._collectors.clock.threads.finish()
             self.catch_up()
             if (out_of_memory := self._resources.finish(crash)) is not None:
                 self._engine.deliver(out_of_memory)  # Running out of memory may have closed the bus.
                 self._recording.run(self._write_findings)
             self._ranks.finish(ending, crash)
             self._capture.run(self._collectors.finish, crash)
-            self._capture.sibling("ending").run(self._bus.publish, End(ending))
+            self._capture.sibling("ending").run(self._bus.publish, End(ending if is_whole else Ending.STOPPED))
         finally:  # A signal handler may raise in the middle of this.
             self._ranks.stop()
             self._collectors.detach()
@@ -207,7 +210,7 @@ class Watcher:
             audited_kinds=run.audit.checked,
             ignored=self._engine.ignored,
             stopped_by=self._stopping.cause,
-            sampled="; ".join(self._collectors.instrumentation.caps_reached),
+            sampled="; ".join([*self._collectors.instrumentation.caps_reached, *self._collectors.sampling.remarks()]),
             loss_file=loss_file,
             omitted=self._engine.omitted,
         )

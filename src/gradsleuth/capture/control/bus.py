@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import enum
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
 from gradsleuth.capture.control.call_cache import CallCache
+from gradsleuth.capture.core import values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.tape.custom_functions import FunctionRecording
@@ -78,6 +80,8 @@ class EventBus:
         self._clock, self._cache, self._after_delivery = clock, cache, after_delivery
         self._sampling, *self._later_stages = self.stages.values()
         self._buffer: list[Fact] = []
+        self._from_other_threads: deque[Fact] = deque(maxlen=MAX_FACTS)
+        """These wait for the watched thread, since the handlers are not safe to run on two threads at once."""
         self._planned_step, self._planned_time = 0, time.monotonic()
         clock.wake_ups.append(self._deadline)
 
@@ -87,6 +91,14 @@ class EventBus:
     def publish(self, fact: Fact, recorded: RecordedPass | None = None) -> None:
         if self.close_reason:
             return
+        if not (self._clock.on_training_thread() or values.in_backward()):
+            self._from_other_threads.append(fact)
+            return
+        while self._from_other_threads:
+            self._publish(self._from_other_threads.popleft(), None)
+        self._publish(fact, recorded)
+
+    def _publish(self, fact: Fact, recorded: RecordedPass | None) -> None:
         if self._cache.log:
             self._read_log()
         self._sampling.deliver([fact])
@@ -105,6 +117,7 @@ class EventBus:
     def discard(self) -> None:
         """Drop the waiting facts. A forked child calls this, since they are its parent's."""
         self._buffer.clear()
+        self._from_other_threads.clear()
         self._cache.log.clear()
 
     def close(self, reason: str) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from threading import get_ident
 from types import CodeType, FrameType
@@ -53,6 +53,8 @@ class CallCache:
         """An entry is a fact, or for a backward pass a tuple from which `take` builds one."""
         self.on_pass: Callable[[Backward, bool, int, int], None] = lambda fact, retained, nodes, updates: None
         """This gets each logged backward pass, its `retain_graph`, and the counts of nodes and updates by then."""
+        self.on_every_thread: Callable[[Sequence[Any], Any], None] | None = None
+        """This gets the roots of a backward pass or an optimizer that steps, even on a thread that is not watched."""
         self._clock, self._boundary = clock, boundary
         self._calls: dict[type, list[_CachedCall]] = {Backward: [], ZeroGrad: [], Update: []}
         self._previous: _CachedCall | None = None
@@ -107,6 +109,8 @@ class CallCache:
                 except Exception as error:  # noqa: BLE001 - the boundary records it
                     boundary.absorb(error)
                 if call is None or loss is None:
+                    if not is_dynamo_compiling() and self.on_every_thread and kwargs.get("accumulate_grad"):
+                        boundary.run(self.on_every_thread, args[0], None)
                     return general(*args, **kwargs)
                 result = original(*args, **kwargs)
                 try:
@@ -171,6 +175,8 @@ class CallCache:
                         return
             except Exception as error:  # noqa: BLE001 - the boundary records it
                 boundary.absorb(error)
+            if self.on_every_thread is not None:
+                boundary.run(self.on_every_thread, (), optimizer)
             before(optimizer, args, kwargs)
 
         def ends(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -185,7 +191,7 @@ class CallCache:
     def _find(self, kind: type, ahead: int = 0) -> _CachedCall | None:
         """Return the cached call that the calling wrapper's call repeats, if the fast path lasts `ahead` more steps."""
         clock = self._clock
-        if clock.step + ahead < clock.fast_until and get_ident() == self._thread:
+        if clock.step + ahead < clock.fast_until and get_ident() == self._thread == clock.threads.ident:
             for call in self._calls[kind]:
                 if self._previous in call.predecessors:
                     try:

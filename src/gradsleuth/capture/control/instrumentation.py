@@ -152,6 +152,15 @@ class Instrumentation:
         self.set_tracing(tracing)
         self._bus.publish(SamplingGap())
 
+    def move_to_this_thread(self, *, missed_calls: bool) -> None:
+        """Drop what belongs to the thread that was watched before. Each thread numbers its graph nodes separately."""
+        if self.tapes_another_thread:
+            self.close_tape()
+        self.earlier_creators = {}
+        if missed_calls:
+            self.set_measuring(self.measuring)
+            self._bus.publish(SamplingGap())
+
     def set_extra_patches(self, install: Callable[[Patches], None] | None, boundary: ErrorBoundary) -> None:
         """Keep the patches of the stopwatch or the memory meter on top of ours, since only the topmost can be undone.
 
@@ -238,7 +247,7 @@ class Instrumentation:
                 self._opening.release()
 
     def _start_recorder(self) -> None:
-        if self._paused or not interceptor.can_start():
+        if self._paused or not (interceptor.can_start() and self._clock.on_training_thread()):
             return
         self._clock.fast_until = 0
         exactness.install()

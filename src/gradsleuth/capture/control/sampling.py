@@ -7,15 +7,18 @@ one, and on a schedule whose intervals double.
 from __future__ import annotations
 
 import math
+import os
 from collections import Counter
+from weakref import WeakSet
 
 from gradsleuth.capture.control.step_time import StepTime
 from gradsleuth.capture.core.budget import Budget, Work
 from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.facts.base import on
 from gradsleuth.facts.loop import Backward, Clip, LateLosses, OptimizerBuilt, SchedulerStep, Update, ZeroGrad
+from gradsleuth.facts.measurements import MeasuredBackward
 from gradsleuth.facts.settings import Settings
-from gradsleuth.facts.subjects import Optimizer, Site
+from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.facts.tape import Tape
 
 OPENING_FACTOR = 0.6  # The first steps may use this part of the fixed seconds. The rest is for what is new later.
@@ -39,8 +42,11 @@ FIRST_SCHEDULED = 32  # The step of the first scheduled sample.
 MAX_INTERVAL = 2048  # Steps between two scheduled samples.
 FREE_SAMPLING_STEPS = 600  # Until this step, a quick model's scheduled samples are paid from `Work.EARLY_RECHECKS`.
 SPIKE = 20.0  # A loss that is this many times its running mean is a spike.
+MAX_REMARKS = 3  # Unexamined parts of the training that the summary names.
 MAX_REMEMBERED = 2048  # Distinct events. Once a program has shown this many, nothing more counts as new.
-OPTIMIZERS_PER_LINE = 4  # A further optimizer that is built on the same line does not count as new.
+OPTIMIZERS_PER_LINE = 4  # A further optimizer from the same line counts as new only if it trains a new model.
+MODEL_TAPES, MODEL_REPLAYS = 4, 2  # Tapes of a later model, as in a search, and those of them that are kept for replay.
+LATER_MODELS_FACTOR = 0.45  # Later models are taped until this part of the fixed seconds is spent, which leaves some.
 
 
 class SamplingPolicy:
@@ -69,10 +75,24 @@ class SamplingPolicy:
 
         self._seen: set[object] = set()
         self._optimizers: Counter[Site | None] = Counter()
+        self._trained: WeakSet[Parameter] = WeakSet()
+        self._models = self._models_missed = 0
+        self._model_began = -1
+        """The step on which the latest model was first updated."""
+        self._lines_missed: dict[Site | None, int] = {}
+        """The lines that call backward and have had no measured step, with the number of steps that each has run."""
         self._previous_call: object = None
         self._previous_update: object = None
         self._mean_losses: dict[Site | None, float] = {}
         clock.wake_ups.append(self._wake_up_step)
+
+    def remarks(self) -> list[str]:
+        """Say which parts of the training went unexamined because the budget was spent."""
+        lines = [site for site, steps in self._lines_missed.items() if site is not None and steps >= STEPS]
+        remarks = [f"the backward() at {os.path.basename(site.file)}:{site.line} was never measured" for site in lines]
+        if self._models_missed:
+            remarks.append(f"{self._models_missed:,} of {self._models:,} models were not recorded operator by operator")
+        return [f"the time for checks ran out, so {' and '.join(remarks[-MAX_REMARKS:])}"] if remarks else []
 
     def wants_measurement(self) -> bool:
         """Return whether to measure the step that is beginning. Call this once for each step."""
@@ -149,11 +169,19 @@ class SamplingPolicy:
         if kind not in self._seen and self._is_new(kind):
             self._tapes_wanted[fact.site], self._tape_attempts = TAPES, MAX_TAPES
             self.measure_more(deep=False, steps=STEPS)
+            if self._is_new((fact.site, "line")):
+                self._lines_missed[fact.site] = 0
+        if self._lines_missed and fact.site in self._lines_missed:
+            self._lines_missed[fact.site] += 1
         if fact.loss is not None:
             self._check_loss(fact.site, abs(fact.loss))
         if fact.step >= self._scheduled:
             self._scheduled += min(fact.step, MAX_INTERVAL)
             self._recheck()
+
+    @on(MeasuredBackward)
+    def on_measured_backward(self, fact: MeasuredBackward) -> None:
+        self._lines_missed.pop(fact.site, None)
 
     @on(Update)
     def on_update(self, fact: Update) -> None:
@@ -175,6 +203,7 @@ class SamplingPolicy:
             if self._optimizers.total() <= GUARANTEED_OPTIMIZERS:
                 self._guaranteed_updates = self._updates - 1 + GUARANTEED_UPDATES
             is_new |= self._optimizers[optimizer.built_at] <= OPTIMIZERS_PER_LINE
+            is_new |= self._examine_new_model(optimizer)
             for replaced in [each for each in wanted if each is not None and each.built_at == optimizer.built_at]:
                 del wanted[replaced]
         if is_new:
@@ -213,6 +242,21 @@ class SamplingPolicy:
             self._tapes_wanted[site] -= 1
             if self._tapes_wanted[site] <= (TAPES - HEAVY_TAPES) * self._heavy:
                 del self._tapes_wanted[site]
+
+    def _examine_new_model(self, optimizer: Optimizer) -> bool:
+        """Ask for tapes if the optimizer is the first to train its parameters, and return whether it is to get them."""
+        is_known = any(parameter in self._trained for parameter in optimizer.parameters)
+        self._trained.update(optimizer.parameters)
+        if is_known or self._model_began == self._step:  # Several optimizers that begin together share one model.
+            return False
+        self._models, self._model_began = self._models + 1, self._step
+        if self._models > 1 and not self._budget.has_room(LATER_MODELS_FACTOR):
+            self._models_missed += self._deep and self._tapes >= GUARANTEED_TAPES
+            return False
+        if self._models > 1:
+            self.tape_more(MODEL_TAPES)
+            self._replays_wanted = {line: max(left, MODEL_REPLAYS) for line, left in self._replays_wanted.items()}
+        return True
 
     def _wake_up_step(self) -> float:
         if self._always or self._steps_wanted or self._updates_wanted:

@@ -27,14 +27,15 @@ Enter = Callable[[list[Any], dict[str, Any]], Leave | None]
 
 FAILED: Any = object()
 _ABSENT: Any = object()
-_bypassing: list[int] = []
+bypassing: list[int] = []
+"""The threads on which every wrapper passes its calls on unobserved."""
 
 
 def observed(original: Callable[..., T], enter: Enter, boundary: ErrorBoundary) -> Callable[..., T]:
     """Return a wrapper of `original` that passes each call to the observer `enter`, behind an error boundary."""
 
     def wrapper(*args: Any, **kwargs: Any) -> T:
-        if is_compiling() or "self" in kwargs or (_bypassing and threading.get_ident() in _bypassing):
+        if is_compiling() or "self" in kwargs or (bypassing and threading.get_ident() in bypassing):
             return original(*args, **kwargs)
         leave, result = None, FAILED
         try:
@@ -61,7 +62,7 @@ def as_hook(function: Callable[..., None], boundary: ErrorBoundary) -> Callable[
     """Return `function` as a hook that is safe to register with PyTorch, in the same way as `observed` is."""
 
     def hook(*args: Any) -> None:
-        if is_compiling() or (_bypassing and threading.get_ident() in _bypassing):
+        if is_compiling() or (bypassing and threading.get_ident() in bypassing):
             return
         try:
             boundary.run(function, *args)
@@ -79,11 +80,11 @@ _signature = functools.lru_cache(maxsize=256)(inspect.signature)
 @contextlib.contextmanager
 def bypassed() -> Iterator[None]:
     """Make every wrapper pass its calls on unobserved, on this thread only."""
-    _bypassing.append(threading.get_ident())
+    bypassing.append(threading.get_ident())
     try:
         yield
     finally:
-        _bypassing.remove(threading.get_ident())
+        bypassing.remove(threading.get_ident())
 
 
 def disguise(function: Callable[..., Any]) -> None:

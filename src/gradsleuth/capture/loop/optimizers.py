@@ -165,6 +165,8 @@ class Optimizers:
         return leave
 
     def _step_begins(self, optimizer: TorchOptimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not (self._clock.on_training_thread() or self._clock.is_training_call()):
+            return
         interrupted, self._fast_step = self._fast_step, None
         tracked = self._tracked.get(optimizer)
         is_plain = len(args) == 1 and (not kwargs or kwargs == {"closure": None}) and "found_inf" not in vars(optimizer)

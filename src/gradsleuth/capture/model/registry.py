@@ -34,6 +34,8 @@ class TrackedParameter:
     mask: Mask = field(default_factory=Mask)
     sampled: bool = True
     """The parameter's values are sampled. If this is false, only the norm of its gradient is read."""
+    unwatched: bool = False
+    """A thread that is not watched trains the parameter, so it is not measured."""
     members: list[TrackedParameter | None] = field(default_factory=list)
     """For a flat parameter of FSDP's, the parameters that it holds, in order. None stands for padding."""
 
@@ -90,8 +92,15 @@ class ParameterRegistry:
 
     def activate(self, tensor: Tensor) -> TrackedParameter:
         tracked = self.track(tensor)
-        self.active[tracked] = None
+        if not tracked.unwatched:
+            self.active[tracked] = None
         return tracked
+
+    def set_unwatched(self, group: Iterable[TrackedParameter], unwatched: bool) -> None:
+        for tracked in list(group):
+            tracked.unwatched = unwatched
+            if unwatched:
+                self.active.pop(tracked, None)
 
     def in_training(self) -> list[TrackedParameter]:
         """Return the active tensors that are `nn.Parameter`s or that an optimizer holds."""

@@ -100,7 +100,7 @@ def _node_of(root: Any) -> Any:
     return torch.autograd.graph.get_gradient_edge(root).node
 
 
-def _leaf(node: Any) -> Tensor | None:
+def leaf_of(node: Any) -> Tensor | None:
     return node.variable if type(node).__name__ == "AccumulateGrad" else None
 
 
@@ -137,7 +137,7 @@ class Graph:
                 self.reached.setdefault(tracked, ParameterUse(sys.maxsize, -1, ""))
                 self._hook(node.register_prehook, self._on_accumulate, tracked)
         for node in nodes:
-            if _leaf(node) is None:
+            if leaf_of(node) is None:
                 self._note_uses(node)
         if self._recorder is not None and self.complete:
             self._describe(nodes, self._recorder)
@@ -157,7 +157,7 @@ class Graph:
 
     def _parameter_at(self, node: Any) -> TrackedParameter | None:
         """Return the parameter of a leaf node, or of FSDP1's view of one slice of a flat parameter."""
-        leaf = _leaf(node)
+        leaf = leaf_of(node)
         if leaf is not None:
             known = self._registry.find(leaf)
             tracked_by_members = known is not None and known.members and not known.parameter.parts
@@ -165,7 +165,7 @@ class Graph:
         if type(node).__name__ not in _UNFLATTENING:
             return None
         split, position = node.next_functions[0]
-        flat = _leaf(split.next_functions[0][0]) if type(split).__name__ == "SplitWithSizesBackward0" else None
+        flat = leaf_of(split.next_functions[0][0]) if type(split).__name__ == "SplitWithSizesBackward0" else None
         unit = None if flat is None else self._registry.find(flat)
         member = unit.members[position] if unit is not None and position < len(unit.members) else None
         tensor = None if member is None else member.get()
@@ -213,7 +213,7 @@ class Graph:
             self.nodes.append(fact)
             if node in self._leaves:
                 fact.parameter = self._leaves[node].parameter
-            if _leaf(node) is not None:
+            if leaf_of(node) is not None:
                 continue
             fact.edges = [index.get(parent) for parent, _ in node.next_functions]
             creator = recorder.creators.get(fact.sequence) or self._earlier.get(fact.sequence)
