@@ -1,5 +1,6 @@
 """The requests that a rule can send, and the facts that are published in answer."""
 
+import enum
 from dataclasses import dataclass, field
 
 from gradsleuth.facts.base import Fact
@@ -26,6 +27,20 @@ class AuditBackward:
     call: CustomCall
 
 
+class Technique(enum.Enum):
+    """A deliberate departure from the true gradient, which fits what was measured of a custom backward."""
+
+    APPROXIMATION = enum.auto()
+    STRAIGHT_THROUGH = enum.auto()
+    QUANTISER = enum.auto()  # The forward has jumps, and the gradient passes straight through them.
+    SURROGATE = enum.auto()  # The forward has jumps, and the gradient is something else.
+    ROW_WEIGHTS = enum.auto()
+    LIMITED_SLOPE = enum.auto()
+    NORMALISATION = enum.auto()  # The backward normalises or rounds the gradient, or takes its sign.
+    SPARE_ARGUMENT = enum.auto()  # The forward takes an argument that only the backward uses.
+    UNKNOWN = enum.auto()  # The backward could not be replayed, so it may clip or add noise.
+
+
 @dataclass(slots=True)
 class GradientMismatch:
     """How a custom backward's gradient for one argument differs from the true gradient, where that is not zero."""
@@ -36,6 +51,7 @@ class GradientMismatch:
     cosine: float
     ratio: float
     """The norm of the returned gradient, divided by the norm of the true gradient."""
+    technique: Technique | None = None
 
 
 @dataclass(slots=True)
@@ -46,11 +62,6 @@ class BackwardAudit(Fact):
     skip_reason: str = ""
     """Why no comparison was possible."""
     worst: GradientMismatch | None = None
-    forward_operators: frozenset[str] = frozenset()
-    identity: bool = False
-    """Whether the forward returned its input's values, or the backward returned the incoming gradient's values."""
-    spare_argument: bool = False
-    """Whether the forward takes a tensor that only the backward uses, so that the backward is meant to differ."""
 
 
 @dataclass(frozen=True, slots=True)

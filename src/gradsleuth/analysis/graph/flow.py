@@ -77,6 +77,8 @@ class Flow(Fact):
         """For each operator, the mask of the trained parameters that its result is computed from."""
         self.live: dict[int, int] = {}
         """For each operator, the mask of the trained parameters that a gradient can reach from its result."""
+        self._in_function: dict[int, int] = {}
+        """For each operator of a custom forward, the mask of the parameters that the forward could have reached."""
         self._is_trained = is_trained
         self._bits: dict[Parameter, int] = {}
         self._earlier_nodes: dict[int | None, int] = {}
@@ -215,7 +217,7 @@ class Flow(Fact):
         if operator.name.endswith(_SHAPE_ONLY):
             return 0
         if operator.call is not None:
-            return self.depends[operator.index] if operator.call.checkpoint else self.live[operator.index]
+            return self._in_function[operator.index]
         sources = self.parents[operator.index] if operator.name == "lift_fresh" else []
         inherited = union(self._reachable_through(self.operators[source]) for source in sources)
         return union(map(self.live_of, operator.inputs)) | inherited
@@ -223,8 +225,9 @@ class Flow(Fact):
     def _describe_cut(self, operator: Operator, reader: Operator | None) -> Cut:
         name, site = operator.name.rstrip("_"), operator.site
         used_at = reader.site if reader is not None else None
-        if operator.call is not None and operator.call.checkpoint:
-            kind, site, used_at = CutKind.CHECKPOINT, operator.call.site, site
+        if operator.call is not None and not operator.call.any_input_requires_grad:
+            kind = CutKind.CHECKPOINT if operator.call.checkpoint else CutKind.NO_GRAD
+            site, used_at = operator.call.site, site
         elif operator.phase is Phase.BACKWARD:
             kind = CutKind.DERIVATIVE
         elif name in SAMPLERS:
@@ -272,6 +275,7 @@ class Flow(Fact):
             if call is not None:  # Any output of a custom Function's forward may depend on any of its inputs.
                 all_depends, all_live = calls.get(call, (0, 0))
                 depends, live = calls[call] = (depends | all_depends, live | all_live)
+                self._in_function[index] = live
                 live = live if call.any_input_requires_grad else 0
             elif not operator.grad_enabled or operator.name.rstrip("_") in SAMPLERS | STAIRCASES:
                 live = 0

@@ -10,7 +10,7 @@ SUMS = frozenset({"add", "add_", "sub", "sub_", "rsub"})
 _SCALINGS = frozenset({"mul", "mul_", "div", "div_"})
 _PASS_THROUGH = frozenset({"neg", "sum", "mean", "view", "squeeze", "unsqueeze", "clone", "_to_copy", "alias"})
 _CONCATENATIONS = frozenset({"stack", "cat"})
-MAX_TERMS = 512  # A sum over every time step or layer has fewer terms than this.
+MAX_TERMS = 512  # A sum over every time step or layer has fewer terms than this. The rest stay unsplit.
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def split(flow: Flow, loss: Value) -> list[Term]:
         stack += parts
         if not parts:
             terms.append(term)
-    return terms
+    return terms + stack
 
 
 def _parts(flow: Flow, operator: Operator, whole: Term) -> list[Term]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections import Counter
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
@@ -17,7 +18,7 @@ from gradsleuth.capture.tape.recorded_calls import RecordedCall, Slot, record_ca
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import CustomCall
 
-MAX_BYTES = 32 << 20  # The copies for one tape may take this much, which is little beside a model short of memory.
+MAX_BYTES = 32 << 20  # The copies of one tape's forwards may take this much, and so may those of its backwards.
 MAX_OPERATORS = 200  # A longer forward is a solver, whose backward is rightly not its derivative.
 
 
@@ -38,6 +39,10 @@ class FunctionRecording:
     outputs: dict[int, Slot] = field(default_factory=dict)
     incoming: list[Tensor | None] = field(default_factory=list)
     returned: list[Tensor | None] = field(default_factory=list)
+    numbers: list[float] = field(default_factory=list)
+    """The arguments that are Python floats."""
+    backward: FunctionRecording | None = None
+    """The backward's own operators. Its `arguments` are the incoming gradients, and its `outputs` those it returns."""
 
 
 class CustomFunctions:
@@ -49,7 +54,8 @@ class CustomFunctions:
         self._frame: FrameType | None = None
         self._recording: FunctionRecording | None = None
         self._slots: dict[int, tuple[Slot, Tensor]] = {}
-        self._bytes = 0
+        self._bytes: Counter[bool] = Counter()
+        """The bytes that are held, by whether they are for replaying a backward."""
         self._forwards: dict[CodeType | None, Any] = {}
 
     def update_current(self, frame: FrameType | None) -> None:
@@ -76,7 +82,7 @@ class CustomFunctions:
     def leave(self) -> None:
         """End the current forward, and note which of its tensors became the Function's outputs."""
         recording = self._recording
-        if recording is not None and not recording.skip_reason:
+        if recording is not None and not recording.skip_reason and not self._in_backward:
             mutates = any(call.operator._schema.is_mutable for call, _ in recording.operators)
             for slot, tensor in self._slots.values():
                 # Asking a view for its node rebuilds that node if the base has been written to.
@@ -87,8 +93,25 @@ class CustomFunctions:
         self.current = self._frame = self._recording = None
         self._slots = {}
 
+    def enter_backward(self, recording: FunctionRecording, incoming: tuple[Tensor | None, ...]) -> None:
+        self.leave()
+        recording.incoming = self._copies(recording, incoming)
+        self._recording = recording.backward = FunctionRecording(recording.call, recording.skip_reason)
+        recording.backward.arguments = [self._input_slot(gradient) for gradient in incoming if gradient is not None]
+
+    def leave_backward(self, recording: FunctionRecording, outgoing: tuple[Tensor | None, ...]) -> None:
+        if recording.backward is not None and recording.backward is self._recording:
+            known = {i: self._slots.get(g._cdata) for i, g in enumerate(outgoing) if g is not None}
+            recording.backward.outputs = {position: pair[0] for position, pair in known.items() if pair is not None}
+        self.leave()
+        recording.returned = self._copies(recording, outgoing)
+
+    @property
+    def _in_backward(self) -> bool:
+        return self._recording is not None and self.current is None
+
     def note_escape(self) -> None:
-        if self._recording is not None:
+        if self._recording is not None and not self._in_backward:
             self._recording.skip_reason = "its forward computes outside PyTorch"
 
     def note_operator(self, operator: Any, args: Any, kwargs: Any) -> list[Slot] | None:
@@ -100,6 +123,8 @@ class CustomFunctions:
             recording.skip_reason = f"its forward calls {operator}"
         elif torch.Tag.nondeterministic_seeded in operator.tags:
             recording.skip_reason = "its forward draws random numbers"
+        elif operator is torch.ops.aten._local_scalar_dense.default and args[0].is_floating_point():
+            recording.skip_reason = "it computes with Python numbers"  # A backward may still branch on a test.
         elif torch.is_grad_enabled() or len(recording.operators) >= MAX_OPERATORS:
             recording.skip_reason = "its forward runs a solver or builds a graph of its own"
         else:
@@ -111,7 +136,7 @@ class CustomFunctions:
     def note_results(self, slots: list[Slot], results: list[Tensor]) -> None:
         slots.extend(map(self._slot, results))
 
-    def copies(self, recording: FunctionRecording, gradients: tuple[Tensor | None, ...]) -> list[Tensor | None]:
+    def _copies(self, recording: FunctionRecording, gradients: tuple[Tensor | None, ...]) -> list[Tensor | None]:
         return [None if g is None else self._copy(recording, g) for g in gradients]
 
     def _enter(self, frame: FrameType) -> None:
@@ -137,6 +162,7 @@ class CustomFunctions:
             self._recording = self.recordings[call] = FunctionRecording(call)
             self._recording.arguments = [self._input_slot(t) if t.requires_grad else None for t in tensors]
             self._recording.unread = {tensor._cdata for tensor in tensors}
+            self._recording.numbers = [value for value in args if type(value) is float]
 
     def _input_slot(self, tensor: Tensor) -> Slot:
         recording, known = self._recording, tensor._cdata in self._slots
@@ -162,7 +188,7 @@ class CustomFunctions:
         if not recording.skip_reason and not values.has_plain_storage(tensor):
             recording.skip_reason = "it uses tensors that cannot be copied safely"
         if not recording.skip_reason:
-            self._bytes += tensor.numel() * tensor.element_size()
-            if self._bytes > MAX_BYTES:
+            self._bytes[self._in_backward] += tensor.numel() * tensor.element_size()
+            if self._bytes[self._in_backward] > MAX_BYTES:
                 recording.skip_reason = f"its tensors exceed {MAX_BYTES >> 20} MB"
         return not recording.skip_reason

@@ -245,7 +245,7 @@ class Graph:
             start, given = len(recorder.operators), [recorder.describe(gradient) for gradient in present]
             entered[:] = [CustomBackward(call, range(start, start), given, [], all_ones)]
         if (recording := recorder.custom.recordings.get(call)) is not None:
-            recording.incoming = recorder.custom.copies(recording, incoming)
+            recorder.custom.enter_backward(recording, incoming)
 
     def _on_custom_exit(
         self, recorder: Recorder, entered: list[CustomBackward], outgoing: Gradients, _: Gradients
@@ -256,4 +256,4 @@ class Graph:
             backward.returned = [recorder.describe(gradient) for gradient in outgoing if gradient is not None]
         self.custom_backwards.append(backward)
         if (recording := recorder.custom.recordings.get(backward.call)) is not None:
-            recording.returned = recorder.custom.copies(recording, outgoing)
+            recorder.custom.leave_backward(recording, outgoing)

@@ -108,6 +108,6 @@ def operator_differs(rows: Sequence[Sequence[float]], tolerance: float = KERNEL_
     return bend < KERNEL_TOLERANCE * size and gap > max(tolerance * size, KINK_MARGIN * bend)
 
 
-def recorded_backward_differs(error: float, epsilon: float) -> bool:
-    """Return whether a relative error is too large for a backward that ran in training, in a dtype of this epsilon."""
-    return error >= max(TRAINING_TOLERANCE, EPSILON_MARGIN * epsilon)
+def rounding_tolerance(epsilon: float) -> float:
+    """Return the relative error that rounding explains, for a backward that ran in a dtype of this epsilon."""
+    return max(TOLERANCE, EPSILON_MARGIN * epsilon)
