@@ -11,6 +11,7 @@ from programs import ROOT, python
 PACKAGE = ROOT / "src" / "gradsleuth"
 MAX_MODULES = 25
 MAY_IMPORT = {
+    "redaction": set(),
     "facts": set(),
     "capture": {"torch", "facts"},
     "probes": {"torch", "facts", "capture", "record"},
@@ -83,7 +84,7 @@ PACKAGES = sorted(name for name, path in MODULES.items() if path.name == "__init
 def test_a_layer_imports_only_what_it_may(layer):
     used = {other for name, others in IMPORTS.items() if name[1:2] == (layer,) for other in others}
     roots = {other[1] if other[0] == "gradsleuth" else other[0] for other in used if other != ("gradsleuth",)}
-    assert roots - sys.stdlib_module_names - {layer, "_version", "_project"} <= MAY_IMPORT[layer]
+    assert roots - sys.stdlib_module_names - {layer, "redaction", "_version", "_project"} <= MAY_IMPORT[layer]
 
 
 @pytest.mark.parametrize("layer", ORDER)

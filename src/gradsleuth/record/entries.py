@@ -11,6 +11,8 @@ import types
 import typing
 from typing import Any, TypeVar
 
+from gradsleuth.redaction import redact
+
 FORMAT = 1
 RUN_FILE = "run.jsonl"
 PROCESS_FILES = "process-*.jsonl"
@@ -21,6 +23,26 @@ Entry = dict[str, Any]
 T = TypeVar("T")
 
 _type_hints: Any = functools.cache(typing.get_type_hints)
+
+# These fields of a run trace hold numbers in Base64, which look like tokens.
+_PACKED = {
+    "readings": ("loss", "rate", "batch", "line"),
+    "weights": ("sketches",),
+    "layers": ("gradient", "update"),
+}
+# These columns of a tape's tables hold text. The last column of a tensor is packed too.
+_TEXT_COLUMNS = {"places": {0: "file", 2: "source", 3: "module"}, "tensors": {2: "name"}}
+
+
+def redacted(entry: Entry) -> Entry:
+    """Return the entry without secrets. Every entry passes through here when it is written, and when it is read."""
+    kept = {name: entry[name] for name in _PACKED.get(entry["kind"], ()) if name in entry}
+    for table in _TEXT_COLUMNS.keys() & entry.keys():
+        kept[table] = rows = [list(row) for row in entry[table]]
+        for column, field in _TEXT_COLUMNS[table].items():
+            for row, text in zip(rows, redact([row[column] for row in rows], field), strict=True):
+                row[column] = text
+    return redact(entry | dict.fromkeys(kept)) | kept
 
 
 def json_safe(value: T) -> T | str:

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from gradsleuth.record import RecordError
-from gradsleuth.record.entries import MAX_NUMBER, Entry, T
+from gradsleuth.record.entries import MAX_NUMBER, Entry, T, redacted
 
 MAX_LINE_BYTES = 1 << 27  # The longest entry is a tape, which takes about 200 bytes for each operator.
 MAX_DAMAGE = 20  # A report names at most this many damaged lines of a run's record, and as many of its run traces.
@@ -43,11 +43,14 @@ def read(path: Path, offset: int = 0) -> Iterator[bytes]:
 
 
 def parse(line: bytes, path: Path, newest_format: int) -> Entry:
-    """Return the line's entry, with NaN and infinity as strings. Raise RecordError if its format is too new."""
+    """Return the line's entry, with NaN and infinity as strings. Raise RecordError if its format is too new.
+
+    The entry is redacted, since an earlier release wrote secrets to the record.
+    """
     entry: Entry = json.loads(line, parse_constant=lambda name: str(float(name))) if line.strip() else {"kind": "blank"}
     if entry.get("format", newest_format) > newest_format:
         raise RecordError(f"{path} has format {entry['format']}; upgrade gradsleuth to read it")
-    return entry
+    return redacted(entry)
 
 
 def convert(entry: Entry, kind: type[T]) -> T:

@@ -4,13 +4,15 @@ import contextlib
 import os
 import sys
 
+from gradsleuth.redaction import redact_report
+
 
 def say(text: str) -> None:
     stream = sys.stderr
     if stream is None:
         return
     encoding = getattr(stream, "encoding", None) or "utf-8"
-    data = text.encode(encoding, "backslashreplace")
+    data = redact_report(text).encode(encoding, "backslashreplace")
     with contextlib.suppress(OSError, ValueError):  # There is no other place to report this failure.
         is_replaced = stream is not sys.__stderr__
         if is_replaced or stream.isatty():

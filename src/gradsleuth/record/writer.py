@@ -14,14 +14,15 @@ from gradsleuth.facts.findings import Finding, InternalError, RuleCoverage, Stat
 from gradsleuth.facts.memory_profile import MemoryProfile, MemoryState
 from gradsleuth.facts.timing import StepTimeline, Timing
 from gradsleuth.record import folders, stderr
-from gradsleuth.record.entries import FORMAT, RUN_FILE, STOPPED_PREFIX, Entry, encode
+from gradsleuth.record.entries import FORMAT, RUN_FILE, STOPPED_PREFIX, Entry, encode, redacted
 from gradsleuth.record.state import FIGURES, Process
+from gradsleuth.redaction import redact, redact_exception
 
 
 def append(path: Path, entry: Entry) -> None:
     """Append one entry. The file is not kept open, since the program may close or reuse descriptors it does not own."""
-    data = json.dumps(entry).encode() + b"\n"
-    with open(path, "ab", buffering=0) as file:
+    data = json.dumps(redacted(entry)).encode() + b"\n"
+    with open(path, "ab", buffering=0, opener=folders.open_private) as file:
         while data:  # A disk that fills up accepts part of the data, and raises only on the next write.
             data = data[file.write(data) :]
 
@@ -41,7 +42,10 @@ def end_run(
 
 
 class Writer:
-    """Keeps the record of one process: in `process`, and also in a file of its own if there is a folder."""
+    """Keeps the record of one process: in `process`, and also in a file of its own if there is a folder.
+
+    `watch()`, notebooks and the callbacks show what is in `process`, so all that goes into it is redacted.
+    """
 
     def __init__(self, folder: Path | None, on_finding: Callable[[Finding], None] | None = None) -> None:
         self.process = Process()
@@ -67,7 +71,7 @@ class Writer:
 
     def findings(self, findings: list[Finding], source: str = "") -> None:
         """Record the current findings of `source`, and withdraw its earlier findings that are not among them."""
-        known, earlier = self.process.findings, self._keys.get(source, set())
+        findings, known, earlier = redact(findings), self.process.findings, self._keys.get(source, set())
         self._keys[source] = {finding.key for finding in findings}
         for finding in findings:
             if known.get(finding.key) != finding:
@@ -81,17 +85,21 @@ class Writer:
             self._write({"kind": "withdrawal", "key": key})
 
     def status(self, summary: Summary, coverage: list[RuleCoverage]) -> None:
-        self.process.summary, self.process.coverage = summary, list(coverage)
+        self.process.summary, self.process.coverage = redact((summary, coverage))
         self._write(_status_entry(summary, coverage))
 
     def figures(self, figures: Timing | StepTimeline | MemoryState | MemoryProfile) -> None:
         """Record the latest figures of their kind, unless they have not changed."""
         kind = next(kind for kind, each in FIGURES.items() if each is type(figures))
+        figures = redact(figures)
         if getattr(self.process, kind) != figures:
             setattr(self.process, kind, figures)
             self._write({"kind": kind, **encode(figures)})
 
     def internal_error(self, error: InternalError) -> None:
+        # The indented lines of a traceback are files and code. The others are the texts of exceptions.
+        lines = (line if line[:1] == " " else redact_exception(line) for line in error.traceback.splitlines(True))
+        error = redact(InternalError(error.part, redact_exception(error.message), "".join(lines)))
         self.process.internal_errors.append(error)
         self._write({"kind": "internal_error", **encode(error)})
 

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from gradsleuth.analysis.code import source
 from gradsleuth.facts.findings import Evidence, Finding, Place, Severity
 from gradsleuth.facts.subjects import Site
+from gradsleuth.redaction import redact, source_files
 
 
 def key(rule: str, site: Site | None) -> str:
@@ -26,12 +26,12 @@ def finding(
     details: Sequence[str] = (),
     evidence: Evidence | None = None,
 ) -> Finding:
-    """Build a finding. A line that is related twice keeps its first label. NaN and infinity become text, for JSON."""
+    """Build a redacted finding. A line that is related twice keeps its first label. NaN and infinity become text."""
     labels: dict[Site, str] = {}
     for site, label in related:
         if site is not None and site != at:
             labels.setdefault(site, label)
-    return Finding(
+    unredacted = Finding(
         rule,
         severity,
         message,
@@ -44,7 +44,8 @@ def finding(
         tuple(details),
         {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in (evidence or {}).items()},
     )
+    return redact(unredacted)
 
 
 def _place(site: Site, label: str) -> Place:
-    return Place(site.file, site.line, label, source.line(site))
+    return Place(site.file, site.line, label, source_files.line(*site))

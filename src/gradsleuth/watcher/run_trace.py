@@ -8,7 +8,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-from gradsleuth.analysis.code import source
 from gradsleuth.capture.control.bus import BusStage, EventBus
 from gradsleuth.capture.control.sampling import GUARANTEED_TAPES, TAPES
 from gradsleuth.capture.core.boundary import ErrorBoundary
@@ -26,6 +25,7 @@ from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator, Phase, Tape
 from gradsleuth.record.trace_writer import TraceWriter
 from gradsleuth.record.writer import Writer
+from gradsleuth.redaction import source_files
 from gradsleuth.watcher.collectors import Collectors
 
 MAX_OPERATIONS = 10_000  # The total for tapes not requested by `--deep-at`. It costs about 2 MB and a few seconds.
@@ -34,6 +34,7 @@ SPARE_OPERATIONS = 1_000  # Until this many operations are kept, opening tapes b
 OPENING_UPDATES = 2  # Each optimizer's first update creates its state, and the second uses it. Both are sketched.
 MAX_OPTIMIZERS = 8
 MAX_GROUPS = 8  # The options of this many parameter groups of one optimizer are kept.
+MAX_BATCH_SIZES = 64  # This many different sizes of a model's input are remembered for one step.
 MAX_WAITING = 4096  # At most this many readings wait for their losses to arrive from an accelerator.
 DIGEST_STEPS = 1 << 14  # No batch digests are kept after this step, because later steps are traced only by chance.
 
@@ -54,6 +55,7 @@ class TraceRecorder:
         self._generator: int | None = None
         self._learning_rate: float | None = None
         self._batch_digest: int | None = None
+        self._batch_sizes: set[int] = set()
         self._waiting: list[tuple[Any, ...]] = []
         self._hooks.inspectors.append(self._inspect)
         self._hooks.after_pass.append(self._after_pass)
@@ -82,6 +84,8 @@ class TraceRecorder:
 
     @on(Batch)
     def on_batch(self, batch: Batch) -> None:
+        if batch.shape and len(self._batch_sizes) < MAX_BATCH_SIZES:
+            self._batch_sizes.add(batch.shape[0] if batch.shape[1:] else 1)
         if not batch.grad_enabled:
             return
         if self._batch_digest is None and not batch.step and not self._settings:
@@ -118,6 +122,7 @@ class TraceRecorder:
         tape, operations, self._tape, self._operations = self._tape, self._operations, None, None
         if tape is not None and operations is not None and operations.taped is tape.operators and self._is_on():
             self._boundary.run(self._write_tape, tape, operations)
+        self._batch_sizes.clear()
         step = self._clock.step
         if (step > self._next_weights or step in self._requested_steps) and self._is_on():
             self._boundary.run(self._write_weights, step - 1)
@@ -150,7 +155,7 @@ class TraceRecorder:
         return None if leave is None else functools.partial(self._boundary.run, leave)
 
     def _write_tape(self, tape: Tape, operations: Operations) -> None:
-        nodes, found = {node.sequence: node for node in tape.nodes}, operations.finish(tape.roots)
+        nodes, found = {node.sequence: node for node in tape.nodes}, operations.finish(tape.roots, self._batch_sizes)
         for entry, operation in found:
             node = nodes.get(entry.sequence or 0) if entry.phase is Phase.BACKWARD else None
             creator = node if node is not None and node.site is not None else entry
@@ -178,7 +183,7 @@ class TraceRecorder:
         settings: dict[str, Plain] = {label: type(optimizer).__name__}
         for number, group in enumerate(groups):
             prefix = f"{label}, group {number + 1}" if number else label
-            settings |= {f"{prefix}: {key}": value for key, value in conditions.options(group).items()}
+            settings |= {f"{prefix}: {key}": value for key, value in conditions.options(optimizer, group).items()}
         implementations = ", ".join(dict.fromkeys(map(conditions.implementation, groups)))
         self.file().conditions(max(self._clock.step, 1), {f"{label} implementation": implementations}, settings)
 
@@ -202,4 +207,4 @@ class TraceRecorder:
 
 
 def _place(site: Site | None) -> Place | None:
-    return None if site is None else Place(site.file, site.line, source=source.line(site))
+    return None if site is None else Place(site.file, site.line, source=source_files.line(*site))

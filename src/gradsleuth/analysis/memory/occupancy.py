@@ -6,12 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from gradsleuth.analysis.code import source
 from gradsleuth.facts.blocks import REFUSED, WEIGHT_KINDS, Block, MeteredStep, ModuleCall, TensorRole
 from gradsleuth.facts.findings import Place
 from gradsleuth.facts.memory_profile import Allocation, MemoryBreakdown
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Phase
+from gradsleuth.redaction import source_files
 
 MAX_HOLDERS = 5
 MIN_SHARE = 0.01  # A holder with a smaller share of the total bytes is not listed.
@@ -74,7 +74,7 @@ def breakdown_at(name: str, blocks: Iterable[Block], tick: int, start: int) -> M
 
 
 def place(site: Site | None) -> Place | None:
-    return None if site is None else Place(site.file, site.line, "", source.line(site))
+    return None if site is None else Place(site.file, site.line, "", source_files.line(*site))
 
 
 def holders_by_line(blocks: Sequence[Block], divisor: int = 1) -> tuple[Allocation, ...]:

@@ -11,8 +11,9 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from gradsleuth.capture.core.frames import Author, authors
+from gradsleuth.capture.core.frames import Author, authors, user_stack
 from gradsleuth.facts.subjects import Site
+from gradsleuth.redaction import source_files
 
 MAX_CONTAINER_LENGTH = 512  # A list, tuple or dict with more items than this holds data, not layers.
 MAX_TENSORS = 4  # At most this many tensors are taken from one call's arguments or results.
@@ -107,10 +108,18 @@ def _plain_attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
         if name.startswith("_"):
             continue
         if type(value) in (list, tuple, dict) and len(value) <= MAX_CONTAINER_LENGTH:
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                yield f"{name}[{repr(key) if type(key) in (str, int) else '...'}]", item
+            for index, (key, item) in enumerate(list(value.items()) if isinstance(value, dict) else enumerate(value)):
+                if issubclass(type(item), Tensor | nn.Module):
+                    yield name + source_files.subscript(key, index, _source_files(module)), item
         else:
             yield name, value
+
+
+def _source_files(module: nn.Module) -> Iterator[str]:
+    """Yield the user's files that may have filled a module's attributes: that of its class, and those now running."""
+    methods = (value for value in list(vars(type(module)).values()) if type(value) is FunctionType)
+    yield from {each.__code__.co_filename for each in methods if authors[each.__code__.co_filename] is Author.USER}
+    yield from (site.file for site in user_stack())
 
 
 def assignment(module: object, attribute: str) -> Site | None:

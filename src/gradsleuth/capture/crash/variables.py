@@ -50,9 +50,11 @@ class FrameDescriber:
         self._registry, self._history, self._device_is_dead = registry, history, device_is_dead
         self._known: dict[int, Variable | None] = {}
         self._buffers: set[int] = set()
+        self._files: list[str] = []
 
     def frames(self, stack: Stack) -> list[Frame]:
         found: list[Frame] = []
+        self._files = list(dict.fromkeys(site.file for site in user_lines(stack)))
         for depth, (frame, line) in enumerate(stack):
             code = frame.f_code
             by_user = authors[code.co_filename] is Author.USER
@@ -69,7 +71,7 @@ class FrameDescriber:
         numbers = ((name, each) for name, each in names.items() if type(each) is int)
         found = {name: Variable(VariableKind.NUMBER, integers=(each,)) for name, each in numbers}
         roots = heap.roots_of(names, None)
-        for each in (*roots, *heap.HeapWalk(MAX_OBJECTS).objects(roots)):
+        for each in (*roots, *heap.HeapWalk(MAX_OBJECTS, self._files).objects(roots)):
             if issubclass(type(each.thing), nn.Module):
                 self._buffers.update(map(id, vars(each.thing).get("_buffers", {}).values()))
             if id(each.thing) not in self._known:

@@ -181,7 +181,7 @@ class Replicas:
         self._check_averaging(track)
         if is_due(track.updates + 1):
             closure = argument(list(step_args), step_kwargs, 1, "closure")
-            groups = [conditions.options(group) for group in optimizer.param_groups[:MAX_GROUPS]]
+            groups = [conditions.options(optimizer, group) for group in optimizer.param_groups[:MAX_GROUPS]]
             options = tuple(tuple(f"{name}={value}" for name, value in group.items()) for group in groups)
             track.pending = self._replicas(track.group, gradients=closure is None), options
 

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsleuth.capture.core import generators, internals, values
+from gradsleuth.capture.core import frames, generators, internals, values
 from gradsleuth.facts.run_trace import Plain
+from gradsleuth.redaction import redact, source_files
 
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 _NOT_OPTIONS = ("params", "param_names", "initial_lr", *_IMPLEMENTATION)
@@ -63,10 +64,22 @@ def autocast() -> str:
     return str(torch.get_autocast_dtype(enabled[0])).removeprefix("torch.") if enabled else "off"
 
 
-def options(group: dict[str, Any]) -> dict[str, Plain]:
-    """Return the options of a parameter group that decide what the optimizer computes."""
-    found = {key: _option(value) for key, value in group.items() if isinstance(key, str) and key not in _NOT_OPTIONS}
-    return dict(sorted(found.items()))
+def options(optimizer: Any, group: dict[str, Any]) -> dict[str, Plain]:
+    """Return the options of a parameter group that decide what the optimizer computes.
+
+    A program may tag a group with any text, which is its data. Such text is kept only if it is in the source code.
+    """
+    declared, found = vars(optimizer).get("defaults") or (), {}
+    for key, value in group.items():
+        if isinstance(key, str) and key.isidentifier() and key not in _NOT_OPTIONS:
+            texts = [each for each in (value if isinstance(value, tuple | list) else (value,)) if type(each) is str]
+            if key in declared or all(source_files.contain(_user_files(), text) for text in texts):
+                found[key] = _option(value)
+    return redact(dict(sorted(found.items())))
+
+
+def _user_files() -> list[str]:
+    return [site.file for site in frames.user_stack()]
 
 
 def implementation(group: dict[str, Any]) -> str:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,8 @@ from gradsleuth.capture.tape.recorder import tensors_in
 from gradsleuth.facts.run_trace import Plain, TracedOperation, TracedTensor
 from gradsleuth.facts.subjects import Parameter
 from gradsleuth.facts.tape import Operator, Phase, Value
+
+MIN_DATA_ELEMENTS = 8  # Fewer values can be worked out from a sketch, which has a checksum, a norm and a sum of them.
 
 _TAKES_ONLY_A_SHAPE = ("_like", "new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided")
 _OVERWRITES = frozenset({"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"})
@@ -47,6 +50,8 @@ class Operations:
         self._producers: dict[int | None, int] = {}
         """For each storage, the position of the operation that last wrote it."""
         self._named: list[tuple[TracedTensor, Parameter]] = []
+        self._tiny: list[TracedTensor] = []
+        """These have very few elements and need no gradient, as the labels of a small batch do."""
 
     def before(self, entry: Operator, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
         if entry.is_view or entry.name in _IGNORED or not isinstance(operator, torch._ops.OpOverload):
@@ -59,13 +64,19 @@ class Operations:
             pending = [self._begin(entry, operator, call, known) for call in _each_tensor(entry.name, args, kwargs)]
         return functools.partial(self._after, entry, pending, known)
 
-    def finish(self, roots: list[Value]) -> list[tuple[Operator, TracedOperation]]:
-        """Fetch the sketches, mark the operations that produced the loss's `roots`, and return all operations."""
+    def finish(self, roots: list[Value], batch_sizes: Collection[int]) -> list[tuple[Operator, TracedOperation]]:
+        """Fetch the sketches, mark the operations that produced the loss's `roots`, and return all operations.
+
+        A tiny tensor with a row for each sample loses its sketch. If no model was called, any length may be a batch's.
+        """
         for root in roots:
             if root.storage is not None and root.storage in self._producers:
                 self._found[self._producers[root.storage]][1].root = True
         with values.unobserved():
             self.sketcher.fetch()
+        for operand in self._tiny:
+            if (operand.shape or (1,))[0] in (batch_sizes or operand.shape[:1]):
+                operand.sketch = None
         for operand, parameter in self._named:
             operand.name = parameter.name or f"tensor{list(operand.shape)}"
         return self._found
@@ -103,9 +114,11 @@ class Operations:
                     if id(tensor) in known:
                         self._producers[known[id(tensor)].storage] = position
                     if _is_readable(entry.name) and (index == 0 or several) and wanted[index : index + 1] != [False]:
-                        self._found[position][1].outputs.append(self._sketch(entry, tensor, known))
+                        self._found[position][1].outputs.append(self._sketch(entry, tensor, known, is_output=True))
 
-    def _sketch(self, entry: Operator, tensor: Tensor, known: dict[int, Value]) -> TracedTensor:
+    def _sketch(
+        self, entry: Operator, tensor: Tensor, known: dict[int, Value], *, is_output: bool = False
+    ) -> TracedTensor:
         value = known.get(id(tensor))
         parameter = value.parameter if value is not None else None
         parameter = parameter if parameter is not None and (parameter.declared or parameter.optimizers) else None
@@ -115,6 +128,15 @@ class Operations:
         operand.origin = self._producers.get(value.storage) if value is not None and value.storage is not None else None
         if parameter is not None:
             self._named.append((operand, parameter))
+        elif not in_optimizer and 0 < math.prod(operand.shape) < MIN_DATA_ELEMENTS:
+            # Autograd marks a result only after its operator has returned, and a backward pass marks none.
+            from_weights = (
+                entry.sequence is not None
+                and (is_output or entry.phase is Phase.BACKWARD)
+                and tensor.is_floating_point()
+            )
+            if not (from_weights or tensor.requires_grad):
+                self._tiny.append(operand)
         return operand
 
 

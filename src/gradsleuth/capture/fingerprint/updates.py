@@ -48,7 +48,8 @@ class WholeStep:
         is_known = type(optimizer).__module__.startswith("torch.optim") and not isinstance(optimizer, torch.optim.LBFGS)
         with values.unobserved():
             for group in optimizer.param_groups:
-                arguments = tuple(f"{key}={value}" for key, value in conditions.options(group).items() if value)
+                options = conditions.options(optimizer, group)
+                arguments = tuple(f"{key}={value}" for key, value in options.items() if value)
                 for tensor in _thin_out(group["params"])[: MAX_PARAMETERS - len(self._found)]:
                     gradient = values.gradient_of(tensor) if tensor.is_leaf else None
                     if gradient is not None:

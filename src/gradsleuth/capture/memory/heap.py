@@ -17,6 +17,7 @@ from gradsleuth.capture.core import module_inspection, values
 from gradsleuth.capture.core.frames import Author, authors, outward
 from gradsleuth.capture.core.object_inspection import AttributeLayout, local_variables, user_file
 from gradsleuth.facts.subjects import Site
+from gradsleuth.redaction import source_files
 
 MAX_OBJECTS = 20_000  # Walking this many takes about 0.3 s, and is enough for a model of two thousand layers.
 END_ITEMS = 48  # This many items are taken from each end of a long container, as a sample of the rest.
@@ -53,16 +54,20 @@ class HeapObject(NamedTuple):
 class HeapWalk:
     """The walk is breadth first, so that each object gets its shortest name. Use it inside `values.unobserved`."""
 
-    def __init__(self, max_objects: int = MAX_OBJECTS) -> None:
+    def __init__(self, max_objects: int = MAX_OBJECTS, running: Iterable[str] = ()) -> None:
+        """`running` has the files of the frames whose variables are walked."""
         self.seen: dict[int, str] = {}
         """The pattern of each object that is not a tensor, by the object's identity."""
         self.aliases: dict[str, set[str]] = collections.defaultdict(set)
         self.files: dict[str, None] = {}
         self.remaining = max_objects
         self._layouts: dict[int, AttributeLayout] = {}
+        self._sources = dict.fromkeys(running)
+        """A path shows a dict's key only if it is in one of these files."""
 
     def objects(self, roots: Iterable[HeapObject]) -> Iterator[HeapObject]:
         queue = collections.deque(roots)
+        self._sources |= dict.fromkeys(root.scope.file for root in queue if root.scope is not None)
         while queue and self.remaining > 0:
             found = queue.popleft()
             thing, self.remaining = found.thing, self.remaining - 1
@@ -76,7 +81,7 @@ class HeapWalk:
             layout = self._layouts.get(id(kind)) or self._layouts.setdefault(id(kind), AttributeLayout(kind))
             file = layout.file or _file_of(thing)
             if file is not None:
-                self.files[file] = None
+                self.files[file] = self._sources[file] = None
             if len(found.path) < MAX_PATH_LENGTH:
                 queue.extend(self._children(found, kind, layout, file is not None))
 
@@ -90,7 +95,7 @@ class HeapWalk:
             edges = _definitions(thing, layout) if is_users else _closure(thing) if foreign < MAX_FOREIGN else []
             foreign = 0 if is_users else foreign + 1
         elif issubclass(kind, (dict, *_SEQUENCES)):
-            edges, scale = _items(thing, kind)
+            edges, scale = _items(thing, kind, self._sources)
             weight *= scale
             keyed = keyed or any(exact is KEY and _has_non_parameter(key) for exact, _, key in edges[-1:])
             if kind is collections.deque and thing.maxlen is not None:
@@ -181,10 +186,18 @@ def _closure(thing: Any) -> list[Edge]:
 
 def _dotted(members: Iterable[tuple[Any, Any]]) -> list[Edge]:
     shown = ((name, thing) for name, thing in members if _may_hold(thing) and type(name) is str and name[:2] != "__")
-    return [(f"[{name}]", "[*]", each) if name.isdigit() else (f".{name}", f".{name}", each) for name, each in shown]
+    return [(*_member(name, index), each) for index, (name, each) in enumerate(shown)]
 
 
-def _items(thing: Any, kind: type) -> tuple[list[Edge], float]:
+def _member(name: str, position: int) -> tuple[str, str]:
+    """Return the exact and the general path to an attribute. A name that no code could spell was made from data."""
+    if name.isidentifier():
+        return f".{name}", f".{name}"
+    key = int(name) if name.isdecimal() and len(name) < MAX_PATH_LENGTH else name
+    return source_files.subscript(key, position, ()), "[*]"
+
+
+def _items(thing: Any, kind: type, sources: Iterable[str]) -> tuple[list[Edge], float]:
     """Return the items at both ends of a container, and how many items each of them represents.
 
     Each end is copied in a single call, which another thread cannot interrupt.
@@ -201,15 +214,12 @@ def _items(thing: Any, kind: type) -> tuple[list[Edge], float]:
         tail = list(itertools.islice(reversed(dict.items(thing)) if base is dict else base.__reversed__(thing), extra))
         tail.reverse()
     scale = count / max(len(head) + len(tail), 1)
+    placed = itertools.chain(enumerate(head), enumerate(tail, count - len(tail)))
     if base is dict:
         keys = [(KEY, KEY, key) for key, _ in head + tail if id(type(key)) not in _ATOMS]
-        return [(_subscript(key), "[*]", item) for key, item in head + tail if _may_hold(item)] + keys, scale
-    placed = itertools.chain(enumerate(head), enumerate(tail, count - len(tail)))
+        held = ((index, key, item) for index, (key, item) in placed if _may_hold(item))
+        return [(source_files.subscript(key, index, sources), "[*]", item) for index, key, item in held] + keys, scale
     return [(f"[{index}]", "[*]", item) for index, item in placed if _may_hold(item)], scale
-
-
-def _subscript(key: Any) -> str:
-    return f"[{key!r}]" if type(key) is str or (type(key) is int and key.bit_length() < 64) else "[...]"
 
 
 def _attributes(thing: Any, kind: type, layout: AttributeLayout) -> list[Edge]:
