@@ -31,6 +31,7 @@ def test_a_fault_in_the_tenth_model_is_found(rule, monkeypatch):
     monkeypatch.setitem(budget.LIMITS, budget.Work.SAMPLING, (600.0, 0.0))
     run = watched(SEARCH.format(faulty=FAULTS[rule]))
     assert [finding.rule for finding in alarms(run)] == [rule], str(run)
+    assert any("self.faulty" in place.source for place in (alarms(run)[0].location, *alarms(run)[0].related)), str(run)
 
 
 def test_models_and_lines_beyond_the_budget_are_named(monkeypatch):

@@ -10,6 +10,7 @@ from gradsleuth.analysis.loop.health import Health
 from gradsleuth.analysis.loop.histories import Histories
 from gradsleuth.analysis.loop.ledger import GradientLedger, GradientsApplied
 from gradsleuth.analysis.loop.missing_gradients import MissingGradients
+from gradsleuth.analysis.loop.model_groups import ModelGroups
 from gradsleuth.analysis.loop.progress import Progress
 from gradsleuth.analysis.loop.schedules import Schedules
 from gradsleuth.analysis.memory.growth import HolderTrends
@@ -55,6 +56,8 @@ class Run:
         """Which backward passes each `.grad` holds, and whether they were applied, read, clipped or unscaled."""
         self.histories = Histories()
         """`histories[parameter]` says whether that parameter has ever had a gradient, or moved."""
+        self.models = ModelGroups()
+        """Which parameters are trained together, and which belong to unrelated models."""
         self.schedules = Schedules()
         """`schedules[scheduler]` says how often that scheduler has stepped, and what learning rate it set."""
         self.progress = Progress()
@@ -74,6 +77,7 @@ class Run:
         """The previous, the latest and the peak learning rate of each optimizer, taken from its highest group."""
         self.views: tuple[object, ...] = (
             self,
+            self.models,
             self.histories,
             self.ledger,
             MissingGradients(self.histories),

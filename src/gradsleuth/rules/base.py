@@ -8,11 +8,12 @@ from typing import ClassVar, Generic, TypeVar
 from gradsleuth.analysis.run import Run
 from gradsleuth.facts.base import on
 from gradsleuth.facts.components import Component
-from gradsleuth.facts.findings import Evidence, Finding, PlotKind, RuleCoverage, Severity, Status
+from gradsleuth.facts.findings import Evidence, PlotKind, RuleCoverage, Severity, Status
 from gradsleuth.facts.requests import Request
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.facts.units import counted
 from gradsleuth.rules import framework_locations, reporting, wording
+from gradsleuth.rules.folding import Reported
 from gradsleuth.rules.framework_locations import FrameworkSetting, Related
 
 __all__ = [
@@ -48,7 +49,7 @@ class Withdrawal:
     key: str
 
 
-Outcome = Finding | Withdrawal | Request
+Outcome = Reported | Withdrawal | Request
 
 
 class BoundedDict(dict[K, V], Generic[K, V]):
@@ -83,6 +84,8 @@ class Rule:
     """The findings of these rules, on the same parameters, are symptoms, and are shown under this rule's finding."""
     symptom_of: ClassVar[tuple[str, ...]] = ()
     """This rule's findings are symptoms of these rules, or of any rule of these families."""
+    names_operator: ClassVar[bool] = False
+    """This rule points at the very operator that failed, so its cause can only be a finding about the same line."""
     last_resort: ClassVar[bool] = False
     """This rule's findings are shown only while no rule has an error or a warning."""
     plots: ClassVar[tuple[PlotKind, ...]] = ()
@@ -232,7 +235,10 @@ class Rule:
             details=details,
             evidence=evidence,
         )
-        self.send(replace(finding, key=key))
+        models = self.run.models.of(parameters)
+        if not (parameters or self.run.ending):
+            models = self.run.models.in_training()
+        self.send(Reported(replace(finding, key=key), frozenset(models), self.names_operator))
 
     def withdraw(self, site: Site | None) -> None:
         """Take back the finding at this line, if there is one, because later steps have disproved it."""

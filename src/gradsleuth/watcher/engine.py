@@ -15,7 +15,7 @@ from gradsleuth.facts.findings import Finding, Place, RuleCoverage, Severity, St
 from gradsleuth.facts.requests import Request
 from gradsleuth.rules import catalogue, suppressions
 from gradsleuth.rules.base import Outcome, Rule, Withdrawal
-from gradsleuth.rules.folding import fold
+from gradsleuth.rules.folding import Reported, fold
 
 
 class RuleEngine:
@@ -27,7 +27,7 @@ class RuleEngine:
         """The number of findings that a comment in the program suppresses."""
         self._run, self._subscribers, self._boundary = run, subscribers, boundary
         self._rules: list[tuple[Rule, ErrorBoundary]] = []
-        self._findings: dict[str, Finding] = {}
+        self._findings: dict[str, Reported] = {}
         self._lost: dict[str, str] = {}
         self._kernel_suspicion = False
 
@@ -57,9 +57,9 @@ class RuleEngine:
         """Return the findings to show, with symptoms folded under their causes and suppressed findings left out."""
         self.changed = False
         last_resorts = {rule.name for rule, _ in self._rules if rule.last_resort}
-        alarmed = any(finding.severity is not Severity.NOTE for finding in self._findings.values())
-        findings = [finding for finding in self._findings.values() if not (alarmed and finding.rule in last_resorts)]
-        folded = fold(findings, catalogue.symptoms())
+        alarmed = any(each.finding.severity is not Severity.NOTE for each in self._findings.values())
+        reports = [each for each in self._findings.values() if not (alarmed and each.finding.rule in last_resorts)]
+        folded = fold(reports, catalogue.symptoms(), one_model=self._run.models.count < 2)
         kept = [_with_cell_names(each) for each in map(suppressions.apply, folded) if each is not None]
         self.ignored = len(folded) - len(kept)
         return kept
@@ -86,10 +86,11 @@ class RuleEngine:
         return next((reason for part, reason in self._lost.items() if part in needed), None)
 
     def _receive(self, outcome: Outcome) -> None:
-        if isinstance(outcome, Finding):
-            is_new = outcome.key not in self._findings and outcome.severity is not Severity.NOTE
-            self._kernel_suspicion |= is_new and outcome.rule in catalogue.symptoms()["kernel/wrong-result"]
-            self._findings[outcome.key] = outcome
+        if isinstance(outcome, Reported):
+            finding = outcome.finding
+            is_new = finding.key not in self._findings and finding.severity is not Severity.NOTE
+            self._kernel_suspicion |= is_new and finding.rule in catalogue.symptoms()["kernel/wrong-result"]
+            self._findings[finding.key] = outcome
         elif isinstance(outcome, Withdrawal):
             del self._findings[outcome.key]
         else:

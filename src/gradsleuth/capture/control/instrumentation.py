@@ -27,6 +27,7 @@ from gradsleuth.capture.tape import exactness, function_calls, interceptor
 from gradsleuth.capture.tape.interceptor import Interceptor
 from gradsleuth.capture.tape.recorder import MAX_OPERATORS, Recorder
 from gradsleuth.facts.measurements import ParameterSnapshot, SamplingGap
+from gradsleuth.facts.subjects import Optimizer
 from gradsleuth.facts.tape import Operator
 
 MAX_STANDALONE_OPERATORS = 3_000  # This holds some batches of a small model's evaluation, or one of a large model's.
@@ -170,9 +171,12 @@ class Instrumentation:
         self._extra_patches.undo()
         self._apply_extra()
 
-    def note_optimizer_built(self) -> None:
-        """Before the first step, this makes even a forward pass without gradients worth a tape."""
+    def note_optimizer_built(self, optimizer: Optimizer) -> None:
+        """Prepare to tape a model's first forward pass. Before the first step, even one without gradients counts."""
         self._expects_training = not self._clock.step
+        may_switch_on = self._clock.step and self._clock.on_training_thread() and not self.switched_off
+        if may_switch_on and self._sampling.wants_first_step(optimizer):
+            self.set_tracing(True)
 
     def note_model(self, module: torch.nn.Module) -> None:
         """While only new calls are detected, calls of other modules than these are passed over."""

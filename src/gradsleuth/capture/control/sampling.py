@@ -119,6 +119,13 @@ class SamplingPolicy:
         guaranteed = self._tapes < GUARANTEED_TAPES and not self.skip_reason
         return guaranteed or self._budget.has_room(self._fixed_factor / 2)
 
+    def wants_first_step(self, optimizer: Optimizer) -> bool:
+        """Return whether the next step is to have a tape, because this optimizer has been built for a new model."""
+        wanted = self._is_for_new_model(optimizer) and self._budget.has_room(LATER_MODELS_FACTOR)
+        if wanted:
+            self.measure_more(deep=True)
+        return wanted
+
     def allows_tapes(self) -> bool:
         return self._deep and not self.metering
 
@@ -243,11 +250,14 @@ class SamplingPolicy:
             if self._tapes_wanted[site] <= (TAPES - HEAVY_TAPES) * self._heavy:
                 del self._tapes_wanted[site]
 
+    def _is_for_new_model(self, optimizer: Optimizer) -> bool:
+        return not any(parameter in self._trained for parameter in optimizer.parameters)
+
     def _examine_new_model(self, optimizer: Optimizer) -> bool:
         """Ask for tapes if the optimizer is the first to train its parameters, and return whether it is to get them."""
-        is_known = any(parameter in self._trained for parameter in optimizer.parameters)
+        is_new = self._is_for_new_model(optimizer)
         self._trained.update(optimizer.parameters)
-        if is_known or self._model_began == self._step:  # Several optimizers that begin together share one model.
+        if not is_new or self._model_began == self._step:  # Several optimizers that begin together share one model.
             return False
         self._models, self._model_began = self._models + 1, self._step
         if self._models > 1 and not self._budget.has_room(LATER_MODELS_FACTOR):

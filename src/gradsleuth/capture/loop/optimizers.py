@@ -132,7 +132,7 @@ class Optimizers:
         tracked = self.track(args[0], construction_site(args[0]))
         with values.unobserved():
             self._models.note_frozen_siblings(tracked.group)
-        self._instrumentation.note_optimizer_built()
+        self._instrumentation.note_optimizer_built(tracked.fact)
         self._bus.publish(OptimizerBuilt(tracked.fact))
 
     def _after_load_state_dict(self, args: list[Any], _: dict[str, Any]) -> None:
