@@ -158,7 +158,7 @@ def test_only_the_rules_that_need_it_are_lost(part, path):
 def test_nothing_is_lost_to_a_program_that_does_not_use_it(part, path):
     run = unharmed_without(path)
     assert not run.internal_errors, run.internal_errors[0].traceback
-    assert not blamed_on(run, path) and "no problems found" in str(run)
+    assert not blamed_on(run, path) and run.verdict in ("clean", "partial")
 
 
 @pytest.mark.parametrize(("part", "path"), list(cases(["capture"])))

@@ -19,7 +19,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.fixture
 def watched_training(request: pytest.FixtureRequest) -> Iterator[Watch]:
-    """Fail the test if gradsleuth finds an error or a warning in the training that the test runs."""
+    """Fail the test if gradsleuth finds an error or a warning in the test's training, or sees no training."""
     from gradsleuth import _project
     from gradsleuth.api.watch import watch
     from gradsleuth.facts.settings import LEVELS
@@ -40,7 +40,9 @@ def watched_training(request: pytest.FixtureRequest) -> Iterator[Watch]:
                 with block:
                     test()
             finally:
-                item.add_report_section("call", "gradsleuth", str(run) if run.findings else "")
+                item.add_report_section(
+                    "call", "gradsleuth", str(run) if run.findings or run.verdict != "clean" else ""
+                )
             _fail_on_findings(run, fail_on)
 
         item.runtest = runtest
@@ -49,13 +51,18 @@ def watched_training(request: pytest.FixtureRequest) -> Iterator[Watch]:
 
 
 def _fail_on_findings(run: Watch, fail_on: str) -> None:
+    from gradsleuth.record.state import STALLED
+
     __tracebackhide__ = True
     failing = {"error": ("error",), "warning": ("error", "warning")}.get(fail_on, ())
     for finding in run.findings:
         if finding.severity in failing:
             pytest.fail(f"{finding.severity}[{finding.rule}]: {finding.message}", pytrace=False)
+    if failing and run.verdict == "unknown":
+        pytest.fail("gradsleuth saw no training in this test, so nothing was checked", pytrace=False)
     problems = [f"an internal error switched off {error.part}: {error.message}" for error in run.internal_errors]
-    if not run.findings and any(entry.reason == "no training ran" for entry in run.not_checked):
+    problems += [f"the model is not learning: {each.message}" for each in run.findings if each.rule == STALLED]
+    if run.verdict == "unknown":
         problems.append("no training ran in this test, so nothing was checked")
     for problem in problems:
         warnings.warn(pytest.PytestWarning(f"gradsleuth: {problem}"), stacklevel=1)

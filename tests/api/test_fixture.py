@@ -43,6 +43,10 @@ def test_own_failure(watched_training, model):
 def test_idle(watched_training):
     pass
 
+@pytest.mark.gradsleuth(fail_on="never")
+def test_idle_and_allowed(watched_training):
+    pass
+
 def test_unwatched(model):
     train(model, step=False)
 """
@@ -76,7 +80,8 @@ def test_a_finding_fails_the_test_and_shows_the_report(suite):
 
 def test_other_tests_keep_their_outcome(suite):
     shown, results = suite
-    assert [name for name, outcomes in results.items() if outcomes] == ["test_faulty", "test_own_failure"]
+    assert [name for name, outcomes in results.items() if outcomes] == ["test_faulty", "test_own_failure", "test_idle"]
+    assert "gradsleuth saw no training in this test" in results["test_idle"][0][1]
     assert results["test_own_failure"] == [("failure", "assert 1 == 2")]
     assert shown.count("gradsleuth: no training ran in this test") == 1
 

@@ -2,7 +2,7 @@
 
 import pytest
 from patched import snapshot
-from programs import LOOP, UNCLEARED, execute, watched
+from programs import LOOP, UNCLEARED, execute, status, watched
 
 import gradsleuth
 
@@ -31,9 +31,25 @@ def test_findings_are_there_inside_the_block_and_go_to_stderr(capsys):
 
 
 def test_a_healthy_run_says_so_with_evidence():
-    report = str(watched(LOOP))
-    assert "no problems found" in report
+    run = watched(LOOP * 5)
+    report = str(run)
+    assert run.verdict == "clean" and "no problems found" in report, report
     assert "4 of 4 parameter tensors received gradients, and 4 of those changed" in report
+
+
+def test_the_verdict_and_the_coverage_are_current_inside_the_block():
+    with gradsleuth.watch(quiet=True) as run:
+        assert run.verdict == "unknown"
+        scope = execute(LOOP * 5)
+        assert run.verdict == "partial" and "watched 200 backward passes" in str(run)
+        assert status(run, "loop/gradients-not-cleared")[0] == "passed"
+        exec(UNCLEARED, scope)
+        assert (run.verdict, status(run, "loop/gradients-not-cleared")[0]) == ("problems", "found")
+
+
+def test_a_model_that_does_not_learn_is_the_headline():
+    run = watched("optimizer.param_groups[0]['lr'] = 1e-5\n" + LOOP * 2)
+    assert run.verdict == "partial" and "gradsleuth: partial result: the model is not learning" in str(run)
 
 
 def test_a_block_that_never_trains_says_so():

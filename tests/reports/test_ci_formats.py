@@ -71,12 +71,13 @@ def test_sarif_passes_the_official_schema(report):
 
 
 def test_each_annotation_is_one_line(report):
-    error, notice = report("--github").err.splitlines()
+    error, notice, verdict = report("--github").err.splitlines()
     assert error.startswith(
         "::error title=gradsleuth loop/missing-step,file=mes données/a%2Cb.py,line=3::a\\n::error::b"
     )
     assert "%250A" in error and error.endswith("%0Afix: step%0A/elsewhere/net.py:9 made here")
     assert notice == "::notice title=gradsleuth loop/of-a-later-release::no line%0Afix: none"
+    assert verdict.startswith("::notice title=gradsleuth verdict problems::1 error, 1 note%0A3 rules: 1 with findings")
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ gradsleuth: no problems found
   compared PyTorch's results with a reference for 161 of 166 combinations of operator, dtype, layout and size
   the loss passed to backward() {} went from 2.5 to 0.5 (means of the first and last few steps)
   no step was timed: gradsleuth times only the steps that it does not inspect, so run more steps
-  checked 1 of 1 rules, which `gradsleuth rule` lists
+  1 rule: 1 passed, 0 not applicable, 0 not checked; `gradsleuth report --coverage` lists them
 """
 
 
@@ -47,6 +47,7 @@ def test_the_summary_says_what_it_counts_and_where_the_loss_is(file, place):
     summary = Summary(40, 20, 12, 6, 4, 3, 2, 2.5, 0.5, 27, 1, "completed", 166, 161, loss_file=file)
     record = Record(
         [Process(summary=summary, lists_checked_rules=False)],
+        command=["python"],
         directory="/project",
         rules=["loop/missing-step"],
         status=0,

@@ -60,6 +60,7 @@ def test_nothing_is_appended_to_an_entry_that_was_cut_short(tmp_path, room, caps
     reader = Reader(tmp_path)
     assert (reader.read().processes[0].summary.steps, reader.damage) == (1, [])
     assert "the record stops here" in capsys.readouterr().err
+    assert reader.read().lost == f"the record stopped being written ({os.strerror(errno.EFBIG)})"
 
 
 @pytest.mark.parametrize("closed", [False, True])
@@ -96,6 +97,12 @@ def test_with_no_room_anywhere_the_program_runs_unwatched(tmp_path):
     result = run_in_folder(tmp_path, FILL.format(0))
     assert (result.returncode, result.stdout) == (3, "False\n")
     assert f"{os.strerror(errno.EFBIG)}; the program runs unwatched" in result.stderr
+
+
+def test_with_no_room_anywhere_the_verdict_is_unknown(tmp_path):
+    result = run_in_folder(tmp_path, FILL.format(0), "--json", "/dev/stdout")
+    assert '"verdict": "unknown"' in result.stdout
+    assert "the result is unknown, because the record could not be written" in result.stderr
 
 
 def test_with_no_room_anywhere_a_program_that_must_be_stopped_is_not_started(tmp_path):

@@ -84,6 +84,19 @@ def test_what_the_inner_block_cannot_check_is_listed():
     assert reasons(inner)["update/not-applied"] == "not selected by the outer block"
 
 
+def test_the_inner_block_passes_only_on_its_own_evidence():
+    with watch(select=()) as outer:
+        execute("for x, y in torch.utils.data.DataLoader(batches, None):\n    train_on(x, y)")
+        before = {each.rule: each for each in outer.coverage if each.status == "passed"}
+        with watch(select=()) as idle:
+            pass
+        with watch(select=()) as inner:
+            execute("train_on(*batches[0])")
+        unchanged = [each.rule for each in outer.coverage if before.get(each.rule) == each]
+    assert (idle.verdict, inner.verdict) == ("unknown", "partial")
+    assert {reasons(inner)[rule] for rule in unchanged} == {"all of its evidence is from before this block"}
+
+
 def test_threads_that_each_open_a_block_leave_pytorch_as_it_was():
     both = Barrier(2)
 

@@ -7,11 +7,12 @@ import threading
 from gradsleuth.facts.findings import RuleCoverage, Status, Summary
 from gradsleuth.facts.loop import Ending
 from gradsleuth.facts.settings import Settings
+from gradsleuth.record.state import NO_STATUS
 from gradsleuth.record.writer import Writer
 from gradsleuth.watcher.stopping import Stopping
 from gradsleuth.watcher.watcher import Watcher
 
-_COUNTS = ("steps", "updates", "measured_steps", "deep_steps")
+_COUNTS = ("steps", "updates", "measured_steps", "deep_steps", "ignored", "omitted")
 
 
 class NestedWatch:
@@ -25,8 +26,8 @@ class NestedWatch:
         self._finished = False
         outer.refresh()
         self._earlier, self._before = dict(outer.writer.process.findings), outer.writer.process.summary
-        self._unchecked = {each.rule: "the outer block has reported it already" for each in self._earlier.values()}
-        self._unchecked |= dict.fromkeys({*settings.rules} - {*outer_rules}, "not selected by the outer block")
+        self._statuses = {each.rule: each for each in outer.writer.process.coverage}
+        self._outer_rules = outer_rules
         if settings.steps or settings.stop_on:
             outer.nested_blocks.append(self._on_step_begin)
 
@@ -36,11 +37,10 @@ class NestedWatch:
         self._outer.refresh()
         self._copy_findings()
         process = self._outer.writer.process
-        counts = {name: getattr(process.summary, name) - getattr(self._before, name) for name in _COUNTS}
-        summary = Summary(ending=ending, stopped_by=self._stopping.cause, **counts)
-        coverage = {each.rule: each for each in process.coverage}
-        coverage |= {rule: RuleCoverage(rule, Status.NOT_CHECKED, reason) for rule, reason in self._unchecked.items()}
-        self._writer.status(summary, [coverage[rule] for rule in self._settings.rules if rule in coverage])
+        counts = {name: max(getattr(process.summary, name) - getattr(self._before, name), 0) for name in _COUNTS}
+        summary = Summary(ending=ending, stopped_by=self._stopping.cause, sampled=process.summary.sampled, **counts)
+        statuses = {each.rule: each for each in process.coverage}
+        self._writer.status(summary, [self._coverage(rule, statuses.get(rule)) for rule in self._settings.rules])
         self._writer.process.internal_errors, self._writer.process.timing = [*process.internal_errors], process.timing
 
     def finish(self, ending: Ending) -> None:
@@ -48,6 +48,19 @@ class NestedWatch:
             self._outer.nested_blocks.remove(self._on_step_begin)
         self.refresh(ending.value)
         self._finished = True
+
+    def _coverage(self, rule: str, now: RuleCoverage | None) -> RuleCoverage:
+        """Return a rule's status in this block. What it saw before the block is no evidence about the block."""
+        before = self._statuses.get(rule)
+        if now is None:
+            reason = NO_STATUS if rule in self._outer_rules else "not selected by the outer block"
+        elif now.status is Status.FOUND and now == before:
+            reason = "the outer block has reported it already"
+        elif now.status is Status.PASSED and now == before:
+            reason = "all of its evidence is from before this block"
+        else:
+            return now
+        return RuleCoverage(rule, Status.NOT_CHECKED, reason)
 
     def _copy_findings(self) -> None:
         current = list(self._outer.writer.process.findings.values())

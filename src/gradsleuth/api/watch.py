@@ -35,7 +35,7 @@ class Watch:
     def __init__(self, settings: Settings, skipped_rules: list[str], quiet: bool) -> None:
         self._settings = settings
         self._writer = Writer(None, self._announce)
-        self._record = Record([self._writer.process], [], os.getcwd(), [*settings.rules], skipped_rules, 0)
+        self._record = Record([self._writer.process], [], os.getcwd(), [*settings.rules], skipped_rules)
         self._quiet = quiet
         self._shown: list[Finding] = []
         self._output: Any = None  # In a notebook, this is the handle that updates the cell's output.
@@ -46,11 +46,11 @@ class Watch:
     @property
     def findings(self) -> list[Finding]:
         """The errors, then the warnings, then the notes. A symptom of another finding is listed in its `explains`."""
-        return self._latest().findings
+        return self._latest(with_status=False).findings
 
     @property
     def verdict(self) -> Verdict:
-        """This equals "problems", "clean", "partial" or "unknown"."""
+        """This equals "problems", "clean", "partial" or "unknown". It is never "clean" before the block has ended."""
         return self._latest().verdict
 
     @property
@@ -66,7 +66,7 @@ class Watch:
     @property
     def internal_errors(self) -> list[InternalError]:
         """The bugs that gradsleuth met in itself. Each has a `message`, and the `part` that it switched off."""
-        return self._latest().internal_errors
+        return self._latest(with_status=False).internal_errors
 
     def __str__(self) -> str:
         return text.plain(text.report(self._latest()))
@@ -118,6 +118,7 @@ class Watch:
     def _finish(self, ending: Ending, error: BaseException | None) -> None:
         from gradsleuth.watcher import process
 
+        self._record.status = 0
         if self._nested is not None:
             self._nested.finish(ending)
         elif self._watcher is not None and Watch._open is self:
@@ -127,11 +128,12 @@ class Watch:
             finally:
                 process.resume()
 
-    def _latest(self) -> Record:
+    def _latest(self, *, with_status: bool = True) -> Record:
+        """Bring the record up to date. Asking every rule for its status takes longer than a small step does."""
         if self._nested is not None:
             self._nested.refresh()
         elif self._watcher is not None and Watch._open is self:
-            self._watcher.catch_up()
+            (self._watcher.refresh if with_status else self._watcher.catch_up)()
         return self._record
 
     def _announce(self, finding: Finding) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import click
 
-from gradsleuth.facts.findings import Finding, Severity
+from gradsleuth.facts.findings import Finding, Severity, Verdict
 from gradsleuth.facts.settings import LEVELS, NEVER
 from gradsleuth.record import RecordError, folders
 from gradsleuth.record.state import Record
@@ -43,7 +43,9 @@ record_option = out_option("Keep the run's record in")
 github_option = click.option(
     "--github/--no-github", default=False, help="Also print the findings as annotations for GitHub Actions."
 )
-fail_on_option = level_option("--fail-on", "Exit with status 1 if there is a finding this severe or worse.")
+fail_on_option = level_option(
+    "--fail-on", "Exit with status 1 if a finding is this severe or worse, or if no training was seen or recorded."
+)
 
 
 class Files(NamedTuple):
@@ -73,9 +75,8 @@ class Files(NamedTuple):
         write(self.html, lambda: html.of_run(record, catalogue.plots(), *runs))
 
 
-def report(record: Record, damage: list[str], shown: Collection[Finding] = ()) -> list[text.Line]:
-    lines = memory.report(record, shown) if record.profiled else text.report(record, shown)
-    return lines + [[(f"  skipped a damaged line: {place}", "warning")] for place in damage]
+def report(record: Record, shown: Collection[Finding] = ()) -> list[text.Line]:
+    return memory.report(record, shown) if record.profiled else text.report(record, shown)
 
 
 @contextlib.contextmanager
@@ -117,4 +118,8 @@ def write(path: Path | None, render: Callable[[], str]) -> None:
 
 
 def fails(record: Record, fail_on: str | None) -> bool:
-    return fail_on is not None and any(f.severity.rank <= Severity(fail_on).rank for f in record.findings)
+    """Return whether `--fail-on` is met. It always is for a run that was not seen, or whose record is lost."""
+    if fail_on is None:
+        return False
+    is_met = any(finding.severity.rank <= Severity(fail_on).rank for finding in record.findings)
+    return is_met or record.verdict is Verdict.UNKNOWN or record.lost is not None

@@ -1,6 +1,8 @@
 """`gradsleuth run`: start the user's program with gradsleuth attached, follow its record, and report."""
 
+import os
 import shlex
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +11,12 @@ from click.core import ParameterSource
 
 from gradsleuth.cli import outputs, target
 from gradsleuth.cli.live import Live
+from gradsleuth.facts.findings import Finding
 from gradsleuth.facts.settings import AUDITS, HANG_SECONDS, Settings, step_numbers
 from gradsleuth.launch import child, watched
 from gradsleuth.record import RecordError
 from gradsleuth.record.reader import Reader
+from gradsleuth.record.state import Record
 from gradsleuth.reports import terminal
 from gradsleuth.rules import catalogue
 
@@ -96,32 +100,48 @@ def watch(
     """Run the program and report on it. Return its exit status, and whether gradsleuth's own checks fail the run."""
     files.check()
     command = target.command(context)
-    folder = watched.begin_record(out, command, settings, catalogue.manuals(), terminal.warning)
+    folder, problem = watched.begin_record(out, command, settings, catalogue.manuals(), terminal.warning)
     if folder is None:
-        return child.run(command), fail_on is not None
+        skipped = [rule for rule in catalogue.manuals() if rule not in settings.rules]
+        record = Record([], command, os.getcwd(), [*settings.rules], skipped, status := child.run(command))
+        record.file_fault = f"the record could not be written ({problem})"
+        return status, _report(record, [], (), files, fail_on)
     reader = Reader(folder)
+    reader.read()  # The program may delete the record before the first poll.
     live = Live(reader, stops_early=watched.stops_early(settings))
-    status = watched.run(command, settings, folder, live.poll, terminal.error)
-    return status, _report(folder, reader, live, status, files, fail_on)
+    finished = watched.run(command, settings, folder, live.poll)
+    status = finished.status
+    watched.end_record(folder, command, finished, _read(reader, status), terminal.error)
+    return status, _report(_read(reader, status), [folder], live.shown.values(), files, fail_on)
 
 
-def _report(folder: Path, reader: Reader, live: Live, status: int, files: outputs.Files, fail_on: str | None) -> bool:
+def _read(reader: Reader, status: int) -> Record:
+    """Return as much of a finished run's record as can be read. Its own status may not have reached the disk."""
+    reader.record.status = status
+    try:
+        reader.read()
+    except RecordError as error:
+        reader.record.file_fault = f"the record is unreadable ({error})"
+    return reader.record
+
+
+def _report(
+    record: Record, folders: list[Path], shown: Collection[Finding], files: outputs.Files, fail_on: str | None
+) -> bool:
     """Show and write the final report, and return whether `--fail-on` or `--stop-on` is met.
 
     An error is shown and not raised, so that it does not replace the program's own exit status.
     """
     try:
-        record = reader.read()
-        record.status = status
         try:
-            with outputs.showing(folder):
-                files.write(record, folder)
+            with outputs.showing(*folders):
+                files.write(record, *folders)
         finally:
-            with outputs.showing(folder):
-                lines = outputs.report(record, reader.damage, live.shown.values())
+            with outputs.showing(*folders):
+                lines = outputs.report(record, shown)
             if files.trace is not None and not any(process.timeline for process in record.processes):
                 lines.append([(f"  {files.trace} is empty, since no step was timed", "warning")])
-            lines.append([(f"  show this again: gradsleuth report {shlex.quote(str(folder))}", "")])
+            lines += [[(f"  show this again: gradsleuth report {shlex.quote(str(each))}", "")] for each in folders]
             terminal.show([[], *lines], stderr=True)
     except (RecordError, click.ClickException) as error:
         terminal.error(str(error))

@@ -3,19 +3,33 @@
 import contextlib
 import dataclasses
 import errno
+import json
 import os
 import sys
 import tempfile
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from gradsleuth.facts.settings import ENVIRONMENT_VARIABLE, Settings
-from gradsleuth.launch import LaunchError, child
+from gradsleuth.launch import LaunchError, child, obstacles
 from gradsleuth.record import folders, writer
+from gradsleuth.record.entries import RUN_FILE, Entry
+from gradsleuth.record.state import Record
 
 _INJECT_FOLDER = Path(__file__).absolute().parent.parent / "inject"  # This holds our `sitecustomize`.
+_INJECT_VARIABLE = "GRADSLEUTH_INJECT"  # `gradsleuth.pth` reads this, in case a launch script replaces PYTHONPATH.
 _FULL_OR_READ_ONLY = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
 _OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control", "/proc/vmstat")
+
+
+class Finished(NamedTuple):
+    """What only the parent process knows about a command that has ended."""
+
+    status: int
+    oom_kills: int | None
+    run_entry: Entry
+    """The first entry of the record, which is written again if the program has deleted it."""
 
 
 def stops_early(settings: Settings) -> bool:
@@ -24,11 +38,11 @@ def stops_early(settings: Settings) -> bool:
 
 def begin_record(
     out: Path, command: list[str], settings: Settings, all_rules: Collection[str], warn: Callable[[str], None]
-) -> Path | None:
-    """Begin a record in a new folder under `out`, and return that folder.
+) -> tuple[Path | None, str]:
+    """Begin a record in a new folder under `out`, and return that folder, and why `out` was of no use if it was not.
 
     A full or read-only disk must not prevent training, so the record then goes to a temporary folder, with a warning.
-    If that fails too, the result is None, and the program is to run unwatched. Other failures raise LaunchError.
+    If that fails too, the folder is None, and the program is to run unwatched. Other failures raise LaunchError.
     """
 
     def begin(parent: Path) -> Path:
@@ -38,7 +52,7 @@ def begin_record(
         return folder
 
     try:
-        return begin(out)
+        return begin(out), ""
     except OSError as error:
         problem = f"cannot keep the record in {out}: {error.strerror}"
         if error.errno not in _FULL_OR_READ_ONLY:
@@ -50,25 +64,34 @@ def begin_record(
             raise LaunchError(f"{problem}; choose another --out") from error
         folder = None
     warn(f"{problem}; " + ("the program runs unwatched" if folder is None else f"it goes to {folder}"))
-    return folder
+    return folder, problem
 
 
-def run(
-    command: list[str], settings: Settings, folder: Path, poll: Callable[[], bool], warn: Callable[[str], None]
-) -> int:
-    """Run the command with its record in `folder`, and return its status. `poll` is passed to `child.run`."""
+def run(command: list[str], settings: Settings, folder: Path, poll: Callable[[], bool]) -> Finished:
+    """Run the command with its record in `folder`. `poll` is passed to `child.run`."""
     paths = [str(_INJECT_FOLDER), *filter(None, [os.environ.get("PYTHONPATH")])]
     encoded = dataclasses.replace(settings, folder=str(folder.absolute())).encode()
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), ENVIRONMENT_VARIABLE: encoded}
-    kills_before = _oom_kills()
-    status = child.run(command, environment, poll)
+    ours = {"PYTHONPATH": os.pathsep.join(paths), _INJECT_VARIABLE: paths[0], ENVIRONMENT_VARIABLE: encoded}
+    run_entry, kills_before = json.loads((folder / RUN_FILE).read_bytes()), _oom_kills()
+    status = child.run(command, {**os.environ, **ours}, poll)
     kills_after = _oom_kills()
-    kills = None if kills_before is None or kills_after is None else kills_after - kills_before
+    return Finished(
+        status, None if kills_before is None or kills_after is None else kills_after - kills_before, run_entry
+    )
+
+
+def end_record(folder: Path, command: list[str], finished: Finished, seen: Record, warn: Callable[[str], None]) -> None:
+    """Write how the command ended. `seen` is all that was read of the record, even from files that are now deleted."""
+    more: dict[str, int | str] = {"process_files": len(seen.processes)}
+    if not seen.saw_training and (obstacle := obstacles.find(command)):
+        more["obstacle"] = obstacle
     try:
-        writer.end_run(folder, status, _peak_resident(), kills)
+        if not (folder / RUN_FILE).exists():
+            folders.restore(folder)
+            writer.append(folder / RUN_FILE, finished.run_entry)
+        writer.end_run(folder, finished.status, _peak_resident(), finished.oom_kills, **more)
     except OSError as error:
         warn(f"cannot finish the record in {folder}: {error.strerror}")
-    return status
 
 
 def _peak_resident() -> int | None:

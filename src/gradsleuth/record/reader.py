@@ -1,5 +1,7 @@
 """Read the record of a finished, running or killed run."""
 
+import errno
+import os
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -9,8 +11,9 @@ from typing import Annotated
 import msgspec
 
 from gradsleuth.facts.findings import Finding, InternalError, NotChecked, RuleCoverage, Status, Summary
-from gradsleuth.record import lines
-from gradsleuth.record.entries import FORMAT, PROCESS_FILES, RUN_FILE, Entry
+from gradsleuth.facts.units import counted
+from gradsleuth.record import RecordError, lines
+from gradsleuth.record.entries import FORMAT, PROCESS_FILES, RUN_FILE, STOPPED_PREFIX, Entry
 from gradsleuth.record.state import FIGURES, Process, Record
 
 # These are the first bytes of the entries that a later entry of the same kind replaces.
@@ -29,6 +32,14 @@ class _ExitEntry(msgspec.Struct):
     status: int
     peak_resident: int | None = None
     oom_kills: int | None = None
+    obstacle: str | None = None
+    process_files: int = 0
+    """The number of processes that began a file. If fewer files are there, some have been deleted."""
+
+
+class _ProcessEntry(msgspec.Struct):
+    pid: int | None = None
+    parent: int | None = None
 
 
 class _RankEntry(msgspec.Struct):
@@ -47,20 +58,62 @@ class Reader:
     """Follows the record in one folder. Each call of `read` parses only what has been appended since the last."""
 
     def __init__(self, folder: Path) -> None:
-        self.damage: list[str] = []
-        """The places of the lines that could not be understood, and were skipped."""
+        self.record = Record()
+        """All that has been read so far."""
+        self.damage = self.record.damage
         self._folder = folder
-        self._record = Record()
+        self._has_run_entry, self._process_files = False, 0
         self._processes: dict[Path, Process] = {}
+        self._first_lines: dict[Path, bytes] = {}
         self._positions: dict[Path, tuple[int, int]] = {}
         """The number of bytes and the number of lines that have been read from each file."""
 
     def read(self) -> Record:
-        self._follow(self._folder / RUN_FILE, partial(_apply_to_run, self._record))
-        for path in sorted(self._folder.glob(PROCESS_FILES)):
-            self._follow(path, partial(_apply_to_process, self._processes.setdefault(path, Process())))
-        self._record.processes = list(self._processes.values())
-        return self._record
+        """Read what is new. If the program deletes a file, what has been read of that file is kept."""
+        run_file, paths = self._folder / RUN_FILE, sorted(self._folder.glob(PROCESS_FILES))
+        if run_file.exists() or not self._has_run_entry:
+            self._follow(run_file, self._apply_to_run)
+        for path in paths:
+            try:
+                self._follow_process(path)
+            except RecordError:
+                if os.path.lexists(path):
+                    raise
+        self.record.processes = [self._processes[path] for path in sorted(self._processes)]
+        self.record.file_fault = self._file_fault(paths)
+        return self.record
+
+    def _follow_process(self, path: Path) -> None:
+        first = next(lines.read(path), b"")
+        if not first.startswith(self._first_lines.get(path, b"")):  # The file was deleted, and written again.
+            del self._processes[path]
+            self._positions.pop(path, None)
+        self._first_lines[path] = first
+        self._follow(path, partial(_apply_to_process, self._processes.setdefault(path, Process())))
+
+    def _file_fault(self, paths: list[Path]) -> str | None:
+        """Return why the record's files are incomplete, if they are known to be."""
+        for mark in sorted(self._folder.glob(f"{STOPPED_PREFIX}E*")):
+            number = getattr(errno, mark.name.removeprefix(STOPPED_PREFIX), errno.EIO)
+            return f"the record stopped being written ({os.strerror(number)})"
+        if not self._has_run_entry:
+            return f"the record's file {RUN_FILE} is empty or cut short"
+        if (deleted := self._process_files - len(paths)) > 0:
+            return f"the record of {counted(deleted, 'process')} was deleted"
+        empty = next((path for path in paths if not self._positions.get(path, (0, 0))[0]), None)
+        # While the program runs, a file may be empty because it has only just been created.
+        if empty is not None and self.record.status is not None:
+            return f"the record's file {empty.name} is empty or cut short"
+        return None
+
+    def _apply_to_run(self, entry: Entry) -> None:
+        """Copy each field of a `run` or `exit` entry to the field of the record with the same name."""
+        schemas: dict[str, type[msgspec.Struct]] = {"run": _RunEntry, "exit": _ExitEntry}
+        if entry["kind"] in schemas:
+            fields = msgspec.structs.asdict(lines.convert(entry, schemas[entry["kind"]]))
+            self._process_files = fields.pop("process_files", self._process_files)
+            self._has_run_entry |= entry["kind"] == "run"
+            vars(self.record).update(fields)
 
     def _follow(self, path: Path, apply: Callable[[Entry], None]) -> None:
         def consume(line: bytes, number: int) -> bool:
@@ -96,13 +149,6 @@ class Reader:
         self._positions[path] = (offset, number)
 
 
-def _apply_to_run(record: Record, entry: Entry) -> None:
-    """Copy each field of a `run` or `exit` entry to the field of `record` with the same name."""
-    schemas: dict[str, type[msgspec.Struct]] = {"run": _RunEntry, "exit": _ExitEntry}
-    if entry["kind"] in schemas:
-        vars(record).update(msgspec.structs.asdict(lines.convert(entry, schemas[entry["kind"]])))
-
-
 def _apply_to_process(process: Process, entry: Entry) -> None:
     kind = entry["kind"]
     if kind == "finding":
@@ -111,6 +157,7 @@ def _apply_to_process(process: Process, entry: Entry) -> None:
         process.findings.pop(entry["key"], None)
     elif kind == "process":
         process.rank = lines.check_rank(entry["rank"]) if str(entry.get("rank")).isdecimal() else None
+        process.pid, process.parent = msgspec.structs.astuple(lines.convert(entry, _ProcessEntry))
     elif kind == "rank":
         process.rank, process.world = msgspec.structs.astuple(lines.convert(entry, _RankEntry))
     elif kind == "status":

@@ -16,12 +16,18 @@ from gradsleuth.facts.findings import (
     Verdict,
 )
 from gradsleuth.facts.memory_profile import MemoryProfile, MemoryState
+from gradsleuth.facts.ranks import format_ranks
 from gradsleuth.facts.timing import StepTimeline, Timing
 
 SIGKILL = 9  # On Windows, `signal` lacks this name, but a record that was made elsewhere may be read there.
 FIGURES: dict[str, type] = {"timing": Timing, "timeline": StepTimeline, "memory": MemoryState, "profile": MemoryProfile}
 """The kinds of entry of which only the latest counts. Each is kept in the field of `Process` with the same name."""
 NO_STATUS = "the record ends before this rule's status was written"
+NOT_SELECTED = "not selected"
+NOT_IN_BLOCK = "not selected by a watch() block in the program"
+STALLED = "model/stalled"
+NOT_LEARNING = "the model is not learning"
+FAILED = "the program failed"
 NO_EVIDENCE = "the release that wrote this record counted the rule as checked, and kept no evidence"
 
 
@@ -42,6 +48,9 @@ class Process:
     """The working directory of the process's own run. It is set when the runs of several machines are merged."""
     lists_checked_rules: bool = True
     """This is false in a record of the first release, whose `coverage` has only the rules that were not checked."""
+    pid: int | None = None
+    parent: int | None = None
+    """The ID of the process that started this one. Records of the first release do not have it."""
 
     @property
     def trained(self) -> bool:
@@ -49,18 +58,26 @@ class Process:
 
     def coverage_of(self, rules: Sequence[str]) -> list[RuleCoverage]:
         """Return the status of each of the rules. A finding counts even if it is newer than the latest status."""
-        listed, found = (
-            {each.rule: each for each in self.coverage},
-            {each.rule for each in list(self.findings.values())},
-        )
-        unlisted = (Status.NOT_CHECKED, NO_STATUS) if self.lists_checked_rules else (Status.PASSED, NO_EVIDENCE)
-        entries = [listed.get(rule) or RuleCoverage(rule, *unlisted) for rule in rules]
-        return [
-            RuleCoverage(each.rule, Status.FOUND, "see its findings")
-            if each.rule in found and each.status is not Status.FOUND
-            else each
-            for each in entries
-        ]
+        listed = {each.rule: each for each in self.coverage}
+        shown = {each.rule for each in list(self.findings.values())}
+        unlisted = (Status.NOT_CHECKED, NOT_IN_BLOCK if listed else NO_STATUS)
+        unlisted = unlisted if self.lists_checked_rules else (Status.PASSED, NO_EVIDENCE)
+
+        def entry(rule: str) -> RuleCoverage:
+            own = listed.get(rule) or RuleCoverage(rule, *unlisted)
+            if rule in shown:
+                return own if own.status is Status.FOUND else RuleCoverage(rule, Status.FOUND, "see its findings")
+            if own.status is Status.FOUND and (whereabouts := self._whereabouts(shown)):
+                return RuleCoverage(rule, Status.FOUND, f"{own.detail}, and {whereabouts}")
+            return own
+
+        return [*map(entry, rules)]
+
+    def _whereabouts(self, shown: set[str]) -> str:
+        """Return what became of a finding that is not listed. `shown` are the rules whose findings are."""
+        cause = f"the finding of {min(shown)}" if len(shown) == 1 else "another finding"
+        fates = ["suppressed by `# gradsleuth: ignore`"] if self.summary.ignored else []
+        return " or ".join(fates + ([f"not listed because {cause} explains it"] if shown else []))
 
 
 @dataclass
@@ -81,6 +98,12 @@ class Record:
     """The number of out-of-memory kills during the run, if the operating system counts them."""
     profiled: bool = False
     """Whether this is a run of `gradsleuth memory`."""
+    file_fault: str | None = None
+    """Why the record's files are incomplete, if they are known to be."""
+    damage: list[str] = field(default_factory=list, compare=False)
+    """The places of the lines that could not be understood, and were skipped."""
+    obstacle: str | None = None
+    """What in the command can keep gradsleuth out of a Python process. It is looked for if no training was seen."""
 
     @property
     def trainers(self) -> list[Process]:
@@ -91,6 +114,21 @@ class Record:
     def world(self) -> int:
         """The number of ranks in the job, some of which may be in another machine's record."""
         return max((max(p.world, 1 + (p.rank or 0)) for p in self.processes if p.trained or p.world > 1), default=1)
+
+    @property
+    def absent_ranks(self) -> set[int]:
+        """The ranks of the job that this record does not have."""
+        present = {p.rank or 0 for p in self.processes if p.trained or p.world > 1}
+        return set(range(self.world)) - present if present else set()
+
+    @property
+    def saw_training(self) -> bool:
+        return any(process.summary.steps or process.summary.updates for process in self.processes)
+
+    @property
+    def omitted(self) -> int:
+        """The number of findings that are left out because their rule has too many. Ranks repeat each other's."""
+        return max((process.summary.omitted for process in self.processes), default=0)
 
     @property
     def killed(self) -> list[Process]:
@@ -114,12 +152,17 @@ class Record:
     @property
     def coverage(self) -> list[RuleCoverage]:
         """The status of every rule, over all processes that trained."""
-        order = list(Status)
-        by_process = [process.coverage_of(self.rules) for process in self.trainers]
+        order, rules = list(Status), [*self.rules, *self.skipped_rules]
+        by_process = [process.coverage_of(rules) for process in self.trainers]
         merged = [min(entries, key=lambda each: order.index(each.status)) for entries in zip(*by_process, strict=True)]
-        reasons = dict.fromkeys([] if by_process else self.rules, "no training ran")
-        reasons |= dict.fromkeys(self.skipped_rules, "not selected")
-        return merged + [RuleCoverage(rule, Status.NOT_CHECKED, reason) for rule, reason in reasons.items()]
+        surely_idle = self.processes and not (self.lost or self.obstacle or self.internal_errors or self.killed)
+        idle = self.lost or ("no training ran" if surely_idle else "no training was seen")
+        return [
+            RuleCoverage(each.rule, Status.NOT_CHECKED, NOT_SELECTED)
+            if each.rule in self.skipped_rules and each.status is not Status.FOUND
+            else each
+            for each in merged or [RuleCoverage(rule, Status.NOT_CHECKED, idle) for rule in rules]
+        ]
 
     @property
     def not_checked(self) -> list[NotChecked]:
@@ -130,14 +173,51 @@ class Record:
     def verdict(self) -> Verdict:
         if any(finding.severity is not Severity.NOTE for finding in self.findings):
             return Verdict.PROBLEMS
-        if not self.trainers:
+        if self.lost or not self.saw_training:
             return Verdict.UNKNOWN
-        return Verdict.PARTIAL if self.not_checked else Verdict.CLEAN
+        return Verdict.PARTIAL if self.doubts or self.not_checked else Verdict.CLEAN
+
+    @property
+    def lost(self) -> str | None:
+        """Why a part of the record is lost, if one is. That part may have held any finding."""
+        if self.file_fault or self.status != 0:
+            return self.file_fault
+        # A pool ends its workers with a signal, and then ends normally itself. Those workers count as killed.
+        ended = {p.pid for p in self.processes if p.summary.ending != "running" and p.pid is not None}
+        cut = [p for p in self.trainers or self.processes if p.summary.ending == "running" and p.parent not in ended]
+        if any(process.internal_errors for process in cut):
+            return "an internal error ended the record early"
+        return "a process left its record unfinished, as after os._exit() or a kill" if cut else None
+
+    @property
+    def doubts(self) -> list[str]:
+        """What makes a run less than clean, apart from its rules' statuses. The most important comes first."""
+        trainers, absent = self.trainers, self.absent_ranks
+        endings = {process.summary.ending for process in trainers}
+        caps = next((process.summary.sampled for process in trainers if process.summary.sampled), None)
+        conditions = {
+            NOT_LEARNING: any(map(_is_stalled, trainers)),
+            FAILED: self.status or "crashed" in endings,
+            "the run has no end yet": self.status is None,
+            "a process that trained ended abruptly": self.status is not None and "running" in endings,
+            "an internal error switched off a part of gradsleuth": self.internal_errors,
+            f"this record lacks {format_ranks(absent)}": absent,
+            "the record has damaged lines": self.damage,
+            f"some measurements were only sampled, because {caps}": caps,
+        }
+        return [doubt for doubt, holds in conditions.items() if holds]
 
     @property
     def internal_errors(self) -> list[InternalError]:
         errors = (error for process in self.processes for error in process.internal_errors)
         return list({(error.part, error.message): error for error in errors}.values())
+
+
+def _is_stalled(process: Process) -> bool:
+    """Return whether the process has the note that its model does not learn, even if another note explains it."""
+    reported = any(each.rule == STALLED and each.status is Status.FOUND for each in process.coverage)
+    listed = any(finding.rule == STALLED for finding in list(process.findings.values()))
+    return listed or (reported and not process.summary.ignored)
 
 
 def merge(records: Sequence[Record]) -> Record:
@@ -153,4 +233,6 @@ def merge(records: Sequence[Record]) -> Record:
         status=next(filter(None, statuses), None if None in statuses else 0),
         peak_resident=max((record.peak_resident or 0 for record in records), default=0) or None,
         oom_kills=sum(kills) if kills else None,
+        file_fault=next(filter(None, (record.lost for record in records)), None),
+        damage=[place for record in records for place in record.damage],
     )

@@ -1,8 +1,8 @@
-"""Render the findings as workflow commands, which GitHub Actions shows beside the lines of a pull request."""
+"""Render the report as workflow commands, which GitHub Actions shows beside the lines of a pull request."""
 
-from gradsleuth.facts.findings import Severity
+from gradsleuth.facts.findings import Severity, Verdict
 from gradsleuth.record.state import Record
-from gradsleuth.reports import checkout, text
+from gradsleuth.reports import checkout, coverage, text
 
 _COMMANDS = {Severity.ERROR: "error", Severity.WARNING: "warning", Severity.NOTE: "notice"}
 _IN_A_MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
@@ -19,4 +19,13 @@ def lines(record: Record) -> list[text.Line]:
         given = ",".join(f"{name}={value.translate(_IN_A_PROPERTY)}" for name, value in properties.items())
         message = "\n".join((*text.in_words(finding), *related)).translate(_IN_A_MESSAGE)
         found.append([(f"::{_COMMANDS[finding.severity]} {given}::{message}", "")])
-    return found
+    return [*found, _verdict(record)]
+
+
+def _verdict(record: Record) -> text.Line:
+    """Return the last annotation, without which a run that was not seen would look like one that passed."""
+    headline, role = text.verdict(record)
+    command = "warning" if role == "warning" and record.verdict is not Verdict.PROBLEMS else "notice"
+    details = [coverage.counts(record), *coverage.reasons(record)] if record.trainers else text.why_unseen(record)
+    message = "\n".join(map(text.harmless, (headline, *details))).translate(_IN_A_MESSAGE)
+    return [(f"::{command} title=gradsleuth verdict {record.verdict}::{message}", "")]

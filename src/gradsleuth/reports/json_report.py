@@ -4,6 +4,7 @@ import json
 
 from gradsleuth.record.entries import encode
 from gradsleuth.record.state import Record
+from gradsleuth.reports import text
 
 FORMAT = 1
 
@@ -12,7 +13,9 @@ def render(record: Record) -> str:
     document = {
         "format": FORMAT,
         "verdict": record.verdict,
+        "headline": text.verdict(record)[0],
         "findings": [encode(finding) for finding in record.findings],
+        "omitted": record.omitted,
         "coverage": [encode(entry) for entry in record.coverage],
         "not_checked": [encode(entry) for entry in record.not_checked],
         "internal_errors": [encode(error) for error in record.internal_errors],

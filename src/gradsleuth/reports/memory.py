@@ -32,7 +32,11 @@ def report(record: Record, shown: Collection[Finding] = ()) -> list[Line]:
     lines = text.diagnostics(record, shown)
     profile = largest(record).profile
     if profile is None:
-        return [*lines, text.headline(NOTHING_MEASURED, "warning"), *indented(*remarks(record, None))]
+        return [
+            *lines,
+            text.headline(text.why_unknown(record, NOTHING_MEASURED), "warning"),
+            *indented(*remarks(record, None)),
+        ]
     for number, device in enumerate(profile.devices):
         minor = number > 0 and device.device == "cpu" and not device.verdict.bytes_per_step
         sections = DeviceSections(device, profile, record)
@@ -57,12 +61,16 @@ def remarks(record: Record, profile: MemoryProfile | None) -> Iterator[str]:
     if others:
         peaks = ", ".join(size(other.devices[0].peak) for other in others)
         yield f"this is the largest of {len(others) + 1} processes; the rest peak at {peaks}"
-    if not record.processes:
-        yield text.NO_TORCH
+    if profile is None:
+        yield from text.why_unseen(record)
+    elif record.lost:
+        yield f"figures may be missing, because {record.lost}"
     if record.status:
         yield from text.ending(record)
         yield from resources.kill(record, last_memory=profile is None)
+    yield from text.unlisted(record)
     yield from text.internal_errors(record)
+    yield from text.damage(record)
 
 
 def kind_name(kind: str) -> str:

@@ -19,6 +19,8 @@ def render(record: Record, *, running: bool = False) -> str:
     verdict = ("still watching", "") if running else text.verdict(record)
     summary = [] if running else text.indented(*text.summary_lines(record))
     closing = _folded(text.headline(*verdict), summary, expanded=False)
+    if record.trainers and not running:
+        closing += _folded([("the status of every rule", "margin")], text.coverage_table(record), expanded=False)
     # The classes keep MathJax away from dollar signs in source lines.
     return f'<div class="tex2jax_ignore mathjax_ignore">{cards}{closing}</div>'
 

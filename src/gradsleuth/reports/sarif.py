@@ -8,6 +8,7 @@ from typing import Any
 
 from gradsleuth._version import __version__
 from gradsleuth.facts.findings import Finding, Place
+from gradsleuth.record.entries import encode
 from gradsleuth.record.state import Record
 from gradsleuth.reports import checkout, text
 
@@ -21,15 +22,23 @@ def render(record: Record, manuals: Mapping[str, str]) -> str:
     """Return the SARIF document. A record from a later release may name a rule that is not in `manuals`."""
     root, findings = checkout.root(record), record.findings
     rules = list(dict.fromkeys(finding.rule for finding in findings))
-    notices = [("note", f"{entry.rule} was not checked: {entry.reason}") for entry in record.not_checked]
+    headline, complete = text.verdict(record)[0], record.saw_training and not record.lost
+    notices = [("note" if complete else "error", headline)]
+    notices += [("warning", words) for words in (record.doubts if record.trainers else text.why_unseen(record))]
+    notices += [("note", f"{entry.rule} was not checked: {entry.reason}") for entry in record.not_checked]
     notices += [("error", f"an internal error switched off {e.part}: {e.message}") for e in record.internal_errors]
     notifications = [{"level": level, "message": _message(words)} for level, words in notices]
     driver = {"name": "gradsleuth", "version": __version__, "rules": [_rule(r, manuals.get(r, r)) for r in rules]}
     run = {
         "tool": {"driver": driver},
         "originalUriBaseIds": {_ROOT: {"uri": root.as_uri().rstrip("/") + "/"}},
-        "invocations": [{"executionSuccessful": bool(record.trainers), "toolExecutionNotifications": notifications}],
+        "invocations": [{"executionSuccessful": complete, "toolExecutionNotifications": notifications}],
         "results": [_result(finding, rules.index(finding.rule), record, root) for finding in findings],
+        "properties": {
+            "verdict": record.verdict,
+            "omitted": record.omitted,
+            "coverage": [*map(encode, record.coverage)],
+        },
     }
     return json.dumps({"$schema": SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2, allow_nan=False) + "\n"
 

@@ -5,18 +5,22 @@ import signal
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from gradsleuth.facts.findings import Finding, Place, Severity, Summary
+from gradsleuth.facts.findings import Finding, Place, Severity, Status, Summary, Verdict
 from gradsleuth.facts.ranks import format_ranks
-from gradsleuth.record.state import SIGKILL, Record
-from gradsleuth.reports import resources
+from gradsleuth.record.state import FAILED, NOT_LEARNING, SIGKILL, Record
+from gradsleuth.reports import coverage, resources
 
 Span = tuple[str, str]
 """A piece of text and the role that decides its style: a severity, "strong", "margin", "good", or "" for none."""
 Line = list[Span]
 
 MAX_PROCESSES = 4  # The summary describes at most this many processes, or groups of ranks.
-MAX_RULES = 4  # The summary names at most this many of the rules that were not checked for the same reason.
-NO_TORCH = "no Python process imported torch (gradsleuth cannot attach to a Python that runs with -I, -E or -S)"
+OUT_OF_REACH = (
+    "gradsleuth cannot reach a Python that runs with -I, -E or -S, in a cleared environment or in a container, "
+    "or one that lacks gradsleuth and has its PYTHONPATH replaced"
+)
+
+_STATUS_ROLES = {Status.FOUND: "error", Status.NOT_CHECKED: "warning", Status.PASSED: "good"}
 
 # This matches control characters other than the tab, line separators, the marks that reorder text, and surrogates.
 _CONTROLS = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -102,27 +106,66 @@ def _without_figures(finding: Finding) -> tuple[str, ...]:
     return (finding.key, finding.severity, finding.fix, *places, *(_FIGURE.sub("#", each) for each in words))
 
 
+def coverage_table(record: Record) -> list[Line]:
+    """Return a line for each rule, with its status and its evidence. A blank line ends the rules of each status."""
+    groups = coverage.by_status(record)
+    width = max((len(each.rule) for entries in groups.values() for each in entries), default=0)
+    label_width = max(map(len, coverage.LABELS.values()))
+    lines: list[Line] = []
+    for status, entries in groups.items():
+        label = (coverage.LABELS[status].ljust(label_width), _STATUS_ROLES.get(status, ""))
+        lines += [*([label, (f"  {each.rule:{width}}  ", "strong"), (each.detail, "")] for each in entries), []]
+    return lines
+
+
 def verdict(record: Record) -> Span:
+    """Return the report's headline. It says "no problems found" only if the verdict is clean."""
     counts = Counter(finding.severity for finding in record.findings)
     counted = ", ".join(count(counts[severity], severity.value) for severity in Severity if counts[severity])
-    if counts[Severity.ERROR] or counts[Severity.WARNING]:
+    counted += f", and {count(record.omitted, 'more finding')} not shown" if counted and record.omitted else ""
+    notes, result = f" ({counted})" if counted else "", record.verdict
+    if result is Verdict.PROBLEMS:
         return counted, "error" if counts[Severity.ERROR] else "warning"
-    if record.killed and (record.status == -SIGKILL or not record.trainers):
-        fate = "was killed" if record.status == -SIGKILL else "ended abruptly"
-        return f"the program {fate}{'' if record.trainers else ' before its first step ended'}", "warning"
-    if not record.trainers:
-        return "no training was seen, so nothing was checked", "warning"
-    if record.status or any(process.summary.ending == "crashed" for process in record.trainers):
-        return "the program failed, and no rule found the cause" + (f" ({counted})" if counted else ""), "warning"
-    return "no problems found" + (f" ({counted})" if counted else ""), "good"
+    if result is Verdict.UNKNOWN:
+        return why_unknown(record) + notes, "warning"
+    if result is Verdict.CLEAN:
+        return f"no problems found{notes}", "good"
+    doubt = next(iter(record.doubts), None)
+    if doubt == FAILED and record.status == -SIGKILL:
+        return f"partial result: the program was killed{notes}", "warning"
+    if doubt in (NOT_LEARNING, FAILED):
+        return f"partial result: {doubt}, and no rule found the cause{notes}", "warning"
+    return f"partial result: no error or warning{notes}, but {doubt or coverage.main_reason(record)}", "note"
+
+
+def why_unknown(record: Record, idle: str = "no training was seen, so nothing was checked") -> str:
+    if record.lost:
+        return f"the result is unknown, because {record.lost}"
+    if record.killed:
+        return (
+            f"the program {'was killed' if record.status == -SIGKILL else 'ended abruptly'} before its first step ended"
+        )
+    return idle
+
+
+def why_unseen(record: Record) -> Iterator[str]:
+    """Yield what is known about why the record has no training."""
+    if record.saw_training or record.lost or record.killed or record.internal_errors:
+        return
+    so_far = " so far" if record.status is None else ""
+    if record.processes:
+        yield f"torch was imported, but no backward pass and no optimizer step ran{so_far} where gradsleuth watched"
+    else:
+        yield f"no Python process imported torch{so_far}, or none that gradsleuth could reach"
+    if record.obstacle or not record.processes:
+        yield record.obstacle or OUT_OF_REACH
 
 
 def summary_lines(record: Record) -> Iterator[str]:
     trainers = record.trainers
-    if not record.processes:
-        yield NO_TORCH
-    elif not trainers and not record.killed:
-        yield "torch was imported, but no backward pass and no optimizer step ran"
+    if record.lost and record.verdict is Verdict.PROBLEMS:
+        yield f"findings may be missing, because {record.lost}"
+    yield from why_unseen(record)
     ranked = record.world > 1 and all(process.rank is not None for process in trainers)
     yield from _ranks(record) if ranked and trainers else ()
     for number, process in enumerate(trainers[: 1 if ranked else MAX_PROCESSES], 1):
@@ -134,21 +177,24 @@ def summary_lines(record: Record) -> Iterator[str]:
     yield from ending(record)
     yield from resources.kill(record)
     if trainers:
-        total = len(record.rules) + len(record.skipped_rules)
-        yield f"checked {total - len(record.not_checked)} of {total} rules, which `gradsleuth rule` lists"
-        for reason, rules in not_checked(record).items():
-            yield f"not checked: {first_few(rules, MAX_RULES)} ({reason})"
+        listing = "`gradsleuth report --coverage`" if record.command else "the `coverage` of watch()'s result"
+        yield f"{coverage.counts(record)}; {listing} lists them"
+        yield from coverage.reasons(record)
+    yield from unlisted(record)
+    yield from internal_errors(record)
+    yield from damage(record)
+
+
+def unlisted(record: Record) -> Iterator[str]:
+    """Yield how many findings the report leaves out, and why."""
+    if record.omitted:
+        yield f"{count(record.omitted, 'more finding')} not shown, because each rule has a cap; fix those shown first"
     if ignored := max((process.summary.ignored for process in record.processes), default=0):
         yield f"{count(ignored, 'finding')} suppressed by `# gradsleuth: ignore`"
-    yield from internal_errors(record)
 
 
-def not_checked(record: Record) -> dict[str, list[str]]:
-    """Return the rules that were not checked, grouped by the reason."""
-    groups: dict[str, list[str]] = {}
-    for entry in record.not_checked:
-        groups.setdefault(entry.reason, []).append(entry.rule)
-    return groups
+def damage(record: Record) -> Iterator[str]:
+    return (f"skipped a damaged line: {place}" for place in record.damage)
 
 
 def internal_errors(record: Record) -> Iterator[str]:
@@ -170,7 +216,7 @@ def _ranks(record: Record) -> Iterator[str]:
     rest = [(steps, rank) for (steps, _, _), ranks in groups[MAX_PROCESSES:] for rank in ranks]
     if rest:
         yield f"{format_ranks(rank for _, rank in rest)}: from {min(rest)[0]:,} to {max(rest)[0]:,} backward passes"
-    if absent := set(range(world)) - {rank for ranks in alike.values() for rank in ranks}:
+    if absent := record.absent_ranks:
         yield f"{format_ranks(absent)}: not in this record; give each machine's run folder to `gradsleuth report`"
 
 
@@ -216,7 +262,7 @@ def ending(record: Record) -> Iterator[str]:
         yield f"the program exited with status {record.status}"
     elif "stopped" in endings:
         yield "the training was stopped early"
-    if "running" in endings:
+    if "running" in endings and not record.lost:
         state = "is still going, or was killed" if record.status is None else "ended abruptly"
         yield f"the run {state}: this report shows the last state that it recorded"
 

@@ -34,7 +34,7 @@ def render(record: Record, plots: RulePlots, folders: Sequence[Path]) -> str:
     devices = [*_devices(record, profile, traces.of(process.rank).memory_timeline)] if profile else []
     return page.render(
         "memory.html",
-        devices[0].heading[0] if devices else memory.NOTHING_MEASURED,
+        devices[0].heading[0] if devices else text.why_unknown(record, memory.NOTHING_MEASURED),
         devices[0].verdict[1] if devices else "warning",
         record,
         tiles=[*_tiles(devices[0].profile, profile.budget)] if profile else [],

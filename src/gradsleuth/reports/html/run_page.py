@@ -1,13 +1,14 @@
 """Render the page of `gradsleuth run` and `gradsleuth report`."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gradsleuth.facts import units
-from gradsleuth.facts.findings import RulePlots
+from gradsleuth.facts.findings import RulePlots, Status
 from gradsleuth.record.series_reader import RunTraces
 from gradsleuth.record.state import Process, Record
-from gradsleuth.reports import resources, text
+from gradsleuth.reports import coverage, resources, text
 from gradsleuth.reports.html import cards, costs, curves, heat_maps, page, ranks
 from gradsleuth.reports.html.page import Tile
 from gradsleuth.reports.html.plots import Mark
@@ -31,14 +32,16 @@ def render(record: Record, plots: RulePlots, folders: Sequence[Path]) -> str:
         "run.html",
         *text.verdict(record),
         record,
-        endings=[*text.ending(record)],
+        endings=[*text.ending(record), *text.unlisted(record)],
         tiles=[*_tiles(record, lead)] if trainers else [],
         cards=found,
         plots={name: [plot for plot in plots if plot is not None] for name, plots in sections.items()},
         whose="" if len(trainers) < 2 else "For one process." if lead.rank is None else f"For rank {lead.rank}.",
         has_trace=bool(series.steps),
         ranks=ranks.side_by_side(trainers, traces),
-        reasons=text.not_checked(record),
+        reasons=coverage.by_reason(record),
+        statuses={coverage.LABELS[status]: rules for status, rules in coverage.by_status(record).items()},
+        counts=coverage.counts(record),
         not_timed=resources.NOT_TIMED,
         summary=[line for line in summary if not line.startswith(in_own_section)],
     )
@@ -57,5 +60,6 @@ def _tiles(record: Record, lead: Process) -> Iterator[Tile]:
         part, seconds = max(lead.timing.parts.items(), key=lambda entry: entry[1])
         share = f"{seconds / lead.timing.seconds:.0%} {part.replace('_', ' ')}"
         yield Tile("Step time", units.duration(lead.timing.seconds), share)
-    total, missed = len(record.rules) + len(record.skipped_rules), len(record.not_checked)
-    yield Tile("Rules checked", f"{total - missed} of {total}", f"{missed} not checked" if missed else "none skipped")
+    statuses = Counter(each.status for each in record.coverage)
+    rest = f"{statuses[Status.NOT_APPLICABLE]} not applicable, {statuses[Status.NOT_CHECKED]} not checked"
+    yield Tile("Rules passed", f"{statuses[Status.PASSED]} of {statuses.total()}", rest)
