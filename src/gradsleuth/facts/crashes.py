@@ -69,6 +69,13 @@ class Crash(Fact):
 
 
 @dataclass(slots=True)
+class UnexplainedCrash(Fact):
+    """Published when the program has crashed with an error that a rule explains, and the evidence for that is gone."""
+
+    crash: Crash
+
+
+@dataclass(slots=True)
 class MixedDevices(Fact):
     """Published when the program has crashed because an operator got tensors on different devices."""
 

@@ -1,4 +1,4 @@
-"""Search the source code for the line that cut a loss off from its graph, on a step that has no tape."""
+"""Search the source code for the line that cut a loss off from its graph, where no tape shows it."""
 
 import ast
 import re
@@ -53,6 +53,21 @@ def likeliest_cut(fact: NoGraph, loss_at: Site | None) -> tuple[CutKind, str, Si
             unlikely = kind is CutKind.REWRAP and not fact.taped_sites
             found.append((not reads_a_graph, unlikely, len(found), (kind, name, at)))
     return min(found)[-1] if found else None
+
+
+def only_cut_near(made_at: Site | None) -> Site | None:
+    """Return the line that detaches or switches gradients off in the class that makes a layer, if there is just one."""
+    owner = source.enclosing(made_at, ast.ClassDef)
+    if owner is None or made_at is None:
+        return None
+    lines = (Site(made_at.file, line) for line in range(owner.lineno, (owner.end_lineno or 0) + 1))
+    patterns = (_GRADIENTS_OFF, dict(_SPELLINGS)[CutKind.DETACH])
+    code = ((site, source.line(site).partition("#")[0]) for site in lines)
+    outside_constructor = (
+        each for each in code if getattr(source.enclosing(each[0], ast.FunctionDef), "name", "") != "__init__"
+    )
+    found = [site for site, text in outside_constructor if any(pattern.search(text) for pattern in patterns)]
+    return found[0] if len(found) == 1 else None
 
 
 def _expressions_behind(frames: list[Frame], loss_at: Site | None) -> Iterator[tuple[Site, ast.AST, Frame | None]]:

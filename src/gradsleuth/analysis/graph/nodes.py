@@ -6,6 +6,7 @@ from gradsleuth.facts.subjects import Parameter
 from gradsleuth.facts.tape import Node
 
 LAYER_KINDS = ("Addmm", "Mm", "Convolution")
+COMPILED = "CompiledFunction"  # The kind of the one node that stands for a whole graph of `torch.compile`.
 
 
 def kind(node: Node) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Cut, CutKind, Flow, union
 from gradsleuth.analysis.loop.histories import Histories
 from gradsleuth.analysis.loop.ledger import GradientsApplied
@@ -22,6 +23,8 @@ class Blame:
     """The loss reaches no trained parameter at all."""
     feeds_a_layer: bool
     """The value after the cut goes on into a trained layer, as features do, so it is not merely a target."""
+    is_target: bool = False
+    """The value after the cut meets the trained network only where the two are compared."""
 
 
 @dataclass(slots=True)
@@ -63,14 +66,21 @@ def find_cuts(flow: Flow, histories: Histories) -> dict[Parameter, Blame]:
     for cut, hidden in flow.cuts(roots) if wanted else ():
         for parameter in flow.parameters(hidden & wanted) if hidden & wanted else ():
             if (cut.kind, cut.site) not in by_site:
-                by_site[cut.kind, cut.site] = Blame(cut, site, dead, _feeds_a_layer(flow, cut))
+                by_site[cut.kind, cut.site] = Blame(cut, site, dead, _feeds_a_layer(flow, cut), _is_target(flow, cut))
             found.setdefault(parameter, by_site[cut.kind, cut.site])
     return found
 
 
 def _feeds_a_layer(flow: Flow, cut: Cut) -> bool:
     operators = (flow.operators[index] for index in flow.ahead(cut.index))
-    return any(o.grad_enabled and v.parameter and flow.live_of(v) for o in operators for v in o.inputs)
+    inputs = (paths.base(flow, v) for o in operators if o.grad_enabled for v in o.inputs if flow.live_of(v))
+    return any(value.parameter is not None and paths.size(value) > 1 for value in inputs)  # A temperature is no layer.
+
+
+def _is_target(flow: Flow, cut: Cut) -> bool:
+    dead = {cut.index} | flow.ahead(cut.index, stop=lambda operator: bool(flow.live[operator.index]))
+    meetings = [o for o in flow.path if o.index not in dead and not dead.isdisjoint(flow.parents[o.index])]
+    return bool(meetings) and all(o.name in ("sub", "rsub") or paths.enclosing_loss(o) for o in meetings)
 
 
 def _rebuilt_loss(flow: Flow) -> dict[Parameter, Blame]:

@@ -88,7 +88,8 @@ class Crashes:
                     self._models.describe([tracked for _, tracked in self._registry.alive()])
                     stack = traceback_frames(error)
                     describer = FrameDescriber(self._registry, self._history, device_is_dead=kills_the_device(last))
-                    fact = explainer(Crash(message, describer.frames(stack)), stack)
+                    crash = Crash(message, describer.frames(stack))
+                    fact = explainer(crash, stack) or crashes.UnexplainedCrash(crash)
                 if isinstance(fact, crashes.NoGraph):
                     fact.grad_enabled = grad_enabled
                 return fact

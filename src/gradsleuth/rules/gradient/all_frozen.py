@@ -28,6 +28,7 @@ UPDATES = 3  # Updates needed for a report. A single one may be the switch betwe
 
 class AllFrozen(Rule):
     name = "gradient/all-frozen"
+    examines = "optimizer step"
     plots = (PlotKind.GRADIENTS,)
     framework_settings = (FrameworkSetting.LOSS,)
     explains = ("update/not-in-optimizer", "loop/clip-without-effect")
@@ -37,6 +38,9 @@ class AllFrozen(Rule):
         self._suspects: list[GradientsApplied] = []
         self._idle_updates: BoundedDict[Optimizer, int] = BoundedDict(int)
 
+    def why_not_applicable(self) -> str | None:
+        return None if self.run.optimizers_seen else "the program has no torch.optim optimizer"
+
     @on(SamplingGap)
     def on_sampling_gap(self, _: SamplingGap) -> None:
         self._suspects = []
@@ -44,6 +48,7 @@ class AllFrozen(Rule):
     @on(GradientsApplied)
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
         changes = fact.update.changes.values()
+        self.examined(count=bool(fact.passes))
         if fact.passes and not any(change.trainable or change.moved for change in changes):
             self._suspects = [*self._suspects[-UPDATES:], fact]
 

@@ -3,7 +3,7 @@
 Some operator in the backward pass lets no gradient through: ReLUs that are all off, a clamp that clips every
 element, a softmax over one element, or layers that all start at zero and so keep each other at zero. A zero
 initialisation that the model trains out of, as in LoRA, is not reported. A loss term with a weight of zero gets
-only a note.
+only a note, and so does any other operator that has let no gradient through since the start, or compiled code.
 
 Bad:
 
@@ -23,7 +23,7 @@ Good:
 """
 
 import math
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from gradsleuth.analysis.graph import nodes as graph
 from gradsleuth.analysis.graph.flow import Flow
@@ -31,7 +31,7 @@ from gradsleuth.facts.measurements import MeasuredBackward, MeasuredUpdate
 from gradsleuth.facts.requests import MeasureMore
 from gradsleuth.facts.tape import Node
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import FrameworkSetting, Parameter, PlotKind, Rule, Severity, Site, on
+from gradsleuth.rules.base import Component, FrameworkSetting, Parameter, PlotKind, Rule, Severity, Site, on
 
 UPDATES = 8  # Updates needed for a report. In a chain of zero-initialised layers, one more starts to learn on each.
 MIN_WIDTH = 8  # In a layer with fewer units than this, all the units can start switched off by chance.
@@ -45,16 +45,23 @@ _STAIRCASES = ("Round", "Floor", "Ceil", "Sign", "Trunc")
 
 class AlwaysZero(Rule):
     name = "gradient/always-zero"
+    examines = "optimizer step"
     plots = (PlotKind.GRADIENTS,)
     framework_settings = (FrameworkSetting.LOSS,)
     explains = ("gradient/vanishing",)
-    needs_tapes = 1
+    uses = (Component.TAPE,)
     needs_updates = UPDATES
 
     def start(self) -> None:
         self._zero_updates: WeakKeyDictionary[Parameter, int] = WeakKeyDictionary()
         """For each parameter, the number of consecutive updates in which its gradient was zero."""
         self._blamed: WeakKeyDictionary[Parameter, Site | None] = WeakKeyDictionary()
+        self._awaiting_tape: WeakSet[Parameter] = WeakSet()
+
+    def why_not_checked(self) -> str | None:
+        if waiting := [parameter for parameter in self._awaiting_tape if parameter in self._zero_updates]:
+            return f"the gradient of {wording.names(waiting)} is zero, and no later step shows why; use --deep-at"
+        return super().why_not_checked()
 
     @on(MeasuredBackward)
     def on_measured_backward(self, fact: MeasuredBackward) -> None:
@@ -72,7 +79,9 @@ class AlwaysZero(Rule):
         stepped = [p for p in self._zero_updates if p in fact.changes and fact.changes[p].rate]
         for parameter in stepped:
             self._zero_updates[parameter] += 1
-        if any(self._zero_updates[parameter] == UPDATES for parameter in stepped):
+        self.examined()
+        if overdue := [parameter for parameter in stepped if self._zero_updates[parameter] == UPDATES]:
+            self._awaiting_tape.update(overdue)
             self.send(MeasureMore(deep=True))
 
     @on(Flow)
@@ -81,12 +90,25 @@ class AlwaysZero(Rule):
         dead = {p for p, updates in self._zero_updates.items() if updates >= UPDATES and p not in self._blamed}
         if not dead:
             return
-        for node in sorted(nodes, key=lambda node: -node.sequence):
-            blocked = graph.blocked_edges(node)
+        self._awaiting_tape.difference_update(node.parameter for node in nodes if node.parameter is not None)
+        blockers = [
+            (node, edges) for node in sorted(nodes, key=lambda n: -n.sequence) if (edges := graph.blocked_edges(node))
+        ]
+        for node, blocked in blockers:
             affected = [p for p in graph.parameters_behind(nodes, blocked) if p in dead and p not in self._blamed]
             diagnosis = self._diagnose(nodes, node, blocked, affected) if affected else None
             if diagnosis is not None:
                 self._report(node, affected, *diagnosis)
+        never = {parameter for parameter in dead if not self.run.histories[parameter].nonzero}
+        for node, blocked in blockers if never else ():
+            affected = [p for p in graph.parameters_behind(nodes, blocked) if p in never and p not in self._blamed]
+            if affected:
+                fix = "if these parameters should learn, check what this selects or masks; otherwise freeze them"
+                if graph.kind(node) == graph.COMPILED:
+                    fix = (
+                        "torch.compile hid the operator that is to blame; run once with TORCHDYNAMO_DISABLE=1 to see it"
+                    )
+                self._report(node, affected, False, "passes on only zeros", fix)
 
     def _diagnose(
         self, nodes: list[Node], node: Node, blocked: list[int], affected: list[Parameter]
@@ -126,6 +148,9 @@ class AlwaysZero(Rule):
     def _report(self, node: Node, affected: list[Parameter], sure: bool, how: str, fix: str) -> None:
         site, kind = node.site or affected[0].made_at, graph.kind(node).lower()
         self._blamed.update(dict.fromkeys(affected, site))
+        if not sure and self.has_reported(site):
+            return
+        kind = "compiled code" if graph.kind(node) == graph.COMPILED else kind
         where = f" in {node.module}" if node.module else ""
         self.report(
             Severity.WARNING if sure else Severity.NOTE,

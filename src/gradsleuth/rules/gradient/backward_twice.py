@@ -25,7 +25,7 @@ Good:
 import ast
 
 from gradsleuth.analysis.code import frameworks, operands, source
-from gradsleuth.facts.crashes import FreedGraph
+from gradsleuth.facts.crashes import FreedGraph, UnexplainedCrash
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import Component, FrameworkSetting, Rule, Severity, Site, on
 
@@ -35,6 +35,14 @@ class BackwardTwice(Rule):
     uses = (Component.CRASHES,)
     framework_settings = (FrameworkSetting.LOSS,)
     explains = ("memory/graphs-kept",)
+
+    def why_passed(self) -> str | None:
+        return "the program did not end with this error"
+
+    @on(UnexplainedCrash)
+    def on_unexplained_crash(self, fact: UnexplainedCrash) -> None:
+        if "backward through the graph a second time" in fact.crash.message:
+            self.decline("the program raised this error, and the graph node that failed could not be found")
 
     @on(FreedGraph)
     def on_freed_graph(self, fact: FreedGraph) -> None:

@@ -25,7 +25,7 @@ Good:
 import ast
 
 from gradsleuth.analysis.code import operands, source
-from gradsleuth.facts.crashes import SavedTensorChanged
+from gradsleuth.facts.crashes import SavedTensorChanged, UnexplainedCrash
 from gradsleuth.facts.loop import Update
 from gradsleuth.facts.tape import Phase
 from gradsleuth.rules import wording
@@ -44,6 +44,14 @@ class ChangedInPlace(Rule):
     @on(Update)
     def on_update(self, fact: Update) -> None:
         self._step_sites[fact.optimizer.serial] = fact.site
+
+    def why_passed(self) -> str | None:
+        return "the program did not end with this error"
+
+    @on(UnexplainedCrash)
+    def on_unexplained_crash(self, fact: UnexplainedCrash) -> None:
+        if "modified by an inplace operation" in fact.crash.message:
+            self.decline("the program raised this error, and the graph node that failed could not be found")
 
     @on(SavedTensorChanged)
     def on_saved_tensor_changed(self, fact: SavedTensorChanged) -> None:
@@ -77,6 +85,7 @@ class ChangedInPlace(Rule):
                 (saved_at, "the tensor is saved here"),
                 (fact.crash.site, "this backward pass raised the error"),
             ],
+            parameters=[parameter] if parameter else [],
             details=details,
             evidence={"node": failed_node.name, "shape": wording.shape(fact.shape), "inferred": inferred},
         )

@@ -22,7 +22,7 @@ Good:
         optimizer.step()
 """
 
-from gradsleuth.analysis.graph.flow import CutKind
+from gradsleuth.analysis.graph.flow import CutKind, Flow
 from gradsleuth.analysis.loop.missing_gradients import GradientMissing
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import FrameworkSetting, Severity, on
@@ -31,8 +31,14 @@ from gradsleuth.rules.gradient.cuts import MissingGradientRule
 
 class CheckpointStarves(MissingGradientRule):
     name = "gradient/checkpoint-starves-parameters"
+    examines = "reentrant checkpoint"
+    if_absent = "the program does not use reentrant checkpointing"
     framework_settings = (FrameworkSetting.CHECKPOINTING,)
     explains = ("gradient/unused-parameters", "gradient/dead-term")
+
+    @on(Flow)
+    def count(self, flow: Flow) -> None:
+        self.examined(count=len({each.call for each in flow.forward if each.call and each.call.checkpoint}))
 
     @on(GradientMissing)
     def on_gradient_missing(self, fact: GradientMissing) -> None:

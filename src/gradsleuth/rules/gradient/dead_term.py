@@ -31,7 +31,7 @@ from gradsleuth.analysis.graph.terms import Term
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Parameter, PlotKind, Rule, Severity, Site, on
-from gradsleuth.rules.gradient.cuts import use_of
+from gradsleuth.rules.gradient.cuts import scalar_loss, use_of
 
 TAPES = 2  # A cut that the tape shows directly is reported once this many tapes have shown it.
 INFERRED_TAPES = 3  # Tapes needed to match a number that passed through Python, since any two points lie on a line.
@@ -44,6 +44,7 @@ _NumberHistory = list[tuple[float, dict[Site | None, float]]]
 
 class DeadTerm(Rule):
     name = "gradient/dead-term"
+    examines = "loss"
     plots = (PlotKind.GRADIENTS,)
     framework_settings = (FrameworkSetting.LOSS,)
     explains = ("gradient/always-zero", "gradient/unused-parameters")
@@ -55,10 +56,10 @@ class DeadTerm(Rule):
 
     @on(Flow)
     def on_flow(self, flow: Flow) -> None:
-        roots = flow.tape.roots
-        if len(roots) != 1 or not terms.is_scalar(roots[0]) or not flow.live_of(roots[0]):
+        loss = scalar_loss(self, flow)
+        if loss is None or not flow.live_of(loss):
             return
-        parts = [term for term in terms.split(flow, roots[0]) if term.added_by is not None]
+        parts = [term for term in terms.split(flow, loss) if term.added_by is not None]
         live = [term.value for term in parts if term.value is not None and flow.live_of(term.value)]
         dead = [term for term in parts if term.value is None or not flow.live_of(term.value)]
         if not dead or not live:

@@ -2,8 +2,10 @@
 
 `get_peft_model` freezes everything except the adapters, and keeps a new head trainable only if `task_type` or
 `modules_to_save` names it. Otherwise the adapters train against a random projection. PEFT does not save that
-projection, so the model gets a different one when it is loaded later. A head that the program freezes or
-initialises by name is not reported.
+projection, so the model gets a different one when it is loaded later. That is a warning.
+
+A fixed random head is also a technique. If the program freezes the head itself, or sets its weights, the finding is a
+note.
 
 Bad:
 
@@ -42,6 +44,7 @@ MAX_NEW_LAYERS = 3  # This allows for a pooler and a two-layer head. More frozen
 
 class FrozenHead(Rule):
     name = "gradient/frozen-head"
+    examines = "backward pass"
     framework_settings = (FrameworkSetting.LOSS,)
     needs_tapes = TAPES
 
@@ -52,12 +55,13 @@ class FrozenHead(Rule):
     @on(Flow)
     def on_flow(self, flow: Flow) -> None:
         histories = self.run.histories
+        self.examined()
         for head, site in list(self._blamed.items()):
             if not histories.is_untrained(head):
                 self.withdraw(site)
                 del self._blamed[head]
         layers = [operator for operator in flow.path if operator.name in LAYERS and flow.live.get(operator.index)]
-        last = _frozen_weight(flow, layers[-1]) if layers and paths.losses(flow) else None
+        last = _frozen_weight(flow, layers[-1]) if layers else None
         if last is None or last.model is None or not histories.is_untrained(last):
             return
         below = (flow.operators[index] for index in flow.behind([layers[-1].index]))
@@ -69,21 +73,26 @@ class FrozenHead(Rule):
             return
         self._tape_counts[last] = self._tape_counts.get(last, 0) + 1
         files = {site.file for site in (last.made_at, flow.tape.site, layers[-1].site) if site is not None}
-        if self._tape_counts[last] == TAPES and not any(_is_singled_out(last, file) for file in files):
-            self._report(last, new, trained, files)
+        if self._tape_counts[last] != TAPES:
+            return
+        by_adapter = frameworks.nearest(frameworks.adapter_settings, trained[0].made_at) is not None
+        lost = by_adapter and bool(paths.losses(flow)) and not any(_is_singled_out(last, file) for file in files)
+        self._report(last, new, trained, files, Severity.WARNING if lost else Severity.NOTE)
 
-    def _report(self, head: Parameter, new: list[Parameter], trained: list[Parameter], files: set[str]) -> None:
+    def _report(
+        self, head: Parameter, new: list[Parameter], trained: list[Parameter], files: set[str], severity: Severity
+    ) -> None:
         wrapped_at = trained[0].made_at
         configured_at = frameworks.nearest(frameworks.adapter_settings, wrapped_at)
         site = configured_at or source.freeze_site(files, "requires_grad", calls_too=True) or head.made_at
         self._blamed[head] = site
         self.report(
-            Severity.WARNING,
-            f"the output layer {head.layer} is new, and is frozen at its random starting values",
+            severity,
+            f"the output layer {head.layer} is new, and is frozen at its starting values",
             at=site,
             fix=f"set task_type, or pass modules_to_save=[{head.layer.rpartition('.')[2]!r}]"
             if configured_at
-            else "call requires_grad_(True) on the layer, and give it to the optimizer",
+            else "if the layer should learn, call requires_grad_(True) on it, and give it to the optimizer",
             related=[
                 (wrapped_at, "the parameters that train are created here"),
                 (head.made_at, "the layer is created here"),

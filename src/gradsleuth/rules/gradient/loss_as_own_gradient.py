@@ -27,13 +27,15 @@ from gradsleuth.rules.base import FrameworkSetting, Rule, Severity, on
 
 class LossAsOwnGradient(Rule):
     name = "gradient/loss-as-own-gradient"
+    examines = "backward pass"
     framework_settings = (FrameworkSetting.LOSS,)
     explains = ("gradient/exploding",)
     needs_steps = 1
 
     @on(MeasuredBackward)
     def on_measured_backward(self, fact: MeasuredBackward) -> None:
-        trained = [p for p in fact.written if p.declared and p.optimizers] if fact.seeded_by_itself else []
+        self.examined()
+        trained = [p for p in fact.written if self.run.is_trained(p)] if fact.seeded_by_itself else []
         if trained and not self.has_reported(fact.site):
             self.report(
                 Severity.WARNING,

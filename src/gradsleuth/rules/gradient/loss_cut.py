@@ -98,7 +98,8 @@ class LossCut(MissingGradientRule):
                 message = f"the loss is a new tensor here, with no graph that leads to {names}"
                 fix += "; if a batch has nothing to learn from, skip the step"
         else:
-            return
+            at, message = backward_at, "the tensor that is differentiated here has no graph"
+            fix = "look for a detach, .item(), NumPy call or no_grad() between the model and the loss"
         self.report(
             Severity.ERROR,
             message,
@@ -106,7 +107,7 @@ class LossCut(MissingGradientRule):
             fix=fix,
             related=[(backward_at, "backward() runs here")],
             parameters=fact.parameters,
-            details=["that is why backward() raised; the line is inferred from the source code, not observed"],
+            details=["that is why backward() raised; the line of the cut was not observed, and can only be inferred"],
             evidence={"parameters": len(fact.parameters)},
         )
 

@@ -3,6 +3,9 @@
 Module and tensor hooks run before the gradient is stored in the parameter. They see `None`, zeros or the previous
 step's values, so healthy gradients look as if they were missing. The fault is in the hook, not in the training.
 
+Under gradient accumulation, a hook may be meant to see what the earlier passes have added up to. The finding is a
+note if the hook finds gradients that no optimizer has applied yet.
+
 Bad:
 
     norms = []
@@ -24,20 +27,23 @@ from gradsleuth.facts.measurements import EarlyRead, MeasuredBackward
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Rule, Severity, Site, on
 
-PASSES = 2  # The second backward pass shows what the hook finds once the loop is under way.
+PASSES = 3  # Under gradient accumulation, one of this many backward passes finds the gradients of an earlier one.
 MAX_LISTED = 4  # The finding lists the true norms of at most this many parameters.
 
 
 class ReadTooEarly(Rule):
     name = "gradient/read-too-early"
+    examines = "backward pass"
     framework_settings = (FrameworkSetting.LOSS,)
     needs_steps = PASSES
 
     def start(self) -> None:
         self._passes: BoundedDict[Site, int] = BoundedDict(int)
+        self._accumulates: BoundedDict[Site, bool] = BoundedDict(bool)
 
     @on(MeasuredBackward)
     def on_measured_backward(self, fact: MeasuredBackward) -> None:
+        self.examined()
         by_site: dict[Site, list[EarlyRead]] = {}
         for read in fact.early_reads:
             by_site.setdefault(read.site, []).append(read)
@@ -47,17 +53,23 @@ class ReadTooEarly(Rule):
         site = min(by_site)
         reads = {read.parameter: read.norm for each in by_site.values() for read in each}
         self._passes[site] += 1
-        if self._passes[site] != PASSES:
+        held = self.run.ledger.contributions(parameter for parameter, norm in reads.items() if norm)
+        unapplied = any(each.origin.step < fact.step and not each.applied_by for each in held)
+        is_news = unapplied and not self._accumulates[site]
+        self._accumulates[site] |= is_news
+        if self._passes[site] < PASSES or (self._passes[site] > PASSES and not is_news):
             return
+        accumulates = self._accumulates[site]
+        blame = ", so it sees only what earlier passes have accumulated" if accumulates else ": the hook is at fault"
         true_norms = {p: fact.after.gradients[p].norm for p in reads if p in fact.after.gradients}
         seen, actual = wording.total_norm(reads.values()), wording.total_norm(true_norms.values())
         found = "None" if all(norm is None for norm in reads.values()) else f"a norm of {wording.figure(seen)}"
         listed = ", ".join(f"{p.name} {wording.figure(norm)}" for p, norm in list(true_norms.items())[:MAX_LISTED])
         self.report(
-            Severity.WARNING,
-            f"this hook reads .grad of {wording.names(reads)} before backward() has stored it: the hook is at fault",
+            Severity.NOTE if accumulates else Severity.WARNING,
+            f"this hook reads .grad of {wording.names(reads)} before backward() has stored it{blame}",
             at=site,
-            fix="read .grad after backward() returns, or in register_post_accumulate_grad_hook()",
+            fix="to see this pass's gradient, read .grad after backward() returns, or in register_post_accumulate_grad_hook()",
             related=[
                 *((other, "the hook also reads .grad here") for other in sorted(by_site)[1:2]),
                 (fact.site, "the hook runs inside this backward pass"),

@@ -2,7 +2,8 @@
 
 `torch.normal(mean, std)` and `Distribution.sample()` pass no gradient to the network that computed the
 distribution. That network then learns only from other terms, such as a KL divergence or an entropy. Score-function
-estimators, which weight the sample's log-probability, are not reported.
+estimators, which weight the sample's log-probability, are not reported. The finding is a note if the samples may be
+negatives: the same loss fits the distribution to data, or gives real values to the layer that reads the samples.
 
 Bad:
 
@@ -23,18 +24,21 @@ Good:
         optimizer.step()
 """
 
-from gradsleuth.analysis.graph.flow import UNSEEN, Flow, is_distinctive, union
+from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph.flow import LAYERS, UNSEEN, Flow, is_distinctive, union
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, FrameworkSetting, PlotKind, Rule, Severity, Site, on
 
 TAPES = 2  # Two tapes are needed, so that a one-off initialisation from samples is not mistaken for the training loop.
-MAX_DRAWS = 4  # Draws examined on one tape. A sequence model repeats the same draw on every time step.
+MAX_DRAWS = 4  # Lines examined on one tape, with one draw for each. A sequence model repeats the same draw many times.
 _PRODUCTS = ("mul", "dot", "mm", "mv", "bmm")
 
 
 class SamplingBlocksGradient(Rule):
     name = "gradient/sampling-blocks-gradient"
+    examines = "sample"
+    if_absent = "the loss uses no sample from torch.normal or Normal.sample() whose distribution is trained"
     plots = (PlotKind.GRADIENTS,)
     framework_settings = (FrameworkSetting.LOSS,)
     needs_tapes = TAPES
@@ -45,20 +49,25 @@ class SamplingBlocksGradient(Rule):
     @on(Flow)
     def on_flow(self, flow: Flow) -> None:
         draws = {o.site: o for o in reversed(flow.operators) if o.name == "normal" and o.index in flow.feeding}
-        for site, draw in list(draws.items())[:MAX_DRAWS]:
+        masks = {site: union(flow.live[i] for i in self._sources(flow, draw)) & ~UNSEEN for site, draw in draws.items()}
+        trained = [site for site, mask in masks.items() if mask]
+        if len(trained) > MAX_DRAWS:
+            self.decline(f"samples are drawn on {len(trained)} lines, and only {MAX_DRAWS} of them are examined")
+        for site in trained[:MAX_DRAWS]:
+            draw, mask = draws[site], masks[site]
             sources = self._sources(flow, draw)
-            mask = union(flow.live[index] for index in sources) & ~UNSEEN
-            consumer = self._consuming_layer(flow, draw, sources, mask) if mask else None
+            consumer = self._consuming_layer(flow, draw, sources, mask)
+            self.examined()
             if consumer is None:
                 continue
             self._tape_counts[site] += 1
             if self._tape_counts[site] == TAPES:
                 parameters = flow.parameters(mask)
                 self.report(
-                    Severity.WARNING,
+                    Severity.NOTE if _may_be_negatives(flow, draw, sources, consumer) else Severity.WARNING,
                     f"this sample passes no gradient back to {wording.names(parameters)}",
                     at=site,
-                    fix="use rsample(), or mean + std * torch.randn_like(std)",
+                    fix="if the gradient should flow through it, use rsample(), or mean + std * torch.randn_like(std)",
                     related=[(consumer.site, "the loss depends on the sample through this layer")],
                     parameters=parameters,
                     details=[
@@ -102,3 +111,26 @@ class SamplingBlocksGradient(Rule):
                     # Feeding a model its own samples, as scheduled sampling does, needs no gradient.
                     return None if flow.mask([layer]) & mask else operator
         return None
+
+
+def _may_be_negatives(flow: Flow, draw: Operator, sources: set[int], consumer: Operator) -> bool:
+    """Return whether the loss fits the distribution to data, or sets its samples against other values."""
+    sampled = flow.ahead(draw.index) | {draw.index}
+    weights = {paths.base(flow, value).parameter for value in consumer.inputs if flow.live_of(value)} - {None}
+    for operator in flow.path:
+        others = [value for value in operator.inputs if sampled.isdisjoint(flow.producers(value))]
+        if operator.index in sampled:
+            joins_batches = operator.name == "cat" and operator.inputs[0].shape[1:] == operator.outputs[0].shape[1:]
+            if joins_batches and others and operator.index in flow.behind([consumer.index]):
+                return True
+        elif operator.name in LAYERS:
+            if any(paths.base(flow, value).parameter in weights for value in others):
+                return True
+        elif operator.name in ("sub", "rsub", "mse_loss"):
+            makers = {
+                flow.producer(each) for v in others for each in (v, *(o.inputs[0] for o in paths.views_behind(flow, v)))
+            }
+            data = [v for v in others if not flow.depends_of(v) and v.extent and v.extent.low < v.extent.high]
+            if data and not sources.isdisjoint(makers):
+                return True
+    return False

@@ -36,9 +36,20 @@ from dataclasses import dataclass
 from gradsleuth.analysis.graph import terms
 from gradsleuth.analysis.graph.flow import UNSEEN, Cut, Flow
 from gradsleuth.analysis.loop.ledger import BackwardResolved, Contribution
+from gradsleuth.facts.loop import Update
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Parameter, PlotKind, Rule, Severity, Site, on
-from gradsleuth.rules.gradient.cuts import use_of
+from gradsleuth.rules.base import (
+    BoundedDict,
+    FrameworkSetting,
+    Optimizer,
+    Parameter,
+    PlotKind,
+    Rule,
+    Severity,
+    Site,
+    on,
+)
+from gradsleuth.rules.gradient.cuts import scalar_loss, use_of
 
 PASSES = 2  # Backward passes needed for a report, as for a term that has no graph at all.
 MAX_TERMS = 8  # At most this many terms are examined on one tape.
@@ -55,6 +66,7 @@ class _Suspect:
 
 class TermMissesItsTarget(Rule):
     name = "gradient/term-misses-its-target"
+    examines = "loss"
     plots = (PlotKind.GRADIENTS,)
     framework_settings = (FrameworkSetting.LOSS,)
     needs_tapes = PASSES
@@ -63,20 +75,29 @@ class TermMissesItsTarget(Rule):
         self._suspects: BoundedDict[int, list[_Suspect]] = BoundedDict(list)
         self._wasted_passes: BoundedDict[Site | None, int] = BoundedDict(int)
         self._several_optimizers = False
+        self._first: Optimizer | None = None
+
+    def why_not_applicable(self) -> str | None:
+        return None if self._several_optimizers else "the program does not step two optimizers"
 
     def why_not_checked(self) -> str | None:
-        if self._several_optimizers and 0 < self.run.deep_steps < 2 * PASSES:
+        if 0 < self.run.deep_steps < 2 * PASSES:
             return f"needs to record the operators of {PASSES} steps for each of two losses; run more steps"
         return super().why_not_checked()
 
+    @on(Update)
+    def on_update(self, fact: Update) -> None:
+        self._first = self._first or fact.optimizer
+        self._several_optimizers |= fact.optimizer is not self._first
+
     @on(Flow)
     def on_flow(self, flow: Flow) -> None:
-        roots, step = flow.tape.roots, flow.tape.step
-        if len(roots) != 1 or not terms.is_scalar(roots[0]):
+        loss, step = scalar_loss(self, flow), flow.tape.step
+        if loss is None:
             return
-        added = (term for term in terms.split(flow, roots[0]) if term.added_by and not terms.is_muted(flow, term))
+        added = (term for term in terms.split(flow, loss) if term.added_by and not terms.is_muted(flow, term))
         values = [term.value for term in added if term.value is not None]
-        whole = flow.live_of(roots[0])
+        whole = flow.live_of(loss)
         for value in [value for value in values if flow.depends_of(value) & whole & ~flow.live_of(value)][:MAX_TERMS]:
             live = flow.live_of(value)
             found = next(((cut, mask) for cut, mask in flow.cuts([value]) if mask & whole & ~live), None)
@@ -89,7 +110,6 @@ class TermMissesItsTarget(Rule):
     @on(BackwardResolved)
     def on_backward_resolved(self, fact: BackwardResolved) -> None:
         owners = fact.origin.owners
-        self._several_optimizers |= any(optimizer.updates < self.run.updates for optimizer in owners)
         for suspect in self._suspects.pop(fact.origin.step, ()):
             wasted = bool(suspect.contributions) and not any(each.uses for each in suspect.contributions)
             stepped = [p for p in suspect.cut_off if any(optimizer in owners for optimizer in p.optimizers)]

@@ -28,12 +28,19 @@ UPDATES = 5  # A run with fewer updates than this may not have taken every branc
 
 class UnusedParameters(Rule):
     name = "gradient/unused-parameters"
+    examines = "parameter tensor"
     plots = (PlotKind.GRADIENTS,)
     framework_settings = (FrameworkSetting.LOSS,)
     needs_updates = UPDATES
 
     def start(self) -> None:
         self._trainable: BoundedDict[Optimizer, list[Parameter]] = BoundedDict(list)
+
+    def why_not_applicable(self) -> str | None:
+        return None if self.run.optimizers_seen else "the program has no torch.optim optimizer"
+
+    def why_not_checked(self) -> str | None:
+        return super().why_not_checked() or (None if self.run.ending else "it is judged when the run ends")
 
     @on(MeasuredUpdate)
     def on_measured_update(self, fact: MeasuredUpdate) -> None:
@@ -43,6 +50,7 @@ class UnusedParameters(Rule):
     def on_end(self, _: End) -> None:
         for optimizer, trainable in self._trainable.items():
             held = {each: self.run.histories[p].updates for p in trainable for each in p.as_written()}
+            self.examined(count=sum(updates >= UPDATES for updates in held.values()))
             unused = [p for p, updates in held.items() if updates >= UPDATES and self._is_unused(p)]
             if unused:
                 self.report(

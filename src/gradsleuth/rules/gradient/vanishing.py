@@ -38,6 +38,7 @@ STILL_STEP = 1e-6
 # A still layer must also move less than this fraction of what the strongest does, to rule out a low learning rate.
 STILL_RATIO = 1e-3
 UPDATES = 8  # Updates needed for a report. A zero-initialised output layer blocks the gradient for the first few.
+MIN_LAYERS = 4  # A gradual fall needs a faint layer, a strong one, and two between them.
 STALLED_RATIO = 0.9  # The loss has stalled if it ends above this fraction of its first value.
 STALLED_UPDATES = 100  # This many updates are enough for a loss to show that it can fall.
 
@@ -54,6 +55,8 @@ class _Streak:
 
 class Vanishing(Rule):
     name = "gradient/vanishing"
+    examines = "optimizer step"
+    if_absent = "no optimizer trains enough layers for a gradient to fade over them"
     plots = (PlotKind.GRADIENTS,)
     framework_settings = (FrameworkSetting.LOSS,)
     explains = ("update/lost-to-rounding", "update/not-applied")
@@ -73,10 +76,22 @@ class Vanishing(Rule):
     @on(GradientsApplied)
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
         layers, streak = depth.profile(fact), self._streaks[fact.update.optimizer]
-        if not layers:
-            return
+        built_at = fact.update.optimizer.built_at
+        if len(layers) < MIN_LAYERS:
+            weights = [each for each, change in fact.update.changes.items() if change.trainable and len(each.shape) > 1]
+            if len(weights) >= MIN_LAYERS and (not layers or any(each.sharded for each in weights)):
+                self.decline("too few layers had a finite, nonzero gradient that could be compared", built_at)
+            if not layers:
+                return
         faint = _faint_layers(layers)
-        if not faint or self.run.rate_is_rising(fact.update.optimizer):
+        warming_up = self.run.rate_is_rising(fact.update.optimizer)
+        if faint and not warming_up and streak.faint + 1 < UPDATES:
+            self.decline(f"faint gradients were measured on fewer than {UPDATES} optimizer steps in a row", built_at)
+        elif faint and warming_up:
+            self.decline("the first layers have faint gradients, but were measured only during the warm-up", built_at)
+        elif len(layers) >= MIN_LAYERS:
+            self.examined(built_at)
+        if not faint or warming_up:
             if streak.reported_at is not None:
                 self.withdraw(streak.reported_at)
             self._streaks[fact.update.optimizer] = _Streak()
@@ -127,4 +142,4 @@ def _faint_layers(layers: list[LayerGradient]) -> list[LayerGradient]:
     largest = max(layer.norm for layer in layers)
     count = next(index for index, layer in enumerate(layers) if layer.norm > FAINT_RATIO * largest)
     between = [layer for layer in layers if layers[0].norm * 3 < layer.norm < largest / 3]
-    return layers[:count] if len(between) >= 2 else []
+    return layers[:count] if len(between) >= MIN_LAYERS - 2 else []
