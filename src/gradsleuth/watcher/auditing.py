@@ -100,7 +100,13 @@ class Auditing:
         self._boundary = boundary = capture.sibling("kernel audit")
         self._patches = Patches(boundary)
         self._auditor = Auditor(
-            collectors.bus, collectors.instrumentation, collectors.registry, self._schedule, self._save, boundary
+            collectors.bus,
+            collectors.instrumentation,
+            collectors.registry,
+            self._schedule,
+            coverage,
+            self._save,
+            boundary,
         )
         coverage.skip_reason = "" if settings.deep else NO_DEEP
         self._restarts = self._updates = self._urgent_updates = 0

@@ -59,6 +59,16 @@ def test_function_that_ignores_strides():
     assert_silent(FUNCTION.format(effect="", order="C"))
 
 
+@pytest.mark.parametrize("result", ["2 * columns", "columns @ np.eye(3, dtype='float32')[::-1]"])
+def test_code_that_needs_column_major_input_is_a_note(result):
+    code = "import numpy as np" + operator(
+        f"columns = x.detach().numpy().ravel('K').reshape(x.shape, order='F'); return torch.tensor({result})"
+    )
+    code += "for x, y in batches[:4]:\n    loss_fn(op(model(x).T.contiguous().T), y).backward()\n"
+    run = watched(code, select="kernel")
+    assert [(finding.rule, finding.severity) for finding in run.findings] == [("kernel/ignores-layout", "note")]
+
+
 def test_operator_that_ignores_strides():
     code = operator("return torch.from_numpy(x.detach().numpy().ravel('K').reshape(x.shape).copy())")
     code += "for x, y in batches:\n    optimizer.zero_grad()\n    loss_fn(op(model(x).T).T, y).backward()  # here\n"

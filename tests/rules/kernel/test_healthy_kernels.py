@@ -34,12 +34,3 @@ for x, y in batches[:3]:
     run = watched(code, select="kernel", audit="all")
     assert not run.findings, str(run)
     assert "with a reference for" in str(run)
-
-
-def test_moderate_half_precision_sum_is_rounding():
-    code = """
-table = nn.Embedding(2, 8, dtype=torch.bfloat16)
-for _ in range(3):
-    table(torch.randint(2, (600,))).float().square().mean().backward()
-"""
-    assert not watched(code, select="kernel").findings

@@ -21,7 +21,7 @@ from gradsleuth.capture.core.patches import Leave
 from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape.function_calls import FunctionInvocation
 from gradsleuth.capture.tape.recorder import Recorder
-from gradsleuth.facts.kernels import CallContext, KernelFault, Symptom
+from gradsleuth.facts.kernels import AuditCoverage, CallContext, CallGroup, KernelFault, Symptom
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.facts.tape import Operator, Phase
 from gradsleuth.probes.kernels.examiner import Examination, Fault
@@ -52,6 +52,7 @@ class Auditor:
         instrumentation: Instrumentation,
         registry: ParameterRegistry,
         policy: AuditPolicy,
+        coverage: AuditCoverage,
         save_reproducer: Callable[[str, str], Path],
         boundary: ErrorBoundary,
     ) -> None:
@@ -59,8 +60,8 @@ class Auditor:
         self.optimizer: Optimizer | None = None  # This is the optimizer that began an update most recently.
         self.checks_pytorch = self.reruns_extensions = self.may_rerun = False
         self._bus, self._instrumentation, self._registry, self._boundary = bus, instrumentation, registry, boundary
-        self._policy, self._save_reproducer = policy, save_reproducer
-        self._faults: dict[tuple[str, bool], KernelFault] = {}
+        self._policy, self._coverage, self._save_reproducer = policy, coverage, save_reproducer
+        self._faults: dict[tuple[str, Symptom | None], KernelFault] = {}
         self._writes = Writes()
         self._faulty_kinds: dict[Hashable, KernelFault] = {}
 
@@ -86,6 +87,7 @@ class Auditor:
         chosen: dict[Hashable, OpCall] = {}
         for part in op_call.parts():
             kind = part.kind()
+            self._count(part, kind, checked=False)
             if kind in self._faulty_kinds:
                 self._attach_parameter(self._faulty_kinds[kind], part)
                 continue
@@ -107,9 +109,16 @@ class Auditor:
         def leave(returned: object) -> None:
             start = time.thread_time() - copying
             with isolated():
-                fault = examination.conclude(returned) or (examination.differentiate() if builds_graph else None)
+                fault = examination.conclude(returned, notes=True)
+                fault = fault or (examination.differentiate() if builds_graph else None)
+                # A slice has neither the length of the real sum nor its overlap.
+                is_whole = examination.call is not None and not examination.call.shrunk
+                for kind, part in chosen.items():
+                    self._count(part, kind, checked=examination.concluded and is_whole)
             self._charge(list(chosen), phase, start, concluded=examination.concluded)
-            if fault is not None:
+            if fault is not None and fault.mismatch.symptom is Symptom.IMPRECISE:
+                self._record_fault(fault, recorder)  # The kind is checked again later, when its error may be gross.
+            elif fault is not None:
                 kind = list(chosen)[fault.item if op_call.traits.listwise else 0]
                 self._faulty_kinds[kind] = found = self._record_fault(fault, recorder)
                 for part in whole.parts():
@@ -142,10 +151,17 @@ class Auditor:
             if call is not None:
                 facts = call.conclude(returned, lambda found: self._context(recorder, defined() or found))
                 self._charge([kind], phase, start, concluded=call.concluded)
+            self._coverage.note(CallGroup.EXTENSION, kind, checked=call is not None and call.copies is not None)
             for fact in (*facts, *writes(returned, call.copies if call is not None else None)):
                 self._bus.publish(fact)
 
         return leave
+
+    def _count(self, call: OpCall, kind: Hashable, *, checked: bool) -> None:
+        if call.sums_in_half():
+            self._coverage.note(CallGroup.HALF_SUM, kind, checked=checked)
+        if call.overlaps():
+            self._coverage.note(CallGroup.OVERLAP, kind, checked=checked)
 
     def _charge(self, kinds: list[Hashable], phase: Phase, start: float, *, concluded: bool) -> None:
         seconds, recorder = time.thread_time() - start, self._instrumentation.recorder
@@ -155,12 +171,15 @@ class Auditor:
 
     def _record_fault(self, fault: Fault, recorder: Recorder) -> KernelFault:
         """Return the operator's fault, which is recorded once however many lines and shapes it fails on."""
-        key = (fault.mismatch.operator, fault.mismatch.symptom is Symptom.SMEARED)
+        symptom = fault.mismatch.symptom
+        # An overlap is the program's fault and imprecision is no fault, so neither needs a reproducer for PyTorch.
+        is_of_pytorch = symptom not in (Symptom.SMEARED, Symptom.IMPRECISE)
+        key = (fault.mismatch.operator, None if is_of_pytorch else symptom)
         if key not in self._faults:
             found = self._faults[key] = KernelFault(fault.mismatch, self._context(recorder), [])
-            if fault.mismatch.symptom is not Symptom.SMEARED:  # An overlap is the program's fault, not PyTorch's.
+            if is_of_pytorch:
                 self._reproduce(fault, found)
-            if found.context.phase is not Phase.OPTIMIZER:
+            if found.context.phase is not Phase.OPTIMIZER or symptom is Symptom.IMPRECISE:
                 self._bus.publish(found)
         return self._faults[key]
 

@@ -66,6 +66,10 @@ class CopiedCall:
         floats = [dtype for dtype in dtypes if dtype in FLOATS]
         return max(floats, key=lambda dtype: torch.finfo(dtype).eps) if floats else next(iter(dtypes), torch.float32)
 
+    @property
+    def sums_in_half(self) -> bool:
+        return self.traits.sums and self.dtype in FLOATS and self.dtype.itemsize == 2
+
     def before(self) -> Results:
         """Return the values that the call's destinations hold before it runs."""
         return {address: each.values for address, each in _written(self.traits, self.arguments, HostTensor)}

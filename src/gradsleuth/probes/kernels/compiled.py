@@ -24,7 +24,7 @@ from gradsleuth.capture.core.patches import FAILED, Leave
 from gradsleuth.capture.tape import graph, interceptor
 from gradsleuth.capture.tape.regions import Region
 from gradsleuth.facts.base import Fact
-from gradsleuth.facts.kernels import RegionMismatch, Unaudited
+from gradsleuth.facts.kernels import RegionCompared, RegionMismatch, Unaudited
 from gradsleuth.probes.kernels import host_tensors, operators
 from gradsleuth.probes.kernels.calls import REFUSALS
 from gradsleuth.probes.kernels.host_tensors import FLOATS, HOST
@@ -65,6 +65,8 @@ class RegionAudit:
         with self._reporting_skips():
             with isolated():
                 worst = call.worst_result(compute, found)
+            if self._calls == MIN_MISMATCHES and not gradients:
+                self._emit(RegionCompared())
             if worst is None:
                 return
             position, error, rounding = worst

@@ -51,7 +51,8 @@ class Examination:
         self.call = shrunk or (op_call.copied() if elements <= max_elements else None)
         self.concluded = False  # This becomes True once the result has been compared with a reference.
 
-    def conclude(self, returned: Any) -> Fault | None:
+    def conclude(self, returned: Any, *, notes: bool = False) -> Fault | None:
+        """Return the call's fault. With `notes`, a sum in half precision that is merely imprecise counts too."""
         call = self.call
         if call is None or not (results := call.run() if call.shrunk else self._results(call, returned)):
             return None
@@ -62,7 +63,7 @@ class Examination:
         # Another process may write to a tensor that is in shared memory.
         is_undisturbed = not call.shrunk and not any(t.is_cpu and t.is_shared() for t in self._op_call.tensors)
         try:
-            verdict = judge.examine(call, results, undisturbed=is_undisturbed, overlaps=overlaps)
+            verdict = judge.examine(call, results, undisturbed=is_undisturbed, overlaps=overlaps, notes=notes)
         except judge.NoReference:
             return None
         self.concluded = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,18 +12,18 @@ import torch
 from gradsleuth.capture.core import isolation
 from gradsleuth.facts.kernels import Factor, KernelMismatch, KernelVariant, Layout, Symptom
 from gradsleuth.probes.kernels import ambiguity, formulas, host_tensors
-from gradsleuth.probes.kernels.calls import CopiedCall, Formula, Results, by_name
-from gradsleuth.probes.kernels.host_tensors import FLOATS, HOST, dtype_name
+from gradsleuth.probes.kernels.calls import CopiedCall, Formula, ResultKey, Results, by_name
+from gradsleuth.probes.kernels.host_tensors import FLOATS, HOST, HostTensor, dtype_name
 from gradsleuth.probes.kernels.op_calls import OpCall
 from gradsleuth.probes.kernels.operators import traits_of
-from gradsleuth.probes.kernels.references import MIN_UNWRITTEN, Flaw, Reference
+from gradsleuth.probes.kernels.references import MIN_ERROR, MIN_UNWRITTEN, NOTE_MARGIN, Flaw, Reference
 
-# Rounding that builds up in a sum can account for these fractions of an element's value.
-MAX_ROUNDING_LOSS = 0.5
-MAX_ROUNDING_LOSS_IN_HALF = 2 / 3  # The CPU's layer norm loses half of a bias's gradient over 1,000 rows, yet trains.
-# An error is gross if it exceeds these fractions of the largest result.
-GROSS_ERROR = 0.05  # Unstable formulas in float32, such as that of a variance, stay below this.
-GROSS_ERROR_IN_HALF = 0.3  # Rounding in a bfloat16 sum of 10,000 terms of both signs reaches half of this.
+MAX_ROUNDING_LOSS = 0.5  # Rounding that builds up in a float32 sum can account for this fraction of an element's value.
+# These are fractions of the largest result. Unstable formulas in float32, as for a variance, stay below the first.
+GROSS_ERROR = 0.05
+# A running total in bfloat16 drifts by about 2**-9 * sqrt(n), a quarter for 16,000 terms. Beyond that it has stalled.
+GROSS_ERROR_IN_HALF = 0.3
+MAX_OVERSHOOT = 1.5  # Rounding every term up leaves a total below this multiple of its true value.
 MAX_SAFE_INPUT = 1e9  # The fourth power of an input of this size still fits in float32.
 SENTINEL = -77.0  # A random fill is repeated over this value. Every dtype holds it, and a draw is unlikely to.
 
@@ -42,18 +43,25 @@ class NoReference(Exception):
 
 
 def examine(
-    call: CopiedCall, results: Results, *, undisturbed: bool = False, overlaps: bool = False
+    call: CopiedCall, results: Results, *, undisturbed: bool = False, overlaps: bool = False, notes: bool = False
 ) -> KernelVerdict | None:
     """Return the kernel's fault, or None if the results are right or there is any doubt.
 
     A fault must show again on copies. The exception is a transfer, or a call whose destination `overlaps` a source,
-    provided that nothing else can have changed the real call's inputs (`undisturbed`).
+    provided that nothing else can have changed the real call's inputs (`undisturbed`). With `notes`, an imprecise sum
+    in half precision is returned too.
     """
     if ambiguity.is_undefined(call):
         return None
     reference = _reference(call, results)
     if reference is None:
         raise NoReference
+    verdict = _fault(reference, results, undisturbed=undisturbed, overlaps=overlaps)
+    return verdict or (_imprecise_sum(reference, results) if notes and call.sums_in_half else None)
+
+
+def _fault(reference: Reference, results: Results, *, undisturbed: bool, overlaps: bool) -> KernelVerdict | None:
+    call = reference.original
     flaw = reference.flaw(results)
     if flaw is None or not _copies_are_exact(call):
         return None
@@ -66,6 +74,7 @@ def examine(
     if not call.traits.builtin:
         if reference.flaw(reference.call.run()) is not None:
             return None  # The extension is random, or reads uninitialised memory.
+        proved = not _needs_its_layout(call, flaw.address)
     elif not reference.is_fixed(flaw, call.on_host().contiguous().run()):
         # The call is also wrong on contiguous CPU copies, so only a gross error can be distinguished from rounding.
         flaw = reference.flaw(results, finite_only=not _cannot_overflow(call))
@@ -80,6 +89,45 @@ def examine(
     variants = list(_variants(call, reference))
     proved |= any(variant.works for variant in variants if variant.change in formulas.PYTORCH_FALLBACKS.values())
     return _verdict(reference, flaw, _symptom(call, flaw, variants), variants, proved=proved)
+
+
+def _imprecise_sum(reference: Reference, results: Results) -> KernelVerdict | None:
+    """Compare with the same kernel in float32, which is what a sum in half precision is expected to accumulate in."""
+    call = reference.original
+    flaw = reference.flaw(results, finite_only=True, margin=NOTE_MARGIN)
+    if flaw is None or flaw.share < GROSS_ERROR or not _copies_are_exact(call):
+        return None
+    repeats = reference.flaw(call.run(), finite_only=True, margin=NOTE_MARGIN) is not None
+    if not (repeats and reference.is_fixed(flaw, call.widened(torch.float32).run())):
+        return None
+    return _verdict(reference, flaw, Symptom.IMPRECISE, [KernelVariant(Factor.DTYPE, "in float32", True)], proved=False)
+
+
+def _needs_its_layout(call: CopiedCall, address: ResultKey) -> bool:
+    """Return whether it is the contiguous copy that an extension misreads, as a column-major routine does.
+
+    Code that reads its input properly treats the rows alike, so moving them along the batch moves its results too.
+    """
+    return _follows_rows(call, address) and not _follows_rows(call.contiguous(), address)
+
+
+def _follows_rows(call: CopiedCall, address: ResultKey) -> bool:
+    """Return whether rolling the inputs along some axis rolls the result, and changes nothing else in it."""
+    shape = next((each.original.shape for each in call.tensors if each.original.layout is not Layout.CONTIGUOUS), ())
+
+    def rolled(axis: int, tensor: HostTensor) -> HostTensor:
+        return tensor.with_values(tensor.values.roll(1, axis)) if tensor.values.shape == shape else tensor
+
+    result = (call.run() or {}).get(address)
+    for axis, size in enumerate(shape):
+        if result is None or size < 2 or axis >= result.ndim or result.shape[axis] != size:
+            continue
+        moved = (call.varied(functools.partial(rolled, axis)).run() or {}).get(address)
+        if moved is not None and moved.shape == result.shape:
+            error = (moved.double() - result.double().roll(1, axis)).norm()
+            if error < MIN_ERROR * (moved.double() - result.double()).norm():
+                return True
+    return False
 
 
 def examine_random_fill(call: CopiedCall, results: Results) -> KernelMismatch | None:
@@ -158,19 +206,18 @@ def _cannot_overflow(call: CopiedCall) -> bool:
 def _is_gross(call: CopiedCall, flaw: Flaw) -> bool:
     if call.traits.pointwise or flaw.unwritten:
         return True
+    if call.dtype.itemsize < 4:
+        return flaw.share > GROSS_ERROR_IN_HALF
     sizes = torch.maximum(flaw.got.abs(), flaw.expected.abs()).nan_to_num(0, 0)
-    is_half = call.dtype.itemsize < 4
-    loss, gross = (MAX_ROUNDING_LOSS_IN_HALF, GROSS_ERROR_IN_HALF) if is_half else (MAX_ROUNDING_LOSS, GROSS_ERROR)
-    lost = (flaw.errors > loss * sizes) & (flaw.errors > gross * flaw.scale)
-    widespread = not is_half and float(flaw.errors.norm()) > GROSS_ERROR * float(flaw.expected.norm())
-    return widespread or bool(lost.any())
+    lost = (flaw.errors > MAX_ROUNDING_LOSS * sizes) & (flaw.errors > GROSS_ERROR * flaw.scale)
+    return float(flaw.errors.norm()) > GROSS_ERROR * float(flaw.expected.norm()) or bool(lost.any())
 
 
 def _symptom(call: CopiedCall, flaw: Flaw, variants: list[KernelVariant]) -> Symptom:
     remedies = {variant.factor for variant in variants if variant.works}
-    if call.traits.sums and call.dtype.itemsize == 2 and Factor.DTYPE in remedies and Factor.LAYOUT not in remedies:
+    if call.sums_in_half and Factor.DTYPE in remedies and Factor.LAYOUT not in remedies:
         got, expected = flaw.worst
-        if abs(got) < MAX_ROUNDING_LOSS * abs(expected):
+        if abs(got) < MAX_OVERSHOOT * abs(expected):
             return Symptom.SATURATED
     return Symptom.UNWRITTEN if flaw.unwritten else Symptom.WRONG
 

@@ -83,6 +83,9 @@ class OpCall:
         written = [storage for (storage, *_), name in views.items() if name in self.traits.written]
         return any(storage in written for (storage, *_), name in views.items() if name not in self.traits.written)
 
+    def sums_in_half(self) -> bool:
+        return self.traits.sums and any(t.is_floating_point() and t.element_size() == 2 for t in self.tensors)
+
     def has_odd_layout(self) -> bool:
         return any(_layout(tensor) is not Layout.CONTIGUOUS for tensor in self.tensors)
 

@@ -15,6 +15,7 @@ from gradsleuth.probes.kernels.calls import CopiedCall, Formula, ResultKey, Resu
 from gradsleuth.probes.kernels.host_tensors import FLOATS, HOST, HostTensor, dtype_name
 
 MARGIN = 16  # An error must be this many times the expected rounding. PyTorch's own operator samples need about 4.
+NOTE_MARGIN = 4  # The same for a note about a sum in half precision.
 # An error must exceed this fraction of the largest result, or of the largest in-place change. Fast approximations and
 # Winograd convolutions stay below it.
 MIN_ERROR = 0.01
@@ -41,6 +42,11 @@ class Flaw:
     @functools.cached_property
     def errors(self) -> Tensor:
         return (self.got - self.expected).abs().nan_to_num(math.inf, math.inf).masked_fill(~self.wrong, 0)
+
+    @property
+    def share(self) -> float:
+        """The largest error as a fraction of `scale`."""
+        return float(self.errors.max()) / max(self.scale, NEGLIGIBLE)
 
     @property
     def worst(self) -> tuple[float, float]:
@@ -82,14 +88,12 @@ class Reference:
         source = "the same operator" if self.formula is None else formulas.describe(self.formula)
         return f"{source} on contiguous {dtype_name(self.call.dtype)} copies on the CPU"
 
-    def flaw(self, results: Results | None, *, finite_only: bool = False) -> Flaw | None:
-        """Return the error of the first result that is off by more than rounding, or None if there is none."""
-        for address, result in ambiguity.indices_to_values(self.original, results or {}).items():
-            expected = self.results.get(address)
-            comparable = expected is not None and expected.shape == result.shape and result.numel()
-            if comparable and (flaw := self._compare(address, result, finite_only)) is not None:
-                return flaw
-        return None
+    def flaw(self, results: Results | None, *, finite_only: bool = False, margin: float = MARGIN) -> Flaw | None:
+        """Return the error of a result that is off by more than rounding, or None if there is none."""
+        flaws = self._flaws(results or {}, finite_only, margin)
+        if self.original.sums_in_half:  # A slight error in a weight's gradient must not hide a gross one in the bias's.
+            return max(flaws, key=lambda flaw: flaw.share, default=None)
+        return next(flaws, None)
 
     def is_fixed(self, flaw: Flaw, results: Results | None) -> bool:
         """Return whether `results` are right, and much closer to the reference at the elements that `flaw` marks."""
@@ -101,7 +105,14 @@ class Reference:
             distance = float(replace(flaw, got=result.double()).errors.max())
         return distance * (2 if flaw.unwritten else MARGIN) <= float(flaw.errors.max())
 
-    def _compare(self, address: ResultKey, result: Tensor, finite_only: bool) -> Flaw | None:
+    def _flaws(self, results: Results, finite_only: bool, margin: float) -> Iterator[Flaw]:
+        for address, result in ambiguity.indices_to_values(self.original, results).items():
+            expected = self.results.get(address)
+            comparable = expected is not None and expected.shape == result.shape and result.numel()
+            if comparable and (flaw := self._compare(address, result, finite_only, margin)) is not None:
+                yield flaw
+
+    def _compare(self, address: ResultKey, result: Tensor, finite_only: bool, margin: float) -> Flaw | None:
         before = self._before.get(address)
         if _clearly_agree(result, self.results[address], before):
             return None
@@ -120,7 +131,7 @@ class Reference:
         errors = (got - expected).abs_().nan_to_num_(math.inf, math.inf)
         scale = largest = float(expected.abs().max())
         epsilon, least = max(self._epsilon, limits.eps), max(NEGLIGIBLE, limits.tiny / 4)
-        floor = MARGIN * ((epsilon + self._accumulation) * largest + least)
+        floor = margin * ((epsilon + self._accumulation) * largest + least)
         unchanged = None
         if before is not None:
             change = (expected - before).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(~comparable, 0)
@@ -139,7 +150,7 @@ class Reference:
             floor = max(floor, MIN_ERROR * self._largest_input)
         movement = self._sensitivity(address)
         typical = float(movement.nan_to_num(0, 0).mean()) * (1 + self._accumulation / epsilon)
-        wrong = errors > floor + MARGIN * (movement + typical)
+        wrong = errors > floor + margin * (movement + typical)
         if int(wrong.sum()) <= MAX_FLIPPED * wrong.numel() * self.original.traits.rounds_coordinates:
             return None
         return Flaw(address, got, expected, wrong, scale, unchanged is not None and bool(unchanged[wrong].all()))

@@ -2,7 +2,9 @@
 
 Code that reads a tensor's memory, through NumPy, a pointer or a kernel of its own, must respect the tensor's
 strides. A transpose before the call changes an input's strides, and a transpose after it changes a gradient's.
-The code is rerun on contiguous copies only if the real call [had no side effects](../kernels.md#your-own-code).
+The code is rerun on contiguous copies only if the real call [had no side effects](../kernels.md#your-own-code). The
+finding is a note if the code seems to need the layout that it gets: moving the rows of its input then moves the rows of
+its result in that layout, and not in a contiguous one.
 
 Bad:
 
@@ -37,29 +39,25 @@ Good:
         optimizer.step()
 """
 
-from gradsleuth.facts.kernels import ExtensionFault, Unaudited
-from gradsleuth.rules.base import BoundedDict, Component, Rule, Severity, on
+from gradsleuth.facts.kernels import CallGroup, ExtensionFault, Unaudited
+from gradsleuth.rules.base import Severity, on
 from gradsleuth.rules.kernel import mismatches
+from gradsleuth.rules.kernel.groups import GroupRule
 
 
-class IgnoresLayout(Rule):
+class IgnoresLayout(GroupRule):
     name = "kernel/ignores-layout"
-    uses = (Component.KERNEL_AUDIT,)
+    group = CallGroup.EXTENSION
+    if_absent = "no custom operator or autograd.Function was called on the recorded steps"
     explains = mismatches.EXPLAINED_RULES
-    needs_audit = True
 
     def start(self) -> None:
-        self._skip_reasons: BoundedDict[str, str] = BoundedDict(str)
         self._blamed: set[str] = set()
-
-    def why_not_checked(self) -> str | None:
-        reasons = [f"{name}: {reason}" for name, reason in self._skip_reasons.items() if reason]
-        return "; ".join(reasons) or super().why_not_checked()
 
     @on(Unaudited)
     def on_unaudited(self, fact: Unaudited) -> None:
         if not fact.compiled:
-            self._skip_reasons[fact.name] = fact.reason
+            self.decline(f"{fact.name}: {fact.reason}", fact.name)
 
     @on(ExtensionFault)
     def on_fault(self, fault: ExtensionFault) -> None:
@@ -68,11 +66,14 @@ class IgnoresLayout(Rule):
         if not operands or mismatch.operator in self._blamed or self.has_reported(context.site):
             return
         self._blamed.add(mismatch.operator)
+        fix = f"call {mismatches.contiguous_call(operands[0])} on {operands[0].name} before its memory is read"
+        if not mismatch.proved:
+            fix = f"assert the strides of {operands[0].name}, since the code seems to need this layout and no other"
         self.report(
-            Severity.WARNING,
+            Severity.WARNING if mismatch.proved else Severity.NOTE,
             f"{mismatch.operator} gives a different result{mismatches.trigger(mismatch)}",
             at=context.site,
-            fix=f"call {mismatches.contiguous_call(operands[0])} on {operands[0].name} before its memory is read",
+            fix=fix,
             related=[
                 (mismatches.raw_read_line(context.built_at, operands[0]), "the tensor's memory is read here"),
                 *mismatches.related_lines(mismatch, context, mismatches.origin(mismatch, context)),

@@ -30,31 +30,38 @@ Good:
         train_on(x, y)
 """
 
-from gradsleuth.facts.kernels import RegionMismatch, Unaudited
+from gradsleuth.facts.kernels import RegionCompared, RegionMismatch, Unaudited
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Component, Rule, Severity, on
+from gradsleuth.rules.base import Component, Rule, Severity, on
 from gradsleuth.rules.kernel import mismatches
-
-MAX_NAMED = 3  # The "not checked" reason names at most this many regions.
 
 
 class Miscompiled(Rule):
     name = "kernel/miscompiled"
+    examines = "compiled graph"
     uses = (Component.TAPE, Component.KERNEL_AUDIT, Component.COMPILED_REGIONS)
     explains = mismatches.EXPLAINED_RULES
 
-    def start(self) -> None:
-        self._skip_reasons: BoundedDict[str, str] = BoundedDict(str)
-
     def why_not_checked(self) -> str | None:
-        reasons = [f"{name}: {reason}" for name, reason in self._skip_reasons.items()]
-        more = [f"and {len(reasons) - MAX_NAMED} more"] if len(reasons) > MAX_NAMED else []
-        return self.run.audit.skip_reason or "; ".join(reasons[:MAX_NAMED] + more) or None
+        return self.run.audit.skip_reason or None
+
+    def why_not_applicable(self) -> str | None:
+        audit = self.run.audit
+        return None if self._compiles or self.run.compiled or audit.skip_reason else "nothing ran under torch.compile"
+
+    def start(self) -> None:
+        self._compiles = False
 
     @on(Unaudited)
     def on_unaudited(self, fact: Unaudited) -> None:
         if fact.compiled:
-            self._skip_reasons[fact.name] = fact.reason
+            self._compiles = True
+            self.decline(f"{fact.name}: {fact.reason}", fact.name)
+
+    @on(RegionCompared)
+    def on_region_compared(self, _: RegionCompared) -> None:
+        self._compiles = True
+        self.examined()
 
     @on(RegionMismatch)
     def on_region_mismatch(self, fact: RegionMismatch) -> None:

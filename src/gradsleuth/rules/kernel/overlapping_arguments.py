@@ -20,15 +20,16 @@ Good:
         train_on(x + history, y)
 """
 
-from gradsleuth.facts.kernels import KernelFault, Symptom
-from gradsleuth.rules.base import Component, Rule, Severity, on
+from gradsleuth.facts.kernels import CallGroup, KernelFault, Symptom
+from gradsleuth.rules.base import Severity, on
 from gradsleuth.rules.kernel import mismatches
+from gradsleuth.rules.kernel.groups import GroupRule
 
 
-class OverlappingArguments(Rule):
+class OverlappingArguments(GroupRule):
     name = "kernel/overlapping-arguments"
-    uses = (Component.KERNEL_AUDIT,)
-    needs_audit = True
+    group = CallGroup.OVERLAP
+    if_absent = "no operator wrote to the storage of its own source on the recorded steps"
 
     @on(KernelFault)
     def on_fault(self, fault: KernelFault) -> None:

@@ -41,17 +41,18 @@ Good:
 
 import math
 
-from gradsleuth.facts.kernels import UndeclaredWrite
+from gradsleuth.facts.kernels import CallGroup, UndeclaredWrite
 from gradsleuth.facts.tape import Operator, Phase, Tape
-from gradsleuth.rules.base import MAX_FINDINGS, Component, Rule, Severity, on
+from gradsleuth.rules.base import MAX_FINDINGS, Severity, on
 from gradsleuth.rules.kernel import mismatches
+from gradsleuth.rules.kernel.groups import GroupRule
 
 
-class UndeclaredWrites(Rule):
+class UndeclaredWrites(GroupRule):
     name = "kernel/undeclared-write"
-    uses = (Component.KERNEL_AUDIT,)
+    group = CallGroup.EXTENSION
+    if_absent = "no custom operator or autograd.Function was called on the recorded steps"
     explains = mismatches.EXPLAINED_RULES
-    needs_audit = True
     needs_tapes = 1
 
     def start(self) -> None:

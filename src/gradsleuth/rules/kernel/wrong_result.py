@@ -33,6 +33,8 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Component, Rule, Severity, Site, on
 from gradsleuth.rules.kernel import mismatches
 
+MIN_AUDITED = 0.5  # Fraction of the kinds of call. Every program has a few that are too large or have no reference.
+
 
 class WrongResult(Rule):
     name = "kernel/wrong-result"
@@ -43,9 +45,20 @@ class WrongResult(Rule):
     def start(self) -> None:
         self._faults: BoundedDict[Site | None, dict[str, KernelFault]] = BoundedDict(dict)
 
+    def why_not_checked(self) -> str | None:
+        audit, reason = self.run.audit, super().why_not_checked()
+        if reason is None and audit.checked < MIN_AUDITED * audit.seen:
+            return f"only {audit.checked} of {audit.seen} kinds of call were audited; --audit all raises the limits"
+        return reason
+
+    def why_passed(self) -> str | None:
+        return (
+            f"{self.run.audit.checked} of {self.run.audit.seen} kinds of call were audited, and agree with a reference"
+        )
+
     @on(KernelFault)
     def on_fault(self, latest: KernelFault) -> None:
-        if latest.mismatch.symptom in (Symptom.SATURATED, Symptom.SMEARED):
+        if latest.mismatch.symptom in (Symptom.SATURATED, Symptom.IMPRECISE, Symptom.SMEARED):
             return
         on_line = self._faults[latest.context.site]
         on_line[latest.mismatch.operator] = latest
