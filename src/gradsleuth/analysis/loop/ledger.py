@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from gradsleuth.facts.base import Fact, on
+from gradsleuth.facts.loop import Clip, ScalerStep
 from gradsleuth.facts.measurements import (
     MeasuredBackward,
     MeasuredClip,
@@ -121,6 +122,8 @@ class BackwardResolved(Fact):
 
 class GradientLedger:
     def __init__(self) -> None:
+        self.clips = self.scales = False
+        """Whether the program has clipped gradients, and whether it has used a GradScaler, on any step."""
         self._states: WeakKeyDictionary[Parameter, GradientState] = WeakKeyDictionary()
         self._recent: list[BackwardPass] = []
         self._unowned: list[BackwardPass] = []
@@ -133,6 +136,14 @@ class GradientLedger:
     def contributions(self, parameters: Iterable[Parameter]) -> list[Contribution]:
         return [contribution for parameter in parameters for contribution in self.state(parameter).contributions]
 
+    @on(Clip)
+    def on_clip(self, _: Fact) -> None:
+        self.clips = True
+
+    @on(ScalerStep)
+    def on_scaler_step(self, _: Fact) -> None:
+        self.scales = True
+
     @on(SamplingGap)
     def on_sampling_gap(self, _: Fact) -> None:
         self._states.clear()
@@ -141,6 +152,7 @@ class GradientLedger:
     @on(MeasuredBackward)
     def on_measured_backward(self, fact: MeasuredBackward) -> list[Fact]:
         resolved = self._reconcile(fact.before)
+        self.scales |= fact.scale not in (None, 1)
         for parameter in fact.before.read:
             self.state(parameter).lost = None
         reaches_inputs = any(not (p.declared or p.optimizers or p.unregistered) for p in fact.written)
@@ -172,7 +184,7 @@ class GradientLedger:
 
     @on(MeasuredClip)
     def on_measured_clip(self, fact: MeasuredClip) -> list[Fact]:
-        resolved = self._reconcile(fact.before)
+        resolved, self.clips = self._reconcile(fact.before), True
         for parameter in fact.before.gradients:
             state = self.state(parameter)
             state.norm = None if state.norm != 0 else 0.0

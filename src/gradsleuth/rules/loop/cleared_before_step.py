@@ -24,7 +24,8 @@ from dataclasses import dataclass
 from gradsleuth.analysis.loop.ledger import BackwardPass, BackwardResolved, GradientsApplied
 from gradsleuth.facts.loop import End, Ending
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Optimizer, Parameter, PlotKind, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, Optimizer, Parameter, PlotKind, Severity, Site, on
+from gradsleuth.rules.loop.scope import UpdateRule
 
 UPDATES = 3  # Dropping a bad batch now and then does not leave this many updates in a row without gradients.
 OWN_LINE_UPDATES = 2  # Enough if they apply the same line's gradients. Just one may only follow a timing loop.
@@ -44,8 +45,9 @@ class _BackwardLine:
     cleared_at: Site | None = None
 
 
-class ClearedBeforeStep(Rule):
+class ClearedBeforeStep(UpdateRule):
     name = "loop/cleared-before-step"
+    examines = "optimizer step"
     plots = (PlotKind.UPDATES,)
     explains = ("loop/clip-without-effect", "gradient/unused-parameters", "loop/missing-step")
     needs_updates = UPDATES
@@ -67,6 +69,7 @@ class ClearedBeforeStep(Rule):
 
     @on(GradientsApplied)
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
+        self.examined()
         if not self._judge_empty_step(fact):
             for site, line in self._lines.items():
                 self._judge_line(fact, site, line)

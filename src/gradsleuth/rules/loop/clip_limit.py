@@ -21,14 +21,15 @@ Good:
 
 from gradsleuth.facts.measurements import MeasuredClip
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Component, FrameworkSetting, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Severity, Site, on
+from gradsleuth.rules.loop.scope import ClippingRule
 
 CALLS = 3  # Calls in a row. A limit that adapts to the gradients seen so far may start at zero.
 
 
-class ClipLimit(Rule):
+class ClipLimit(ClippingRule):
     name = "loop/clip-limit"
-    requires = (Component.CLIPPING,)
+    examines = "call of gradient clipping"
     framework_settings = (FrameworkSetting.CLIP_LIMIT,)
     explains = ("loop/cleared-before-step", "loop/clip-without-effect", "loop/missing-step", "gradient/exploding")
     needs_steps = CALLS
@@ -39,6 +40,7 @@ class ClipLimit(Rule):
     @on(MeasuredClip)
     def on_measured_clip(self, fact: MeasuredClip) -> None:
         norm = wording.total_norm(gradient.norm for gradient in fact.before.gradients.values())
+        self.examined()
         self._calls[fact.site] = self._calls[fact.site] + 1 if fact.limit <= 0 < norm else 0
         if self._calls[fact.site] == CALLS:
             self.report(

@@ -1,7 +1,8 @@
 """Gradients are clipped while they are still multiplied by a GradScaler's scale.
 
 In effect, the clipping limit is then divided by the scale, which starts at 65,536, and the optimizer gets almost
-no gradient. A limit that has been multiplied by the scale is not reported.
+no gradient. A limit that has been multiplied by the scale is not reported. The finding is a note if the
+scale is so small that the limit still acts as 0.01 or more.
 
 Bad:
 
@@ -29,31 +30,46 @@ import math
 
 from gradsleuth.facts.measurements import MeasuredClip
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Component, Rule, Severity, on
+from gradsleuth.rules.base import Severity, Site, on
+from gradsleuth.rules.loop.scope import ClippingRule
 
 MIN_INTENDED_LIMIT = 0.01  # A limit for unscaled gradients. The limits in common use run from 0.1 to 100.
 
 
-class ClipOnScaled(Rule):
+class ClipOnScaled(ClippingRule):
     name = "loop/clip-on-scaled-gradients"
-    requires = (Component.CLIPPING,)
+    examines = "call of gradient clipping"
     explains = ("update/lost-to-rounding", "update/not-applied", "gradient/vanishing")
     needs_steps = 1
+
+    def start(self) -> None:
+        self._proved: set[Site | None] = set()
+
+    def why_not_applicable(self) -> str | None:
+        return (
+            super().why_not_applicable() if self.run.ledger.scales else "the program scales no loss with a GradScaler"
+        )
 
     @on(MeasuredClip)
     def on_measured_clip(self, fact: MeasuredClip) -> None:
         held = [parameter for parameter in fact.before.gradients if parameter.optimizers]
         contributions = self.run.ledger.contributions(held)
-        if not contributions or any(c.unscaled or c.edited for c in contributions) or self.has_reported(fact.site):
+        self.examined(count=bool(contributions))
+        if not contributions or any(c.unscaled or c.edited for c in contributions):
             return
         scale = min(each.origin.scale or 1.0 for each in contributions)
         norm = wording.total_norm(gradient.norm for gradient in fact.before.gradients.values())
-        if scale <= 1 or fact.limit / scale >= MIN_INTENDED_LIMIT or not fact.limit < norm < math.inf:
+        is_tiny = fact.limit / scale < MIN_INTENDED_LIMIT
+        if scale <= 1 or fact.site in self._proved or not fact.limit < norm < math.inf:
             return
         if fact.limit > 1 and math.isclose(float(f"{fact.limit / scale:.2g}") * scale, fact.limit):
             return  # The limit is a round number that was multiplied by the scale.
+        if is_tiny:
+            self._proved.add(fact.site)
+        elif self.has_reported(fact.site):
+            return
         self.report(
-            Severity.ERROR,
+            Severity.ERROR if is_tiny else Severity.NOTE,
             f"gradients are clipped while still scaled by {scale:g}",
             at=fact.site,
             fix="call scaler.unscale_(optimizer) before clipping",

@@ -28,7 +28,8 @@ from gradsleuth.analysis.loop.ledger import MEASURING_LIMIT, Contribution, Gradi
 from gradsleuth.facts.measurements import MeasuredClip, SamplingGap
 from gradsleuth.facts.tape import Phase, Tape
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Component, Parameter, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, Parameter, Severity, Site, on
+from gradsleuth.rules.loop.scope import ClippingRule
 
 CALLS = 3  # An occasional step without gradients does not happen this many times in a row.
 TAPES = 2  # A clamp's result must go unread on this many tapes.
@@ -46,15 +47,19 @@ class _ClipLine:
     """An update since the latest call that applied gradients which nothing had clipped."""
 
 
-class ClipWithoutEffect(Rule):
+class ClipWithoutEffect(ClippingRule):
     name = "loop/clip-without-effect"
-    requires = (Component.CLIPPING,)
+    examines = "call of gradient clipping"
     explains = ("gradient/exploding", "gradient/always-zero")
     needs_updates = CALLS + 1
+    needs_tapes = TAPES
 
     def start(self) -> None:
         self._lines: BoundedDict[Site | None, _ClipLine] = BoundedDict(_ClipLine)
         self._dropped_clamps: BoundedDict[Site | None, int] = BoundedDict(int)
+
+    def why_not_applicable(self) -> str | None:
+        return super().why_not_applicable() if self.run.deep_steps >= TAPES else None
 
     @on(Tape)
     def on_tape(self, tape: Tape) -> None:
@@ -65,16 +70,19 @@ class ClipWithoutEffect(Rule):
         stepped = {value.storage for o in tape.operators if o.phase is Phase.OPTIMIZER for value in o.inputs}
         freed_unread = {index for index, storage in enumerate(tape.storages) if storage.freed_before is not None} - read
         dropped = [o for o in clamps if o.outputs[0].storage in freed_unread and o.inputs[0].storage in stepped]
-        for site in {clamp.site for clamp in dropped if not source.assigned(clamp.site)}:
+        for site, clamp in {clamp.site: clamp for clamp in dropped}.items():
             self._dropped_clamps[site] += 1
             if self._dropped_clamps[site] == TAPES:
+                # A forward pass may compute a bounded copy of a weight, and then have no use for it.
+                may_be_unneeded = clamp.grad_enabled and clamp.inputs[0].requires_grad and source.assigned(site)
                 self.report(
-                    Severity.ERROR,
+                    Severity.NOTE if may_be_unneeded else Severity.ERROR,
                     "the result of this clamp is thrown away, so nothing is clipped",
                     at=site,
                     fix="use the in-place clamp_(), or nn.utils.clip_grad_value_() for gradients",
+                    parameters=[p for each in dropped if each.site == site and (p := each.inputs[0].parameter)],
                     details=["the clamped copy is freed without being read, and the optimizer uses the original"],
-                    evidence={"tensors": sum(clamp.site == site for clamp in dropped)},
+                    evidence={"tensors": sum(each.site == site for each in dropped)},
                 )
 
     @on(SamplingGap)
@@ -91,6 +99,7 @@ class ClipWithoutEffect(Rule):
 
     @on(MeasuredClip)
     def on_measured_clip(self, fact: MeasuredClip) -> None:
+        self.examined()
         if fact.limit >= MEASURING_LIMIT:
             return
         line, ledger = self._lines[fact.site], self.run.ledger

@@ -41,6 +41,7 @@ class _Count:
 
 class GradientsNotCleared(Rule):
     name = "loop/gradients-not-cleared"
+    examines = "update"
     plots = (PlotKind.GRADIENTS,)
     explains = (
         "gradient/exploding",
@@ -74,6 +75,7 @@ class GradientsNotCleared(Rule):
         kept = [p for p, g in before.gradients.items() if g.norm and g.norm == self._norms.get(p) and p in fact.written]
         stale = [p for p in kept if before.moved.get(p) and (p in before.read or not p.declared)]
         self._norms = {parameter: gradient.norm for parameter, gradient in fact.after.gradients.items()}
+        self.examined(count=any(before.moved.values()))
         self._stale_manual_updates = self._stale_manual_updates + 1 if stale else 0
         if self._stale_manual_updates == UPDATES:
             norm = wording.total_norm(before.gradients[parameter].norm for parameter in stale)
@@ -92,6 +94,7 @@ class GradientsNotCleared(Rule):
         update = fact.update
         count = self._counts[update.optimizer, update.site]
         stale = {p: c for p, c in fact.gradients.items() if c.fresh and any(not s.edited for s in c.stale)}
+        self.examined()
         count.updates += 1
         count.stale += bool(stale)
         norm = wording.total_norm(gradient.norm for gradient in update.before.gradients.values())

@@ -43,6 +43,7 @@ class _BackwardLine:
 
 class MissingStep(Rule):
     name = "loop/missing-step"
+    examines = "backward pass"
     plots = (PlotKind.LOSS,)
     explains = ("loop/clip-without-effect", "gradient/unused-parameters", "loop/scheduler-wrong-optimizer")
     needs_steps = PASSES_AT_END
@@ -55,7 +56,10 @@ class MissingStep(Rule):
         self._has_suspects = False
 
     def why_not_checked(self) -> str | None:
-        if self.run.ending is not Ending.COMPLETED and self.run.step and not self.run.updates:
+        run = self.run
+        if not run.optimizers_seen and not run.histories.moved:
+            return "the program has no torch.optim optimizer, and no nn.Parameter was seen to change"
+        if run.ending is not Ending.COMPLETED and run.step and not run.updates and not run.histories.moved:
             return "the run ended before any optimizer step, and it may still have been accumulating gradients"
         return super().why_not_checked()
 
@@ -69,6 +73,7 @@ class MissingStep(Rule):
     @on(MeasuredBackward)
     def on_measured_backward(self, fact: MeasuredBackward) -> None:
         line = self._lines[fact.site]
+        self.examined()
         for optimizer in {o for p in fact.written for o in p.optimizers if not o.updates}:
             self._unstepped[optimizer] = (fact.site, self._unstepped[optimizer][1])
         if line.useful:

@@ -28,7 +28,8 @@ from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.facts.loop import ScalerStep
 from gradsleuth.facts.measurements import MeasuredBackward, Unscale
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, Severity, Site, on
+from gradsleuth.rules.loop.scope import UpdateRule
 
 SKIPS = 30  # Each skipped step halves the scale. From 65,536, this many take it far below 1.
 
@@ -39,8 +40,9 @@ class _Skips:
     scalers: int = 0
 
 
-class ScalerMisuse(Rule):
+class ScalerMisuse(UpdateRule):
     name = "loop/scaler-misuse"
+    examines = "step with a GradScaler"
     explains = (
         "gradient/exploding",
         "gradient/always-zero",
@@ -54,6 +56,9 @@ class ScalerMisuse(Rule):
         self._skips: BoundedDict[Site | None, _Skips] = BoundedDict(_Skips)
         self._caches_gradients = False
 
+    def why_not_applicable(self) -> str | None:
+        return None if self.run.ledger.scales else "the program scales no loss with a GradScaler"
+
     @on(MeasuredBackward)
     def on_measured_backward(self, fact: MeasuredBackward) -> None:
         """Note whether a scaled gradient is kept on a plain tensor, from where it may carry the scale into a loss."""
@@ -63,6 +68,7 @@ class ScalerMisuse(Rule):
     @on(GradientsApplied)
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
         update = fact.update
+        self.examined(count=update.through_scaler or any(c.origin.scale not in (None, 1) for c in fact.fresh))
         if update.through_scaler or self.has_reported(update.site):
             return
         contributions = [c for g in fact.gradients.values() for c in g.fresh if (c.origin.scale or 1) > 1]

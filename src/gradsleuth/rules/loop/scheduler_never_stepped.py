@@ -21,15 +21,18 @@ Good:
 from gradsleuth.analysis.code import source
 from gradsleuth.analysis.loop.schedules import Schedule
 from gradsleuth.facts.loop import End, Ending, Update
+from gradsleuth.facts.units import counted
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Optimizer, PlotKind, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, Optimizer, PlotKind, Severity, Site, on
+from gradsleuth.rules.loop.scope import SchedulerRule
 
 UPDATES = 30  # A run with fewer updates is a smoke test, which may end inside its first epoch.
 REBUILDS = 3  # Building a scheduler twice may only mean two phases of training.
 
 
-class SchedulerNeverStepped(Rule):
+class SchedulerNeverStepped(SchedulerRule):
     name = "loop/scheduler-never-stepped"
+    if_absent = "no optimizer that has a scheduler has stepped"
     plots = (PlotKind.LEARNING_RATE,)
     explains = ("loop/zero-learning-rate", "update/lost-to-rounding")
 
@@ -42,7 +45,13 @@ class SchedulerNeverStepped(Rule):
         waiting = [o for o in optimizers if o.updates and self.run.schedules.latest_stepped(o) is None]
         if waiting and (self.run.ending is not Ending.COMPLETED or all(o.updates < UPDATES for o in waiting)):
             return "a scheduler has not been stepped, but the run may have ended before its first step was due"
+        if optimizers and 0 < self.run.updates < REBUILDS:
+            return f"only {counted(self.run.updates, 'optimizer step')} ran; train for more steps"
         return None
+
+    def why_passed(self) -> str | None:
+        count = sum(bool(schedule.steps or schedule.updates) for schedule in self.run.schedules.all())
+        return f"followed the learning rate under {counted(count, 'scheduler')}" if count else None
 
     @on(Update)
     def on_update(self, fact: Update) -> None:
@@ -76,6 +85,7 @@ class SchedulerNeverStepped(Rule):
             at=scheduler.built_at,
             fix=fix,
             related=[(last.site, "the scheduler is stepped here"), (updated_at, "the optimizer steps here")],
+            parameters=last.optimizer.parameters,
             details=[f"the learning rate stayed at {wording.figure(rate)} for all {schedules[0].updates} updates"],
             evidence={"updates": schedules[0].updates, "rate": rate},
         )

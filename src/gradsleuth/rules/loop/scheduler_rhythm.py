@@ -2,7 +2,8 @@
 
 A scheduler counts its own calls, and does not know whether they are batches or epochs. A schedule that is given in
 epochs and stepped per batch is over at once. A schedule that is given in batches and stepped per epoch barely starts,
-which is reported once the program has run to its end.
+which is reported once the program has run to its end. The finding is a note if the scheduler's arguments suggest that
+its length is meant, as `T_max=len(loader)` does for a cosine that repeats.
 
 Bad:
 
@@ -30,7 +31,8 @@ from gradsleuth.analysis.loop.schedules import Schedule
 from gradsleuth.facts.loop import End, Ending, SchedulerStep
 from gradsleuth.facts.subjects import Scheduler
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, FrameworkSetting, PlotKind, Rule, Severity, on
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, PlotKind, Severity, Site, on
+from gradsleuth.rules.loop.scope import SchedulerRule
 
 UPDATES = 30  # Fewer updates cannot show how often the scheduler is stepped.
 EXHAUSTED = 0.9e-3  # Fraction of the peak learning rate. The usual recipes divide it by ten at most three times.
@@ -47,8 +49,10 @@ MAX_WARM_UP_EPOCHS = 25  # A warm-up that needs more scheduler steps than this i
 MIN_UPDATES_PER_EPOCH = 4  # A scheduler with this many updates for each of its steps is stepped per epoch.
 
 
-class SchedulerRhythm(Rule):
+class SchedulerRhythm(SchedulerRule):
     name = "loop/scheduler-rhythm"
+    examines = "step of a scheduler"
+    if_absent = "no scheduler is stepped"
     plots = (PlotKind.LEARNING_RATE,)
     framework_settings = (FrameworkSetting.SCHEDULER_INTERVAL,)
     explains = ("loop/zero-learning-rate", "update/lost-to-rounding", "update/not-applied")
@@ -56,23 +60,29 @@ class SchedulerRhythm(Rule):
     def start(self) -> None:
         self._useful_until: BoundedDict[Scheduler, int] = BoundedDict(int)
         self._exhausted: set[Scheduler] = set()
+        self._warned: set[Site | None] = set()
 
     def why_not_checked(self) -> str | None:
         slow = any(s.steps and s.updates >= MIN_UPDATES_PER_EPOCH * s.steps for s in self.run.schedules.all())
         if slow and self.run.ending is not Ending.COMPLETED:
             return "whether a scheduler is stepped too seldom shows only when the run is complete"
+        stepped = [schedule for schedule in self.run.schedules.all() if schedule.steps]
+        if stepped and all(schedule.updates < UPDATES for schedule in stepped):
+            return f"how often a scheduler is stepped shows only after {UPDATES} updates; train for more steps"
         return None
 
     @on(SchedulerStep)
     def on_scheduler_step(self, fact: SchedulerStep) -> None:
         scheduler, schedule = fact.scheduler, self.run.schedules[fact.scheduler]
         updates, position = schedule.updates, schedule.start + schedule.steps
+        self.examined()
         if schedule.rate >= EXHAUSTED * schedule.peak:
             self._useful_until[scheduler] = updates
             if scheduler in self._exhausted:
                 self._exhausted.remove(scheduler)
+                self._warned.discard(fact.site)
                 self.withdraw(fact.site)
-        if updates < UPDATES or schedule.steps < 0.9 * updates or self.has_reported(fact.site):
+        if updates < UPDATES or schedule.steps < 0.9 * updates or fact.site in self._warned:
             return
         losses = self.run.last_losses
         if scheduler.patience is not None and (scheduler.patience > MAX_EPOCH_PATIENCE or not _fluctuates(losses)):
@@ -84,9 +94,14 @@ class SchedulerRhythm(Rule):
         if cycles >= OVERRUN and schedule.steps >= 1.9 * updates:
             message = f"is stepped {schedule.steps / updates:.0f} times for each update, and has run past its end"
             self._report(schedule, message, "step it only when the optimizer steps")
-        elif too_many_cycles and schedule.has_fallen and "len(" not in _arguments(scheduler):
+        elif too_many_cycles and schedule.has_fallen and not self.has_reported(fact.site):
             message = f"is set up for {horizon} steps, but has been stepped {position} times, once per update"
-            self._report(schedule, message, f"step it once per epoch, or give {argument} in updates")
+            self._report(
+                schedule,
+                message,
+                f"step it once per epoch, or give {argument} in updates",
+                may_be_meant="len(" in _arguments(scheduler),
+            )
         elif updates >= 2 * useful_until and updates - useful_until >= UPDATES and schedule.peak > 0:
             if useful_until > EARLY * updates and not _fluctuates(losses):
                 return
@@ -102,16 +117,24 @@ class SchedulerRhythm(Rule):
                 continue
             if self.run.schedules.latest_stepped(schedule.optimizer) is not schedule:
                 continue
-            if scheduler.horizon and 0.8 <= updates / scheduler.horizon <= 1.25 and not _counts_epochs(scheduler):
+            if scheduler.horizon and 0.8 <= updates / scheduler.horizon <= 1.25:
+                may_be_meant = _counts_epochs(scheduler)
                 message = f"is set up for {scheduler.horizon} steps, but was stepped only {steps} times"
             elif _warm_up_length(schedule) > max(MAX_WARM_UP_EPOCHS, 2 * steps):
+                may_be_meant = False
                 message = f"was stepped only {steps} times, and never finished its warm-up"
             else:
                 continue
-            self._report(schedule, message, "step it after every optimizer.step(), not once per epoch")
+            self._report(
+                schedule, message, "step it after every optimizer.step(), not once per epoch", may_be_meant=may_be_meant
+            )
 
-    def _report(self, schedule: Schedule, message: str, fix: str) -> None:
+    def _report(self, schedule: Schedule, message: str, fix: str, *, may_be_meant: bool = False) -> None:
         scheduler = schedule.scheduler
+        if not may_be_meant:
+            self._warned.add(schedule.site)
+        elif schedule.site in self._warned:
+            return
         full = max(scheduler.base_rate or 0.0, schedule.peak)
         if frameworks.starts_framework(schedule.site, self.run.backward_at):
             fix = "make its schedule as long as the number of updates in the run"
@@ -119,11 +142,12 @@ class SchedulerRhythm(Rule):
                 interval = "step" if schedule.updates >= MIN_UPDATES_PER_EPOCH * schedule.steps else "epoch"
                 fix = f'return it as {{"scheduler": scheduler, "interval": "{interval}"}}, or change its length to suit'
         self.report(
-            Severity.WARNING,
+            Severity.NOTE if may_be_meant else Severity.WARNING,
             f"{scheduler.kind} {message}",
             at=schedule.site,
             fix=fix,
             related=[(scheduler.built_at, "the schedule is set here")],
+            parameters=schedule.optimizer.parameters,
             details=[
                 f"after {schedule.updates} updates the learning rate is {wording.figure(schedule.rate)}, "
                 f"and its full value is {wording.figure(full)}"

@@ -25,7 +25,8 @@ from dataclasses import dataclass
 from gradsleuth.facts.loop import SchedulerStep, Update
 from gradsleuth.facts.subjects import Scheduler
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Optimizer, PlotKind, Rule, Severity, on
+from gradsleuth.rules.base import BoundedDict, Optimizer, PlotKind, Severity, on
+from gradsleuth.rules.loop.scope import SchedulerRule
 
 STEPS = 3  # Scheduler steps in a row, each after updates by the other optimizer.
 
@@ -39,8 +40,10 @@ class _SchedulerState:
     rates: tuple[float, ...] = ()
 
 
-class SchedulerWrongOptimizer(Rule):
+class SchedulerWrongOptimizer(SchedulerRule):
     name = "loop/scheduler-wrong-optimizer"
+    examines = "step of a scheduler"
+    if_absent = "no scheduler is stepped"
     plots = (PlotKind.LEARNING_RATE,)
 
     def start(self) -> None:
@@ -55,6 +58,7 @@ class SchedulerWrongOptimizer(Rule):
 
     @on(SchedulerStep)
     def on_scheduler_step(self, fact: SchedulerStep) -> None:
+        self.examined()
         state, own = self._states[fact.scheduler], fact.drives
         idle, trained = state.own_updates == own.updates, state.all_updates != self.run.updates
         if state.was_idle and not idle:
@@ -82,6 +86,7 @@ class SchedulerWrongOptimizer(Rule):
                 (other.optimizer.built_at, "this optimizer has no scheduler"),
                 (fact.site, "the scheduler is stepped here"),
             ],
+            parameters=other.optimizer.parameters,
             details=[f"the other optimizer kept lr={wording.figure(rate)} over {STEPS} scheduler steps"],
             evidence={"scheduler_steps": STEPS, "unscheduled_rate": rate},
         )

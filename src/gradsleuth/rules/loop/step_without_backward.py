@@ -21,13 +21,15 @@ Good:
 
 from gradsleuth.analysis.code import frameworks
 from gradsleuth.analysis.loop.ledger import GradientsApplied
-from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Optimizer, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Optimizer, Severity, Site, on
+from gradsleuth.rules.loop.scope import OptimizerRule
 
 UPDATES = 5  # A batch that is skipped now and then is not skipped this many times in a row.
 
 
-class StepWithoutBackward(Rule):
+class StepWithoutBackward(OptimizerRule):
     name = "loop/step-without-backward"
+    examines = "optimizer step"
     framework_settings = (FrameworkSetting.LOSS,)
     explains = ("loop/clip-without-effect", "gradient/unused-parameters", "loop/gradients-not-cleared")
     needs_updates = UPDATES
@@ -40,6 +42,7 @@ class StepWithoutBackward(Rule):
 
     @on(GradientsApplied)
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
+        self.examined()
         update, gradients = fact.update, fact.gradients.values()
         site, optimizer = update.site, update.optimizer
         repeated = [each for gradient in gradients for each in gradient.stale]

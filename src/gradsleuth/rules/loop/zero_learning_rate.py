@@ -23,7 +23,8 @@ from dataclasses import dataclass
 
 from gradsleuth.facts.loop import End, Ending, Update
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Optimizer, PlotKind, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Optimizer, PlotKind, Severity, Site, on
+from gradsleuth.rules.loop.scope import OptimizerRule
 
 UPDATES = 20  # A schedule that ends fewer updates early than this loses nothing.
 SHARE = 0.3  # Fraction of all updates. A decay that is stepped per epoch may spend its last epoch at zero.
@@ -39,8 +40,9 @@ class _Streak:
     reported_at: Site | None = None
 
 
-class ZeroLearningRate(Rule):
+class ZeroLearningRate(OptimizerRule):
     name = "loop/zero-learning-rate"
+    examines = "optimizer step"
     plots = (PlotKind.LEARNING_RATE,)
     framework_settings = (FrameworkSetting.LEARNING_RATE,)
     explains = ("update/not-applied", "gradient/always-zero", "gradient/exploding")
@@ -56,6 +58,7 @@ class ZeroLearningRate(Rule):
     @on(Update)
     def on_update(self, fact: Update) -> None:
         optimizer = fact.optimizer
+        self.examined(count=bool(fact.rates))
         if not fact.rates or max(fact.rates) > 0:
             streak = self._streaks.pop(optimizer, None)
             if streak is not None and streak.reported_at is not None and not streak.stuck_at_zero:

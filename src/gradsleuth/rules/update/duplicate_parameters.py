@@ -20,13 +20,15 @@ from collections import Counter
 
 from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Optimizer, Rule, Severity, on
+from gradsleuth.rules.base import BoundedDict, Optimizer, Severity, on
+from gradsleuth.rules.loop.scope import OptimizerRule
 
 UPDATES = 3  # A single double update may only be the switch from one optimizer to the next.
 
 
-class DuplicateParameters(Rule):
+class DuplicateParameters(OptimizerRule):
     name = "update/duplicate-parameters"
+    examines = "optimizer step"
     needs_updates = UPDATES
 
     def start(self) -> None:
@@ -34,6 +36,7 @@ class DuplicateParameters(Rule):
 
     @on(GradientsApplied)
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
+        self.examined()
         optimizer = fact.update.optimizer
         if self._double_updates[optimizer] >= UPDATES:
             return

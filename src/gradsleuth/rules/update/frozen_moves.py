@@ -23,14 +23,16 @@ from gradsleuth.analysis.code import source
 from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.facts.measurements import MeasuredBackward
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Parameter, PlotKind, Rule, Severity, Site, on
+from gradsleuth.rules.base import Parameter, PlotKind, Severity, Site, on
+from gradsleuth.rules.loop.scope import UpdateRule
 
 UPDATES = 3  # Updates in a row. The update just after a freeze may still apply the last gradient.
 MASKED_UPDATES = 8  # A mask that changes from step to step has changed within this many updates.
 
 
-class FrozenMoves(Rule):
+class FrozenMoves(UpdateRule):
     name = "update/frozen-moves"
+    examines = "optimizer step"
     plots = (PlotKind.UPDATES,)
     needs_updates = UPDATES
 
@@ -40,6 +42,7 @@ class FrozenMoves(Rule):
 
     @on(GradientsApplied)
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
+        self.examined()
         update = fact.update
         leftover: list[Parameter] = []
         ineffective: list[Parameter] = []

@@ -26,15 +26,18 @@ import math
 
 from gradsleuth.facts.measurements import MeasuredUpdate
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Optimizer, Parameter, PlotKind, Rule, Severity, on
+from gradsleuth.rules.base import BoundedDict, Optimizer, Parameter, PlotKind, Severity, on
+from gradsleuth.rules.loop.scope import OptimizerRule
 
 SHARE = 0.5  # Fraction of the elements that have a first moment. A few underflow in any half-precision run.
 BLANK_UPDATES = 8  # Some optimizers warm up for a few updates without their moments.
 UPDATES = 3  # Updates in a row. An update that makes the weights NaN or infinite is reported at once.
 
 
-class ImpossibleState(Rule):
+class ImpossibleState(OptimizerRule):
     name = "update/impossible-state"
+    examines = "step of an optimizer with Adam's moments"
+    if_absent = "no optimizer keeps Adam's two moments"
     plots = (PlotKind.UPDATES,)
     explains = ("update/not-applied", "update/lost-to-rounding", "gradient/exploding", "gradient/always-zero")
     needs_updates = UPDATES
@@ -46,6 +49,7 @@ class ImpossibleState(Rule):
     @on(MeasuredUpdate)
     def on_measured_update(self, fact: MeasuredUpdate) -> None:
         optimizer = fact.optimizer
+        self.examined(count=any(change.has_moments for change in fact.changes.values()))
         impossible = {p: change for p, change in fact.changes.items() if change.impossible_state >= SHARE}
         blank = [parameter for parameter, change in fact.changes.items() if change.blank_state and change.moved]
         self._blank_streaks[optimizer] = self._blank_streaks[optimizer] + 1 if blank else 0

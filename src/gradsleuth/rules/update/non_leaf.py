@@ -29,7 +29,8 @@ from weakref import WeakKeyDictionary
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import Parameter, PlotKind, Rule, Severity, Site, on
+from gradsleuth.rules.base import Parameter, PlotKind, Severity, Site, on
+from gradsleuth.rules.loop.scope import UpdateRule
 
 UPDATES = 4  # Some loops, such as adversarial ones, reuse one graph for two or three updates.
 
@@ -41,8 +42,9 @@ _VIEWS = re.compile(
 )
 
 
-class NonLeaf(Rule):
+class NonLeaf(UpdateRule):
     name = "update/non-leaf-parameter"
+    examines = "optimizer step"
     plots = (PlotKind.UPDATES,)
     explains = ("update/not-in-optimizer", "update/wrong-parameters")
     needs_updates = UPDATES
@@ -62,6 +64,7 @@ class NonLeaf(Rule):
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
         if not fact.passes:
             return
+        self.examined()
         latest, optimizer = fact.passes[-1], fact.update.optimizer
         found: dict[Site | None, list[Parameter]] = {}
         for parameter, use in latest.reached.items():

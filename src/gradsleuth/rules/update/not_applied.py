@@ -1,7 +1,8 @@
 """A parameter has gradients, its optimizer steps, and it does not change.
 
 Either `step()` never writes to the parameter, as when a hand-written optimizer rebinds a name or a kernel fails on the
-tensor's layout, or the program puts the old values back after every step.
+tensor's layout, or the program puts the old values back after every step. In a program that updates its weights by
+hand, a parameter that had gradients and never changed draws a note at the end of the run.
 
 Bad:
 
@@ -21,22 +22,24 @@ Good:
 import math
 from weakref import WeakKeyDictionary
 
-from gradsleuth.facts.loop import StateLoaded, WeightsLoaded
+from gradsleuth.facts.loop import End, StateLoaded, WeightsLoaded
 from gradsleuth.facts.measurements import MeasuredBackward, MeasuredUpdate, SamplingGap
 from gradsleuth.facts.requests import AuditKernels
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import Parameter, PlotKind, Rule, Severity, Site, on
+from gradsleuth.rules.loop.scope import updates_by_hand
 
 UPDATES = 5  # Updates without a change, for an optimizer whose formula is known.
 AUDIT_UPDATES = 2  # The kernel audit is requested this early, so that it can name the cause first.
 UNCERTAIN_UPDATES = 10  # The count for undone updates, and for other optimizers, which may gather statistics first.
-IGNORED_SHARE = 0.9  # This fraction of the intended update must be missing, although the dtype could hold it.
+IGNORED_SHARE = 0.5  # The dtype must be able to hold this fraction of the missing update. If not, it was rounded away.
 MIN_RELATIVE_STEP = 1e-4  # float32 easily holds an update of this fraction of the weights.
 MIN_UNDONE_ELEMENTS = 16  # A few scalars may rightly be clamped back to their bounds.
 
 
 class NotApplied(Rule):
     name = "update/not-applied"
+    examines = "update of a parameter tensor"
     plots = (PlotKind.UPDATES,)
     needs_updates = UPDATES
 
@@ -47,6 +50,15 @@ class NotApplied(Rule):
         self._moved: dict[Parameter, Site | None] = {}
         self._loaded_at: Site | None = None
         self._episodic = False
+        self._by_hand: WeakKeyDictionary[Parameter, Site | None] = WeakKeyDictionary()
+        """While no optimizer has stepped, the line of the backward pass that gives each parameter its gradient."""
+
+    def why_not_checked(self) -> str | None:
+        if self.run.optimizers_seen and not updates_by_hand(self.run):
+            return super().why_not_checked()
+        if self.run.measured_steps < UNCERTAIN_UPDATES or self.run.ending is None:
+            return f"updates by hand are judged at the end of a run of at least {UNCERTAIN_UPDATES} steps"
+        return None
 
     @on(StateLoaded)
     def on_state_loaded(self, _: StateLoaded) -> None:
@@ -71,9 +83,13 @@ class NotApplied(Rule):
                 self._moved[parameter] = fact.site
                 if self._unmoved.pop(parameter, 0) and parameter in self._reported_at:
                     self.withdraw(self._reported_at.pop(parameter))
-            if change.moved is not False or not change.rate or not change.trainable:
+            if not (change.rate and change.trainable and gradient and gradient.norm and math.isfinite(gradient.norm)):
                 continue
-            if gradient is None or not gradient.norm or not math.isfinite(gradient.norm):
+            if change.moved is None:
+                self.decline("the weights of some parameter tensors could not be measured", parameter.serial)
+                continue
+            self.examined(parameter.serial)
+            if change.moved:
                 continue
             if change.intended is None:
                 plain_step = change.rate * gradient.norm / math.sqrt(math.prod(parameter.shape) or 1)
@@ -93,7 +109,9 @@ class NotApplied(Rule):
 
     @on(MeasuredBackward)
     def on_measured_backward(self, fact: MeasuredBackward) -> None:
-        moved, self._moved = self._moved, {}
+        if not self.run.updates:
+            self._by_hand.update((parameter, fact.site) for parameter in fact.written)
+        moved, episodic, self._moved, self._episodic = self._moved, self._episodic, {}, False
         reverted = []
         for parameter in moved:
             count = self._undone.get(parameter, 0)
@@ -103,7 +121,7 @@ class NotApplied(Rule):
                 reverted.append(parameter)
             elif count >= UNCERTAIN_UPDATES and not undone and parameter in self._reported_at:
                 self.withdraw(self._reported_at.pop(parameter))
-        if reverted and not self._episodic:
+        if reverted and not episodic:
             updated_at = moved[reverted[0]]
             site = self._loaded_at or updated_at
             self._reported_at.update(dict.fromkeys(reverted, site))
@@ -116,6 +134,29 @@ class NotApplied(Rule):
                 parameters=reverted,
                 details=[f"after each of {UNCERTAIN_UPDATES} updates, the weights were restored bit for bit"],
                 evidence={"updates": UNCERTAIN_UPDATES, "parameters": len(reverted)},
+            )
+
+    @on(End)
+    def on_end(self, _: End) -> None:
+        run, histories = self.run, self.run.histories
+        if run.optimizers_seen and not updates_by_hand(run):
+            return
+        judged = [p for p in self._by_hand if histories[p].nonzero and histories[p].passes >= UNCERTAIN_UPDATES]
+        self.examined(count=len(judged))
+        still = sorted(
+            (p for p in judged if p.declared and p.training and not histories[p].moved), key=lambda p: p.serial
+        )
+        if still:
+            norm = wording.total_norm(histories[parameter].norm for parameter in still)
+            self.report(
+                Severity.NOTE,
+                f"no optimizer steps, and {wording.names(still)} had gradients and never changed",
+                at=self._by_hand[still[0]],
+                fix="to update a parameter by hand, write to it in place under no_grad(), and keep it in float32",
+                related=[(still[0].made_at, f"{still[0].name} is made here")],
+                parameters=still,
+                details=[f"gradient norm {wording.figure(norm)}; {histories.moved} other parameter tensors changed"],
+                evidence={"gradient_norm": norm, "parameters": len(still)},
             )
 
     def _report_stuck(self, fact: MeasuredUpdate, stuck: list[Parameter]) -> None:

@@ -41,20 +41,28 @@ Good:
 from gradsleuth.facts.loop import SchedulerBuilt, StateLoaded, Update
 from gradsleuth.facts.subjects import Scheduler
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Optimizer, PlotKind, Rule, Severity, on
+from gradsleuth.rules.base import BoundedDict, Optimizer, PlotKind, Severity, on
+from gradsleuth.rules.loop.scope import SchedulerRule
 
 FACTOR = 2.0  # A schedule does not change the learning rate by this factor on the very step of a resume.
 STEPS = 2  # Scheduler steps to wait. A scheduler with a closed formula is right again after its first step.
 
 
-class RateReset(Rule):
+class RateReset(SchedulerRule):
     name = "update/rate-reset-on-resume"
+    examines = "optimizer that was resumed"
+    if_absent = "no optimizer steps after its state is loaded"
     plots = (PlotKind.LEARNING_RATE,)
     explains = ("loop/zero-learning-rate", "update/lost-to-rounding")
 
     def start(self) -> None:
         self._resumes: BoundedDict[Optimizer, tuple[StateLoaded, Scheduler | None] | None] = BoundedDict(lambda: None)
         """The loading of each optimizer's state, with the scheduler that has been built for it since."""
+
+    def why_not_checked(self) -> str | None:
+        if any(resume and resume[1] and optimizer.updates for optimizer, resume in self._resumes.items()):
+            return f"the scheduler was stepped fewer than {STEPS} times after the resume"
+        return None
 
     @on(StateLoaded)
     def on_state_loaded(self, fact: StateLoaded) -> None:
@@ -75,6 +83,7 @@ class RateReset(Rule):
         schedule = self.run.schedules[scheduler] if scheduler is not None else None
         if schedule is None or schedule.restored_at is None or not saved or saved / FACTOR <= rate <= saved * FACTOR:
             del self._resumes[fact.optimizer]
+            self.examined()
         elif schedule.steps >= STEPS:
             del self._resumes[fact.optimizer]
             self.report(

@@ -1,7 +1,8 @@
 """A parameter is created again on every step.
 
 Each new tensor gets one gradient and is thrown away. The optimizer never holds it, so the layer stays random, or
-keeps its starting values.
+keeps its starting values. The finding is a note if the step also calls `torch.autograd.grad`, as gradient matching does
+with a new network on every step.
 
 Bad:
 
@@ -24,13 +25,15 @@ from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.facts.subjects import ParameterOrigin
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Optimizer, Parameter, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, Optimizer, Parameter, Severity, Site, on
+from gradsleuth.rules.loop.scope import UpdateRule
 
 UPDATES = 3  # A model that grows adds a layer now and then, but not on this many updates in a row.
 
 
-class Recreated(Rule):
+class Recreated(UpdateRule):
     name = "update/parameter-recreated"
+    examines = "optimizer step"
     explains = (
         "update/not-in-optimizer",
         "update/wrong-parameters",
@@ -51,8 +54,9 @@ class Recreated(Rule):
 
     @on(GradientsApplied)
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
-        if any(origin.differentiated for origin in fact.passes):
-            return  # Gradient matching draws a new network for each step, and trains through its gradients.
+        self.examined()
+        # Gradient matching draws a new network for each step, and trains through its gradients.
+        differentiates = any(origin.differentiated for origin in fact.passes)
         created: dict[Site | None, list[Parameter]] = {}
         for parameter in self.run.histories.orphans(fact):
             history = self.run.histories[parameter]
@@ -67,15 +71,15 @@ class Recreated(Rule):
             if min(parameter.serial for parameter in parameters) > newest:
                 self._lines[site] = (max(parameter.serial for parameter in parameters), updates + 1)
                 if updates + 1 == UPDATES:
-                    self._report(site, parameters, fact.update.optimizer)
+                    self._report(site, parameters, fact.update.optimizer, differentiates)
 
-    def _report(self, site: Site | None, parameters: list[Parameter], optimizer: Optimizer) -> None:
+    def _report(self, site: Site | None, parameters: list[Parameter], optimizer: Optimizer, may_be_meant: bool) -> None:
         norm = wording.total_norm(self.run.histories[parameter].norm for parameter in parameters)
         replaced = [parameter for parameter in optimizer.parameters if parameter.replaced_at == site]
         nameless = len(parameters) > 1 and all(p.name == f"tensor{list(p.shape)}" for p in parameters)
         created = f"{len(parameters):,} parameter tensors" if nameless else wording.names(parameters)
         self.report(
-            Severity.ERROR,
+            Severity.NOTE if may_be_meant else Severity.ERROR,
             f"every step creates {created} again, so no update ever reaches them",
             at=site,
             fix="create parameters once, in __init__, before the optimizer; in forward(), compute with plain tensors",

@@ -2,7 +2,8 @@
 
 Without its moments, Adam's first updates are full-sized in every direction, and undo fine progress. The state counts
 as lost if it is loaded and then dropped, if the scheduler is resumed and the optimizer is not, or if the checkpoint's
-state goes unused and the loss jumps. Loading only the weights, as for fine-tuning, is not reported.
+state goes unused and the loss jumps. Loading only the weights, as for fine-tuning, is not reported. A new
+optimizer for every step is a note if the program also sets the weights by hand, as meta-learning does.
 
 Bad:
 
@@ -22,7 +23,8 @@ from dataclasses import dataclass
 from gradsleuth.facts.loop import Backward, StateLoaded, StateRead, Update, WeightsLoaded
 from gradsleuth.facts.measurements import MeasuredBackward
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Optimizer, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, Optimizer, Severity, Site, on
+from gradsleuth.rules.loop.scope import OptimizerRule
 
 REBUILDS = 8  # The optimizer must be rebuilt or emptied this many times in a row, each time after a single update.
 LOSS_JUMP = 5.0  # Multiple of the loss at the resume. Batches do not differ by this much.
@@ -39,8 +41,10 @@ class _Resume:
     loss: float
 
 
-class StateLost(Rule):
+class StateLost(OptimizerRule):
     name = "update/state-lost"
+    examines = "step of an optimizer that keeps state"
+    if_absent = "no optimizer keeps any state"
 
     def start(self) -> None:
         self._loaded: BoundedDict[Optimizer, StateLoaded | None] = BoundedDict(lambda: None)
@@ -53,6 +57,11 @@ class StateLost(Rule):
         self._weights_at: Site | None = None
         self._loss: float | None = None
         self._resume: _Resume | None = None
+
+    def why_not_checked(self) -> str | None:
+        if self.run.updates <= REBUILDS and (self.why_passed() or not self.run.updates):
+            return f"a lost state shows only after {REBUILDS + 1} optimizer steps; train for more steps"
+        return None
 
     @on(StateRead)
     def on_state_read(self, fact: StateRead) -> None:
@@ -99,6 +108,7 @@ class StateLost(Rule):
 
     @on(Update)
     def on_update(self, fact: Update) -> None:
+        self.examined(count=fact.keeps_state)
         own = self._loaded.pop(fact.optimizer, None)
         if not (fact.state_was_empty and fact.keeps_state):
             return
@@ -119,9 +129,9 @@ class StateLost(Rule):
         rebuilt = previous and previous is not optimizer and previous.updates == 1 and held == set(previous.parameters)
         rebuilds = rebuilds + 1 if rebuilt else 0
         self._lines[optimizer.built_at] = (optimizer, rebuilds)
-        if rebuilds == REBUILDS and optimizer.kind != "LBFGS" and not self._weights_set_by_hand:
+        if rebuilds == REBUILDS and optimizer.kind != "LBFGS":
             self.report(
-                Severity.WARNING,
+                Severity.NOTE if self._weights_set_by_hand else Severity.WARNING,
                 f"this {optimizer.kind} is built again for every step, so it never gathers any state",
                 at=optimizer.built_at,
                 fix="build the optimizer once, before the loop",

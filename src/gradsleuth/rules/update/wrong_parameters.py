@@ -19,13 +19,15 @@ Good:
 
 from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Optimizer, Parameter, PlotKind, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, Optimizer, Parameter, PlotKind, Severity, Site, on
+from gradsleuth.rules.loop.scope import OptimizerRule
 
 UPDATES = 3  # Within this many updates, another optimizer or a manual update would have had its turn.
 
 
-class WrongParameters(Rule):
+class WrongParameters(OptimizerRule):
     name = "update/wrong-parameters"
+    examines = "optimizer step"
     plots = (PlotKind.UPDATES, PlotKind.LOSS)
     explains = (
         "update/not-in-optimizer",
@@ -41,6 +43,7 @@ class WrongParameters(Rule):
 
     @on(GradientsApplied)
     def on_gradients_applied(self, fact: GradientsApplied) -> None:
+        self.examined()
         optimizer, histories = fact.update.optimizer, self.run.histories
         fits_inputs = not any(parameter.declared for parameter in fact.gradients)  # The optimizer holds plain tensors.
         reached = {parameter for origin in fact.passes for parameter in origin.reached}
