@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradsleuth.facts.base import Fact
@@ -23,6 +23,8 @@ class RankCoverage:
     compared: int = 0
     skip_reason: str = ""
     uses_ddp: bool = False
+    collectives_at: set[Site] = field(default_factory=set)
+    """The user's lines on which a collective has run."""
     unjudged_waits: int = 0
     """The number of `HangReport`s that the watchdog has made and its rule has not finished with."""
 
@@ -75,8 +77,8 @@ class RankEventKind(str, enum.Enum):
     """One of the program's own collectives carried parameters."""
     SPLIT_MODEL = "split model"
     """A collective carried activations, as in tensor, pipeline and expert parallelism."""
-    SPLIT_DATA = "split data"
-    """A dataloader used a `DistributedSampler`."""
+    RESHUFFLE = "reshuffle"
+    """A `DistributedSampler` gave the ranks other shares of the data than in an earlier epoch."""
     WRAP = "wrap"
     """Another model is wrapped in `DistributedDataParallel`, and this one is not."""
 
@@ -98,6 +100,14 @@ class ParameterReplica(NamedTuple):
     """The line that caused the membership `tie`, or else the line that made the parameter."""
     loaded: RankEvent | None
     """The latest `load_state_dict()` that wrote to the parameter."""
+
+
+class WeightMove(NamedTuple):
+    """One rank's copy of a parameter, before and after whatever the program did between two updates."""
+
+    name: str
+    before: ReplicaSketch
+    after: ReplicaSketch
 
 
 @dataclass(frozen=True)
@@ -129,6 +139,10 @@ class RankSnapshot:
     busy: float = 0.0
     """The part of the `elapsed` seconds outside backward passes and collectives, in which ranks wait for each other."""
     elapsed: float = 0.0
+    moves: tuple[WeightMove, ...] = ()
+    """A few of the parameters, if the ranks may have exchanged weights since the previous update."""
+    extra: bool = False
+    """Whether the snapshot was taken only because of a collective, in which the other rank may have had no part."""
 
     def event(self, kind: RankEventKind) -> RankEvent | None:
         return next((event for event in self.events if event.kind is kind), None)
@@ -143,10 +157,11 @@ class SnapshotPair(Fact):
 
 
 @dataclass(slots=True)
-class WeightsAveraged(Fact):
-    """Published when a track's weights have changed outside its optimizer, as averaging over the ranks would do."""
+class FinalMoves(Fact):
+    """Published when a rank leaves its group, if a collective that could carry weights followed the last update."""
 
     track: str
+    moves: tuple[WeightMove, ...]
 
 
 @dataclass(slots=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import json
 import threading
 import time
@@ -86,16 +87,30 @@ class Exchange:
 
     def _read(self) -> None:
         lagging_tracks = set()
-        for _ in range(len(self._unmatched)):
-            own, peer = entry = self._unmatched.popleft()
-            key = _key(own, peer)
-            text = None if own.track in lagging_tracks else self.store.fetch([key]).get(key)
-            if text is None:
-                lagging_tracks.add(own.track)
-                self._unmatched.append(entry)
-            else:
-                self._has_matched = True
-                self.arrived.append(SnapshotPair(own, decode(RankSnapshot, json.loads(text))))
+        waiting: dict[str, list[tuple[RankSnapshot, int]]] = {}
+        for own, peer in self._unmatched:
+            entries = waiting.setdefault(own.track, [])
+            entries.append((own, peer))
+            if not own.extra and own.track not in lagging_tracks:
+                self._match(entries)
+                lagging_tracks |= {own.track} if entries else set()
+        for track in waiting.keys() - lagging_tracks:
+            self._match(waiting[track])
+        self._unmatched.clear()
+        self._unmatched.extend(sorted(itertools.chain(*waiting.values()), key=lambda entry: entry[0].step))
+
+    def _match(self, entries: list[tuple[RankSnapshot, int]]) -> None:
+        """Pair one track's snapshots with the other rank's, and remove them from `entries` up to the last that matches.
+
+        The newest key is looked up first, so an older one that is then missing is an extra that will never be written.
+        """
+        keys = [_key(own, peer) for own, peer in entries]
+        texts, done = self.store.fetch(keys[::-1]) if keys else {}, 0
+        for count, (key, (own, _)) in enumerate(zip(keys, entries, strict=True), 1):
+            if key in texts:
+                self._has_matched, done = True, count
+                self.arrived.append(SnapshotPair(own, decode(RankSnapshot, json.loads(texts[key]))))
+        del entries[:done]
 
 
 def _key(snapshot: RankSnapshot, rank: int) -> str:

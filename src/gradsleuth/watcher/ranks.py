@@ -110,9 +110,10 @@ class Ranks:
             self._stuck = exchange
             if state in (RankState.TIMED_OUT, RankState.CUT_OFF):
                 self._report_hang(HangReport(final_status, [], set(), True))
-        if exchange.store.lost or not closed:
-            self._coverage.skip_reason = "the process group's store could not be reached"
         self._deliver(exchange)
+        # A store that is lost after some comparisons has merely ended with the rank that hosts it.
+        if not closed or (exchange.store.lost and not self._coverage.compared):
+            self._coverage.skip_reason = "the process group's store could not be reached"
         if not kills_the_device(error):
             self._replicas.finish()
 

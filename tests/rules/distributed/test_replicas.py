@@ -3,7 +3,7 @@
 import textwrap
 
 import pytest
-from programs import alarms
+from programs import alarms, status
 from ranks import on_ranks
 
 SETUP = """
@@ -22,6 +22,17 @@ def average(tensors):
         tensor /= 2
 dataset = torch.utils.data.TensorDataset(inputs[:448], labels[:448])
 from torch.utils.data import DataLoader, DistributedSampler
+def epochs(**options):
+    sampler = DistributedSampler(dataset)
+    for epoch in range(2):
+        sampler.set_epoch(epoch)
+        loop(data=DataLoader(dataset, 32, sampler=sampler), **options)
+def read_weights():
+    flat = nn.utils.parameters_to_vector(model.parameters())
+    dist.all_gather([torch.empty_like(flat) for _ in range(2)], flat)
+def clamp():
+    for p in model.parameters():
+        p.data.clamp_(-0.2, 0.2)
 """
 WRAP = "model = DistributedDataParallel(model)\n"
 
@@ -107,7 +118,7 @@ DRIFTS = {
         "loop(data=mine[:4])\nmodel.module[0].requires_grad_(True)  # here\nloop()",
     ),
     "outside": program(
-        WRAP, "head = nn.Linear(3, 3)  # here\noptimizer = sgd(model, head)\nloop(forward=lambda x: head(model(x)))"
+        WRAP, "head = nn.Linear(3, 3)  # here\noptimizer = sgd(model, head)\nepochs(forward=lambda x: head(model(x)))"
     ),
     "clip": program(
         WRAP,
@@ -240,16 +251,59 @@ DRIFTS = {
         """
         critic = nn.Linear(3, 3)  # here
         own = sgd(critic)
-        loop(lambda i: (optimizer.step(), own.step(), own.zero_grad()), lambda x: critic(model(x)))
+        epochs(step=lambda i: (optimizer.step(), own.step(), own.zero_grad()), forward=lambda x: critic(model(x)))
         """,
     ),
     "alone": program(
         """
         model = nn.Linear(8, 3)  # here
         optimizer = sgd(model)
-        loop(data=DataLoader(dataset, 16, sampler=DistributedSampler(dataset)))
+        epochs()
         """
     ),
+    "alone, and a collective reads the weights": program(
+        """
+        model = nn.Linear(8, 3)  # here
+        optimizer = sgd(model)
+        epochs(step=lambda i: (optimizer.step(), read_weights()))
+        """
+    ),
+    "alone, after a broadcast": program(
+        """
+        model = nn.Linear(8, 3)  # here
+        optimizer = sgd(model)
+        for p in model.parameters():
+            dist.broadcast(p.data, 0)
+        loop(lambda i: (optimizer.step(), clamp()))
+        """
+    ),
+    "outside, a temperature": program(
+        WRAP,
+        """
+        scale = nn.Parameter(torch.zeros(()))  # here
+        optimizer = torch.optim.Adam([*model.parameters(), scale], 0.01)
+        loop(forward=lambda x: model(x) * scale.exp(), data=batches[rank::2] * 5)
+        """,
+    ),
+    "outside, named local, and clipping spreads it": program(
+        WRAP,
+        """
+        local = nn.Linear(3, 3)  # here
+        optimizer = sgd(model, local)
+        weights = [*model.parameters(), *local.parameters()]
+        loop(lambda i: (nn.utils.clip_grad_norm_(weights, 0.1), optimizer.step()), lambda x: local(model(x)))
+        """,
+    ),
+}
+UNSYNCHRONISED = "with model.no_sync():  # here\n    loop(lambda i: (optimizer.step(), {}))"
+DRIFTS |= {
+    f"no_sync, {name}": program(WRAP, UNSYNCHRONISED.format(each_step), afterwards)
+    for name, each_step, afterwards in [
+        ("weights read and clamped", "read_weights(), clamp()", ""),
+        ("weights read and decayed", "read_weights(), [p.data.mul_(0.9) for p in model.parameters()]", ""),
+        ("weights read and then rounded", "", "read_weights()\nmodel.half().float()"),
+        ("rank 0's weights kept at the end", "", "for p in model.parameters():\n    dist.broadcast(p.data, 0)"),
+    ]
 }
 
 # Each name, up to its first comma, is the rule that must report the program.
@@ -418,6 +472,36 @@ HEALTHY = {
         loop(step)
         """
     ),
+    "local SGD with a long period": program(
+        WRAP,
+        """
+        with model.no_sync():
+            step = lambda i: (optimizer.step(), i % 25 == 24 and average(p.data for p in model.parameters()))
+            loop(step, data=batches[rank::2] * 2)
+        """,
+    ),
+    "elastic averaging": program(
+        """
+        def step(i):
+            optimizer.step()
+            for p in model.parameters():
+                total = p.data.clone()
+                dist.all_reduce(total)
+                p.data.lerp_(total / 2, 0.01)
+        epochs(step=step)
+        """
+    ),
+    "rank 1 sends weights within its own group": program(
+        WRAP,
+        """
+        own = dist.new_subgroups(1)[0]
+        def step(i):
+            optimizer.step()
+            if rank == 1 and i in (17, 20):
+                dist.broadcast(model.module[0].weight.data, 1, group=own)
+        loop(step, data=batches[rank::2] * 2)
+        """,
+    ),
     "compiled": program(WRAP, "model = torch.compile(model, backend='eager')\nloop()"),
     "an ensemble": program("torch.manual_seed(rank)\nmodel = nn.Linear(8, 3)\noptimizer = sgd(model)\nloop()"),
     "a sweep": program(
@@ -563,9 +647,53 @@ HEALTHY = {
     ),
 }
 
+# Only intent tells these programs from a fault.
+NOTES = {
+    "folds by index": program("loop()"),
+    "folds by a sampler": program(
+        "loop(data=DataLoader(dataset, 16, sampler=DistributedSampler(dataset, shuffle=False)))"
+    ),
+    "a head for each site": program(
+        WRAP,
+        "head = nn.Linear(3, 3)\noptimizer = sgd(model, head)",
+        "loop(forward=lambda x: head(model(x)), data=[(x, (y + rank) % 3) for x, y in mine] * 3)",
+    ),
+    "an offset with its own optimizer": program(
+        WRAP,
+        """
+        offset = nn.Parameter(torch.zeros(8))
+        own = torch.optim.SGD([offset], 0.1)
+        step = lambda i: (optimizer.step(), own.step(), own.zero_grad())
+        loop(step, lambda x: model(x + rank - offset), mine * 3)
+        """,
+    ),
+    "local SGD that ends early": program(
+        WRAP,
+        """
+        def step(i):
+            optimizer.step()
+            if i % 100 == 99:
+                for p in model.parameters():
+                    dist.all_reduce(p.data)
+                    p.data /= 2
+        with model.no_sync():
+            loop(step)
+        """,
+    ),
+    "an averager that has not begun": program(
+        """
+        from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+        averager = PeriodicModelAverager(period=4, warmup_steps=100)
+        epochs(step=lambda i: (optimizer.step(), averager.average_parameters(model.parameters())))
+        """
+    ),
+}
+ORDINARY = program(WRAP, "for _ in range(3):\n    loop()")
+
 
 def run(code):
-    return on_ranks((*DRIFTS.values(), *FAULTS.values(), *HEALTHY.values()), ignore="kernel")[code]
+    codes = (*DRIFTS.values(), *FAULTS.values(), *HEALTHY.values(), *NOTES.values(), ORDINARY)
+    return on_ranks(codes, ignore="kernel")[code]
 
 
 def the_alarm(code, rule):
@@ -606,3 +734,49 @@ def test_unused_parameters_are_named():
 def test_what_cannot_be_compared_is_listed_as_not_checked():
     reasons = {entry.rule: entry.reason for entry in run(HEALTHY["Join"]).not_checked}
     assert "Join" in reasons["distributed/replicas-drift"]
+
+
+@pytest.mark.parametrize("name", NOTES)
+def test_a_drift_that_may_be_meant_is_a_note(name):
+    assert not alarms(run(NOTES[name]))
+    (note,) = (each for each in run(NOTES[name]).findings if each.rule == "distributed/replicas-drift")
+    assert "nothing is wrong if" in note.fix
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["local SGD", "local SGD with a long period", "federated, averaged at the end", "gossip", "elastic averaging"],
+)
+def test_replicas_that_are_pulled_together_pass(name):
+    assert status(run(HEALTHY[name]), "distributed/replicas-drift")[0] == "passed"
+
+
+def test_a_snapshot_that_only_one_rank_takes_holds_up_no_other():
+    coverage = [each.coverage for each in run(HEALTHY["rank 1 sends weights within its own group"]).record.trainers]
+    details = [entry.detail for each in coverage for entry in each if entry.rule == "distributed/replicas-drift"]
+    assert all(int(detail.split()[1]) >= 19 for detail in details), details
+
+
+@pytest.mark.parametrize(
+    ("name", "rule", "expected"),
+    [
+        (None, "replicas-drift", "passed"),
+        (None, "same-batches", "passed"),
+        (None, "hang", "passed"),
+        (None, "straggler", "passed"),
+        (None, "unused-parameters", "passed"),
+        (None, "epoch-not-set", "not_applicable"),
+        (None, "collective-cuts-graph", "not_applicable"),
+        (None, "fsdp-mixed-unit", "not_applicable"),
+        (None, "fsdp-local-clip", "not_applicable"),
+        ("by hand", "unused-parameters", "not_applicable"),
+        ("by hand", "straggler", "not_checked"),
+        ("a sweep", "replicas-drift", "not_applicable"),
+        ("tensor parallel", "replicas-drift", "not_checked"),
+        ("differentiable gathers", "collective-cuts-graph", "passed"),
+        ("a peek, a validation sampler, and the epoch set late", "epoch-not-set", "passed"),
+    ],
+)
+def test_status(name, rule, expected):
+    found = status(run(HEALTHY.get(name, ORDINARY)), f"distributed/{rule}")
+    assert found[0] == expected, found

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from gradsleuth.analysis.code import source
 from gradsleuth.facts.ranks import Usage
@@ -11,6 +11,10 @@ from gradsleuth.facts.subjects import Site
 BY_RANK = re.compile(r"rank|main_process|is_main|master|global_zero|process_index", re.IGNORECASE)
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_COMBINES = ("all_reduce", "reduce", "all_gather", "all_gather_object", "gather", "gather_object")
+_AVERAGERS = ("average_parameters", "LocalSGD", "PeriodicModelAverager")
+_READS_WEIGHTS = re.compile(r"parameters|state_dict")
+_WRITES_A_MEAN = re.compile(r" /= |\.(div|mul|copy|lerp)_\(|\.AVG\b|load_state_dict\(|vector_to_parameters\(")
 
 
 def guarding_if(site: Site | None) -> Site | None:
@@ -46,6 +50,29 @@ def attribute_uses(usage: Usage) -> list[Site]:
         for node in source.nodes_in(method, ast.Attribute)
         if node.attr == usage.attribute and ast.unparse(node.value) == "self"
     ]
+
+
+def names_ddp(*sites: Site | None) -> bool:
+    """Return whether the file of any of these lines imports or uses `DistributedDataParallel`."""
+    nodes = (node for site in sites if site is not None for node in source.all_nodes(site.file))
+    names = (node.name if isinstance(node, ast.alias) else source.last_name(node) for node in nodes)
+    return "DistributedDataParallel" in names
+
+
+def pending_average(near: Site | None, executed: Collection[Site]) -> Site | None:
+    """Return a line in this file that appears to average the ranks' weights, and is not among the `executed` ones."""
+    if near is None:
+        return None
+    for call in source.nodes_of(near.file, ast.Call):
+        name, site = source.last_name(call.func), Site(near.file, call.lineno)
+        lines = range(call.lineno, (call.end_lineno or call.lineno) + 1)
+        if name not in (*_COMBINES, *_AVERAGERS) or any(Site(near.file, line) in executed for line in lines):
+            continue
+        blocks = filter(None, (source.enclosing(site, kind) for kind in (ast.For, ast.If, ast.FunctionDef)))
+        texts = (text for text in map(ast.unparse, blocks) if not re.search(r"\.grad\b|backward\(", text))
+        if name in _AVERAGERS or any(_READS_WEIGHTS.search(text) and _WRITES_A_MEAN.search(text) for text in texts):
+            return site
+    return None
 
 
 def matching(near: Site | None, pattern: str) -> Iterator[Site]:

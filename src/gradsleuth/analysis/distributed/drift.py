@@ -2,7 +2,7 @@
 
 import enum
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from gradsleuth.analysis.code import branches, source
@@ -16,7 +16,6 @@ _MEANT_LOCAL = re.compile(r"local(?!_?rank)|personal|private|expert|shard|per.?r
 _INITIALISES = r"\binit\.\w+_\(|reset_parameters\(|\.apply\(|\.(normal|uniform)_\(|init_weights\("
 _EDITS_GRADIENT = r"\.grad(\.data)?(\.(?!zero_)\w+_\(| [-+*/]?= (?!None))"
 _UNFREEZES = r"requires_grad = (?!False)|requires_grad_\((?!False)"
-_SPLITS_DATA = r"\[[^\]]*rank(\(\))?::|\.(chunk|tensor_split)\(.*\)\[.*rank"
 
 
 class DriftKind(enum.Enum):
@@ -83,7 +82,7 @@ class DriftKind(enum.Enum):
         "all_reduce each .grad in place, and wait for it, between backward() and step()",
     )
     ALONE = (
-        "the data is split between the ranks, and nothing averages their gradients",
+        "the ranks train on different data, and nothing averages their gradients",
         "wrap the model in DistributedDataParallel, and call the wrapper",
     )
 
@@ -94,6 +93,9 @@ class DriftCause:
     site: Site | None
     names: list[str]
     may_be_intended: bool = False
+    """The ranks split the model, or the names suggest that each rank keeps its own copy."""
+    is_shared: bool = True
+    """If this is false, nothing at the divergence shows that the ranks were meant to share these parameters."""
     what: str = ""
     """For OPTION, the values that differ. For LOAD, "both" if both ranks loaded weights."""
     step: int | None = None
@@ -156,7 +158,7 @@ class ReplicaDivergence:
 
 
 def cause(divergence: ReplicaDivergence) -> DriftCause | None:
-    """Return the cause of the divergence, or None if nothing shows that the parameters were meant to be replicas."""
+    """Return the cause of the divergence, or None if the parameters may never have been replicas."""
     if divergence.at.own.wrapped_at is None:
         return _without_ddp(divergence)
     if all(divergence.own(name).tie is DdpMembership.OUTSIDE for name in divergence.names):
@@ -193,7 +195,9 @@ def _under_ddp(divergence: ReplicaDivergence) -> DriftCause:
 def _not_averaged(divergence: ReplicaDivergence) -> DriftCause | None:
     """Return the cause if DDP does not average some of the parameters."""
     # Clipping by the total norm spreads one unaveraged gradient to all parameters, so it makes all of them suspects.
-    suspects = list(gaps(divergence.at)) if divergence.event(RankEventKind.CLIP) else divergence.names
+    unsynchronised = divergence.event(RankEventKind.NO_SYNC) or divergence.event(RankEventKind.BYPASS)
+    spreads = divergence.event(RankEventKind.CLIP) and not unsynchronised
+    suspects = list(gaps(divergence.at)) if spreads else divergence.names
     agreeing = set(divergence.gradients(differing=False))
     for membership, kind in (
         (DdpMembership.ADDED, DriftKind.ADDED),
@@ -207,17 +211,18 @@ def _not_averaged(divergence: ReplicaDivergence) -> DriftCause | None:
             site = divergence.own(names[0]).tie_at
             if membership is DdpMembership.UNFROZEN:
                 site = next(branches.matching(divergence.at.own.wrapped_at, _UNFREEZES), divergence.at.own.wrapped_at)
-            return DriftCause(kind, site, names, membership is DdpMembership.ADDED and _looks_local(divergence, names))
+            only_added = all(divergence.own(name).tie is DdpMembership.ADDED for name in divergence.names)
+            return DriftCause(kind, site, names, only_added and _looks_local(divergence, names))
     outside = [name for name in suspects if divergence.own(name).tie is DdpMembership.OUTSIDE and name not in agreeing]
-    found = _outside_ddp(divergence, outside) if outside else None
-    return None if found is None or found.may_be_intended else found
+    return DriftCause(DriftKind.OUTSIDE, divergence.own(outside[0]).tie_at, outside) if outside else None
 
 
 def _outside_ddp(divergence: ReplicaDivergence, names: list[str]) -> DriftCause | None:
     """Return the cause for parameters that are in no module that DDP wraps."""
     if set(divergence.gradients(differing=False)).issuperset(names) and divergence.event(RankEventKind.REDUCE):
         return _without_ddp(divergence)
-    return DriftCause(DriftKind.OUTSIDE, divergence.own(names[0]).tie_at, names, _looks_local(divergence, names))
+    site, intended = divergence.own(names[0]).tie_at, _looks_local(divergence, names)
+    return DriftCause(DriftKind.OUTSIDE, site, names, intended, is_shared=False)
 
 
 def _looks_local(divergence: ReplicaDivergence, names: list[str]) -> bool:
@@ -228,22 +233,44 @@ def _looks_local(divergence: ReplicaDivergence, names: list[str]) -> bool:
 
 def _without_ddp(divergence: ReplicaDivergence) -> DriftCause | None:
     """Return the cause in a program that averages gradients with its own collectives, or not at all."""
-    if divergence.event(RankEventKind.SPLIT_MODEL):
+    found = _by_hand(divergence, reduce) if (reduce := divergence.event(RankEventKind.REDUCE)) else _alone(divergence)
+    if found is None or not divergence.event(RankEventKind.SPLIT_MODEL):
+        return found
+    # The parts of a model that is split between the ranks differ from the start, unless they share a seed.
+    return None if divergence.before is None else replace(found, may_be_intended=True)
+
+
+def are_separate_models(divergence: ReplicaDivergence) -> bool:
+    """Return whether the ranks work alone, and have different options or the same data, as in a sweep."""
+    own, peer = divergence.at.own, divergence.at.peer
+    same_data = all(each.own.batch is not None and each.own.batch == each.peer.batch for each in divergence.comparisons)
+    alone = own.wrapped_at is None and not any(map(divergence.event, (RankEventKind.REDUCE, RankEventKind.SPLIT_MODEL)))
+    return alone and (same_data or own.options != peer.options) and not _were_synchronised(divergence)
+
+
+def _were_synchronised(divergence: ReplicaDivergence) -> bool:
+    """Return whether the ranks sent each other these weights before the first update, and so started equal."""
+    event = divergence.event(RankEventKind.BROADCAST)
+    return divergence.before is not None and event is not None and not event.step
+
+
+def _alone(divergence: ReplicaDivergence) -> DriftCause | None:
+    if are_separate_models(divergence):
         return None
-    names, reduce = divergence.names, divergence.event(RankEventKind.REDUCE)
-    agreeing, own = divergence.gradients(differing=False), divergence.at.own
-    if reduce is None:
-        sampler = divergence.event(RankEventKind.SPLIT_DATA)
-        splits = sampler is not None or any(branches.matching(own.backward_at, _SPLITS_DATA))
-        started_equal = divergence.before is not None
-        synchronises = divergence.event(RankEventKind.BROADCAST) or divergence.event(RankEventKind.WRAP)
-        if own.options != divergence.at.peer.options or not (splits or (started_equal and synchronises)):
-            return None
-        intended = _looks_local(divergence, names) or not (started_equal or sampler)
-        return DriftCause(DriftKind.ALONE, divergence.own(names[0]).tie_at, names, intended)
+    names, own = divergence.names, divergence.at.own
+    forgot_to_wrap = not divergence.event(RankEventKind.WRAP) and branches.names_ddp(own.built_at, own.backward_at)
+    site, intended = divergence.own(names[0]).tie_at, _looks_local(divergence, names)
+    return DriftCause(DriftKind.ALONE, site, names, intended, forgot_to_wrap or _were_synchronised(divergence))
+
+
+def _by_hand(divergence: ReplicaDivergence, reduce: RankEvent) -> DriftCause | None:
+    names, agreeing = divergence.names, divergence.gradients(differing=False)
     if divergence.before is None:
         started = [name for name in names if name in agreeing]
-        return (_load(divergence) or _unequal_start(divergence, started)) if started else None
+        if started:
+            return _load(divergence) or _unequal_start(divergence, started)
+        # The reduction may be meant for other parameters than these, which never agreed.
+        return DriftCause(DriftKind.MISSED if agreeing else DriftKind.UNREDUCED, reduce.site, names, is_shared=False)
     missed = [name for name in divergence.gradients(differing=True) if name in names]
     if missed and not agreeing and (clip := divergence.event(RankEventKind.CLIP)):
         lines = source.line(clip.site) + source.line(branches.guarding_if(clip.site))

@@ -19,6 +19,7 @@ from gradsleuth.capture.core.patches import FAILED, Leave, Patches, argument
 from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.distributed import store
 from gradsleuth.capture.model.registry import ParameterRegistry
+from gradsleuth.capture.tape import graph
 from gradsleuth.capture.tape.recorder import tensors_in
 from gradsleuth.facts.ranks import RankEvent, RankEventKind
 from gradsleuth.facts.subjects import Site
@@ -26,11 +27,13 @@ from gradsleuth.facts.subjects import Site
 EXAMINED_CALLS = 16  # This many calls from each line are examined. A loop over parameters reaches a matrix by then.
 LARGE_STEPS = 4  # `on_large` is called on this many steps for each line. Averaging of weights shows at once.
 MAX_LINES = 256
+MAX_NODES = 64  # This many nodes of a tensor's graph show whether anything was computed on the way.
 
 _SUMS = ("all_reduce", "all_reduce_coalesced", "reduce", "reduce_scatter", "reduce_scatter_tensor")
 _COPIES = ("broadcast", "gather", "scatter", "all_gather", "all_gather_into_tensor", "all_gather_single")
 _EXCHANGES = ("send", "recv", "all_to_all", "all_to_all_single")
 _OBJECTS = ("all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list", "recv_object_list")
+_REARRANGING = ("torch::autograd::AccumulateGrad", "Cat", "Stack", "View", "UnsafeView", "Reshape", "Clone", "ToCopy")
 _FORWARD = ("_call_impl", "apply")
 
 
@@ -45,8 +48,10 @@ class _Line:
 
 
 class Collectives:
-    def __init__(self, clock: StepClock, registry: ParameterRegistry, on_large: Callable[[], None]) -> None:
-        """`on_large` is called before a collective that could carry weights."""
+    def __init__(
+        self, clock: StepClock, registry: ParameterRegistry, sites: set[Site], on_large: Callable[[], None]
+    ) -> None:
+        """`sites` gets each collective's line. `on_large` is called before a collective that could carry weights."""
         self.returned = 0
         self.seconds = 0.0
         self.events: dict[RankEventKind, RankEvent] = {}
@@ -54,7 +59,7 @@ class Collectives:
         """The ranks that take part in the program's own reduction of gradients."""
         self.awaits_update = False
         """A backward pass has run, and no update has followed it yet."""
-        self._clock, self._registry, self._on_large = clock, registry, on_large
+        self._clock, self._registry, self._sites, self._on_large = clock, registry, sites, on_large
         self._lines: dict[tuple[str, Site | None], _Line] = {}
 
     def install(self, patches: Patches) -> None:
@@ -73,6 +78,7 @@ class Collectives:
         line = self._lines.get((name, site))
         if line is None and len(self._lines) < MAX_LINES:
             line = self._lines[name, site] = _Line(large=name in _OBJECTS)
+            self._sites.update(filter(None, [site]))
         if line is not None and line.calls < EXAMINED_CALLS and values.is_real_run():
             line.calls += 1
             with values.unobserved():
@@ -109,10 +115,18 @@ class Collectives:
             line.kind, line.large = RankEventKind.BROADCAST, True
         elif any(gradient.data_ptr() in addresses for gradient in gradients):
             line.kind = RankEventKind.REDUCE
+        elif name not in _EXCHANGES and not _in_forward() and any(map(_is_made_of_weights, tensors)):
+            line.kind, line.large = RankEventKind.BROADCAST, True
         elif name in _EXCHANGES or _in_forward() or any(t.requires_grad and t.numel() > 1 for t in tensors):
             line.kind = RankEventKind.SPLIT_MODEL
         elif large and name in _SUMS and (self.awaits_update or values.in_backward()):
             line.kind = RankEventKind.REDUCE
+
+
+def _is_made_of_weights(tensor: Tensor) -> bool:
+    """Return whether the tensor's graph only copies and joins leaves, as `parameters_to_vector()` does."""
+    nodes = graph.walk([tensor], MAX_NODES) if tensor.requires_grad and not tensor.is_leaf else []
+    return bool(nodes) and all(node.name().startswith(_REARRANGING) for node in nodes)
 
 
 def _in_forward() -> bool:

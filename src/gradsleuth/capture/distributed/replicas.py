@@ -8,7 +8,7 @@ import math
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,10 +29,11 @@ from gradsleuth.capture.fingerprint import conditions
 from gradsleuth.capture.model.models import Models
 from gradsleuth.capture.model.registry import ParameterRegistry, TrackedParameter
 from gradsleuth.facts.base import on
-from gradsleuth.facts.batches import Batch, TrainingBatch
+from gradsleuth.facts.batches import Batch, Loader, TrainingBatch
 from gradsleuth.facts.loop import Backward, Clip, SchedulerStep, StateLoaded, Update, WeightsLoaded
 from gradsleuth.facts.ranks import (
     DdpMembership,
+    FinalMoves,
     ParameterReplica,
     RankCoverage,
     RankEvent,
@@ -40,7 +41,7 @@ from gradsleuth.facts.ranks import (
     RankSnapshot,
     ReplicaSketch,
     SamplerStarted,
-    WeightsAveraged,
+    WeightMove,
 )
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.facts.tape import Phase, Tape
@@ -49,7 +50,7 @@ FIRST_UPDATES = 12  # Each of the first updates is compared. The sampling policy
 MAX_INTERVAL = 512  # Snapshots are at most this many updates apart. Below that, each doubling has four.
 WRAPPER_PASSES = (8, 16)  # A wrapper's weights are compared at these forward passes, as a rank may never update.
 MAX_PARAMETERS = 256  # A snapshot of this many parameter tensors takes 40 kB.
-MAX_SAMPLED = 4  # This many parameter tensors are sampled to see whether the weights were averaged.
+MAX_SAMPLED = 8  # This many parameter tensors are sampled to see whether the weights were averaged.
 MAX_TRACKS = 64
 MAX_GROUPS = 4  # The options of this many parameter groups are compared.
 _EVENT_KINDS = {Clip: RankEventKind.CLIP, SchedulerStep: RankEventKind.SCHEDULE, StateLoaded: RankEventKind.LOAD_STATE}
@@ -76,10 +77,12 @@ class _Track:
     step_at: Site | None = None
     events: dict[RankEventKind, RankEvent] = field(default_factory=dict)
     """The events since the track's latest snapshot."""
-    pending: tuple[tuple[ParameterReplica, ...], tuple[tuple[str, ...], ...]] | None = None
-    """The parameters and the optimizer's options, read before an update that is due for a snapshot."""
-    baseline: list[ReplicaSketch | None] | None = None
-    """A sample of the weights, which shows whether they change before the next update."""
+    pending: tuple[tuple[ParameterReplica, ...], tuple[tuple[str, ...], ...], tuple[WeightMove, ...]] | None = None
+    """The parameters, the optimizer's options and the moves, read before an update that gets a snapshot."""
+    baseline: tuple[ParameterReplica, ...] = ()
+    """A sample of the weights, which shows how they change before the next update."""
+    after_collective: bool = False
+    """Whether a collective that could carry weights has run since the latest update began."""
 
 
 class Replicas:
@@ -95,7 +98,7 @@ class Replicas:
         boundary: ErrorBoundary,
     ) -> None:
         """`post` gets each snapshot, and the ranks that should hold the same weights."""
-        self.collectives = Collectives(clock, registry, self._take_baselines)
+        self.collectives = Collectives(clock, registry, coverage.collectives_at, self._take_baselines)
         self.wrappers = DdpWrappers(clock, registry, models, self._on_wrapper_forward)
         self.rank = 0
         self._clock, self._bus, self._hooks, self._registry, self._models = clock, bus, hooks, registry, models
@@ -103,6 +106,7 @@ class Replicas:
         self._tracks: dict[str, _Track] = {}
         self._known: weakref.WeakKeyDictionary[Optimizer, tuple[object, _Track | None]] = weakref.WeakKeyDictionary()
         self._loads: weakref.WeakKeyDictionary[Parameter, RankEvent] = weakref.WeakKeyDictionary()
+        self._orders: weakref.WeakKeyDictionary[Loader, object] = weakref.WeakKeyDictionary()
         self._events: dict[RankEventKind, RankEvent] = {}
         self._backward: Backward | None = None
         self._batches: list[Batch] = []
@@ -117,9 +121,10 @@ class Replicas:
         self._clock.wake_ups.append(lambda: 0)  # Ranks are compared as they train, so no step takes the fast path.
 
     def finish(self) -> None:
-        """Check for averaged weights one last time, when the training has ended."""
+        """Publish what collectives did to the weights after the last update, when no snapshot can follow."""
         for track in self._tracks.values():
-            self._check_averaging(track)
+            if track.after_collective:
+                self._bus.publish(FinalMoves(track.key, self._take_moves(track)))
 
     @on(Backward)
     def on_backward(self, fact: Backward) -> None:
@@ -142,8 +147,8 @@ class Replicas:
 
     @on(SamplerStarted)
     def on_sampler_started(self, fact: SamplerStarted) -> None:
-        if fact.replicas > 1:
-            self._note(RankEventKind.SPLIT_DATA, fact.built_at)
+        if fact.replicas > 1 and self._orders.setdefault(fact.loader, fact.order) != fact.order:
+            self._note(RankEventKind.RESHUFFLE, fact.built_at)
 
     def _note(self, kind: RankEventKind, site: Site | None) -> None:
         self._events[kind] = RankEvent(kind, site, self._clock.step)
@@ -178,12 +183,11 @@ class Replicas:
             self._known[fact] = layout, track
         if track is None:
             return
-        self._check_averaging(track)
-        if is_due(track.updates + 1):
+        if is_due(track.updates + 1) or track.after_collective:
             closure = argument(list(step_args), step_kwargs, 1, "closure")
             groups = [conditions.options(optimizer, group) for group in optimizer.param_groups[:MAX_GROUPS]]
             options = tuple(tuple(f"{name}={value}" for name, value in group.items()) for group in groups)
-            track.pending = self._replicas(track.group, gradients=closure is None), options
+            track.pending = self._replicas(track.group, gradients=closure is None), options, self._take_moves(track)
 
     def _track(self, tensors: list[Tensor]) -> _Track | None:
         group = [self._registry.track(tensor) for tensor in tensors if not module_inspection.is_sharded(tensor)]
@@ -196,6 +200,8 @@ class Replicas:
             self._coverage.skip_reason = "the parameters are sharded"
         elif key not in self._tracks and len(self._tracks) < MAX_TRACKS:
             self._tracks[key] = _Track(key, group, wrapper)
+        elif key not in self._tracks:
+            self._coverage.skip_reason = f"only the first {MAX_TRACKS} optimizers are compared between ranks"
         track = self._tracks.get(key)
         if track is not None:
             track.group = group
@@ -208,7 +214,10 @@ class Replicas:
         if track is None or self._backward is None:
             return
         step, wrapper = self._clock.step, track.wrapper
-        track.updates, track.step_at, track.baseline = track.updates + 1, fact.site, None
+        track.updates, track.step_at = track.updates + 1, fact.site
+        if wrapper is None and is_due(track.updates + 1) and not track.after_collective:
+            # Weights may also travel by routes that are not observed, such as `isend`.
+            track.baseline = self._sample(track)
         track.passes = step if wrapper is None else wrapper.synchronised
         track.rhythm = hash((track.rhythm, track.passes))
         if wrapper is not None and step != track.step and (missed := self._missed_reduction(track, wrapper)):
@@ -220,8 +229,6 @@ class Replicas:
         events, track.events = self._events | self.collectives.events | track.events, {}
         if wrapper is None and self.wrappers.built:
             events.setdefault(RankEventKind.WRAP, RankEvent(RankEventKind.WRAP, None, step))
-        if wrapper is None:  # Weights may also travel by routes that are not observed, such as `isend`.
-            track.baseline = _sample_weights(track.group)
         digests = tuple(batch.digest for batch in self._batches if batch.step == step - 1 and batch.digest is not None)
         elapsed = time.perf_counter() - self._started
         snapshot = RankSnapshot(
@@ -243,6 +250,8 @@ class Replicas:
             self._backward.loss if self._backward.loss is not None and math.isfinite(self._backward.loss) else None,
             elapsed - self._backward_seconds - self.collectives.seconds - self.wrappers.seconds,
             elapsed,
+            pending[2],
+            extra=not is_due(track.updates),
         )
         self._post(snapshot, wrapper.ranks if wrapper else self.collectives.reduced_over or store.members(None))
 
@@ -278,7 +287,9 @@ class Replicas:
             self._coverage.skip_reason = wrapper.skip_reason
         return wrapper is not None and bool(wrapper.skip_reason)
 
-    def _replicas(self, group: list[TrackedParameter], *, gradients: bool) -> tuple[ParameterReplica, ...]:
+    def _replicas(
+        self, group: list[TrackedParameter], *, gradients: bool, limit: int = MAX_PARAMETERS
+    ) -> tuple[ParameterReplica, ...]:
         found = []
         with values.unobserved():
             memberships, chosen = self.wrappers.memberships(), []
@@ -289,8 +300,8 @@ class Replicas:
                     chosen.append((tracked, tensor, *membership))
             held = [entry for entry in chosen if entry[2] is DdpMembership.HELD]
             others = [entry for entry in chosen if entry[2] is not DdpMembership.HELD]
-            chosen = _spread(others, MAX_PARAMETERS // (2 if held else 1))
-            chosen = _spread(held, MAX_PARAMETERS - len(chosen)) + chosen
+            chosen = _spread(others, limit // (2 if held else 1))
+            chosen = _spread(held, limit - len(chosen)) + chosen
             self._models.describe(entry[0] for entry in chosen if not entry[0].parameter.name)
             for tracked, tensor, relation, site in chosen:
                 parameter, weights = tracked.parameter, _sketch(tensor)
@@ -302,13 +313,17 @@ class Replicas:
 
     def _take_baselines(self) -> None:
         for track in self._tracks.values():
-            if track.baseline is None and values.is_real_run():
-                track.baseline = _sample_weights(track.group)
+            if not track.after_collective and values.is_real_run():
+                track.baseline, track.after_collective = self._sample(track), True
 
-    def _check_averaging(self, track: _Track) -> None:
-        before, track.baseline = track.baseline, None
-        if before is not None and before != _sample_weights(track.group):
-            self._bus.publish(WeightsAveraged(track.key))
+    def _sample(self, track: _Track) -> tuple[ParameterReplica, ...]:
+        return self._replicas(track.group, gradients=False, limit=MAX_SAMPLED)
+
+    def _take_moves(self, track: _Track) -> tuple[WeightMove, ...]:
+        before = {replica.name: replica.weights for replica in track.baseline}
+        track.baseline, track.after_collective = (), False
+        after = self._sample(track) if before else ()
+        return tuple(WeightMove(each.name, before[each.name], each.weights) for each in after if each.name in before)
 
 
 def _entry_line(stack: Sequence[Site]) -> Site:
@@ -320,12 +335,6 @@ def _entry_line(stack: Sequence[Site]) -> Site:
 def _spread(items: list[Any], limit: int) -> list[Any]:
     """Return at most `limit` of the items, evenly spaced."""
     return items if len(items) <= limit else [items[index * len(items) // limit] for index in range(limit)]
-
-
-def _sample_weights(group: Iterable[TrackedParameter]) -> list[ReplicaSketch | None]:
-    with values.unobserved():
-        tensors = [tensor for tracked in group if (tensor := tracked.get()) is not None and tensor.requires_grad]
-        return [_sketch(tensor) for tensor in _spread(tensors, MAX_SAMPLED)]
 
 
 def _sketch(tensor: Tensor | None) -> ReplicaSketch | None:

@@ -3,8 +3,9 @@
 Each rank then trains its own model on a share of the data, and the checkpoint holds only one of those models. The
 finding names the cause: a bypassed wrapper, an optimizer step after `no_sync()`, a parameter that the wrapper does not
 know, a hand-written reduction that misses some gradients, or weights, options, clipping or steps that differ between
-ranks. The rule does not report sharded or ignored parameters, or ranks that average their weights now and then. If each
-rank may be meant to have its own copy of a parameter, the finding is a note.
+ranks. The rule does not report sharded or ignored parameters, or ranks whose weights are seen to be pulled together
+now and then, as in local SGD. If each rank may be meant to have its own copy of a parameter, or the program has yet to
+reach a line that averages the weights, the finding is a note.
 
 Bad:
 
@@ -23,12 +24,12 @@ Good:
         optimizer.step()
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gradsleuth.analysis.code import branches
-from gradsleuth.analysis.distributed import drift
+from gradsleuth.analysis.distributed import averaging, drift
 from gradsleuth.analysis.distributed.drift import DriftCause, DriftKind, ReplicaDivergence
-from gradsleuth.facts.ranks import DdpMembership, SnapshotPair, WeightsAveraged
+from gradsleuth.facts.ranks import DdpMembership, FinalMoves, RankEventKind, SnapshotPair
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Component, Parameter, Severity, Site, on
 from gradsleuth.rules.distributed.several_ranks import RankRule
@@ -47,10 +48,15 @@ _NEVER_INTENDED = (DriftKind.THAWED, DriftKind.MOVED)
 class _History:
     """The comparisons of one set of parameters with another rank: when they last agreed, and how they diverged."""
 
+    latest: SnapshotPair | None = None
+    apart: dict[str, float] = field(default_factory=dict)
+    """The relative gap of each parameter that differed in the latest comparison."""
     agreed: SnapshotPair | None = None
     divergence: ReplicaDivergence | None = None
     cause: DriftCause | None = None
     judged: bool = False
+    averaged: bool = False
+    """Whether the replicas have been seen to be pulled together, or to be equal again."""
 
 
 class ReplicasDrift(RankRule):
@@ -60,13 +66,26 @@ class ReplicasDrift(RankRule):
     explains = ("loop/missing-step", "loop/scheduler-never-stepped", "update/state-lost")
 
     def start(self) -> None:
-        self._histories: BoundedDict[tuple[str, bool], _History] = BoundedDict(_History)
-        self._averaged: BoundedDict[str, bool] = BoundedDict(bool)
+        self._histories: BoundedDict[tuple[str, DdpMembership], _History] = BoundedDict(_History)
+        self._shown: dict[Site | None, tuple[Severity, DriftCause]] = {}
+
+    def why_not_applicable(self) -> str | None:
+        divergences = [history.divergence for history in self._histories.values()]
+        if divergences and all(each is not None and drift.are_separate_models(each) for each in divergences):
+            return "each rank trains a model of its own"
+        return super().why_not_applicable()
 
     def why_not_checked(self) -> str | None:
         ranks = self.run.ranks
-        if not ranks.compared:
+        if ranks.skip_reason or not self._histories:
             return ranks.skip_reason or "no other rank reported an update to the same parameters"
+        for history in self._histories.values():
+            if history.divergence is None or history.averaged or max(history.apart.values()) <= MIN_GAP:
+                continue
+            if not history.judged:
+                return "the ranks' weights differed only in the last comparison; train for more steps"
+            if history.cause is None and not drift.are_separate_models(history.divergence):
+                return "the ranks' weights differ, and they may be different parts of one model"
         return None
 
     @on(SnapshotPair)
@@ -75,33 +94,67 @@ class ReplicasDrift(RankRule):
         if not own.options and own.updates and fact.peer.updates:
             return  # This is a wrapper's snapshot, and its optimizers' snapshots are compared instead.
         self.examined()
-        gaps, memberships = drift.gaps(fact), {replica.name: replica.tie for replica in own.replicas}
-        for outside in {tie is DdpMembership.OUTSIDE for tie in memberships.values()}:
-            apart = {name: gap for name, gap in gaps.items() if (memberships[name] is DdpMembership.OUTSIDE) == outside}
-            self._compare(self._histories[own.track, outside], fact, apart)
+        gaps, groups = drift.gaps(fact), dict[DdpMembership, list[str]]()
+        for replica in own.replicas:
+            # A parameter that may rightly differ has a history of its own, so that it hides no drift of the others.
+            may_differ = replica.tie in (DdpMembership.OUTSIDE, DdpMembership.ADDED)
+            groups.setdefault(replica.tie if may_differ else DdpMembership.HELD, []).append(replica.name)
+        for membership, names in groups.items():
+            history = self._histories[own.track, membership]
+            history.latest, history.apart = fact, {name: gaps[name] for name in names if name in gaps}
+            history.averaged = history.averaged or averaging.pulled_together(fact, names)
+            _compare(history, fact)
+        self._show()
 
-    @on(WeightsAveraged)
-    def on_weights_averaged(self, fact: WeightsAveraged) -> None:
-        self._averaged[fact.track] = True
+    @on(FinalMoves)
+    def on_final_moves(self, fact: FinalMoves) -> None:
         for (track, _), history in self._histories.items():
-            if track == fact.track and history.cause is not None and history.cause.kind in _FINE_IF_AVERAGED:
-                self.withdraw(history.cause.site)
+            if track == fact.track and history.latest is not None:
+                history.averaged |= averaging.moved_to_the_mean(fact.moves, history.latest, history.apart)
+        self._show()
 
-    def _compare(self, history: _History, fact: SnapshotPair, apart: dict[str, float]) -> None:
-        if not apart:
-            if history.cause is not None:
-                self.withdraw(history.cause.site)
-            self._averaged[fact.own.track] |= history.judged
-            history.agreed, history.divergence, history.cause, history.judged = fact, None, None, False
-        elif history.divergence is None:
-            history.divergence = ReplicaDivergence(history.agreed, fact, list(apart))
-        elif not history.judged and max(apart.values()) > MIN_GAP:
-            history.divergence.later, history.judged = [fact], True
-            history.cause = cause = drift.cause(history.divergence)
-            if cause is not None and not (self._averaged[fact.own.track] and cause.kind in _FINE_IF_AVERAGED):
-                self._report(cause, history.divergence, fact, max(apart.values()))
+    def _show(self) -> None:
+        """Bring the findings up to date. Where two histories have their cause on one line, the more severe is shown."""
+        shown, self._shown = self._shown, {}
+        for history in self._histories.values():
+            cause, divergence, latest = history.cause, history.divergence, history.latest
+            if not (cause and divergence and latest) or (history.averaged and cause.kind in _FINE_IF_AVERAGED):
+                continue
+            first = divergence.sides[0]
+            site, doubt = cause.site or first.step_at or first.wrapped_at, self._doubt(cause, divergence, latest)
+            is_technique = cause.kind in _FINE_IF_AVERAGED and cause.kind not in _NEVER_INTENDED
+            severity = Severity.NOTE if doubt else Severity.WARNING if is_technique else Severity.ERROR
+            if site in self._shown and self._shown[site][0].rank <= severity.rank:
+                continue
+            self._shown[site] = severity, cause
+            if shown.get(site) != self._shown[site]:
+                shown[site] = severity, cause
+                self._report(severity, site, doubt, cause, divergence, latest)
+        for site in shown.keys() - self._shown.keys():
+            self.withdraw(site)
 
-    def _report(self, cause: DriftCause, divergence: ReplicaDivergence, latest: SnapshotPair, gap: float) -> None:
+    def _doubt(self, cause: DriftCause, divergence: ReplicaDivergence, latest: SnapshotPair) -> str:
+        """Return the condition under which the program is right after all, or "" if there is no such doubt."""
+        # A rank has no use for a copy of its own if the data is shared out again, or all copies learn the same thing.
+        reshuffles = latest.own.event(RankEventKind.RESHUFFLE) is not None
+        beside_ddp = cause.kind is DriftKind.OUTSIDE or latest.own.event(RankEventKind.WRAP) is not None
+        alike = beside_ddp and divergence.before and averaging.learn_alike(divergence.before, latest, cause.names)
+        if cause.may_be_intended or not (cause.is_shared or reshuffles or alike):
+            return "each rank is meant to have its own copy"
+        near = latest.own.step_at if cause.kind in _NOT_REDUCED else None
+        pending = branches.pending_average(near, self.run.ranks.collectives_at)
+        return f"the weights are meant to differ until {wording.line(pending)} averages them" if pending else ""
+
+    def _report(
+        self,
+        severity: Severity,
+        site: Site | None,
+        doubt: str,
+        cause: DriftCause,
+        divergence: ReplicaDivergence,
+        latest: SnapshotPair,
+    ) -> None:
+        gap = max((gap for name, gap in drift.gaps(latest).items() if name in cause.names), default=0.0)
         first, second = divergence.sides
         parameters = [Parameter(serial, True, name) for serial, name in enumerate(cause.names)]
         reason, fix = cause.kind.value
@@ -120,12 +173,11 @@ class ReplicasDrift(RankRule):
             f"by step {latest.own.step}, the weights differ by up to {wording.figure(gap)} of their size",
             *([cause.what] if cause.kind is DriftKind.OPTION else []),
         ]
-        doubtful = cause.kind in _FINE_IF_AVERAGED and cause.kind not in _NEVER_INTENDED
         self.report(
-            Severity.NOTE if cause.may_be_intended else Severity.WARNING if doubtful else Severity.ERROR,
+            severity,
             f"the replicas drift apart: {reason}",
-            at=cause.site or first.step_at or first.wrapped_at,
-            fix=fix + ("; ignore this if each rank is meant to have its own copy" if cause.may_be_intended else ""),
+            at=site,
+            fix=fix + (f"; nothing is wrong if {doubt}" if doubt else ""),
             related=_related(cause, divergence),
             parameters=parameters,
             details=details,
@@ -136,6 +188,17 @@ class ReplicasDrift(RankRule):
                 "parameters": len(parameters),
             },
         )
+
+
+def _compare(history: _History, fact: SnapshotPair) -> None:
+    if not history.apart:
+        history.averaged |= history.cause is not None and history.cause.kind in _FINE_IF_AVERAGED
+        history.agreed, history.divergence, history.cause, history.judged = fact, None, None, False
+    elif history.divergence is None:
+        history.divergence = ReplicaDivergence(history.agreed, fact, list(history.apart))
+    elif not history.judged and max(history.apart.values()) > MIN_GAP:
+        history.divergence.later, history.judged = [fact], True
+        history.cause = drift.cause(history.divergence)
 
 
 def _related(cause: DriftCause, divergence: ReplicaDivergence) -> list[tuple[Site | None, str]]:
