@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from gradsleuth.analysis.code import branches, source
+from gradsleuth.analysis.code import branches, hints, source
 from gradsleuth.facts.ranks import DdpMembership, ParameterReplica, RankEvent, RankEventKind, RankSnapshot, SnapshotPair
 from gradsleuth.facts.subjects import Site
 
@@ -214,15 +214,21 @@ def _not_averaged(divergence: ReplicaDivergence) -> DriftCause | None:
             only_added = all(divergence.own(name).tie is DdpMembership.ADDED for name in divergence.names)
             return DriftCause(kind, site, names, only_added and _looks_local(divergence, names))
     outside = [name for name in suspects if divergence.own(name).tie is DdpMembership.OUTSIDE and name not in agreeing]
-    return DriftCause(DriftKind.OUTSIDE, divergence.own(outside[0]).tie_at, outside) if outside else None
+    return DriftCause(DriftKind.OUTSIDE, _made_at(divergence, outside[0]), outside) if outside else None
 
 
 def _outside_ddp(divergence: ReplicaDivergence, names: list[str]) -> DriftCause | None:
     """Return the cause for parameters that are in no module that DDP wraps."""
     if set(divergence.gradients(differing=False)).issuperset(names) and divergence.event(RankEventKind.REDUCE):
         return _without_ddp(divergence)
-    site, intended = divergence.own(names[0]).tie_at, _looks_local(divergence, names)
+    site, intended = _made_at(divergence, names[0]), _looks_local(divergence, names)
     return DriftCause(DriftKind.OUTSIDE, site, names, intended, is_shared=False)
+
+
+def _made_at(divergence: ReplicaDivergence, name: str) -> Site | None:
+    """Return the line that makes a parameter. For one that no module holds, this is read from the source."""
+    built_at = divergence.at.own.built_at
+    return divergence.own(name).tie_at or (built_at and next(iter(hints.definitions(built_at.file, [name])), built_at))
 
 
 def _looks_local(divergence: ReplicaDivergence, names: list[str]) -> bool:
@@ -259,7 +265,7 @@ def _alone(divergence: ReplicaDivergence) -> DriftCause | None:
         return None
     names, own = divergence.names, divergence.at.own
     forgot_to_wrap = not divergence.event(RankEventKind.WRAP) and branches.names_ddp(own.built_at, own.backward_at)
-    site, intended = divergence.own(names[0]).tie_at, _looks_local(divergence, names)
+    site, intended = _made_at(divergence, names[0]), _looks_local(divergence, names)
     return DriftCause(DriftKind.ALONE, site, names, intended, forgot_to_wrap or _were_synchronised(divergence))
 
 
