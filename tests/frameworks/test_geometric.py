@@ -40,8 +40,9 @@ GRAPHS = """
 model = Net()
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
 loader = geometric.loader.DataLoader(sorted(graphs, key=lambda graph: int(graph.y)), 8, shuffle={})  # here
-for batch in loader:
-    train_on(batch, batch.y)
+for epoch in range(2):
+    for batch in loader:
+        train_on(batch, batch.y)
 """
 NODES = """
 edges, mask = torch.randint(640, (2, 900)), torch.arange(640) < 300

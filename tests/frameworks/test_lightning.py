@@ -60,8 +60,12 @@ trainer().fit(Module())
 trainer().fit(Module())
 """,
     "model/trained-in-eval": """
+@torch.no_grad()
+def baseline(module):
+    module.eval()  # here
+    module.model(inputs[576:])
 module = Module()
-module.eval()  # here
+baseline(module)
 trainer().fit(module)
 """,
     "data/evaluated-on-training": """
@@ -81,8 +85,9 @@ def test_a_healthy_fit():
     [
         "trainer(max_epochs=20, overfit_batches=1).fit(Module())",
         "    def on_train_start(self):\n        model[2].eval()\ntrainer(val_check_interval=2).fit(Module())",
+        "trainer().fit(Module().eval())",
     ],
-    ids=["one batch on purpose", "a layer in eval mode across validations"],
+    ids=["one batch on purpose", "a layer in eval mode across validations", "eval mode on purpose"],
 )
 def test_a_deliberate_technique_is_not_reported(code):
     assert_silent(START + code)

@@ -43,6 +43,10 @@ class Loader:
     iterated_at: Site | None = None
     trains: bool = False
     """Whether one of its batches has led to a backward pass."""
+    stored: dict[int, int] = field(default_factory=dict)
+    """The length of its dataset's longest array, for each size of a row. The longest list is under the size 0."""
+    changes: int = 0
+    """How often it has delivered a different batch while the model's input stayed the same."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +100,8 @@ class Batch(Fact):
     """A hash of each slice along the first axis, combined with the slices of other inputs that are equally long."""
     shaped_as_delivered: bool = False
     """Whether the dataloader's batch holds a tensor with the same numbers of rows and elements."""
+    stored: int = 0
+    """The number of samples in the dataset or the tensor that the batch comes from, or 0 if that is unknown."""
     graphs: int = 0
     """The number of graphs that PyTorch Geometric has joined into this batch, whose rows are then nodes, or 0."""
 
@@ -127,6 +133,8 @@ class LossTargets:
     """The label of each sample. It is empty unless each sample has exactly one."""
     alone: bool
     """Whether the built-in loss is the whole loss, apart from a constant factor."""
+    digest: int | None = None
+    """A hash of targets that are not `labels`. It is computed only for a stream that several workers deliver."""
 
 
 @dataclass(slots=True)

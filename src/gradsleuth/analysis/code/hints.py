@@ -15,7 +15,7 @@ _INITIALISES = re.compile(r"init\.\w+_$|(weight|bias)(\.data)?\.(normal|uniform|
 _DATA = re.compile(r"(train_?)?(x|y|xs|ys|inputs|features|images|labels|targets|texts|tokens)(_?train)?", re.IGNORECASE)
 _LABELS = re.compile(r"^y|label|target", re.IGNORECASE)
 _DRAWS = re.compile(r"^\S*(randint|integers|choice|bernoulli|randn?)\(")
-_BATCH = re.compile(r"batch_?size|\bbs\b|\bbatch\s*[\]:]", re.IGNORECASE)
+_PERMUTES = re.compile(r"(\w+)\[[\w.]*(?:randperm|permutation)\(|(?:[\w.]+\()?[\w.]*permutation\((\w+)\)")
 _SPREADS = re.compile(r"std|var\b|sigma|norm\(|ptp|span|range|scale|max|sum\(|\bhi(gh)?\b", re.IGNORECASE)
 _GUARDS = re.compile(r"eps|\de-\d|clamp|clip|where|\+ 1\b")
 
@@ -74,13 +74,27 @@ def stores_in_self(function: Site | None) -> bool:
 
 
 def slices_a_batch(site: Site | None) -> bool:
-    """Return whether a line takes a slice that is meant to move: its start is a variable, or its end a batch size."""
-    node = source.enclosing(site, ast.stmt)
-    return not isinstance(node, ast.For | ast.While | ast.If) and any(
-        source.nodes_in(part.lower, ast.Name) or re.search(r"batch|\bbs\b", ast.unparse(part.upper), re.IGNORECASE)
-        for part in source.nodes_in(node, ast.Slice)
-        if part.upper is not None
+    """Return whether a line takes a slice that is meant to move.
+
+    Its start is then a variable, or its end is the stride of the loop around it or is named as a batch size.
+    """
+    loop = source.enclosing(site, ast.For)
+    ranges = source.nodes_in(loop.iter, ast.Call) if loop is not None else []
+    strides = {ast.unparse(call.args[2]) for call in ranges if len(call.args) == 3}
+    return any(
+        source.nodes_in(start, ast.Name) or end in strides or re.search(r"batch|\bbs\b", end, re.IGNORECASE)
+        for start, end in _slices(site)
     )
+
+
+def _slices(site: Site | None) -> list[tuple[ast.expr | None, str]]:
+    """Return the start, and the text of the end, of each slice along a first axis in the statement on a line."""
+    statement = source.enclosing(site, ast.stmt)
+    if isinstance(statement, ast.For | ast.While | ast.If | ast.With):
+        return []
+    indices = (node.slice for node in source.nodes_in(statement, ast.Subscript))
+    firsts = (index.elts[0] if isinstance(index, ast.Tuple) and index.elts else index for index in indices)
+    return [(part.lower, ast.unparse(part.upper)) for part in firsts if isinstance(part, ast.Slice) and part.upper]
 
 
 def origins(site: Site | None) -> list[Site]:
@@ -132,14 +146,21 @@ def shuffled_apart(file: str) -> list[Site]:
     return sorted(found)
 
 
-def stuck_slice(stack: Iterable[Site]) -> Site | None:
-    """Return the statement that slices out a batch in the innermost loop around these calls."""
+def slice_in_loop(stack: Iterable[Site]) -> Site | None:
+    """Return the first statement that takes a slice in the innermost loop around these calls, up to the call."""
     for site in stack:
         loop = source.enclosing(site, (ast.For, ast.While))
         if isinstance(loop, ast.For | ast.While):
             lines = (Site(site.file, node.lineno) for node in loop.body if node.lineno <= site.line)
-            return next((line for line in lines if slices_a_batch(line) and _BATCH.search(source.line(line))), None)
+            return next(filter(_slices, lines), None)
     return None
+
+
+def permutes_a_copy_of_labels(file: str) -> bool:
+    """Return whether the labels alone are permuted, and kept beside the originals, as for a permutation test."""
+    found = [(names, match) for names, value, _ in _bindings(file) if (match := _PERMUTES.match(ast.unparse(value)))]
+    permuted = [(names, match[1] or match[2]) for names, match in found]
+    return len(permuted) == 1 and all(_LABELS.search(name) and name not in names for names, name in permuted)
 
 
 def draws_labels(file: str) -> bool:

@@ -12,6 +12,7 @@ _REPORTERS = ("print", "append", "format", "log", "max", "min", "add_scalar", "i
 _SCORES = ("evaluate", "predict")
 _SET = re.compile(r"set|data|ds|split|^(val|valid|test)$")
 _HELD_OUT = re.compile(r"(val|valid|validation|validate|test|dev|held|heldout|holdout|unseen|te|va|xte|xva|xval)\d*")
+_EVALUATION = re.compile(r"(eval|evaluation)\d*")
 _TRAINING = re.compile(r"(train|training|tr|xtr|seen|fit|all|full)\d*")
 
 
@@ -47,6 +48,13 @@ def held_out_by_a_framework(stack: tuple[Site, ...], loader_at: Site | None) -> 
     return None
 
 
+def evaluation_name(stack: tuple[Site, ...], loader_at: Site | None) -> str | None:
+    """Return a name such as `eval_x`. Unlike `val_x`, it is also given to training data that is scored on purpose."""
+    calls = zip((None, *stack), stack, strict=False)
+    given = [name for inner, site in calls for name in data_names(site, inner and (function_name(inner) or ""))]
+    return _held_out([*source.assigned(loader_at), *given], _EVALUATION)
+
+
 def data_names(site: Site | None, callee: str | None = None) -> list[str]:
     """Return the names that a line passes to its calls, or to its one call of `callee`, and that its loop runs over."""
     if site is None:
@@ -72,9 +80,9 @@ def function_name(site: Site | None) -> str | None:
     return function.name if function is not None else None
 
 
-def _held_out(names: Iterable[str]) -> str | None:
+def _held_out(names: Iterable[str], pattern: re.Pattern[str] = _HELD_OUT) -> str | None:
     """Return the first name that suggests validation or test data, unless any suggests training data or a mask."""
     words = {name: re.findall(r"[a-z]+\d*", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()) for name in names}
     if any(_TRAINING.fullmatch(word) or word == "mask" for each in words.values() for word in each):
         return None
-    return next((name for name, each in words.items() if any(map(_HELD_OUT.fullmatch, each))), None)
+    return next((name for name, each in words.items() if any(map(pattern.fullmatch, each))), None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ from gradsleuth.capture.core import module_inspection, statistics, values
 from gradsleuth.capture.core.frames import user_stack
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.step_clock import StepClock
+from gradsleuth.capture.data import datasets
 from gradsleuth.capture.data.loaders import Loaders
 from gradsleuth.capture.data.modes import Modes, ModeSensitiveLayer
 from gradsleuth.capture.model.models import Models
@@ -32,6 +34,7 @@ class _CalledModule:
     changes: int = -1
     """The value of `Models.changes` when the module was last inspected."""
     latest_call: tuple[int, Site | None] = (-1, None)
+    latest_digest: int | None = None
 
 
 class Batches:
@@ -72,6 +75,9 @@ class Batches:
             table = _describe_inputs(batch, module_inspection.tensors_of((args, kwargs)), delivery.sizes)
         if grad_enabled:
             self.pending.append((batch, table))
+        if grad_enabled and batch.digest is not None:
+            repeats, called.latest_digest = batch.digest == called.latest_digest, batch.digest
+            self._loaders.repeated_size = (batch.shape[0], math.prod(batch.shape)) if repeats else None
         return batch
 
     def _look_up(self, module: nn.Module) -> _CalledModule:
@@ -93,6 +99,10 @@ def _describe_inputs(batch: Batch, tensors: list[Tensor], delivered: list[tuple[
     first = plain[0]
     batch.tensors, batch.shape, batch.floating = len(plain), tuple(first.shape), first.is_floating_point()
     batch.shaped_as_delivered = (len(first), first.numel()) in delivered
+    if batch.loader is not None:
+        batch.stored = batch.loader.stored.get(first.numel() // len(first)) or batch.loader.stored.get(0, 0)
+    elif (stored := datasets.stored_rows(first)) > len(first):
+        batch.stored = stored
     if any(tensor.requires_grad for tensor in plain):
         return None
     tables = [statistics.rows(tensor[:MAX_ROWS]) for tensor in plain]

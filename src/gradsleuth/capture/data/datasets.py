@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import zlib
 from collections.abc import Iterator
 from types import FunctionType, MethodType, ModuleType
@@ -57,6 +58,32 @@ def random_generators(dataset: object) -> dict[str, tuple[Any, Site | None]]:
     return found
 
 
+def lengths(dataset: object) -> dict[int, int]:
+    """Return the length of the longest array for each size of a row, and that of the longest list under the size 0."""
+    found: dict[int, int] = {}
+    for _, _, item in attributes(dataset):
+        size = length = 0
+        if type(item) in (list, tuple):
+            length = len(item)
+        elif _is_array(item) and item.ndim:
+            size, length = math.prod(item.shape[1:]), len(item)
+        elif type(item) is Tensor:
+            with values.unobserved():
+                if statistics.is_plain(item) and item.dim():
+                    size, length = math.prod(item.shape[1:]), stored_rows(item)
+        found[size] = max(found.get(size, 0), length)
+    return found
+
+
+def stored_rows(tensor: Tensor) -> int:
+    """Return how many of its rows fit in a tensor's storage, which is more than its length if it is a slice."""
+    return max(tensor.untyped_storage().nbytes() // (tensor.element_size() * max(tensor.stride(0), 1)), len(tensor))
+
+
+def _is_array(item: object) -> bool:
+    return type(item).__module__ == "numpy" and type(item).__name__ == "ndarray"
+
+
 def checksums(dataset: object) -> dict[tuple[str, int], int]:
     """Return a checksum of each array that may hold samples, keyed by its name and id.
 
@@ -64,7 +91,7 @@ def checksums(dataset: object) -> dict[tuple[str, int], int]:
     """
     found, budget = {}, MAX_BYTES
     for name, owner, item in attributes(dataset):
-        is_array = type(item).__module__ == "numpy" and type(item).__name__ == "ndarray"
+        is_array = _is_array(item)
         if not (is_array or (type(item) is Tensor and item.layout is torch.strided and not item.is_nested)):
             continue
         in_container = type(getattr(owner, "__dict__", {}).get(name)) in (list, tuple, dict)

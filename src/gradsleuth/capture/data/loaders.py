@@ -10,13 +10,14 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
 from torch.utils import data
 from torch.utils.data import dataloader
 
 from gradsleuth.capture.control.bus import EventBus
 from gradsleuth.capture.control.instrumentation import Instrumentation
 from gradsleuth.capture.control.stopwatch import Stopwatch
-from gradsleuth.capture.core import generators, internals, module_inspection, values
+from gradsleuth.capture.core import generators, internals, module_inspection, statistics, values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.frames import construction_site, definition, user_site
 from gradsleuth.capture.core.identity import IdentityMap
@@ -66,6 +67,9 @@ class Loaders:
     _samplers_built_at: IdentityMap[Any, Site | None] = field(default_factory=IdentityMap)
     _starting: _Epoch | None = None
     _latest: Delivery = field(default_factory=Delivery)
+    _digest: int | None = None
+    repeated_size: tuple[int, int] | None = None
+    """The numbers of rows and of elements in a model's input, for as long as that input stays the same."""
 
     def install(self, patches: Patches) -> None:
         patches.observe_return(data.DataLoader, "__init__", self._after_init)
@@ -133,6 +137,8 @@ class Loaders:
         loader = self._describe(args[1])
         self._starting = epoch = self._epochs.set(args[0], _Epoch(loader))
         loader.passes, loader.iterated_at = loader.passes + 1, user_site()
+        if loader.passes == 1:
+            loader.stored = datasets.lengths(args[1].dataset)
         if loader.passes - loader.finished_passes == RESTARTS and not loader.iterable:
             with contextlib.suppress(TypeError, NotImplementedError):  # A sampler need not have a length.
                 loader.batches = len(args[1])
@@ -165,12 +171,20 @@ class Loaders:
                 with values.unobserved():
                     tensors = module_inspection.tensors_of(result)
                     sizes = [(len(t), t.numel()) for t in tensors if values.has_plain_storage(t) and t.dim()]
+                    if self.repeated_size in sizes:
+                        self._note_change(loader, tensors)
                 earlier = self.latest(self._clock.step)
                 other = earlier.loader if earlier.loader is not loader else None
                 self._latest = Delivery(self._clock.step, loader, other, sizes + (earlier.sizes[-4:] if other else []))
                 self._latest.graphs = module_inspection.graphs_in(result)
 
         return leave
+
+    def _note_change(self, loader: Loader, tensors: list[Tensor]) -> None:
+        """Find out whether the dataloader itself repeats the batch that the model gets again and again."""
+        alike = (t for t in tensors if statistics.is_plain(t) and t.dim() and (len(t), t.numel()) == self.repeated_size)
+        digest = hash(tuple(statistics.digests(statistics.rows(tensor)) for tensor in alike))
+        loader.changes, self._digest = loader.changes + (digest != self._digest), digest
 
     def _watch_first_fetch(self, fetcher: Any) -> None:
         epoch, self._starting = self._starting, None

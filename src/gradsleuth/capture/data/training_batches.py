@@ -72,6 +72,10 @@ class TrainingBatches:
             loss_targets = _loss_targets(node, alone, min(samples, MAX_ROWS)) if node is not None else None
             if loss_targets is not None and _is_weighted(node):
                 loss_targets.baseline = math.nan
+            streamed = any(b.loader is not None and b.loader.iterable and b.loader.workers > 1 for b, _ in pending)
+            if loss_targets is not None and streamed and not loss_targets.labels:
+                target = saved_tensors.saved(node, "target")
+                loss_targets.digest = None if target is None else hash(statistics.digests(statistics.rows(target)))
             with_rows = [(batch, table) for batch, table in pending if table is not None]
             if loss_targets is not None and with_rows:
                 self._keep_samples(*with_rows[-1], loss_targets)

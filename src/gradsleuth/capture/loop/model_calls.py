@@ -194,7 +194,8 @@ class ModelCalls:
         call.inputs = [recorder.inspect(tensor, contents=True) for tensor in module_inspection.tensors_of(inputs)]
         if self._tape_requested:
             self._evaluations.append((recorder, call))
-        elif call.grad_enabled and recorder.program is None and self._sampling.wants_replay():
+        only_evaluates = self._tape_requested and self._instrumentation.standalone
+        if call.grad_enabled and not only_evaluates and recorder.program is None and self._sampling.wants_replay():
             recorder.program = Program()
         return call
 

@@ -2,7 +2,8 @@
 
 A slice of a tensor or an array is a view, so `+=`, `/=` or an assignment to the slice also changes the dataset. Noise
 then accumulates, and a normalisation is applied once more in every epoch. The rule does not report copies, buffers that
-are refilled, or values that the model learns.
+are refilled, or values that the model learns. It gives a note if the dataset writes to its own attribute by name, as a
+cache does.
 
 Bad:
 
@@ -48,6 +49,7 @@ class _Write:
 
 class DatasetChangedInPlace(Rule):
     name = "data/changed-in-place"
+    examines = "recorded step"
     requires = (Component.LOADERS,)
     framework_settings = (FrameworkSetting.TRAINING_DATA,)
     explains = ("data/input-scale", "loss/empty-mask")
@@ -56,15 +58,20 @@ class DatasetChangedInPlace(Rule):
     def start(self) -> None:
         self._writes: dict[Site | None, _Write] = {}
         self._changes: WeakKeyDictionary[Loader, int] = WeakKeyDictionary()
+        self._warned = False
 
     @on(Flow)
     def on_flow(self, flow: Flow) -> None:
+        if any(call.inputs for call in paths.training_calls(flow)):
+            self.examined("model")
+        else:
+            self.decline("the step passes no tensor to an nn.Module, so its batch cannot be recognised", "model")
         write = _first_write(flow)
         if write is not None and len(self._writes) < MAX_WRITES:
             site = write.operator.site
             write = self._writes.setdefault(site, write)
             write.tapes += 1
-            if write.tapes >= MIN_TAPES and flow.tape.step >= MIN_EPOCHS * write.steps_per_epoch and not self._reported:
+            if write.tapes >= MIN_TAPES and flow.tape.step >= MIN_EPOCHS * write.steps_per_epoch and not self._warned:
                 message = f"{write.operator.name} writes into the dataset, because the batch is a view of it"
                 self._report(site, message, [], f"written to again on step {flow.tape.step}, in a later epoch")
 
@@ -79,18 +86,27 @@ class DatasetChangedInPlace(Rule):
         """Report the second change to a dataset. A single change could be a cache that is being filled."""
         loader = fact.loader
         self._changes[loader] = self._changes.get(loader, 0) + 1
-        if self._changes[loader] == 2 and not self._reported and not hints.stores_in_self(loader.fetches_at):
+        if self._changes[loader] == 2 and not self._warned:
             site = next(iter(self._writes), None) or hints.in_place_statement(loader.fetches_at) or loader.fetches_at
             related = [(loader.fetches_at, "samples are fetched here"), (loader.built_at, "batches are made here")]
             message = f"fetching a batch changes {loader.dataset}.{fact.attribute}"
-            self._report(site or loader.built_at, message, related, "changed in two epochs")
+            cache = hints.stores_in_self(loader.fetches_at)
+            self._report(site or loader.built_at, message, related, "changed in two epochs", may_be_cache=cache)
 
-    def _report(self, site: Site | None, message: str, related: Related, how: str) -> None:
+    def why_not_checked(self) -> str | None:
+        unconfirmed = (w for w in self._writes.values() if w.tapes >= MIN_TAPES and w.steps_per_epoch >= MIN_BATCHES)
+        if any(self.run.step < MIN_EPOCHS * write.steps_per_epoch for write in unconfirmed):
+            return "a batch is changed in place, and only a second epoch would show whether the change accumulates"
+        return super().why_not_checked()
+
+    def _report(self, site: Site | None, message: str, related: Related, how: str, may_be_cache: bool = False) -> None:
+        self._warned = not may_be_cache
+        fix = "work on a copy: write x = x + ..., or call clone() or copy() first"
         self.report(
-            Severity.WARNING,
-            f"{message}, so the change accumulates from epoch to epoch",
+            Severity.NOTE if may_be_cache else Severity.WARNING,
+            message if may_be_cache else f"{message}, so the change accumulates from epoch to epoch",
             at=site,
-            fix="work on a copy: write x = x + ..., or call clone() or copy() first",
+            fix=f"unless the array is a cache or a buffer, {fix}" if may_be_cache else fix,
             related=related,
             details=[f"the array outlives the step, and was {how}"],
             evidence={"step": self.run.step},

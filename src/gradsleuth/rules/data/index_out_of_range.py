@@ -68,9 +68,14 @@ class IndexOutOfRange(Rule):
             evidence={"operator": lookup.operator, "value": value, "limit": lookup.limit},
         )
 
+    def why_passed(self) -> str | None:
+        return "the program raised no error about an index or a class"
+
     def _report_candidates(self, fact: OutOfRange) -> None:
         lookups = [lookup for lookup in fact.lookups if fact.on_device and not lookup.on_host]
-        if lookups:
+        if not lookups:
+            self.decline("the program raised an error about an index, and its value or limit could not be read")
+        else:
             self.report(
                 Severity.NOTE,
                 "the device stopped at an assertion, which is most often an index or a class out of range",

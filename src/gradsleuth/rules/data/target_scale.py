@@ -2,7 +2,8 @@
 
 Either the model's last activation is bounded and the targets lie outside its range, or the targets are so large or so
 small that the run ends with the model no better than their mean. The rule does not report large targets that the model
-does fit.
+does fit. Targets outside the range draw only a note while their mean lies inside it and the activation is not
+saturated, since noisy targets such as pseudo-outcomes may have an expectation that the model can reach.
 
 Bad:
 
@@ -24,21 +25,26 @@ Good:
 """
 
 import math
+import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.facts.loop import Backward, End, Ending
 from gradsleuth.facts.tape import Extent, Value
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Parameter, Rule, Severity, Site, on
 
 LARGE = 500.0  # Targets are too large only if their magnitude reaches this.
 TINY_RATIO = 1e-4  # Targets under this fraction of the first predictions are smaller than an optimizer's own jitter.
 LARGE_RATIO = 100.0  # Targets are too large only if they are also this many times the first predictions.
 MARGIN = 0.5  # Targets may exceed a bounded output's range by this much. Noise on targets within the range adds less.
 TAIL = 10  # One in this many targets, at either end, may be an outlier.
+INSIDE = 0.15  # A mean that is not this far inside the range is on its edge, as that of standardised targets is.
+SATURATED = 0.1  # With this share of its outputs at a bound, the model is being pushed beyond the range.
+MAX_PSEUDO_OUTCOME = 10.0  # Weighting by inverse propensities takes fewer than one outcome in ten beyond this.
+MAX_TARGETS = 4096  # The mean is taken over this many targets.
 MIN_TAPES = 3  # The targets must lie outside the activation's range on this many tapes.
 MIN_STEPS = 60  # The model is given this many steps to reach the targets.
 
@@ -51,17 +57,28 @@ class _Mismatch:
     target: Extent
     prediction: Extent
     related: list[tuple[Site | None, str]]
+    parameters: list[Parameter]
+
+
+@dataclass
+class _Outside:
+    """What the tapes of one loss have shown about targets outside the last activation's range."""
+
+    tapes: int = 0
+    targets: list[float] = field(default_factory=list)
+    severity: Severity | None = None
 
 
 class TargetScale(Rule):
     name = "data/target-scale"
+    examines = "batch of regression targets"
+    if_absent = "no loss is a squared or an absolute error against data"
     framework_settings = (FrameworkSetting.TRAINING_DATA,)
     explains = ("gradient/exploding", "gradient/vanishing", "numerics/divergence")
     needs_tapes = MIN_TAPES
 
     def start(self) -> None:
-        self._outside: BoundedDict[Site | None, int] = BoundedDict(int)
-        """For each loss, the number of tapes on which the targets lay outside the last activation's range."""
+        self._outside: BoundedDict[Site | None, _Outside] = BoundedDict(_Outside)
         self._mismatches: BoundedDict[Site | None, _Mismatch | None] = BoundedDict(lambda: None)
 
     @on(Flow)
@@ -69,18 +86,25 @@ class TargetScale(Rule):
         first = flow.tape.site not in self._mismatches
         if first:
             self._mismatches[flow.tape.site] = None
+        for loss in paths.losses(flow):
+            if loss.name in paths.REGRESSIONS and loss.options.get("reduction") == "none":
+                self.decline("a regression loss is not reduced, so a mask may hide some of its targets")
         for site, prediction, target in {each[0]: each for each in _comparisons(flow)}.values():
             if target.extent is None or prediction.extent is None or not target.extent.finite:
                 continue
             ordered, outliers = sorted(target.contents), len(target.contents) // TAIL
             trimmed = Extent(ordered[outliers], ordered[-1 - outliers]) if ordered else target.extent
-            self._judge_range(flow, site, prediction, trimmed)
+            self.examined()
+            self._judge_range(flow, site, prediction, trimmed, target.contents)
             size, predicted = trimmed.magnitude, prediction.extent.magnitude
             tiny = target.extent.low < target.extent.high and 0 < size < TINY_RATIO * min(predicted, 1)
             if first and (size >= max(LARGE, LARGE_RATIO * predicted) or tiny):
                 feeders = [place for call in paths.training_calls(flow)[:1] for place in wording.input_origins(call)]
                 related = wording.data_origins(site) + feeders
-                self._mismatches[flow.tape.site] = _Mismatch(site, target.extent, prediction.extent, related)
+                parameters = flow.parameters(flow.depends_of(prediction))
+                self._mismatches[flow.tape.site] = _Mismatch(
+                    site, target.extent, prediction.extent, related, parameters
+                )
 
     @on(Backward, End)
     def on_backward_or_end(self, fact: Backward | End) -> None:
@@ -96,11 +120,19 @@ class TargetScale(Rule):
                     at=mismatch.site,
                     fix="standardise the targets for training, and undo that on the predictions",
                     related=mismatch.related,
+                    parameters=mismatch.parameters,
                     details=[f"the model's first predictions were {wording.extent(mismatch.prediction)}", harm],
                     evidence={"lowest": mismatch.target.low, "highest": mismatch.target.high},
                 )
-            elif self._outside[mismatch.site] < MIN_TAPES:
+            elif self._outside[mismatch.site].severity is None:
                 self.withdraw(mismatch.site)
+
+    def why_not_checked(self) -> str | None:
+        if any(self._mismatches.values()) and (self.run.step < MIN_STEPS or self.run.ending is Ending.STOPPED):
+            return (
+                "the targets are far from the first predictions, and the run was too short to show if they are reached"
+            )
+        return super().why_not_checked()
 
     def _harm(self, backward_at: Site | None) -> str | None:
         """Return a description of how the training has failed to reach the targets, if it has."""
@@ -118,25 +150,45 @@ class TargetScale(Rule):
             return f"the loss has only gone from {wording.figure(span[0])} to {wording.figure(span[1])}"
         return None
 
-    def _judge_range(self, flow: Flow, site: Site | None, prediction: Value, target: Extent) -> None:
+    def _judge_range(
+        self, flow: Flow, site: Site | None, prediction: Value, target: Extent, values: tuple[float, ...]
+    ) -> None:
         """Report targets that lie outside the range of the model's last activation."""
         source = paths.made_by(flow, prediction, set(_RANGES))
         if source is None or source.operator is None or source.factor != 1 or len(paths.sources(flow, prediction)) > 1:
             return
         low, high = _RANGES[source.name]
         margin = MARGIN if math.isfinite(high) else MARGIN * target.high
-        self._outside[site] += target.low < low - margin or target.high > high + margin
-        if self._outside[site] == MIN_TAPES and not self.has_reported(site):
-            name = wording.operator(source.name)
+        outside = self._outside[site]
+        outside.tapes += target.low < low - margin or target.high > high + margin
+        outside.targets += values[: MAX_TARGETS - len(outside.targets)]
+        if outside.tapes < MIN_TAPES or outside.severity is Severity.WARNING:
+            return
+        saturated = math.isfinite(high) and (source.operator.inactive_share or 0) >= SATURATED
+        certain = (
+            saturated or target.magnitude > MAX_PSEUDO_OUTCOME or not _mean_may_be_inside(outside.targets, low, high)
+        )
+        severity, name = Severity.WARNING if certain else Severity.NOTE, wording.operator(source.name)
+        if severity is not outside.severity and (certain or not self.has_reported(site)):
+            outside.severity, fix = severity, f"scale the targets into the range of the {name}, or remove it"
             self.report(
-                Severity.WARNING,
+                severity,
                 f"the targets are {wording.extent(target)}, and the model ends in a {name}, which cannot reach them",
                 at=site,
-                fix=f"scale the targets into the range of the {name}, or remove it",
+                fix=fix if certain else f"unless only their expectation is meant to lie in that range, {fix}",
+                parameters=flow.parameters(flow.depends_of(prediction)),
                 related=[(wording.written_at(source.operator), f"the {name} is here"), *wording.data_origins(site)],
                 details=[f"the model's output lies between {wording.figure(low)} and {wording.figure(high)}"],
                 evidence={"lowest": target.low, "highest": target.high, "activation": name},
             )
+
+
+def _mean_may_be_inside(targets: list[float], low: float, high: float) -> bool:
+    if len(targets) < 2:
+        return False
+    mean, spread = statistics.fmean(targets), statistics.pstdev(targets)
+    error, edge = spread / math.sqrt(len(targets)), INSIDE * (1 if math.isfinite(high) else spread)
+    return mean + error > low + edge and mean - error < high - edge
 
 
 def _comparisons(flow: Flow) -> Iterator[tuple[Site | None, Value, Value]]:

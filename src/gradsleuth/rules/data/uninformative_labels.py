@@ -3,7 +3,11 @@
 Inputs and labels were shuffled or sorted separately, batching has altered the labels, or a diffusion model's noise was
 drawn twice. The rule reports this only if the model does no better than guessing and there is a second sign of a fault:
 the inputs have structure that no simple predictor can tie to the labels, one input comes with different labels, or the
-labels follow their position in the batch. It does not report random labels on random inputs.
+labels follow their position in the batch.
+
+The finding is a note where such labels may be meant: random labels on random inputs, as in a smoke test; two classes
+with no other sign of a fault, as in adversarial validation or a randomised trial; and a permutation test, which trains
+on the same inputs under several labellings or keeps a permuted copy of the labels.
 
 Bad:
 
@@ -21,7 +25,7 @@ Good:
 """
 
 import statistics
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -30,7 +34,7 @@ from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.analysis.loop.progress import LossCurve
 from gradsleuth.facts.batches import Batch, LossTargets, Model, Task, TrainingBatch
-from gradsleuth.facts.loop import Backward
+from gradsleuth.facts.loop import Backward, End, Ending, OptimizerBuilt
 from gradsleuth.facts.requests import LabelProbe, MeasureMore, ProbeLabels
 from gradsleuth.facts.subjects import Site
 from gradsleuth.rules import wording
@@ -53,6 +57,7 @@ POSITION_UNLEARNT = 0.7
 NOISE_CHECK_STEPS = (48, 192)  # These steps are measured while two draws of noise are under suspicion.
 RELABELLED = 0.25  # It is a sign of a fault if more than this fraction of repeated samples have a new label.
 
+_PERMUTED = "this is a permutation test"
 _Places = Sequence[tuple[Site | None, str]]
 
 
@@ -69,6 +74,8 @@ class _Observations:
     rising: set[int] = field(default_factory=set)
     """The hashes of the batches whose targets rise with their position."""
     finished: bool = False
+    suspect: bool = False
+    """Whether the labels are probed because the model has had time to learn them, and has not."""
 
 
 class UninformativeLabels(Rule):
@@ -83,6 +90,61 @@ class UninformativeLabels(Rule):
     def start(self) -> None:
         self._observations: BoundedDict[Model, _Observations | None] = BoundedDict(lambda: None, MAX_MODELS)
         self._draws: BoundedDict[Site | None, _Places] = BoundedDict(list)
+        self._informative = False
+        self._earlier: deque[_Observations] = deque(maxlen=2)
+        """What was seen before the latest optimizers were built."""
+        self._warned: tuple[_Observations, list[str], _Places] | None = None
+        """The latest warning that a later labelling of the same inputs would turn into a note."""
+
+    @on(OptimizerBuilt)
+    def on_optimizer_built(self, fact: OptimizerBuilt) -> None:
+        """Start again for a model that may have been reset, since the next run may have other labels."""
+        for model, seen in list(self._observations.items()):
+            if seen is not None and seen.labels and not set(fact.optimizer.parameters).isdisjoint(model.parameters):
+                self._conclude(seen, may_probe=False)
+                self._earlier.append(seen)
+                del self._observations[model]
+
+    @on(End)
+    def on_end(self, _: End) -> None:
+        for seen in filter(None, self._observations.values()):
+            self._conclude(seen, may_probe=True)
+        if self._warned is not None and self._is_relabelled_elsewhere(self._warned[0]):
+            self._report_unpredictable(*self._warned, doubt=_PERMUTED)
+
+    def why_passed(self) -> str | None:
+        curves = (seen.curve for seen in self._observations.values() if seen is not None and not seen.suspect)
+        if self._informative or any(curve.recent < LEARNT * curve.baseline for curve in curves):
+            return "the model, or a simple predictor, does better than guessing the labels"
+        return None
+
+    def why_not_checked(self) -> str | None:
+        if self.run.compiled and not self.run.training_batches:
+            return wording.hidden_by_compilation(self.run.compiled_at)
+        if (reason := super().why_not_checked()) or self.why_passed():
+            return reason
+        if self._observations:
+            return (
+                "the model has not beaten guessing, and the run was too short to show whether the labels are at fault"
+            )
+        return "the loss cannot be compared with guessing, because it is weighted or has further terms"
+
+    def _conclude(self, seen: _Observations, *, may_probe: bool) -> None:
+        if seen.finished:
+            return
+        if seen.curve.recent < LEARNT * seen.curve.baseline:
+            self._informative = True
+        elif may_probe and len(seen.labels) >= MIN_SAMPLES and self.run.ending is Ending.COMPLETED:
+            self.send(ProbeLabels(seen.batch.model))
+
+    def _is_relabelled_elsewhere(self, seen: _Observations) -> bool:
+        """Return whether another run in this process has trained on the same inputs with other labels."""
+        for other in filter(None, (*self._earlier, *self._observations.values())):
+            shared = seen.labels.keys() & other.labels.keys()
+            changed = sum(seen.labels[row] != other.labels[row] for row in shared)
+            if 2 * len(shared) > len(seen.labels) and changed > RELABELLED * len(shared):
+                return True
+        return False
 
     @on(TrainingBatch)
     def on_training_batch(self, fact: TrainingBatch) -> None:
@@ -142,18 +204,24 @@ class UninformativeLabels(Rule):
         seen.labels.update(pairs)
         if 4 * len(known) < len(pairs):
             seen.new_losses.append(loss_targets.loss)
-        seen.finished = len(seen.labels) > MAX_SAMPLES
+        if len(seen.labels) > MAX_SAMPLES:
+            self._conclude(seen, may_probe=False)
+            seen.finished = True
         augmented = loader is not None and loader.finished_passes > 1 and not seen.repeats
         if len(seen.labels) >= MIN_SAMPLES and (augmented or 2 * seen.repeats >= len(seen.labels)):
             seen.finished = True
             late = seen.new_losses[len(seen.new_losses) // 2 :]
             if late and statistics.fmean(late) >= LEARNT * seen.curve.baseline > 0:
+                seen.suspect = True
                 self.send(ProbeLabels(seen.batch.model))
+            else:
+                self._informative = True
 
     @on(LabelProbe)
     def on_label_probe(self, probe: LabelProbe) -> None:
         seen = self._observations[probe.model]
-        if seen is None or probe.evidence >= CHANCE:
+        self._informative |= probe.evidence >= CHANCE
+        if seen is None or probe.evidence >= CHANCE or not seen.suspect:
             return
         if len(seen.labels) - max(Counter(seen.labels.values()).values()) < MIN_SAMPLES / 4:
             return  # Too few samples lie outside the commonest class.
@@ -161,28 +229,47 @@ class UninformativeLabels(Rule):
         apart = [site for file in files for site in hints.shuffled_apart(file)]
         structured = seen.batch.floating and (probe.clustering < CLUSTERED or probe.correlation > CORRELATED)
         details = [f"on {probe.samples:,} samples, neither the model nor any simple predictor beats chance"]
-        if seen.relabelled > RELABELLED * seen.repeats > 0:
+        relabelled, doubt = seen.relabelled > RELABELLED * seen.repeats > 0, ""
+        if relabelled:
             details.append(f"{seen.relabelled} of {seen.repeats} repeated inputs came with a different label")
-        elif structured and not any(map(hints.draws_labels, files)):
+        elif structured:
             details.append("the inputs have structure, but similar inputs share a label no more often than by chance")
-        elif not apart:
-            return
+        if self._is_relabelled_elsewhere(seen) or any(map(hints.permutes_a_copy_of_labels, files)):
+            doubt = _PERMUTED
+        elif not (relabelled or apart) and (not structured or any(map(hints.draws_labels, files))):
+            doubt = "the labels are random on purpose"
+        elif not (relabelled or apart) and len(set(seen.labels.values())) == 2:
+            doubt = "the two classes are meant to look alike"
         shuffles = apart or [site for file in files for site in hints.shuffles(file)]
         places = [(site, "data is reordered here") for site in shuffles[:2]]
-        fix = "shuffle, sort and split inputs and labels together, with one index"
-        self._report(seen, "the labels carry no information about their inputs", fix, details, places)
+        self._warned = self._warned if doubt else (seen, details, places)
+        self._report_unpredictable(seen, details, places, doubt)
 
-    def _report(self, seen: _Observations, message: str, fix: str, details: list[str], suspects: _Places) -> None:
+    def _report_unpredictable(self, seen: _Observations, details: list[str], places: _Places, doubt: str) -> None:
+        fix = "shuffle, sort and split inputs and labels together, with one index"
+        severity, fix = (Severity.NOTE, f"unless {doubt}, {fix}") if doubt else (Severity.WARNING, fix)
+        self._report(seen, "the labels carry no information about their inputs", fix, details, places, severity)
+
+    def _report(
+        self,
+        seen: _Observations,
+        message: str,
+        fix: str,
+        details: list[str],
+        suspects: _Places,
+        severity: Severity = Severity.WARNING,
+    ) -> None:
         seen.finished, loader, places = True, seen.batch.loader, [*suspects]
         if loader is not None:
             places += [(loader.fetches_at, "samples are fetched here"), (loader.built_at, "samples are batched here")]
         places = [place for place in (*places, (seen.batch.site, "the model is called here")) if place[0]]
         self.report(
-            Severity.WARNING,
+            severity,
             message,
             at=places[0][0] if places else None,
             fix=fix,
             related=places[1:],
+            parameters=seen.batch.model.parameters,
             details=[*details, wording.against_guessing(seen.curve)],
             evidence={"loss": seen.curve.recent, "baseline": seen.curve.baseline},
         )

@@ -2,7 +2,7 @@
 
 Each worker gets a copy of the dataset, with any generator that the dataset holds, and the copy is discarded after the
 epoch. A `worker_init_fn` with a fixed seed has the same effect on the global generators. The rule does not report
-dataloaders that are not used for training, and it can only check workers that are forked.
+dataloaders that are not used for training, and it can only check the forked workers of a dataset that has an index.
 
 Bad:
 
@@ -26,33 +26,50 @@ Good:
 
 from weakref import WeakKeyDictionary
 
-from gradsleuth.facts.batches import GeneratorStates, Loader, WorkersStarted
+from gradsleuth.facts.batches import GeneratorStates, Loader, TrainingBatch, WorkersStarted
 from gradsleuth.facts.loop import OptimizerBuilt
 from gradsleuth.rules.base import Component, FrameworkSetting, Rule, Severity, on
 
 
 class WorkersShareSeed(Rule):
     name = "data/workers-share-seed"
+    examines = "start of the workers"
+    if_absent = "no dataloader with several workers, or with one for several epochs, is used for training"
+    needs_batches = 1
     requires = (Component.LOADERS,)
     framework_settings = (FrameworkSetting.TRAINING_DATA,)
     explains = ("data/repeated-batch",)
 
     def start(self) -> None:
         self._earlier: WeakKeyDictionary[Loader, dict[str, GeneratorStates]] = WeakKeyDictionary()
-        self._not_forked = False
+        self._waiting: WorkersStarted | None = None
+        """The latest workers whose dataloader has not led to a backward pass yet."""
 
     @on(OptimizerBuilt)
     def on_optimizer_built(self, fact: OptimizerBuilt) -> None:
         self._earlier.clear()
 
+    @on(TrainingBatch)
+    def on_training_batch(self, fact: TrainingBatch) -> None:
+        if any(each.loader is not None and each.loader.iterable and each.loader.workers for each in fact.batches[-1:]):
+            self.decline(
+                "an IterableDataset's workers are not compared, since they may share a seed to divide its stream"
+            )
+        if self._waiting is not None and self._waiting.loader.trains:
+            self.on_workers_started(self._waiting)
+
     @on(WorkersStarted)
     def on_workers_started(self, fact: WorkersStarted) -> None:
+        self._waiting = None if fact.loader.trains else fact
+        if self._waiting is not None:
+            return
         if not fact.generator_states:
-            self._not_forked = True
+            self.decline("the dataloader's workers are not forked; run once with multiprocessing_context='fork'")
             return
         loader, (first, *others) = fact.loader, fact.generator_states
         earlier, self._earlier[loader] = self._earlier.get(loader, {}), first
-        for name, states in first.items() if loader.trains else ():
+        self.examined(count=bool(others or earlier))
+        for name, states in first.items():
             if states.before == states.after:
                 continue
             if others and all(other.get(name) == states for other in others):
@@ -60,9 +77,6 @@ class WorkersShareSeed(Rule):
             # Workers that start in the same state and end in different states reseed the generator for each sample.
             elif earlier.get(name) == states and all(o[name].before != states.before for o in others if name in o):
                 self._report(fact, name, f"the workers draw the same numbers from {name} in every epoch")
-
-    def why_not_checked(self) -> str | None:
-        return "the dataloader's workers are not forked" if self._not_forked else None
 
     def _report(self, fact: WorkersStarted, name: str, message: str) -> None:
         loader = fact.loader

@@ -1,8 +1,8 @@
 """A model is trained while in eval mode, so its dropout is off and its batch statistics are fixed.
 
 Either `train()` is not called again after a validation, or a library function such as `from_pretrained` returned the
-model in eval mode. The rule does not report frozen parts, single layers that are set to eval mode, or a model that the
-program deliberately puts in eval mode in order to train it.
+model in eval mode. The finding is a note if the program itself puts the model in eval mode as it sets the training up,
+since it may mean to. The rule does not report frozen parts, or single layers that are set to eval mode.
 
 Bad:
 
@@ -26,16 +26,15 @@ Good:
             model(torch.randn(50, 8))
 """
 
-import ast
-import functools
 import re
 from weakref import WeakKeyDictionary, WeakSet
 
-from gradsleuth.analysis.code import frameworks, naming, source
+from gradsleuth.analysis.code import naming, source
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.facts.batches import Batch, LayerMode, Model, TrainingBatch
 from gradsleuth.facts.loop import OptimizerBuilt, Update
+from gradsleuth.rules import wording
 from gradsleuth.rules.base import MAX_MODELS, BoundedDict, Rule, Severity, Site, on
 
 MIN_UPDATES = 3  # The model must be in eval mode for this many updates in a row.
@@ -43,6 +42,8 @@ MIN_UPDATES = 3  # The model must be in eval mode for this many updates in a row
 
 class TrainedInEval(Rule):
     name = "model/trained-in-eval"
+    examines = "update"
+    if_absent = "no trained model has dropout or batch normalisation"
     needs_batches = MIN_UPDATES
 
     def start(self) -> None:
@@ -52,6 +53,7 @@ class TrainedInEval(Rule):
         self._trained_at: WeakKeyDictionary[Model, Site | None] = WeakKeyDictionary()
         """For each model, the backward call that last trained it in train mode, under the present optimizers."""
         self._backward_at: Site | None = None
+        self._has_modes = False
         self._functional_dropout: WeakSet[Model] = WeakSet()
         """The models that have been seen to use functional dropout."""
 
@@ -72,6 +74,8 @@ class TrainedInEval(Rule):
         for batch in training_batch.batches:
             if batch.mode.training:
                 self._trained_at[batch.model] = training_batch.site
+            if batch.layers or batch.model in self._functional_dropout:
+                self._has_modes = True
             if self._latest.get(batch.model, batch) is not None:
                 self._latest[batch.model] = batch if self._left_in_eval(batch) else None
 
@@ -82,12 +86,20 @@ class TrainedInEval(Rule):
             if not any(fact.optimizer in p.optimizers and len(p.shape) != 1 for p in model.parameters):
                 continue
             del self._latest[model]
+            self.examined(count=self._has_modes)
             self._updates[model] = self._updates.get(model, 0) + 1 if batch is not None else 0
             if batch is not None and self._updates[model] == MIN_UPDATES:
                 self._report(batch, self._left_in_eval(batch))
 
+    def why_not_checked(self) -> str | None:
+        if self.run.compiled and not self._has_modes:  # Compiled code hides functional dropout, and whole models.
+            return wording.hidden_by_compilation(self.run.compiled_at)
+        if self._has_modes and self.run.updates < MIN_UPDATES:
+            return f"an optimizer must step {MIN_UPDATES} times to show which model is trained"
+        return super().why_not_checked()
+
     def _left_in_eval(self, batch: Batch) -> list[LayerMode]:
-        """Return the trained layers that a validation, a library or a framework has left in eval mode."""
+        """Return the trained layers that a library, or an `eval()` of the whole model, has left in eval mode."""
         functional = not batch.mode.training and batch.model in self._functional_dropout
         layers = batch.layers or ((batch.mode,) if functional else ())
         return [
@@ -96,15 +108,8 @@ class TrainedInEval(Rule):
             if not layer.training
             and layer.trained
             and (not layer.set_alone or layer is batch.mode)
-            and (
-                layer.set_by_library
-                or (not batch.mode.training and (layer.evaluated_at is not None or self._in_framework(layer, batch)))
-            )
+            and (layer.set_by_library or not batch.mode.training)
         ]
-
-    def _in_framework(self, layer: LayerMode, batch: Batch) -> bool:
-        """Return whether the layer was passed to a framework in eval mode. Lightning's `fit()` keeps that mode."""
-        return layer.set_at is not None and _set_before_framework(layer.set_at, batch.stack, self._backward_at)
 
     def _report(self, batch: Batch, layers: list[LayerMode]) -> None:
         first, dropout = layers[0], any(layer.dropout or layer is batch.mode for layer in layers)
@@ -112,28 +117,26 @@ class TrainedInEval(Rule):
             return  # Fixed batch statistics are a usual choice in fine-tuning.
         resumed = batch.model in self._trained_at and self._trained_at[batch.model] == self._backward_at
         computed = not re.search(r"eval|False", source.line(first.set_at))  # An example is `train(step < 100)`.
-        intended = not resumed and _is_part_of_setup(first, batch) and not self._in_framework(first, batch)
-        if not first.set_by_library and (computed or intended):
+        intended = first.evaluated_at is None or (not resumed and _is_part_of_setup(first, batch))
+        in_loop = naming.function_name(first.set_at) in map(naming.function_name, batch.stack)
+        certain = first.set_by_library or not (intended or (computed and in_loop))
+        if not certain and self.has_reported(first.set_at or batch.site):
             return
         effect = "dropout is off" if dropout else "batch statistics are not updated"
         how = f"{'a validation' if first.evaluated_at is not None else 'a library'} left the model in eval mode"
-        if self._in_framework(first, batch):
-            how = "the framework keeps the mode that it is given"
+        fix = "call train() on the model before the training resumes, at the start of each epoch"
+        if not certain:
+            how, fix = "the program put the model in eval mode", "unless that is meant, call train() before training"
         self.report(
-            Severity.WARNING,
+            Severity.WARNING if certain else Severity.NOTE,
             f"{first.name if batch.mode.training else batch.model.name} is trained in eval mode, so {effect}",
             at=first.set_at or batch.site,
-            fix="call train() on the model before the training resumes, at the start of each epoch",
+            fix=fix,
+            parameters=batch.model.parameters,
             related=[(site, "the model is trained here") for site in batch.stack[:2]],
             details=[f"{how}, and {MIN_UPDATES} updates have followed, from step {batch.step + 2 - MIN_UPDATES} on"],
             evidence={"layer": first.name, "updates": MIN_UPDATES},
         )
-
-
-@functools.lru_cache(maxsize=64)
-def _set_before_framework(set_at: Site, stack: tuple[Site, ...], backward_at: Site | None) -> bool:
-    outside = source.enclosing(set_at, ast.ClassDef) is None and set_at not in stack
-    return outside and any(frameworks.starts_framework(site, backward_at) for site in stack[1:])
 
 
 def _is_part_of_setup(layer: LayerMode, batch: Batch) -> bool:
