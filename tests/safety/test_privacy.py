@@ -1,8 +1,10 @@
-"""A record holds no training data, environment or pickles. Reading one runs no code, and nothing uses the network."""
+"""No output holds a secret, training data or a pickle. Reading a record runs no code, and nothing uses the network."""
 
 import base64
 import contextlib
 import json
+import linecache
+import os
 import re
 import struct
 import sys
@@ -11,9 +13,18 @@ import zlib
 import faults
 import pages
 import pytest
-from programs import UNCLEARED, execute
+import recording
+import torch
+from programs import LOOP, UNCLEARED, command_line, environment, execute, script, watched
 
+import gradsleuth
+from gradsleuth.api.callbacks import CallbackWatch
 from gradsleuth.cli.main import main
+from gradsleuth.comparison import runs
+from gradsleuth.record import folders, writer
+from gradsleuth.record.trace_reader import read_traces
+from gradsleuth.redaction import source_files
+from gradsleuth.rules import catalogue
 
 SECRET = "hunter2-do-not-record"
 DATA = "inputs = torch.randn(160, 8, generator=torch.Generator().manual_seed(7))\n"
@@ -26,6 +37,20 @@ for x, words, y in torch.utils.data.DataLoader(data, 16):
     optimizer.step()
 """
 NETWORK = ("socket.", "urllib.", "http.", "ftplib.", "smtplib.", "webbrowser.", "subprocess.", "os.system", "os.exec")
+
+# Every made-up secret has this mark. The findings quote lines that hold them, and a dict with data as keys.
+MARK = "Made" + "Up"
+TOKEN = f"hf_{MARK}{'0' * 28}"
+LEAKY = f"""
+def fetch(x, *_, **__):
+    return x
+optimizer.param_groups[0].update(owner="Pat " + "{MARK[:4]}" + "{MARK[4:]}", api_key="{MARK}Option")
+by_patient = {{}}
+for i, (x, y) in enumerate(batches * 3):
+    x = x + 0.01 * fetch(x, "https://data.example/noise?sig={MARK}Query", "mysql://me:{MARK}Url@db/x")
+    train_on(x, y)
+    by_patient["{MARK[:4]}" + f"{MARK[4:]} {{i}}"] = model(fetch(x, token="{TOKEN}"))  # Ask {MARK}@example.org.
+"""
 
 _listeners = []
 
@@ -116,3 +141,132 @@ def test_reading_runs_no_code_and_uses_no_network(run, tmp_path, capsys):
     assert not [event for event, _ in events if event.startswith((*NETWORK, "pickle."))]
     assert not [given for event, given in events if event == "compile" and "6007" in str(given[0])]
     assert not [given for event, given in events if event == "open" and "reproduce_" in str(given[0])]
+
+
+def holders(folder, **texts):
+    """Return the names of the texts, and of the folder's files other than scripts, that hold a made-up secret."""
+    files = {path.name: path.read_text() for path in folder.rglob("*") if path.is_file() and path.name != "train.py"}
+    return [name for name, text in (files | texts).items() if MARK in text]
+
+
+@pytest.mark.parametrize("command", ["run --sarif r.sarif --github --trace r.trace", "memory"])
+def test_no_output_of_a_command_holds_a_secret(tmp_path, command):
+    name = script(tmp_path, LEAKY.replace("train_on(x, y)", f'train_on(fetch(x, "{MARK}Env") * 1, y)'))
+    arguments = [*command.split(), "--json", "r.json", "--html", "r.html", name, "--hf-token", f"{MARK}Argument"]
+    result = command_line(tmp_path, *arguments, env=environment(ACME_API_KEY=f"{MARK}Env"))
+    assert result.returncode == 0 and not holders(tmp_path, stdout=result.stdout, stderr=result.stderr)
+    assert json.loads((tmp_path / "r.json").read_text())["command"][-2:] == ["--hf-token", "REDACTED"]
+    assert command == "memory" or ('token="REDACTED"' in result.stderr and "by_patient[<key 1>]" in result.stderr)
+
+
+def test_nothing_that_a_block_or_a_callback_shows_holds_a_secret(tmp_path, capsys):
+    callback, logged = CallbackWatch((), (), True, False), []
+    with gradsleuth.watch() as block:
+        callback.begin(lambda _, texts: logged.append(texts), main=True)
+        execute(LEAKY)
+        callback.end()
+    texts = {"findings": block.findings, "page": block._repr_html_(), "logged": logged, "printed": capsys.readouterr()}
+    assert all("REDACTED" in str(each) for each in texts.values())
+    assert not holders(tmp_path, **{name: str(each) for name, each in texts.items()})
+
+
+def test_the_findings_of_a_check_hold_no_secret():
+    scope = execute(f"""
+        class Doubling(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x.clone())
+            backward = staticmethod(lambda ctx, g, token="{TOKEN}": 2 * g)
+        loss = lambda token="{TOKEN}": loss_fn(Doubling.apply(model(inputs[:8])), labels[:8])
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.0)  # {TOKEN}
+        import gradsleuth
+        gradients = gradsleuth.check_gradients(model, loss)  # {TOKEN}
+        overfit = gradsleuth.check_overfit(model, loss, optimizer, steps=20)  # {TOKEN}
+    """)
+    for findings in (str(scope["gradients"]), str(scope["overfit"])):
+        assert "REDACTED" in findings and MARK not in findings
+
+
+def test_an_internal_error_holds_no_secret_and_no_key(tmp_path, monkeypatch):
+    def fail(_):
+        raise ValueError(f"cannot use {TOKEN} for 'Pat {MARK}'") from KeyError(MARK)
+
+    monkeypatch.setattr(catalogue.rules()["loop/missing-step"], "start", fail)
+    with gradsleuth.watch(quiet=True) as block:
+        execute(LOOP)
+    (error,) = block.internal_errors
+    assert error.message == "ValueError: cannot use REDACTED for 'REDACTED'"
+    assert "KeyError" in error.traceback and MARK not in error.traceback
+
+
+def test_a_usage_error_holds_no_secret(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train.py", "--password", MARK])
+    assert "gradsleuth run train.py --password REDACTED" in capsys.readouterr().err
+
+
+def test_an_unredacted_record_is_shown_without_secrets_and_pairs_with_a_new_one(tmp_path, monkeypatch, capsys):
+    code = LEAKY.replace("optimizer.param_groups", "# ")
+    with monkeypatch.context() as patch:  # This writes the record as the first release did.
+        patch.setattr(writer, "redacted", lambda entry: entry)
+        patch.setattr(source_files, "line", lambda *site: linecache.getline(*site).rstrip())
+        for module in (writer, sys.modules["gradsleuth.rules.reporting"]):
+            patch.setattr(module, "redact", lambda value: value)
+        old = pages.record(tmp_path / "old", code)
+        writer.begin_run(old, ["python", "train.py", "--token", MARK], catalogue.rules(), [])
+    assert len(holders(old)) == 3
+    new, out = pages.record(tmp_path / "new", code), tmp_path / "out"
+    (result,) = runs.compare(old, new).processes
+    assert result.verdict.name == "IDENTICAL" and not any(result.changed_lines)
+    out.mkdir()
+    files = [each for kind in ("html", "json", "sarif") for each in (f"--{kind}", out / kind)]
+    for arguments in (["report", old, "--github", *files], ["compare", old, new, *files[:4]]):
+        with pytest.raises(SystemExit, match="0"):
+            main([*map(str, arguments)])
+        assert not holders(out, printed=str(printed := capsys.readouterr())) and "REDACTED" in printed.out
+
+
+@pytest.mark.parametrize(
+    ("key", "shown"),
+    [("'loss'", "kept['loss']"), ("7", "kept[7]"), ("'ssol'[::-1] * 2", "kept[<key 1>]"), ("7**7", "kept[<key 1>]")],
+)
+def test_a_finding_quotes_a_key_only_if_it_is_in_the_code(key, shown):
+    code = f"kept = {{{key}: []}}\nfor x, y in batches * 2:\n    train_on(x, y)\n    kept[{key}].append(model(x))"
+    assert watched(code).findings[0].evidence["holder"].startswith(shown)
+
+
+def test_a_layer_in_a_plain_dict_is_not_named_after_data():
+    run = watched(f"""
+        model.heads = {{"{MARK[:4]}" + "{MARK[4:]}": nn.Linear(3, 3), "shared": nn.Linear(3, 3)}}
+        for x, y in batches:
+            optimizer.zero_grad()
+            sum(loss_fn(head(model(x)), y) for head in model.heads.values()).backward()
+            optimizer.step()
+    """)
+    assert {"model.heads[<key 1>].weight", "model.heads['shared'].weight"} <= {*run.findings[0].subjects}
+    assert MARK not in str(run.findings)
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_the_run_trace_has_no_sketch_of_a_few_targets(tmp_path, size):
+    code = f"""
+        for x in inputs[:12].split({size}):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x)[:, 0], torch.full(({size},), 61.5) * 1).backward()
+            optimizer.step()
+    """
+    (trace,), _ = read_traces(recording.record(tmp_path, code))
+    tensors = [each for tape in trace.tapes.values() for call in tape for each in (*call.inputs, *call.outputs)]
+    norms = [each.sketch.norm for each in tensors if each.sketch]
+    assert len(norms) > 50 and torch.full((size,), 61.5).norm().item() not in norms
+
+
+@pytest.mark.parametrize("umask", [0, 0o277])
+def test_only_its_owner_can_read_a_record(tmp_path, umask):
+    tmp_path.chmod(0o755)
+    before = os.umask(umask)
+    try:
+        for parent in (tmp_path, tmp_path / ".gradsleuth"):
+            folders.keep_reproducer(recording.record(parent, LOOP), "add", "")
+    finally:
+        os.umask(before)
+    modes = {(path.is_dir(), path.stat().st_mode & 0o777) for path in tmp_path.rglob("*")}
+    assert modes == {(True, 0o700), (False, 0o600)} and tmp_path.stat().st_mode & 0o777 == 0o755

@@ -21,6 +21,7 @@ from gradsleuth.probes.gradcheck.functions import FunctionAudit
 from gradsleuth.probes.gradcheck.repeatable_loss import JITTER, Gradients, ParameterCopy, RepeatableLoss, chunks
 from gradsleuth.probes.gradcheck.stops import Stop
 from gradsleuth.probes.sandbox.sandbox import Loss, Sandbox, eager, sandboxed
+from gradsleuth.redaction import redact_exception
 from gradsleuth.watcher import process
 
 MAX_SUSPECTS = 8  # The check gives up after judging this many parameters singly. Each costs about ten forward passes.
@@ -44,7 +45,7 @@ def check(model: nn.Module, loss: Loss) -> list[Finding]:
             try:
                 return sorted(_attempt(sandbox, dtype, jitter, functions), key=lambda finding: finding.severity.rank)
             except _Refused as refusal:
-                failure = str(refusal).splitlines()[0]
+                failure = redact_exception(str(refusal).splitlines()[0])
         sandbox.snapshot.restore()
         sandbox.evaluate()  # If the loss also fails in its own dtype, the user should see that error.
         reason = f"the model's dtype is too coarse, and a wider dtype fails with {failure}"

@@ -180,8 +180,8 @@ def watch(
         ignore: Do not run these rules or families. This and `select` default to the project's `[tool.gradsleuth]`.
         deep: Whether any step may be recorded operator by operator, which some rules need.
         deep_at: Further steps to record in that way. A step is one backward pass, and the first is step 1.
-        audit: Widen the check of PyTorch's kernels: "all" checks every operator call, and "compiled" lets the check
-            run your own code again.
+        audit: Widen the check of PyTorch's kernels: "all" checks every operator call, "compiled" lets the check
+            run your own code again, and "keep-data" lets a reproducer hold your data.
         stop_on: Leave the block once a finding this severe, "error" or "warning", has stood for a dozen steps.
         quiet: Show nothing. Otherwise findings and a summary go to stderr, or to a notebook's cell.
 

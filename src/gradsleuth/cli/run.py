@@ -39,7 +39,8 @@ from gradsleuth.rules import catalogue
     "--audit",
     multiple=True,
     type=click.Choice(AUDITS),
-    help="Check more of PyTorch's kernels: 'all' checks every operator call, and 'compiled' may run your code again.",
+    help="Check more of PyTorch's kernels: 'all' checks every operator call, 'compiled' may run your code again, and "
+    "'keep-data' lets a reproducer hold your data.",
 )
 @click.option(
     "--hang-after",

@@ -6,7 +6,7 @@ import json
 from dataclasses import asdict, dataclass
 
 ENVIRONMENT_VARIABLE = "GRADSLEUTH_SETTINGS"
-AUDITS = ("all", "compiled")
+AUDITS = ("all", "compiled", "keep-data")
 NEVER = "never"
 LEVELS = ("error", "warning", NEVER)  # The values of `--fail-on` and `--stop-on`.
 HANG_SECONDS = 120.0  # This is longer than most checkpoints take, and well below NCCL's timeout of ten minutes.
@@ -24,7 +24,7 @@ class Settings:
     """Whether any step may be recorded operator by operator. `deep_at` lists steps that must be."""
     deep_at: tuple[int, ...] = ()
     audit: tuple[str, ...] = ()
-    """Any of `AUDITS`, each of which widens the kernel audit."""
+    """Any of `AUDITS`, each of which lets the kernel audit do more."""
     stop_on: str | None = None
     """End the training once a finding of this severity has stood for a dozen steps."""
     trace: bool = False
@@ -48,7 +48,7 @@ class Settings:
         if self.deep_at and not self.deep:
             raise ValueError("deep steps are both asked for and switched off; leave out --deep-at or --no-deep")
         if unknown := [name for name in self.audit if name not in AUDITS]:
-            raise ValueError(f"the audit can be 'all' or 'compiled', not '{unknown[0]}'")
+            raise ValueError(f"the audit can be 'all', 'compiled' or 'keep-data', not '{unknown[0]}'")
         if self.audit and not self.deep:
             raise ValueError(
                 "the kernel audit needs deep steps, which are switched off; leave out --audit or --no-deep"

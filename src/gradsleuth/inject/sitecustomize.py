@@ -52,7 +52,8 @@ def _record_failure(settings: str, error: Exception) -> None:
         "traceback": traceback.format_exc(),
     }
     try:
-        with open(os.path.join(json.loads(settings)["folder"], f"process-{os.getpid()}.jsonl"), "a") as file:
+        path = os.path.join(json.loads(settings)["folder"], f"process-{os.getpid()}.jsonl")
+        with open(path, "a", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(json.dumps(entry) + "\n")
     except OSError:
         print(f"gradsleuth: this process is not watched: {message}", file=sys.stderr)

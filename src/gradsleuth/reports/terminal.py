@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 
+from gradsleuth.redaction import redact
 from gradsleuth.reports.text import Line, harmless, headline
 
 _STYLES = {
@@ -55,8 +56,8 @@ def progress(title: str) -> Iterator[Callable[[int, int, str], None]]:
 
 
 def warning(message: str) -> None:
-    show([headline(message, "warning")], stderr=True)
+    show([headline(redact(message), "warning")], stderr=True)
 
 
 def error(message: str) -> None:
-    show([[("gradsleuth: error: ", "error"), (" ".join(message.split()), "")]], stderr=True)
+    show([[("gradsleuth: error: ", "error"), (" ".join(redact(message).split()), "")]], stderr=True)

@@ -120,6 +120,7 @@ class Auditing:
             return
         auditor.checks_pytorch = not self._rules.isdisjoint(_OF_PYTORCH)
         auditor.reruns_extensions = "kernel/ignores-layout" in self._rules
+        auditor.may_keep_data = "keep-data" in self._settings.audit
         auditor.may_rerun = rerun = "compiled" in self._settings.audit
         if self._rules - {"kernel/miscompiled"}:
             hooks.inspectors.append(auditor.operator_called)

@@ -198,11 +198,18 @@ def test_reproducer_needs_only_torch_and_holds_no_data():
     assert "its values are generated" in finding.details[-1]
 
 
-def test_reproducer_says_when_it_holds_the_users_data():
+def test_reproducer_holds_the_users_data_only_on_request(monkeypatch, tmp_path):
     def wrong_for_one_value(kernel, x):
         return kernel(x) + (x == 0.25) * (x.dtype is torch.float32)
 
-    finding = diagnosis("sin", wrong_for_one_value, through("torch.where(h > 0.9, 0.25, h).sin()"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    code = through("torch.where(h > 0.9, 0.25, h).sin()")
+    with planted("sin", wrong_for_one_value):
+        finding = assert_found(code, RULE)
+        assert finding.evidence["reproducer"] is None and not list(tmp_path.rglob("*.py"))
+        assert "generated values do not show the fault" in finding.details[-1] and "keep-data" in finding.details[-1]
+        finding = watched(code, audit="keep-data").findings[0]
+        assert faults.fails(finding.evidence["reproducer"])
     assert "it holds your data for self" in finding.details[-1]
     assert "DATA FROM YOUR RUN" in Path(finding.evidence["reproducer"]).read_text()
 

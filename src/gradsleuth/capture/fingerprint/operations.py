@@ -51,7 +51,7 @@ class Operations:
         """For each storage, the position of the operation that last wrote it."""
         self._named: list[tuple[TracedTensor, Parameter]] = []
         self._tiny: list[TracedTensor] = []
-        """These have very few elements and need no gradient, as the labels of a small batch do."""
+        """These have very few elements, as the labels of a small batch do, and the gradients that follow from them."""
 
     def before(self, entry: Operator, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
         if entry.is_view or entry.name in _IGNORED or not isinstance(operator, torch._ops.OpOverload):
@@ -114,11 +114,9 @@ class Operations:
                     if id(tensor) in known:
                         self._producers[known[id(tensor)].storage] = position
                     if _is_readable(entry.name) and (index == 0 or several) and wanted[index : index + 1] != [False]:
-                        self._found[position][1].outputs.append(self._sketch(entry, tensor, known, is_output=True))
+                        self._found[position][1].outputs.append(self._sketch(entry, tensor, known))
 
-    def _sketch(
-        self, entry: Operator, tensor: Tensor, known: dict[int, Value], *, is_output: bool = False
-    ) -> TracedTensor:
+    def _sketch(self, entry: Operator, tensor: Tensor, known: dict[int, Value]) -> TracedTensor:
         value = known.get(id(tensor))
         parameter = value.parameter if value is not None else None
         parameter = parameter if parameter is not None and (parameter.declared or parameter.optimizers) else None
@@ -126,17 +124,11 @@ class Operations:
         largest = tape_annotations.MAX_OPTIMIZER_ELEMENTS if in_optimizer else sketches.LARGEST
         operand = self.sketcher.take(tensor, data=parameter is None and not in_optimizer, largest=largest)
         operand.origin = self._producers.get(value.storage) if value is not None and value.storage is not None else None
+        is_given = operand.origin is None  # A scalar that the step computes is a loss or a statistic.
         if parameter is not None:
             self._named.append((operand, parameter))
-        elif not in_optimizer and 0 < math.prod(operand.shape) < MIN_DATA_ELEMENTS:
-            # Autograd marks a result only after its operator has returned, and a backward pass marks none.
-            from_weights = (
-                entry.sequence is not None
-                and (is_output or entry.phase is Phase.BACKWARD)
-                and tensor.is_floating_point()
-            )
-            if not (from_weights or tensor.requires_grad):
-                self._tiny.append(operand)
+        elif not in_optimizer and 0 < math.prod(operand.shape) < MIN_DATA_ELEMENTS and (operand.shape or is_given):
+            self._tiny.append(operand)
         return operand
 
 

@@ -58,7 +58,7 @@ class Auditor:
     ) -> None:
         """`save_reproducer` takes an operator's name and a script, and returns the path of the saved file."""
         self.optimizer: Optimizer | None = None  # This is the optimizer that began an update most recently.
-        self.checks_pytorch = self.reruns_extensions = self.may_rerun = False
+        self.checks_pytorch = self.reruns_extensions = self.may_rerun = self.may_keep_data = False
         self._bus, self._instrumentation, self._registry, self._boundary = bus, instrumentation, registry, boundary
         self._policy, self._coverage, self._save_reproducer = policy, coverage, save_reproducer
         self._faults: dict[tuple[str, Symptom | None], KernelFault] = {}
@@ -186,6 +186,12 @@ class Auditor:
     def _reproduce(self, fault: Fault, found: KernelFault) -> None:
         with isolated():
             reproducer = fault.reproducer(True)
+        if reproducer.own_values and not self.may_keep_data:
+            found.no_reproducer_reason = (
+                "generated values do not show the fault, so no reproducer was written; "
+                f"--audit keep-data writes one that holds your data for {', '.join(reproducer.own_values)}"
+            )
+            return
         try:
             found.reproducer = str(self._save_reproducer(fault.mismatch.operator, reproducer.text))
             found.own_values = reproducer.own_values

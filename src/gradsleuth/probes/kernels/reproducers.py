@@ -19,6 +19,7 @@ from gradsleuth.probes.kernels import finite_differences, host_tensors, judge, t
 from gradsleuth.probes.kernels.calls import CopiedCall, Formula, ResultKey, by_name, map_items
 from gradsleuth.probes.kernels.host_tensors import FLOATS, HostTensor
 from gradsleuth.probes.kernels.judge import KernelVerdict
+from gradsleuth.redaction import redact
 
 T = TypeVar("T")
 
@@ -203,7 +204,7 @@ def _constant(item: object) -> str:
         return f"float({str(item)!r})"
     if isinstance(item, torch.device):
         return f"torch.device({str(item)!r})"
-    return "None" if isinstance(item, torch.Generator) else repr(item)
+    return "None" if isinstance(item, torch.Generator) else repr(redact(item) if type(item) is str else item)
 
 
 def _address(call: CopiedCall, address: ResultKey) -> str:

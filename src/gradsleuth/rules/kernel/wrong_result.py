@@ -100,18 +100,18 @@ def _message(fault: KernelFault) -> str:
 def _fix(fault: KernelFault, origin: LayoutOrigin) -> str:
     """Return the fix, which names the first two workarounds that worked on copies."""
     mismatch, context = fault.mismatch, fault.context
-    workarounds = []
+    as_shown, workarounds = ", as the reproducer does" if fault.reproducer else "", list[str]()
     for variant in sorted(mismatch.working_variants, key=lambda each: not (each.operands or "=False" in each.change)):
         if variant.factor is Factor.LAYOUT:
             workarounds.append(_make_contiguous(fault, origin))
         elif "=False" in variant.change:
             workarounds.append(f"pass {variant.change.removeprefix('with ')}")
         elif variant.factor is Factor.KERNEL:
-            workarounds += [] if workarounds else ["compute the result from simpler operators, as the reproducer does"]
+            workarounds += [] if workarounds else ["compute the result from simpler operators" + as_shown]
         else:
             subject = "keep these parameters" if context.phase is Phase.OPTIMIZER else "compute this"
             workarounds.append(f"{subject} {variant.change}")
-    report = "report the fault to PyTorch with the reproducer"
+    report = "report the fault to PyTorch" + (" with the reproducer" if fault.reproducer else "")
     if not workarounds:
         return f"try another version of PyTorch, and {report}"
     return f"{', or '.join(workarounds[:2])}; and {report}"
