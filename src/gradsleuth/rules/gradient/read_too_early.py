@@ -69,7 +69,7 @@ class ReadTooEarly(Rule):
             Severity.NOTE if accumulates else Severity.WARNING,
             f"this hook reads .grad of {wording.names(reads)} before backward() has stored it{blame}",
             at=site,
-            fix="to see this pass's gradient, read .grad after backward() returns, or in register_post_accumulate_grad_hook()",
+            fix="for this pass's gradient, read .grad after backward(), or in register_post_accumulate_grad_hook()",
             related=[
                 *((other, "the hook also reads .grad here") for other in sorted(by_site)[1:2]),
                 (fact.site, "the hook runs inside this backward pass"),
