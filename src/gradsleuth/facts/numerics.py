@@ -45,6 +45,8 @@ class NonFiniteLoss(Fact):
     site: Site | None
     node_records: list[NodeRecord]
     """The graph, starting with the value's own node. It is usually empty once several losses have been examined."""
+    parameters: list[Parameter]
+    """The parameters that the graph reaches."""
     fatal: bool = False
     """Whether the value was found in the traceback of a crash."""
 

@@ -194,3 +194,80 @@ def test_a_search_for_the_learning_rate_is_a_note():
 
 def test_half_weights_under_sgd_are_left_alone():
     assert_silent("model.half()\nfor x, y in batches:\n    train_on(x.half(), y)")
+
+
+TWO_MODELS = """
+F = nn.functional
+def fit(net, optimizer, steps, when):
+    for step in steps:
+        x, y = batches[step % 40]
+        logs = (net(x) * (1e4 if step == when else 1)).softmax(1).log()
+        optimizer.zero_grad()
+        (-logs * F.one_hot(y, 3)).mean().backward()
+        optimizer.step()
+def fit_other(net, optimizer, steps, when):
+    for step in steps:
+        x, y = batches[step % 40]
+        out = net(x)
+        optimizer.zero_grad()
+        (out - (out.detach() if step == when else x[:, :3])).square().sum(1).sqrt().mean().backward()
+        optimizer.step()
+other = copy.deepcopy(model)
+first, second = (model, optimizer), (other, torch.optim.SGD(other.parameters(), lr=0.1))
+"""
+IN_TURN = "for step in range(120):\n    fit(*first, [step], {})\n    {}(*second, [step], {})"
+IN_ORDER = "fit(*first, range(120), {})\n{}(*second, range(120), {})"
+
+
+def owners(finding):
+    return {name.partition(".")[0] for name in finding.subjects}
+
+
+@pytest.mark.parametrize("loop", [IN_TURN, IN_ORDER])
+@pytest.mark.parametrize("first", [50, None])
+def test_each_model_has_its_own_nan(loop, first):
+    found = {each.rule: each for each in alarms(watched(TWO_MODELS + loop.format(first, "fit_other", 100)))}
+    expected = {"numerics/born-in-backward": {"other"}} | ({"numerics/born-in-forward": {"model"}} if first else {})
+    assert {rule: owners(finding) for rule, finding in found.items()} == expected
+    assert all(finding.severity == "error" for finding in found.values())
+
+
+@pytest.mark.parametrize("loop", [IN_TURN, IN_ORDER])
+def test_two_models_that_fail_on_one_line_share_a_finding(loop):
+    (finding,) = alarms(watched(TWO_MODELS + loop.format(50, "fit", 100)))
+    assert owners(finding) == {"model", "other"}
+
+
+@pytest.mark.parametrize("when", [3, 100])
+def test_a_nan_that_spreads_to_another_model_is_one_finding(when):
+    code = f"""
+    critic = nn.Linear(3, 3)
+    critic_optimizer = torch.optim.SGD(critic.parameters(), lr=0.1)
+    for step, (x, y) in enumerate(batches * 4):
+        logs = (model(x) * (1e4 if step == {when} else 1)).softmax(1).log()  # here
+        optimizer.zero_grad()
+        (-logs * nn.functional.one_hot(y, 3)).mean().backward()
+        optimizer.step()
+        critic_optimizer.zero_grad()
+        loss_fn(critic(model(x).detach()), y).backward()
+        critic_optimizer.step()
+    """
+    assert_found(code, "numerics/born-in-forward")
+
+
+@pytest.mark.parametrize(
+    ("weights", "severity"),
+    [
+        ("1 / (1 + far.square())", "note"),
+        ("torch.ones_like(far) / (1 + far * far)", "note"),
+        ("far * far.square().rsqrt()", "warning"),
+        ("far / far.square().sqrt()", "warning"),
+    ],
+)
+def test_an_overflow_under_a_tiny_quotient_is_a_note(weights, severity):
+    body = f"""
+        far = torch.linspace(1, 400, 16).half()
+        loss = (F.cross_entropy(model(x), y, reduction="none") * ({weights})).mean()
+    """
+    (finding,) = watched(training(body)).findings
+    assert (finding.rule, finding.severity) == ("numerics/half-overflow", severity)

@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor
 
@@ -66,8 +66,12 @@ class NanGuard:
         self._singularities = Singularities()
         self._masks: WeakSet[TrackedParameter] = WeakSet()
         """Weights that hold -inf from the start, as a CRF's do for forbidden transitions."""
-        self._bad_losses = self._suspect_updates = 0
+        self._suspect_updates = 0
+        self._bad_losses: WeakKeyDictionary[TrackedParameter, int] = WeakKeyDictionary()
+        """How many non-finite losses each parameter's graph has had."""
         self._bad_weights: list[TrackedParameter] = []
+        self._spoiled: WeakSet[TrackedParameter] = WeakSet()
+        """The bad weights and those that are trained with them, about which there is nothing more to report."""
         self._deferred = deferred.DeferredLosses()
         self._clock.wake_ups.append(self._next_fetch)
 
@@ -77,7 +81,7 @@ class NanGuard:
     @property
     def allows_caching(self) -> bool:
         """Whether updates may skip `after_update`, because no test of the weights is pending."""
-        return not self._suspect_updates or bool(self._bad_weights)
+        return not self._suspect_updates
 
     def is_due(self) -> bool:
         """Return whether the step that is beginning must fetch the losses that wait on an accelerator."""
@@ -87,7 +91,7 @@ class NanGuard:
         late = self._deferred.fetch()
         if late:
             self._bus.publish(LateLosses(late))
-        if not self._bad_weights and not all(math.isfinite(each.loss) for each in late):
+        if not all(math.isfinite(each.loss) for each in late):
             self._test_weights(late[-1].site)
 
     def _next_fetch(self) -> float:
@@ -97,16 +101,16 @@ class NanGuard:
     def before(self, roots: Sequence[Any], site: Site | None, loss: float | None, scaled: bool) -> GuardedPass | None:
         """Test the loss, and hook the nodes that can fail. Return None if `after` will have nothing to do."""
         if loss is not None and not math.isfinite(loss):
-            if not self._bad_weights:
-                self._on_bad_loss(roots, site, fatal=False)
-            thorough = self._bad_losses <= MAX_GRAPH_READS
-            return None if self._bad_weights else GuardedPass(roots, site, scaled, thorough)
+            count = self._on_bad_loss(roots, site, fatal=False)
+            return GuardedPass(roots, site, scaled, thorough=count <= MAX_GRAPH_READS) if count else None
         measuring = self._instrumentation.measuring
         if measuring and (self._bad_weights or not self._clock.step):
             with values.unobserved():  # The program may have gone back to a checkpoint, or on to a new model.
                 self._bad_weights = self._non_finite(self._bad_weights)
+                if not self._bad_weights:
+                    self._spoiled.clear()
                 self._non_finite([] if self._clock.step else self._registry.in_training(), initial=True)
-        if self._bad_weights or not (measuring or (loss is not None and self._singularities.expected(site))):
+        if not (measuring or (loss is not None and self._singularities.expected(site))):
             return None
         guarded = GuardedPass(roots, site, scaled, thorough=measuring)
         if graph.may_hook():
@@ -122,13 +126,15 @@ class NanGuard:
         if not succeeded or not (guarded.failed or guarded.thorough):
             return
         with values.unobserved():
-            group = self._registry.in_training()
+            group = self._unspoiled(self._registry.in_training())
             pairs = [(t, values.gradient_of(x)) for t in group if (x := t.get()) is not None and x.is_leaf]
             bad = [tracked for tracked, gradient in pairs if gradient is not None and not _is_finite(gradient)]
             if not bad:
                 return
             self._models.describe(bad)
-        if not (guarded.scaled or self._suspect_updates) and self._test_weights(guarded.site):
+        if not (guarded.scaled or self._suspect_updates):
+            self._test_weights(guarded.site)
+        if self._spoiled and self._is_spoiled(self._leaves(graph.walk(guarded.roots))):
             return  # The weights are the cause. Some losses stay finite on non-finite weights.
         self._suspect_updates = SUSPECT_UPDATES
         step, parameters, records = self._clock.step + 1, [t.parameter for t in bad], guarded.node_records
@@ -137,13 +143,13 @@ class NanGuard:
 
     def after_update(self, optimizer: Any, fact: Optimizer, group: list[TrackedParameter], site: Site | None) -> None:
         """Test the weights after an optimizer's first two updates, and after a non-finite loss or gradient."""
-        if self._bad_weights or not (self._suspect_updates or fact.updates <= 2):
+        if not (self._suspect_updates or fact.updates <= 2):
             return
         self._suspect_updates = max(self._suspect_updates - 1, 0)
         with values.unobserved():
-            bad = self._bad_weights = self._non_finite(group, initial=fact.updates == 1)
+            bad = self._non_finite(self._unspoiled(group), initial=fact.updates == 1)
             if bad:
-                self._models.describe(bad)
+                self._note_bad_weights(bad)
                 gradients = [values.gradient_of(x) for t in bad if (x := t.get()) is not None and x.is_leaf]
                 known = [statistics.is_finite(gradient) for gradient in gradients if gradient is not None]
                 epsilon = values.number(optimizer.param_groups[0].get("eps"), anywhere=True)
@@ -154,40 +160,68 @@ class NanGuard:
     def finish(self, *, crashed: bool) -> None:
         """Test once more, since the program may have raised on seeing a NaN, or ended on the step that made one."""
         self.fetch()
-        if self._bad_weights or not self._clock.step:
+        if not self._clock.step:
             return
         error = (sys.exc_info()[1] or getattr(sys, "last_value", None)) if crashed else None
         relevant = error is not None and _ABOUT_NUMBERS.search(" ".join(a for a in error.args if isinstance(a, str)))
         suspect = _bad_tensor_in(error) if error is not None and relevant else None
         if suspect is not None:
             self._on_bad_loss([suspect], None, fatal=True)
-        elif not self._bad_losses:
+        else:
             self._test_weights(None)
 
-    def _on_bad_loss(self, roots: Sequence[Any], site: Site | None, *, fatal: bool) -> None:
-        node_records = []
-        self._suspect_updates, self._bad_losses = SUSPECT_UPDATES, self._bad_losses + 1
-        if self._bad_losses <= MAX_GRAPH_READS or not self._bad_losses & (self._bad_losses - 1):
-            if self._test_weights(site):
-                return
+    def _on_bad_loss(self, roots: Sequence[Any], site: Site | None, *, fatal: bool) -> int:
+        """Publish a non-finite loss. Return how many its model has had, or 0 if bad weights are the cause."""
+        nodes = graph.walk(roots)
+        leaves = self._leaves(nodes)
+        if self._is_spoiled(leaves):
+            return 0
+        count = 1 + min((self._bad_losses.get(tracked, 0) for tracked in leaves), default=0)
+        self._bad_losses.update(dict.fromkeys(leaves, count))
+        self._suspect_updates, node_records = SUSPECT_UPDATES, []
+        if count <= MAX_GRAPH_READS or not count & (count - 1):
+            self._test_weights(site)
+            if self._is_spoiled(leaves):
+                return 0
             with values.unobserved():
-                nodes = graph.walk(roots)
+                self._models.describe(leaves)
                 node_records = saved_tensors.outline(nodes, self._registry)
                 for node, record in zip(nodes, node_records, strict=True):
                     saved_tensors.examine(node, record)
                 if node_records:
                     node_records[0].result = statistics.extent(roots[0])
-        self._bus.publish(NonFiniteLoss(self._clock.step + 1, site, node_records, fatal))
+        parameters = [tracked.parameter for tracked in leaves]
+        self._bus.publish(NonFiniteLoss(self._clock.step + 1, site, node_records, parameters, fatal))
+        return count
 
-    def _test_weights(self, site: Site | None) -> bool:
-        """Publish the weights that training has made non-finite, and return whether there are any."""
+    def _leaves(self, nodes: list[Any]) -> list[TrackedParameter]:
         with values.unobserved():
-            bad = self._bad_weights = self._non_finite(self._registry.in_training()) if self._clock.step else []
-            self._models.describe(bad)
-        if bad:
-            holder = next((optimizer for tracked in bad for optimizer in tracked.parameter.optimizers), None)
-            self._bus.publish(NonFiniteWeights(self._clock.step, site, [t.parameter for t in bad], holder, None))
-        return bool(bad)
+            leaves = [self._registry.track(leaf) for leaf in map(graph.leaf_of, nodes) if leaf is not None]
+        return [t for t in leaves if t.parameter.declared or t.parameter.optimizers] or leaves
+
+    def _is_spoiled(self, leaves: list[TrackedParameter]) -> bool:
+        """Return whether a graph with these leaves reaches spoiled weights, in which case it spoils the rest."""
+        spoiled = any(tracked in self._spoiled for tracked in leaves)
+        self._spoiled.update(leaves if spoiled else ())
+        return spoiled
+
+    def _unspoiled(self, group: list[TrackedParameter]) -> list[TrackedParameter]:
+        return [tracked for tracked in group if tracked not in self._spoiled] if self._spoiled else group
+
+    def _note_bad_weights(self, bad: list[TrackedParameter]) -> None:
+        self._models.describe(bad)
+        self._bad_weights += bad
+        self._spoiled.update(bad)
+
+    def _test_weights(self, site: Site | None) -> None:
+        """Publish the weights that training has newly made non-finite, separately for each optimizer."""
+        with values.unobserved():
+            bad = self._non_finite(self._unspoiled(self._registry.in_training())) if self._clock.step else []
+            self._note_bad_weights(bad)
+        holders = {tracked: next(iter(tracked.parameter.optimizers), None) for tracked in bad}
+        for holder in dict.fromkeys(holders.values()):
+            parameters = [tracked.parameter for tracked in bad if holders[tracked] is holder]
+            self._bus.publish(NonFiniteWeights(self._clock.step, site, parameters, holder, None))
 
     def _non_finite(self, group: list[TrackedParameter], *, initial: bool = False) -> list[TrackedParameter]:
         """Return the non-finite parameters. A -inf that was there when `initial` was true is a mask, and is allowed."""

@@ -40,6 +40,7 @@ _FIXES = {
 
 class BornInBackward(OriginRule):
     name = "numerics/born-in-backward"
+    names_operator = True
     origin_kinds = (OriginKind.BACKWARD,)
     explains = (*origins.SYMPTOMS, "loop/missing-step")
 

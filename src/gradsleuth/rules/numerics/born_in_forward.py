@@ -46,6 +46,7 @@ _FIXES = {
 
 class BornInForward(OriginRule):
     name = "numerics/born-in-forward"
+    names_operator = True
     origin_kinds = (OriginKind.FORWARD, OriginKind.WEIGHTS)
     explains = (*origins.SYMPTOMS, "loop/missing-step")
 

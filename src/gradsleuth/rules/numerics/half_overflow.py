@@ -2,7 +2,8 @@
 
 The largest float16 number is 65504, which the square of 256 already exceeds. Dividing by the infinity gives zero, so a
 normalisation returns zeros, clipping erases the gradients, or Adam stops moving, while the loss looks normal. The rule
-does not report masks, or overflows that the program clamps or tests for.
+does not report masks, or overflows that the program clamps or tests for. If the true quotient would be tiny
+beside the other results of the division, the finding is only a note.
 
 Bad:
 
@@ -33,6 +34,9 @@ from gradsleuth.rules import wording
 from gradsleuth.rules.base import FrameworkSetting, Optimizer, Rule, Severity, on
 from gradsleuth.rules.numerics import origins
 
+LARGEST_HALF = 65504.0
+NEGLIGIBLE = 0.01  # A quotient below this fraction of the largest one changes little when it becomes zero.
+
 _DIVISIONS = frozenset({"div", "reciprocal", "rsqrt"})
 _NOT_OVERFLOWS = _DIVISIONS | {"exp", "full", "full_like", "new_full", "fill", "masked_fill", "scalar_tensor", "where"}
 _CHOICES = frozenset({"argmin", "argmax", "min", "max", "topk", "sort"})
@@ -41,6 +45,8 @@ _HANDLERS = ("clamp", "nan_to_num", "isinf", "isfinite", "minimum", "where", "ma
 
 class HalfOverflow(Rule):
     name = "numerics/half-overflow"
+    examines = "recorded float16 step"
+    if_absent = "the program computes nothing in float16"
     framework_settings = (FrameworkSetting.PRECISION,)
     explains = (
         *origins.SYMPTOMS,
@@ -57,9 +63,13 @@ class HalfOverflow(Rule):
 
     @on(Flow)
     def on_flow(self, flow: Flow) -> None:
-        event = self.run.non_finite.event
-        if event is not None and event.latest >= flow.tape.step - 1:
+        if not any(value.dtype == "float16" for operator in flow.operators for value in operator.outputs):
             return
+        self.examined()
+        trained = {node.parameter for node in flow.tape.nodes}
+        recent = (event for event in self.run.non_finite.events if event.latest >= flow.tape.step - 1)
+        if any(not event.parameters or not trained.isdisjoint(event.parameters) for event in recent):
+            return  # The infinity was not hidden, and another rule reports it.
         update = next((operator.index for operator in flow.operators if operator.phase is Phase.OPTIMIZER), 0)
         for operator in flow.operators:
             if not any(map(_overflowed, operator.outputs)):
@@ -71,19 +81,24 @@ class HalfOverflow(Rule):
             overflows = finite and operator.name.rstrip("_") not in _NOT_OVERFLOWS
             division = _hidden_by(flow, operator) if overflows else None
             if division is not None and (division.index in flow.feeding or division.index < update):
-                self._report(operator, division)
-                return
+                harmless = _is_negligible(flow, operator, division)
+                if not (harmless and self.has_reported(operator.site)):
+                    self._report(flow, operator, division, harmless=harmless)
+                if not harmless:
+                    return
 
-    def _report(self, operator: Operator, division: Operator) -> None:
+    def _report(self, flow: Flow, operator: Operator, division: Operator, *, harmless: bool) -> None:
         name = wording.operator(operator.name)
         origin = tape_origin.from_operator(tape_origin.OriginKind.FORWARD, self.run.step, operator)
+        small = ["the quotients that become zero would be tiny beside the others"] if harmless else []
         self.report(
-            Severity.WARNING,
+            Severity.NOTE if harmless else Severity.WARNING,
             f"{name}{origins.in_module(origin)} overflows float16, and {wording.operator(division.name)} hides it",
             at=operator.site,
             fix="compute this in float32, with .float() on the input, or use bfloat16",
             related=[(division.site, "the infinity disappears here")],
-            details=origins.describe_inputs(origin),
+            parameters=[node.parameter for node in flow.tape.nodes if node.parameter is not None],
+            details=[*origins.describe_inputs(origin), *small],
             evidence={"operator": name, "phase": "forward"},
         )
 
@@ -98,6 +113,7 @@ class HalfOverflow(Rule):
                 at=site,
                 fix="keep the weights in float32 and use autocast, or scale the loss down",
                 related=[(cast_at, "the weights are converted here"), (operator.site, "the optimizer steps here")],
+                parameters=optimizer.parameters if optimizer is not None else (),
                 details=[f"{name} gives an infinity on step {self.run.step - 1}, and the weights stay finite"],
                 evidence={"operator": name, "phase": "optimizer"},
             )
@@ -119,6 +135,28 @@ def _hidden_by(flow: Flow, start: Operator) -> Operator | None:
             elif reader.name.rstrip("_") in _DIVISIONS or (reader.name in _CHOICES and _is_all_infinite(carrier)):
                 found = found or reader
     return found
+
+
+def _is_negligible(flow: Flow, overflow: Operator, division: Operator) -> bool:
+    """Return whether the quotients that became zero are sure to be tiny beside the others, and stay so."""
+    name = division.name.rstrip("_")
+    if name not in _DIVISIONS:
+        return False
+    between = flow.behind([division.index]) - flow.behind([overflow.index])
+    rooted = any(flow.operators[index].name.rstrip("_") in ("sqrt", "rsqrt") for index in between)
+    lost = (_magnitude(division.inputs[0]) if name == "div" else 1.0) / LARGEST_HALF ** (0.5 if rooted else 1)
+    # A normalisation multiplies the reciprocal by the very values that overflowed.
+    results = [(lost, division)] + [
+        (lost * _magnitude(value), reader)
+        for reader in flow.readers[division.index]
+        for value in reader.inputs
+        if reader.name.rstrip("_") == "mul" and flow.producer(value) != division.index
+    ]
+    return all(bound <= NEGLIGIBLE * _magnitude(operator.outputs[0]) for bound, operator in results)
+
+
+def _magnitude(value: Value) -> float:
+    return math.nan if value.extent is None else value.extent.magnitude
 
 
 def _is_all_infinite(operator: Operator) -> bool:

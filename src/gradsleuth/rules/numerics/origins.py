@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from gradsleuth.analysis.numerics.non_finite import Harm, NonFiniteEvent
 from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OperandSummary, OriginKind
+from gradsleuth.facts.units import counted
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import Component, PlotKind, Rule, Severity, Site, on
 
@@ -33,34 +34,46 @@ class OriginRule(Rule):
     plots = (PlotKind.LOSS,)
 
     def start(self) -> None:
-        self._latest: tuple[NonFiniteEvent, Site | None] | None = None
-        """The event that this rule last reported, and the line of that finding."""
+        self._reports: dict[NonFiniteEvent, tuple[Site | None, Explanation]] = {}
+        """The current events that this rule has reported, each with the line of its finding."""
 
     def why_not_checked(self) -> str | None:
-        readable = self.run.first_losses or self.run.non_finite.event
+        readable = self.run.first_losses or self.run.non_finite.events
         return None if readable else "the loss is not a single number that gradsleuth can read"
+
+    def why_passed(self) -> str | None:
+        return f"tested {counted(self.run.step, 'step')} for a NaN or an infinity"
 
     def explain(self, event: NonFiniteEvent, origin: NonFiniteOrigin) -> Explanation:
         raise NotImplementedError
 
     @on(NonFiniteEvent)
     def on_non_finite_event(self, event: NonFiniteEvent) -> None:
-        origin = event.origin
-        if self._latest is not None and self._latest[0] is event:
-            self.withdraw(self._latest[1])
-        self._latest = None
-        if origin.kind not in self.origin_kinds or (event.scaled and event.harm is Harm.CONTAINED):
-            return
-        explanation = self.explain(event, origin)
-        site = explanation.site or event.site
-        self._latest = (event, site)
+        """Models that fail on the same line share a finding."""
+        sites = [self._reports.pop(event)[0]] if event in self._reports else []
+        self._reports = {each: told for each, told in self._reports.items() if each in self.run.non_finite.events}
+        if event.origin.kind in self.origin_kinds and not (event.scaled and event.harm is Harm.CONTAINED):
+            explanation = self.explain(event, event.origin)
+            self._reports[event] = (explanation.site or event.site, explanation)
+            sites.append(explanation.site or event.site)
+        for site in dict.fromkeys(sites):
+            if events := [each for each, (at, _) in self._reports.items() if at == site]:
+                self._report(site, events)
+            else:
+                self.withdraw(site)
+
+    def _report(self, site: Site | None, events: list[NonFiniteEvent]) -> None:
+        event = min(events, key=lambda each: (-each.harm, each.origin.step))
+        origin, explanation = event.origin, self._reports[event][1]
+        repeated = [f"this line has failed in the same way for {len(events)} models"] if len(events) > 1 else []
         self.report(
             Severity.NOTE if explanation.intended else _SEVERITIES.get(event.harm, Severity.ERROR),
             explanation.message,
             at=site,
             fix=explanation.fix,
             related=[*explanation.related, *origin.related][:3] or [(event.site, "backward() is called here")],
-            details=[*explanation.details, _consequence(event)],
+            parameters=[parameter for each in events for parameter in each.parameters],
+            details=[*explanation.details, _consequence(event), *repeated],
             evidence={
                 "operator": wording.operator(origin.operator) or None,
                 "phase": origin.kind.name.lower(),
