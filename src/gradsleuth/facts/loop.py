@@ -111,7 +111,7 @@ class WeightsLoaded(Fact):
 
 @dataclass(slots=True)
 class StateTaken(Fact):
-    """Published when `module.state_dict()` is called after the first update."""
+    """Published when `module.state_dict()` is called after the first step."""
 
     site: Site | None
     parameters: tuple[Parameter, ...]
@@ -126,7 +126,7 @@ class KeysMatched(Fact):
     site: Site | None
     entries: int
     """The number of entries in the checkpoint."""
-    loaded: tuple[Parameter, ...]
+    loaded: dict[str, Parameter]
     missing: dict[str, Parameter]
     """The module's parameters for which the checkpoint has no entry, by key."""
     unused: dict[str, tuple[int, ...] | None]

@@ -50,7 +50,7 @@ class Checkpoints:
         if len(args) == 1 and kwargs.get("destination") is None:  # A call from a parent module has a destination.
             with values.unobserved():
                 self._latest_calls.set(args[0], (user_site(), self._clock.updates))
-                if self._clock.updates and self._calls_published[user_site()] < MAX_CALLS_PER_LINE:
+                if self._clock.step and self._calls_published[user_site()] < MAX_CALLS_PER_LINE:
                     self._calls_published[user_site()] += 1
                     self._publish_state_taken(args[0])
 
@@ -91,7 +91,7 @@ class Checkpoints:
                 self._models.describe(group.values())
             entries = {name: state.get(name) for name in result.unexpected_keys}
             unused = {name: tuple(e.shape) if isinstance(e, Tensor) else None for name, e in entries.items()}
-            loaded = tuple(t.parameter for name, t in group.items() if name not in missing)
+            loaded = {name: tracked.parameter for name, tracked in group.items() if name not in missing}
         self._bus.publish(KeysMatched(user_site(), len(state), loaded, missing, unused))
 
 
