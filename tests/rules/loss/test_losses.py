@@ -14,6 +14,7 @@ def training(body, setup=""):
 
 
 REGRESSOR = "model = nn.Linear(8, 1)\noptimizer = torch.optim.SGD(model.parameters(), lr=0.01)"
+BRANCHES = "batches = [(x.repeat(16, 1), y.repeat(16)) for x, y in batches]"
 LANGUAGE_MODEL = """
 embed, head = nn.Embedding(11, 8), nn.Linear(8, 11)
 body = nn.GRU(8, 8, batch_first=True)
@@ -64,7 +65,6 @@ FAULTS = {
         "p = model(x).softmax(1)  # here\nloss = -torch.distributions.Categorical(logits=p).log_prob(y).mean()",
         "",
     ),
-    "probabilities into nll_loss": ("wrong-input", "loss = F.nll_loss(model(x).softmax(1), y)  # here", ""),
     "probabilities into kl_div": (
         "wrong-input",
         "loss = F.kl_div(model(x).softmax(1), x[:, :3].softmax(1), reduction='batchmean')  # here",
@@ -87,7 +87,7 @@ FAULTS = {
     ),
     "one-hot labels as the input": (
         "swapped-arguments",
-        "loss = loss_fn(F.one_hot(y, 3).float(), model(x).softmax(1))  # here",
+        "loss = loss_fn(F.one_hot(y, 3).float(), model(x))  # here",
         "",
     ),
     "softmax over time, then flattened": (
@@ -132,6 +132,39 @@ FAULTS = {
         loss = F.cross_entropy(scores[:, :-1].transpose(1, 2), shifted[:, 1:])  # here
         """,
         CAUSAL,
+    ),
+    "a model that returns probabilities, into nll_loss": (
+        "wrong-input",
+        "loss = F.nll_loss(model(x), y)  # here",
+        "model.append(nn.Softmax(1))",
+    ),
+    "binary labels as the input": (
+        "swapped-arguments",
+        "loss = F.binary_cross_entropy_with_logits((y == 0).float(), model(x)[:, 0].sigmoid())  # here",
+        "",
+    ),
+    "a softmax over sigmoids as a likelihood": (
+        "squashed-twice",
+        "p = model(x).sigmoid()  # here\nloss = -p.softmax(1).gather(1, y[:, None]).log().mean()",
+        "",
+    ),
+    "signs as targets, unreduced and unmasked": (
+        "wrong-target",
+        """
+        losses = F.binary_cross_entropy_with_logits(model(x)[:, 0], y - 1.0, reduction="none")  # here
+        loss = losses.mean()
+        """,
+        "",
+    ),
+    "a term for a label that does not occur": (
+        "empty-mask",
+        "s = model(x)[:, 0]\nloss = (s.square() * (y == 1)).mean()\nloss = loss + (s.exp() * (y == -1)).mean()  # here",
+        BRANCHES,
+    ),
+    "the fixed targets of a full batch": (
+        "broadcast",
+        "loss = (model(inputs[:16]) - torch.linspace(0, 1, 16)).square().mean()  # here",
+        REGRESSOR,
     ),
 }
 
@@ -246,3 +279,52 @@ def test_a_built_in_broadcast_is_an_error_that_gives_both_shapes():
     (finding,) = watched(training("loss = F.mse_loss(model(x), y.float())", REGRESSOR)).findings
     assert finding.severity == "error"
     assert (finding.evidence["first_shape"], finding.evidence["second_shape"]) == ("[16, 1]", "[16]")
+
+
+NOTES = {
+    "wrong-input: an unhinged loss": ("loss = F.nll_loss(model(x).softmax(1), y)", ""),
+    "wrong-input: an unhinged loss in a module": (
+        "loss = unhinged(model(x), y)",
+        "class Unhinged(nn.NLLLoss):\n    def forward(self, s, y):\n        return super().forward(s.softmax(1), y)\n"
+        "unhinged = Unhinged()",
+    ),
+    "squashed-twice: capped weights of a portfolio": (
+        "loss = -(model(x).sigmoid().softmax(1) * x[:, :3] / 9).sum(1).log1p().mean()",
+        "",
+    ),
+    "squashed-twice: capped weights of a mixture": (
+        "loss = F.mse_loss((model(x) * x[:, :3]).sum(1), x[:, 0])",
+        "model.extend([nn.Sigmoid(), nn.Softmax(1)])",
+    ),
+    "swapped-arguments: a reverse cross entropy": ("loss = loss_fn(x[:, :3].sigmoid(), model(x).softmax(1))", ""),
+    "swapped-arguments: a reverse binary cross entropy": (
+        "loss = F.binary_cross_entropy(0.1 + 0.8 * (y == 0), model(x)[:, 0].sigmoid())",
+        "",
+    ),
+    "empty-mask: a branch for outliers": (
+        """
+        errors, size = model(x)[:, 0] - x[:, 0], x[:, 0].abs()
+        loss = (errors.square() * (size <= 50)).mean()
+        loss = loss + (errors.abs() * (size > 50)).mean()
+        """,
+        BRANCHES,
+    ),
+    "empty-mask: a branch for each kind of sample": (
+        """
+        s = model(x)
+        loss = (s[:, 0].square() * (y == 0)).mean() + (s[:, 1].abs() * (y > 0)).mean()
+        loss = loss + s[y == 3].square().sum()
+        """,
+        BRANCHES,
+    ),
+    "wrong-target: labels a little outside their range": (
+        "loss = F.binary_cross_entropy_with_logits(model(x)[:, 0], 1.2 * (y == 0))",
+        "",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NOTES)
+def test_what_may_be_a_technique_is_a_note(name):
+    run = assert_silent(training(*NOTES[name]))
+    assert f"loss/{name.partition(':')[0]}" in [finding.rule for finding in run.findings]

@@ -137,3 +137,36 @@ def test_replay_runs_none_of_the_programs_code():
 def test_a_pass_that_cannot_be_replayed_is_listed():
     run = watched(classifier("None", "hidden = torch.sparse.mm(torch.eye(16).to_sparse(), hidden.mean(1))"))
     assert "sparse" in {entry.rule: entry.reason for entry in run.not_checked}["model/samples-mix"]
+
+
+BACKWARDS = "nn.ModuleList([nn.GRU(8, 16, batch_first=True), nn.GRU(8, 8, batch_first=True)])"
+NOTES = {
+    "samples-mix: axial attention": classifier(
+        "nn.ModuleList(nn.TransformerEncoderLayer(6, 2, 8, batch_first=first) for first in (True, False))",
+        "hidden = self.layer[1](self.layer[0](hidden)).mean(1)",
+    ),
+    "samples-mix: attention across the samples that a GRU has read": classifier(
+        "nn.ModuleList([nn.GRU(6, 6, batch_first=True), nn.TransformerEncoderLayer(6, 2, 8, batch_first=True)])",
+        "hidden = self.layer[1](self.layer[0](hidden)[0].transpose(0, 1)).mean(0)",
+    ),
+    "future-leak: a backward network that feeds a latent variable": language_model(
+        BACKWARDS,
+        "mean, spread = self.layer[0](hidden.flip(1))[0].flip(1).chunk(2, 2)\n"
+        "hidden = self.layer[1](hidden + (mean + spread.exp() * torch.randn_like(mean)))[0]",
+    ),
+    "future-leak: a bidirectional posterior": language_model(
+        "nn.GRU(8, 8, batch_first=True, bidirectional=True)",
+        "mean, spread = self.layer(hidden)[0].chunk(2, 2)\n"
+        "hidden = hidden * torch.distributions.Normal(mean, spread.exp()).rsample()",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NOTES)
+def test_what_may_be_a_technique_is_a_note(name):
+    assert [each.rule for each in assert_silent(NOTES[name]).findings] == [f"model/{name.partition(':')[0]}"]
+
+
+def test_a_later_model_on_the_same_line_is_replayed_too():
+    healthy = "for x, y in batches:\n    train_on(x, y)\n"
+    assert_found(healthy + MIXING["view for transpose"], "model/samples-mix")

@@ -2,7 +2,8 @@
 
 Shapes `[N, 1]` and `[N]` broadcast to `[N, N]`. The best that a model can then do is to predict one constant.
 Deliberate pairwise losses are not reported. They are recognised because they pair a tensor with itself, mask or
-weight the pairs, or select among them.
+weight the pairs, or select among them. A row that is the same for every batch may be a grid that happens to be as long
+as the batch, and draws only a note.
 
 Bad:
 
@@ -24,13 +25,14 @@ import math
 from dataclasses import dataclass
 
 from gradsleuth.analysis.graph import paths
-from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.analysis.graph.flow import Flow, union
 from gradsleuth.facts.tape import Operator, Value
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Rule, Severity, Site, on
 
 TAPES = 2  # A broadcast is reported once this many tapes have shown it.
 MAX_CANDIDATES = 32  # At most this many broadcasts are examined on one tape.
+EVEN = 0.01  # The gaps of an evenly spaced grid differ by less than this fraction, which allows for rounding.
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
 _LINEAR = _ARITHMETIC | paths.REGRESSIONS | {"neg", "rsub", "pow", "abs", "mean", "sum", "clone", "_to_copy"}
@@ -55,15 +57,21 @@ class _Pairing:
 
 class Broadcast(Rule):
     name = "loss/broadcast"
+    examines = "recorded loss"
     needs_tapes = TAPES
 
     def start(self) -> None:
         self._tape_counts: BoundedDict[Site | None, int] = BoundedDict(int)
+        self._first: BoundedDict[Site | None, tuple[int, object]] = BoundedDict(lambda: (0, None))
+        """For each line, a hash of the row and the range of the model's input, when the broadcast was first seen."""
 
     @on(Flow)
     def on_flow(self, flow: Flow) -> None:
         found = (_find_pairing(flow, operator) for operator in flow.path if operator.index in flow.head)
         pairings = list(itertools.islice(filter(None, found), MAX_CANDIDATES))
+        self.examined()
+        if len(pairings) == MAX_CANDIDATES:
+            self.decline(f"the loss broadcasts many times, and only the first {MAX_CANDIDATES} were examined")
         candidates = {p: _operators_on_pairs(flow, p) for p in pairings}
         suspects = {p: ops for p, ops in candidates.items() if ops is not None and not _is_pairwise(flow, p, ops)}
         explained = {operator.index for on_pairs in suspects.values() for operator in on_pairs}
@@ -81,23 +89,44 @@ class Broadcast(Rule):
                 covered |= indices
         for site, pairing in faulty.items():
             self._tape_counts[site] += 1
-            if self._tape_counts[site] == TAPES:
-                self._report(flow, pairing)
+            batch = [value.extent for call in paths.training_calls(flow) for value in call.inputs]
+            if self._tape_counts[site] == 1:
+                self._first[site] = (hash(pairing.row.contents), batch)
+            elif self._tape_counts[site] == TAPES:
+                first_row, first_batch = self._first[site]
+                same_row = first_row == hash(pairing.row.contents)
+                self._report(flow, pairing, grid=same_row and _is_grid(pairing, new_batch=batch != first_batch))
 
-    def _report(self, flow: Flow, pairing: _Pairing) -> None:
+    def _report(self, flow: Flow, pairing: _Pairing, *, grid: bool) -> None:
         column, row = wording.shape(pairing.column.shape), wording.shape(pairing.row.shape)
         operator = pairing.operator
         name = operator.function.name if pairing.builtin and operator.function else wording.operator(operator.name)
         makers = [(flow.maker(value), shape) for value, shape in ((pairing.column, column), (pairing.row, row))]
+        details = [f"the result has shape {wording.shape(pairing.result)}, and all of it is summed into the loss"]
+        if grid:
+            details.append("the row does not change between steps, so this is right if it is a grid for all samples")
         self.report(
-            Severity.ERROR if pairing.builtin else Severity.WARNING,
-            f"{name} broadcasts {column} against {row}, so every sample is paired with every other",
+            Severity.ERROR if pairing.builtin else Severity.NOTE if grid else Severity.WARNING,
+            f"{name} broadcasts {column} against {row}, so every sample is paired with "
+            + ("every element of the row" if grid else "every other"),
             at=operator.site,
             fix="give both tensors the same shape, with squeeze() on one or unsqueeze() on the other",
             related=[(maker.site, f"the {shape} tensor is computed here") for maker, shape in makers if maker],
-            details=[f"the result has shape {wording.shape(pairing.result)}, and all of it is summed into the loss"],
+            parameters=flow.parameters(flow.depends[operator.index])
+            or flow.parameters(union(map(flow.live_of, flow.tape.roots))),
+            details=details,
             evidence={"operator": name, "first_shape": column, "second_shape": row},
         )
+
+
+def _is_grid(pairing: _Pairing, *, new_batch: bool) -> bool:
+    """Return whether a row that has not changed is a grid. The fixed targets of a full batch do not change either."""
+    row = pairing.row.contents
+    if pairing.builtin or len(row) < 3:
+        return False
+    gaps = [later - earlier for earlier, later in itertools.pairwise(row)]
+    even = max(gaps) - min(gaps) < EVEN * abs(gaps[0])
+    return (even or new_batch) if pairing.operator.name in ("mul", "div") else (even and new_batch)
 
 
 def _find_pairing(flow: Flow, operator: Operator) -> _Pairing | None:

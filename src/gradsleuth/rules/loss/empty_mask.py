@@ -2,7 +2,8 @@
 
 Every target is the ignored index, or a comparison is never true, so the model learns nothing from the loss or from
 one of its terms. A mask that depends on the model, as a confidence threshold does, is not reported. Neither is a
-mask that is ever seen to select something.
+mask that is ever seen to select something. The finding is only a note if the mask looks like one branch of a piecewise
+loss, and the other terms train every parameter that it would.
 
 Bad:
 
@@ -28,8 +29,9 @@ from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.facts.loop import Backward
 from gradsleuth.facts.requests import MeasureMore
-from gradsleuth.facts.tape import Operator, Value
-from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Rule, Severity, Site, on
+from gradsleuth.facts.tape import Extent, Operator, Value
+from gradsleuth.rules import wording
+from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Parameter, Rule, Severity, Site, on
 
 TAPES = 4  # Tapes needed to report a mask that empties the whole loss.
 TERM_TAPES = 8  # Tapes needed to report a mask that empties one term, so that a later recheck is among them.
@@ -37,6 +39,10 @@ RECHECK_STEPS = (24, 48, 96, 192, 384)  # On these steps, a mask that has been e
 TERM_ELEMENTS = 1000  # Mask elements needed for a term. Labels rarer than one in this many teach nothing anyway.
 
 _LOGIC = paths.COMPARISONS | {"bitwise_and", "bitwise_not", "logical_and", "logical_not", "bitwise_or"}
+_THRESHOLDS = ("gt", "ge", "lt", "le")
+
+_Place = tuple[Site | None, bool]
+"""A line, and whether the mask is the ignored index of a built-in loss, since one line may have both kinds."""
 
 
 @dataclass
@@ -46,16 +52,19 @@ class _Mask:
     """The number of tapes on which no parameter got a non-zero gradient."""
     elements: int = 0
     has_selected: bool = False
+    reported: bool = False
 
 
 class EmptyMask(Rule):
     name = "loss/empty-mask"
+    examines = "mask"
+    if_absent = "the loss has no ignored index, and no mask that is computed from the data"
     framework_settings = (FrameworkSetting.IGNORED_LABELS,)
     explains = ("gradient/always-zero", "numerics/born-in-forward", "update/not-applied")
-    needs_tapes = TAPES
+    needs_tapes = 1
 
     def start(self) -> None:
-        self._masks: BoundedDict[Site | None, _Mask] = BoundedDict(_Mask)
+        self._masks: BoundedDict[_Place, _Mask] = BoundedDict(_Mask)
 
     @on(Backward)
     def on_backward(self, fact: Backward) -> None:
@@ -64,43 +73,66 @@ class EmptyMask(Rule):
 
     @on(Flow)
     def on_flow(self, flow: Flow) -> None:
-        found: dict[Site | None, tuple[Operator, Value]] = {}
+        found: dict[_Place, tuple[Operator, Value]] = {}
         for operator, mask, empty in _selections(flow):
-            self._masks[operator.site].has_selected |= not empty
-            found[operator.site] = (operator, mask)
-        all_zero = bool(found) and _has_no_gradients(flow)
-        for site, (operator, mask) in found.items():
-            state = self._masks[site]
-            state.tapes, state.zero_tapes = state.tapes + 1, state.zero_tapes + all_zero
+            place = (operator.site, operator.function is not None)
+            self._masks[place].has_selected |= not empty
+            found[place] = (operator, mask)
+        taught = _with_gradients(flow) if found else set()
+        for place, (operator, mask) in found.items():
+            state, site = self._masks[place], operator.site
+            state.tapes, state.zero_tapes = state.tapes + 1, state.zero_tapes + (not taught)
             state.elements += paths.size(mask)
             if state.has_selected:
-                self.withdraw(site)
+                self.examined(place)
+                if state.reported:
+                    self.withdraw(site)
             elif state.zero_tapes >= TAPES or (state.tapes >= TERM_TAPES and state.elements >= TERM_ELEMENTS):
-                self._report(flow, operator, mask, state)
+                self._report(flow, operator, mask, state, taught)
+            else:
+                self.decline(f"the mask on {wording.line(site)} has selected nothing so far; train for longer", place)
 
-    def _report(self, flow: Flow, operator: Operator, mask: Value, state: _Mask) -> None:
-        if self.has_reported(operator.site):
+    def _report(self, flow: Flow, operator: Operator, mask: Value, state: _Mask, taught: set[Parameter]) -> None:
+        if state.reported:
             return
+        state.reported = True
         behind = [flow.operators[index] for index in sorted(flow.behind(flow.producers(mask)), reverse=True)]
         built_at = [o.site for o in behind if o.name in _LOGIC or o.name.startswith(("masked_fill", "fill"))]
         ignored = operator.function is not None
         cause = "every target is the ignored index" if ignored else "a mask selects nothing"
         what = "the loss" if state.zero_tapes == state.tapes else "a term of the loss"
+        reached = flow.parameters(flow.live[operator.index])
+        untaught = [parameter for parameter in reached if parameter not in taught]
+        is_branch = bool(taught) and not untaught and not ignored and _is_branch(flow, mask)
+        details = [f"none of {state.elements:,} elements was selected, over the {state.tapes} steps examined"]
+        if is_branch:
+            details.append("this is harmless if the term is a branch of the loss that this data is not meant to take")
         self.report(
-            Severity.WARNING,
+            Severity.NOTE if is_branch else Severity.WARNING,
             f"{cause}, so the model learns nothing from {what}",
             at=operator.site,
             fix="check the condition that builds the mask: whether it is inverted, and the value that it compares with",
             related=[(site, "the mask is built here") for site in dict.fromkeys(built_at)][:2],
-            details=[f"none of {state.elements:,} elements was selected, over the {state.tapes} steps examined"],
+            parameters=untaught or reached,
+            details=details,
             evidence={"elements": state.elements, "tapes": state.tapes},
         )
 
 
-def _has_no_gradients(flow: Flow) -> bool:
+def _with_gradients(flow: Flow) -> set[Parameter]:
     nodes = flow.tape.nodes
     pairs = ((edge, norm) for node in nodes for edge, norm in zip(node.edges, node.outgoing, strict=False))
-    return not any(norm > 0 for edge, norm in pairs if edge is not None and nodes[edge].parameter is not None)
+    return {p for edge, norm in pairs if edge is not None and norm > 0 and (p := nodes[edge].parameter) is not None}
+
+
+def _is_branch(flow: Flow, mask: Value) -> bool:
+    """Return whether the mask is a threshold on real numbers, or other masks on the same data take the other cases."""
+    tests = [o for i in flow.behind(flow.producers(mask)) if (o := flow.operators[i]).name in paths.COMPARISONS]
+    if any(test.name in _THRESHOLDS and paths.is_float(test.inputs[0]) for test in tests):
+        return True
+    data = {test.inputs[0].storage for test in tests}
+    others = [o.outputs[0].extent for o in flow.path if o.name in paths.COMPARISONS and o.inputs[0].storage in data]
+    return (1, 1) in others or others.count(Extent(0, 1)) > 1
 
 
 def _selections(flow: Flow) -> Iterator[tuple[Operator, Value, bool]]:

@@ -34,6 +34,8 @@ _SOFT_TARGET_LOSSES = ("kl_div", "binary_cross_entropy", "mse_loss")
 
 class SoftmaxAxis(Rule):
     name = "loss/softmax-axis"
+    examines = "call of softmax"
+    if_absent = "no softmax with a gradient lies between the inputs and the loss"
     explains = ("model/samples-mix", "loss/squashed-twice")
     needs_tapes = 1
 
@@ -44,7 +46,13 @@ class SoftmaxAxis(Rule):
                 continue
             scores = softmax.inputs[0]
             axis = int(softmax.numbers[0]) % max(len(scores.shape), 1)
-            if len(scores.shape) < 2 or scores.storage is None or scores.shape[axis] < 2 or not flow.live_of(scores):
+            if not flow.live_of(scores):
+                continue
+            if scores.storage is None:
+                self.decline("a softmax runs on a sharded or other special tensor, whose axes cannot be followed")
+                continue
+            self.examined()
+            if len(scores.shape) < 2 or scores.shape[axis] < 2:
                 continue
             classes = _classes_elsewhere(flow, scores, scores.strides[axis]) if softmax.index in flow.head else 0
             classes = classes or (_classes_of_nodes(flow, scores) if axis == 0 and softmax.index in flow.head else 0)
@@ -58,6 +66,7 @@ class SoftmaxAxis(Rule):
                     at=site,
                     fix="take the softmax along the axis that holds one sample's classes or items, usually dim=-1",
                     related=[(softmax.site, "softmax runs here"), (reader.site, "this uses it along another axis")],
+                    parameters=flow.parameters(flow.live_of(scores)),
                     details=[f"the probabilities sum to one over {scores.shape[axis]} samples or positions"],
                     evidence={"axis": axis, "shape": wording.shape(scores.shape)},
                 )

@@ -2,7 +2,8 @@
 
 `cross_entropy` and `binary_cross_entropy_with_logits` take logits. If they are given numbers between 0 and 1, the
 model can never become confident, and its gradients shrink. Probabilities that are first scaled well up are not
-reported, and neither are gates or attention inside a model.
+reported, and neither are gates or attention inside a model. A softmax over sigmoids is only a note if its result is
+used as weights and not as a likelihood, since that is also a way to keep the weights close together.
 
 Bad:
 
@@ -29,10 +30,13 @@ MAX_SCALE = 3.0  # Probabilities multiplied by more than this are deliberate: bo
 
 _LOG_SPACE = frozenset({"_log_softmax", "logsumexp", "log_sigmoid_forward", "binary_cross_entropy_with_logits"})
 _TAKES_LOGITS = paths.PROBABILITIES | _LOG_SPACE
+_KEEPS_PROBABILITIES = paths.COPIES | {"clamp", "clamp_min", "add", "div", "gather", "index", "rsub"}
 
 
 class SquashedTwice(Rule):
     name = "loss/squashed-twice"
+    examines = "softmax or sigmoid call"
+    if_absent = "no softmax or sigmoid lies between the last layer and the loss"
     explains = ("gradient/vanishing",)
     needs_tapes = 1
 
@@ -41,9 +45,10 @@ class SquashedTwice(Rule):
         for second in flow.path:
             noised = _softmax_under_gumbel_noise(flow, second) if second.name == "_softmax" else None
             if noised is not None and not self.has_reported(wording.written_at(noised)):
-                self._report(noised, second, "gumbel_softmax")
+                self._report(flow, noised, second, "gumbel_softmax")
             if second.name not in _TAKES_LOGITS or second.index not in flow.head or not _normalises(flow, second):
                 continue
+            self.examined()
             source = paths.made_by(flow, second.inputs[0], paths.PROBABILITIES)
             first = source.operator if source is not None and 0 < source.factor <= MAX_SCALE else None
             if first is None or first.index not in flow.head or _is_attention_weight(flow, second):
@@ -51,21 +56,41 @@ class SquashedTwice(Rule):
             # A softmax over sigmoid scores that have no gradient is a valid way to make soft targets.
             is_target = not flow.live_of(second.inputs[0]) and first.name == "sigmoid" != second.name
             if not is_target and not self.has_reported(wording.written_at(first)):
-                self._report(first, second)
+                self._report(flow, first, second)
 
-    def _report(self, first: Operator, second: Operator, other: str = "") -> None:
+    def _report(self, flow: Flow, first: Operator, second: Operator, other: str = "") -> None:
         name = wording.operator(first.name)
         other = other or (second.function.name if second.function else wording.operator(second.name))
         other = "the normalisation of logits" if other == "logsumexp" else other
+        details = [f"the supposed logits are {wording.extent(first.outputs[0].extent)}, and always lie in [0, 1]"]
+        as_weights = name == "sigmoid" and second.name in paths.PROBABILITIES - {"sigmoid"}
+        as_weights = as_weights and not _is_likelihood(flow, second)
+        if as_weights:
+            details.append("the resulting weights can never be far apart, which is right only if it is meant as a cap")
         self.report(
-            Severity.WARNING,
+            Severity.NOTE if as_weights else Severity.WARNING,
             f"the probabilities from {name} go into {other}, which takes logits",
             at=wording.written_at(first),
             fix=f"leave this {name} out while training, and apply it only where probabilities are needed",
             related=[(second.site, "the probabilities are treated as logits here"), (first.site, f"{name} runs here")],
-            details=[f"the supposed logits are {wording.extent(first.outputs[0].extent)}, and always lie in [0, 1]"],
+            parameters=flow.parameters(flow.depends[first.index]),
+            details=details,
             evidence={"first": name, "second": other},
         )
+
+
+def _is_likelihood(flow: Flow, softmax: Operator) -> bool:
+    """Return whether the loss takes the logarithm of this softmax, or gives it to a loss for classification."""
+    carriers = {softmax.index}
+    for operator in flow.path:
+        if not carriers.isdisjoint(flow.parents[operator.index]):
+            loss = paths.enclosing_loss(operator)
+            if operator.name.startswith(("log", "xlogy")) or (loss and loss.name not in paths.REGRESSIONS):
+                return True
+            one_hot = operator.name == "mul" and any(value.extent == (0, 1) for value in operator.inputs)
+            if operator.is_view or operator.name in _KEEPS_PROBABILITIES or one_hot:
+                carriers.add(operator.index)
+    return False
 
 
 def _softmax_under_gumbel_noise(flow: Flow, softmax: Operator) -> Operator | None:

@@ -1,7 +1,8 @@
 """A loss is given the labels as its input, and the predictions as its target.
 
 PyTorch's losses take the prediction first, whereas those of scikit-learn and Keras take it second. Symmetric losses
-and a reverse KL divergence are not reported.
+and a reverse KL divergence are not reported. If the model's probabilities are weighed against fixed scores, the call is
+a valid reverse cross entropy, and the finding is only a note.
 
 Bad:
 
@@ -34,28 +35,42 @@ _ENTROPIES = (
 
 class SwappedArguments(Rule):
     name = "loss/swapped-arguments"
+    examines = "built-in loss call"
+    if_absent = "the program calls none of PyTorch's own losses"
     explains = ("gradient/exploding", "numerics/divergence", "numerics/born-in-forward", "numerics/born-in-backward")
     needs_tapes = 1
 
     @on(Flow)
     def on_flow(self, flow: Flow) -> None:
         losses = paths.losses(flow)
+        self.examined(count=len(losses))
         for loss in losses:
             target = loss.target
             if target is None or flow.live_of(loss.input) or not flow.live_of(target) or self.has_reported(loss.site):
                 continue
             symmetric = any(other.name == loss.name and flow.live_of(other.input) for other in losses)
             if not symmetric and _is_swapped(flow, loss, target):
+                details = [f"its input is {wording.extent(loss.input.extent)} and has no gradient; its target has one"]
+                reverse = _is_reverse_entropy(flow, loss, target)
+                if reverse:
+                    details.append("this is a reverse cross entropy, which learns more slowly than the usual one")
                 self.report(
-                    Severity.WARNING,
+                    Severity.NOTE if reverse else Severity.WARNING,
                     f"{loss.name} is given fixed labels as its input, and the model's output as its target",
                     at=loss.site,
                     fix="pass the prediction first, and the target second",
-                    details=[
-                        f"its input is {wording.extent(loss.input.extent)} and has no gradient; its target has one"
-                    ],
+                    parameters=flow.parameters(flow.live_of(target)),
+                    details=details,
                     evidence={"loss": loss.name},
                 )
+
+
+def _is_reverse_entropy(flow: Flow, loss: FunctionCall, target: Value) -> bool:
+    """Return whether the loss is sound: the model gives probabilities, and no fixed score is a hard binary label."""
+    scores = loss.input.extent
+    if loss.name not in _ENTROPIES or scores is None or not paths.made_by(flow, target, paths.PROBABILITIES | {"exp"}):
+        return False
+    return loss.name == "cross_entropy" or 0 < scores.low <= scores.high < 1
 
 
 def _is_swapped(flow: Flow, loss: FunctionCall, target: Value) -> bool:

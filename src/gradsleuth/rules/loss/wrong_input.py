@@ -2,7 +2,8 @@
 
 `nll_loss`, `kl_div` and `ctc_loss` apply no softmax or logarithm, and do not check their input. On raw scores, the
 loss falls without bound. An `nll_loss` that only picks out elements, for use in a normaliser or a bounded loss, is
-not reported.
+not reported. `nll_loss` on probabilities is the unhinged loss, which some use against noisy labels. It is a warning if
+the model itself returns the probabilities, and a note if they are computed for the loss.
 
 Bad:
 
@@ -25,48 +26,66 @@ from gradsleuth.facts.tape import FunctionCall, Operator, Value
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import Rule, Severity, Site, on
 
+_TAKES_LOGS = ("nll_loss", "kl_div", "ctc_loss")
+
 
 class WrongInput(Rule):
     name = "loss/wrong-input"
+    examines = "built-in loss call"
+    if_absent = "the program calls no loss that takes probabilities or their logarithms"
     explains = ("gradient/exploding", "numerics/divergence")
     needs_tapes = 1
 
     @on(Flow)
     def on_flow(self, flow: Flow) -> None:
         for loss in paths.losses(flow):
-            if loss.name in ("nll_loss", "kl_div", "ctc_loss") and flow.live_of(loss.input):
+            self.examined(count=loss.name in (*_TAKES_LOGS, "binary_cross_entropy"))
+            if loss.name in _TAKES_LOGS and flow.live_of(loss.input):
                 self._check_log_probabilities(flow, loss)
             layer = paths.made_by(flow, loss.input, LAYERS) if loss.name == "binary_cross_entropy" else None
             if layer is not None and layer.operator is not None and _is_trained(flow, layer.operator):
                 message = "binary_cross_entropy takes probabilities, and is given raw or clamped scores"
-                self._report(loss.site, message, "use binary_cross_entropy_with_logits()", layer.operator, loss.input)
+                fix = "use binary_cross_entropy_with_logits()"
+                self._report(flow, loss.site, message, fix, layer.operator, loss.input)
         for operator in flow.path:
             logs = _renormalised_logs(flow, operator) if operator.name == "div" else None
             if logs is not None:
                 message = "log-probabilities are divided by their sum, as if they were probabilities"
-                self._report(operator.site, message, "pass them as logits=, not as probs=", logs, operator.inputs[0])
+                fix = "pass them as logits=, not as probs="
+                self._report(flow, operator.site, message, fix, logs, operator.inputs[0])
 
     def _check_log_probabilities(self, flow: Flow, loss: FunctionCall) -> None:
         extent = loss.input.extent
-        has_positive = extent is not None and extent.high > paths.ABOVE_ZERO
-        if not has_positive or (loss.name == "nll_loss" and _only_picks(flow, loss)):
+        if extent is None:
+            self.decline(f"the input of {loss.name} is a sharded or other special tensor, which cannot be read")
+            return
+        if not extent.high > paths.ABOVE_ZERO or (loss.name == "nll_loss" and _only_picks(flow, loss)):
             return
         squashed = paths.made_by(flow, loss.input, paths.PROBABILITIES)
-        source = squashed or paths.scores(flow, loss.input)
-        if source is None or source.operator is None or (not squashed and _is_one_part(flow, loss, source.operator)):
+        scores = paths.scores(flow, loss.input)
+        source = (squashed or scores or paths.sources(flow, loss.input)[0]).operator
+        if source is None or (not squashed and _is_one_part(flow, loss, source)):
             return
+        fix = "apply log_softmax() first" + (", or use cross_entropy()" if loss.name == "nll_loss" else "")
+        given, valid_as = "raw scores", []
         if squashed:
+            given = "probabilities"
             fix = "use log_softmax() in place of softmax(), or take the logarithm of the probabilities"
-        else:
-            fix = "apply log_softmax() first" + (", or use cross_entropy()" if loss.name == "nll_loss" else "")
-        message = f"{loss.name} takes log-probabilities, and is given {'probabilities' if squashed else 'raw scores'}"
-        self._report(loss.site, message, fix, source.operator, loss.input)
+            if loss.name == "nll_loss" and not any(source.index in c.operators for c in paths.training_calls(flow)):
+                valid_as = ["this is the unhinged loss, which resists wrong labels and learns more slowly"]
+        elif not scores:
+            given, valid_as = "numbers above zero", ["this is right only if the input is meant to be unnormalised"]
+        message = f"{loss.name} takes log-probabilities, and is given {given}"
+        self._report(flow, loss.site, message, fix, source, loss.input, *valid_as)
 
-    def _report(self, site: Site | None, message: str, fix: str, source: Operator, given: Value) -> None:
+    def _report(
+        self, flow: Flow, site: Site | None, message: str, fix: str, source: Operator, given: Value, *valid_as: str
+    ) -> None:
+        """`valid_as` says how the program could be right, and makes the finding a note."""
         name = wording.operator(source.name)
         if not self.has_reported(site):
             self.report(
-                Severity.WARNING,
+                Severity.NOTE if valid_as else Severity.WARNING,
                 message,
                 at=site,
                 fix=fix,
@@ -74,7 +93,8 @@ class WrongInput(Rule):
                     (wording.written_at(source), f"this {name} feeds the loss"),
                     (source.site, f"{name} runs here"),
                 ],
-                details=[f"the input is {wording.extent(given.extent)}, straight from {name}"],
+                parameters=flow.parameters(flow.live_of(given)),
+                details=[f"the input is {wording.extent(given.extent)}, straight from {name}", *valid_as],
                 evidence={"source": name, "largest": given.extent.high if given.extent else None},
             )
 

@@ -22,11 +22,11 @@ Good:
         train_on(x, y)
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gradsleuth.analysis.code import hints
 from gradsleuth.analysis.graph import paths
-from gradsleuth.analysis.graph.flow import LAYERS, Flow
+from gradsleuth.analysis.graph.flow import LAYERS, Flow, union
 from gradsleuth.facts.loop import Backward
 from gradsleuth.facts.requests import MeasureMore
 from gradsleuth.facts.tape import Operator
@@ -48,10 +48,13 @@ class _Layer:
     operator: Operator | None = None
     backward_at: Site | None = None
     severity: Severity | None = None
+    affected: list[Parameter] = field(default_factory=list)
 
 
 class DeadLayer(Rule):
     name = "model/dead-layer"
+    examines = "activation"
+    if_absent = f"no ReLU, tanh or sigmoid follows a trained hidden layer of {MIN_UNITS} or more units"
     plots = (PlotKind.GRADIENTS,)
     explains = ("gradient/vanishing", "gradient/always-zero")
     symptom_of = ("loop", "loss", "data")
@@ -66,9 +69,14 @@ class DeadLayer(Rule):
     def on_flow(self, flow: Flow) -> None:
         seen = set()
         for operator in flow.path:
-            if operator.inactive_share is None or (weights := _weights(flow, operator)) is None or weights in seen:
+            is_activation = operator.name.rstrip("_") in ("relu", "tanh", "sigmoid")
+            if not is_activation or (weights := _weights(flow, operator)) is None or weights in seen:
                 continue
             seen.add(weights)
+            if operator.inactive_share is None:
+                self.decline("a batch is too small to tell a dead unit from one that is merely off", weights.name)
+                continue
+            self.examined(weights.name)
             layer = self._layers[weights]
             flat = operator.inactive_share >= (DEAD if "relu" in operator.name else SATURATED)
             layer.flat_from_start = flat if layer.flat_from_start is None else layer.flat_from_start
@@ -77,6 +85,8 @@ class DeadLayer(Rule):
                 self.send(MeasureMore(deep=True))
             if layer.tapes >= MIN_TAPES:
                 layer.operator, layer.backward_at = operator, flow.tape.site
+                trained = flow.parameters(union(map(flow.live_of, flow.tape.roots)))
+                layer.affected = [parameter for parameter in trained if parameter.model == weights.model]
                 self._flat[weights] = layer
             elif self._flat.pop(weights, None) is not None and layer.operator is not None:
                 self.withdraw(wording.written_at(layer.operator))
@@ -89,8 +99,8 @@ class DeadLayer(Rule):
             self._judge()
 
     def _judge(self) -> None:
-        """Report only the first such layer, because it makes the inputs of later layers too small or too large."""
-        for weights, layer in list(self._flat.items())[:1]:
+        """Report only a model's first such layer, because it makes the inputs of later layers too small or large."""
+        for weights, layer in {each[0].model: each for each in reversed(self._flat.items())}.values():
             curve = self.run.progress.curves.get(layer.backward_at)
             hampered = curve is not None and curve.steps >= RECOVERY_STEPS and curve.recent > LEARNT * curve.baseline
             harmed = curve is not None and (curve.no_better_than_guessing or (layer.flat_from_start and hampered))
@@ -118,6 +128,7 @@ class DeadLayer(Rule):
             at=wording.written_at(operator),
             fix=fix,
             related=[*related, (weights.made_at, "the layer is made here")],
+            parameters=layer.affected,
             details=[f"the {name}'s inputs are {wording.extent(operator.inputs[0].extent)}, and the layer {history}"],
             evidence={"activation": name, "share": share},
         )
@@ -131,6 +142,8 @@ def _weights(flow: Flow, activation: Operator) -> Parameter | None:
     if "sigmoid" in activation.name and any(reader.name == "mul" for reader in flow.readers[activation.index]):
         return None  # A gate is meant to be fully shut or fully open.
     source = paths.sources(flow, activation.inputs[0])[0].operator
+    if source is not None and source.name.endswith(("batch_norm", "layer_norm", "group_norm")):
+        source = paths.sources(flow, source.inputs[0])[0].operator
     if source is None or source.name not in LAYERS or source.outputs[0].shape[1:2] < (1 if is_last else MIN_UNITS,):
         return None
     found = (paths.base(flow, value).parameter for value in reversed(source.inputs) if value.requires_grad)

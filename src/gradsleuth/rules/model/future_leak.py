@@ -3,7 +3,7 @@
 The causal mask is missing or reversed, a convolution is centred, or a layer is bidirectional. The loss falls to almost
 zero, and the model generates noise. gradsleuth replays the forward pass with a later element changed, and checks
 whether earlier predictions change. The finding is only a note if the leak goes through a summary of the sequence that
-feeds a decoder, as in an autoencoder.
+feeds a decoder, as in an autoencoder, or through a sampled latent variable, as in variational inference.
 
 Bad:
 
@@ -26,15 +26,15 @@ Good:
         optimizer.step()
 """
 
-from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph import noise, paths
 from gradsleuth.analysis.graph.alignment import Alignment, Alignments
 from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.analysis.graph.probing import PROBED_TAPE, ProbeSchedule
 from gradsleuth.facts.requests import ChangedElements, Replay, Replayed
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Rule, Severity, Site, on
+from gradsleuth.rules.base import Rule, Severity, on
 
-PROBED_TAPE = 2  # The second tape is replayed, because a layer that starts at zero passes nothing on before an update.
 # A change has spread if it covers more than this many positions. A convolution with a kernel of three gives two.
 SPREAD = 1.4
 
@@ -44,21 +44,26 @@ _DECODERS = ("bmm", "convolution", "_scaled_dot_product", "exp", "round")
 
 class FutureLeak(Rule):
     name = "model/future-leak"
+    examines = "replayed forward pass"
+    if_absent = "no model predicts the next element of its own input"
     needs_tapes = PROBED_TAPE
 
     def start(self) -> None:
-        self._tapes: BoundedDict[Site | None, int] = BoundedDict(int)
+        self._schedule = ProbeSchedule()
         self._pending: tuple[Replay, Alignment, Flow] | None = None
-        self._skip_reason = ""
 
     @on(Alignments)
     def on_alignments(self, fact: Alignments) -> None:
-        ahead = [each for each in fact.found if each.offset == 1]
-        if not ahead or not fact.flow.tape.replayable:
-            return
-        self._tapes[ahead[0].loss.site] += 1
-        if self._tapes[ahead[0].loss.site] == PROBED_TAPE:
+        ahead, tape = [each for each in fact.found if each.offset == 1], fact.flow.tape
+        if self._schedule.is_due(fact.flow) and ahead and tape.replayable:
+            self._schedule.note_probed(fact.flow)
             self._request_replay(ahead[0], fact.flow, trace=False)
+        elif ahead:
+            self.decline("the forward pass of a model that predicts its own input was not replayed", tape.site)
+        elif fact.skip_reason:
+            self.decline(fact.skip_reason, tape.site)
+        elif fact.found or fact.compared:
+            self.examined(tape.site, count=0)
 
     @on(Replayed)
     def on_replayed(self, answer: Replayed) -> None:
@@ -66,17 +71,16 @@ class FutureLeak(Rule):
             return
         (_, alignment, flow), self._pending = self._pending, None
         moved = alignment.changed_predictions(answer)
+        if moved is None:
+            self.decline(
+                f"the forward pass cannot be replayed: {answer.skip_reason or 'its shapes depend on the data'}"
+            )
+        self.examined(flow.tape.site, count=moved is not None)
         leaks = [change for ahead, change in moved or () if ahead > 0]
-        self._skip_reason = answer.skip_reason or ("its shapes depend on the data" if moved is None else "")
         if leaks and not answer.request.trace:
             self._request_replay(alignment, flow, trace=True)
         elif leaks:
             self._report(alignment, flow, leaks, answer.effects[0].trace)
-
-    def why_not_checked(self) -> str | None:
-        if self._skip_reason:
-            return f"the forward pass cannot be replayed: {self._skip_reason}"
-        return super().why_not_checked()
 
     def _request_replay(self, alignment: Alignment, flow: Flow, *, trace: bool) -> None:
         self._pending = (alignment.replay_request(trace=trace), alignment, flow)
@@ -84,8 +88,10 @@ class FutureLeak(Rule):
 
     def _report(self, alignment: Alignment, flow: Flow, leaks: list[float], trace: dict[int, ChangedElements]) -> None:
         summary = _summary(flow, trace)
-        direct = _direct_leak(flow, alignment, trace) or (summary if _is_undecoded(flow, trace, summary) else None)
-        culprit = direct or summary or alignment.entry_operator
+        direct = _direct_leak(flow, alignment, trace, noise.additions(flow))
+        latent = None if direct else _direct_leak(flow, alignment, trace, set())
+        direct = direct or (summary if _is_undecoded(flow, trace, summary) and not latent else None)
+        culprit = direct or latent or summary or alignment.entry_operator
         layer = culprit.within
         while layer and layer.parent and layer.parent.builtin and "Transformer" in layer.parent.kind:
             layer = layer.parent
@@ -101,20 +107,24 @@ class FutureLeak(Rule):
             related=[
                 *((site, "a mask is made or applied here") for site in list(dict.fromkeys(masks))[-2:]),
                 (built_at, "the layer is built here"),
-                (alignment.loss.site, "the targets are the input, shifted by one position"),
+                (alignment.site, "the targets are the input, shifted by one position"),
             ],
+            parameters=flow.parameters(flow.live_of(alignment.predictions)),
             details=[
                 f"with the last input of each sequence changed, {len(leaks)} earlier predictions "
-                f"moved, by up to {wording.figure(max(leaks))}"
+                f"moved, by up to {wording.figure(max(leaks))}",
+                *(["they pass through sampled noise, which is right for an inference network"] if latent else []),
             ],
             evidence={"operator": wording.operator(culprit.name), "moved": len(leaks), "largest": max(leaks)},
         )
 
 
-def _direct_leak(flow: Flow, alignment: Alignment, trace: dict[int, ChangedElements]) -> Operator | None:
+def _direct_leak(
+    flow: Flow, alignment: Alignment, trace: dict[int, ChangedElements], latents: set[int]
+) -> Operator | None:
     """Return the operator that spreads the change to other positions, on a path to the loss that keeps positions apart.
 
-    A path through a summary of the sequence, or through a routing decision, does not count.
+    A path through a summary of the sequence, a routing decision or one of `latents` does not count.
     """
     steps, rows = alignment.sequence.shape[alignment.time_axis], alignment.sequence.shape[1 - alignment.time_axis]
 
@@ -131,7 +141,9 @@ def _direct_leak(flow: Flow, alignment: Alignment, trace: dict[int, ChangedEleme
         edges = [(parent, value) for value in operator.inputs for parent in flow.producers(value) if parent in trace]
         positional = [p for p, v in edges if paths.is_float(v) and (recurrent or padded or has_time_axis(v.shape))]
         source = next((sources[parent] for parent in positional if parent in sources), None)
-        if source is not None:
+        if source is not None and index in latents:
+            summarised.add(index)
+        elif source is not None:
             sources[index] = source
         elif operator is not alignment.entry_operator and any(p in summarised or p not in positional for p, _ in edges):
             summarised.add(index)

@@ -3,7 +3,8 @@
 The program uses `view` where it needs `permute`, or a recurrent or attention layer treats the batch axis as the
 sequence because `batch_first` is not set. gradsleuth replays the forward pass with one sample changed, and follows that
 change through the operators. The rule does not report batch normalisation, graph networks, or other arithmetic that
-mixes samples.
+mixes samples. Attention across the batch is only a note if the model also attends within each sample, as axial
+attention does, or if it reads each sample with another layer and then swaps the axes on purpose.
 
 Bad:
 
@@ -22,19 +23,20 @@ Good:
 import dataclasses
 import math
 
-from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph import paths, predictions
 from gradsleuth.analysis.graph.alignment import Alignments
-from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.analysis.graph.flow import Flow, union
+from gradsleuth.analysis.graph.probing import PROBED_TAPE, ProbeSchedule
 from gradsleuth.facts.requests import Alteration, ChangedElements, Replay, Replayed, ReplayEffect
 from gradsleuth.facts.tape import LayerCall, ModelCall, Operator, Value
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Component, Rule, Severity, Site, on
+from gradsleuth.rules.base import Component, Rule, Severity, on
 
-PROBED_TAPE = 2  # The second tape is replayed, because a layer that starts at zero passes nothing on before an update.
 MIN_SAMPLES = 3  # Smaller batches are not checked.
 
 _RESHAPES = frozenset({"view", "_unsafe_view", "_reshape_alias"})
-_SEQUENCE_LAYERS = ("LSTM", "GRU", "RNN", "MultiheadAttention")
+_RECURRENT = ("LSTM", "GRU", "RNN")
+_SEQUENCE_LAYERS = (*_RECURRENT, "MultiheadAttention")
 
 
 @dataclasses.dataclass
@@ -48,31 +50,41 @@ class _Probe:
 
 class SamplesMix(Rule):
     name = "model/samples-mix"
+    examines = "replayed forward pass"
+    if_absent = "each batch holds a single sample"
     requires = (Component.LOADERS,)
     explains = ("model/future-leak",)
     needs_tapes = PROBED_TAPE
 
     def start(self) -> None:
-        self._tapes: BoundedDict[Site | None, int] = BoundedDict(int)
+        self._schedule = ProbeSchedule()
         self._probe: _Probe | None = None
-        self._skip_reason = "needs two steps of one loss, recorded operator by operator, with a model called on a batch"
-        self._replayed = False
+        self._skip_reason = "no line that calls backward was recorded twice; train for more steps"
 
     @on(Alignments)
     def on_alignments(self, fact: Alignments) -> None:
-        flow = fact.flow
+        flow, site = fact.flow, fact.flow.tape.site
+        if not self._schedule.is_due(flow):
+            return
         calls = [call for call in paths.training_calls(flow) if call.inputs and len(call.inputs[0].shape) > 1]
         if not calls or not flow.tape.replayable:
+            self._skip_reason = "the forward pass was not kept for a replay"
+            if not calls:
+                self._skip_reason = "no module was called on a batch with two or more axes"
+            self.decline(self._skip_reason, site)
             return
-        self._tapes[flow.tape.site] += 1
+        self._schedule.note_probed(flow)
+        self.examined(site, count=0)
         call, goal = calls[0], _output_to_compare(flow, calls)
-        if self._tapes[flow.tape.site] != PROBED_TAPE or goal is None:
+        if goal is None:
+            self.decline("the model returns only its loss, which does not show the result for each sample")
             return
         batch, known = call.inputs[0], _batch_axis(fact, call)
         pooled = [axis for axis in (0, 1) if len(goal[0].shape) == 2 and goal[0].shape[0] == batch.shape[axis]]
         axes = [known] if known is not None else pooled or [0, 1]
-        if any(batch.shape[axis] < MIN_SAMPLES for axis in axes[:1]):
-            self._replayed = True  # The batch has too few samples to mix.
+        if batch.shape[axes[0]] < MIN_SAMPLES:
+            if batch.shape[axes[0]] > 1:
+                self.decline(f"a batch needs at least {MIN_SAMPLES} samples to show which of them mix")
             return
         # Two samples are changed in turn: one at an end can be all that a layer reads, or have no later one to reach.
         places = [(axis, index) for axis in axes for index in (1, batch.shape[axis] - 1) if batch.shape[axis] > index]
@@ -84,8 +96,12 @@ class SamplesMix(Rule):
         probe = self._probe
         if probe is None or answer.request is not probe.request:
             return
-        self._probe, self._skip_reason = None, f"the forward pass cannot be replayed: {answer.skip_reason}"
-        self._replayed |= not answer.skip_reason
+        self._probe = None
+        if all(effect.goal is None for effect in answer.effects):
+            reason = answer.skip_reason or "its shapes depend on the data, or its samples are all alike"
+            self.decline(f"the forward pass cannot be replayed: {reason}")
+            return
+        self.examined(count=not answer.request.trace)
         results = list(zip(answer.request.alterations, answer.effects, strict=False))
         moved = [(a, e) for a, e in results if e.goal is not None and e.goal.share]
         mixed = [(a, e) for a, e in moved if e.goal is not None and not _is_confined(e.goal, a)]
@@ -106,7 +122,8 @@ class SamplesMix(Rule):
                 return
 
     def why_not_checked(self) -> str | None:
-        return super().why_not_checked() or (None if self._replayed else self._skip_reason)
+        unprobed = None if self._schedule.probed else self._skip_reason
+        return super().why_not_checked() or unprobed
 
     def _request_replay(self, probe: _Probe) -> None:
         self._probe = probe
@@ -121,21 +138,27 @@ class SamplesMix(Rule):
         if layer is not None and is_batch_axis and _is_batched(probe, layer, effect, samples):
             site, related = wording.built_at(layer) or culprit.site, [(culprit.site, "the layer is called here")]
             message = f"{layer.name} treats the batch axis as the sequence, so samples mix"
-            fix = "match batch_first to the input's layout" if layer.batch_first else "pass batch_first=True"
-        elif layer is None and goal.share and _is_mistaken_reshape(culprit, samples):
+            batch_first = culprit.within is not None and bool(culprit.within.batch_first)
+            fix = "match batch_first to the input's layout" if batch_first else "pass batch_first=True"
+            across = _may_attend_across(probe.flow, layer, samples, batch_first=batch_first)
+            valid_as = ["this is right if the layer is meant to attend across the batch"] if across else []
+        elif layer is None and goal.share and _is_mistaken_reshape(probe.flow, culprit, samples):
             shapes = [wording.shape(value.shape) for value in (culprit.inputs[0], culprit.outputs[0])]
             site, related = culprit.site, []
             message = f"reshaping {shapes[0]} to {shapes[1]} mixes the samples of a batch"
             fix = "move axes with permute() or transpose() first; view() and reshape() keep the order of the elements"
+            normalises = culprit.within is not None and culprit.within.kind.endswith("Norm")
+            valid_as = ["this is right if the layer normalises groups of samples together"] if normalises else []
         else:
             return False
         self.report(
-            Severity.WARNING,
+            Severity.NOTE if valid_as else Severity.WARNING,
             message,
             at=site,
             fix=fix,
             related=[*related, (probe.call.site, f"the model is given {wording.shape(alteration.value.shape)} here")],
-            details=[f"with sample {alteration.places[0][1]} of {samples} changed, {_movement(goal)}"],
+            parameters=probe.flow.parameters(union(map(probe.flow.live_of, probe.flow.tape.roots))),
+            details=[f"with sample {alteration.places[0][1]} of {samples} changed, {_movement(goal)}", *valid_as],
             evidence={"operator": wording.operator(culprit.name), "samples": samples, "rows_moved": goal.spans[0]},
         )
         return True
@@ -150,7 +173,9 @@ def _output_to_compare(flow: Flow, calls: list[ModelCall]) -> tuple[Value, int] 
     outputs = [value for value in call.outputs if value.requires_grad and paths.size(value) > 1]
     if outputs:
         return outputs[0], call.operators.stop
-    return next(((loss.input, loss.first) for loss in paths.losses(flow) if flow.live_of(loss.input)), None)
+    given = [(loss.input, loss.first) for loss in paths.losses(flow)]
+    given += [(scoring.predictions, scoring.operator.index) for scoring in predictions.scorings(flow)]
+    return next((each for each in given if flow.live_of(each[0])), None)
 
 
 def _batch_axis(fact: Alignments, call: ModelCall) -> int | None:
@@ -200,16 +225,42 @@ def _is_batched(probe: _Probe, layer: LayerCall, effect: ReplayEffect, samples: 
     shape = next((value.shape[:-1] for value in given), ())
     if samples not in shape:
         return False
-    return (len(shape) == 2 and 1 not in shape) or (probe.axis_known and layer.kind in ("LSTM", "GRU", "RNN"))
+    return (len(shape) == 2 and 1 not in shape) or (probe.axis_known and layer.kind in _RECURRENT)
 
 
-def _is_mistaken_reshape(operator: Operator, samples: int) -> bool:
+def _may_attend_across(flow: Flow, layer: LayerCall, samples: int, *, batch_first: bool) -> bool:
+    """Return whether an attention layer that runs across the batch may be meant to, since others read each sample."""
+    if layer.kind in _RECURRENT:
+        return False
+    attentions = (o for o in flow.path if _is_attention(flow, o))
+    if any(o.inputs[0].shape[-2] not in (1, samples) for o in attentions):
+        return True
+    inside = [operator for operator in flow.path if _is_inside(operator, layer)]
+    given = (value for operator in inside[:1] for value in operator.inputs if flow.live_of(value) and not value.leaf)
+    swapped = any(o.name in ("transpose", "permute") for value in given for o in paths.views_behind(flow, value))
+    recurrent = any(o.within is not None and o.within.kind in _RECURRENT for o in flow.path)
+    return batch_first and swapped and recurrent
+
+
+def _is_attention(flow: Flow, operator: Operator) -> bool:
+    weights = operator.name in ("_softmax", "_safe_softmax") and operator.index not in flow.head
+    return (weights or operator.name.startswith("_scaled_dot_product")) and len(operator.inputs[0].shape) > 2
+
+
+def _is_inside(operator: Operator, layer: LayerCall) -> bool:
+    return operator.within is not None and layer in (operator.within, operator.within.parent)
+
+
+def _is_mistaken_reshape(flow: Flow, operator: Operator, samples: int) -> bool:
     """Return whether the operator is a reshape whose result has an axis that could be taken for the batch axis.
 
     A reshape that splits the batch into groups has no such axis.
     """
-    if operator.name not in _RESHAPES or (operator.within is not None and operator.within.kind.endswith("Norm")):
+    builtin_norm = operator.within is not None and operator.within.builtin and "Norm" in operator.within.kind
+    if operator.name not in _RESHAPES or builtin_norm:
         return False
+    if any(reader.name.endswith("batch_norm") for reader in flow.readers[operator.index]):
+        return False  # Ghost batch normalisation regroups the samples.
     shape = operator.outputs[0].shape
     if math.prod(shape[:2]) == samples:
         return False
