@@ -22,8 +22,10 @@ from gradsleuth.api.callbacks import CallbackWatch
 from gradsleuth.cli.main import main
 from gradsleuth.comparison import runs
 from gradsleuth.record import folders, writer
+from gradsleuth.record.state import Record
 from gradsleuth.record.trace_reader import read_traces
 from gradsleuth.redaction import source_files
+from gradsleuth.reports import json_report
 from gradsleuth.rules import catalogue
 
 SECRET = "hunter2-do-not-record"
@@ -195,6 +197,10 @@ def test_an_internal_error_holds_no_secret_and_no_key(tmp_path, monkeypatch):
     (error,) = block.internal_errors
     assert error.message == "ValueError: cannot use REDACTED for 'REDACTED'"
     assert "KeyError" in error.traceback and MARK not in error.traceback
+
+
+def test_the_report_of_a_run_without_files_holds_no_secret():
+    assert MARK not in json_report.render(Record(command=["python", "train.py", "--token", MARK]))
 
 
 def test_a_usage_error_holds_no_secret(capsys):

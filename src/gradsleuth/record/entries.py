@@ -31,7 +31,11 @@ _PACKED = {
     "layers": ("gradient", "update"),
 }
 # These columns of a tape's tables hold text. The last column of a tensor is packed too.
-_TEXT_COLUMNS = {"places": {0: "file", 2: "source", 3: "module"}, "tensors": {2: "name"}}
+_TEXT_COLUMNS = {
+    "places": {0: "file", 2: "source", 3: "module"},
+    "tensors": {2: "name"},
+    "operations": {4: "arguments"},
+}
 
 
 def redacted(entry: Entry) -> Entry:

@@ -18,6 +18,7 @@ from gradsleuth.facts.findings import (
 from gradsleuth.facts.memory_profile import MemoryProfile, MemoryState
 from gradsleuth.facts.ranks import format_ranks
 from gradsleuth.facts.timing import StepTimeline, Timing
+from gradsleuth.redaction import redact
 
 SIGKILL = 9  # On Windows, `signal` lacks this name, but a record that was made elsewhere may be read there.
 FIGURES: dict[str, type] = {"timing": Timing, "timeline": StepTimeline, "memory": MemoryState, "profile": MemoryProfile}
@@ -104,6 +105,9 @@ class Record:
     """The places of the lines that could not be understood, and were skipped."""
     obstacle: str | None = None
     """What in the command can keep gradsleuth out of a Python process. It is looked for if no training was seen."""
+
+    def __post_init__(self) -> None:
+        self.command = redact(self.command, "command")  # A run whose files could not be written is reported too.
 
     @property
     def trainers(self) -> list[Process]:

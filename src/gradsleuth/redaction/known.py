@@ -40,7 +40,7 @@ _latest = Replacer(frozenset())
 def replacer() -> Replacer:
     """Look for new secrets, since a program may load a `.env` file at any time. Those that it has removed are kept."""
     global _latest
-    arguments = tuple(each for each in getattr(sys, "argv", ()) if type(each) is str)
+    arguments = tuple(each for each in getattr(sys, "argv", None) or () if type(each) is str)
     found = {*_in_environment(), *_in_arguments(arguments)}
     found = {each for each in found if len(each) >= MIN_LENGTH and each not in REDACTED}
     if not found <= _latest.secrets:

@@ -55,10 +55,9 @@ def contain(paths: Iterable[str], text: str) -> bool:
 
 def subscript(key: object, position: int, paths: Iterable[str]) -> str:
     """Return how to show the item at `position` of a dict. A key that is not in the source code is the user's data."""
-    if type(key) is not str and type(key) is not int:
+    if not (type(key) is str or (type(key) is int and key.bit_length() < 64)):
         return "[...]"
-    is_short = type(key) is str or key.bit_length() < 64
-    if is_short and ((type(key) is int and abs(key) < MAX_COUNTER) or contain(paths, str(key))):
+    if (type(key) is int and abs(key) < MAX_COUNTER) or contain(paths, str(key)):
         return f"[{key!r}]"
     return f"[<key {position + 1}>]"
 
