@@ -64,7 +64,8 @@ RUNS = {
     "a suppressed stall": ({"rules": [FOUND], "ignored": 1}, "clean", "no problems found"),
     "a warning": ({"findings": [WARNING]}, "problems", "1 warning"),
     "the cap": ({"findings": [WARNING], "omitted": 80}, "problems", "1 warning, and 80 more findings not shown"),
-    "a warning, then a full disk": ({"findings": [WARNING], "then": fill_the_disk}, "problems", "1 warning"),
+    "a warning, then a full disk": ({"findings": [WARNING], "then": fill_the_disk}, "problems", "may be more"),
+    "a warning, and a cap": ({"findings": [WARNING], "sampled": "it is huge"}, "problems", "reached a cap"),
     "compiled": (
         {"rules": [PASSED, HIDDEN]},
         "partial",
@@ -128,7 +129,8 @@ def test_a_run_that_may_hide_an_error_fails_at_any_level(tmp_path, name, level, 
 def test_a_lost_record_is_not_blamed_on_the_program(tmp_path, capsys, name):
     report(write(tmp_path / "run", **RUNS[name][0]), "--coverage")
     shown = capsys.readouterr().out
-    assert not [words for words in ("no training", "imported", "abruptly") if words in shown]
+    assert not [words for words in ("no training", "imported", "abruptly", "more steps") if words in shown]
+    assert not [line for line in shown.splitlines() if line.startswith(("passed", "not applicable"))]
 
 
 def test_a_worker_that_its_pool_ended_is_killed_and_not_lost(tmp_path):

@@ -57,8 +57,11 @@ class Process:
     def trained(self) -> bool:
         return bool(self.summary.steps or self.summary.updates or self.findings)
 
-    def coverage_of(self, rules: Sequence[str]) -> list[RuleCoverage]:
-        """Return the status of each of the rules. A finding counts even if it is newer than the latest status."""
+    def coverage_of(self, rules: Sequence[str], *, is_cut: bool = False) -> list[RuleCoverage]:
+        """Return the status of each of the rules. A finding counts even if it is newer than the latest status.
+
+        If the record `is_cut`, its latest status says nothing about the steps that followed.
+        """
         listed = {each.rule: each for each in self.coverage}
         shown = {each.rule for each in list(self.findings.values())}
         unlisted = (Status.NOT_CHECKED, NOT_IN_BLOCK if listed else NO_STATUS)
@@ -70,6 +73,8 @@ class Process:
                 return own if own.status is Status.FOUND else RuleCoverage(rule, Status.FOUND, "see its findings")
             if own.status is Status.FOUND and (whereabouts := self._whereabouts(shown)):
                 return RuleCoverage(rule, Status.FOUND, f"{own.detail}, and {whereabouts}")
+            if is_cut and own.status is not Status.FOUND:
+                return RuleCoverage(rule, Status.NOT_CHECKED, f"the record ends after step {self.summary.steps:,}")
             return own
 
         return [*map(entry, rules)]
@@ -157,10 +162,11 @@ class Record:
     def coverage(self) -> list[RuleCoverage]:
         """The status of every rule, over all processes that trained."""
         order, rules = list(Status), [*self.rules, *self.skipped_rules]
-        by_process = [process.coverage_of(rules) for process in self.trainers]
+        lost = self.lost
+        by_process = [p.coverage_of(rules, is_cut=bool(lost) and p.summary.ending == "running") for p in self.trainers]
         merged = [min(entries, key=lambda each: order.index(each.status)) for entries in zip(*by_process, strict=True)]
-        surely_idle = self.processes and not (self.lost or self.obstacle or self.internal_errors or self.killed)
-        idle = self.lost or ("no training ran" if surely_idle else "no training was seen")
+        surely_idle = self.processes and not (self.obstacle or self.internal_errors or self.killed)
+        idle = lost or ("no training ran" if surely_idle else "no training was seen")
         return [
             RuleCoverage(each.rule, Status.NOT_CHECKED, NOT_SELECTED)
             if each.rule in self.skipped_rules and each.status is not Status.FOUND
@@ -198,7 +204,7 @@ class Record:
         """What makes a run less than clean, apart from its rules' statuses. The most important comes first."""
         trainers, absent = self.trainers, self.absent_ranks
         endings = {process.summary.ending for process in trainers}
-        caps = next((process.summary.sampled for process in trainers if process.summary.sampled), None)
+        caps = next((p.summary.sampled.partition("; ")[0] for p in trainers if p.summary.sampled), None)
         conditions = {
             NOT_LEARNING: any(map(_is_stalled, trainers)),
             FAILED: self.status or "crashed" in endings,

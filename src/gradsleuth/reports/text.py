@@ -125,6 +125,9 @@ def verdict(record: Record) -> Span:
     counted += f", and {count(record.omitted, 'more finding')} not shown" if counted and record.omitted else ""
     notes, result = f" ({counted})" if counted else "", record.verdict
     if result is Verdict.PROBLEMS:
+        if not record.omitted and (record.lost or any(process.summary.sampled for process in record.trainers)):
+            cause = "a part of the record is lost" if record.lost else "the run reached a cap on what is measured"
+            counted += f", and there may be more, because {cause}"
         return counted, "error" if counts[Severity.ERROR] else "warning"
     if result is Verdict.UNKNOWN:
         return why_unknown(record) + notes, "warning"
@@ -172,7 +175,7 @@ def summary_lines(record: Record) -> Iterator[str]:
         prefix = f"process {number} of {len(trainers)}: " if len(trainers) > 1 else ""
         prefix = f"rank {process.rank}: " if ranked else prefix
         yield from (prefix + text for text in _watched(process.summary, record.directory))
-        if process.summary.steps:
+        if process.summary.steps and (process.timing or not record.lost):
             yield prefix + resources.time(process.timing)
     yield from ending(record)
     yield from resources.kill(record)
@@ -262,7 +265,9 @@ def ending(record: Record) -> Iterator[str]:
         yield f"the program exited with status {record.status}"
     elif "stopped" in endings:
         yield "the training was stopped early"
-    if "running" in endings and not record.lost:
+    if "running" in endings and record.lost:
+        yield "this report shows the last state that was recorded, and the training may have gone on"
+    elif "running" in endings:
         state = "is still going, or was killed" if record.status is None else "ended abruptly"
         yield f"the run {state}: this report shows the last state that it recorded"
 
