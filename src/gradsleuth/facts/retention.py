@@ -88,6 +88,14 @@ class HeapScan(Fact):
 
 
 @dataclass(slots=True)
+class GraphsAwaited(Fact):
+    """Published when a backward pass from a line that seldom runs has gone through old graphs, as a meta-gradient's."""
+
+    patterns: frozenset[str]
+    """The `Holder.pattern` of each place that holds those graphs."""
+
+
+@dataclass(slots=True)
 class UnusedGraphs(Fact):
     """Published when a model's calls from one line build graphs that are never used, and as the figures change."""
 
@@ -118,6 +126,8 @@ class RepeatedHooks(Fact):
     occasions: int
     """The number of registrations that a step or a model call separates from each other."""
     hook_at: Site | None
+    masks_by_round: bool
+    """Whether the hooks are added several steps apart and can get at a mask, as in rounds of pruning."""
 
 
 class CycleKind(enum.Enum):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from programs import alarms, on_device
+from programs import alarms, on_device, status, watched
 
 KINDS = ["sim", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))]
 MOVED = "model.to(device)\n"
@@ -45,7 +45,38 @@ NOTES = {
 BATCH = MOVED + "for x, y in batches[:6]:\n    x = x.repeat(4, 1).requires_grad_()\n"
 BATCH += "    train_on(x.to(device), y.repeat(4).to(device))\n"
 NOTES["saliency"] = BATCH + "    saliency = x.grad.abs()"
-FORGOTTEN = TRAINED_ON_THE_HOST.format(*["weights"] * 3)
+NOTES["a batch whose gradient this file never reads"] = BATCH
+NOTES["layers that copy their own weights"] = """
+class Streamed(nn.Linear):
+    def forward(self, x):
+        return nn.functional.linear(x, self.weight.to(device))
+model = nn.Sequential(Streamed(8, 256, bias=False), nn.Tanh(), Streamed(256, 3, bias=False))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for x, y in batches[:6]:
+    train_on(x.to(device), y.to(device))
+"""
+NOTES["matrices that are copied in turn"] = """
+matrices = [(0.3 * torch.randn(8, 8)).requires_grad_() for _ in range(4)]
+optimizer = torch.optim.SGD(matrices, lr=0.1)
+for x, y in batches[:6]:
+    x = x.to(device)
+    for matrix in matrices:
+        x = x + (x @ matrix.to(device)).tanh()
+    optimizer.zero_grad()
+    loss_fn(x, y.to(device)).backward()
+    optimizer.step()
+"""
+FORGOTTEN = "offload = False" + TRAINED_ON_THE_HOST.format(*["weights"] * 3)
+BARE = FORGOTTEN.replace("torch.zeros(8, 1024, requires_grad=True)", "nn.Parameter(torch.zeros(8, 1024))")
+ONE_BATCH = (
+    MOVED + "x, y = inputs.repeat(16, 1), labels.repeat(16)\nfor _ in range({}):\n    train_on({}, y.to(device))"
+)
+# The severity of each program's finding about its uploads.
+UPLOADS = {
+    ONE_BATCH.format(24, "x.to(device)"): "note",
+    ONE_BATCH.format(24, "x.to(device) + 0.01 * torch.randn(8).to(device)"): "note",
+    ONE_BATCH.format(110, "x.to(device)"): "warning",
+}
 REBUILT = (
     MOVED + "for x, y in batches[:18]:\n    mask = torch.ones(256, 256).tril()\n"
     "    train_on(x.to(device) * mask.to(device)[16:32, :8], y.to(device))"
@@ -67,7 +98,7 @@ ASSERTS = {
     "from a tensor": MOVED + "labels[400] = 9\nfor rows in torch.arange(640).split(16):\n"
     "    train_on(inputs[rows].to(device), labels[rows].to(device))",
 }
-PROGRAMS = (*MISPLACED.values(), *NOTES.values(), BATCH, FORGOTTEN, REBUILT, REUSED, RESUMED)
+PROGRAMS = (*MISPLACED.values(), *NOTES.values(), *UPLOADS, FORGOTTEN, BARE, REBUILT, REUSED, RESUMED)
 
 
 def run(kind, code):
@@ -86,14 +117,24 @@ def test_the_tensor_that_was_left_behind_is_traced_to_its_line(kind, words):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_an_unread_gradient_that_returns_to_a_batch_is_reported(kind):
-    (finding,) = alarms(run(kind, BATCH))
-    assert finding.rule == "device/gradient-crosses" and "never reads" in finding.details[-1]
+def test_one_batch_that_is_uploaded_again_is_a_note_until_no_method_would_reuse_it(kind):
+    for code, severity in UPLOADS.items():
+        found = [each.severity for each in run(kind, code).findings if each.rule == "device/uploaded-again"]
+        assert found == [severity], code
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_gradient_that_returns_to_the_host_is_a_warning(kind):
-    (finding,) = run(kind, FORGOTTEN).findings
+def test_the_rules_for_an_accelerator_apply_only_with_one(kind):
+    on_the_host = watched("for x, y in batches:\n    train_on(x, y)")
+    for rule in ("gradient-crosses", "host-syncs", "uploaded-again", "mixed-devices", "state-left-behind"):
+        assert status(run(kind, REUSED), f"device/{rule}")[0] == "passed"
+        assert status(on_the_host, f"device/{rule}")[0] == "not_applicable"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("code", [FORGOTTEN, BARE], ids=["tensor", "parameter"])
+def test_a_gradient_that_returns_to_the_host_is_a_warning(kind, code):
+    (finding,) = run(kind, code).findings
     assert (finding.rule, finding.severity) == ("device/gradient-crosses", "warning")
     assert finding.evidence["bytes_a_step"] == 8 * 1024 * 4 and finding.evidence["seconds_a_step"] > 0
     assert "weights.to(device)" in finding.location.source and "torch.zeros" in finding.related[0].source

@@ -4,7 +4,7 @@ import gc
 import weakref
 
 import pytest
-from programs import alarms, assert_found, assert_silent, execute, watched
+from programs import alarms, assert_found, assert_silent, execute, status, watched
 
 import gradsleuth
 from gradsleuth.capture.memory import cycles, history
@@ -325,3 +325,103 @@ def test_no_graph_is_kept_alive_by_a_heap_scan():
 def test_a_chain_older_than_the_graph_history_is_still_a_leak(monkeypatch):
     monkeypatch.setattr(history, "MAX_STEPS", 16)
     assert_found(loop("total = 0", "total += loss  # here", data="batches * 4"), "memory/graphs-kept")
+
+
+META_GRADIENTS = {
+    "of the weights": """
+rate = torch.tensor(0.1, requires_grad=True)
+fast = torch.zeros(8, 3, requires_grad=True)
+for x, y in batches:
+    train_on(x, y)
+    (slope,) = torch.autograd.grad(loss_fn(x @ fast, y), fast, create_graph=True)
+    fast = fast - rate * slope
+torch.autograd.grad(loss_fn(inputs @ fast, labels), rate)
+""",
+    "of a list of losses": """
+scale, losses = torch.ones(8, requires_grad=True), []
+outer = torch.optim.SGD([scale], lr=0.1)
+for step, (x, y) in enumerate(batches * 2):
+    train_on(x, y)
+    losses.append((model(x).detach() - (x * scale)[:, :3]).square().mean())
+    if step % 40 == 39:
+        outer.zero_grad()
+        sum(losses).backward()
+        outer.step()
+        losses = []
+""",
+}
+
+
+def of_memory(code):
+    return [(each.rule, each.severity) for each in watched(code).findings if each.rule.startswith("memory/")]
+
+
+@pytest.mark.parametrize("name", META_GRADIENTS)
+def test_graphs_that_a_meta_gradient_goes_through_were_not_leaked(name):
+    assert not of_memory(META_GRADIENTS[name])
+
+
+def test_a_meta_gradient_excuses_only_its_own_graphs():
+    logged = "    loss = loss_fn(model(x), y)\n    update(loss)\n    log.append(loss)  # here\n"
+    code = UPDATE + "log = []" + META_GRADIENTS["of the weights"].replace("    train_on(x, y)\n", logged)
+    assert assert_found(code, "memory/graphs-kept").subjects == ("log",)
+
+
+@pytest.mark.parametrize(
+    ("read", "severity"),
+    [("", "note"), ("seen[-1]\nglobals()['seen'][0]", "note"), ("seen[-1].sum(), len(seen)", "warning")],
+)
+def test_growth_is_a_warning_only_if_the_program_shows_that_it_wants_the_latest_item(read, severity):
+    assert of_memory(loop("seen = []", "seen.append(x.repeat(4096, 1))") + read) == [("memory/growth", severity)]
+
+
+ROUNDS = """
+weight = model[0].weight
+for round in range(13):
+    mask = weight.abs() > weight.abs().quantile(0.1 + 0.03 * round)
+    {}
+    for x, y in batches[round : round + {}]:
+        train_on(x, y)
+"""
+
+
+@pytest.mark.parametrize(
+    ("hook", "steps", "severity"),
+    [
+        ("weight.register_hook(lambda gradient, mask=mask: gradient * mask)", 3, "note"),
+        ("weight.register_hook(mask.float().mul)", 3, "note"),
+        ("model[0].register_forward_hook(lambda layer, given, output: output * mask[:, 0])", 3, "note"),
+        ("weight.register_hook(lambda gradient: gradient * mask)", 1, "warning"),
+        ("weight.register_hook(lambda gradient: gradient * 0.9)", 3, "warning"),
+        ("model[0].register_forward_hook(lambda layer, given, output: None)", 3, "warning"),
+    ],
+)
+def test_masks_that_are_added_in_rounds_are_a_note(hook, steps, severity):
+    assert of_memory(ROUNDS.format(hook, steps)) == [("memory/hooks-pile-up", severity)]
+
+
+def test_graphs_that_pile_up_in_train_mode_are_a_warning_under_any_name():
+    code = "for x, y in batches:\n    train_on(x, y)\nkept = [model(x.repeat(64, 1)) for x, y in batches]  # here"
+    assert_found(code, "memory/evaluation-builds-graphs")
+
+
+LOADED = "for x, y in torch.utils.data.DataLoader(batches * 5, batch_size=None):\n    train_on(x, y)"
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        (LOADED, {"memory/": "passed", "device/starving-loader": "passed", "distributed/": "not_applicable"}),
+        (loop("", "pass"), {"memory/": "passed", "device/": "not_applicable"}),
+        (
+            LOADED.replace("batches * 5", "batches[:6]"),
+            {"memory/growth": "not_checked", "memory/graphs-kept": "not_checked", "device/starving": "not_checked"},
+        ),
+    ],
+    ids=["a dataloader", "plain tensors", "a short run"],
+)
+def test_status(code, expected):
+    run = watched(code)
+    for prefix, wanted in expected.items():
+        statuses = [status(run, each.rule) for each in run.coverage if each.rule.startswith(prefix)]
+        assert {each[0] for each in statuses} == {wanted}, statuses

@@ -1,7 +1,6 @@
 """Find hints in the source code about what no step shows: how the data was prepared, and why tensors are moved."""
 
 import ast
-import linecache
 import re
 from collections.abc import Collection, Iterable
 
@@ -169,18 +168,6 @@ def draws_labels(file: str) -> bool:
     drawn = {name for names, value, _ in bindings if _DRAWS.search(ast.unparse(value)) for name in names}
     used = {source.last_name(part.slice) for _, value, _ in bindings for part in source.nodes_in(value, ast.Subscript)}
     return any(map(_LABELS.search, drawn - used))
-
-
-def mentions_offloading(site: Site | None) -> bool:
-    """Return whether the file mentions offloading. In the run alone, offloaded weights look like forgotten ones."""
-    return site is not None and any("offload" in line.lower() for line in linecache.getlines(site.file))
-
-
-def reads_gradients(*sites: Site | None) -> bool:
-    """Return whether the files of these lines may read any gradient."""
-    texts = [source.all_nodes(site.file) for site in sites if site is not None]
-    names = (node.attr for nodes in texts for node in nodes if isinstance(node, ast.Attribute))
-    return not all(texts) or any(name in ("grad", "register_hook") for name in names)
 
 
 def moved_names(site: Site | None) -> list[str]:

@@ -67,28 +67,32 @@ def find_caller(store: Store, holder: Holder, files: Iterable[str]) -> Site | No
     return max(ranked)[-1] if ranked else None
 
 
-def is_read(holder: Holder, files: Iterable[str]) -> bool:
-    """Return whether the program may ever read anything in this container except its last few items."""
-    wanted, paths = {*_path_names(holder)[:1], *holder.aliases}, list(files)
+def reads_only_the_tail(holder: Holder, files: Iterable[str]) -> bool:
+    """Return whether the program reads this container's last few items, and cannot read any others.
+
+    A container that the source never reads may be kept for a debugger, or for code that is not searched.
+    """
+    wanted, paths, has_tail = {*_path_names(holder)[:1], *holder.aliases}, list(files), False
     if len(paths) > MAX_FILES or not holder.pattern.rpartition(".")[2].count("["):
-        return True
+        return False
     if any(map(source.cell, paths)):
-        return True  # A cell that has yet to run may read it.
+        return False  # A cell that has yet to run may read it.
     if not any(hints.definitions(file, wanted) for file in paths):
-        return True  # A library made the container, and the library's source code is not searched.
+        return False  # A library made the container, and the library's source code is not searched.
     for nodes in map(source.all_nodes, paths):
         subscripts = [node for node in nodes if isinstance(node, ast.Subscript)]
         calls = [(source.last_name(node.func), node) for node in nodes if isinstance(node, ast.Call)]
         tails = {_container(node.value) for node in subscripts if _THE_TAIL.fullmatch(ast.unparse(node.slice))}
         harmless = tails | {_container(node.value) for node in subscripts if isinstance(node.ctx, ast.Store)}
         harmless |= {_container(call) for name, call in calls if name == "append"}
-        # `len()` is harmless only beside a read of the tail. A memory bank may be kept with only its size shown.
-        if wanted & set(map(source.last_name, tails)):
-            harmless |= {given for name, call in calls if name == "len" for given in call.args}
+        harmless |= {given for name, call in calls if name == "len" for given in call.args}
+        has_tail |= not wanted.isdisjoint(map(source.last_name, tails))
         loads = (n for n in nodes if isinstance(n, ast.Name | ast.Attribute) and isinstance(n.ctx, ast.Load))
         if not nodes or any(source.last_name(node) in wanted and node not in harmless for node in loads):
-            return True
-    return False
+            return False
+        if any(isinstance(node, ast.Constant) and node.value in wanted for node in nodes):
+            return False  # It may be read by its name, through `getattr`.
+    return has_tail
 
 
 def _files(holder: Holder, files: Iterable[str]) -> list[str]:

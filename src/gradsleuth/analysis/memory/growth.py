@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gradsleuth.facts.base import Fact, on
-from gradsleuth.facts.retention import HeapScan, Holder, ScanMoment
+from gradsleuth.facts.retention import GraphsAwaited, HeapScan, Holder, ScanMoment
 
 MAX_HOLDERS = 256
 
@@ -37,7 +37,14 @@ class HolderTrends:
     def __init__(self) -> None:
         self.scans = 0
         self.complete = True
+        self.awaited: set[str] = set()
+        """The patterns of the holders whose old graphs turned out to be kept for a backward pass."""
         self._trends: dict[str, HolderTrend] = {}
+
+    @on(GraphsAwaited)
+    def on_graphs_awaited(self, fact: GraphsAwaited) -> list[Fact]:
+        self.awaited |= fact.patterns
+        return [trend for pattern, trend in self._trends.items() if pattern in fact.patterns]
 
     @on(HeapScan)
     def on_heap_scan(self, scan: HeapScan) -> list[Fact]:

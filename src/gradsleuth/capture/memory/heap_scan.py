@@ -28,6 +28,7 @@ MAX_HOLDERS = 48  # Holders with graphs are reported first, and then the largest
 # A view is small if it covers at most this share of its storage. Slicing off a margin, or one of a few heads,
 # wastes too little to matter.
 SMALL_VIEW = 0.25
+OLD_STEPS = 3  # A graph that is older than this many steps is not just waiting for its turn.
 MIN_HOLDER_BYTES = 16 << 10  # A holder with fewer bytes than this and no graph is not reported.
 THE_LOSS = "the loss"
 
@@ -92,6 +93,14 @@ class HeapScanner:
         found = [holder for holder in found if holder.graphs or holder.size >= MIN_HOLDER_BYTES]
         found.sort(key=lambda holder: (-(holder.graphs.steps if holder.graphs else 0), -holder.size))
         return found[:MAX_HOLDERS]
+
+    def awaited(self) -> frozenset[str]:
+        """Return the patterns of the places whose old graphs the latest backward pass went through."""
+        history = self._history
+        old = {sequence for sequence in self._backpropagated if history.step_of(sequence) < history.step - OLD_STEPS}
+        places = [(pattern, place) for pattern, place in self._places.items() if old and place.heads][:MAX_HOLDERS]
+        behind = ((pattern, itertools.islice(oldest_first(place.heads, set()), MAX_NODES)) for pattern, place in places)
+        return frozenset(pattern for pattern, nodes in behind if any(sequence in old for _, sequence, _ in nodes))
 
     @property
     def visits(self) -> int:
@@ -179,10 +188,14 @@ class HeapScanner:
         return Graphs(steps, since, updates, node_count, saved_size, chained, chain_site, backpropagated, evaluations)
 
     @functools.cached_property
-    def _backpropagated_steps(self) -> set[int]:
-        """The steps whose graphs the latest backward pass went through."""
+    def _backpropagated(self) -> set[int]:
+        """The sequence numbers of the nodes that the latest backward pass went through."""
         behind = itertools.islice(oldest_first(filter(None, map(node_of, self._roots)), set()), MAX_NODES)
-        return {self._history.step_of(sequence) for _, sequence, _ in behind}
+        return {sequence for _, sequence, _ in behind}
+
+    @functools.cached_property
+    def _backpropagated_steps(self) -> set[int]:
+        return set(map(self._history.step_of, self._backpropagated))
 
     def _newly_saved(self, node: Any) -> int:
         size = 0

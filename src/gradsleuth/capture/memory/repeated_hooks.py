@@ -17,6 +17,7 @@ from gradsleuth.capture.core.frames import Author, authors, definition, global_n
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.patches import Patches
 from gradsleuth.capture.core.step_clock import StepClock
+from gradsleuth.capture.memory import masks
 from gradsleuth.capture.model.models import Models
 from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.facts.retention import RepeatedHooks
@@ -24,6 +25,7 @@ from gradsleuth.facts.subjects import Site
 
 MIN_HOOKS = 3  # An object's hooks are examined only once it has this many.
 MAX_EXAMINED = 32  # Up to this many hooks, each registration is examined. After that, only each power of two is.
+MIN_ROUND_STEPS = 2  # Hooks that are added at least this many steps apart, on average, are added in rounds.
 
 
 @dataclass
@@ -71,7 +73,9 @@ class HookCounter:
             line.reported = alike
             defined = definition(hook) if hasattr(type(hook), "__code__") or hasattr(type(hook), "__func__") else None
             owner = self._name_of(arguments.get("self"))
-            self._bus.publish(RepeatedHooks(stack, method.f_code.co_name, owner, alike, occasions, defined))
+            steps = self._clock.step - min(line.handles.values())[0]
+            masking = steps >= MIN_ROUND_STEPS * (alike - MIN_HOOKS) and masks.has_mask(hook, arguments.get("self"))
+            self._bus.publish(RepeatedHooks(stack, method.f_code.co_name, owner, alike, occasions, defined, masking))
 
     def _name_of(self, owner: object) -> str:
         if isinstance(owner, nn.Module):

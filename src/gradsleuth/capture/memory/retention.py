@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +21,7 @@ from gradsleuth.capture.core.frames import user_site
 from gradsleuth.capture.core.patches import Patches
 from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.memory.cycles import CycleFinder
-from gradsleuth.capture.memory.heap_scan import MAX_NODES, HeapScanner
+from gradsleuth.capture.memory.heap_scan import MAX_NODES, OLD_STEPS, HeapScanner
 from gradsleuth.capture.memory.history import GraphHistory, PassRecord
 from gradsleuth.capture.memory.loss_graphs import LossGraphs
 from gradsleuth.capture.memory.unused_graphs import UnusedGraphFinder
@@ -28,7 +29,7 @@ from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape import graph
 from gradsleuth.facts.batches import Batch
 from gradsleuth.facts.loop import Backward
-from gradsleuth.facts.retention import HeapScan, ScanMoment
+from gradsleuth.facts.retention import GraphsAwaited, HeapScan, ScanMoment
 from gradsleuth.facts.subjects import Site
 
 FIRST_SCAN_STEP = 5  # By this step, optimizers and caches have filled.
@@ -42,6 +43,8 @@ VISIT_SECONDS = 15e-6
 WALKED_PASSES = 8
 MIN_CALLS = 8  # This many model calls from one line with no backward pass between them count as an inference loop.
 MAX_LINES = 16
+SELDOM_PASSES = 8  # A line seldom runs backward if it is behind none of this many passes before.
+MAX_SELDOM_SCANS = 8  # This many such passes get a scan, to see whether the graphs that are kept were kept for them.
 
 
 class Retention:
@@ -62,6 +65,9 @@ class Retention:
         self._budget = Budget(Work.HEAP_SCANS)
         self._next_scan = FIRST_SCAN_STEP
         self._site: Site | None = None
+        self._growing = False
+        """Whether the latest scheduled scan found the graphs of several steps in one place."""
+        self._seldom_scans = 0
         self._passes = self._create_graph_passes = self.model_calls = 0
         self._streaks = collections.Counter[tuple[Site, ...]]()
         """The number of model calls from each line since the latest backward pass."""
@@ -121,6 +127,17 @@ class Retention:
         self._passes += 1
         if self._passes <= WALKED_PASSES:
             self._walk(record, args[0], created_graph=False)
+        self._scan_if_seldom(record, args[0])
+
+    def _scan_if_seldom(self, record: PassRecord, roots: Sequence[Any]) -> None:
+        if not self._growing or self._seldom_scans >= MAX_SELDOM_SCANS:
+            return
+        earlier = itertools.islice(reversed(self.history.passes), 1, SELDOM_PASSES + 1)
+        if all(each.site != record.site for each in earlier):
+            self._seldom_scans += 1
+            with values.unobserved():
+                patterns = HeapScanner(self.history, roots, ()).awaited()
+            self._bus.publish(GraphsAwaited(patterns))
 
     def _step_ended(self, site: Site | None, args: list[Any]) -> None:
         roots, _, retained, created_graph = args[:4]
@@ -135,6 +152,7 @@ class Retention:
             self._losses.track(self._clock.step, nodes, self.history.site_of(node) if node else record.site)
         if self._unused.pending:
             self._unused.publish(ending=False)
+        self._scan_if_seldom(record, roots)
         if due:
             self._cycles.publish()
             self._scan_after_pass(roots, retained=retained)
@@ -150,8 +168,8 @@ class Retention:
 
     def _scan_after_pass(self, roots: Sequence[Any], *, retained: bool) -> None:
         scan = self._scan(ScanMoment.AFTER_PASS, roots, retained=retained)
-        growing = any(holder.graphs and holder.graphs.steps > 3 for holder in scan.holders) and scan.step < 100
-        self._next_scan = int(scan.step * (CLOSE_SPACING if growing and scan.step > 12 else SPACING)) + 1
+        self._growing = any(holder.graphs and holder.graphs.steps > OLD_STEPS for holder in scan.holders)
+        self._next_scan = int(scan.step * (CLOSE_SPACING if self._growing and 12 < scan.step < 100 else SPACING)) + 1
         self._bus.publish(scan)
         if not self._cycles.found_any and (unreached := self._losses.check(scan)) is not None:
             self._bus.publish(unreached)

@@ -1,9 +1,9 @@
 """A gradient is copied from one device to another in every backward pass.
 
 `.to()` is a part of the graph, so the gradient is copied back to the device that the value came from. The finding is a
-warning, from 256 bytes, if the tensor is on the host (the CPU) and is itself trained. It is also a warning, from 1 kB,
-if the tensor is a batch whose gradient the program never reads. It is a note if activations cross between devices, as
-in model parallelism, or if the source code mentions offloading.
+warning, from 256 bytes, if a tensor that is itself trained was left on the host (the CPU). It is a note for a batch
+that requires a gradient, for activations, as in model parallelism, and for weights that appear to be offloaded: those
+of a layer, three or more matrices on one line, or any whose line, function or class has "offload" in it.
 
 Bad:
 
@@ -32,6 +32,7 @@ from gradsleuth.facts import units
 from gradsleuth.facts.tape import Node, Phase, Tape, Transfer
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Parameter, Severity, Site, on
+from gradsleuth.rules.device import offloading
 from gradsleuth.rules.device.accelerator import AcceleratorRule
 
 MIN_TAPES = 3
@@ -75,15 +76,14 @@ class GradientCrosses(AcceleratorRule):
         first, parameters = crossing.transfers[0], crossing.parameters
         subject = wording.names(parameters) if parameters else "the tensor moved here"
         fix = "if the split between devices is not intended, keep this part of the computation on one device"
-        unread = crossing.inputs and not parameters and not hints.reads_gradients(site, tape.site)
-        ends_on_host = first.target == "cpu" and (bool(parameters) or unread)
-        mistaken = ends_on_host and not hints.mentions_offloading(site)
+        shapes = [parameter.shape for parameter in set(parameters)]
+        mistaken = first.target == "cpu" and bool(parameters) and not offloading.is_likely(site, parameters, shapes)
         details = [f"the copy takes {wording.duration(seconds)} a step, and the host waits for it"]
-        if mistaken and unread:
-            details.append("the gradient goes to a batch that requires one, and the program never reads it")
-            fix = "do not let the batch require a gradient, or call requires_grad_() after the move"
-        elif mistaken:
+        if mistaken:
             fix = "make the tensor on the device, and only then let it require a gradient"
+        elif crossing.inputs and not parameters:
+            details.append("the gradient goes to a batch that requires one")
+            fix = "call requires_grad_() after the move, or not at all if the batch's gradient is not needed"
         made_at = next((each.made_at or _definition(each, tape) for each in parameters), None)
         route = f"from {first.source} to {first.target}"
         self.report(
@@ -92,6 +92,7 @@ class GradientCrosses(AcceleratorRule):
             at=site,
             fix=fix,
             related=[(made_at, f"the tensor is made here, on {first.target}"), (tape.site, "backward() runs here")],
+            parameters=parameters,
             details=details,
             evidence={"bytes_a_step": size, "seconds_a_step": seconds, "source": first.source, "target": first.target},
         )

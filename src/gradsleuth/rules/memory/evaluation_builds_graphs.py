@@ -62,11 +62,14 @@ class EvaluationBuildsGraphs(Rule):
             self.withdraw(at)
             self._worst.pop(at, None)
             return
+        many = fact.alive >= MIN_GRAPHS_ALIVE
+        outsized = fact.size >= max(LARGE_BYTES, 2 * fact.training_size) and fact.training_size > 0
+        if held < NOTE_BYTES or (fact.training and not (many or outsized)):
+            return  # One graph in train mode is the usual price of `model(x).detach()`.
         evaluates = not fact.training or naming.held_out_name(fact.stack, None) is not None
-        piles_up = fact.alive >= MIN_GRAPHS_ALIVE and held >= (holders.MEGABYTE if evaluates else LARGE_BYTES)
-        is_huge = evaluates and fact.size >= max(LARGE_BYTES, 2 * fact.training_size) and fact.training_size > 0
-        if not (piles_up or is_huge or (evaluates and held >= NOTE_BYTES)):
-            return
+        # If no other call is trained on either, the graphs may still be waiting for the first backward pass.
+        piles_up = many and held >= (holders.MEGABYTE if evaluates or fact.training_size else LARGE_BYTES)
+        is_huge = outsized and evaluates
         if (piles_up or is_huge, held) < self._worst[at]:  # The line has several callers, and the worst is reported.
             return
         self._worst[at] = (piles_up or is_huge, held)

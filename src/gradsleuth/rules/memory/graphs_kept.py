@@ -3,6 +3,7 @@
 A tensor that requires a gradient holds the whole graph that computed it. `backward()` frees the activations that it
 passes, but not the graph's nodes. It frees nothing on a branch that it does not visit, such as a running statistic. The
 rule does not report a short window of recent steps, a small bounded deque, or graphs that wait for one backward pass.
+The finding is withdrawn if a later backward pass goes through the old graphs, as it does for a meta-gradient.
 
 Bad:
 

@@ -1,22 +1,22 @@
 """The tensors that one variable holds take more memory with every step.
 
 A replay buffer, a feature bank or a cache is meant to grow, so the finding is a note once the variable has grown by 8
-MB. It is a warning from 32 MB if the memory can be of no use. That is so if the source code never reads more than the
-last items, or if the keys of a cache are tensors that are new on every step.
+MB. It is a warning from 32 MB if the memory can be of no use. That is so if the source code reads the last items and no
+others, or if the keys of a cache are tensors that are new on every step.
 
 Bad:
 
     seen = []
     for x, y in batches:
         train_on(x, y)
-        seen.append(x.repeat(2048, 1))
+        seen.append(x.repeat(4096, 1))
     print(seen[-1].mean())
 
 Good:
 
     for x, y in batches:
         train_on(x, y)
-        seen = x.repeat(2048, 1)
+        seen = x.repeat(4096, 1)
     print(seen.mean())
 """
 
@@ -50,7 +50,7 @@ class MemoryGrowth(holders.HolderRule):
         if holder.keyed_by_tensors and holder.tensors >= steps:
             waste = "its keys are tensors, and a tensor as a key matches only itself"
             fix = "use an index or a shape as the key"
-        elif at is not None and stores.find_store(holder, files) and not stores.is_read(holder, files):
+        elif at is not None and stores.find_store(holder, files) and stores.reads_only_the_tail(holder, files):
             waste, fix = "the program never reads more than its last items", "keep only the latest items"
         self.move_finding(holder, at)
         self.report(

@@ -51,7 +51,7 @@ class HolderRule(Rule):
 
     def leaks_graphs(self, trend: HolderTrend) -> bool:
         holder, graphs = trend.holder, trend.holder.graphs
-        if graphs is None or not trend.graph_rises:
+        if graphs is None or not trend.graph_rises or holder.pattern in self.run.holder_trends.awaited:
             return False
         size = graphs.size + holder.size
         if trend.sliding or holder.capacity is not None:

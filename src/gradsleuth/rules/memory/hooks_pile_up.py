@@ -2,7 +2,7 @@
 
 Every copy of the hook runs on every call. Steps get slower, a hook that changes a gradient changes it many times, and
 whatever the hooks collect stays alive. The finding is a note from 4 hooks. It is a warning from 12 hooks, or from 6
-forward hooks.
+forward hooks, unless they are added several steps apart and have a mask at hand, as in rounds of pruning.
 
 Bad:
 
@@ -21,8 +21,8 @@ Good:
 from gradsleuth.facts.retention import RepeatedHooks
 from gradsleuth.rules.base import Component, Rule, Severity, on
 
-WARNING_OCCASIONS = 12  # Rounds of pruning or a sequence of tasks may each add a masking hook, but fewer times.
-FORWARD_WARNING_OCCASIONS = 6  # A forward hook is not a mask, so adding one in each epoch is already a fault.
+WARNING_OCCASIONS = 12  # The stages or tasks of a run may each add a gradient hook, but fewer times.
+FORWARD_WARNING_OCCASIONS = 6  # A forward hook mostly collects results, so one for each epoch is already a fault.
 
 
 class HooksPileUp(Rule):
@@ -38,7 +38,7 @@ class HooksPileUp(Rule):
         enough = FORWARD_WARNING_OCCASIONS if fact.method == "register_forward_hook" else WARNING_OCCASIONS
         callers = [(site, "called from here") for site in fact.stack[1:3]]
         self.report(
-            Severity.WARNING if fact.occasions >= enough else Severity.NOTE,
+            Severity.WARNING if fact.occasions >= enough and not fact.masks_by_round else Severity.NOTE,
             f"{fact.method}() has put {fact.hooks:,} copies of the same hook on {fact.owner}",
             at=fact.stack[0],
             fix="register the hook once, before the loop, or call remove() on the returned handle",
