@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from typing import Any
 
 from gradsleuth.facts.findings import RuleCoverage, Status, Summary
 from gradsleuth.facts.loop import Ending
@@ -37,7 +38,9 @@ class NestedWatch:
         self._outer.refresh()
         self._copy_findings()
         process = self._outer.writer.process
-        counts = {name: max(getattr(process.summary, name) - getattr(self._before, name), 0) for name in _COUNTS}
+        counts: dict[str, Any] = {
+            name: max(getattr(process.summary, name) - getattr(self._before, name), 0) for name in _COUNTS
+        }
         summary = Summary(ending=ending, stopped_by=self._stopping.cause, sampled=process.summary.sampled, **counts)
         statuses = {each.rule: each for each in process.coverage}
         self._writer.status(summary, [self._coverage(rule, statuses.get(rule)) for rule in self._settings.rules])
