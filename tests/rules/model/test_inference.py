@@ -110,6 +110,13 @@ for x, y in batches:
     (loss_fn(scores, y) + nn.functional.mse_loss(scores, other)).backward()
     optimizer.step()
 """,
+    "a generator of points, from more noise than that": "model = build()\n"
+    + OPTIMIZER
+    + LOOP.replace("(x, y)", "(torch.randn(16, 8), y * 0)")
+    + "model(a).detach().numpy()",
+    "a batch that is scored before it is trained on": DROPOUT
+    + "for step, (x, y) in enumerate(batches):\n    if step % 10 == 5:\n"
+    "        (model(x).argmax(1) == y).sum().item()\n    train_on(x, y)",
     "noise that is not a mask": masked("h + 0.1 * torch.randn_like(h)"),
     "a mask that knows the mode": masked("h * (torch.rand_like(h) > 0.3) / 0.7 if self.training else h"),
 }

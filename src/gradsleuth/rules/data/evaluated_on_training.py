@@ -248,7 +248,7 @@ class EvaluatedOnTraining(Rule):
         chance = recurrence.by_chance(trained.order[:known], scoring.rows, known, taped.bits)
         if len(shared) < (chance + MIN_SHARED_FRACTION) * size:
             self._scores_held_out = True
-            if (overlap.name or partial) and not recurrence.are_few(taped.bits, known):
+            if (overlap.name or partial) and complete and not recurrence.are_few(taped.bits, known):
                 self._report(Severity.NOTE, overlap, "the training set holds duplicates at a rate that explains this")
         elif (overlap.name or (partial and complete)) and self._tunes_few(batch.model, trained, shared):
             self._report(Severity.NOTE, overlap, "they train only a few parameters, as in an architecture search")

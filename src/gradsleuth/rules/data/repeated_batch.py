@@ -155,7 +155,7 @@ class RepeatedBatch(Rule):
         stream.finished = loader.delivered != stream.delivered + 1 or len(stream.inputs) >= MAX_STREAM
         stream.delivered = loader.delivered
         stream.inputs.append(batch.digest)
-        stream.targets.append(targets and (targets.labels or targets.digest))
+        stream.targets.append(None if targets is None else targets.labels or targets.digest)
         workers, count = loader.workers, len(stream.inputs)
         inputs, labels = (
             all(each is not None and each == seen[index - index % workers] for index, each in enumerate(seen))

@@ -112,6 +112,13 @@ class UninformativeLabels(Rule):
         if self._warned is not None and self._is_relabelled_elsewhere(self._warned[0]):
             self._report_unpredictable(*self._warned, doubt=_PERMUTED)
 
+    def why_not_applicable(self) -> str | None:
+        curves = (curve.latest for curve in self.run.progress.curves.values())
+        tokens = [seen.batch.shape and not seen.batch.floating for seen in self._observations.values() if seen]
+        if tokens and all(tokens) and not any(targets.labels for targets in curves if targets is not None):
+            return "the targets are tokens of a sequence, and not a label for each sample"
+        return None
+
     def why_passed(self) -> str | None:
         curves = (seen.curve for seen in self._observations.values() if seen is not None and not seen.suspect)
         if self._informative or any(curve.recent < LEARNT * curve.baseline for curve in curves):
@@ -125,7 +132,7 @@ class UninformativeLabels(Rule):
             return reason
         if self._observations:
             return (
-                "the model has not beaten guessing, and the run was too short to show whether the labels are at fault"
+                f"the model has not beaten guessing, and a test takes {MIN_SAMPLES} samples with one label, seen twice"
             )
         return "the loss cannot be compared with guessing, because it is weighted or has further terms"
 

@@ -5,8 +5,8 @@ backward pass reaches its output, whether or not it runs under `no_grad()`, and 
 
 The finding is a warning if the output is compared with labels, or if a trained or loaded model makes predictions and is
 not trained again. It is a note if `train()` was called just before, or if predictions are read between training steps,
-as an agent's are. The rule does not report generated images, Monte Carlo dropout, recalibration of the statistics, or a
-second call on the training batch.
+as an agent's are. The rule does not report a generator's samples, Monte Carlo dropout, recalibration of the statistics,
+or a second call on the training batch.
 
 Bad:
 
@@ -90,6 +90,8 @@ class EvaluatedInTrain(Rule):
     def start(self) -> None:
         self._mode_sensitive: WeakSet[Model] = WeakSet()
         """The models that drew dropout masks or computed batch statistics on a tape."""
+        self._generators: WeakSet[Model] = WeakSet()
+        """The models whose input in training is random noise."""
         self._lines: BoundedDict[tuple[Site, ...], _Line] = BoundedDict(_Line)
         self._tapes = {False: 0, True: 0}
         self._trained: WeakSet[Model] = WeakSet()
@@ -103,6 +105,9 @@ class EvaluatedInTrain(Rule):
         for call in paths.training_calls(flow):
             if call.batch is not None and any(_depends_on_mode(flow.operators[i]) for i in call.operators):
                 self._mode_sensitive.add(call.batch.model)
+                makers = (flow.maker(paths.base(flow, value)) for value in call.inputs)
+                if any(maker is not None and maker.draw is not None for maker in makers):
+                    self._generators.add(call.batch.model)
 
     @on(TrainingBatch)
     def on_training_batch(self, training_batch: TrainingBatch) -> None:
@@ -112,6 +117,9 @@ class EvaluatedInTrain(Rule):
         self._trained.update(batch.model for batch in training_batch.batches)
         for batch in last:
             self._clear(self._lines[batch.stack])
+            for line in self._lines.values():  # A line may score each batch just before it is trained on.
+                if line.step == batch.step and line.digests == {batch.digest} != {None}:
+                    self._clear(line)
 
     @on(WeightsLoaded)
     def on_weights_loaded(self, fact: WeightsLoaded) -> None:
@@ -178,11 +186,12 @@ class EvaluatedInTrain(Rule):
         self.examined(batch.stack, count=not batch.grad_enabled)
         layer = next((o for o in evaluations.model_operators(evaluation) if _depends_on_mode(o)), None)
         use, call = evaluations.use_of(evaluation), evaluation.call
+        line.tapes = TAPES_PER_LINE if layer is None else line.tapes
         if layer is None or use is None or line.suspect is not None or evaluations.is_repeated(evaluation):
             return
         named = evaluations.held_out_name(batch) is not None or evaluations.metric_is_named(evaluation)
         scored = use.kind is UseKind.SCORED or named
-        if not scored and use.kind is UseKind.READ and _generates(evaluation):
+        if not scored and (batch.model in self._generators or (use.kind is UseKind.READ and _generates(evaluation))):
             return
         has_graph = any(value.requires_grad for value in call.outputs)
         trained = batch.model in self._trained or (batch.step > 0 and not batch.grad_enabled)
