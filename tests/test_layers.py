@@ -19,6 +19,8 @@ MAY_IMPORT = {
     "rules": {"facts", "analysis"},
     "record": {"facts", "msgspec"},
     "watcher": {"facts", "capture", "probes", "analysis", "rules", "record"},
+    "interventions": {"torch", "facts", "capture", "probes", "analysis", "watcher"},
+    "experiments": {"torch", "facts", "capture", "probes", "analysis", "rules", "record", "interventions"},
     "comparison": {"facts", "record"},
     "reports": {"facts", "record", "rich", "jinja2", "markupsafe", "plotly"},
     "launch": {"facts", "record"},

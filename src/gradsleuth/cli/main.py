@@ -17,13 +17,20 @@ INTERRUPTED = 130
 
 _COMMANDS = {
     "run": "Run a training program, and say what is wrong with it.",
+    "check": "Test a training program by experiment, on disposable copies.",
     "report": "Show a finished, running or killed run.",
     "memory": "Show where a step's memory goes, and how to cut it.",
     "compare": "Say where two runs first diverge, and why.",
     "backend": "Check a device's kernels and optimizers.",
     "rule": "List the rules, or explain one.",
 }
-_PROJECT_KEYS = {"run": tuple(_project.KEYS), "report": ("fail-on",), "memory": ("out",), "backend": ("out",)}
+_PROJECT_KEYS = {
+    "run": tuple(_project.KEYS),
+    "check": ("out", "fail-on", "select", "ignore"),
+    "report": ("fail-on",),
+    "memory": ("out",),
+    "backend": ("out",),
+}
 
 
 class _Commands(click.Group):

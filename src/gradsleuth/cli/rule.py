@@ -15,13 +15,15 @@ def rule(name: str | None) -> None:
         if name is not None and name.lower() in (rule, rule.partition("/")[2]):
             click.echo(f"{rule}\n\nOnly gradsleuth.{check}() gives this finding. See that function's docstring.")
             return
+    manuals = catalogue.manuals() | {each: entry.manual for each, entry in catalogue.experiments().items()}
     try:
-        names = list(catalogue.manuals()) if name is None else catalogue.matching(name)
+        names = list(manuals) if name is None else catalogue.matching(name, with_experiments=True)
     except ValueError as error:
         raise click.UsageError(str(error)) from error
+    marks = dict.fromkeys(catalogue.experiments(), " (an experiment of `gradsleuth check`)")
     if len(names) == 1:
-        click.echo(f"{names[0]}\n\n{catalogue.manuals()[names[0]]}")
+        click.echo(f"{names[0]}{marks.get(names[0], '')}\n\n{manuals[names[0]]}")
         return
     width = max(map(len, names))
     for each in names:
-        click.echo(f"{each:{width}}  {catalogue.manuals()[each].splitlines()[0]}")
+        click.echo(f"{each:{width}}  {manuals[each].splitlines()[0]}{marks.get(each, '')}")

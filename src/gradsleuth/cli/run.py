@@ -68,10 +68,10 @@ def run(
     """Run a training program, unchanged, and say what is wrong with its training."""
     files = outputs.Files(**reports)
     if not deep:
-        audit = () if _is_overridden(context, "audit", by="deep") else audit
-        deep_at = None if _is_overridden(context, "deep_at", by="deep") else deep_at
+        audit = () if is_overridden(context, "audit", by="deep") else audit
+        deep_at = None if is_overridden(context, "deep_at", by="deep") else deep_at
     try:
-        rules = catalogue.choose(select, () if _is_overridden(context, "ignore", by="select") else ignore)
+        rules = catalogue.choose(select, () if is_overridden(context, "ignore", by="select") else ignore)
         settings = Settings(
             rules,
             None,
@@ -89,7 +89,7 @@ def run(
     return child.exit_like(status) or (outputs.FAILED if failed else 0)
 
 
-def _is_overridden(context: click.Context, name: str, *, by: str) -> bool:
+def is_overridden(context: click.Context, name: str, *, by: str) -> bool:
     """Return whether option `name` comes from pyproject.toml, and the conflicting option `by` from the command line."""
     sources = context.get_parameter_source(name), context.get_parameter_source(by)
     return sources == (ParameterSource.DEFAULT_MAP, ParameterSource.COMMANDLINE)
@@ -106,17 +106,17 @@ def watch(
         skipped = [rule for rule in catalogue.manuals() if rule not in settings.rules]
         record = Record([], command, os.getcwd(), [*settings.rules], skipped, status := child.run(command))
         record.file_fault = f"the record could not be written ({problem})"
-        return status, _report(record, [], (), files, fail_on)
+        return status, report(record, [], (), files, fail_on)
     reader = Reader(folder)
     reader.read()  # The program may delete the record before the first poll.
     live = Live(reader, stops_early=watched.stops_early(settings))
     finished = watched.run(command, settings, folder, live.poll)
     status = finished.status
-    watched.end_record(folder, command, finished, _read(reader, status), terminal.error)
-    return status, _report(_read(reader, status), [folder], live.shown.values(), files, fail_on)
+    watched.end_record(folder, command, finished, read(reader, status), terminal.error)
+    return status, report(read(reader, status), [folder], live.shown.values(), files, fail_on)
 
 
-def _read(reader: Reader, status: int) -> Record:
+def read(reader: Reader, status: int) -> Record:
     """Return as much of a finished run's record as can be read. Its own status may not have reached the disk."""
     reader.record.status = status
     try:
@@ -126,7 +126,7 @@ def _read(reader: Reader, status: int) -> Record:
     return reader.record
 
 
-def _report(
+def report(
     record: Record, folders: list[Path], shown: Collection[Finding], files: outputs.Files, fail_on: str | None
 ) -> bool:
     """Show and write the final report, and return whether `--fail-on` or `--stop-on` is met.

@@ -1,7 +1,8 @@
 """The findings and the summary that gradsleuth reports to the user."""
 
 import enum
-from collections.abc import Mapping
+import traceback
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 Evidence = dict[str, str | int | float | bool | None]
@@ -51,6 +52,24 @@ class Place:
 
 
 @dataclass(frozen=True)
+class Picture:
+    """What an experiment measured, as a bar for each sample, position or term."""
+
+    title: str
+    axis: str
+    """What the bars stand for."""
+    labels: tuple[str, ...]
+    values: tuple[float, ...]
+    marked: tuple[int, ...] = ()
+    """The bars that stand for what was changed, or for the fault."""
+
+    @classmethod
+    def of(cls, title: str, axis: str, values: Sequence[float], marked: Sequence[int] = ()) -> "Picture":
+        """Return a picture whose bars are numbered."""
+        return cls(title, axis, tuple(map(str, range(len(values)))), tuple(values), tuple(marked))
+
+
+@dataclass(frozen=True)
 class Finding:
     """One fault: its cause, the user's line, what was measured, and the fix."""
 
@@ -72,6 +91,7 @@ class Finding:
     """The messages of other findings that are symptoms of this fault, and are not listed separately."""
     ranks: tuple[int, ...] = field(default=(), compare=False)
     """The ranks that reported the finding, in a distributed job."""
+    picture: Picture | None = None
 
 
 class Status(str, enum.Enum):
@@ -126,6 +146,10 @@ class InternalError:
     part: str
     message: str
     traceback: str = ""
+
+    @classmethod
+    def of(cls, part: str, error: Exception) -> "InternalError":
+        return cls(part, f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,12 @@ class Settings:
     """The bytes that a profiled step should fit into."""
     hang_after: float = HANG_SECONDS
     """The seconds that a rank may wait for the others before a hang is reported."""
+    entry: str = "gradsleuth.watcher.process"
+    """The module whose `start` is called in each process, once it has imported torch."""
+    experiments: tuple[str, ...] = ()
+    """The full names of the experiments that `gradsleuth check` is to perform."""
+    experiment_steps: tuple[int, ...] = ()
+    """The step from which the loop is traced for them, and the last step that it is known to reach."""
 
     def __post_init__(self) -> None:
         if self.steps is not None and self.steps < 1:
@@ -62,7 +68,7 @@ class Settings:
     @classmethod
     def decode(cls, text: str) -> Settings:
         fields = json.loads(text)
-        return cls(**fields | {name: tuple(fields[name]) for name in ("rules", "deep_at", "audit")})
+        return cls(**fields | {name: tuple(each) for name, each in fields.items() if isinstance(each, list)})
 
 
 def step_numbers(given: str | None) -> tuple[int, ...]:

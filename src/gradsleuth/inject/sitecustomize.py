@@ -34,7 +34,9 @@ def _on_torch_imported(imported: bool, settings: str) -> None:
     try:
         if "gradsleuth" not in sys.modules:
             _load("gradsleuth", os.path.join(_PACKAGE, "__init__.py"), register=True)
-        importlib.import_module("gradsleuth.watcher.process").start(settings)
+        import json
+
+        importlib.import_module(json.loads(settings)["entry"]).start(settings)
     except Exception as error:  # noqa: BLE001 - the program must run on, unwatched
         _record_failure(settings, error)
 

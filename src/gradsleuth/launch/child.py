@@ -22,11 +22,15 @@ _FORWARDED_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGU
 
 
 def run(
-    command: list[str], environment: Mapping[str, str] = os.environ, poll: Callable[[], bool] = lambda: False
+    command: list[str],
+    environment: Mapping[str, str] = os.environ,
+    poll: Callable[[], bool] = lambda: False,
+    output: int | None = None,
 ) -> int:
     """Run the command, and return its exit status, or minus the signal that ended it.
 
     `poll` is called while the command runs. If it returns True, the command is terminated and the status is 0.
+    `output` is a descriptor that takes the place of its stdout and stderr.
     """
     numbers = [getattr(signal, name) for name in _FORWARDED_SIGNALS if hasattr(signal, name)]
     # A signal that is ignored, as under nohup, stays ignored for the child.
@@ -34,7 +38,7 @@ def run(
     arrived: list[int] = []
     previous = {number: signal.signal(number, lambda number, _: arrived.append(number)) for number in numbers}
     try:
-        child = subprocess.Popen(command, env=environment, close_fds=False)
+        child = subprocess.Popen(command, env=environment, close_fds=False, stdout=output, stderr=output)
         for number in arrived:
             child.send_signal(number)
         with contextlib.closing(_Witness(child.pid, numbers)) as witness:

@@ -30,6 +30,8 @@ class Finished(NamedTuple):
     oom_kills: int | None
     run_entry: Entry
     """The first entry of the record, which is written again if the program has deleted it."""
+    output: str = ""
+    """The end of what a command printed, if it failed and its output was not shown."""
 
 
 def stops_early(settings: Settings) -> bool:
@@ -67,13 +69,15 @@ def begin_record(
     return folder, problem
 
 
-def run(command: list[str], settings: Settings, folder: Path, poll: Callable[[], bool]) -> Finished:
-    """Run the command with its record in `folder`. `poll` is passed to `child.run`."""
+def run(
+    command: list[str], settings: Settings, folder: Path, poll: Callable[[], bool], output: int | None = None
+) -> Finished:
+    """Run the command with its record in `folder`. `poll` and `output` are passed to `child.run`."""
     paths = [str(_INJECT_FOLDER), *filter(None, [os.environ.get("PYTHONPATH")])]
     encoded = dataclasses.replace(settings, folder=str(folder.absolute())).encode()
     ours = {"PYTHONPATH": os.pathsep.join(paths), _INJECT_VARIABLE: paths[0], ENVIRONMENT_VARIABLE: encoded}
     run_entry, kills_before = json.loads((folder / RUN_FILE).read_bytes()), _oom_kills()
-    status = child.run(command, {**os.environ, **ours}, poll)
+    status = child.run(command, {**os.environ, **ours}, poll, output)
     kills_after = _oom_kills()
     return Finished(
         status, None if kills_before is None or kills_after is None else kills_after - kills_before, run_entry

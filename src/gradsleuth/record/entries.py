@@ -16,6 +16,7 @@ from gradsleuth.redaction import redact
 FORMAT = 1
 RUN_FILE = "run.jsonl"
 PROCESS_FILES = "process-*.jsonl"
+EXPERIMENT_FILES = "experiments-*.jsonl"
 STOPPED_PREFIX = "stopped-"  # A process that can no longer write leaves an empty file, such as `stopped-ENOSPC`.
 MAX_NUMBER = 1 << 64  # A count, a size or a time that is larger than this can only come from damage.
 

@@ -13,7 +13,7 @@ import msgspec
 from gradsleuth.facts.findings import Finding, InternalError, NotChecked, RuleCoverage, Status, Summary
 from gradsleuth.facts.units import counted
 from gradsleuth.record import RecordError, lines
-from gradsleuth.record.entries import FORMAT, PROCESS_FILES, RUN_FILE, STOPPED_PREFIX, Entry
+from gradsleuth.record.entries import EXPERIMENT_FILES, FORMAT, PROCESS_FILES, RUN_FILE, STOPPED_PREFIX, Entry
 from gradsleuth.record.state import FIGURES, Process, Record
 
 # These are the first bytes of the entries that a later entry of the same kind replaces.
@@ -42,6 +42,17 @@ class _ProcessEntry(msgspec.Struct):
     parent: int | None = None
 
 
+class _CheckEntry(msgspec.Struct):
+    experiments: list[str]
+    skipped_experiments: list[str]
+    experiment_obstacle: str
+
+
+class _ExperimentsEntry(msgspec.Struct):
+    coverage: list[RuleCoverage]
+    running: str
+
+
 class _RankEntry(msgspec.Struct):
     rank: Annotated[int, msgspec.Meta(ge=0, le=lines.MAX_RANKS)]
     world: Annotated[int, msgspec.Meta(ge=0, le=lines.MAX_RANKS)]
@@ -64,6 +75,7 @@ class Reader:
         self._folder = folder
         self._has_run_entry, self._process_files = False, 0
         self._processes: dict[Path, Process] = {}
+        self._experimenters: dict[Path, Process] = {}
         self._first_lines: dict[Path, bytes] = {}
         self._positions: dict[Path, tuple[int, int]] = {}
         """The number of bytes and the number of lines that have been read from each file."""
@@ -79,7 +91,10 @@ class Reader:
             except RecordError:
                 if os.path.lexists(path):
                     raise
+        for path in sorted(self._folder.glob(EXPERIMENT_FILES)):
+            self._follow(path, partial(_apply_to_process, self._experimenters.setdefault(path, Process())))
         self.record.processes = [self._processes[path] for path in sorted(self._processes)]
+        self.record.experimenters = list(self._experimenters.values())
         self.record.file_fault = self._file_fault(paths)
         return self.record
 
@@ -108,7 +123,7 @@ class Reader:
 
     def _apply_to_run(self, entry: Entry) -> None:
         """Copy each field of a `run` or `exit` entry to the field of the record with the same name."""
-        schemas: dict[str, type[msgspec.Struct]] = {"run": _RunEntry, "exit": _ExitEntry}
+        schemas: dict[str, type[msgspec.Struct]] = {"run": _RunEntry, "exit": _ExitEntry, "check": _CheckEntry}
         if entry["kind"] in schemas:
             fields = msgspec.structs.asdict(lines.convert(entry, schemas[entry["kind"]]))
             self._process_files = fields.pop("process_files", self._process_files)
@@ -168,6 +183,8 @@ def _apply_to_process(process: Process, entry: Entry) -> None:
         missed = [RuleCoverage(each.rule, Status.NOT_CHECKED, each.reason) for each in status.not_checked]
         process.summary, process.coverage = status.summary, missed + (status.checked or [])
         process.lists_checked_rules = status.checked is not None
+    elif kind == "experiments":
+        process.coverage, process.running_experiment = msgspec.structs.astuple(lines.convert(entry, _ExperimentsEntry))
     elif kind == "internal_error":
         process.internal_errors.append(lines.convert(entry, InternalError))
     elif kind in FIGURES:

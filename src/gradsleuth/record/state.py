@@ -52,6 +52,8 @@ class Process:
     pid: int | None = None
     parent: int | None = None
     """The ID of the process that started this one. Records of the first release do not have it."""
+    running_experiment: str = ""
+    """In a process that performs the experiments of `gradsleuth check`, the one that has begun and not ended."""
 
     @property
     def trained(self) -> bool:
@@ -110,6 +112,13 @@ class Record:
     """The places of the lines that could not be understood, and were skipped."""
     obstacle: str | None = None
     """What in the command can keep gradsleuth out of a Python process. It is looked for if no training was seen."""
+    experiments: list[str] = field(default_factory=list)
+    skipped_experiments: list[str] = field(default_factory=list)
+    """The experiments that `gradsleuth check` was to perform, and those that were not selected."""
+    experiment_obstacle: str = ""
+    """Why an experiment that has no status was not performed."""
+    experimenters: list[Process] = field(default_factory=list)
+    """The processes that performed experiments."""
 
     def __post_init__(self) -> None:
         self.command = redact(self.command, "command")  # A run whose files could not be written is reported too.
@@ -156,10 +165,31 @@ class Record:
             key = finding.key.replace(f"@{process.directory}{os.sep}", "@")
             merged.setdefault(key, finding)
             ranks.setdefault(key, set()).update([process.rank] if several and process.rank is not None else [])
-        return [dataclasses.replace(finding, ranks=tuple(sorted(ranks[key]))) for key, finding in merged.items()]
+        watched = [dataclasses.replace(finding, ranks=tuple(sorted(ranks[key]))) for key, finding in merged.items()]
+        tested = {each.key: each for process in self.experimenters for each in process.findings.values()}
+        new = [each for each in tested.values() if not any(_is_same_fault(other, each) for other in watched)]
+        return sorted(watched + new, key=lambda finding: finding.severity.rank)
 
     @property
     def coverage(self) -> list[RuleCoverage]:
+        return self.rule_coverage + self.experiment_coverage
+
+    @property
+    def experiment_coverage(self) -> list[RuleCoverage]:
+        """The status of every experiment. It is empty unless this is a record of `gradsleuth check`."""
+        order = list(Status)
+        entries = sorted(
+            (each for p in self.experimenters for each in p.coverage), key=lambda e: -order.index(e.status)
+        )
+        listed, obstacle = (
+            {each.rule: each for each in entries},
+            self.experiment_obstacle or "it has not been performed",
+        )
+        reasons = dict.fromkeys(self.experiments, obstacle) | dict.fromkeys(self.skipped_experiments, NOT_SELECTED)
+        return [listed.get(name) or RuleCoverage(name, Status.NOT_CHECKED, reason) for name, reason in reasons.items()]
+
+    @property
+    def rule_coverage(self) -> list[RuleCoverage]:
         """The status of every rule, over all processes that trained."""
         order, rules = list(Status), [*self.rules, *self.skipped_rules]
         lost = self.lost
@@ -219,8 +249,16 @@ class Record:
 
     @property
     def internal_errors(self) -> list[InternalError]:
-        errors = (error for process in self.processes for error in process.internal_errors)
+        errors = (error for process in (*self.processes, *self.experimenters) for error in process.internal_errors)
         return list({(error.part, error.message): error for error in errors}.values())
+
+
+def _is_same_fault(watched: Finding, tested: Finding) -> bool:
+    """Return whether a rule has already reported, at least as severely, what an experiment of its family found."""
+    lines = {(place.file, place.line) for place in (watched.location, *watched.related[:1]) if place is not None}
+    is_alike = watched.rule.partition("/")[0] == tested.rule.partition("/")[0]
+    is_there = tested.location is not None and (tested.location.file, tested.location.line) in lines
+    return is_alike and is_there and watched.severity.rank <= tested.severity.rank
 
 
 def _is_stalled(process: Process) -> bool:

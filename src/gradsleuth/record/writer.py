@@ -14,7 +14,7 @@ from gradsleuth.facts.findings import Finding, InternalError, RuleCoverage, Stat
 from gradsleuth.facts.memory_profile import MemoryProfile, MemoryState
 from gradsleuth.facts.timing import StepTimeline, Timing
 from gradsleuth.record import folders, stderr
-from gradsleuth.record.entries import FORMAT, RUN_FILE, STOPPED_PREFIX, Entry, encode, redacted
+from gradsleuth.record.entries import FORMAT, PROCESS_FILES, RUN_FILE, STOPPED_PREFIX, Entry, encode, redacted
 from gradsleuth.record.state import FIGURES, Process
 from gradsleuth.redaction import redact, redact_exception
 
@@ -34,6 +34,12 @@ def begin_run(
     append(folder / RUN_FILE, header("run") | {"command": command, "directory": os.getcwd()} | checks)
 
 
+def plan_experiments(folder: Path, names: Iterable[str], skipped: Iterable[str], obstacle: str = "") -> None:
+    """Record the experiments of `gradsleuth check`. `obstacle` is why one that has no status was not performed."""
+    entry = {"experiments": [*names], "skipped_experiments": [*skipped], "experiment_obstacle": obstacle}
+    append(folder / RUN_FILE, {"kind": "check"} | entry)
+
+
 def end_run(
     folder: Path, status: int, peak_resident: int | None = None, oom_kills: int | None = None, **more: int | str
 ) -> None:
@@ -47,7 +53,10 @@ class Writer:
     `watch()`, notebooks and the callbacks show what is in `process`, so all that goes into it is redacted.
     """
 
-    def __init__(self, folder: Path | None, on_finding: Callable[[Finding], None] | None = None) -> None:
+    def __init__(
+        self, folder: Path | None, on_finding: Callable[[Finding], None] | None = None, files: str = PROCESS_FILES
+    ) -> None:
+        self._files = files
         self.process = Process()
         self.folder, self._on_finding = folder, on_finding
         self._path: Path | None = None
@@ -57,7 +66,7 @@ class Writer:
     def begin(self) -> None:
         if self.folder is not None:
             # The name has a random part, because process IDs repeat across containers and machines.
-            self._path = self.folder / f"process-{os.getpid()}-{os.urandom(3).hex()}.jsonl"
+            self._path = self.folder / self._files.replace("*", f"{os.getpid()}-{os.urandom(3).hex()}")
             self._write(_process_header())
 
     def forked(self) -> None:
@@ -87,6 +96,11 @@ class Writer:
     def status(self, summary: Summary, coverage: list[RuleCoverage]) -> None:
         self.process.summary, self.process.coverage = redact((summary, coverage))
         self._write(_status_entry(summary, coverage))
+
+    def experiments(self, coverage: list[RuleCoverage], running: str = "") -> None:
+        """Record the status of the experiments that are done, and which one is running."""
+        self.process.coverage, self.process.running_experiment = redact(coverage), running
+        self._write({"kind": "experiments", "coverage": [*map(vars, coverage)], "running": running})
 
     def figures(self, figures: Timing | StepTimeline | MemoryState | MemoryProfile) -> None:
         """Record the latest figures of their kind, unless they have not changed."""

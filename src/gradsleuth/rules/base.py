@@ -86,6 +86,8 @@ class Rule:
     """This rule's findings are symptoms of these rules, or of any rule of these families."""
     names_operator: ClassVar[bool] = False
     """This rule points at the very operator that failed, so its cause can only be a finding about the same line."""
+    counts_epochs: ClassVar[bool] = False
+    """The length of an epoch matters to this rule, so it stops when `gradsleuth check` begins to cut epochs short."""
     last_resort: ClassVar[bool] = False
     """This rule's findings are shown only while no rule has an error or a warning."""
     plots: ClassVar[tuple[PlotKind, ...]] = ()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ast
 import difflib
 import functools
 import importlib
 import pkgutil
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from gradsleuth.facts.findings import RulePlots
 
@@ -44,6 +46,24 @@ def rules() -> dict[str, type[Rule]]:
     return found
 
 
+class ExperimentEntry(NamedTuple):
+    module: str
+    manual: str
+
+
+@functools.cache
+def experiments() -> dict[str, ExperimentEntry]:
+    """Return every experiment of `gradsleuth check` by its name. The modules need torch, so they are only parsed."""
+    found = {}
+    for path in sorted((Path(__file__).parent.parent / "experiments").glob("*.py")):
+        tree = ast.parse(path.read_bytes())
+        for node in tree.body:
+            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "NAME":
+                entry = ExperimentEntry(f"gradsleuth.experiments.{path.stem}", ast.get_docstring(tree) or "")
+                found[ast.literal_eval(node.value)] = entry
+    return found
+
+
 def manuals() -> dict[str, str]:
     return {name: rule.manual() for name, rule in rules().items()}
 
@@ -62,27 +82,37 @@ def symptoms() -> dict[str, set[str]]:
     return found
 
 
-def matching(name: str) -> list[str]:
-    """Return the rules that a full name, a name without its family, or a family stands for."""
+def matching(name: str, *, with_experiments: bool = False) -> list[str]:
+    """Return the rules that a full name, a name without its family, or a family stands for.
+
+    An experiment's own name is always known, but a family includes its experiments only `with_experiments`.
+    """
     wanted = name.lower().replace("_", "-")
     found = [rule for rule in rules() if wanted == rule or wanted in rule.split("/")]
+    if with_experiments or not found:
+        found += [each for each in experiments() if wanted == each or wanted in each.split("/")]
     if not found:
-        known = [*rules(), *FAMILIES, *(rule.partition("/")[2] for rule in rules())]
+        names = [*rules(), *experiments()]
+        known = [*names, *FAMILIES, *(rule.partition("/")[2] for rule in names)]
         close = difflib.get_close_matches(wanted, known, n=1)
         hint = f"did you mean '{close[0]}'?" if close else "`gradsleuth rule` lists them"
         raise ValueError(f"no rule or family is called '{name}'; {hint}")
     return found
 
 
-def named(entries: Iterable[str]) -> set[str]:
+def named(entries: Iterable[str], *, with_experiments: bool = False) -> set[str]:
     """Return the rules that the entries stand for. An entry may hold several names, separated by commas."""
-    return {rule for entry in entries for name in entry.split(",") if name.strip() for rule in matching(name.strip())}
+    names = (name.strip() for entry in entries for name in entry.split(",") if name.strip())
+    return {rule for name in names for rule in matching(name, with_experiments=with_experiments)}
 
 
-def choose(select: Iterable[str], ignore: Iterable[str]) -> tuple[str, ...]:
+def choose(select: Iterable[str], ignore: Iterable[str], *, with_experiments: bool = False) -> tuple[str, ...]:
     """Return the selected rules that are not ignored. An empty `select` selects all rules."""
-    selected, ignored = named(select), named(ignore)
-    chosen = tuple(rule for rule in rules() if (rule in selected or not selected) and rule not in ignored)
+    selected, ignored = (named(each, with_experiments=with_experiments) for each in (select, ignore))
+    known = [*rules(), *(experiments() if with_experiments else ())]
+    chosen = tuple(rule for rule in known if (rule in selected or not selected) and rule not in ignored)
+    if not chosen and selected - ignored:
+        raise ValueError("only experiments are selected, and only `gradsleuth check` performs those")
     if not chosen:
         raise ValueError("every selected rule is also ignored, so nothing would be checked")
     return chosen

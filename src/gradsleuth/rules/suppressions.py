@@ -20,7 +20,9 @@ def apply(finding: Finding) -> Finding | None:
     for place in filter(None, (finding.location, *finding.related)):
         for name in _suppressions(place.file).get(place.line, ()):
             try:
-                if name == _EVERY_RULE or finding.rule in catalogue.matching(name):
+                if name == _EVERY_RULE or finding.rule in catalogue.matching(
+                    name, with_experiments=finding.rule not in catalogue.rules()
+                ):
                     return None
             except ValueError as error:
                 remark = f"the comment on {wording.line(Site(place.file, place.line))} has no effect: {error}"

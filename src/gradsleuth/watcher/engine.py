@@ -28,6 +28,7 @@ class RuleEngine:
         self._run, self._subscribers, self._boundary = run, subscribers, boundary
         self._rules: list[tuple[Rule, ErrorBoundary]] = []
         self._findings: dict[str, Reported] = {}
+        self._final: dict[str, RuleCoverage] = {}
         self._lost: dict[str, str] = {}
         self._kernel_suspicion = False
 
@@ -47,6 +48,12 @@ class RuleEngine:
         self._lost = {part: reason} | self._lost  # The dict is replaced because another thread may be reading it.
         for rule, boundary in self._rules:
             boundary.enabled &= all(component.value != part for component in rule.requires)
+
+    def stop_counting_epochs(self) -> None:
+        """Switch off the rules that shortened epochs would mislead. Each keeps the status that it has now."""
+        for rule, boundary in self._rules:
+            if rule.counts_epochs and (status := boundary.run(rule.coverage)) is not None:
+                self._final[rule.name], boundary.enabled = status, False
 
     def take_kernel_suspicion(self) -> bool:
         """Return whether an error or warning that a faulty kernel could cause is new since the last call."""
@@ -73,7 +80,7 @@ class RuleEngine:
         return [self._coverage(rule, boundary, for_all, for_tapes) for rule, boundary in self._rules]
 
     def _coverage(self, rule: Rule, boundary: ErrorBoundary, for_all: str, for_tapes: str) -> RuleCoverage:
-        run, lost, own = self._run, self._why_lost(rule), boundary.run(rule.coverage)
+        run, lost, own = self._run, self._why_lost(rule), self._final.get(rule.name) or boundary.run(rule.coverage)
         if own is None:
             return RuleCoverage(rule.name, Status.NOT_CHECKED, lost or "switched off by an internal error")
         lacks_tapes = run.deep_steps < rule.needs_tapes or (rule.needs_audit and not run.audit.seen)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
@@ -97,6 +96,12 @@ class Watcher:
             self.catch_up()
             self._recording.run(self._write_status, "running")
 
+    def cut_short(self) -> None:
+        """Note that epochs end early from now on. The run then counts as stopped, however it ends."""
+        self.catch_up()
+        self._engine.stop_counting_epochs()
+        self.stop = SystemExit(0)
+
     def take_health(self) -> dict[str, float]:
         """Return the figures that were measured since the last call, and ask for the next ones."""
         self.catch_up()
@@ -146,8 +151,7 @@ class Watcher:
         if part == "capture":
             self._collectors.switch_off()
         if self._errors <= MAX_ERRORS:
-            trace = "".join(traceback.format_exception(error))
-            self.writer.internal_error(InternalError(part, f"{type(error).__name__}: {error}", trace))
+            self.writer.internal_error(InternalError.of(part, error))
 
     def _wake_up_step(self) -> float:
         if self._stopping.is_counting or self.nested_blocks:

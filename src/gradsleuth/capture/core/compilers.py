@@ -88,7 +88,8 @@ def _patch_dynamo(patches: Patches, dynamo: Any, pause: Pause) -> None:
     """For each running compiled call, by its frame: how often it has yet to set the hook, and how to resume."""
 
     def on_stance_asked(frame: FrameType) -> None:
-        if frame.f_code.co_name == "compile_wrapper" and id(frame) not in running:
+        is_eager = module._stance.stance == "force_eager"  # Nothing is compiled then, so nothing has to be hidden.
+        if frame.f_code.co_name == "compile_wrapper" and id(frame) not in running and not is_eager:
             running[id(frame)] = (2, pause())
 
     def on_hook_set(frame: FrameType) -> None:

@@ -74,7 +74,7 @@ NEEDS: dict[str, tuple[str, ...]] = {
     "checks": (*_under("torch._C", "_is_fwd_grad_enabled _autograd._unsafe_set_version_counter"), *_PYTREE),
     "frames": _under("torch._C._dynamo.eval_frame", "_FrameAction _FrameExecStrategy set_code_exec_strategy"),
     # The remaining APIs are looked up only once the program has imported their modules.
-    "Dynamo": _under("torch._dynamo.eval_frame", "_is_skip_guard_eval_unsafe_stance _maybe_set_eval_frame"),
+    "Dynamo": _under("torch._dynamo.eval_frame", "_is_skip_guard_eval_unsafe_stance _maybe_set_eval_frame _stance"),
     "compiled regions": ("torch._dynamo.output_graph.OutputGraph.call_user_compiler",),
     "FSDP1": (f"{_FSDP}._flat_param.FlatParamHandle._use_unsharded_views",),
     "FSDP2": _under(f"{_FSDP}._fully_shard._fsdp_param.FSDPParam", "_init_sharded_param to_unsharded"),

@@ -49,6 +49,7 @@ class _Write:
 
 class DatasetChangedInPlace(Rule):
     name = "data/changed-in-place"
+    counts_epochs = True
     examines = "recorded step"
     requires = (Component.LOADERS,)
     framework_settings = (FrameworkSetting.TRAINING_DATA,)

@@ -84,6 +84,7 @@ class _Stream:
 
 class RepeatedBatch(Rule):
     name = "data/repeated-batch"
+    counts_epochs = True
     examines = "training batch"
     requires = (Component.LOADERS,)
     framework_settings = (FrameworkSetting.TRAINING_DATA,)

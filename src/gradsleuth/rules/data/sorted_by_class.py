@@ -58,6 +58,7 @@ class _FirstEpoch:
 
 class SortedByClass(Rule):
     name = "data/sorted-by-class"
+    counts_epochs = True
     examines = "epoch"
     if_absent = "the model is not trained on a series of batches with one class for each sample"
     requires = (Component.LOADERS,)

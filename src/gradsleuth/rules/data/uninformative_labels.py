@@ -80,6 +80,7 @@ class _Observations:
 
 class UninformativeLabels(Rule):
     name = "data/uninformative-labels"
+    counts_epochs = True
     requires = (Component.LOADERS,)
     uses = (Component.SAVED_TENSORS,)
     plots = (PlotKind.LOSS,)

@@ -50,6 +50,7 @@ class _Epochs:
 
 class EpochNotSet(RankRule):
     name = "distributed/epoch-not-set"
+    counts_epochs = True
     examines = "later epoch of a DistributedSampler"
     if_absent = "no DistributedSampler shuffles the training data for a second epoch"
     requires = (Component.LOADERS,)

@@ -87,6 +87,7 @@ class _Metric:
 
 class SchedulerMetric(SchedulerRule):
     name = "loop/scheduler-metric"
+    counts_epochs = True
     examines = "argument of a scheduler's step()"
     if_absent = "none of PyTorch's schedulers is passed a metric or an epoch"
     plots = (PlotKind.LEARNING_RATE,)

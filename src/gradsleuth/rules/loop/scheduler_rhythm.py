@@ -51,6 +51,7 @@ MIN_UPDATES_PER_EPOCH = 4  # A scheduler with this many updates for each of its 
 
 class SchedulerRhythm(SchedulerRule):
     name = "loop/scheduler-rhythm"
+    counts_epochs = True
     examines = "step of a scheduler"
     if_absent = "no scheduler is stepped"
     plots = (PlotKind.LEARNING_RATE,)

@@ -1,0 +1,69 @@
+"""`gradsleuth check`: test an unmodified program by experiment, on short and disposable copies of it."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gradsleuth.cli import outputs, run, target
+from gradsleuth.facts.settings import Settings
+from gradsleuth.launch import child, copies, watched
+from gradsleuth.record import writer
+from gradsleuth.record.reader import Reader
+from gradsleuth.reports import terminal
+from gradsleuth.rules import catalogue
+
+TIME_LIMIT_SECONDS = 600.0
+
+
+@click.command(cls=target.TargetCommand)
+@outputs.json_option
+@outputs.html_option
+@outputs.sarif_option
+@outputs.github_option
+@outputs.record_option
+@outputs.fail_on_option
+@click.option("--select", multiple=True, metavar="RULES", help="Run only these rules, experiments or families.")
+@click.option("--ignore", multiple=True, metavar="RULES", help="Do not run these rules, experiments or families.")
+@click.option(
+    "--time-limit",
+    type=click.FloatRange(min=0, min_open=True),
+    default=TIME_LIMIT_SECONDS,
+    metavar="SECONDS",
+    help=f"End each copy of the program after this long.  [default: {TIME_LIMIT_SECONDS:g}]",
+)
+@click.pass_context
+def check(
+    context: click.Context,
+    /,
+    out: Path,
+    fail_on: str | None,
+    select: tuple[str, ...],
+    ignore: tuple[str, ...],
+    time_limit: float,
+    **reports: Any,
+) -> int:
+    """Test a training program by experiment, unchanged, on short copies whose files are thrown away."""
+    files = outputs.Files(**reports)
+    try:
+        ignore = () if run.is_overridden(context, "ignore", by="select") else ignore
+        chosen = catalogue.choose(select, ignore, with_experiments=True)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from error
+    rules = tuple(name for name in chosen if name in catalogue.rules())
+    settings = Settings(rules, experiments=tuple(name for name in chosen if name not in rules))
+    files.check()
+    command = target.command(context)
+    folder, problem = watched.begin_record(out, command, settings, catalogue.manuals(), terminal.warning)
+    if folder is None:
+        raise click.ClickException(f"{problem}; choose another --out")
+    reader, skipped = Reader(folder), [name for name in catalogue.experiments() if name not in chosen]
+    with terminal.progress("checking") as show:
+        finished, obstacle = copies.Copies(command, settings, folder, reader, time_limit, show).run()
+    if finished.output:
+        sys.stderr.write(finished.output)
+    writer.plan_experiments(folder, settings.experiments, skipped, obstacle)
+    watched.end_record(folder, command, finished, run.read(reader, finished.status), terminal.error)
+    failed = run.report(run.read(reader, finished.status), [folder], (), files, fail_on)
+    return child.exit_like(finished.status) or (outputs.FAILED if failed else 0)

@@ -1,0 +1,68 @@
+"""What an experiment returns, and the words that experiments share. CONTRIBUTING.md shows how to add one."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from gradsleuth.facts.findings import Evidence, Finding, Picture, Severity
+from gradsleuth.facts.subjects import Site
+from gradsleuth.interventions.operators import TracedOperator
+from gradsleuth.interventions.step import CannotRun
+from gradsleuth.interventions.subject import Subject
+from gradsleuth.rules import reporting, wording
+
+__all__ = ["Absent", "CannotRun", "Held", "Picture", "Result", "Severity", "Subject", "broken", "percent", "place"]
+
+MAX_BARS = 256  # Values in one picture.
+
+
+@dataclass(frozen=True)
+class Held:
+    """The property held."""
+
+    evidence: str
+
+
+@dataclass(frozen=True)
+class Absent:
+    """The program has no such thing, or breaks the property on purpose."""
+
+    reason: str
+
+
+Result = Held | Absent | Finding | list[Finding]
+"""What `perform(subject)` returns. An experiment that cannot be done raises `CannotRun`."""
+
+
+def broken(
+    name: str,
+    severity: Severity,
+    message: str,
+    *,
+    at: Site | None,
+    fix: str,
+    details: Sequence[str],
+    evidence: Evidence,
+    related: Sequence[tuple[Site | None, str]] = (),
+    subjects: Iterable[str] = (),
+    picture: Picture | None = None,
+) -> Finding:
+    finding = reporting.finding(
+        name, severity, message, at=at, fix=fix, related=related, subjects=subjects, details=details, evidence=evidence
+    )
+    if picture is not None:
+        bars = slice(MAX_BARS)
+        picture = dataclasses.replace(picture, labels=picture.labels[bars], values=picture.values[bars])
+    return dataclasses.replace(finding, picture=picture)
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.095 else f"{100 * share:.2g}%"
+
+
+def place(subject: Subject, operator: TracedOperator) -> str:
+    """Return an operator with its module, such as "convolution in encoder.conv"."""
+    module = subject.step.name_of(operator)
+    return wording.operator(operator.name) + (f" in {module}" if module else "")

@@ -1,0 +1,96 @@
+"""Wait for the program's loop, perform every experiment on it, write the results, and end the process."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import NoReturn
+
+from gradsleuth.capture.core.boundary import ErrorBoundary
+from gradsleuth.capture.core.patches import Patches
+from gradsleuth.experiments.base import Absent, CannotRun, Held, Result, Subject
+from gradsleuth.facts.findings import Finding, InternalError, RuleCoverage, Severity, Status
+from gradsleuth.facts.settings import Settings
+from gradsleuth.interventions import eager, subject
+from gradsleuth.interventions.finder import SeenLoop, StepFinder
+from gradsleuth.interventions.loaders import LoadedBatches
+from gradsleuth.record.entries import EXPERIMENT_FILES
+from gradsleuth.record.writer import Writer
+from gradsleuth.rules import catalogue, suppressions
+
+
+class ExperimentRunner:
+    def __init__(self, settings: Settings, writer: Writer, finish: Callable[[], NoReturn]) -> None:
+        self._settings, self._writer, self._finish = settings, writer, finish
+        self._boundary = ErrorBoundary("experiments", self._note_error)
+        self._patches, self._loaded = Patches(self._boundary), LoadedBatches()
+        self._lasting_patches = Patches(self._boundary)
+        self._coverage: dict[str, RuleCoverage] = {}
+        self._findings: list[Finding] = []
+
+    def install(self) -> None:
+        first, last = self._settings.experiment_steps
+        eager.install(self._lasting_patches)
+        self._loaded.install(self._patches)
+        StepFinder(first, last, self._patches, self._found).install()
+
+    def uninstall(self) -> None:
+        self._patches.undo()
+        self._lasting_patches.undo()
+
+    def _perform_all(self, loop: SeenLoop) -> None:
+        names = self._settings.experiments
+        self._writer.experiments([], running="the search for the step's statements")
+        try:
+            found = subject.choose(loop, self._loaded, self._boundary)
+        except CannotRun as error:
+            self._writer.experiments([RuleCoverage(name, Status.NOT_CHECKED, str(error)) for name in names])
+            return
+        modules = [importlib.import_module(catalogue.experiments()[name].module) for name in names]
+        for module in sorted(modules, key=lambda each: getattr(each, "RUNS_LAST", False)):
+            self._writer.experiments(list(self._coverage.values()), running=module.NAME)
+            failed = RuleCoverage(module.NAME, Status.NOT_CHECKED, "switched off by an internal error")
+            self._coverage[module.NAME] = (
+                self._boundary.sibling(module.NAME).run(self._perform, module, found) or failed
+            )
+        self._writer.experiments(list(self._coverage.values()))
+
+    def _found(self, loop: SeenLoop) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The program may have turned warnings into errors.
+            self._boundary.run(self._perform_all, loop)
+        self._finish()
+
+    def _perform(self, module: ModuleType, found: Subject) -> RuleCoverage:
+        name = module.NAME
+        try:
+            result: Result = module.perform(found)
+        except CannotRun as error:
+            return RuleCoverage(name, Status.NOT_CHECKED, str(error))
+        if isinstance(result, Held):
+            return RuleCoverage(name, Status.PASSED, result.evidence)
+        if isinstance(result, Absent):
+            return RuleCoverage(name, Status.NOT_APPLICABLE, result.reason)
+        findings = result if isinstance(result, list) else [result]
+        step = self._settings.experiment_steps[0]
+        places = {each.location for each in self._findings if each.severity is not Severity.NOTE}
+        shown = (each for each in map(suppressions.apply, findings) if each is not None and each.location not in places)
+        self._findings += [dataclasses.replace(each, step=step) for each in shown]
+        self._writer.findings(self._findings)
+        return RuleCoverage(name, Status.FOUND, findings[0].message)
+
+    def _note_error(self, part: str, error: Exception) -> None:
+        self._writer.internal_error(InternalError.of(part, error))
+
+
+def start(encoded_settings: str) -> None:
+    """Call this in a copy of the program, once it has imported torch."""
+    settings = Settings.decode(encoded_settings)
+    writer = Writer(Path(settings.folder) if settings.folder else None, files=EXPERIMENT_FILES)
+    # The experiments spoil the program's state, so neither its loop nor its exit handlers may run after them.
+    ExperimentRunner(settings, writer, lambda: os._exit(0)).install()

@@ -1,0 +1,142 @@
+"""The loss depends on the order of the samples in a batch.
+
+The samples of one batch are put through the dataloader's `collate_fn` in other orders. If the model's inputs are then
+only reordered, and the loss treats each output by itself, the loss must stay the same. If it does not, the targets
+are attached to the wrong samples. Mixup, pairs and in-batch negatives depend on the order on purpose, and are not
+reported.
+
+Bad:
+
+    def collate(samples):
+        x, y = torch.utils.data.default_collate(samples)
+        return x[x[:, 0].argsort()], y
+    for x, y in torch.utils.data.DataLoader(list(zip(inputs, labels)), 16, shuffle=True, collate_fn=collate):
+        train_on(x, y)
+
+Good:
+
+    def collate(samples):
+        x, y = torch.utils.data.default_collate(samples)
+        return x[x[:, 0].argsort()], y[x[:, 0].argsort()]
+    for x, y in torch.utils.data.DataLoader(list(zip(inputs, labels)), 16, shuffle=True, collate_fn=collate):
+        train_on(x, y)
+"""
+
+import ast
+import inspect
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from gradsleuth.analysis.code import source
+from gradsleuth.capture.core import frames
+from gradsleuth.experiments.base import Absent, CannotRun, Held, Picture, Result, Severity, Subject, broken, percent
+from gradsleuth.facts.subjects import Site
+from gradsleuth.interventions.batch import StepBatch
+from gradsleuth.interventions.step import StepResult, gap
+from gradsleuth.rules import wording
+
+NAME = "data/order-matters"
+
+MIN_SAMPLES = 3
+MIN_HARMFUL = 0.02  # A smaller change of the gradient can come from ties, as in the choice of hard negatives.
+
+
+def perform(subject: Subject) -> Result:
+    subject.require_loss()
+    index, (arrange, count) = subject.main_input(), _arranger(subject)
+    if count < 2:
+        return Absent("a batch has one sample")
+    given = list(range(count))
+    orders = [given[::-1], torch.randperm(count, generator=torch.Generator().manual_seed(0)).tolist()]
+    batch = arrange(given)
+    first = _run(subject, batch)
+    batches = [arrange(order) for order in orders]
+    results = [_run(subject, each) for each in batches]
+    gaps = [max(gap(first.gradient(), each.gradient()), _loss_gap(first, each)) for each in results]
+    if max(gaps) <= subject.tolerance:
+        how = "as rows" if arrange == subject.batch.rows else "before collate_fn"
+        return Held(f"reordering {count} samples {how} changed neither the loss nor the gradient")
+    if uncontrolled := first.uncontrolled:
+        raise CannotRun(f"the step draws from {uncontrolled}, whose result may depend on the order")
+    if not all(_same_rows(batch.by_sample(index), each.by_sample(index)) for each in batches):
+        return Absent("collate_fn mixes or augments the inputs, so their order matters on purpose")
+    if subject.loader is None or arrange == subject.batch.rows or not _treats_samples_apart(subject, batch, index):
+        return Absent("the model or the loss compares the samples of a batch by their places, as it may on purpose")
+    collate_at = frames.definition(
+        subject.loader.collate if inspect.isroutine(subject.loader.collate) else type(subject.loader.collate).__call__
+    )
+    if collate_at is None or not _collate_is_repeatable(batch, arrange(given)):
+        raise CannotRun("the loss changes with the order, and collate_fn is random or not the program's own")
+    losses = [each.loss or 0.0 for each in (first, *results)]
+    return broken(
+        NAME,
+        Severity.WARNING if max(gaps) >= MIN_HARMFUL and count >= MIN_SAMPLES else Severity.NOTE,
+        "the same samples give another loss in another order, so targets are attached to the wrong samples",
+        at=_suspect_line(collate_at),
+        fix="sort, filter and number the inputs and the targets together in collate_fn",
+        related=[(collate_at, "this function builds the batch"), (subject.step.backward_site, "the loss is used here")],
+        details=[
+            f"{count} samples in three orders gave the losses {', '.join(map(wording.figure, losses))}",
+            f"the gradient differs by up to {percent(max(gaps))}, and {batch.names[index]} has the same rows each time",
+        ],
+        evidence={"gradient_gap": max(gaps), "samples": count},
+        picture=Picture("Loss of the same samples", "order", ("as given", "reversed", "shuffled"), tuple(losses), (0,)),
+    )
+
+
+def _arranger(subject: Subject) -> tuple[Callable[[Sequence[int]], StepBatch], int]:
+    """Return a function that makes the batch in a given order, and the number of samples."""
+    loader = subject.loader
+    if loader is not None and None in loader.places:
+        loader = None
+    if loader is None:
+        subject.require_whole_rows()
+        return subject.batch.rows, subject.batch.size
+    if subject.outside_data:
+        subject.require_whole_rows()
+    samples = loader.fresh_samples()
+    return (lambda order: loader.collated(subject.batch, [samples[i] for i in order])), len(samples)
+
+
+def _run(subject: Subject, batch: StepBatch) -> StepResult:
+    return subject.step.run(batch, gradients=True, constant_draws=True)
+
+
+def _loss_gap(first: StepResult, second: StepResult) -> float:
+    return gap(torch.tensor(first.loss), torch.tensor(second.loss))
+
+
+def _same_rows(first: Tensor, second: Tensor) -> bool:
+    rows = [sorted(each.reshape(len(each), -1).double().square().sum(1).tolist()) for each in (first, second)]
+    return first.shape == second.shape and rows[0] == rows[1]
+
+
+def _collate_is_repeatable(first: StepBatch, second: StepBatch) -> bool:
+    return all(a.shape == b.shape and torch.equal(a, b) for a, b in zip(first.tensors, second.tensors, strict=True))
+
+
+def _treats_samples_apart(subject: Subject, batch: StepBatch, index: int) -> bool:
+    """Return whether the loss is a sum over the inputs: the effects of changing two halves of them then add up."""
+    rows = torch.arange(len(batch.by_sample(index)))
+    for chosen in (rows % 2 == 0, rows < len(rows) // 2):
+        one = batch.altered(index, chosen)
+        both = one.altered(index, ~chosen)
+        mixed = torch.where(
+            chosen.reshape(-1, *[1] * (both.tensors[index].ndim - 1)), batch.by_sample(index), both.by_sample(index)
+        )
+        other = batch.with_tensor(index, mixed.movedim(0, batch.axes[index] or 0).contiguous())
+        none, first, second, each = (_run(subject, b).gradient() for b in (batch, one, other, both))
+        if gap(none + each, first + second) > subject.tolerance:
+            return False
+    return True
+
+
+def _suspect_line(function: Site) -> Site:
+    """Return the function's first line that filters, sorts or numbers the samples, or else its `def`."""
+    body = source.enclosing(function, ast.stmt)
+    lines = [each.iter.lineno for each in source.nodes_in(body, ast.comprehension) if each.ifs]
+    names = ("sort", "sorted", "argsort", "filter", "enumerate", "unique", "set", "shuffle")
+    lines += [call.lineno for call in source.nodes_in(body, ast.Call) if source.last_name(call.func) in names]
+    return Site(function.file, min(lines, default=function.line))

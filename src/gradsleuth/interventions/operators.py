@@ -1,0 +1,241 @@
+"""Summarise every operator of a forward pass, and find the operator at which two passes part."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradsleuth.capture.core import values
+from gradsleuth.capture.core.frames import user_site
+from gradsleuth.facts.subjects import Site
+
+MAX_TRACED = 60_000  # Operators of one pass that are summarised.
+SAMPLED = 512  # Elements of each result that are kept.
+MAX_AXIS = 1 << 16  # A longer axis counts neither samples nor positions, and is not summarised.
+
+
+@dataclass(eq=False)
+class TracedValue:
+    """One tensor of a pass. It holds a few sums and elements, and not the tensor."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    operator: TracedOperator | None = None
+    """The operator that made it. This is None for a tensor from before the pass."""
+    batch: frozenset[int] = frozenset()
+    """The tensors of the batch from which it is computed, by their positions."""
+    from_parameters: bool = False
+    from_outside: bool = False
+    """It is computed only from tensors that are older than the pass, and are no part of the batch or a model."""
+    sums: list[Tensor | None] = field(default_factory=list)
+    """For each axis, two sums over each slice. They show which slices differ between two passes."""
+    sample: Tensor | None = None
+    scalar: Tensor | None = None
+    """The tensor itself, if it is a single number."""
+
+
+@dataclass(eq=False)
+class TracedOperator:
+    index: int
+    name: str
+    site: Site | None
+    modules: tuple[nn.Module, ...]
+    """The modules that were running, outermost first."""
+    inputs: list[TracedValue]
+    numbers: tuple[float, ...]
+    """Its positional arguments that are Python numbers, such as an axis."""
+    is_random: bool
+    outputs: list[TracedValue] = field(default_factory=list)
+
+
+Changed = Callable[[int], Tensor | None]
+"""A function that gives, for an axis of a tensor, which of its slices differ between two passes."""
+
+
+class OperatorTracer(TorchDispatchMode):
+    def __init__(self, batch: Sequence[Tensor], state: Sequence[Tensor], running: list[nn.Module]) -> None:
+        """`state` has the models' parameters and buffers, and `running` is kept up to date with the running modules."""
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.operators: list[TracedOperator] = []
+        self.targets: list[Tensor] = []
+        """The class targets that were given to PyTorch's cross entropy."""
+        self._running = running
+        self._lists = {i: each.detach().double().sort().values.cpu() for i, each in enumerate(batch) if each.ndim == 1}
+        self._values, self._writers = WeakIdKeyDictionary(), dict[int, TracedValue]()
+        for tensor in state:
+            self._values[tensor] = TracedValue(tuple(tensor.shape), tensor.dtype, from_parameters=True)
+        for index, tensor in enumerate(batch):
+            self._values[tensor] = _summarised(
+                TracedValue(tuple(tensor.shape), tensor.dtype, None, frozenset([index])), tensor
+            )
+
+    def value_of(self, tensor: Tensor) -> TracedValue:
+        known: TracedValue | None = self._values.get(tensor)
+        return known or TracedValue(tuple(tensor.shape), tensor.dtype, from_outside=True)
+
+    def _from_python(self, tensor: Tensor) -> TracedValue:
+        """A tensor that is made from a list may be one of the batch's own, as lengths are after `tolist()`."""
+        numbers = tensor.flatten().double().sort().values
+        same = (
+            i for i, each in self._lists.items() if each.shape == numbers.shape and torch.equal(each, numbers.cpu())
+        )
+        batch = frozenset(itertools.islice(same, 1))
+        return TracedValue(tuple(tensor.shape), tensor.dtype, None, batch, from_outside=not batch)
+
+    def __torch_dispatch__(self, operator: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        given = [each for each in tree_leaves((args, kwargs)) if _is_plain(each)]
+        inputs = [self.value_of(each) for each in given]
+        if operator is torch.ops.aten.lift_fresh.default:
+            inputs = [self._from_python(each) for each in given]
+        writers = (self._writers.get(_storage(each)) for each in given)  # A write through a view changes its base.
+        inputs += [each for each in writers if each is not None and each not in inputs]
+        result = operator(*args, **(kwargs or {}))
+        if len(self.operators) >= MAX_TRACED:
+            return result
+        name = operator.overloadpacket.__name__
+        numbers = tuple(each for each in args if isinstance(each, int | float))
+        is_random = torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in name
+        traced = TracedOperator(
+            len(self.operators), name, user_site(), tuple(self._running), inputs, numbers, is_random
+        )
+        self.operators.append(traced)
+        if name in ("nll_loss_forward", "nll_loss2d_forward"):
+            self.targets.append(args[1].detach().clone())
+        is_blank = name.startswith(("empty", "new_empty"))  # Memory that nothing has written differs on every pass.
+        batch = frozenset[int]().union(*(each.batch for each in inputs))
+        for tensor in filter(_is_plain, tree_leaves(result)):
+            value = TracedValue(tuple(tensor.shape), tensor.dtype, traced, batch)
+            value.from_parameters = any(each.from_parameters for each in inputs)
+            value.from_outside = bool(inputs) and all(each.from_outside for each in inputs)
+            is_weight = value.from_parameters and not batch and operator.is_view
+            traced.outputs.append(value if is_blank or is_weight else _summarised(value, tensor))
+            self._values[tensor] = value
+            if operator._schema.is_mutable:
+                self._writers[_storage(tensor)] = value
+            elif not operator.is_view and name != "_unsafe_view":
+                self._writers.pop(_storage(tensor), None)
+        return result
+
+
+def _is_plain(item: object) -> bool:
+    return isinstance(item, Tensor) and values.has_plain_storage(item)
+
+
+def _storage(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _summarised(value: TracedValue, tensor: Tensor) -> TracedValue:
+    if not tensor.numel() or tensor.is_quantized:
+        return value
+    value.scalar = tensor if tensor.numel() == 1 and tensor.is_floating_point() else None
+    numbers = tensor.detach().abs() if tensor.is_complex() else tensor.detach()
+    places = torch.arange(min(SAMPLED, tensor.numel()), device=tensor.device)
+    places = places * _stride(tensor.numel()) % tensor.numel()
+    value.sample = (
+        numbers[torch.unravel_index(places, tensor.shape)].cpu().double()
+        if tensor.ndim
+        else numbers.cpu().double()[None]
+    )
+    if value.batch and tensor.ndim:
+        numbers = numbers.float()
+        for axis, size in enumerate(tensor.shape):
+            others = [other for other in range(tensor.ndim) if other != axis]
+            sums = (
+                (numbers.nansum(others), torch.linalg.vector_norm(numbers, 1, others))
+                if others
+                else (numbers, numbers.abs())
+            )
+            value.sums.append(torch.stack(sums).nan_to_num(0, 1e30, -1e30).cpu() if size <= MAX_AXIS else None)
+    return value
+
+
+def _stride(count: int) -> int:
+    """Return a step that spreads the sampled elements over a tensor, and lines up with none of its axes."""
+    return next(each for each in itertools.count(max(count // SAMPLED, 1)) if math.gcd(each, count) == 1)
+
+
+def counterparts(first: list[TracedOperator], second: list[TracedOperator]) -> dict[TracedValue, TracedValue]:
+    """Pair the results of two passes by their operator, line, module and shape, and then by their order."""
+
+    def keyed(operators: list[TracedOperator]) -> dict[object, list[TracedValue]]:
+        found: dict[object, list[TracedValue]] = {}
+        for operator in operators:
+            for place, value in enumerate(operator.outputs):
+                key = (operator.name, operator.site, tuple(map(id, operator.modules[-1:])), place, value.shape)
+                found.setdefault(key, []).append(value)
+        return found
+
+    others = keyed(second)
+    pairs = (
+        zip(group, others[key], strict=True)
+        for key, group in keyed(first).items()
+        if len(others.get(key, ())) == len(group)
+    )
+    return dict(itertools.chain.from_iterable(pairs))
+
+
+def leading_to(*results: TracedValue | None) -> set[TracedOperator]:
+    """Return the operators from whose results these values are computed."""
+    found, waiting = set[TracedOperator](), [each.operator for each in results if each is not None]
+    while waiting:
+        operator = waiting.pop()
+        if operator is not None and operator not in found:
+            found.add(operator)
+            waiting += [each.operator for each in operator.inputs]
+    return found
+
+
+def value_gap(first: TracedValue, second: TracedValue) -> float:
+    """Return the size of the difference between two results, relative to the size of the first."""
+    if first.sample is None or second.sample is None:
+        return 0.0
+    finite = (first.sample.abs() < 1e8) & (second.sample.abs() < 1e8)  # Larger numbers stand for masked places.
+    size = max(float(first.sample[finite].norm()), float(second.sample[finite].norm()))
+    return float((first.sample - second.sample)[finite].norm()) / size if size else 0.0
+
+
+def changed_slices(first: TracedValue, second: TracedValue | None, tolerance: float) -> list[Tensor | None] | None:
+    """Return, for each axis, which slices differ. Return None if none does."""
+    if second is None or not first.sums or not second.sums:
+        return None
+    changed = [
+        None if a is None or b is None else ((a - b).abs() > tolerance * a[1]).any(0)
+        for a, b in zip(first.sums, second.sums, strict=True)
+    ]
+    return changed if any(each is not None and each.any() for each in changed) else None
+
+
+def spreading_operator(
+    output: TracedValue,
+    pairs: dict[TracedValue, TracedValue],
+    is_confined: Callable[[tuple[int, ...], list[Tensor | None]], bool],
+    tolerance: float,
+) -> TracedOperator | None:
+    """Walk back from an output to the operator that took a confined change and spread it.
+
+    Going backwards passes over stretches, such as packed sequences, whose layout cannot be read.
+    """
+
+    def has_spread(value: TracedValue) -> bool:
+        changed = changed_slices(value, pairs.get(value), tolerance)
+        if value.shape == () and value.batch and value in pairs:
+            return value_gap(value, pairs[value]) > tolerance
+        return changed is not None and not is_confined(value.shape, changed)
+
+    operator = output.operator if has_spread(output) else None
+    while operator is not None:
+        earlier = [each.operator for each in operator.inputs if each.operator is not None and has_spread(each)]
+        if not earlier:
+            return operator
+        operator = min(earlier, key=lambda each: each.index)
+    return None

@@ -1,0 +1,314 @@
+"""Run one training step again and again with the user's own statements, on any batch, with the weights held still."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import random
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradsleuth.capture.core import values
+from gradsleuth.capture.core.boundary import ErrorBoundary
+from gradsleuth.capture.core.frames import user_site
+from gradsleuth.capture.core.patches import FAILED, Leave, Patches
+from gradsleuth.facts.subjects import Site
+from gradsleuth.interventions import nesting, neutral
+from gradsleuth.interventions.batch import StepBatch
+from gradsleuth.interventions.finder import AutocastState, autocast_state
+from gradsleuth.interventions.operators import OperatorTracer, TracedOperator, TracedValue
+from gradsleuth.probes.sandbox.snapshot import StateSnapshot
+
+GRADIENT_SAMPLE = 4096  # Numbers that are kept of each gradient.
+MAX_FEATURES = 1024  # An output with a longer last axis, such as a vocabulary, keeps about this many of its columns.
+MAX_OUTPUT_DEPTH = 4  # If a model returns only its loss, the outputs are taken from modules down to this depth.
+MAX_REASON = 160  # Characters of an exception's text that a reason quotes.
+
+Function = Callable[[dict[str, Any]], object]
+"""A function that runs the step's statements with the given variables."""
+
+
+class CannotRun(Exception):
+    """An experiment cannot be done on this program. The text says why, and never blames the program."""
+
+
+class _BackwardReached(BaseException):
+    """This leaves the user's statements at their backward call, past any `except Exception`."""
+
+
+@dataclass
+class ModelOutput:
+    tensor: Tensor
+    traced: TracedValue | None
+
+
+@dataclass
+class StepResult:
+    loss: float | None = None
+    outputs: list[ModelOutput] = field(default_factory=list)
+    """The floating-point results of the models' calls, apart from single numbers."""
+    gradients: dict[str, Tensor] = field(default_factory=dict)
+    """A short projection of each gradient, which keeps its norm and its distances to other gradients."""
+    operators: list[TracedOperator] = field(default_factory=list)
+    targets: list[Tensor] = field(default_factory=list)
+    terms: list[tuple[TracedOperator, float]] = field(default_factory=list)
+    """Each operator that reduces a tensor to a number of the loss, with that number times its weight in the loss."""
+    loss_value: TracedValue | None = None
+    uncontrolled: str = ""
+    """A source of randomness that could not be made constant, in words."""
+
+    @property
+    def model_inputs(self) -> set[int]:
+        """The tensors of the batch from which the outputs of a traced pass are computed."""
+        return {index for output in self.outputs if output.traced is not None for index in output.traced.batch}
+
+    def gradient(self, names: Sequence[str] | None = None) -> Tensor:
+        """Return the samples of the gradients as one vector."""
+        chosen = [self.gradients[name] for name in (self.gradients if names is None else names)]
+        return torch.cat(chosen) if chosen else torch.zeros(1, dtype=torch.float64)
+
+
+@dataclass(eq=False)
+class RepeatableStep:
+    function: Function
+    batch: StepBatch
+    modules: list[nn.Module]
+    """The modules that the step calls from outside any module."""
+    autocast: AutocastState
+    """The autocast blocks that are open where the step begins."""
+    call_site: Site | None
+    backward_site: Site | None
+    boundary: ErrorBoundary
+    has_loss: bool = True
+    """This is false if only the model's call can be repeated."""
+    seconds: float = 0.0
+    """How long the latest plain pass took."""
+    _statistics: neutral.Statistics = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        inner = {id(child) for module in self.modules for child in module.modules() if child is not module}
+        tops = [module for module in self.modules if id(module) not in inner]
+        self.module_names: dict[int, str] = {}
+        self.parameters: dict[str, nn.Parameter] = {}
+        for number, top in enumerate(tops):
+            kind = type(top).__name__
+            alike = [each for each in tops[:number] if type(each) is type(top)]
+            prefix = "" if len(tops) == 1 else f"{kind}#{len(alike) + 1}" if alike else kind
+            for name, module in top.named_modules(prefix=prefix):
+                self.module_names.setdefault(id(module), _as_written(name) or kind)
+            known = set(map(id, self.parameters.values()))
+            named = top.named_parameters(prefix=prefix)
+            self.parameters |= {_as_written(name): p for name, p in named if p.requires_grad and id(p) not in known}
+        generators = [
+            each for each in self.batch.variables.values() if isinstance(each, torch.Generator | random.Random)
+        ]
+        self._clear_gradients()
+        self._state = StateSnapshot(*self.modules, *generators, parameters=False)
+
+    def name_of(self, operator: TracedOperator) -> str:
+        """Return the name of the innermost module around an operator, or "" if there is none."""
+        return next((self.module_names[id(m)] for m in reversed(operator.modules) if id(m) in self.module_names), "")
+
+    def run(
+        self,
+        batch: StepBatch | None = None,
+        *,
+        gradients: bool = False,
+        trace: bool = False,
+        constant_draws: bool = False,
+        as_written: bool = False,
+        keep_gradients: bool = False,
+    ) -> StepResult:
+        """Run the step from the same state and the same random streams as every other time.
+
+        Batch normalisation uses fixed statistics, unless the step is to run `as_written`. With `constant_draws`,
+        random operators give constants, for comparing batches whose shapes or orders differ.
+        """
+        self._state.restore()
+        self._clear_gradients()
+        started, streams, result = time.monotonic(), _host_streams(), StepResult()
+        variables, tensors = (batch or self.batch).bind()
+        running: list[nn.Module] = []
+        state = [each for module in self.modules for each in (*module.parameters(), *module.buffers())]
+        tracer = OperatorTracer(tensors, state, running) if trace else None
+        draws = neutral.ConstantDraws() if constant_draws else None
+        statistics = None if as_written else neutral.FixedBatchStatistics(self._statistics)
+        with statistics or contextlib.nullcontext(), draws or contextlib.nullcontext(), as_cannot_run():
+            with tracer or contextlib.nullcontext(), self._outputs_kept(result, running, tracer, as_written):
+                loss = self._forward(variables)
+            if tracer is not None:
+                result.operators, result.targets = tracer.operators, tracer.targets
+                result.loss_value = None if loss is None else tracer.value_of(loss)
+                result.terms = [] if loss is None else _terms(loss, tracer.operators)
+            if loss is not None:
+                result.loss = float(loss.detach().sum())
+                if gradients and loss.requires_grad:
+                    loss.sum().backward()
+        if gradients:
+            result.gradients = {name: _sampled(parameter) for name, parameter in self.parameters.items()}
+        if not keep_gradients:
+            self._clear_gradients()
+        if draws is not None and (draws.unchanged or streams != _host_streams()):
+            result.uncontrolled = next(iter(draws.unchanged), "Python's or NumPy's random numbers")
+        if not trace:
+            self.seconds = time.monotonic() - started
+        return result
+
+    def loss(self, batch: StepBatch | None = None) -> Tensor:
+        """Run the user's statements as they are, from the present state, and return the loss with its graph."""
+        with as_cannot_run():
+            loss = self._forward((batch or self.batch).bind()[0])
+        if loss is None:
+            raise CannotRun("the statements that compute the loss cannot be run again")
+        return loss
+
+    def _forward(self, variables: dict[str, Any]) -> Tensor | None:
+        roots: list[Any] = []
+
+        def backward(tensors: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+            if not kwargs.get("accumulate_grad") or values.in_backward():
+                return engine(tensors, *args, **kwargs)
+            if user_site() != self.backward_site:
+                return ()  # The backward pass of another loss is left out, so its optimizer has nothing to apply.
+            roots.extend(tensors)
+            raise _BackwardReached
+
+        engine, patches = torch.autograd._engine_run_backward, Patches(self.boundary)  # type: ignore[attr-defined]
+        patches.replace(torch.autograd, "_engine_run_backward", backward)
+        try:
+            with _autocast_as(self.autocast), torch.enable_grad(), contextlib.suppress(_BackwardReached):
+                returned = self.function(variables)
+                roots += [each for each, *_ in nesting.tensors_in(returned) if each.requires_grad and not each.ndim][:1]
+        finally:
+            patches.undo()
+        if self.has_loss and (len(roots) != 1 or not isinstance(roots[0], Tensor) or roots[0].numel() != 1):
+            raise CannotRun("the step's statements did not lead to a backward pass from one number")
+        return roots[0] if self.has_loss else None
+
+    @contextlib.contextmanager
+    def _outputs_kept(
+        self, result: StepResult, running: list[nn.Module], tracer: OperatorTracer | None, as_written: bool
+    ) -> Iterator[None]:
+        """Keep what the outermost modules return. Of a module that returns no tensor but a loss, a child's is kept."""
+        latest: list[list[ModelOutput]] = []
+
+        def enter(args: list[Any], _: dict[str, Any]) -> Leave | None:
+            running.append(args[0])
+            latest.append([])
+            return leave
+
+        def leave(returned: object) -> None:
+            module, from_children = running.pop(), latest.pop()
+            if returned is FAILED or len(running) >= MAX_OUTPUT_DEPTH or next(module.parameters(), None) is None:
+                return
+            tensors = [t for t, *_ in nesting.tensors_in(returned) if t.is_floating_point() and t.numel() > 1]
+            outputs = [ModelOutput(t, tracer.value_of(t) if tracer else None) for t in tensors] or from_children
+            if latest:
+                latest[-1] = outputs or latest[-1]
+            elif not values.in_backward():
+                with values.unobserved():
+                    result.outputs += [ModelOutput(_narrowed(each.tensor), each.traced) for each in outputs]
+
+        patches = Patches(self.boundary)
+        if not as_written:  # Compiled code would be compiled again for a patched `nn.Module`.
+            patches.observe(nn.Module, "_call_impl", enter)
+        try:
+            yield
+        finally:
+            patches.undo()
+
+    def _clear_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+            (parameter._post_accumulate_grad_hooks or {}).clear()  # Such a hook may step an optimizer.
+        for module in self.modules:
+            if isinstance(module, nn.parallel.DistributedDataParallel):
+                module.require_backward_grad_sync = module.require_forward_param_sync = False
+
+
+def gap(first: Tensor, second: Tensor) -> float:
+    """Return the size of the difference between two tensors, relative to the larger of them."""
+    first, second = first.double().nan_to_num(0, 0, 0), second.double().nan_to_num(0, 0, 0)
+    size = max(float(first.norm()), float(second.norm()))
+    return float((first - second).norm()) / size if size else 0.0
+
+
+def direction_gap(first: Tensor, second: Tensor) -> float:
+    """Return the gap between two vectors once both have length 1."""
+    return gap(first / (first.norm() or 1), second / (second.norm() or 1))
+
+
+def outputs_gap(first: StepResult, second: StepResult) -> float:
+    if [each.tensor.shape for each in first.outputs] != [each.tensor.shape for each in second.outputs]:
+        return math.inf
+    return max((gap(a.tensor, b.tensor) for a, b in zip(first.outputs, second.outputs, strict=True)), default=0.0)
+
+
+@contextlib.contextmanager
+def as_cannot_run() -> Iterator[None]:
+    """The user's code may refuse an altered batch in any way. The reason is recorded in the experiment's status."""
+    try:
+        yield
+    except CannotRun:
+        raise
+    except (Exception, SystemExit) as error:
+        text = (str(error).strip().splitlines() or [""])[0][:MAX_REASON]
+        raise CannotRun(f"the step cannot be run in that way ({type(error).__name__}: {text})") from error
+
+
+@contextlib.contextmanager
+def _autocast_as(state: AutocastState) -> Iterator[None]:
+    torch.clear_autocast_cache()
+    with contextlib.ExitStack() as blocks:
+        for device in {*state, *autocast_state()}:
+            blocks.enter_context(torch.autocast(device, state.get(device), enabled=device in state))
+        yield
+
+
+def _host_streams() -> object:
+    numpy = sys.modules.get("numpy")
+    state = numpy and numpy.random.get_state(legacy=False)["state"]
+    return random.getstate(), repr(state)
+
+
+def _as_written(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in ("_orig_mod", "_checkpoint_wrapped_module"))
+
+
+def _narrowed(output: Tensor) -> Tensor:
+    stride = math.ceil(output.shape[-1] / MAX_FEATURES) if output.ndim > 1 and output.numel() > 1 << 20 else 1
+    return output.detach()[..., ::stride].to("cpu", torch.float32, copy=True)
+
+
+def _sampled(parameter: Tensor) -> Tensor:
+    """A sparse gradient, such as an embedding's, would be missed by a sample, so elements are summed in groups."""
+    length = min(parameter.numel(), GRADIENT_SAMPLE)
+    if parameter.grad is None or not length:
+        return torch.zeros(length, dtype=torch.float64)
+    gradient = parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
+    flat = (gradient.abs() if gradient.is_complex() else gradient).reshape(-1)
+    rows = len(flat) // length
+    signs = torch.randint(2, (rows, 1), generator=torch.Generator().manual_seed(0)).to(flat.device) * 2.0 - 1
+    return (signs.T @ flat[: rows * length].view(rows, length).float())[0].cpu().double()
+
+
+def _terms(loss: Tensor, operators: list[TracedOperator]) -> list[tuple[TracedOperator, float]]:
+    reductions = [
+        (operator, value.scalar)
+        for operator in operators
+        for value in operator.outputs[:1]
+        if value.scalar is not None
+        and value.scalar.requires_grad
+        and any(math.prod(i.shape) > 1 for i in operator.inputs)
+    ]
+    if not reductions or not loss.requires_grad:
+        return []
+    weights = torch.autograd.grad(loss.sum(), [each for _, each in reductions], retain_graph=True, allow_unused=True)
+    pairs = zip(reductions, weights, strict=True)
+    return [(operator, float(weight * scalar.detach())) for (operator, scalar), weight in pairs if weight is not None]

@@ -1,0 +1,234 @@
+"""Choose where the step begins, and work out what its batch is: which tensors, how many samples, and which inputs."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsleuth.capture.core.boundary import ErrorBoundary
+from gradsleuth.interventions import nesting
+from gradsleuth.interventions.batch import StepBatch, is_mask, is_positions
+from gradsleuth.interventions.finder import MAX_COPIED_BYTES, SeenLoop, SeenPass, Variables
+from gradsleuth.interventions.loaders import LoadedBatches, LoaderSource
+from gradsleuth.interventions.statements import Statements
+from gradsleuth.interventions.step import CannotRun, RepeatableStep, StepResult, gap, outputs_gap
+
+MAX_TRIED = 5  # Starts of the step that are run, to see whether they can be repeated.
+FLOAT32_ROUNDING = 1e-3  # Relative differences below this can come from rounding in float32, also in a deep model.
+HALF_ROUNDING = 0.06  # The same for a step that computes in 16 bits.
+NOISE_FACTOR = 10  # A difference must be this many times that between two passes on the same batch.
+
+
+@dataclass(eq=False)
+class Subject:
+    """The step that the experiments are done on, with what is known about it."""
+
+    step: RepeatableStep
+    loop: SeenLoop
+    batches: list[tuple[int, StepBatch]]
+    """The batches that the loop was seen to use, each with the number of its update."""
+    baseline: StepResult
+    """A traced pass on the step's own batch."""
+    repeated: StepResult
+    """A second such pass."""
+    input: int | None
+    """The position in the batch of the model's main input."""
+    knows_sample_axis: bool
+    loader: LoaderSource | None
+    outside_data: bool
+    """The step also reads data for its samples that is not in its variables, so rows cannot be moved or dropped."""
+
+    @property
+    def batch(self) -> StepBatch:
+        return self.step.batch
+
+    @property
+    def arguments(self) -> list[tuple[Tensor, str]]:
+        """The tensors that the first model was really called with on this batch, each with its path."""
+        seen = _chosen_pass(self.loop).arguments
+        groups = seen.values.items() if seen is not None else ()
+        return [(tensor, path) for name, group in groups for tensor, path, _ in nesting.tensors_in(group, name)]
+
+    @functools.cached_property
+    def noise(self) -> float:
+        """The relative difference between two passes on the same batch."""
+        losses = [torch.tensor(each.loss or 0.0) for each in (self.baseline, self.repeated)]
+        return max(outputs_gap(self.baseline, self.repeated), gap(*losses))
+
+    @functools.cached_property
+    def is_half(self) -> bool:
+        results = (value for operator in self.baseline.operators for value in operator.outputs)
+        return any(value.dtype in (torch.float16, torch.bfloat16) for value in results)
+
+    @property
+    def tolerance(self) -> float:
+        """The largest relative difference that rounding and noise can explain."""
+        return max(HALF_ROUNDING if self.is_half else FLOAT32_ROUNDING, NOISE_FACTOR * self.noise)
+
+    @property
+    def slice_tolerance(self) -> float:
+        """The relative change of a sum over a slice that counts, when a change is followed through the operators."""
+        return max(NOISE_FACTOR * self.noise, 1e-7)
+
+    def main_input(self) -> int:
+        if self.input is None:
+            raise CannotRun("no tensor among the step's variables reaches the model's outputs")
+        return self.input
+
+    def require_loss(self) -> None:
+        if not self.step.has_loss:
+            raise CannotRun("the statements between the model's call and backward() cannot be run again")
+
+    def require_whole_rows(self) -> None:
+        """Raise unless every tensor that belongs to the samples is in the batch, with one row for each sample."""
+        unmatched = [name for name, axis in zip(self.batch.names, self.batch.axes, strict=True) if axis is None]
+        if unmatched:
+            raise CannotRun(f"{unmatched[0]} does not have one row for each of the {self.batch.size} samples")
+        if self.outside_data:
+            raise CannotRun(
+                "the step also reads data for its samples that is not in its batch, such as a carried state"
+            )
+
+
+def choose(loop: SeenLoop, loaded: LoadedBatches, boundary: ErrorBoundary) -> Subject:
+    """Return the longest step that can be repeated and holds its whole batch, or else the best that there is."""
+    fallback, failure = None, None
+    for step, batches in _candidates(loop, boundary):
+        if fallback is not None and not step.has_loss:
+            break
+        try:
+            subject = _examine(step, loop, batches, loaded)
+        except CannotRun as error:
+            failure = error
+            continue
+        if subject.noise <= subject.tolerance / NOISE_FACTOR < 0.01 and not subject.outside_data:
+            return subject
+        if fallback is None or subject.noise <= fallback.noise:
+            fallback = subject
+    if fallback is None:
+        raise failure or CannotRun("no call of a model could be repeated")
+    return fallback
+
+
+def _candidates(
+    loop: SeenLoop, boundary: ErrorBoundary
+) -> Iterator[tuple[RepeatableStep, list[tuple[int, StepBatch]]]]:
+    seen = _chosen_pass(loop)
+    modules = list(seen.modules.values())
+    assert seen.arguments is not None and seen.model is not None
+    arguments, model = seen.arguments, seen.model
+    largest = max((_data_size(tensor) for tensor, *_ in nesting.tensors_in(arguments.values)), default=0)
+    starts = [start for start in loop.starts if start in seen.variables]
+    by_start = {start: _batches(loop.passes, start) for start in starts}
+    own = {
+        start: by_start[start][[each for each in loop.passes if start in each.variables].index(seen)][1]
+        for start in starts
+    }
+    # A step that makes or fetches its own data, as from indices, begins too early for the data to be changed.
+    with_data = [s for s in starts if sum(map(_data_size, own[s].tensors)) >= max(largest / 2, 1e-3)]
+    for start in with_data[: MAX_TRIED - 1] + with_data[MAX_TRIED - 1 :][-1:] or starts[-1:]:
+        variables, batches = seen.variables[start], by_start[start]
+        function = functools.partial(start.run, module_variables=variables.module_values)
+        yield (
+            RepeatableStep(function, own[start], modules, variables.autocast, seen.call_site, loop.site, boundary),
+            batches,
+        )
+
+    def call(variables: dict[str, Any]) -> object:
+        return model(*variables["args"], **variables["kwargs"])
+
+    batch = _batch(arguments, None, frozenset())
+    yield (
+        RepeatableStep(call, batch, modules, arguments.autocast, seen.call_site, None, boundary, has_loss=False),
+        [(0, batch)],
+    )
+
+
+def _data_size(tensor: Tensor) -> float:
+    """Return the number of elements, and next to nothing for a mask or positions, which only go with the data."""
+    return tensor.numel() * (1e-3 if tensor.is_complex() or is_mask(tensor) or is_positions(tensor) else 1)
+
+
+def _chosen_pass(loop: SeenLoop) -> SeenPass:
+    return max(reversed(loop.passes), key=_samples_given)  # The last batch of an epoch may be short.
+
+
+def _samples_given(seen: SeenPass) -> int:
+    tensors = nesting.tensors_in(seen.arguments.values) if seen.arguments is not None else []
+    return next((len(tensor) for tensor, *_ in tensors if tensor.ndim), 0)
+
+
+def _batches(passes: list[SeenPass], start: Statements) -> list[tuple[int, StepBatch]]:
+    seen = [each for each in passes if start in each.variables]
+    others = [seen[index - 1].variables[start] if len(seen) > 1 else None for index in range(len(seen))]
+    return [
+        (each.update, _batch(each.variables[start], other, start.reads))
+        for each, other in zip(seen, others, strict=True)
+    ]
+
+
+def _batch(variables: Variables, other_pass: Variables | None, reads: frozenset[str]) -> StepBatch:
+    """The batch is the tensors that are new in this pass. If none is, the step trains on all of its data at once."""
+    old = {id(each) for group in (other_pass.originals.values() if other_pass else ()) for each in group}
+    found: dict[int, tuple[Tensor, str, str, bool]] = {}
+    for holder in sorted(variables.originals, key=lambda name: name not in reads):
+        inside = nesting.tensors_in(variables.values[holder], holder)
+        for (tensor, path, source), original in zip(inside, variables.originals[holder], strict=False):
+            is_optimised = tensor is original and tensor.requires_grad
+            if tensor.ndim and 0 < tensor.nbytes <= MAX_COPIED_BYTES and not is_optimised:
+                found.setdefault(id(source), (tensor, path, holder, id(original) not in old))
+    chosen = {key: each for key, each in found.items() if each[3]}
+    if not any(holder in reads for _, _, holder, _ in chosen.values()):
+        chosen = {key: each for key, each in found.items() if each[2] in reads or other_pass is None}
+    tensors, names = tuple(each[0] for each in chosen.values()), tuple(each[1] for each in chosen.values())
+    return StepBatch(
+        variables.values, tuple(chosen), tensors, names, tuple(variables.originals), 0, (None,) * len(chosen)
+    )
+
+
+def _examine(
+    step: RepeatableStep, loop: SeenLoop, batches: list[tuple[int, StepBatch]], loaded: LoadedBatches
+) -> Subject:
+    baseline, repeated = step.run(trace=True), step.run(trace=True)
+    if not math.isfinite(baseline.loss or 0.0):
+        raise CannotRun(f"the loss is {baseline.loss}")
+    main = _main_input(step.batch, baseline)
+    loader = loaded.source_of(step.batch)
+    axis, is_known = (0, False) if main is None else _sample_axis(step.batch, main, loader)
+
+    def sized(batch: StepBatch) -> StepBatch:
+        fits = main is not None and batch.names == step.batch.names and batch.tensors[main].ndim > axis
+        return batch.with_size(batch.tensors[main or 0].shape[axis], axis) if fits else batch
+
+    step.batch = sized(step.batch)
+    alike = [(update, sized(batch)) for update, batch in batches if batch.names == step.batch.names]
+    given = (value for operator in baseline.operators for value in operator.inputs if value.from_outside)
+    outside = any(step.batch.size in value.shape[:2] and math.prod(value.shape) > 1 for value in given)
+    return Subject(step, loop, alike, baseline, repeated, main, is_known, loader, outside)
+
+
+def _main_input(batch: StepBatch, baseline: StepResult) -> int | None:
+    """Return the largest tensor that reaches the model's outputs and is neither a mask nor a list of positions."""
+    used = baseline.model_inputs
+    tensors = batch.tensors
+
+    def rank(index: int) -> tuple[bool, int, int]:
+        return not (is_mask(tensors[index]) or is_positions(tensors[index])), tensors[index].numel(), -index
+
+    return max(used, key=rank, default=None)
+
+
+def _sample_axis(batch: StepBatch, main: int, loader: LoaderSource | None) -> tuple[int, bool]:
+    """Return the axis of the main input that counts the samples, and whether anything confirms it."""
+    leading = batch.tensors[main].shape[:2]
+    counts = [loader.samples] if loader is not None and loader.samples else []
+    counts += [len(each) for each in batch.tensors if each.ndim == 1]
+    counts += [len(each) for each in batch.tensors if each.shape[1:2] != leading[1:] and each.ndim > 1]
+    count = next((each for each in counts if each in leading), None)
+    return (0, False) if count is None else (leading.index(count), len(set(leading)) == len(leading))

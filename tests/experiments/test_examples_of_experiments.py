@@ -1,0 +1,31 @@
+"""Every experiment's docstring is its manual page, and its examples do what it says."""
+
+import pytest
+import rule_pages
+from experimenting import checked
+from programs import alarms, status
+from renaming import renamed
+
+from gradsleuth.rules import catalogue
+
+EXAMPLES = {name: rule_pages.parts(entry.manual)[2:] for name, entry in catalogue.experiments().items()}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_bad_example_draws_this_finding_alone(name):
+    run = checked(EXAMPLES[name][0])
+    assert [each.rule for each in alarms(run) or run.findings] == [name], run
+    (finding,) = alarms(run) or run.findings
+    assert finding.location.file.startswith("/project/")
+    assert finding.location.source and finding.fix and finding.details and finding.evidence
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_bad_example_is_found_whatever_its_names(name):
+    assert [each.rule for each in checked(renamed(EXAMPLES[name][0]), select=[name]).findings] == [name]
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_good_example_passes(name):
+    run = checked(EXAMPLES[name][1])
+    assert not run.findings and status(run, name)[0] == "passed", run
