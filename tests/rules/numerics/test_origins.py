@@ -189,7 +189,8 @@ def test_a_search_for_the_learning_rate_is_a_note():
         optimizer.step()
         scheduler.step()
     """
-    assert "numerics/divergence" in [note.rule for note in assert_silent(code).findings]
+    (note,) = assert_silent(code).findings  # The note on the overflow folds under the one on the growing gradients.
+    assert note.rule == "gradient/exploding" and "range test" in note.details[-1]
 
 
 def test_half_weights_under_sgd_are_left_alone():

@@ -130,9 +130,11 @@ class Exploding(Rule):
             trend.suspect.waited += 1
             if trend.suspect.waited == UPDATES:
                 self._judge_without_tape(trend)
-        if not (contributions := fact.fresh):
+        contributions, built_at = fact.fresh, update.optimizer.built_at
+        if not contributions:
+            self.decline("the optimizer was not seen to apply the gradients of a finished backward pass", built_at)
             return
-        origin, built_at = contributions[-1].origin, update.optimizer.built_at
+        origin = contributions[-1].origin
         scale = 1.0 if contributions[-1].unscaled else origin.scale or 1.0  # A fused optimizer unscales by itself.
         gradients = update.before.gradients
         norms = {p: g.norm / scale for p, g in gradients.items() if g.norm and math.isfinite(g.norm)}
@@ -155,7 +157,7 @@ class Exploding(Rule):
             layers = [replace(layer, norm=self._arriving.get(layer.parameter, 0.0)) for layer in layers]
         steep = _is_steep(layers) and norm > LARGE_NORM
         trend.steep_updates = trend.steep_updates + 1 if steep else 0
-        if trend.steep_updates == UPDATES:
+        if trend.steep_updates == UPDATES and not trend.warned:
             self._report_depth(fact, layers)
         if loss is None or trend.warned or trend.suspect is not None:
             return
