@@ -91,3 +91,8 @@ first.state_dict()
 def test_a_hidden_trunk_is_a_note_only_if_it_is_shared(heads, loss, severity):
     (finding,) = watched(HEADS.format(heads=heads, loss=loss)).findings
     assert (finding.rule, finding.severity) == ("model/unregistered-layer", severity)
+
+
+def test_a_private_list_of_layers_is_found_too():
+    code = HEADS.format(heads="first,", loss="loss_fn(first(x), y)").replace("self.trunk", "self._trunk")
+    assert [(each.rule, each.severity) for each in watched(code).findings] == [("model/unregistered-layer", "warning")]

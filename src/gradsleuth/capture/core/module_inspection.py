@@ -105,7 +105,7 @@ def _leaf_behind(tensor: Tensor) -> Tensor | None:
 
 def _plain_attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
     for name, value in list(vars(module).items()):
-        if name.startswith("_"):
+        if name.startswith("_") and (name == "_modules" or not _is_users_list_of_layers(module, value)):
             continue
         if type(value) in (list, tuple, dict) and len(value) <= MAX_CONTAINER_LENGTH:
             for index, (key, item) in enumerate(list(value.items()) if isinstance(value, dict) else enumerate(value)):
@@ -115,10 +115,21 @@ def _plain_attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
+def _is_users_list_of_layers(module: nn.Module, value: object) -> bool:
+    """PyTorch and other libraries keep private lists of layers for their own use, which are no part of the model."""
+    items: Any = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
+    return issubclass(type(next(iter(items), None)), nn.Module) and bool(_class_files(module))
+
+
+def _class_files(module: nn.Module) -> set[str]:
+    """Return the user's files that define methods of the module's class."""
+    methods = (value for value in list(vars(type(module)).values()) if type(value) is FunctionType)
+    return {each.__code__.co_filename for each in methods if authors[each.__code__.co_filename] is Author.USER}
+
+
 def _source_files(module: nn.Module) -> Iterator[str]:
     """Yield the user's files that may have filled a module's attributes: that of its class, and those now running."""
-    methods = (value for value in list(vars(type(module)).values()) if type(value) is FunctionType)
-    yield from {each.__code__.co_filename for each in methods if authors[each.__code__.co_filename] is Author.USER}
+    yield from _class_files(module)
     yield from (site.file for site in user_stack())
 
 
