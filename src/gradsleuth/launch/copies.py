@@ -1,5 +1,6 @@
 """Start the copies of a program that `gradsleuth check` needs: one that is watched, and one for the experiments."""
 
+import contextlib
 import dataclasses
 import math
 import tempfile
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from gradsleuth.confinement.layer import Layer
 from gradsleuth.facts.settings import Settings
 from gradsleuth.launch import watched
 from gradsleuth.record.reader import Reader
@@ -53,8 +55,8 @@ class Copies:
             self._timed_out = time.monotonic() > deadline
             return self._timed_out
 
-        with tempfile.TemporaryFile() as output:
-            finished = watched.run(self.command, settings, self.folder, poll, output.fileno())
+        with tempfile.TemporaryFile() as output, contextlib.closing(Layer(self.folder)) as layer:
+            finished = watched.run(layer.confine(self.command), settings, self.folder, poll, output.fileno())
             output.seek(max(output.seek(0, 2) - MAX_OUTPUT_BYTES, 0))
             return finished._replace(output=output.read().decode(errors="replace") if finished.status else "")
 
