@@ -40,7 +40,7 @@ from gradsleuth.rules.base import BoundedDict, FrameworkSetting, PlotKind, Sever
 from gradsleuth.rules.loop.scope import SchedulerRule
 
 _LOWER_IS_BETTER = re.compile(r"loss|err|mse|mae|nll|ppl|perplex|cost|[wc]er\b|fid\b|dist", re.IGNORECASE)
-_HIGHER_IS_BETTER = re.compile(r"acc(?!um)|f1|auc|iou|dice|bleu|psnr|reward|recall|precision|r2", re.IGNORECASE)
+_HIGHER_IS_BETTER = re.compile(r"acc(?!um|el|ess)|f1|auc|iou(?!s)|dice(?!s)|bleu|psnr|reward|recall|precision|r2", re.IGNORECASE)
 # Only PyTorch's schedulers are known to read their argument as an epoch. A user's own may well take a metric.
 _EPOCH_SCHEDULERS = {
     f"{stem}LR"
@@ -190,7 +190,7 @@ def _has_improved(first: float, last: float) -> bool:
 def _higher_is_better(text: str) -> bool | None:
     """Return what the text of the argument says of the metric, or None if it says nothing or both."""
     higher, lower = bool(_HIGHER_IS_BETTER.search(text)), bool(_LOWER_IS_BETTER.search(text))
-    negated = "-" in re.sub(r"\[[^\]]*\]", "", text)
+    negated = bool(re.match(r"[\d.]* ?-", text))
     return None if higher == lower else higher != negated
 
 
