@@ -317,6 +317,9 @@ FAULTS = {
             optimizer.step()
         """,
     ),
+    "same-batches, only in a second stage": program(
+        WRAP, "loop(data=mine[:4])\nloader = DataLoader(dataset, 16)  # here\nloop(data=loader)"
+    ),
     "same-batches, with dropout": program(
         "torch.manual_seed(rank)\nmodel.insert(2, nn.Dropout(0.1))",
         WRAP,
@@ -324,6 +327,15 @@ FAULTS = {
     ),
     "same-batches, wrong rank": program(
         WRAP, "sampler = DistributedSampler(dataset, 2, 0)  # here\nloop(data=DataLoader(dataset, 16, sampler=sampler))"
+    ),
+    "hang, on a handle of any name": program(
+        """
+        import datetime
+        group = dist.new_group(timeout=datetime.timedelta(seconds=2))
+        if rank == 0:
+            h = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+            h.wait()  # here
+        """
     ),
     "epoch-not-set, new sampler each time": program(
         WRAP,

@@ -19,7 +19,7 @@ _DISTRIBUTED = os.path.join("torch", "distributed", "")
 _COLLECTIVES = os.path.join(_DISTRIBUTED, "distributed_c10d.py")
 _WRAPPER = os.path.join("torch", "nn", "parallel", "distributed.py")
 _TIMED_OUT = re.compile(r"timed out|timeout|failed to pass monitoredBarrier", re.IGNORECASE)
-_WAIT = re.compile(r"(work|handle|req|fut|async_op|isend|irecv).*\.wait\(")
+_WAIT = re.compile(r"\.wait\(")  # Only a collective's handle waits in C++. Events and processes have Python frames.
 _CUT_OFF = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Socket closed|remote process exited")
 
 

@@ -36,7 +36,6 @@ class _Streak:
 
     digests: list[int] = field(default_factory=list)
     same_loss: bool = True
-    ever_differed: bool = False
     reported_at: list[Site | None] = field(default_factory=list)
 
 
@@ -73,20 +72,21 @@ class SameBatches(RankRule):
         if own.batch is None or peer.batch is None:
             return
         self._compared += 1
-        if own.batch != peer.batch:
-            streak.ever_differed = True
+        differ = own.batch != peer.batch
+        if differ:
+            streak.digests, streak.same_loss = [], True
             while streak.reported_at:
                 self.withdraw(streak.reported_at.pop())
         averages = own.wrapped_at is not None or own.event(RankEventKind.REDUCE) is not None
         if not averages:
             return
-        if streak.ever_differed:
+        if differ:
             self.examined(own.track)
         elif own.event(RankEventKind.SPLIT_MODEL):
             self.decline("the ranks exchange activations, so they may need the same batches", own.track)
         else:
             self.decline("the ranks had the same inputs, and may use them in different ways", own.track)
-        if streak.ever_differed or streak.reported_at or own.event(RankEventKind.SPLIT_MODEL):
+        if differ or streak.reported_at or own.event(RankEventKind.SPLIT_MODEL):
             return
         streak.digests = [*streak.digests[1 - MIN_UPDATES :], own.batch]
         streak.same_loss &= own.loss is not None and own.loss == peer.loss
