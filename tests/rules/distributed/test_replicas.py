@@ -268,6 +268,10 @@ DRIFTS = {
         epochs(step=lambda i: (optimizer.step(), read_weights()))
         """
     ),
+    "alone, in a file that imports the wrapper": program(
+        "from torch.nn.parallel import DistributedDataParallel as DDP",
+        "model = nn.Linear(8, 3)  # here\noptimizer = sgd(model)\nloop()",
+    ),
     "alone, after a broadcast": program(
         """
         model = nn.Linear(8, 3)  # here

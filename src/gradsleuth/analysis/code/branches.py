@@ -54,9 +54,10 @@ def attribute_uses(usage: Usage) -> list[Site]:
 
 def names_ddp(*sites: Site | None) -> bool:
     """Return whether the file of any of these lines imports or uses `DistributedDataParallel`."""
-    nodes = (node for site in sites if site is not None for node in source.all_nodes(site.file))
-    names = (node.name if isinstance(node, ast.alias) else source.last_name(node) for node in nodes)
-    return "DistributedDataParallel" in names
+    files = {site.file for site in sites if site is not None}
+    imported = (node.name for file in files for node in source.nodes_of(file, ast.alias))
+    used = (node.attr for file in files for node in source.nodes_of(file, ast.Attribute))
+    return "DistributedDataParallel" in (*imported, *used)
 
 
 def pending_average(near: Site | None, executed: Collection[Site]) -> Site | None:

@@ -14,6 +14,6 @@ def is_likely(site: Site | None, parameters: Iterable[Parameter], shapes: Sequen
     # `model.to()` would move a layer's own weights, so a program that copies them one by one has chosen to.
     if any(each.declared and not each.unregistered and (each.made_at or each.layer) for each in parameters):
         return True
-    owners = filter(None, (source.enclosing(site, ast.FunctionDef), source.enclosing(site, ast.ClassDef)))
-    words = " ".join([source.line(site), *(owner.name for owner in owners)])
+    function, owner = source.enclosing(site, ast.FunctionDef), source.enclosing(site, ast.ClassDef)
+    words = " ".join([source.line(site), function.name if function else "", owner.name if owner else ""])
     return sum(len(shape) > 1 for shape in shapes) >= MIN_MATRICES or "offload" in words.lower()
