@@ -45,7 +45,7 @@ def train(parts, loss_of):
         loss_of(parts[0], x, y).backward()
         parts[1].step()
 def raw_scores(net, x, y):
-    return nn.functional.nll_loss(net(x).softmax(1), y)
+    return nn.functional.nll_loss(net(x).tanh(), y)
 def squashed(net, x, y):
     return loss_fn(net(x).softmax(1), y)
 def swapped(net, x, y):

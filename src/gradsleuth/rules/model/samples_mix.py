@@ -182,7 +182,7 @@ def _batch_axis(fact: Alignments, call: ModelCall) -> int | None:
     """Return the axis of the model's first input along which the samples lie, if the tape shows it."""
     flow, batch = fact.flow, call.inputs[0]
     for alignment in fact.found:
-        if alignment.sequence.shape == batch.shape and alignment.offset == 1:
+        if alignment.sequence.shape == batch.shape and alignment.offset > 0:
             return 1 - alignment.time_axis
     source = flow.maker(paths.base(flow, batch))
     if source is None or source.outputs[0].shape != batch.shape or source.outputs[0].strides != batch.strides:
