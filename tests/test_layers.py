@@ -86,7 +86,10 @@ PACKAGES = sorted(name for name, path in MODULES.items() if path.name == "__init
 def test_a_layer_imports_only_what_it_may(layer):
     used = {other for name, others in IMPORTS.items() if name[1:2] == (layer,) for other in others}
     roots = {other[1] if other[0] == "gradsleuth" else other[0] for other in used if other != ("gradsleuth",)}
-    assert roots - sys.stdlib_module_names - {layer, "redaction", "_version", "_project"} <= MAY_IMPORT[layer]
+    assert (
+        roots - sys.stdlib_module_names - {layer, "redaction", "_version", "_project", "_imports", "_weak"}
+        <= MAY_IMPORT[layer]
+    )
 
 
 @pytest.mark.parametrize("layer", ORDER)

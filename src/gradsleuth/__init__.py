@@ -1,11 +1,12 @@
 """gradsleuth tells you why your PyTorch training is silently wrong."""
 
-from __future__ import annotations
-
 import importlib
-from typing import TYPE_CHECKING
 
+from gradsleuth import _imports
 from gradsleuth._version import __version__
+
+_imports.install()
+TYPE_CHECKING = False  # Importing `typing` here could run a file of the user's with that name.
 
 __all__ = ["Finding", "FsdpPlan", "Watch", "__version__", "check_gradients", "check_overfit", "fsdp_plan", "watch"]
 

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from gradsleuth._imports import StandardImports
 from gradsleuth.facts.settings import AUDITS, LEVELS
 
 FILE = "pyproject.toml"
@@ -59,10 +60,11 @@ def _table(file: Path) -> dict[str, Any] | None:
     # that settings saved as UTF-16 get the error below and are not silently ignored.
     if b"gradsleuth" not in data.replace(b"\0", b""):
         return None
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
+    with StandardImports():
+        if sys.version_info >= (3, 11):
+            import tomllib
+        else:
+            import tomli as tomllib
     try:
         tools = tomllib.loads(data.decode("utf-8-sig")).get("tool", {})
     except UnicodeDecodeError as error:

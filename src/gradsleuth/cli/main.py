@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from gradsleuth import _project
+from gradsleuth import _imports, _project
 from gradsleuth._version import __version__
 from gradsleuth.launch import LaunchError
 from gradsleuth.record import RecordError
@@ -70,6 +70,7 @@ def commands(context: click.Context) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    _imports.put_standard_library_first()
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         if arguments and arguments[0].endswith(".py"):

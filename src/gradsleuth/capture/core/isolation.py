@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from gradsleuth._imports import StandardImports
 from gradsleuth.capture.core import internals, patches, values
 
 _internals: Any = torch._C
@@ -34,6 +36,13 @@ def isolated() -> Iterator[None]:
     finally:
         with contextlib.suppress(ValueError):  # Another thread has reset the filters.
             filters.remove(_IGNORE)
+
+
+@functools.cache
+def prepare_given_gradients() -> None:
+    """Import what autograd needs once it is given a gradient, so that this runs no `secrets.py` of the user's."""
+    with StandardImports():
+        importlib.import_module("torch.fx.experimental.symbolic_shapes")
 
 
 class _ObservingMode(internals.TorchDispatchMode):

@@ -17,6 +17,9 @@ from gradsleuth.capture.core.frames import Author, authors, causes
 from gradsleuth.facts import units
 from gradsleuth.facts.subjects import Site
 
+if sys.platform != "win32":
+    import resource
+
 MAX_CAUSES = 8  # At most this many errors in a `raise ... from` chain are examined.
 
 _OOM_TEXT = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc|\w+:? out of memory")
@@ -45,8 +48,6 @@ def resident() -> int | None:
         return None
     with contextlib.suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
         return int(file.read(128).split()[1]) * mmap.PAGESIZE
-    import resource
-
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
@@ -64,8 +65,6 @@ def physical_limit() -> int | None:
 def address_limit() -> int | None:
     if sys.platform == "win32":
         return None
-    import resource
-
     limit = resource.getrlimit(resource.RLIMIT_AS)[0]
     return None if limit == resource.RLIM_INFINITY else limit
 

@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor
 
+from gradsleuth.capture.core.isolation import prepare_given_gradients
 from gradsleuth.capture.tape.custom_functions import FunctionRecording
 from gradsleuth.capture.tape.recorded_calls import Slot
 from gradsleuth.capture.tape.recorder import tensors_in
@@ -56,6 +57,7 @@ class _Comparison:
         if not self._outputs:
             return  # The forward is piecewise constant, so any gradient is a surrogate.
         recording, leaves, found = self._recording, self._leaves, []
+        prepare_given_gradients()
         gradients = torch.autograd.grad(self._outputs, list(leaves.values()), self._seeds, allow_unused=True)
         true = dict(zip(leaves, gradients, strict=True))
         for position, (slot, returned) in enumerate(zip(recording.arguments, recording.returned, strict=False)):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradsleuth.capture.core.isolation import prepare_given_gradients
 from gradsleuth.probes.gradcheck.stops import Stop, Stops
 from gradsleuth.probes.gradcheck.widening import Widening
 from gradsleuth.probes.sandbox.sandbox import Sandbox
@@ -95,6 +96,7 @@ class RepeatableLoss:
         self.stops.begin()
         result = self._run({})
         self.sandbox.clear_gradients()
+        prepare_given_gradients()
         edge, seed = torch.autograd.graph.get_gradient_edge(result), torch.ones_like(result)
         with self.mode:  # Checkpointing runs the forward pass again in here, and `Tensor.backward` would drop the mode.
             torch.autograd.backward([edge], [seed], retain_graph=self.sandbox.shares_graph)

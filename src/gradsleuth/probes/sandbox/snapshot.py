@@ -106,8 +106,8 @@ class StateSnapshot:
                 self._on_restore(backend.set_rng_state, backend.get_rng_state(index), index)
         if torch.backends.mps.is_available():
             self._on_restore(torch.mps.set_rng_state, torch.mps.get_rng_state())
-        if (numpy := sys.modules.get("numpy")) is not None:
-            self._on_restore(numpy.random.set_state, numpy.random.get_state(legacy=False))
+        if (numpy := sys.modules.get("numpy.random")) is not None:
+            self._on_restore(numpy.set_state, numpy.get_state(legacy=False))
 
 
 def _same(now: list[object], then: list[object]) -> bool:

@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradsleuth.capture.core.isolation import prepare_given_gradients
+
 
 def decomposition(operator: Any, *args: Any, **kwargs: Any) -> Any:
     return torch._decomp.decomposition_table[operator](*args, **kwargs)
 
 
 def derivative(function: Callable[..., Tensor], inputs: Sequence[Tensor], gradient: Tensor) -> Any:
+    prepare_given_gradients()
     with torch.enable_grad():
         leaves = [tensor.detach().requires_grad_() for tensor in inputs]
         found = torch.autograd.grad(function(*leaves), leaves, gradient)
