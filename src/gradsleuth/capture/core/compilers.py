@@ -11,7 +11,7 @@ import torch
 
 from gradsleuth.capture.core import internals
 from gradsleuth.capture.core.imports import ImportHook
-from gradsleuth.capture.core.patches import Leave, Patches, never_compile
+from gradsleuth.capture.core.patches import Leave, Patches, never_compile, unobserved_function
 
 Resume = Callable[[], None]
 Pause = Callable[[], Resume]
@@ -108,7 +108,14 @@ def _patch_dynamo(patches: Patches, dynamo: Any, pause: Pause) -> None:
             patches.boundary.run(on_hook_set, sys._getframe(1))
         return set_hook(callback)
 
-    never_compile(stance.__code__, nor_its_callees=False)
-    never_compile(hook.__code__, nor_its_callees=False)
-    patches.replace(module, "_is_skip_guard_eval_unsafe_stance", stance)
-    patches.replace(module, "_maybe_set_eval_frame", hook)
+    def on_compile(args: list[Any], _: dict[str, Any]) -> None:
+        """Dynamo chooses how to compile a function by its file, so it is given the original and not our wrapper."""
+        args[1:] = map(unobserved_function, args[1:])
+
+    patches.observe(module._TorchDynamoContext, "__call__", on_compile)
+    for name, function in (("_is_skip_guard_eval_unsafe_stance", stance), ("_maybe_set_eval_frame", hook)):
+        never_compile(function.__code__, nor_its_callees=False)
+        # cloudpickle and dill copy the globals of a compiled function, but only the name of a function that has one.
+        function.__module__, function.__qualname__ = module.__name__, name
+        function.__name__ = name
+        patches.replace(module, name, function)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Generic, TypeVar
+
+from gradsleuth._weak import removed_with
 
 K = TypeVar("K")
 V = TypeVar("V")
 
 
 class IdentityMap(Generic[K, V]):
-    def __init__(self, on_collected: Callable[[V], None] | None = None) -> None:
+    def __init__(self) -> None:
         self._entries: dict[int, tuple[weakref.ref[K], V]] = {}
-        self._on_collected = on_collected
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -23,14 +24,7 @@ class IdentityMap(Generic[K, V]):
         return entry[1] if entry is not None else None
 
     def set(self, key: K, value: V) -> V:
-        address = id(key)
-
-        def forget(_: object) -> None:
-            entry = self._entries.pop(address, None)
-            if entry is not None and self._on_collected is not None:
-                self._on_collected(entry[1])
-
-        self._entries[address] = (weakref.ref(key, forget), value)
+        self._entries[id(key)] = (removed_with(key, self._entries, id(key)), value)
         return value
 
     def pop(self, key: K) -> V | None:

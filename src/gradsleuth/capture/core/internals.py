@@ -31,6 +31,9 @@ NEEDS: dict[str, tuple[str, ...]] = {
     "capture": (
         "torch.autograd._engine_run_backward",
         *_under("torch.nn.Module", "_call_impl _apply"),
+        *_under("torch.nn.modules.module", "_global_parameter_registration_hooks _global_module_registration_hooks"),
+        *_under("torch.optim.optimizer", "_global_optimizer_pre_hooks _global_optimizer_post_hooks"),
+        "torch.optim.Optimizer._patch_step_function",
         *_under("torch.Tensor", "_base _cdata _is_view _is_zerotensor _version"),
         *_under("torch._C", "DisableTorchFunction _DisableTorchDispatch _DisableAutocast _DisableFuncTorch"),
         *_under("torch._C", "TensorBase _set_grad_enabled _has_storage _current_graph_task_id _current_autograd_node"),
@@ -74,7 +77,10 @@ NEEDS: dict[str, tuple[str, ...]] = {
     "checks": (*_under("torch._C", "_is_fwd_grad_enabled _autograd._unsafe_set_version_counter"), *_PYTREE),
     "frames": _under("torch._C._dynamo.eval_frame", "_FrameAction _FrameExecStrategy set_code_exec_strategy"),
     # The remaining APIs are looked up only once the program has imported their modules.
-    "Dynamo": _under("torch._dynamo.eval_frame", "_is_skip_guard_eval_unsafe_stance _maybe_set_eval_frame _stance"),
+    "Dynamo": (
+        *_under("torch._dynamo.eval_frame", "_is_skip_guard_eval_unsafe_stance _maybe_set_eval_frame _stance"),
+        "torch._dynamo.eval_frame._TorchDynamoContext",
+    ),
     "compiled regions": ("torch._dynamo.output_graph.OutputGraph.call_user_compiler",),
     "FSDP1": (f"{_FSDP}._flat_param.FlatParamHandle._use_unsharded_views",),
     "FSDP2": _under(f"{_FSDP}._fully_shard._fsdp_param.FSDPParam", "_init_sharded_param to_unsharded"),

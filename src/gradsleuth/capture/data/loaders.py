@@ -139,7 +139,7 @@ class Loaders:
         loader.passes, loader.iterated_at = loader.passes + 1, user_site()
         if loader.passes == 1:
             loader.stored = datasets.lengths(args[1].dataset)
-        if loader.passes - loader.finished_passes == RESTARTS and not loader.iterable:
+        if loader.passes - loader.finished_passes == RESTARTS and not loader.iterable and _has_plain_length(args[1]):
             with contextlib.suppress(TypeError, NotImplementedError):  # A sampler need not have a length.
                 loader.batches = len(args[1])
         if loader.workers and loader.passes <= EXAMINED_EPOCHS and not loader.iterable:
@@ -219,6 +219,14 @@ class Loaders:
         states = [{name: GeneratorStates(before, after) for name, before, after, _ in report} for report in reports]
         made_at = {name: Site(*site) if site else None for report in reports for name, _, _, site in report}
         self._bus.publish(WorkersStarted(epoch.loader, states, made_at))
+
+
+def _has_plain_length(loader: Any) -> bool:
+    """Return whether PyTorch's own code gives the length. A sampler of the program's may shuffle in order to count."""
+    outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    parts = (loader, outer, getattr(outer, "__dict__", {}).get("sampler", outer))
+    lengths = (getattr(type(part), "__len__", None) for part in parts)
+    return all(getattr(length, "__module__", "torch.").startswith("torch.") for length in lengths)
 
 
 def _report_generators(shared: mmap.mmap, worker: int, dataset: object) -> Leave:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
+import weakref
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from gradsleuth._weak import when_freed
 from gradsleuth.capture.control.bus import EventBus
 from gradsleuth.capture.control.call_cache import CallCache
 from gradsleuth.capture.control.hooks import LoopHooks
 from gradsleuth.capture.control.instrumentation import Instrumentation
 from gradsleuth.capture.control.stopwatch import Stopwatch
-from gradsleuth.capture.core import values
+from gradsleuth.capture.core import pickling, values
 from gradsleuth.capture.core.frames import OWN_FRAMES, construction_site, definition, user_site
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.patches import Leave, Patches, argument, as_hook
@@ -32,6 +34,7 @@ from gradsleuth.facts.timing import StepPart
 TorchOptimizer = torch.optim.Optimizer
 
 FULL_UPDATES = 4  # The first updates of each optimizer never take the fast path.
+MAX_STEP_COPIES = 1_000  # At most this many unpickled copies of a `step` method are observed. Each keeps 2 kB.
 
 _STEP_WRAPPER = TorchOptimizer.profile_hook_step(print).__code__
 
@@ -47,6 +50,10 @@ class TrackedOptimizer:
     wraps_another: bool = False
     never_nested: bool = True
     """No step has ever begun inside a step of this optimizer, nor a step of this optimizer inside another."""
+    listed_in: list[list[Optimizer]] = field(default_factory=list)
+    """The `optimizers` of each of its parameters."""
+    unlisting: weakref.ref[TorchOptimizer] | None = None
+    """This takes the optimizer out of those lists when it is freed."""
 
 
 @dataclass
@@ -75,15 +82,14 @@ class Optimizers:
     _measurer: UpdateMeasurer
     _guard: NanGuard
     in_scaler_step: bool = False
-    _tracked: IdentityMap[TorchOptimizer, TrackedOptimizer] = field(
-        default_factory=lambda: IdentityMap(lambda dead: _set_parameters(dead, []))
-    )
+    _tracked: IdentityMap[TorchOptimizer, TrackedOptimizer] = field(default_factory=IdentityMap)
     _running: list[_RunningStep] = field(default_factory=list)
     """The running steps that are not on the fast path, outermost first."""
     _fast_step: tuple[TrackedOptimizer, Site | None, bool] | None = None
     """The running step if it is on the fast path, with its line and whether the optimizer's state was empty."""
 
     def install(self, patches: Patches) -> None:
+        pickling.install(patches)
         patches.observe_return(TorchOptimizer, "__init__", self._after_init)
         for owner in (TorchOptimizer, torch.nn.Module):
             self._cache.observe_zero_grad(patches, owner, self._on_zero_grad)
@@ -91,8 +97,22 @@ class Optimizers:
         hooks = self._cache.step_hooks(
             as_hook(self._step_begins, patches.boundary), as_hook(self._step_ends, patches.boundary)
         )
-        patches.on_undo(register_optimizer_step_pre_hook(hooks[0]).remove)
-        patches.on_undo(register_optimizer_step_post_hook(hooks[1]).remove)
+        scopes: dict[int, dict[str, Any]] = {}
+
+        def add_hooks(scope: dict[str, Any]) -> None:
+            if id(scope) not in scopes and len(scopes) < MAX_STEP_COPIES:
+                scopes[id(scope)] = scope
+                patches.add_hook(scope["_global_optimizer_pre_hooks"], hooks[0])
+                patches.add_hook(scope["_global_optimizer_post_hooks"], hooks[1])
+
+        def after_step_is_patched(args: list[Any], _: dict[str, Any]) -> None:
+            """A class that cloudpickle or dill has loaded has its own copies of `step` and of the global hooks."""
+            for kind in type(args[0]).__mro__:
+                if getattr(step := vars(kind).get("step"), "__code__", None) == _STEP_WRAPPER:
+                    add_hooks(step.__globals__)  # type: ignore[union-attr]
+
+        add_hooks(vars(sys.modules["torch.optim.optimizer"]))
+        patches.observe_return(TorchOptimizer, "_patch_step_function", after_step_is_patched)
 
     @property
     def in_step(self) -> bool:
@@ -105,6 +125,7 @@ class Optimizers:
             fact = Optimizer(next(self._registry.serials), type(optimizer).__name__, built_at)
             fact.step_at = definition(type(optimizer).step)
             tracked = self._tracked.set(optimizer, TrackedOptimizer(fact))
+            tracked.unlisting = when_freed(optimizer, map(list.remove, tracked.listed_in, itertools.repeat(fact)))
             self._registry.optimizers.set(optimizer, fact)
             self.refresh(optimizer, tracked)
         return tracked
@@ -320,6 +341,7 @@ def _set_parameters(tracked: TrackedOptimizer, group: list[TrackedParameter]) ->
     for member in set(group) - set(tracked.group):
         member.parameter.optimizers.append(tracked.fact)
     tracked.group = group
+    tracked.listed_in[:] = [member.parameter.optimizers for member in set(group)]
     if group:
         tracked.fact.parameters = [member.parameter for member in group]
 
@@ -329,7 +351,7 @@ def _step_frames(*, everything: bool) -> list[int]:
     found: list[int] = []
     frame: FrameType | None = sys._getframe(2)
     while frame is not None and (everything or not found):
-        if frame.f_code is _STEP_WRAPPER:
+        if frame.f_code.co_name == "wrapper" and frame.f_code == _STEP_WRAPPER:
             found.append(id(frame))
         frame = frame.f_back
     return found or [0]

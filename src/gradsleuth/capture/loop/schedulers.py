@@ -37,9 +37,10 @@ class Schedulers:
             return
         self._observed.set(cls, True)
         observers = {"__init__": self._on_init, "step": self._on_step, "load_state_dict": self._on_load_state_dict}
+        observe = self._patches.observe if cls.__module__ == lr_scheduler.__name__ else self._patches.observe_method
         for name, enter in observers.items():
             if name in vars(cls):
-                self._patches.observe_method(cls, name, enter)
+                observe(cls, name, enter)
 
     def _if_outermost(self, scheduler: LRScheduler, callback: Callable[[], None]) -> Leave | None:
         """Run `callback` after an outermost call. Schedulers also step each other, and themselves when built."""

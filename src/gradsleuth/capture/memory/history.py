@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gradsleuth._weak import removed_with
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.patches import Leave
 from gradsleuth.capture.tape.recorder import tensors_in
@@ -148,7 +149,7 @@ class GraphHistory:
                     # Earlier writes at this address were to a storage that has been freed.
                     for tape in self._tapes.values():
                         tape.writes.pop(address, None)
-                    ref = weakref.ref(storage, lambda _, address=address: storages.pop(address, None))  # type: ignore[misc]
+                    ref = removed_with(storage, storages, address)
                     storages[address] = StorageRecord(ref, entry.site, self.step, storage.nbytes())
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from gradsleuth._weak import removed_with
 from gradsleuth.capture.control.bus import EventBus
 from gradsleuth.capture.core import module_inspection, values
 from gradsleuth.capture.core.step_clock import StepClock
@@ -145,6 +146,6 @@ def _saved_input(nodes: list[Any], batch: Batch) -> int:
 def _track(line: _Line, nodes: list[Any]) -> None:
     sentinel, sequence, sentinels = _SentinelHook(line), nodes[0]._sequence_nr(), line.sentinels
     if sequence not in sentinels:  # A model may return a tensor that it has cached.
-        sentinels[sequence] = weakref.ref(sentinel, lambda _: sentinels.pop(sequence, None))
+        sentinels[sequence] = removed_with(sentinel, sentinels, sequence)
         for node in nodes:
             node.register_prehook(sentinel)

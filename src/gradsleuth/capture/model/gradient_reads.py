@@ -44,7 +44,7 @@ class GradientReads:
             return values.gradient_of(tensor)
 
         patches.replace(torch.nn.Parameter, "grad", property(get, plain.__set__, plain.__delete__))
-        patches.observe(Tensor, "register_hook", self._on_register_hook)
+        patches.observe_method(Tensor, "register_hook", self._on_register_hook)
 
     def take_hook_registered(self) -> bool:
         """Return whether a gradient hook has been registered on a tensor since the previous call."""

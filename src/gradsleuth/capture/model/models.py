@@ -57,11 +57,11 @@ class Models:
         self._class_counts: Counter[str] = Counter()
 
     def install(self, patches: Patches) -> None:
-        for register, hook in (
-            (module_hooks.register_module_parameter_registration_hook, self._on_parameter_registered),
-            (module_hooks.register_module_module_registration_hook, self._on_layer_registered),
+        for hooks, hook in (
+            (module_hooks._global_parameter_registration_hooks, self._on_parameter_registered),
+            (module_hooks._global_module_registration_hooks, self._on_layer_registered),
         ):
-            patches.on_undo(register(as_hook(hook, patches.boundary)).remove)
+            patches.add_hook(hooks, as_hook(hook, patches.boundary))
         patches.observe(nn.Module, "_apply", self._on_apply)
 
     def note_sharded(self, module: nn.Module, name: str, tracked: TrackedParameter) -> None:

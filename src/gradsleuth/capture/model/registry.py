@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradsleuth._weak import removed_with
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.identity import IdentityMap
@@ -60,7 +61,7 @@ class ParameterRegistry:
         self.optimizers: IdentityMap[torch.optim.Optimizer, Optimizer] = IdentityMap()
         self.is_capped = False
         """A snapshot has left out some weights, because there are more than `MAX_WEIGHTS` tensors."""
-        self._tracked: IdentityMap[Tensor, TrackedParameter] = IdentityMap(lambda dead: self.active.pop(dead, None))
+        self._tracked: IdentityMap[Tensor, TrackedParameter] = IdentityMap()
         self._aliases: IdentityMap[Tensor, TrackedParameter] = IdentityMap()
 
     def install(self, patches: Patches) -> None:
@@ -87,7 +88,8 @@ class ParameterRegistry:
         tracked = self.find(tensor)
         if tracked is None:
             parameter = Parameter(next(self.serials), declared=isinstance(tensor, torch.nn.Parameter))
-            tracked = self._tracked.set(tensor, TrackedParameter(parameter, weakref.ref(tensor)))
+            tracked = self._tracked.set(tensor, TrackedParameter(parameter, None))
+            tracked.tensor = removed_with(tensor, self.active, tracked)
         return tracked
 
     def activate(self, tensor: Tensor) -> TrackedParameter:
@@ -158,7 +160,7 @@ class ParameterRegistry:
 
         def restore(_: object) -> None:
             for tensor, tracked in released:
-                tracked.tensor = weakref.ref(tensor)
+                tracked.tensor = removed_with(tensor, self.active, tracked)
                 self._tracked.set(tensor, tracked)
 
         return restore

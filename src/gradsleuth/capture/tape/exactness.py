@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsleuth.capture.core import internals
+from gradsleuth.capture.core import internals, recursion
 from gradsleuth.capture.core.frames import hide_our_frames
 from gradsleuth.capture.core.patches import Leave, Patches, disguise, never_compile
 from gradsleuth.capture.tape import interceptor
@@ -81,6 +81,7 @@ def _kernel(operator: Any, is_sensitive: Callable[..., bool]) -> Callable[..., A
     spare = _internals.DispatchKeySet(interceptor.SPARE_KEY)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
+        room = recursion.allowance()
         try:
             with _internals.DisableTorchFunction(), _internals._ExcludeDispatchKeyGuard(spare):
                 if not is_sensitive(*args, **kwargs):
@@ -97,6 +98,9 @@ def _kernel(operator: Any, is_sensitive: Callable[..., bool]) -> Callable[..., A
         except BaseException as error:
             hide_our_frames(error)
             raise
+        finally:
+            if room is not None:
+                room.end()
 
     disguise(kernel)
     never_compile(kernel.__code__, nor_its_callees=True)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import torch
 
-from gradsleuth.capture.core import internals
+from gradsleuth.capture.core import internals, recursion
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.frames import hide_our_frames
 from gradsleuth.capture.core.patches import Leave, Patches, disguise, never_compile
@@ -50,7 +50,7 @@ class Interceptor(internals.TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        kwargs, room = kwargs or {}, recursion.allowance()
         try:
             with _internals.DisableTorchFunction():
                 observer = self.observer
@@ -64,6 +64,9 @@ class Interceptor(internals.TorchDispatchMode):
         except BaseException as error:
             hide_our_frames(error)
             raise
+        finally:
+            if room is not None:
+                room.end()
 
 
 disguise(Interceptor.__torch_dispatch__)

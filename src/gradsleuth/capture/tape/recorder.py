@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradsleuth._weak import when_freed
 from gradsleuth.capture.core import generators, statistics, values
 from gradsleuth.capture.core.frames import user_site
 from gradsleuth.capture.core.patches import Leave
@@ -288,15 +289,10 @@ class Recorder:
         if (known := self._live.get(address)) is not None:
             return known[0]
         index, record = len(self.storages), Storage(storage.nbytes(), allocated_by)
-        live, operators = self._live, self.operators  # The callback must not keep the recorder alive.
-
-        def freed(_: object) -> None:
-            record.freed_before = len(operators)
-            live.pop(address, None)
-
         record.lasting = address in self.older_storages and self.older_storages[address]() is storage
         self.storages.append(record)
-        live[address] = (index, weakref.ref(storage, freed))
+        note_position = map(setattr, [record], ["freed_before"], map(len, [self.operators]))
+        self._live[address] = (index, when_freed(storage, note_position, map(self._live.pop, [address], [None])))
         return index
 
 

@@ -22,56 +22,86 @@ class Storages:
 
     def __init__(self) -> None:
         self.tick = 0
-        self.total = 0
-        """The bytes of all live storages, on all devices."""
-        self.log: list[Block] | None = None
-        """Unless this is None, each new block is appended to it."""
-        self.just_freed: list[Block] = []
-        """The blocks freed since the latest tick. If that tick's operator failed, they were alive at the time."""
         self.overwritten: Block | None = None
         """If this block is freed before the next tick, the latest result counts as having taken its place."""
         self.overflowed = False
         self._alive: dict[int, tuple[Block, weakref.ref[Any]]] = {}
+        self._dead: dict[int, object] = {}
+        """The addresses of freed storages. They are noted later, since a callback in Python could lose a Ctrl-C."""
+        self._total = 0
+        self._log: list[Block] | None = None
+        self._just_freed: list[Block] = []
+
+    @property
+    def total(self) -> int:
+        """The bytes of all live storages, on all devices."""
+        self._note_freed()
+        return self._total
+
+    @property
+    def log(self) -> list[Block] | None:
+        """Unless this is None, each new block is appended to it."""
+        self._note_freed()
+        return self._log
+
+    @log.setter
+    def log(self, blocks: list[Block] | None) -> None:
+        self._log = blocks
+
+    @property
+    def just_freed(self) -> list[Block]:
+        """The blocks freed since the latest tick. If that tick's operator failed, they were alive at the time."""
+        self._note_freed()
+        return self._just_freed
 
     def advance(self) -> int:
-        self.tick += 1
         self.just_freed.clear()
+        self.tick += 1
         self.overwritten = None
         return self.tick
 
     def alive(self) -> list[Block]:
+        self._note_freed()
         return [block for block, _ in list(self._alive.values())]
 
     def find(self, tensor: Tensor) -> Block | None:
         """Return the block of a tensor that `plain` yielded, or None if its storage is not tracked."""
+        self._note_freed()
         storage = tensor.untyped_storage()
         known = self._alive.get(storage._cdata)
         if known is not None and known[0].size != storage.nbytes():  # The storage was resized in place.
-            self._freed(storage._cdata, None)
+            self._freed(storage._cdata)
             return None
         return known[0] if known is not None else None
 
     def add(self, tensor: Tensor, kind: TensorRole = TensorRole.TEMPORARIES) -> Block:
+        self._note_freed()
         storage, block = tensor.untyped_storage(), describe(tensor, self.tick, kind)
         if len(self._alive) >= MAX_ALIVE:
             self.overflowed = True
             return block
-        self._alive[storage._cdata] = (block, weakref.ref(storage, functools.partial(self._freed, storage._cdata)))
-        self.total += block.size
-        if self.log is not None:
-            self.log.append(block)
+        link = weakref.ref(storage, functools.partial(self._dead.__setitem__, storage._cdata))
+        self._alive[storage._cdata] = (block, link)
+        self._total += block.size
+        if self._log is not None:
+            self._log.append(block)
         return block
 
     def forget(self) -> None:
         self._alive.clear()
-        self.total, self.log = 0, None
+        self._dead.clear()
+        self._total, self._log = 0, None
 
-    def _freed(self, address: int, _: object) -> None:
+    def _note_freed(self) -> None:
+        while self._dead:
+            self._freed(self._dead.popitem()[0])
+
+    def _freed(self, address: int) -> None:
         if (known := self._alive.pop(address, None)) is not None:
             block = known[0]
             block.freed = self.tick + (block is not self.overwritten)
-            self.total -= block.size
-            self.just_freed.append(block)
+            self._total -= block.size
+            self._just_freed.append(block)
 
 
 def describe(tensor: Tensor, tick: int, kind: TensorRole) -> Block:

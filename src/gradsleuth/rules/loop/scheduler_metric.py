@@ -40,7 +40,9 @@ from gradsleuth.rules.base import BoundedDict, FrameworkSetting, PlotKind, Sever
 from gradsleuth.rules.loop.scope import SchedulerRule
 
 _LOWER_IS_BETTER = re.compile(r"loss|err|mse|mae|nll|ppl|perplex|cost|[wc]er\b|fid\b|dist", re.IGNORECASE)
-_HIGHER_IS_BETTER = re.compile(r"acc(?!um|el|ess)|f1|auc|iou(?!s)|dice(?!s)|bleu|psnr|reward|recall|precision|r2", re.IGNORECASE)
+_HIGHER_IS_BETTER = re.compile(
+    r"acc(?!um|el|ess)|f1|auc|iou(?!s)|dice(?!s)|bleu|psnr|reward|recall|precision|r2", re.IGNORECASE
+)
 # Only PyTorch's schedulers are known to read their argument as an epoch. A user's own may well take a metric.
 _EPOCH_SCHEDULERS = {
     f"{stem}LR"
