@@ -163,8 +163,8 @@ FAULTS = {
     ),
     "the fixed targets of a full batch": (
         "broadcast",
-        "loss = (model(inputs[:16]) - torch.linspace(0, 1, 16)).square().mean()  # here",
-        REGRESSOR,
+        "loss = (model(whole) - torch.linspace(0, 1, 16)).square().mean()  # here",
+        REGRESSOR + "\nwhole = torch.randn(16, 8)",
     ),
 }
 
@@ -300,6 +300,14 @@ NOTES = {
     "swapped-arguments: a reverse binary cross entropy": (
         "loss = F.binary_cross_entropy(0.1 + 0.8 * (y == 0), model(x)[:, 0].sigmoid())",
         "",
+    ),
+    "broadcast: a slope times a grid": (
+        "loss = ((model(x) - x[:, :1]) * torch.linspace(0, 1, 16)).square().mean()",
+        REGRESSOR,
+    ),
+    "broadcast: a rate times fixed times": (
+        "loss = ((model(x) - x[:, :1]) * times).tanh().square().mean()",
+        REGRESSOR + "\ntimes = torch.logspace(-1, 0, 16)",
     ),
     "empty-mask: a branch for outliers": (
         """

@@ -38,7 +38,11 @@ STATUSES = {
     ),
     "batches of two": (
         "model[1] = nn.ReLU()\n" + training("loss_fn(model(x[:2]), y[:2])"),
-        {"not_checked": "model/samples-mix model/dead-layer"},
+        {"not_checked": "model/samples-mix", "passed": "model/dead-layer"},
+    ),
+    "a ReLU that is off in a small batch": (
+        "model[1] = nn.ReLU()\nmodel[0].bias.data -= 9\n" + training("loss_fn(model(x[:4]), y[:4])"),
+        {"not_checked": "model/dead-layer"},
     ),
     "batches of one": (training("loss_fn(model(x[:1]), y[:1])"), {"not_applicable": "model/samples-mix"}),
     "a mask that has been empty for a short while": (

@@ -9,17 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsleuth.capture.core import statistics
+from gradsleuth.capture.core import statistics, values
 from gradsleuth.capture.core.frames import Author, authors
 from gradsleuth.facts.tape import Extent, Operator, Phase, Value
 
 MAX_TOKENS = 1 << 16  # Indices and class targets are kept up to this many elements.
 MAX_NUMBERS = 1 << 14  # Floating-point inputs and targets are kept up to this many elements.
+MOSTLY_OFF = 0.9  # A ReLU with fewer of its units off than this is alive, however small the batch.
 MAX_OPTIMIZER_ELEMENTS = 1 << 18  # Larger tensors are not measured in an optimizer, which uses each a dozen times.
 
 _FUNCTIONAL = torch.nn.functional.__file__
 _LOSSES = ("_loss", "cross_entropy", "_with_logits", "kl_div")
 _RECORDED_FUNCTIONS = (*_LOSSES, "dropout", "dropout1d", "dropout2d", "dropout3d")
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
 _ACTIVATIONS = frozenset({"relu", "tanh", "sigmoid"})
 OPTIONS = ("reduction", "ignore_index", "log_target", "p", "training")
 
@@ -62,10 +64,51 @@ def keep_contents(tensor: Tensor, value: Value) -> None:
         value.contents = statistics.contents(tensor, MAX_NUMBERS if tensor.is_floating_point() else MAX_TOKENS)
 
 
+class Indices:
+    """Keeps the elements of the small tensors that say which prediction of a language model has which target."""
+
+    def __init__(self) -> None:
+        self._reads_sequences = False
+        self._arguments: set[tuple[int, int | None]] = set()
+
+    def keep(self, entry: Operator, tensors: list[Tensor], operators: list[Operator]) -> None:
+        for position in self._wanted(entry, operators):
+            with values.unobserved():
+                keep_contents(tensors[position], entry.inputs[position])
+
+    def _wanted(self, entry: Operator, operators: list[Operator]) -> list[int]:
+        """Return the positions of the inputs to keep."""
+        name, inputs = entry.name, entry.inputs
+        if name == "embedding":
+            self._reads_sequences |= len(inputs[1].shape) == 2
+            return [1]
+        if name in _ARITHMETIC and len(inputs) == 2:  # A row that is broadcast against a column may be a grid.
+            pairs = ((at, inputs[at].shape, inputs[1 - at].shape) for at in (0, 1))
+            return [at for at, row, column in pairs if len(row) == 1 and column == (*row, 1)]
+        if not self._reads_sequences or not inputs:
+            return []
+        if entry.call is not None and not entry.call.checkpoint:  # A fused loss takes its targets as an argument.
+            given = {
+                (entry.call.sequence, value.storage): at
+                for at, value in enumerate(inputs)
+                if value.dtype == "int64" and (value.source is None or operators[value.source].call is not entry.call)
+            }
+            fresh = [at for key, at in given.items() if key not in self._arguments]
+            self._arguments.update(given)
+            return fresh
+        picks = name == "gather" and inputs[1].shape and inputs[1].shape[int(entry.numbers[0])] == 1
+        selects = picks or name in ("index", "index_select")
+        return list(range(1, len(inputs))) if selects and "float" in inputs[0].dtype else []
+
+
 def note_inactive_share(entry: Operator, output: Tensor) -> None:
     name = entry.name.rstrip("_")
     if name in _ACTIVATIONS and entry.sequence is not None and entry.outputs[0].extent is not None:
         entry.inactive_share = statistics.inactive_share(name, output)
+        if entry.inactive_share is None and name == "relu" and statistics.is_plain(output) and output.dim() > 1:
+            # In a small batch a unit may be off by chance, so the share can show only that a layer is alive.
+            share = float((output.amax(0) == 0).float().mean())
+            entry.inactive_share = share if share < MOSTLY_OFF else None
 
 
 def functional_frame(frame: FrameType | None) -> FrameType | None:

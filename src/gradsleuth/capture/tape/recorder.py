@@ -80,6 +80,7 @@ class Recorder:
         self._sources: dict[int, tuple[int | None, int]] = {}
         self._writers: dict[int, int] = {}
         self._extents = notes.Extents()
+        self._indices = notes.Indices()
         self._function: object = None
 
     @property
@@ -128,6 +129,8 @@ class Recorder:
             with values.unobserved():
                 self._measure_inputs(entry, tensors)
                 running.generator_state = _generator_state(running.call) if seeded else None
+        if entry.phase is Phase.FORWARD:
+            self._indices.keep(entry, tensors, self.operators)
         if self.program is not None and entry.phase is Phase.FORWARD:
             self.program.note_inputs(tensors, entry.inputs, storages)
         for storage in storages:
@@ -238,8 +241,6 @@ class Recorder:
         if not entry.name.endswith(_WITHOUT_READING):
             for tensor, value in zip(tensors, entry.inputs, strict=True):
                 self._measure(tensor, value, entry.phase)
-        if entry.name == "embedding":
-            notes.keep_contents(tensors[1], entry.inputs[1])
 
     def _measure(self, tensor: Tensor, value: Value, phase: Phase) -> None:
         allocated_by = self.storages[value.storage].allocated_by if value.storage is not None else None
