@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "record": {"facts", "msgspec"},
     "watcher": {"facts", "capture", "probes", "analysis", "rules", "record"},
     "interventions": {"torch", "facts", "capture", "probes", "analysis", "watcher"},
-    "experiments": {"torch", "facts", "capture", "probes", "analysis", "rules", "record", "interventions"},
+    "experiments": {"torch", "facts", "capture", "probes", "analysis", "rules", "record", "interventions", "api"},
     "comparison": {"facts", "record"},
     "reports": {"facts", "record", "rich", "jinja2", "markupsafe", "plotly"},
     "launch": {"facts", "record"},

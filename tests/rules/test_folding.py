@@ -61,7 +61,7 @@ def logarithm(net, x, y):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize("pair", [("raw_scores", "diverging"), ("squashed", "dead")])
+@pytest.mark.parametrize("pair", [("raw_scores", "diverging"), ("swapped", "logarithm"), ("squashed", "dead")])
 def test_a_finding_on_one_model_never_absorbs_a_fault_in_another(pair, order):
     alone = [{each.rule for each in alarms(watched(TWO_MODELS + f"train(build(), {loss})"))} for loss in pair]
     together = watched(TWO_MODELS + "".join(f"train(build(), {loss})\n" for loss in pair[::order]))

@@ -22,6 +22,7 @@ for trial in range(12):
 FAULTS = {
     "loss/squashed-twice": "self.head(hidden).softmax(1)",
     "gradient/no-gradient": "self.head(hidden.detach())",
+    "model/samples-mix": "self.head(hidden.view(2, 16, 8).sum(0).repeat(1, 2))",
     "numerics/born-in-forward": "self.head(hidden.log())",
 }
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from gradsleuth.facts.findings import Evidence, Finding, Picture, Severity
 from gradsleuth.facts.subjects import Site
 from gradsleuth.interventions.operators import TracedOperator
-from gradsleuth.interventions.step import CannotRun
+from gradsleuth.interventions.step import CannotRun, StepResult, gap
 from gradsleuth.interventions.subject import Subject
 from gradsleuth.rules import reporting, wording
 
@@ -66,3 +66,8 @@ def place(subject: Subject, operator: TracedOperator) -> str:
     """Return an operator with its module, such as "convolution in encoder.conv"."""
     module = subject.step.name_of(operator)
     return wording.operator(operator.name) + (f" in {module}" if module else "")
+
+
+def gradient_gaps(first: StepResult, second: StepResult) -> Picture:
+    gaps = tuple(gap(first.gradients[name], second.gradients[name]) for name in first.gradients)
+    return Picture("Difference of each gradient", "parameter", tuple(first.gradients), gaps)

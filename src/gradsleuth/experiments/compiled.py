@@ -28,16 +28,26 @@ Good:
 
 import torch
 
-from gradsleuth.experiments.base import Absent, CannotRun, Held, Picture, Result, Severity, Subject, broken, percent
+from gradsleuth.experiments.base import (
+    Absent,
+    CannotRun,
+    Held,
+    Result,
+    Severity,
+    Subject,
+    broken,
+    gradient_gaps,
+    percent,
+)
 from gradsleuth.interventions import eager
-from gradsleuth.interventions.step import StepResult, gap
+from gradsleuth.interventions.slope import measured_slope
+from gradsleuth.interventions.step import gap
 from gradsleuth.rules import wording
 
 NAME = "kernel/compile-changes-result"
 RUNS_LAST = True  # Compiling may take minutes.
 
 MIN_WRONG = 0.02  # Fused kernels sum in another order, so a smaller difference is no proof.
-SLOPE_STEP = 0.01  # The step along the gradient is to change the loss by this share of itself.
 SLOPE_PRECISION = 0.03
 
 
@@ -63,10 +73,10 @@ def perform(subject: Subject) -> Result:
     details = [f"{losses}, and the gradients differ by {percent(gradient_gap)}"]
     if random and loss_gap > 1e-5:
         with eager.compiling():
-            slope = _slope(subject)
+            slope = measured_slope(subject.step)
         if abs(slope - 1) <= SLOPE_PRECISION:
             return Held("the compiled step draws other random numbers, and its gradient is the slope of its loss")
-        if subject.is_half or abs(_slope(subject) - 1) > SLOPE_PRECISION / 3:
+        if subject.is_half or abs(measured_slope(subject.step) - 1) > SLOPE_PRECISION / 3:
             raise CannotRun(
                 "the compiled step draws other random numbers, and the slope of its loss cannot be measured"
             )
@@ -93,23 +103,3 @@ def perform(subject: Subject) -> Result:
         evidence={"loss_gap": loss_gap, "gradient_gap": gradient_gap},
         picture=gradient_gaps(plain, compiled),
     )
-
-
-def gradient_gaps(first: StepResult, second: StepResult) -> Picture:
-    gaps = tuple(gap(first.gradients[name], second.gradients[name]) for name in first.gradients)
-    return Picture("Difference of each gradient", "parameter", tuple(first.gradients), gaps)
-
-
-def _slope(subject: Subject) -> float:
-    """Return the measured change of the loss along its gradient, divided by the change that the gradient predicts."""
-    step = subject.step
-    result = step.run(gradients=True, as_written=True, keep_gradients=True)
-    moved = [(each, each.grad.to_dense()) for each in step.parameters.values() if each.grad is not None]
-    squared = sum(float(gradient.double().square().sum()) for _, gradient in moved)
-    distance, losses = SLOPE_STEP * abs(result.loss or 0.0) / (squared or 1), list[float]()
-    for move in (distance, -2 * distance, distance):
-        with torch.no_grad():
-            for parameter, gradient in moved:
-                parameter.add_(gradient, alpha=move)
-        losses += [step.run(as_written=True).loss or 0.0] if len(losses) < 2 else []
-    return (losses[0] - losses[1]) / (2 * distance * squared or 1)

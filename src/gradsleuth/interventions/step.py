@@ -295,7 +295,7 @@ def _sampled(parameter: Tensor) -> Tensor:
     flat = (gradient.abs() if gradient.is_complex() else gradient).reshape(-1)
     rows = len(flat) // length
     signs = torch.randint(2, (rows, 1), generator=torch.Generator().manual_seed(0)).to(flat.device) * 2.0 - 1
-    return (signs.T @ flat[: rows * length].view(rows, length).float())[0].cpu().double()
+    return (signs.float().T @ flat[: rows * length].view(rows, length).float())[0].cpu().double()
 
 
 def _terms(loss: Tensor, operators: list[TracedOperator]) -> list[tuple[TracedOperator, float]]:

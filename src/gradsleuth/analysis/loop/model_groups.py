@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from gradsleuth.facts.base import on
-from gradsleuth.facts.loop import Backward, SchedulerStep, Update
+from gradsleuth.facts.base import Fact, on
+from gradsleuth.facts.loop import Backward, OptimizerBuilt, SchedulerStep, Update
 from gradsleuth.facts.measurements import MeasuredBackward
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 
 MAX_LINES = 256  # Lines that call backward, whose latest group is remembered.
+
+
+@dataclass
+class NewModel(Fact):
+    """Published when an optimizer is built for parameters that no loss has reached, after another model has trained."""
 
 
 class ModelGroup:
@@ -41,6 +47,10 @@ class ModelGroups:
         if isinstance(self._latest, Optimizer):
             return self.of(self._latest.parameters)
         return {self._by_line[self._latest].root()} if self._latest in self._by_line else set()
+
+    @on(OptimizerBuilt)
+    def on_optimizer_built(self, fact: OptimizerBuilt) -> list[Fact]:
+        return [NewModel()] if self.count and not self.of(fact.optimizer.parameters) else []
 
     @on(Backward)
     def on_backward(self, fact: Backward) -> None:

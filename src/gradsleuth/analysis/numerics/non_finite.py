@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.analysis.loop.model_groups import NewModel
 from gradsleuth.analysis.numerics import tape_origin
 from gradsleuth.analysis.numerics.nan_origin import OriginSearch, suspect_update
 from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OriginKind
@@ -90,6 +91,10 @@ class NonFiniteEvents:
             if not (parameters and event.parameters) or not event.parameters.isdisjoint(parameters):
                 return event
         return None
+
+    @on(NewModel)
+    def on_new_model(self, _: NewModel) -> None:
+        self._losses, self._largest_norm = {}, 0.0
 
     @on(Backward)
     def on_backward(self, fact: Backward) -> None:

@@ -89,14 +89,21 @@ class NonLeaf(UpdateRule):
             effect = "the optimizer moves only the original" if held else "no optimizer holds the original"
             norm = wording.total_norm(self.run.histories[parameter].norm for parameter in parameters)
             detail = f"one copy was used for {UPDATES} updates, with gradient norm {wording.figure(norm)}; {effect}"
+            names = wording.names(parameters)
+            if held and use.last in self._copied_at:
+                message = f"one autocast block spans several updates, so the model keeps using its old copy of {names}"
+                fix = "enter torch.autocast again for each forward pass: it keeps its casts until the block ends"
+                related = (fact.update.site, "the weights are updated here, inside that block")
+            else:
+                message = f"the model uses a non-leaf copy of {names}, made once by {how}"
+                fix = "convert the data first and wrap it last: nn.Parameter(data.to(...))"
+                related = (optimizer.built_at, "this optimizer cannot change the copy")
             self.report(
                 Severity.ERROR,
-                f"the model uses a non-leaf copy of {wording.names(parameters)}, made once by {how}",
+                message,
                 at=site,
-                fix="enter torch.autocast again for each forward pass: it keeps its casts until the block ends"
-                if held and use.last in self._copied_at
-                else "convert the data first and wrap it last: nn.Parameter(data.to(...))",
-                related=[(optimizer.built_at, "this optimizer cannot change the copy")],
+                fix=fix,
+                related=[related],
                 parameters=parameters,
                 details=[detail],
                 evidence={"operator": use.node, "gradient_norm": norm, "updates": UPDATES},
