@@ -8,32 +8,32 @@ along its gradient only, in its own precision.
 
 Bad:
 
-    class Cube(torch.autograd.Function):
+    class Sine(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
             ctx.save_for_backward(x)
-            return x**3 + x
+            return x.sin()
         @staticmethod
         def backward(ctx, gradient):
-            return -gradient * (1 + 3 * ctx.saved_tensors[0] ** 2)
+            return -gradient * ctx.saved_tensors[0].cos()
     for x, y in batches:
         optimizer.zero_grad()
-        loss_fn(Cube.apply(2 * model(x)), y).backward()
+        loss_fn(Sine.apply(model(x)), y).backward()
         optimizer.step()
 
 Good:
 
-    class Cube(torch.autograd.Function):
+    class Sine(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
             ctx.save_for_backward(x)
-            return x**3 + x
+            return x.sin()
         @staticmethod
         def backward(ctx, gradient):
-            return gradient * (1 + 3 * ctx.saved_tensors[0] ** 2)
+            return gradient * ctx.saved_tensors[0].cos()
     for x, y in batches:
         optimizer.zero_grad()
-        loss_fn(Cube.apply(2 * model(x)), y).backward()
+        loss_fn(Sine.apply(model(x)), y).backward()
         optimizer.step()
 """
 

@@ -73,7 +73,7 @@ class Rule:
     """A rule handles facts in methods that are marked with `@on`. The docstring of its module is its manual page."""
 
     name: ClassVar[str]
-    examines: ClassVar[str] = ""
+    examines: ClassVar[str] = "step"
     """What the rule judges, as a singular noun such as "call of a loss". The rule counts these with `examined()`."""
     if_absent: ClassVar[str] = ""
     """If the rule had all that it needs and examined nothing, it does not apply, for this reason.
@@ -191,8 +191,6 @@ class Rule:
 
     def why_passed(self) -> str | None:
         """Return the evidence on which the rule could have reported, or None if it had none."""
-        if not self.examines:
-            return "TRANSITION: this rule does not declare `examines` yet"
         return f"examined {counted(self.__examined, self.examines)}" if self.__examined else None
 
     def has_reported(self, site: Site | None) -> bool:
