@@ -11,7 +11,7 @@ import itertools
 import sys
 import weakref
 from collections.abc import Iterable, Iterator, MutableMapping, MutableSet
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -58,9 +58,14 @@ class WeakKeyDictionary(MutableMapping[K, V]):
     def __len__(self) -> int:
         return len(self._entries)
 
-    def get(self, key: K, default: Any = None) -> Any:
-        entry = self._entries.get(weakref.ref(key))
-        return default if entry is None else entry[1]
+    def keyrefs(self) -> list[weakref.ref[K]]:
+        return list(self._entries)
+
+    if not TYPE_CHECKING:  # This is only faster than the inherited method, whose types are kept.
+
+        def get(self, key: K, default: Any = None) -> Any:
+            entry = self._entries.get(weakref.ref(key))
+            return default if entry is None else entry[1]
 
 
 class WeakSet(MutableSet[K]):
@@ -84,6 +89,10 @@ class WeakSet(MutableSet[K]):
     def update(self, values: Iterable[K]) -> None:
         for value in values:
             self.add(value)
+
+    def difference_update(self, values: Iterable[K]) -> None:
+        for value in values:
+            self.discard(value)
 
     def discard(self, value: K) -> None:
         self._members.pop(value, None)
