@@ -6,6 +6,7 @@ two, a witness process sits in the same group and reports which signals it also 
 """
 
 import contextlib
+import math
 import os
 import select
 import signal
@@ -23,18 +24,21 @@ POLL_SECONDS = 0.5
 WITNESS_SECONDS = 0.2  # A scheduler that signals a job's processes one by one reaches all of them within this time.
 REPLY_SECONDS = 5.0  # Even on a busy machine, the witness answers within this time unless it has been stopped.
 REPORT_SECONDS = 10.0  # No signal ends us for this long after the child has ended, so that the report is written.
+GRACE_SECONDS = 5.0  # A disposable child is killed if it goes on for this long after SIGTERM.
 
 
 def _named(names: str) -> set[int]:
     return {getattr(signal, name) for name in names.split() if hasattr(signal, name)}
 
 
+INTERRUPTS = _named("SIGINT SIGTERM SIGHUP SIGQUIT")
 _STOPS = _named("SIGTSTP SIGTTIN SIGTTOU")
 _FAULTS = _named("SIGSEGV SIGBUS SIGFPE SIGILL")
 # Two of these cannot be caught. Python ignores the other two, which would come from our own writes.
 _CAUGHT = signal.valid_signals() - _named("SIGKILL SIGSTOP SIGPIPE SIGXFSZ")
 
 _let_pass: list[int] = []
+_received: set[int] = set()
 
 # The witness writes the number of each signal to its stdout. It reads the child's id, and then answers each byte on its
 # stdin with a zero. Its stdin ends only if we are killed, and it then kills the child.
@@ -60,17 +64,22 @@ def run(
     environment: Mapping[str, str] = os.environ,
     poll: Callable[[], bool] = lambda: False,
     output: int | None = None,
+    *,
+    disposable: bool = False,
 ) -> int:
     """Run the command, and return its exit status, or minus the signal that ended it.
 
     `poll` is called while the command runs. If it returns True, the command is terminated and the status is 0.
-    `output` is a descriptor that takes the place of its stdout and stderr.
+    `output` is a descriptor that takes the place of its stdout and stderr. A `disposable` command is ended by any of
+    `INTERRUPTS` that we receive, even if it handles that signal, and is killed if it outlasts SIGTERM.
     """
     if _let_pass:  # This signal came after an earlier command, and would have ended us before this one.
         return -_let_pass.pop(0)
     previous: dict[int, Any] = {number: signal.getsignal(number) or signal.SIG_DFL for number in _CAUGHT}
     ignored = [number for number, handler in previous.items() if handler is signal.SIG_IGN]
-    terminated = False
+    terminated, kill_at = False, math.inf
+    interrupts = INTERRUPTS.difference(ignored) if disposable else set()
+    _received.clear()
 
     def ignore_again() -> None:
         """A signal that was ignored for us, as under nohup, is ignored in the child until that handles it."""
@@ -87,16 +96,18 @@ def run(
             raise LaunchError(f"cannot start {command[0]}: {error.strerror}") from error
 
     def check(child: subprocess.Popen[bytes]) -> None:
-        nonlocal terminated
-        if poll() and not terminated:
-            terminated = True
+        nonlocal terminated, kill_at
+        if (poll() or interrupts & _received) and not terminated:
+            terminated, kill_at = True, time.monotonic() + GRACE_SECONDS
             child.terminate()
+        elif disposable and time.monotonic() > kill_at:
+            child.kill()
 
     try:
         status = _wait_in_console(start, check) if sys.platform == "win32" else _wait_in_group(command, start, check)
     finally:
         _restore(previous)
-    return 0 if terminated else status
+    return -min(interrupts & _received) if interrupts & _received else 0 if terminated else status
 
 
 def exit_like(status: int) -> int:
@@ -163,7 +174,7 @@ def _wait_in_group(command: list[str], start: _Start, check: _Check) -> int:
 
 def _catch_all() -> None:
     for number in _CAUGHT:
-        signal.signal(number, lambda *_: None)
+        signal.signal(number, lambda received, _: _received.add(received))
 
 
 def _restore(previous: dict[int, Any]) -> None:
