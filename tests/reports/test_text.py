@@ -35,6 +35,7 @@ gradsleuth: no problems found
   the loss passed to backward() {} went from 2.5 to 0.5 (means of the first and last few steps)
   no step was timed: gradsleuth times only the steps that it does not inspect, so run more steps
   1 rule: 1 passed, 0 not applicable, 0 not checked; `gradsleuth report --coverage` lists them
+  `gradsleuth check` also tests the training step by experiment, for faults that watching cannot show
 """
 
 

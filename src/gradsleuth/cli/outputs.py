@@ -69,10 +69,15 @@ class Files(NamedTuple):
     def write(self, record: Record, *runs: Path) -> None:
         write(self.json, lambda: json_report.render(record))
         write(self.trace, lambda: trace.render(record))
-        write(self.sarif, lambda: sarif.render(record, catalogue.manuals()))
+        write(self.sarif, lambda: sarif.render(record, manuals()))
         if self.github:
             terminal.show(github.lines(record), stderr=True)
         write(self.html, lambda: html.of_run(record, catalogue.plots(), *runs))
+
+
+def manuals() -> dict[str, str]:
+    """Return the manual page of every rule and every experiment."""
+    return catalogue.manuals() | {name: entry.manual for name, entry in catalogue.experiments().items()}
 
 
 def report(record: Record, shown: Collection[Finding] = ()) -> list[text.Line]:

@@ -10,9 +10,9 @@ _CHECK_FUNCTIONS = {"gradient/finite-differences": "check_gradients", "model/can
 @click.command()
 @click.argument("name", required=False, metavar="[RULE]")
 def rule(name: str | None) -> None:
-    """List the rules, or those of a family, or explain one."""
+    """List the rules and experiments, or those of a family, or explain one."""
     for rule, check in _CHECK_FUNCTIONS.items():
-        if name is not None and name.lower() in (rule, rule.partition("/")[2]):
+        if rule not in catalogue.experiments() and name is not None and name.lower() in (rule, rule.partition("/")[2]):
             click.echo(f"{rule}\n\nOnly gradsleuth.{check}() gives this finding. See that function's docstring.")
             return
     manuals = catalogue.manuals() | {each: entry.manual for each, entry in catalogue.experiments().items()}
@@ -23,6 +23,8 @@ def rule(name: str | None) -> None:
     marks = dict.fromkeys(catalogue.experiments(), " (an experiment of `gradsleuth check`)")
     if len(names) == 1:
         click.echo(f"{names[0]}{marks.get(names[0], '')}\n\n{manuals[names[0]]}")
+        if names[0] in _CHECK_FUNCTIONS:
+            click.echo(f"\ngradsleuth.{_CHECK_FUNCTIONS[names[0]]}() gives this finding too.")
         return
     width = max(map(len, names))
     for each in names:

@@ -184,3 +184,15 @@ class Summary:
     """The file of `loss_line`. Records of the first release do not have it."""
     omitted: int = 0
     """The number of findings that are left out because their rule has too many."""
+
+
+@dataclass(frozen=True)
+class CopyChanges:
+    """How `gradsleuth check` has made one process of the watched copy differ from the real program."""
+
+    eager: bool = False
+    """The program called `torch.compile`, and that code ran in eager mode."""
+    epochs_cut_after: int | None = None
+    """The number of steps after which epochs were ended early."""
+    evaluation_cut: bool = False
+    stopped: bool = False

@@ -11,6 +11,7 @@ import types
 import typing
 from typing import Any, TypeVar
 
+from gradsleuth.facts.findings import Finding
 from gradsleuth.redaction import redact
 
 FORMAT = 1
@@ -57,7 +58,10 @@ def json_safe(value: T) -> T | str:
 
 def encode(value: Any) -> Entry:
     """Return a dataclass as plain data, with its non-finite fields as strings."""
-    return dataclasses.asdict(value, dict_factory=lambda fields: {name: json_safe(each) for name, each in fields})
+    entry = dataclasses.asdict(value, dict_factory=lambda fields: {name: json_safe(each) for name, each in fields})
+    if isinstance(value, Finding) and value.picture is not None:
+        entry["picture"]["values"] = [*map(json_safe, value.picture.values)]
+    return entry
 
 
 def decode(kind: type[T], entry: Entry) -> T:

@@ -22,7 +22,7 @@ DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, Rec
 """The exceptions that reading a damaged line can raise."""
 
 # These fields hold measurements of the training, which may exceed `MAX_NUMBER`.
-_FIELD_LIMITS = {"evidence": sys.float_info.max, "first_loss": math.inf, "last_loss": math.inf}
+_FIELD_LIMITS = {"evidence": sys.float_info.max, "picture": math.inf, "first_loss": math.inf, "last_loss": math.inf}
 
 
 def read(path: Path, offset: int = 0) -> Iterator[bytes]:

@@ -1,5 +1,6 @@
 """Read the record of a finished, running or killed run."""
 
+import dataclasses
 import errno
 import os
 from collections import deque
@@ -18,6 +19,7 @@ from gradsleuth.record.state import FIGURES, Process, Record
 
 # These are the first bytes of the entries that a later entry of the same kind replaces.
 _REPLACEABLE = tuple(f'{{"kind": "{kind}"'.encode() for kind in ("status", *FIGURES))
+_NOT_FINITE = ("nan", "inf", "-inf")
 
 
 class _RunEntry(msgspec.Struct):
@@ -46,6 +48,7 @@ class _CheckEntry(msgspec.Struct):
     experiments: list[str]
     skipped_experiments: list[str]
     experiment_obstacle: str
+    interruption: str = ""
 
 
 class _ExperimentsEntry(msgspec.Struct):
@@ -96,6 +99,8 @@ class Reader:
         self.record.processes = [self._processes[path] for path in sorted(self._processes)]
         self.record.experimenters = list(self._experimenters.values())
         self.record.file_fault = self._file_fault(paths)
+        if self.record.is_check:
+            _allow_for_check(self.record)
         return self.record
 
     def _follow_process(self, path: Path) -> None:
@@ -164,9 +169,20 @@ class Reader:
         self._positions[path] = (offset, number)
 
 
+def _allow_for_check(record: Record) -> None:
+    """Leave out the step times, which are not the program's, and count an ending that `check` caused as a stop."""
+    is_ended_by_us = record.status == 0 and (record.interruption or record.changes.stopped)
+    for process in record.processes:
+        process.timing = None
+        if is_ended_by_us and process.summary.ending != "completed":
+            process.summary = dataclasses.replace(process.summary, ending="stopped")
+
+
 def _apply_to_process(process: Process, entry: Entry) -> None:
     kind = entry["kind"]
     if kind == "finding":
+        if picture := entry.get("picture"):
+            picture["values"] = [float(each) if each in _NOT_FINITE else each for each in picture["values"]]
         process.findings[entry["key"]] = lines.convert(entry, Finding)
     elif kind == "withdrawal":
         process.findings.pop(entry["key"], None)
@@ -177,7 +193,7 @@ def _apply_to_process(process: Process, entry: Entry) -> None:
         process.rank, process.world = msgspec.structs.astuple(lines.convert(entry, _RankEntry))
     elif kind == "status":
         for name in ("first_loss", "last_loss"):
-            if entry["summary"].get(name) in ("nan", "inf", "-inf"):
+            if entry["summary"].get(name) in _NOT_FINITE:
                 entry["summary"][name] = float(entry["summary"][name])
         status = lines.convert(entry, _StatusEntry)
         missed = [RuleCoverage(each.rule, Status.NOT_CHECKED, each.reason) for each in status.not_checked]

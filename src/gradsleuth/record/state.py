@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gradsleuth.facts.findings import (
+    CopyChanges,
     Finding,
     InternalError,
     NotChecked,
@@ -21,8 +22,6 @@ from gradsleuth.facts.timing import StepTimeline, Timing
 from gradsleuth.redaction import redact
 
 SIGKILL = 9  # On Windows, `signal` lacks this name, but a record that was made elsewhere may be read there.
-FIGURES: dict[str, type] = {"timing": Timing, "timeline": StepTimeline, "memory": MemoryState, "profile": MemoryProfile}
-"""The kinds of entry of which only the latest counts. Each is kept in the field of `Process` with the same name."""
 NO_STATUS = "the record ends before this rule's status was written"
 NOT_SELECTED = "not selected"
 NOT_IN_BLOCK = "not selected by a watch() block in the program"
@@ -30,6 +29,14 @@ STALLED = "model/stalled"
 NOT_LEARNING = "the model is not learning"
 FAILED = "the program failed"
 NO_EVIDENCE = "the release that wrote this record counted the rule as checked, and kept no evidence"
+FIGURES: dict[str, type] = {
+    "timing": Timing,
+    "timeline": StepTimeline,
+    "memory": MemoryState,
+    "profile": MemoryProfile,
+    "changes": CopyChanges,
+}
+"""The kinds of entry of which only the latest counts. Each is kept in the field of `Process` with the same name."""
 
 
 @dataclass
@@ -42,6 +49,7 @@ class Process:
     timeline: StepTimeline | None = None
     memory: MemoryState | None = None
     profile: MemoryProfile | None = None
+    changes: CopyChanges | None = None
     rank: int | None = None
     """The rank in its process group. If the process joined no group, this is the rank that its launcher gave it."""
     world: int = 1
@@ -117,11 +125,28 @@ class Record:
     """The experiments that `gradsleuth check` was to perform, and those that were not selected."""
     experiment_obstacle: str = ""
     """Why an experiment that has no status was not performed."""
+    interruption: str = ""
+    """What went wrong with the watched copy, if the cause lies with `gradsleuth check` and not with the program."""
     experimenters: list[Process] = field(default_factory=list)
     """The processes that performed experiments."""
 
     def __post_init__(self) -> None:
         self.command = redact(self.command, "command")  # A run whose files could not be written is reported too.
+
+    @property
+    def is_check(self) -> bool:
+        return bool(self.experiments or self.skipped_experiments)
+
+    @property
+    def changes(self) -> CopyChanges:
+        """How `gradsleuth check` has changed any process of the watched copy."""
+        every = [process.changes for process in self.processes if process.changes is not None]
+        return CopyChanges(
+            any(each.eager for each in every),
+            min((each.epochs_cut_after for each in every if each.epochs_cut_after is not None), default=None),
+            any(each.evaluation_cut for each in every),
+            any(each.stopped for each in every),
+        )
 
     @property
     def trainers(self) -> list[Process]:
@@ -177,14 +202,9 @@ class Record:
     @property
     def experiment_coverage(self) -> list[RuleCoverage]:
         """The status of every experiment. It is empty unless this is a record of `gradsleuth check`."""
-        order = list(Status)
-        entries = sorted(
-            (each for p in self.experimenters for each in p.coverage), key=lambda e: -order.index(e.status)
-        )
-        listed, obstacle = (
-            {each.rule: each for each in entries},
-            self.experiment_obstacle or "it has not been performed",
-        )
+        entries = [each for process in self.experimenters for each in process.coverage]
+        listed = {each.rule: each for status in reversed(Status) for each in entries if each.status is status}
+        obstacle = self.experiment_obstacle or "it has not been performed"
         reasons = dict.fromkeys(self.experiments, obstacle) | dict.fromkeys(self.skipped_experiments, NOT_SELECTED)
         return [listed.get(name) or RuleCoverage(name, Status.NOT_CHECKED, reason) for name, reason in reasons.items()]
 
@@ -206,7 +226,7 @@ class Record:
 
     @property
     def not_checked(self) -> list[NotChecked]:
-        """The rules that some process could not check, and the rules that were not selected."""
+        """The rules and experiments that some process could not check, and those that were not selected."""
         return [NotChecked(each.rule, each.detail) for each in self.coverage if each.status is Status.NOT_CHECKED]
 
     @property
@@ -238,6 +258,7 @@ class Record:
         conditions = {
             NOT_LEARNING: any(map(_is_stalled, trainers)),
             FAILED: self.status or "crashed" in endings,
+            self.interruption: self.interruption,
             "the run has no end yet": self.status is None,
             "a process that trained ended abruptly": self.status is not None and "running" in endings,
             "an internal error switched off a part of gradsleuth": self.internal_errors,
@@ -276,6 +297,7 @@ def merge(records: Sequence[Record]) -> Record:
     return dataclasses.replace(
         records[0],
         processes=[dataclasses.replace(p, directory=record.directory) for record in records for p in record.processes],
+        experimenters=[process for record in records for process in record.experimenters],
         rules=rules,
         skipped_rules=[rule for rule in records[0].skipped_rules if rule not in rules],
         status=next(filter(None, statuses), None if None in statuses else 0),

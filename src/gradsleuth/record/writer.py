@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from gradsleuth._version import __version__
-from gradsleuth.facts.findings import Finding, InternalError, RuleCoverage, Status, Summary
+from gradsleuth.facts.findings import CopyChanges, Finding, InternalError, RuleCoverage, Status, Summary
 from gradsleuth.facts.memory_profile import MemoryProfile, MemoryState
 from gradsleuth.facts.timing import StepTimeline, Timing
 from gradsleuth.record import folders, stderr
@@ -34,10 +34,12 @@ def begin_run(
     append(folder / RUN_FILE, header("run") | {"command": command, "directory": os.getcwd()} | checks)
 
 
-def plan_experiments(folder: Path, names: Iterable[str], skipped: Iterable[str], obstacle: str = "") -> None:
+def plan_experiments(
+    folder: Path, names: Iterable[str], skipped: Iterable[str], obstacle: str = "", interruption: str = ""
+) -> None:
     """Record the experiments of `gradsleuth check`. `obstacle` is why one that has no status was not performed."""
     entry = {"experiments": [*names], "skipped_experiments": [*skipped], "experiment_obstacle": obstacle}
-    append(folder / RUN_FILE, {"kind": "check"} | entry)
+    append(folder / RUN_FILE, {"kind": "check", "interruption": interruption} | entry)
 
 
 def end_run(
@@ -102,7 +104,7 @@ class Writer:
         self.process.coverage, self.process.running_experiment = redact(coverage), running
         self._write({"kind": "experiments", "coverage": [*map(vars, coverage)], "running": running})
 
-    def figures(self, figures: Timing | StepTimeline | MemoryState | MemoryProfile) -> None:
+    def figures(self, figures: Timing | StepTimeline | MemoryState | MemoryProfile | CopyChanges) -> None:
         """Record the latest figures of their kind, unless they have not changed."""
         kind = next(kind for kind, each in FIGURES.items() if each is type(figures))
         figures = redact(figures)

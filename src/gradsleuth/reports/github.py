@@ -27,5 +27,6 @@ def _verdict(record: Record) -> text.Line:
     headline, role = text.verdict(record)
     command = "warning" if role == "warning" and record.verdict is not Verdict.PROBLEMS else "notice"
     details = [coverage.counts(record), *coverage.reasons(record)] if record.trainers else text.why_unseen(record)
-    message = "\n".join(map(text.harmless, (headline, *details))).translate(_IN_A_MESSAGE)
+    performed = text.plain(text.experiments(record)).strip().splitlines()
+    message = "\n".join(map(text.harmless, (headline, *performed, *details))).translate(_IN_A_MESSAGE)
     return [(f"::{command} title=gradsleuth verdict {record.verdict}::{message}", "")]

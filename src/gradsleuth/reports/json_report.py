@@ -17,6 +17,8 @@ def render(record: Record) -> str:
         "findings": [encode(finding) for finding in record.findings],
         "omitted": record.omitted,
         "coverage": [encode(entry) for entry in record.coverage],
+        "experiments": [encode(entry) for entry in record.experiment_coverage],
+        "copy": encode(record.changes) | {"interruption": record.interruption} if record.is_check else None,
         "not_checked": [encode(entry) for entry in record.not_checked],
         "internal_errors": [encode(error) for error in record.internal_errors],
         "processes": [

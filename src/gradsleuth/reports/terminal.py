@@ -4,10 +4,13 @@ import contextlib
 import io
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 
 from gradsleuth.redaction import redact
 from gradsleuth.reports.text import Line, harmless, headline
+
+LOG_SECONDS = 15.0  # Without a terminal, progress gets a line this often.
 
 _STYLES = {
     "error": "bold red",
@@ -53,6 +56,23 @@ def progress(title: str) -> Iterator[Callable[[int, int, str], None]]:
     with Progress(*columns, latest, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("", total=None, title=title)
         yield lambda done, total, name: bar.update(task, completed=done, total=total, description=name)
+
+
+@contextlib.contextmanager
+def logged_progress(title: str) -> Iterator[Callable[[int, int, str], None]]:
+    """Do as `progress` does, but write a line now and then if stderr is not a terminal, as in a CI log."""
+    started = logged = time.monotonic()
+
+    def update(done: int, total: int, label: str) -> None:
+        nonlocal logged
+        now = time.monotonic()
+        move_bar(done, total, f"{now - started:.0f} s, {label}")
+        if now - logged >= LOG_SECONDS and sys.stderr and not sys.stderr.isatty():
+            logged = now
+            show([headline(f"{title} for {now - started:.0f} s: {label}")], stderr=True)
+
+    with progress(title) as move_bar:
+        yield update
 
 
 def warning(message: str) -> None:

@@ -5,7 +5,7 @@ import signal
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from gradsleuth.facts.findings import Finding, Place, Severity, Status, Summary, Verdict
+from gradsleuth.facts.findings import Finding, Place, RuleCoverage, Severity, Status, Summary, Verdict
 from gradsleuth.facts.ranks import format_ranks
 from gradsleuth.record.state import FAILED, NOT_LEARNING, SIGKILL, Record
 from gradsleuth.reports import coverage, resources
@@ -87,7 +87,26 @@ def diagnostic(finding: Finding, directory: str | None, *, brief: bool = False) 
 
 
 def report(record: Record, shown: Collection[Finding] = ()) -> list[Line]:
-    return [*diagnostics(record, shown), headline(*verdict(record)), *indented(*summary_lines(record))]
+    findings, summary = diagnostics(record, shown), indented(*summary_lines(record))
+    return [*findings, *experiments(record), headline(*verdict(record)), *summary]
+
+
+def experiments(record: Record) -> list[Line]:
+    """Return what became of each experiment: the evidence of those that held, and why others were not done."""
+    if not record.is_check or not record.saw_training:
+        return []
+    groups = coverage.by_status(record.experiment_coverage)
+    rows = [(Status.PASSED, each.rule, each.detail) for each in groups.get(Status.PASSED, ())]
+    for reason, names in coverage.by_reason(record.experiment_coverage).items():
+        rows.append((Status.NOT_CHECKED, first_few(names, coverage.MAX_RULES), reason))
+    for status in (each for each in (Status.FOUND, Status.NOT_APPLICABLE) if each in groups):
+        rows.append((status, ", ".join(each.rule for each in groups[status]), ""))
+    width = max(len(coverage.EXPERIMENT_LABELS[status]) for status, _, _ in rows)
+    lines = [[(coverage.experiment_counts(record), "strong")]]
+    for status, subject, words in rows:
+        label = (f"  {coverage.EXPERIMENT_LABELS[status]:{width}}  ", _STATUS_ROLES.get(status, ""))
+        lines.append([label, (subject, "strong"), (f": {words}", "")] if words else [label, (subject, "")])
+    return [*lines, []]
 
 
 def diagnostics(record: Record, shown: Collection[Finding]) -> list[Line]:
@@ -107,13 +126,22 @@ def _without_figures(finding: Finding) -> tuple[str, ...]:
 
 
 def coverage_table(record: Record) -> list[Line]:
-    """Return a line for each rule, with its status and its evidence. A blank line ends the rules of each status."""
-    groups = coverage.by_status(record)
+    """Return a line for each rule and experiment, with its status and its evidence."""
+    rules = _coverage_rows(record.rule_coverage, coverage.LABELS)
+    if not record.is_check:
+        return rules
+    performed = _coverage_rows(record.experiment_coverage, coverage.EXPERIMENT_LABELS)
+    return [[("Rules", "strong")], *rules, [("Experiments", "strong")], *performed]
+
+
+def _coverage_rows(statuses: list[RuleCoverage], labels: dict[Status, str]) -> list[Line]:
+    """A blank line ends the rows of each status."""
+    groups = coverage.by_status(statuses)
     width = max((len(each.rule) for entries in groups.values() for each in entries), default=0)
-    label_width = max(map(len, coverage.LABELS.values()))
+    label_width = max(map(len, labels.values()))
     lines: list[Line] = []
     for status, entries in groups.items():
-        label = (coverage.LABELS[status].ljust(label_width), _STATUS_ROLES.get(status, ""))
+        label = (labels[status].ljust(label_width), _STATUS_ROLES.get(status, ""))
         lines += [*([label, (f"  {each.rule:{width}}  ", "strong"), (each.detail, "")] for each in entries), []]
     return lines
 
@@ -138,12 +166,17 @@ def verdict(record: Record) -> Span:
         return f"partial result: the program was killed{notes}", "warning"
     if doubt in (NOT_LEARNING, FAILED):
         return f"partial result: {doubt}, and no rule found the cause{notes}", "warning"
-    return f"partial result: no error or warning{notes}, but {doubt or coverage.main_reason(record)}", "note"
+    return (
+        f"partial result: no error or warning{notes}, but {(doubt or coverage.main_reason(record)).partition('; ')[0]}",
+        "note",
+    )
 
 
 def why_unknown(record: Record, idle: str = "no training was seen, so nothing was checked") -> str:
     if record.lost:
         return f"the result is unknown, because {record.lost}"
+    if record.interruption:
+        return f"no training was seen, because {record.interruption.partition('; ')[0]}"
     if record.killed:
         return (
             f"the program {'was killed' if record.status == -SIGKILL else 'ended abruptly'} before its first step ended"
@@ -153,7 +186,7 @@ def why_unknown(record: Record, idle: str = "no training was seen, so nothing wa
 
 def why_unseen(record: Record) -> Iterator[str]:
     """Yield what is known about why the record has no training."""
-    if record.saw_training or record.lost or record.killed or record.internal_errors:
+    if record.saw_training or record.lost or record.killed or record.internal_errors or record.interruption:
         return
     so_far = " so far" if record.status is None else ""
     if record.processes:
@@ -175,7 +208,7 @@ def summary_lines(record: Record) -> Iterator[str]:
         prefix = f"process {number} of {len(trainers)}: " if len(trainers) > 1 else ""
         prefix = f"rank {process.rank}: " if ranked else prefix
         yield from (prefix + text for text in _watched(process.summary, record.directory))
-        if process.summary.steps and (process.timing or not record.lost):
+        if process.summary.steps and not record.is_check and (process.timing or not record.lost):
             yield prefix + resources.time(process.timing)
     yield from ending(record)
     yield from resources.kill(record)
@@ -183,6 +216,7 @@ def summary_lines(record: Record) -> Iterator[str]:
         listing = "`gradsleuth report --coverage`" if record.command else "the `coverage` of watch()'s result"
         yield f"{coverage.counts(record)}; {listing} lists them"
         yield from coverage.reasons(record)
+        yield from coverage.what_check_adds(record)
     yield from unlisted(record)
     yield from internal_errors(record)
     yield from damage(record)
@@ -263,8 +297,11 @@ def ending(record: Record) -> Iterator[str]:
         yield f"the program was ended by {signal.Signals(-record.status).name if known else 'a signal'}"
     elif record.status:
         yield f"the program exited with status {record.status}"
-    elif "stopped" in endings:
+    elif record.interruption:
+        yield record.interruption
+    elif "stopped" in endings and not record.is_check:
         yield "the training was stopped early"
+    yield from coverage.changes(record)
     if "running" in endings and record.lost:
         yield "this report shows the last state that was recorded, and the training may have gone on"
     elif "running" in endings:

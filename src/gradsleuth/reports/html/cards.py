@@ -7,7 +7,7 @@ from gradsleuth.facts.findings import Finding, PlotKind, RulePlots
 from gradsleuth.facts.series import PlotSeries
 from gradsleuth.record.series_reader import RunTraces
 from gradsleuth.record.state import Process, Record
-from gradsleuth.reports.html import costs, curves, heat_maps, ranks
+from gradsleuth.reports.html import costs, curves, heat_maps, pictures, ranks
 from gradsleuth.reports.html.plots import Mark, Plot
 
 MAX_CARDS = 200  # A page shows at most this many findings. Each rank of a large job may have findings of its own.
@@ -48,13 +48,13 @@ _DRAW: dict[PlotKind, Callable[[_PlotData], Plot | None]] = {
 
 
 def cards(record: Record, traces: RunTraces, plots: RulePlots) -> list[Card]:
-    """Return a card for each finding, with the first of its rule's plots for which the record has data."""
+    """Return a card for each finding, with its picture, or else the first of its rule's plots that has data."""
     made = []
     for number, finding in enumerate(record.findings[:MAX_CARDS], 1):
         process = next((each for each in record.trainers if finding.key in each.findings), None)
         kinds = plots.get(finding.rule, ()) if number <= MAX_PLOTTED else ()
-        plot = None
-        if kinds and process:
+        plot = pictures.bars(finding.picture) if finding.picture and number <= MAX_PLOTTED else None
+        if plot is None and kinds and process:
             data = _PlotData(finding, traces.of(process.rank), process, record, [Mark(finding.step, "found")])
             plot = next(filter(None, (_DRAW[kind](data) for kind in kinds)), None)
         made.append(Card(number, finding, plot))

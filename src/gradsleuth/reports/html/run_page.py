@@ -1,11 +1,11 @@
-"""Render the page of `gradsleuth run` and `gradsleuth report`."""
+"""Render the page of `gradsleuth run`, `gradsleuth check` and `gradsleuth report`."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gradsleuth.facts import units
-from gradsleuth.facts.findings import RulePlots, Status
+from gradsleuth.facts.findings import RuleCoverage, RulePlots, Status
 from gradsleuth.record.series_reader import RunTraces
 from gradsleuth.record.state import Process, Record
 from gradsleuth.reports import coverage, resources, text
@@ -39,12 +39,19 @@ def render(record: Record, plots: RulePlots, folders: Sequence[Path]) -> str:
         whose="" if len(trainers) < 2 else "For one process." if lead.rank is None else f"For rank {lead.rank}.",
         has_trace=bool(series.steps),
         ranks=ranks.side_by_side(trainers, traces),
-        reasons=coverage.by_reason(record),
-        statuses={coverage.LABELS[status]: rules for status, rules in coverage.by_status(record).items()},
+        experiments=[(coverage.EXPERIMENT_LABELS[each.status], each) for each in _in_order(record.experiment_coverage)],
+        experiment_counts=coverage.experiment_counts(record),
+        reasons=coverage.by_reason(record.rule_coverage),
+        statuses={coverage.LABELS[status]: rules for status, rules in coverage.by_status(record.rule_coverage).items()},
         counts=coverage.counts(record),
         not_timed=resources.NOT_TIMED,
         summary=[line for line in summary if not line.startswith(in_own_section)],
     )
+
+
+def _in_order(experiments: list[RuleCoverage]) -> list[RuleCoverage]:
+    order = (Status.FOUND, Status.PASSED, Status.NOT_CHECKED, Status.NOT_APPLICABLE)
+    return sorted(experiments, key=lambda each: (order.index(each.status), each.rule))
 
 
 def _tiles(record: Record, lead: Process) -> Iterator[Tile]:
@@ -60,6 +67,12 @@ def _tiles(record: Record, lead: Process) -> Iterator[Tile]:
         part, seconds = max(lead.timing.parts.items(), key=lambda entry: entry[1])
         share = f"{seconds / lead.timing.seconds:.0%} {part.replace('_', ' ')}"
         yield Tile("Step time", units.duration(lead.timing.seconds), share)
-    statuses = Counter(each.status for each in record.coverage)
-    rest = f"{statuses[Status.NOT_APPLICABLE]} not applicable, {statuses[Status.NOT_CHECKED]} not checked"
-    yield Tile("Rules passed", f"{statuses[Status.PASSED]} of {statuses.total()}", rest)
+    if record.is_check:
+        yield _status_tile("Experiments", record.experiment_coverage, coverage.EXPERIMENT_LABELS)
+    yield _status_tile("Rules", record.rule_coverage, coverage.LABELS)
+
+
+def _status_tile(name: str, entries: list[RuleCoverage], labels: dict[Status, str]) -> Tile:
+    statuses = Counter(each.status for each in entries)
+    rest = ", ".join(f"{statuses[each]} {labels[each]}" for each in (Status.NOT_APPLICABLE, Status.NOT_CHECKED))
+    return Tile(f"{name} {labels[Status.PASSED]}", f"{statuses[Status.PASSED]} of {statuses.total()}", rest)
