@@ -16,7 +16,7 @@ from gradsleuth.capture.core.patches import Patches
 from gradsleuth.experiments.base import Absent, CannotRun, Held, Result, Subject
 from gradsleuth.facts.findings import Finding, InternalError, RuleCoverage, Severity, Status
 from gradsleuth.facts.settings import Settings
-from gradsleuth.interventions import eager, subject
+from gradsleuth.interventions import eager, short_run, subject
 from gradsleuth.interventions.finder import SeenLoop, StepFinder
 from gradsleuth.interventions.loaders import LoadedBatches
 from gradsleuth.record.entries import EXPERIMENT_FILES
@@ -36,6 +36,7 @@ class ExperimentRunner:
     def install(self) -> None:
         first, last = self._settings.experiment_steps
         eager.install(self._lasting_patches)
+        short_run.limit(self._patches, last, self._finish, cuts_evaluations=self._settings.cut_evaluations)
         self._loaded.install(self._patches)
         StepFinder(first, last, self._patches, self._found).install()
 

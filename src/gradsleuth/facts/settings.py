@@ -41,6 +41,8 @@ class Settings:
     """The full names of the experiments that `gradsleuth check` is to perform."""
     experiment_steps: tuple[int, ...] = ()
     """The step from which the loop is traced for them, and the last step that it is known to reach."""
+    cut_evaluations: bool = False
+    """Whether a long evaluation is ended early on the way to that step."""
 
     def __post_init__(self) -> None:
         if self.steps is not None and self.steps < 1:

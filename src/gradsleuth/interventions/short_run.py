@@ -1,62 +1,199 @@
-"""Keep the watched copy of the program short: end its epochs early, and stop it once it has evaluated and saved."""
+"""Keep a copy of the program short: end its epochs and its long evaluations early, and then stop it."""
 
 from __future__ import annotations
 
+import dataclasses
+import threading
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.hooks import RemovableHandle
 
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.identity import IdentityMap
-from gradsleuth.capture.core.patches import Patches, disguise
+from gradsleuth.capture.core.patches import Patches, as_hook, disguise
+from gradsleuth.facts.findings import CopyChanges
 from gradsleuth.interventions import eager
 from gradsleuth.watcher import process
 
-STEPS = 640  # A quick program runs as it is for this many steps, which is as long as model calls are traced.
-SECONDS = 12.0  # A slower one runs for this long after its first step,
-MIN_STEPS = 12  # and for at least this many steps, which is the most that a rule needs.
-DISTRIBUTED_STEPS = 64  # Ranks must all cut at the same step, so their clocks cannot decide.
-BATCHES = 3  # After that, a dataloader gives this many more batches.
-LAST_STEPS = 8  # The program is stopped this many steps later, by when it is in its next epoch.
+SECONDS = 8.0  # The program trains as it is for this long after its first step,
+MIN_STEPS = 12  # for at least this many steps, which is the most that a rule needs,
+MIN_UPDATES = 6  # and for this many updates, which the rules about updates need,
+MAX_SECONDS = 40.0  # unless those take longer than this.
+LAST_SECONDS = 4.0  # It then goes on with short epochs for this long, to reach what comes after its loop,
+LAST_STEPS = 8  # and for at least this many steps, by when it has evaluated and saved.
+BATCHES = 8  # A short epoch has at least this many batches, so that no rule takes it for a single step.
+MAX_WINDOW = 64  # It ends after an update, unless this many more batches have brought none.
+EVALUATION_SECONDS = 3.0  # An evaluation is ended after this long,
+FIRST_EVALUATION_SECONDS = 10.0  # or this long before the first step, when it may be preparing the training data.
+RANK_STEPS = 64  # Ranks must all act on the same step or batch, so these counts take the place of their clocks.
+RANK_LAST_STEPS = 24
+RANK_EVALUATION_BATCHES = 64
+WALL_SHARE = 1 / 3  # Time spent waiting counts for this much, so that a busy machine gets about the same checks.
+
+
+class _Clock:
+    """Measures the processor time of the calling thread, or a share of the wall-clock time if that is more."""
+
+    def __init__(self) -> None:
+        self._wall, self._processor = time.monotonic(), time.thread_time()
+
+    @property
+    def seconds(self) -> float:
+        return max(time.thread_time() - self._processor, WALL_SHARE * (time.monotonic() - self._wall))
+
+
+@dataclass
+class _Epoch:
+    clock: _Clock
+    first_step: int
+    updates: int
+    """The number of updates when the dataloader gave its latest batch."""
+    batches_without_update: int = 0
+    calls_model: bool = False
 
 
 class ShortRun:
-    def __init__(self) -> None:
-        self._steps, self._started = 0, 0.0
-        self._cut_at: int | None = None
-        self._given: IdentityMap[object, int] = IdentityMap()
+    """Ends long evaluations early. If `cuts_epochs`, it does the same to epochs after a while, and then stops."""
 
-    def install(self, patches: Patches) -> None:
-        original = _BaseDataLoaderIter.__next__
+    def __init__(self, patches: Patches, note: Callable[..., None], *, cuts_epochs: bool) -> None:
+        """`note` is called with a field of `CopyChanges`, before that change is made."""
+        self._patches, self._note, self._cuts_epochs = patches, note, cuts_epochs
+        self._steps = self._updates = 0
+        self._clock, self._thread = _Clock(), threading.get_ident()
+        self._long_at: int | None = None
+        self._has_cut_epoch = False
+        self._epochs: IdentityMap[object, _Epoch] = IdentityMap()
+        self._hook: RemovableHandle | None = None
+
+    def install(self) -> None:
+        patches, original = self._patches, _BaseDataLoaderIter.__next__
 
         def next_batch(iterator: Any) -> Any:
-            if self._cut_at is not None and self._given.set(iterator, (self._given.get(iterator) or 0) + 1) > BATCHES:
-                self._given.pop(iterator)  # A loader with persistent workers uses the same iterator again.
+            if patches.boundary.run(self._should_end, iterator):
                 raise StopIteration
             return original(iterator)
 
         disguise(next_batch)
         patches.replace(_BaseDataLoaderIter, "__next__", next_batch)
         patches.observe(torch.autograd, "_engine_run_backward", self._before_backward)
+        patches.on_undo(register_optimizer_step_post_hook(as_hook(self._on_update, patches.boundary)).remove)
+        patches.on_undo(self._remove_hook)
+
+    def _on_update(self, *_: object) -> None:
+        self._updates += 1
 
     def _before_backward(self, _: list[Any], kwargs: dict[str, Any]) -> None:
-        watcher = process.current()
-        if not kwargs.get("accumulate_grad") or values.in_backward() or watcher is None:
+        if not _is_step(kwargs):
             return
-        if self._cut_at is None and self._is_long():
-            self._cut_at = self._steps
-            watcher.cut_short()
-        if self._cut_at is not None and self._steps >= self._cut_at + LAST_STEPS:
+        self._remove_hook()
+        if not self._steps:
+            self._clock, self._thread = _Clock(), threading.get_ident()
+        if self._long_at is None and self._cuts_epochs and self._is_long():
+            self._long_at, self._clock = self._steps, _Clock()
+        if self._long_at is not None and self._is_over(self._steps - self._long_at):
+            self._note(stopped=True)
             raise SystemExit(0)
-        self._steps, self._started = self._steps + 1, self._started or time.monotonic()
+        self._steps += 1
 
     def _is_long(self) -> bool:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            return self._steps >= DISTRIBUTED_STEPS
-        return self._steps >= STEPS or (self._steps >= MIN_STEPS and time.monotonic() - self._started > SECONDS)
+        if _has_ranks():
+            return self._steps >= RANK_STEPS
+        awaits_updates = self._updates < MIN_UPDATES and self._steps <= MIN_UPDATES * MAX_WINDOW
+        return self._steps >= MIN_STEPS and self._clock.seconds > (MAX_SECONDS if awaits_updates else SECONDS)
+
+    def _is_over(self, steps: int) -> bool:
+        return steps >= RANK_LAST_STEPS if _has_ranks() else steps >= LAST_STEPS and self._clock.seconds > LAST_SECONDS
+
+    def _should_end(self, iterator: Any) -> bool:
+        if threading.get_ident() != self._thread:
+            return False
+        self._remove_hook()
+        given, epoch = iterator._num_yielded, self._epochs.get(iterator)
+        if epoch is None or not given:  # A dataloader with persistent workers uses the same iterator again.
+            epoch = self._epochs.set(iterator, _Epoch(_Clock(), self._steps, self._updates))
+        if self._steps > epoch.first_step:
+            return self._should_end_epoch(epoch, given)
+        return self._should_end_evaluation(epoch, given)
+
+    def _should_end_epoch(self, epoch: _Epoch, given: int) -> bool:
+        """An epoch ends only after an update, since half a window of accumulation may look like a fault."""
+        has_updated, epoch.updates = self._updates > epoch.updates, self._updates
+        epoch.batches_without_update = 0 if has_updated else epoch.batches_without_update + 1
+        if self._long_at is None or given < BATCHES or 0 < epoch.batches_without_update < MAX_WINDOW:
+            return False
+        if not self._has_cut_epoch:
+            self._has_cut_epoch = True
+            self._note(epochs_cut_after=self._steps)
+        return True
+
+    def _should_end_evaluation(self, epoch: _Epoch, given: int) -> bool:
+        """A pass that calls no trainable model is left whole, since it may compute the data's mean or a vocabulary."""
+        if _has_ranks():
+            is_long = given >= RANK_EVALUATION_BATCHES
+        else:
+            limit = EVALUATION_SECONDS if self._steps else FIRST_EVALUATION_SECONDS
+            is_long = given > 1 and epoch.clock.seconds > limit
+        if is_long and epoch.calls_model:
+            self._note(evaluation_cut=True)
+            return True
+
+        def on_call(module: nn.Module, _: object) -> None:
+            epoch.calls_model = epoch.calls_model or any(each.requires_grad for each in module.parameters())
+
+        if is_long:
+            self._hook = nn.modules.module.register_module_forward_pre_hook(as_hook(on_call, self._patches.boundary))
+        return False
+
+    def _remove_hook(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
+
+
+def _is_step(backward_options: dict[str, Any]) -> bool:
+    return bool(backward_options.get("accumulate_grad")) and not values.in_backward()
+
+
+def _has_ranks() -> bool:
+    distributed = torch.distributed
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+
+
+def limit(patches: Patches, last_step: int, finish: Callable[[], object], *, cuts_evaluations: bool) -> None:
+    """Keep the copy for the experiments short, and `finish` it if its step is not found soon after `last_step`."""
+    steps = 0
+
+    def before_backward(_: list[Any], kwargs: dict[str, Any]) -> None:
+        nonlocal steps
+        steps += _is_step(kwargs)
+        if steps > last_step + LAST_STEPS:
+            finish()
+
+    if cuts_evaluations:
+        ShortRun(patches, lambda **_: None, cuts_epochs=False).install()
+    patches.observe(torch.autograd, "_engine_run_backward", before_backward)
+
+
+def tell_watcher(**changes: Any) -> None:
+    """Record a change to the watched copy. After any cut the run counts as stopped, so a crash gives no finding."""
+    watcher = process.current()
+    if watcher is None:
+        return
+    watcher.writer.figures(dataclasses.replace(watcher.writer.process.changes or CopyChanges(), **changes))
+    if "epochs_cut_after" in changes:
+        watcher.cut_short()
+    if "stopped" in changes:
+        watcher.refresh()  # A thread of the program may keep it from ever reaching its exit handlers.
+    if "eager" not in changes:
+        watcher.stop = SystemExit(0)
 
 
 def start(encoded_settings: str) -> None:
@@ -68,5 +205,6 @@ def start(encoded_settings: str) -> None:
 
     patches = Patches(ErrorBoundary("short run", note_error))
     eager.install(patches)
-    ShortRun().install(patches)
+    patches.observe_function(torch, "compile", lambda *_: tell_watcher(eager=True))
+    ShortRun(patches, tell_watcher, cuts_epochs=True).install()
     process.start(encoded_settings)

@@ -52,6 +52,7 @@ class _Repeat:
 
 class Reseeding(Rule):
     name = "data/reseeded"
+    counts_epochs = True
     examines = "recorded step"
     requires = (Component.LOADERS,)
     uses = (Component.SEEDS,)

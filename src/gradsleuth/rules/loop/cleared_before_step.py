@@ -47,6 +47,7 @@ class _BackwardLine:
 
 class ClearedBeforeStep(UpdateRule):
     name = "loop/cleared-before-step"
+    counts_epochs = True
     examines = "optimizer step"
     plots = (PlotKind.UPDATES,)
     explains = ("loop/clip-without-effect", "gradient/unused-parameters", "loop/missing-step")

@@ -33,6 +33,7 @@ WARNING_BYTES = 32 * holders.MEGABYTE
 
 class MemoryGrowth(holders.HolderRule):
     name = "memory/growth"
+    counts_epochs = True
     needs_scans = MIN_RISES + 1
 
     @on(HolderTrend)

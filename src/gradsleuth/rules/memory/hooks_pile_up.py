@@ -27,6 +27,7 @@ FORWARD_WARNING_OCCASIONS = 6  # A forward hook mostly collects results, so one 
 
 class HooksPileUp(Rule):
     name = "memory/hooks-pile-up"
+    counts_epochs = True
     uses = (Component.HOOKS,)
     explains = ("memory/graphs-kept", "memory/growth", "memory/view-pins-storage")
 

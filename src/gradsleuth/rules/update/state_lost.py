@@ -43,6 +43,7 @@ class _Resume:
 
 class StateLost(OptimizerRule):
     name = "update/state-lost"
+    counts_epochs = True
     examines = "step of an optimizer that keeps state"
     if_absent = "no optimizer keeps any state"
 
