@@ -34,7 +34,7 @@ def test_no_callback_of_ours_runs_python_code():
     with gradsleuth.watch(quiet=True) as run:
         execute("train_on(*batches[0])\n" + code, look=look)
     assert not run.internal_errors
-    assert not {each for each in found if each[1] != "weakref" and each[1] != "_weakrefset"}
+    assert not found
 
 
 def test_the_weak_containers_forget_what_is_freed():

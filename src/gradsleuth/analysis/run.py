@@ -2,8 +2,8 @@
 
 import collections
 import math
-from weakref import WeakKeyDictionary
 
+from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.analysis.graph import alignment
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.analysis.loop.health import Health

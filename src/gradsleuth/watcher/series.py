@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
+from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.analysis.memory import memory_timeline
 from gradsleuth.analysis.run import Run
 from gradsleuth.capture.control.sampling import GUARANTEED_TAPES

@@ -1,8 +1,8 @@
 """Summarise the latest measured update in a few figures, for a dashboard."""
 
 import math
-from weakref import WeakKeyDictionary
 
+from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.facts.base import on
 from gradsleuth.facts.measurements import Change, Gradient, MeasuredUpdate
 from gradsleuth.facts.subjects import Optimizer

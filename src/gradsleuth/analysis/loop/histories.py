@@ -1,8 +1,8 @@
 """Track what has happened to each parameter over the measured steps of the run."""
 
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
+from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.facts.base import on
 from gradsleuth.facts.measurements import FinalSnapshot, MeasuredBackward, MeasuredUpdate, ParameterSnapshot

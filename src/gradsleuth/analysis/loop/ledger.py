@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
 
+from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.facts.base import Fact, on
 from gradsleuth.facts.loop import Clip, ScalerStep
 from gradsleuth.facts.measurements import (

@@ -1,8 +1,8 @@
 """Find parameters that shape the loss and get no gradient from it, with the cut that is to blame."""
 
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
+from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Cut, CutKind, Flow, union
 from gradsleuth.analysis.loop.histories import Histories

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
+from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.facts.base import Fact, on
 from gradsleuth.facts.loop import Backward, OptimizerBuilt, SchedulerStep, Update
 from gradsleuth.facts.measurements import MeasuredBackward

@@ -1,8 +1,8 @@
 """Track how each learning-rate scheduler has been stepped, compared with its optimizer's updates."""
 
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
+from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.facts.base import on
 from gradsleuth.facts.loop import SchedulerBuilt, SchedulerRestored, SchedulerStep
 from gradsleuth.facts.subjects import Optimizer, Scheduler, Site

@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 import os
 from collections import Counter
-from weakref import WeakSet
 
+from gradsleuth._weak import WeakSet
 from gradsleuth.capture.control.step_time import StepTime
 from gradsleuth.capture.core.budget import Budget, Work
 from gradsleuth.capture.core.step_clock import StepClock

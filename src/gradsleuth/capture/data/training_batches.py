@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.capture.control.bus import EventBus
 from gradsleuth.capture.control.call_tracing import CallTracingPolicy
 from gradsleuth.capture.core import statistics, timer, values

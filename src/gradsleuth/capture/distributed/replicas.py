@@ -6,7 +6,6 @@ import functools
 import linecache
 import math
 import time
-import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.capture.control.bus import EventBus
 from gradsleuth.capture.control.hooks import LoopHooks
 from gradsleuth.capture.core import module_inspection, values
@@ -104,9 +104,9 @@ class Replicas:
         self._clock, self._bus, self._hooks, self._registry, self._models = clock, bus, hooks, registry, models
         self._coverage, self._post, self._boundary = coverage, post, boundary
         self._tracks: dict[str, _Track] = {}
-        self._known: weakref.WeakKeyDictionary[Optimizer, tuple[object, _Track | None]] = weakref.WeakKeyDictionary()
-        self._loads: weakref.WeakKeyDictionary[Parameter, RankEvent] = weakref.WeakKeyDictionary()
-        self._orders: weakref.WeakKeyDictionary[Loader, object] = weakref.WeakKeyDictionary()
+        self._known: WeakKeyDictionary[Optimizer, tuple[object, _Track | None]] = WeakKeyDictionary()
+        self._loads: WeakKeyDictionary[Parameter, RankEvent] = WeakKeyDictionary()
+        self._orders: WeakKeyDictionary[Loader, object] = WeakKeyDictionary()
         self._events: dict[RankEventKind, RankEvent] = {}
         self._backward: Backward | None = None
         self._batches: list[Batch] = []

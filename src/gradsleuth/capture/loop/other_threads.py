@@ -6,10 +6,10 @@ import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
+from gradsleuth._weak import WeakKeyDictionary, WeakSet
 from gradsleuth.capture.control.bus import EventBus
 from gradsleuth.capture.control.call_cache import CallCache
 from gradsleuth.capture.control.instrumentation import Instrumentation

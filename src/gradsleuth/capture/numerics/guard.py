@@ -13,10 +13,10 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor
 
+from gradsleuth._weak import WeakKeyDictionary, WeakSet
 from gradsleuth.capture.control.bus import EventBus
 from gradsleuth.capture.control.instrumentation import Instrumentation
 from gradsleuth.capture.core import statistics, values

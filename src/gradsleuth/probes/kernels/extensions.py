@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.isolation import isolated
 from gradsleuth.capture.core.patches import FAILED
@@ -68,8 +69,8 @@ class Writes:
     """Detects a custom operator or Function that changes a tensor without declaring the write to PyTorch."""
 
     def __init__(self) -> None:
-        self._results: weakref.WeakKeyDictionary[Recorder, dict[str, tuple[weakref.ref[Any], int | None]]]
-        self._results = weakref.WeakKeyDictionary()
+        self._results: WeakKeyDictionary[Recorder, dict[str, tuple[weakref.ref[Any], int | None]]]
+        self._results = WeakKeyDictionary()
         """For each tape, this holds the storage that each extension returned last, and that storage's index."""
 
     def watch(self, op_call: OpCall, recorder: Recorder, context: Callable[[], CallContext]) -> Conclude:

@@ -20,8 +20,8 @@ Good:
 
 import math
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
+from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.analysis.code import hints
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow

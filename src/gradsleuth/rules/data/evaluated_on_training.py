@@ -32,8 +32,8 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary, WeakSet
 
+from gradsleuth._weak import WeakKeyDictionary, WeakSet
 from gradsleuth.analysis.code import hints, naming, source
 from gradsleuth.analysis.graph import evaluations, recurrence
 from gradsleuth.analysis.graph.evaluations import UseKind

@@ -25,8 +25,8 @@ Good:
 import itertools
 import re
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
 
+from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.analysis.code import frameworks, hints, source
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.facts.batches import Batch, Loader, TrainingBatch

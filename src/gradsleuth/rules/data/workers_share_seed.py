@@ -24,8 +24,7 @@ Good:
         train_on(x, y)
 """
 
-from weakref import WeakKeyDictionary
-
+from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.facts.batches import GeneratorStates, Loader, TrainingBatch, WorkersStarted
 from gradsleuth.facts.loop import OptimizerBuilt
 from gradsleuth.rules.base import Component, FrameworkSetting, Rule, Severity, on

@@ -23,8 +23,8 @@ Good:
 """
 
 import math
-from weakref import WeakKeyDictionary, WeakSet
 
+from gradsleuth._weak import WeakKeyDictionary, WeakSet
 from gradsleuth.analysis.graph import nodes as graph
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.facts.measurements import MeasuredBackward, MeasuredUpdate

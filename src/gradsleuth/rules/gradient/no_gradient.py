@@ -24,8 +24,7 @@ Good:
         optimizer.step()
 """
 
-from weakref import WeakKeyDictionary
-
+from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.analysis.graph import cut_lines, nodes
 from gradsleuth.analysis.graph.flow import CutKind
 from gradsleuth.analysis.loop.ledger import GradientsApplied

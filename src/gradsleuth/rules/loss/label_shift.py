@@ -30,8 +30,8 @@ Good:
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from weakref import WeakKeyDictionary
 
+from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.analysis.graph import noise, paths
 from gradsleuth.analysis.graph.alignment import Alignment, Alignments
 from gradsleuth.analysis.graph.flow import LAYERS, Flow, union

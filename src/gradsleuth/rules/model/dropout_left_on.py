@@ -28,8 +28,8 @@ Good:
 
 import re
 from typing import NamedTuple
-from weakref import WeakSet
 
+from gradsleuth._weak import WeakSet
 from gradsleuth.analysis.code import naming, source
 from gradsleuth.analysis.graph import evaluations, paths
 from gradsleuth.analysis.graph.flow import LAYERS, Flow

@@ -27,8 +27,8 @@ Good:
 """
 
 from dataclasses import dataclass, field
-from weakref import WeakSet
 
+from gradsleuth._weak import WeakSet
 from gradsleuth.analysis.graph import evaluations, paths
 from gradsleuth.analysis.graph.evaluations import Use, UseKind
 from gradsleuth.analysis.graph.flow import Flow

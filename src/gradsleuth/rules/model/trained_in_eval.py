@@ -27,8 +27,8 @@ Good:
 """
 
 import re
-from weakref import WeakKeyDictionary, WeakSet
 
+from gradsleuth._weak import WeakKeyDictionary, WeakSet
 from gradsleuth.analysis.code import naming, source
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow

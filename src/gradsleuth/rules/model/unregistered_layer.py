@@ -26,8 +26,7 @@ Good:
     checkpoint = model.state_dict(), model.extra[0].state_dict()
 """
 
-from weakref import WeakKeyDictionary, WeakSet
-
+from gradsleuth._weak import WeakKeyDictionary, WeakSet
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.facts.loop import StateTaken
 from gradsleuth.rules import wording

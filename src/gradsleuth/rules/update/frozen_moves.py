@@ -17,8 +17,7 @@ Good:
         train_on(x, y)
 """
 
-from weakref import WeakKeyDictionary
-
+from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.analysis.code import source
 from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.facts.measurements import MeasuredBackward

@@ -24,8 +24,8 @@ Good:
 """
 
 import re
-from weakref import WeakKeyDictionary
 
+from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.rules import wording

@@ -20,8 +20,8 @@ Good:
 """
 
 import math
-from weakref import WeakKeyDictionary
 
+from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.facts.loop import End, StateLoaded, WeightsLoaded
 from gradsleuth.facts.measurements import MeasuredBackward, MeasuredUpdate, SamplingGap
 from gradsleuth.facts.requests import AuditKernels

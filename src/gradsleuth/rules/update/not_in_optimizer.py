@@ -21,8 +21,8 @@ Good:
 """
 
 import re
-from weakref import WeakKeyDictionary, WeakSet
 
+from gradsleuth._weak import WeakKeyDictionary, WeakSet
 from gradsleuth.analysis.graph.flow import LAYERS, Flow
 from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.facts.loop import End

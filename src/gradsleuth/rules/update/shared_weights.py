@@ -25,8 +25,8 @@ Good:
 
 import itertools
 import re
-from weakref import WeakSet
 
+from gradsleuth._weak import WeakSet
 from gradsleuth.analysis.code import source
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.facts.loop import WeightsLoaded
