@@ -1,11 +1,14 @@
-"""The `watched_training` fixture. pytest loads this module for every suite, so it imports nothing more until used."""
+"""The pytest fixtures. pytest loads this module for every suite, so it imports nothing more until one is used."""
 
 from __future__ import annotations
 
 import contextlib
+import json
+import subprocess
+import sys
 import warnings
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -48,6 +51,28 @@ def watched_training(request: pytest.FixtureRequest) -> Iterator[Watch]:
         item.runtest = runtest
         yield run
         del item.runtest
+
+
+@pytest.fixture
+def gradsleuth_check(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Any]:
+    """Give a function that runs `gradsleuth check` on a script and its arguments, and returns the JSON report.
+
+    It fails the test where the command would fail with `--fail-on`. `options` are further options of the command.
+    """
+    from gradsleuth import _project
+
+    def check(*program: object, fail_on: str | None = None, options: Sequence[object] = ()) -> Any:
+        __tracebackhide__ = True
+        folder, level = tmp_path_factory.mktemp("gradsleuth"), fail_on or _project.settings().get("fail-on", "warning")
+        ours = ["--fail-on", level, "--out", folder, "--json", folder / "report.json"]
+        command = [sys.executable, "-m", "gradsleuth", "check", *map(str, (*options, *ours, *program))]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            pytest.fail(done.stderr.strip(), pytrace=False)
+        request.node.add_report_section("call", "gradsleuth", done.stderr)
+        return json.loads((folder / "report.json").read_text(encoding="utf-8"))
+
+    return check
 
 
 def _fail_on_findings(run: Watch, fail_on: str) -> None:
