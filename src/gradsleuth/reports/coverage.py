@@ -84,15 +84,15 @@ def changes(record: Record) -> Iterator[str]:
         "it was stopped before its end": made.stopped,
     }
     if said := [words for words, happened in cuts.items() if happened]:
-        yield f"the copy was cut short: {', and '.join(said)}"
+        yield f"the copy was cut short: {'; '.join(said)}"
     if made.eager:
         yield "the rules saw compiled code in eager mode"
-    if record.saw_training:
+
+
+def other_command(record: Record) -> Iterator[str]:
+    """Yield a line that points from `check` to `run`, or from `run` to `check` if that would see more."""
+    if record.is_check:
         yield "step times, and faults that appear only late in training, are left to `gradsleuth run`"
-
-
-def what_check_adds(record: Record) -> Iterator[str]:
-    """Yield a line that points to `gradsleuth check`, if that would see more than this run did."""
     if record.is_check or not record.command or not record.saw_training:
         return
     reasons = " ".join(each.reason for each in record.not_checked)

@@ -98,7 +98,7 @@ def experiments(record: Record) -> list[Line]:
     groups = coverage.by_status(record.experiment_coverage)
     rows = [(Status.PASSED, each.rule, each.detail) for each in groups.get(Status.PASSED, ())]
     for reason, names in coverage.by_reason(record.experiment_coverage).items():
-        rows.append((Status.NOT_CHECKED, first_few(names, coverage.MAX_RULES), reason))
+        rows.append((Status.NOT_CHECKED, ", ".join(names), reason))
     for status in (each for each in (Status.FOUND, Status.NOT_APPLICABLE) if each in groups):
         rows.append((status, ", ".join(each.rule for each in groups[status]), ""))
     width = max(len(coverage.EXPERIMENT_LABELS[status]) for status, _, _ in rows)
@@ -216,7 +216,7 @@ def summary_lines(record: Record) -> Iterator[str]:
         listing = "`gradsleuth report --coverage`" if record.command else "the `coverage` of watch()'s result"
         yield f"{coverage.counts(record)}; {listing} lists them"
         yield from coverage.reasons(record)
-        yield from coverage.what_check_adds(record)
+        yield from coverage.other_command(record)
     yield from unlisted(record)
     yield from internal_errors(record)
     yield from damage(record)

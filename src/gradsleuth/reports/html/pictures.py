@@ -23,6 +23,8 @@ def bars(picture: Picture) -> Plot | None:
     labels, values = zip(*shown.values(), strict=True)
     places, undrawn = list(range(len(shown))), [value for value in values if _size(value) > MAX_DRAWN]
     along, across = ("x", "y") if is_named else ("y", "x")
+    colours = [plots.colour(index in picture.marked) for index in shown]
+    outlines = [3 * (index in picture.marked) for index in shown]  # This shows a marked bar of height zero.
     trace: Data = {
         "type": "bar",
         "orientation": "h" if is_named else "v",
@@ -34,7 +36,7 @@ def bars(picture: Picture) -> Plot | None:
         "cliponaxis": False,
         "hovertext": [f"{plots.literal(label)}: {page.figure(float(value))}" for label, value in shown.values()],
         "hoverinfo": "text",
-        "marker": {"color": [plots.colour(index in picture.marked) for index in shown]},
+        "marker": {"color": colours, "line": {"color": colours, "width": outlines}},
     }
     ticks = places if is_named else places[:: math.ceil(len(places) / MAX_TICKS)]
     names = [plots.literal("…" * (len(labels[each]) > MAX_LABEL) + labels[each][-MAX_LABEL:]) for each in ticks]
