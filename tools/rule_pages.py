@@ -1,4 +1,4 @@
-"""Write docs/rules/ from the rules' docstrings. `make docs` runs this, and a test checks that the pages are current."""
+"""Write docs/rules/ from the docstrings of the rules and the experiments. `make docs` runs this."""
 
 from __future__ import annotations
 
@@ -21,6 +21,11 @@ over it, and `batches` holds 40 slices of `inputs` and `labels`. `train_on(x, y)
 `backward()` on `loss_fn(model(x), y)`, and steps. The examples of the distributed family run on two ranks, with
 `dist`, `rank` and `DistributedDataParallel` at hand. The tests run every example.
 """
+EXPERIMENTS = """
+## Experiments
+
+Only [`gradsleuth check`](../check.md) performs these. `--select` and `--ignore` take their names and families too.
+"""
 
 
 def parts(manual: str) -> tuple[str, str, str, str]:
@@ -33,8 +38,13 @@ def parts(manual: str) -> tuple[str, str, str, str]:
 def pages() -> dict[str, str]:
     index = [NOTICE, "", INTRODUCTION, "| Rule | Fault |", "|---|---|"]
     families = {family: [NOTICE, "", f"# Rules of the {family} family"] for family in catalogue.FAMILIES}
-    for name, rule in catalogue.rules().items():
-        title, explanation, bad, good = parts(rule.manual())
+    experiments = {name: entry.manual for name, entry in sorted(catalogue.experiments().items())}
+    for name, manual in (catalogue.manuals() | experiments).items():
+        title, explanation, bad, good = parts(manual)
+        if name == min(experiments):
+            index += [EXPERIMENTS, "| Experiment | Fault |", "|---|---|"]
+        if name in experiments:
+            explanation += "\n\nThis is an experiment of [`gradsleuth check`](../check.md)."
         family = name.partition("/")[0]
         index.append(f"| [`{name}`]({family}.md#{name.replace('/', '')}) | {title} |")
         families[family] += ["", f"## {name}", "", f"**{title}**", "", explanation]
