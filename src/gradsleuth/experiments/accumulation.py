@@ -35,7 +35,7 @@ from torch import Tensor
 
 from gradsleuth.experiments.base import Absent, CannotRun, Held, Picture, Result, Severity, Subject, broken, percent
 from gradsleuth.interventions import padding
-from gradsleuth.interventions.batch import StepBatch
+from gradsleuth.interventions.batch import StepBatch, is_mask
 from gradsleuth.interventions.step import StepResult, direction_gap
 
 NAME = "loss/depends-on-accumulation"
@@ -99,9 +99,10 @@ def _run(subject: Subject, batch: StepBatch) -> StepResult:
 
 
 def _targets_per_sample(batch: StepBatch) -> float:
-    """Estimate how many targets a sample has, from ignored labels, padding or the length of the rows."""
+    """Estimate how many targets a sample has, from ignored labels, masks, padding or the length of the rows."""
     labels = [each for each in batch.tensors if _has_ignored(each)]
-    real = [each.real for each in padding.paddings(batch)]
+    masks = [each for each in batch.tensors if each.ndim > 1 and is_mask(each) and each.any()]
+    real = masks + [each.real for each in padding.paddings(batch)]
     counts = [int((each >= 0).sum()) for each in labels] or [int(each.sum()) for each in real]
     return min(counts or [max((each.numel() for each in batch.tensors), default=1)]) / max(batch.size, 1)
 

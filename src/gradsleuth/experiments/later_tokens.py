@@ -2,6 +2,8 @@
 
 If the loss's targets are the input shifted by one, the later tokens of a row are changed, and the outputs at earlier
 positions may not move. A model that sees its target reaches a loss near zero in training, and cannot generate.
+The steps of a time series count as tokens. An autoencoder, and a router that lets tokens compete for an expert, read
+later tokens by design, and draw a note.
 
 Bad:
 
@@ -36,6 +38,7 @@ Good:
         optimizer.step()
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -43,17 +46,21 @@ from torch import Tensor
 
 from gradsleuth.experiments import positions
 from gradsleuth.experiments.base import Absent, CannotRun, Held, Result, Severity, Subject, broken, percent, place
-from gradsleuth.interventions import padding
+from gradsleuth.interventions import operators, padding
 from gradsleuth.interventions.batch import StepBatch
+from gradsleuth.interventions.operators import TracedOperator
 
 NAME = "model/reads-later-tokens"
 
 MIN_TARGETS = 6  # Fewer targets can equal the next tokens by chance.
 MIN_AGREEMENT = 0.9  # The rest may be end tokens or padding.
+EARLY = 2  # Attention gives one leaked token the most weight among the first few.
+MAX_TARGETS = 8  # The last tensors of a pass that are compared with predictions are tried as targets.
+_ROUTING = ("cumsum", "topk", "sort", "nonzero")
 
 
 @dataclass
-class _Shift:
+class Shift:
     batch: StepBatch
     index: int
     scored: Tensor
@@ -61,25 +68,28 @@ class _Shift:
 
 
 def perform(subject: Subject) -> Result:
-    shift = _find_shift(subject)
+    shift = find_shift(subject)
     if shift is None:
-        has_tokens = any(each.ndim == 2 and not each.is_floating_point() for each in subject.batch.tensors)
-        if has_tokens and not subject.baseline.targets:
-            raise CannotRun("the loss does not use PyTorch's cross entropy, so its targets could not be read")
-        return Absent("the targets are not the input tokens shifted by one")
+        subject.main_input()
+        inputs = (subject.batch.tensors[index] for index in subject.baseline.model_inputs)
+        if any(each.ndim == 2 and not each.is_floating_point() for each in inputs) and not _targets(subject):
+            raise CannotRun("the targets of the loss could not be read")
+        return Absent("the targets are not the input shifted by one")
     row = int(shift.scored.sum(1).argmax())
-    scored = shift.scored[row].nonzero().flatten()
-    middle, length = int(scored[(len(scored) - 1) // 2]), shift.batch.by_sample(shift.index).shape[1]
-    padded = next((each for each in padding.paddings(shift.batch) if each.index == shift.index), None)
-    real = torch.ones(shift.batch.size, length, dtype=torch.bool) if padded is None else padded.real
-    later = (torch.arange(length) > middle) & real[row]
-    earlier = shift.scored[row] & (torch.arange(shift.scored.shape[1]) <= middle)
-    leak = positions.measure(subject, shift.batch, shift.index, row, later, earlier, real)
-    if leak.size <= subject.tolerance:
+    scored, places = shift.scored[row].nonzero().flatten(), torch.arange(shift.scored.shape[1])
+    padded = padding.padding_of(shift.batch, shift.index)
+    real = torch.ones_like(shift.scored) if padded is None or padded.axis != 1 else padded.real
+    half = (len(scored) - 1) // 2
+    for middle in dict.fromkeys((int(scored[min(EARLY, half)]), int(scored[half]))):
+        later, earlier = (places > middle) & real[row], shift.scored[row] & (places <= middle)
+        leak = positions.measure(subject, shift.batch, shift.index, row, later, earlier, real)
+        if leak.size > subject.tolerance:
+            break
+    else:
         return Held(f"changing the last {int(later.sum())} tokens of a row moved no earlier position's output")
     return broken(
         NAME,
-        Severity.WARNING,
+        Severity.NOTE if _may_be_meant(subject, shift, leak.operator) else Severity.WARNING,
         "the model is trained to predict the next token, and can see the tokens after it",
         at=leak.operator.site if leak.operator else subject.step.call_site,
         fix="mask the later positions in attention, pad a convolution on the left only, and use one-way layers",
@@ -93,24 +103,56 @@ def perform(subject: Subject) -> Result:
     )
 
 
-def _find_shift(subject: Subject) -> _Shift | None:
-    """Find an input of the model whose next tokens are the targets of a cross entropy, and whose own tokens are not."""
-    batch, baseline = subject.batch, subject.baseline
-    used = baseline.model_inputs
-    tokens = [i for i in sorted(used) if batch.tensors[i].ndim == 2 and not batch.tensors[i].is_floating_point()]
-    for index, target, axis in ((i, t, axis) for i in tokens for t in baseline.targets for axis in (0, 1)):
-        ids = batch.tensors[index].movedim(axis, 0).cpu()
-        samples, length = ids.shape
-        if target.numel() not in (samples * length, samples * (length - 1)) or length < 3:
-            continue
-        targets = target.cpu().reshape(samples, -1) if axis == 0 else target.cpu().reshape(-1, samples).T
-        scored = targets[:, : length - 1] >= 0
-        is_next, is_own = (targets[:, : length - 1] == each for each in (ids[:, 1:], ids[:, :-1]))
-        telling = scored & (ids[:, 1:] != ids[:, :-1])
-        if (
-            telling.sum() >= MIN_TARGETS
-            and is_next[telling].float().mean() >= MIN_AGREEMENT > is_own[telling].float().mean()
-        ):
-            scored = torch.cat([scored & is_next, torch.zeros(samples, 1, dtype=torch.bool)], 1)
-            return _Shift(batch.with_size(samples, axis), index, scored)
+def _may_be_meant(subject: Subject, shift: Shift, operator: TracedOperator | None) -> bool:
+    """Return whether tokens compete in a router, or the whole sequence is encoded apart from the decoder's input."""
+    if operator is not None and operator.name in _ROUTING:
+        return True
+    needed = operators.leading_to(*(each.traced for each in subject.baseline.outputs))
+    has_latent = any(each.is_random and each.name.startswith(("randn", "normal")) for each in needed)
+    lengths = {
+        each.outputs[0].shape[:-1]
+        for each in needed
+        if each.name == "embedding" and each.outputs[0].batch == {shift.index}
+    }
+    return has_latent or len(lengths) > 1
+
+
+def find_shift(subject: Subject) -> Shift | None:
+    """Find an input of the model whose next steps are the targets of the loss, and whose own steps are not."""
+    batch, targets = subject.batch, _targets(subject)
+    sequences = [index for index in sorted(subject.baseline.model_inputs) if batch.tensors[index].ndim in (2, 3)]
+    for index, axis in ((index, axis) for index in sequences for axis in (0, 1)):
+        steps = batch.tensors[index].detach().movedim(axis, 0).cpu()
+        samples, length = steps.shape[:2]
+        steps, sized = steps.reshape(samples, length, -1), batch.with_size(samples, axis)
+        for grid, scored in (each for target in targets if length > 2 for each in _layouts(target, sized, index)):
+            # A forecast may be of any one feature of the input.
+            is_next, is_own = (grid[:, : length - 1, None] == each for each in (steps[:, 1:], steps[:, :-1]))
+            telling = scored[:, : length - 1, None] & (steps[:, 1:] != steps[:, :-1])
+            counts, hits = telling.sum((0, 1)), (is_next & telling).sum((0, 1))
+            fits = (counts >= MIN_TARGETS) & (hits >= MIN_AGREEMENT * counts) & (hits > (is_own & telling).sum((0, 1)))
+            if fits.any():
+                scored = scored[:, : length - 1] & is_next[..., int(fits.int().argmax())]
+                return Shift(sized, index, torch.nn.functional.pad(scored, (0, 1)))
     return None
+
+
+def _targets(subject: Subject) -> list[Tensor]:
+    return [each.target for each in subject.baseline.operators if each.target is not None][-MAX_TARGETS:]
+
+
+def _layouts(target: Tensor, batch: StepBatch, index: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each way to read a target as [samples, positions], with a mask of the positions that are scored."""
+    samples, length = batch.by_sample(index).shape[:2]
+    if target.ndim > 1 and target.numel() not in (samples * length, samples * (length - 1)):
+        target = target[..., 0]
+    if target.numel() in (samples * length, samples * (length - 1)):
+        for grid in (target.reshape(samples, -1), target.reshape(-1, samples).T):
+            yield grid, torch.ones_like(grid, dtype=torch.bool) if grid.is_floating_point() else grid >= 0
+    elif target.ndim == 1:  # The program has picked out the targets that count.
+        views = [view for i in range(len(batch.tensors)) if (view := batch.by_sample(i).cpu()).ndim == 2]
+        masks = [each for view in views if len(view) == samples for each in (view > 0, view >= 0)]
+        masks += [each.real for each in padding.paddings(batch)]
+        for kept in (part for mask in masks for part in (mask, mask[:, 1:])):
+            if kept.shape[1] in (length, length - 1) and int(kept.sum()) == len(target):
+                yield target.new_zeros(kept.shape).masked_scatter(kept, target), kept

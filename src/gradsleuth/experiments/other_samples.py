@@ -2,8 +2,8 @@
 
 One sample is changed, and no other sample's output may move. Batch normalisation is given fixed statistics for this.
 If other outputs do move, the change is followed back to the operator that spread it. A reshape that scrambles the
-batch, a sequence layer that runs along the batch, and a softmax over the batch are reported. Samples that meet on
-purpose, as in a contrastive loss or a graph, are not.
+batch, a sequence layer that runs along the batch, a softmax over the batch, and a broadcast that pairs every sample
+with every other are reported. Samples that meet on purpose, as in a contrastive loss or a graph, are not.
 
 Bad:
 
@@ -43,6 +43,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from gradsleuth.experiments import later_tokens
 from gradsleuth.experiments.base import (
     Absent,
     CannotRun,
@@ -57,7 +58,7 @@ from gradsleuth.experiments.base import (
 )
 from gradsleuth.interventions import operators, padding
 from gradsleuth.interventions.batch import StepBatch
-from gradsleuth.interventions.operators import TracedOperator
+from gradsleuth.interventions.operators import TracedOperator, TracedValue
 from gradsleuth.interventions.step import ModelOutput, StepResult
 from gradsleuth.rules import wording
 
@@ -66,6 +67,8 @@ NAME = "model/reads-other-samples"
 MIN_SAMPLES = 2
 _RESHAPES = ("view", "_unsafe_view", "_reshape_alias")
 _SOFTMAXES = ("_softmax", "_log_softmax")
+_ARITHMETIC = ("add", "sub", "mul", "div")
+SMALL_CHANGE = 1e-3  # A sample that is moved by this share keeps its place in a batch that is sorted by value.
 
 
 @dataclasses.dataclass
@@ -76,10 +79,13 @@ class _Trial:
     """The change in the other samples' outputs, relative to the whole change."""
     changes: Tensor
     operator: TracedOperator | None
+    output_shape: tuple[int, ...]
 
 
 def perform(subject: Subject) -> Result:
     index, batch = subject.main_input(), subject.batch
+    if not subject.knows_sample_axis and (shift := later_tokens.find_shift(subject)) and shift.index == index:
+        batch, subject = shift.batch, dataclasses.replace(subject, knows_sample_axis=True)  # Time is the other axis.
     layouts = [batch]
     if not subject.knows_sample_axis and batch.tensors[index].ndim > 1:
         other = 1 - (batch.axes[index] or 0)
@@ -105,13 +111,20 @@ def perform(subject: Subject) -> Result:
 
 
 def _try(subject: Subject, batch: StepBatch, index: int, sample: int) -> _Trial | None:
-    padded = next((each for each in padding.paddings(batch) if each.index == index and each.axis == 1), None)
-    where = torch.arange(batch.size) == sample
-    altered = (
-        batch.altered(index, where)
-        if padded is None
-        else batch.altered(index, where[:, None] & padded.real, padded.real)
-    )
+    altered = padding.with_other_samples(batch, index, torch.arange(batch.size) == sample)
+    trial = _measure(subject, batch, altered, sample)
+    if trial is not None and trial.leak > subject.tolerance and _sorts_samples(subject, batch.size):
+        old, new = batch.tensors[index], altered.tensors[index]
+        if old.is_floating_point():
+            return _measure(subject, batch, batch.with_tensor(index, old.lerp(new, SMALL_CHANGE)), sample) or trial
+    return trial
+
+
+def _sorts_samples(subject: Subject, size: int) -> bool:
+    return any(each.name == "sort" and each.inputs[0].shape == (size,) for each in subject.baseline.operators)
+
+
+def _measure(subject: Subject, batch: StepBatch, altered: StepBatch, sample: int) -> _Trial | None:
     result, trials = subject.step.run(altered, trace=True), []
     for before, after in _paired_outputs(subject.baseline, result):
         changes = _changes_by_sample((before.tensor - after.tensor).nan_to_num(0, 0, 0).square(), batch.size)
@@ -128,7 +141,7 @@ def _try(subject: Subject, batch: StepBatch, index: int, sample: int) -> _Trial 
         pairs = operators.counterparts(subject.baseline.operators, result.operators)
         is_confined = functools.partial(_is_confined, batch.size)
         operator = operators.spreading_operator(output.traced, pairs, is_confined, subject.slice_tolerance)
-    return _Trial(batch.size, sample, leak, changes.sqrt(), operator)
+    return _Trial(batch.size, sample, leak, changes.sqrt(), operator, tuple(output.tensor.shape))
 
 
 def _paired_outputs(first: StepResult, second: StepResult) -> list[tuple[ModelOutput, ModelOutput]]:
@@ -179,6 +192,12 @@ def _judge(subject: Subject, trial: _Trial, operator: TracedOperator) -> Result:
     ):
         message = f"the softmax of {wording.shape(before)} is taken over the samples of the batch"
         fix = "take it over the axis of the classes or positions, which is usually dim=-1"
+    elif layer is None and _is_stray_broadcast(operator, trial):
+        shapes = " and ".join(wording.shape(each.shape) for each in operator.inputs[:2])
+        message = f"{shapes} broadcast to {wording.shape(after)}, which pairs every sample with every other"
+        fix = "give both the same number of axes, with unsqueeze(), squeeze() or keepdim=True"
+    elif operator.name == "sort" or (layer is not None and not subject.knows_sample_axis):
+        raise CannotRun(f"a change spreads in {place(subject, operator)}, where the samples cannot be told apart")
     else:
         return Absent(f"the samples of a batch are combined by {place(subject, operator)}, as they may be on purpose")
     others = int((trial.changes > subject.tolerance * trial.changes.max()).sum()) - 1
@@ -197,6 +216,23 @@ def _judge(subject: Subject, trial: _Trial, operator: TracedOperator) -> Result:
         evidence={"operator": operator.name, "samples": trial.size, "share_in_others": trial.leak**2},
         picture=Picture.of("Change of each sample's output", "sample", trial.changes.tolist(), [trial.sample]),
     )
+
+
+def _is_stray_broadcast(operator: TracedOperator, trial: _Trial) -> bool:
+    """Code that compares samples on purpose adds the axes itself, takes both from one tensor, or returns all pairs."""
+    if operator.name not in _ARITHMETIC or len(operator.inputs) != 2 or trial.output_shape.count(trial.size) > 1:
+        return False
+    first, second = operator.inputs
+    counts = [each.shape.count(trial.size) for each in (first, second, operator.outputs[0])]
+    sources = [_before_views(each) for each in (first, second)]
+    are_alike = sources[0] is sources[1] or all(each.operator and each.operator.name == "sum" for each in sources)
+    return counts == [1, 1, 2] and len(first.shape) != len(second.shape) and not are_alike
+
+
+def _before_views(value: TracedValue) -> TracedValue:
+    while value.operator is not None and value.operator.name in (*_RESHAPES, "unsqueeze", "t", "permute", "transpose"):
+        value = value.operator.inputs[0]
+    return value
 
 
 def _has_samples(shape: tuple[int, ...], size: int) -> bool:

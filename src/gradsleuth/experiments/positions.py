@@ -17,7 +17,7 @@ from gradsleuth.interventions.operators import TracedOperator
 @dataclass
 class PositionLeak:
     size: float
-    """The change of the outputs at the protected positions, relative to how much those outputs vary."""
+    """The largest change of the outputs at a protected position, relative to how much those outputs vary."""
     changes: Tensor
     """The change of the outputs at each position."""
     operator: TracedOperator | None
@@ -40,7 +40,9 @@ def measure(
             old, new = (by_position(each.tensor, batch.size, length, batch.axes[index]) for each in (before, after))
             if old is not None and new is not None and old.shape == new.shape:
                 changes, kept = (old[row] - new[row]).norm(dim=1), protected[:length]
-                leaks.append((float(changes[kept].norm()) / spread(old[row][kept], old), changes, before.traced))
+                if kept.any():  # A mask that is off by one reaches a single position, so the worst one counts.
+                    typical = spread(old[row][kept], old) / int(kept.sum()) ** 0.5
+                    leaks.append((float(changes[kept].max()) / typical, changes, before.traced))
                 break
     if not leaks:
         raise CannotRun(f"no output of the model has a part for each of the {len(changed)} positions")
@@ -56,6 +58,8 @@ def measure(
 
 def by_position(output: Tensor, samples: int, length: int, sample_axis: int | None) -> Tensor | None:
     """Return an output as [samples, positions, features], or None if it has no such layout."""
+    if not output.ndim:
+        return None
     output, leading = output.nan_to_num(0, 0, 0), (length, samples) if sample_axis else (samples, length)
     if output.shape[:2] != leading and output.shape[0] == samples * length:
         output = output.unflatten(0, leading)

@@ -2,8 +2,8 @@
 
 The samples of one batch are put through the dataloader's `collate_fn` in other orders. If the model's inputs are then
 only reordered, and the loss treats each output by itself, the loss must stay the same. If it does not, the targets
-are attached to the wrong samples. Mixup, pairs and in-batch negatives depend on the order on purpose, and are not
-reported.
+are attached to the wrong samples, by `collate_fn` or by a sort in the step that they do not follow. Mixup, pairs and
+in-batch negatives depend on the order on purpose, and are not reported.
 
 Bad:
 
@@ -27,12 +27,13 @@ import inspect
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch.utils.data import default_collate
 
 from gradsleuth.analysis.code import source
 from gradsleuth.capture.core import frames
 from gradsleuth.experiments.base import Absent, CannotRun, Held, Picture, Result, Severity, Subject, broken, percent
 from gradsleuth.facts.subjects import Site
+from gradsleuth.interventions import operators, padding
 from gradsleuth.interventions.batch import StepBatch
 from gradsleuth.interventions.step import StepResult, gap
 from gradsleuth.rules import wording
@@ -60,23 +61,33 @@ def perform(subject: Subject) -> Result:
         return Held(f"reordering {count} samples {how} changed neither the loss nor the gradient")
     if uncontrolled := first.uncontrolled:
         raise CannotRun(f"the step draws from {uncontrolled}, whose result may depend on the order")
-    if not all(_same_rows(batch.by_sample(index), each.by_sample(index)) for each in batches):
-        return Absent("collate_fn mixes or augments the inputs, so their order matters on purpose")
-    if subject.loader is None or arrange == subject.batch.rows or not _treats_samples_apart(subject, batch, index):
+    inputs = [i for i in subject.baseline.model_inputs if i == index or _is_second_input(batch, i)]
+    if not all(_same_rows(batch, each, inputs) for each in batches):
+        return Absent("collate_fn mixes, pairs or augments the inputs, so their order matters on purpose")
+    sort_at = _sort_of_samples(subject)
+    loader = None if arrange == subject.batch.rows else subject.loader
+    if (loader is None and sort_at is None) or not _treats_samples_apart(subject, batch, index):
         return Absent("the model or the loss compares the samples of a batch by their places, as it may on purpose")
-    collate_at = frames.definition(
-        subject.loader.collate if inspect.isroutine(subject.loader.collate) else type(subject.loader.collate).__call__
-    )
-    if collate_at is None or not _collate_is_repeatable(batch, arrange(given)):
-        raise CannotRun("the loss changes with the order, and collate_fn is random or not the program's own")
+    if sort_at is not None and (loader is None or loader.collate is default_collate or _rows_matter(subject)):
+        at, related = sort_at, [(subject.step.call_site, "the model is called here")]
+        fix = "put the outputs back in the order of the batch, or sort the targets in the same way"
+    else:
+        assert loader is not None
+        collate_at = frames.definition(
+            loader.collate if inspect.isroutine(loader.collate) else type(loader.collate).__call__
+        )
+        if collate_at is None or not _collate_is_repeatable(batch, arrange(given)):
+            raise CannotRun("the loss changes with the order, and collate_fn is random or not the program's own")
+        at, related = _suspect_line(collate_at), [(collate_at, "this function builds the batch")]
+        fix = "sort, filter and number the inputs and the targets together in collate_fn"
     losses = [each.loss or 0.0 for each in (first, *results)]
     return broken(
         NAME,
         Severity.WARNING if max(gaps) >= MIN_HARMFUL and count >= MIN_SAMPLES else Severity.NOTE,
         "the same samples give another loss in another order, so targets are attached to the wrong samples",
-        at=_suspect_line(collate_at),
-        fix="sort, filter and number the inputs and the targets together in collate_fn",
-        related=[(collate_at, "this function builds the batch"), (subject.step.backward_site, "the loss is used here")],
+        at=at,
+        fix=fix,
+        related=[*related, (subject.step.backward_site, "the loss is used here")],
         details=[
             f"{count} samples in three orders gave the losses {', '.join(map(wording.figure, losses))}",
             f"the gradient differs by up to {percent(max(gaps))}, and {batch.names[index]} has the same rows each time",
@@ -108,9 +119,35 @@ def _loss_gap(first: StepResult, second: StepResult) -> float:
     return gap(torch.tensor(first.loss), torch.tensor(second.loss))
 
 
-def _same_rows(first: Tensor, second: Tensor) -> bool:
-    rows = [sorted(each.reshape(len(each), -1).double().square().sum(1).tolist()) for each in (first, second)]
-    return first.shape == second.shape and rows[0] == rows[1]
+def _is_second_input(batch: StepBatch, index: int) -> bool:
+    return batch.axes[index] is not None and batch.tensors[index].ndim > 1
+
+
+def _same_rows(first: StepBatch, second: StepBatch, inputs: list[int]) -> bool:
+    """Return whether two batches give the model the same samples, whose parts go together in the same way."""
+
+    def rows(batch: StepBatch) -> list[tuple[float, ...]]:
+        views = [batch.by_sample(index) for index in inputs]
+        sums = [each.reshape(len(each), -1).double().nan_to_num(0, 0, 0).square().sum(1).tolist() for each in views]
+        return sorted(zip(*sums, strict=False))
+
+    return all(first.tensors[i].shape == second.tensors[i].shape for i in inputs) and rows(first) == rows(second)
+
+
+def _sort_of_samples(subject: Subject) -> Site | None:
+    """Return the line that sorts the samples by something in the batch, on the way to the model's outputs."""
+    needed = operators.leading_to(*(each.traced for each in subject.baseline.outputs))
+    sorts = [each for each in subject.baseline.operators if each in needed and each.name == "sort"]
+    keys = ((each.site, each.inputs[0]) for each in sorts)
+    return next((site for site, key in keys if key.batch and key.shape == (subject.batch.size,)), None)
+
+
+def _rows_matter(subject: Subject) -> bool:
+    """Return whether the order also matters after `collate_fn`, which is then not the cause."""
+    if None in subject.batch.axes:
+        return False
+    backwards = subject.batch.rows(range(subject.batch.size - 1, -1, -1))
+    return gap(_run(subject, subject.batch).gradient(), _run(subject, backwards).gradient()) > subject.tolerance
 
 
 def _collate_is_repeatable(first: StepBatch, second: StepBatch) -> bool:
@@ -121,10 +158,12 @@ def _treats_samples_apart(subject: Subject, batch: StepBatch, index: int) -> boo
     """Return whether the loss is a sum over the inputs: the effects of changing two halves of them then add up."""
     rows = torch.arange(len(batch.by_sample(index)))
     for chosen in (rows % 2 == 0, rows < len(rows) // 2):
-        one = batch.altered(index, chosen)
-        both = one.altered(index, ~chosen)
+        one = padding.with_other_samples(batch, index, chosen)
+        both = padding.with_other_samples(one, index, ~chosen)
         mixed = torch.where(
-            chosen.reshape(-1, *[1] * (both.tensors[index].ndim - 1)), batch.by_sample(index), both.by_sample(index)
+            chosen.to(both.tensors[index].device).reshape(-1, *[1] * (both.tensors[index].ndim - 1)),
+            batch.by_sample(index),
+            both.by_sample(index),
         )
         other = batch.with_tensor(index, mixed.movedim(0, batch.axes[index] or 0).contiguous())
         none, first, second, each = (_run(subject, b).gradient() for b in (batch, one, other, both))

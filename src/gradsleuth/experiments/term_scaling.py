@@ -52,9 +52,14 @@ def perform(subject: Subject) -> Result:
     on_data = [term for term in terms if term[0].outputs[0].batch]
     if not on_data:
         raise CannotRun("no term of the loss is a plain sum or mean over the samples")
-    lowest, highest = min(on_data, key=lambda term: term[2]), max(terms, key=lambda term: term[2])
+    lowest, highest = min(on_data, key=lambda term: term[2]), max(on_data, key=lambda term: term[2])
     sizes = {power: sum(abs(value) for _, value, each in on_data if each == power) for power in powers}
     if lowest[2] < 0 <= highest[2]:
+        # A term that compares the samples can halve by chance. It will not also fall to a third.
+        tripled = subject.step.run(subject.batch.rows(half * 3), trace=True, constant_draws=True).terms
+        values = [after for (each, _), (_, after) in zip(single.terms, tripled, strict=False) if each is lowest[0]]
+        if not any(math.isclose(each, lowest[1] * 3.0 ** lowest[2], rel_tol=PRECISION) for each in values):
+            raise CannotRun("a term of the loss is no plain sum or mean over the samples")
         severity, odd, other = Severity.WARNING, lowest, highest
         message = f"this term is divided by the batch size twice, so it counts {subject.batch.size} times too little"
         fix = "divide it once: sum it here, or leave it out of the later division"

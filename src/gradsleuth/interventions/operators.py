@@ -21,6 +21,8 @@ from gradsleuth.facts.subjects import Site
 MAX_TRACED = 60_000  # Operators of one pass that are summarised.
 SAMPLED = 512  # Elements of each result that are kept.
 MAX_AXIS = 1 << 16  # A longer axis counts neither samples nor positions, and is not summarised.
+MAX_TARGET = 1 << 22  # Elements of a target that is kept.
+_COMPARING = ("nll_loss", "mse_loss", "smooth_l1", "huber", "binary_cross", "sub", "gather", "index", "scatter")
 
 
 @dataclass(eq=False)
@@ -55,6 +57,8 @@ class TracedOperator:
     """Its positional arguments that are Python numbers, such as an axis."""
     is_random: bool
     outputs: list[TracedValue] = field(default_factory=list)
+    target: Tensor | None = None
+    """The data from the batch with which it compares or indexes a prediction, if it is an operator of a loss."""
 
 
 Changed = Callable[[int], Tensor | None]
@@ -110,6 +114,11 @@ class OperatorTracer(TorchDispatchMode):
         self.operators.append(traced)
         if name in ("nll_loss_forward", "nll_loss2d_forward"):
             self.targets.append(args[1].detach().clone())
+        if name.startswith(_COMPARING):
+            data = [t for t, v in zip(given, inputs, strict=False) if v.batch and not v.from_parameters]
+            is_loss = name == "scatter_" or any(each.from_parameters and each.batch for each in inputs)
+            if is_loss and data and data[-1].numel() <= MAX_TARGET:
+                traced.target = data[-1].detach().to("cpu", copy=True)
         is_blank = name.startswith(("empty", "new_empty"))  # Memory that nothing has written differs on every pass.
         batch = frozenset[int]().union(*(each.batch for each in inputs))
         for tensor in filter(_is_plain, tree_leaves(result)):
@@ -164,14 +173,17 @@ def _stride(count: int) -> int:
     return next(each for each in itertools.count(max(count // SAMPLED, 1)) if math.gcd(each, count) == 1)
 
 
-def counterparts(first: list[TracedOperator], second: list[TracedOperator]) -> dict[TracedValue, TracedValue]:
+def counterparts(
+    first: list[TracedOperator], second: list[TracedOperator], *, any_shape: bool = False
+) -> dict[TracedValue, TracedValue]:
     """Pair the results of two passes by their operator, line, module and shape, and then by their order."""
 
     def keyed(operators: list[TracedOperator]) -> dict[object, list[TracedValue]]:
         found: dict[object, list[TracedValue]] = {}
         for operator in operators:
             for place, value in enumerate(operator.outputs):
-                key = (operator.name, operator.site, tuple(map(id, operator.modules[-1:])), place, value.shape)
+                shape = len(value.shape) if any_shape else value.shape
+                key = (operator.name, operator.site, tuple(map(id, operator.modules[-1:])), place, shape)
                 found.setdefault(key, []).append(value)
         return found
 
@@ -193,6 +205,11 @@ def leading_to(*results: TracedValue | None) -> set[TracedOperator]:
             found.add(operator)
             waiting += [each.operator for each in operator.inputs]
     return found
+
+
+def is_looked_up(index: int, traced: list[TracedOperator]) -> bool:
+    """Return whether a tensor of the batch, by itself, gives the indices of an embedding."""
+    return any(each.name == "embedding" and each.outputs[0].batch == {index} for each in traced)
 
 
 def value_gap(first: TracedValue, second: TracedValue) -> float:

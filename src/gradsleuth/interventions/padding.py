@@ -1,4 +1,4 @@
-"""Recognise the padding in a batch from its values, and cut it off."""
+"""Recognise the padding in a batch from its values, and cut it off, lengthen it or give it other values."""
 
 from __future__ import annotations
 
@@ -35,12 +35,8 @@ class Padding:
         padded = [row for row in counts.argsort().tolist() if counts[row] > (self.declared_by is None)]
         return int(padded[len(padded) // 2]) if padded else int(counts.argmax())
 
-    def trimmed(self, batch: StepBatch, row: int) -> tuple[StepBatch, int]:
-        """Return a batch of two copies of one sample without its padding, and the number of columns that were cut.
-
-        Where only the values show the padding, its first token stays, since that may be the real end token.
-        """
-        cut = int((~self.real[row]).sum()) - (self.declared_by is None)
+    def trimmed(self, batch: StepBatch, row: int, cut: int) -> StepBatch:
+        """Return a batch of two copies of one sample, with `cut` columns of its padding taken away."""
         pair, tensors = batch.rows([row, row]), []
         for index, tensor in enumerate(pair.tensors):
             axis = self._aligned_axis(batch, index, row, cut)
@@ -49,7 +45,25 @@ class Padding:
                 view = view.narrow(axis, cut if self.on_left else 0, view.shape[axis] - cut)
                 tensor = view.movedim(0, pair.axes[index] or 0).contiguous()
             tensors.append(tensor)
-        return pair.with_tensors(tensors), cut
+        return pair.with_tensors(tensors)
+
+    def extended(self, batch: StepBatch, more: int) -> StepBatch:
+        """Return the whole batch with more columns of padding. Its other tensors need no row for each sample."""
+        row, tensors = int(self.real.sum(1).argmin()), list(batch.tensors)
+        for index, sample_axis in enumerate(batch.axes):
+            axis = None if sample_axis is None else self._aligned_axis(batch, index, row, 1)
+            if axis is not None:
+                view = batch.by_sample(index).movedim(axis, 1)
+                fill = view[row, 0 if self.on_left else -1].expand(len(view), more, *view.shape[2:])
+                longer = torch.cat([fill, view] if self.on_left else [view, fill], 1)
+                tensors[index] = longer.movedim(1, axis).movedim(0, sample_axis or 0).contiguous()
+        return batch.with_tensors(tensors)
+
+    def altered(self, batch: StepBatch, where: Tensor, real: Tensor) -> StepBatch:
+        """Return the batch with other real values at some positions. Both masks are [samples, positions]."""
+        shape = batch.by_sample(self.index).shape
+        spread = [size if axis in (0, self.axis) else 1 for axis, size in enumerate(shape)]
+        return batch.altered(self.index, where.reshape(spread).expand(shape), real.reshape(spread).expand(shape))
 
     def _aligned_axis(self, batch: StepBatch, index: int, row: int, cut: int) -> int | None:
         """Return the axis along which a tensor is padded in the same places. Shifted labels are one shorter."""
@@ -64,6 +78,26 @@ class Padding:
         return None
 
 
+def with_other_samples(batch: StepBatch, index: int, rows: Tensor) -> StepBatch:
+    """Return the batch with other values in some rows of one tensor. Their padding stays as it is."""
+    found = padding_of(batch, index)
+    return batch.altered(index, rows) if found is None else found.altered(batch, rows[:, None] & found.real, found.real)
+
+
+def padding_of(batch: StepBatch, index: int) -> Padding | None:
+    view = batch.by_sample(index)
+    if batch.axes[index] is None or view.ndim < 2 or is_mask(view) or is_positions(view):
+        return None
+    return next((each for axis in dict.fromkeys((1, view.ndim - 1)) for each in _candidates(batch, index, axis)), None)
+
+
+def marks_an_end(tensor: Tensor) -> bool:
+    """Return whether a tensor is a mask whose rows are ones and then zeros, as that of padding is."""
+    if tensor.ndim != 2 or tensor.shape[1] < MIN_LENGTH or not is_mask(tensor):
+        return False
+    return bool(tensor[:, 0].all() and not tensor.all() and (tensor[:, 1:] <= tensor[:, :-1]).all())
+
+
 def paddings(batch: StepBatch) -> list[Padding]:
     """Return each different padding of the batch's tensors, such as that of the source and that of the target."""
     found: list[Padding] = []
@@ -72,11 +106,7 @@ def paddings(batch: StepBatch) -> list[Padding]:
         key=lambda index: bool((batch.tensors[index] < 0).any()) and not batch.tensors[index].is_floating_point(),
     )
     for index in order:
-        view = batch.by_sample(index)
-        if batch.axes[index] is None or view.ndim < 2 or is_mask(view) or is_positions(view):
-            continue
-        candidates = (each for axis in dict.fromkeys((1, view.ndim - 1)) for each in _candidates(batch, index, axis))
-        padding = next(candidates, None)
+        padding = padding_of(batch, index)
         if padding is not None and not any(_is_alike(padding, other) for other in found):
             found.append(padding)
     return found
@@ -98,17 +128,24 @@ def _candidates(batch: StepBatch, index: int, axis: int) -> Iterator[Padding]:
         is_padding = bool(ordered[:, 0].all() and (ordered[:, 1:] <= ordered[:, :-1]).all()) and int((~real).sum()) > 1
         if is_padding and bool((columns[~real] == columns[~real][0]).all()):
             yield Padding(index, axis, real, on_left, declared_by)
-    if columns.is_floating_point() or columns.shape[2] > 1:
-        return
+    is_tokens = not columns.is_floating_point() and columns.shape[2] == 1
+    if not is_tokens and batch.tensors[index].ndim > 3:
+        return  # An image may have a blank border.
     for on_left in (False, True):
-        tokens = columns[..., 0].flip(1) if on_left else columns[..., 0]
-        is_fill = tokens == tokens[:, -1].mode().values
+        ordered = columns.flip(1) if on_left else columns
+        is_fill = (ordered == (_pad_token(ordered[..., 0]) if is_tokens else 0)).all(2)
         real = ~is_fill.flip(1).cumprod(1).flip(1).bool()
         counts = (~real).sum(1)
         # A pad token stands nowhere else, except as the start token or as the first of ignored labels.
-        stands_inside = bool((is_fill & real)[:, 1:].any()) and bool(tokens[~real].ge(0).all())
+        stands_inside = bool((is_fill & real)[:, 1:].any()) and bool(ordered[~real].ge(0).all())
         if real[:, 0].all() and counts.max() > 1 and len(counts.unique()) > 1 and not stands_inside:
             yield Padding(index, axis, real.flip(1) if on_left else real, on_left, None)
+
+
+def _pad_token(tokens: Tensor) -> Tensor:
+    """Return the commonest of the tokens that are repeated at the end of a row."""
+    repeated = tokens[:, -1][tokens[:, -1] == tokens[:, -2]]
+    return (repeated if len(repeated) else tokens[:, -1]).mode().values
 
 
 def _declared_masks(batch: StepBatch, padded: int, length: int) -> Iterator[tuple[int, Tensor]]:
