@@ -23,9 +23,10 @@ MAY_IMPORT = {
     "experiments": {"torch", "facts", "capture", "probes", "analysis", "rules", "record", "interventions", "api"},
     "comparison": {"facts", "record"},
     "reports": {"facts", "record", "rich", "jinja2", "markupsafe", "plotly"},
-    "launch": {"facts", "record"},
+    "confinement": set(),
+    "launch": {"facts", "record", "confinement"},
     "api": {"torch", "IPython", "facts", "capture", "probes", "analysis", "rules", "record", "watcher", "reports"},
-    "cli": {"facts", "rules", "record", "comparison", "reports", "launch", "click"},
+    "cli": {"facts", "rules", "record", "comparison", "reports", "launch", "confinement", "click"},
     "inject": set(),
 }
 # A sub-package may import only those before it.

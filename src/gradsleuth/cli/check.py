@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from gradsleuth.cli import outputs, run, target
+from gradsleuth.cli import consent, outputs, run, target
 from gradsleuth.facts.settings import Settings
 from gradsleuth.launch import child, copies, watched
 from gradsleuth.record import writer
@@ -33,6 +33,8 @@ TIME_LIMIT_SECONDS = 600.0
     metavar="SECONDS",
     help=f"End each copy of the program after this long.  [default: {TIME_LIMIT_SECONDS:g}]",
 )
+@consent.unconfined_option
+@consent.host_option
 @click.pass_context
 def check(
     context: click.Context,
@@ -42,6 +44,8 @@ def check(
     select: tuple[str, ...],
     ignore: tuple[str, ...],
     time_limit: float,
+    allow_unconfined: bool,
+    allow_host: tuple[str, ...],
     **reports: Any,
 ) -> int:
     """Test a training program by experiment, unchanged, on short copies whose files are thrown away."""
@@ -55,15 +59,19 @@ def check(
     settings = Settings(rules, experiments=tuple(name for name in chosen if name not in rules))
     files.check()
     command = target.command(context)
+    scratch = consent.scratch(context, command, allow_unconfined, allow_host)
     folder, problem = watched.begin_record(out, command, settings, catalogue.manuals(), terminal.warning)
     if folder is None:
         raise click.ClickException(f"{problem}; choose another --out")
     reader, skipped = Reader(folder), [name for name in catalogue.experiments() if name not in chosen]
     with terminal.progress("checking") as show:
-        finished, obstacle = copies.Copies(command, settings, folder, reader, time_limit, show).run()
+        started = copies.Copies(command, settings, folder, reader, time_limit, show, scratch)
+        finished, obstacle = started.run()
     if finished.output:
         sys.stderr.write(finished.output)
-    writer.plan_experiments(folder, settings.experiments, skipped, obstacle)
+    writer.plan_experiments(folder, settings.experiments, skipped, started.refusal or obstacle)
     watched.end_record(folder, command, finished, run.read(reader, finished.status), terminal.error)
     failed = run.report(run.read(reader, finished.status), [folder], (), files, fail_on)
+    if started.refusal:
+        terminal.warning(started.refusal)
     return child.exit_like(finished.status) or (outputs.FAILED if failed else 0)

@@ -1,21 +1,144 @@
-"""A scratch layer takes the place of the user's files for whatever a confined command writes."""
+"""Scratch layers, which take whatever a confined command writes, and are deleted when gradsleuth ends."""
 
+import contextlib
+import getpass
+import json
+import os
 import shutil
+import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
+
+from gradsleuth.confinement import cleanup, trackers
+from gradsleuth.confinement.mirror import Mirror
+
+MIN_FREE_BYTES = 16 << 20  # A scratch disk with less room than this has probably failed a write.
+MAX_REFUSALS = 5  # More would not fit in a message.
+_SHARED_MEMORY = "/dev/shm"
+_SUPERVISOR = (
+    "import sys; sys.path.append(sys.argv[1]); from gradsleuth.confinement.supervisor import main; main(*sys.argv[2:])"
+)
 
 
 class Layer:
-    """Everything that the commands of one layer write, until it is closed. Writes to `kept` are real."""
+    """What the program has written. A command that is started on the same layer again finds it all there."""
 
-    def __init__(self, kept: Path) -> None:
-        self._kept, self._folder = kept.resolve(), tempfile.mkdtemp(prefix="gradsleuth-layer-")
+    def __init__(self, folder: str, shared_memory: str, scratch: "Scratch") -> None:
+        self._folder, self._scratch, self._refusals = folder, scratch, os.path.join(folder, "refusals")
+        self._roots = {"": os.path.join(folder, "files"), _SHARED_MEMORY: shared_memory}
+        os.mkdir(folder)
+        Path(self._refusals).touch()
 
     def confine(self, command: list[str]) -> list[str]:
         """Return a command that runs `command` on this layer."""
-        keeper = str(Path(__file__).with_name("keeper.py"))
-        return [sys.executable, "-I", "-S", keeper, self._folder, str(self._kept), *command]
+        if self._scratch.failure:
+            return command
+        real = [self._refusals, *self._scratch.real]
+        layer = json.dumps(
+            {"roots": self._roots, "real": real, "refusals": self._refusals, "may_leave": self._scratch.may_leave}
+        )
+        return [sys.executable, "-I", "-S", "-B", "-c", _SUPERVISOR, str(Path(__file__).parents[2]), layer, *command]
+
+    def environment(self) -> dict[str, str]:
+        """Return the variables that the command needs."""
+        guard = json.dumps({"refusals": self._refusals, "hosts": self._scratch.hosts})
+        return {**trackers.offline_settings(), trackers.VARIABLE: guard, "PYTHONDONTWRITEBYTECODE": "1"}
+
+    def refusals(self) -> list[str]:
+        """Return what the program was kept from doing. If it has failed, the cause may be here and not in its code."""
+        refused = list(dict.fromkeys(Path(self._refusals).read_text(errors="replace").splitlines()))
+        if shutil.disk_usage(self._folder).free < MIN_FREE_BYTES:
+            refused.insert(0, f"writing more than fits in {tempfile.gettempdir()} (set TMPDIR to a larger disk)")
+        return refused[:MAX_REFUSALS]
+
+    def hide(self, folders: Iterable[str]) -> None:
+        """Make folders vanish for the program."""
+        mirror = Mirror(self._roots)
+        for folder in folders:
+            shutil.rmtree(mirror.to_remove(mirror.find(folder)))
+
+    def take_caches(self, earlier: "Layer") -> None:
+        """Move here what was downloaded or compiled on an earlier layer."""
+        theirs, ours = Mirror(earlier._roots), Mirror(self._roots)
+        for cache in _caches():
+            place = theirs.find(cache)
+            if not theirs.holds(place.actual) or not os.path.isdir(place.actual):
+                continue
+            with contextlib.suppress(OSError):  # The program then fills this cache again.
+                for folder in reversed(Path(place.path).parents):
+                    if not os.path.isdir((missing := ours.find(str(folder))).actual):
+                        os.mkdir(ours.to_create(missing))
+                shutil.rmtree(entry := ours.to_remove(ours.find(place.path)), ignore_errors=True)
+                os.rename(place.actual, entry)
+
+
+class Scratch:
+    """The layers of one `gradsleuth check`. Close it to delete them."""
+
+    def __init__(self, hosts: Iterable[str] = (), *, may_leave: bool = False) -> None:
+        """`hosts` may be sent any request. `may_leave` allows commands such as ssh, whose work cannot be confined."""
+        self.hosts, self.may_leave = list(hosts), may_leave
+        self.real = [os.path.realpath(cache) for cache in [_default_inductor_cache()] if os.path.isdir(cache)]
+        """Writes to these folders are real."""
+        parents = [tempfile.gettempdir(), *filter(lambda each: os.access(each, os.W_OK), [_SHARED_MEMORY])]
+        self._folders = cleanup.TemporaryFolders(parents)
+        self._layers: list[Layer] = []
+        self.failure = "" if sys.platform == "linux" else "only Linux can keep the program from changing your files"
+        """This says why no write can be redirected on this machine, if that is so."""
+        self.failure = self.failure or self._try_out()
+
+    def keep(self, folder: Path) -> None:
+        """Let the program really write to a folder."""
+        self.real.append(os.path.realpath(folder))
+
+    def new_layer(self) -> Layer:
+        """Return a layer on which the program finds only the user's own files, and the caches of the last layer."""
+        paths, name = self._folders.paths, str(len(self._layers))
+        layer = Layer(os.path.join(paths[0], name), os.path.join(paths[-1], f"{name}-shm"), self)
+        if not self.failure:
+            layer.hide(paths)
+            if self._layers:
+                layer.take_caches(self._layers[-1])
+        self._layers.append(layer)
+        return layer
 
     def close(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folders.close()
+
+    def _try_out(self) -> str:
+        file = Path(f"{self._folders.paths[0]}.trial")
+        command = self.new_layer().confine(["/bin/sh", "-c", ': > "$0" && test -f "$0"', str(file)])
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+        if not done.returncode and not file.exists():
+            return ""
+        file.unlink(missing_ok=True)
+        reason = done.stderr.strip().rpartition("\n")[2] or "a trial failed"
+        return f"this machine does not let gradsleuth keep the program from changing your files ({reason})"
+
+
+def _default_inductor_cache() -> str:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError, ImportError):  # A container may run as a user who has no name.
+        user = f"uid_{os.getuid()}" if hasattr(os, "getuid") else "unknown_user"
+    return os.path.join(tempfile.gettempdir(), f"torchinductor_{user}")
+
+
+def _caches() -> list[str]:
+    """Return the folders that hold only downloads and compiled code, and so no checkpoint to resume from."""
+    setting = os.environ.get
+    common = setting("XDG_CACHE_HOME", "~/.cache")
+    hub, torch = setting("HF_HOME", f"{common}/huggingface"), setting("TORCH_HOME", f"{common}/torch")
+    defaults = {
+        "HF_HUB_CACHE": f"{hub}/hub",
+        "HF_DATASETS_CACHE": f"{hub}/datasets",
+        "HF_MODULES_CACHE": f"{hub}/modules",
+        "TORCH_EXTENSIONS_DIR": f"{common}/torch_extensions",
+        "TORCHINDUCTOR_CACHE_DIR": _default_inductor_cache(),
+        "TRITON_CACHE_DIR": "~/.triton",
+    }
+    folders = [f"{torch}/hub", *(setting(name) or default for name, default in defaults.items())]
+    paths = (os.path.realpath(os.path.expanduser(folder)) for folder in folders)
+    return [path for path in paths if not Path.cwd().is_relative_to(path)]

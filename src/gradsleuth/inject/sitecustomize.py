@@ -15,6 +15,7 @@ from types import ModuleType
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(_HERE)
 _SETTINGS = "GRADSLEUTH_SETTINGS"
+_GUARD = "GRADSLEUTH_GUARD"
 
 
 def _load(name: str, path: str, *, register: bool) -> ModuleType:
@@ -69,6 +70,17 @@ def _run_hidden_sitecustomize() -> None:
         spec.loader.exec_module(module)
 
 
+def _guard_trackers(imports: ModuleType) -> None:
+    """Under `gradsleuth check`, keep the process from writing to a web service, whether or not it imports torch."""
+    path = os.path.join(_PACKAGE, "confinement", "trackers.py")
+    patches = _load("gradsleuth.confinement.trackers", path, register=False).patches()
+    for name, patch in patches.items():
+        if name in sys.modules:
+            patch(sys.modules[name])
+        else:
+            imports.ImportHook(name, lambda imported, name=name: imported and patches[name](sys.modules[name]))
+
+
 def _install() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     settings = os.environ.get(_SETTINGS)
@@ -76,6 +88,8 @@ def _install() -> None:
         path = os.path.join(_PACKAGE, "capture", "core", "imports.py")
         imports = _load("gradsleuth.capture.core.imports", path, register=False)
         imports.ImportHook("torch", lambda imported: _on_torch_imported(imported, settings))
+        if os.environ.get(_GUARD):
+            _guard_trackers(imports)
     _run_hidden_sitecustomize()
 
 

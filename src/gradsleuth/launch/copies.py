@@ -1,6 +1,5 @@
 """Start the copies of a program that `gradsleuth check` needs: one that is watched, and one for the experiments."""
 
-import contextlib
 import dataclasses
 import math
 import tempfile
@@ -9,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradsleuth.confinement.layer import Layer
+from gradsleuth.confinement.layer import Scratch
 from gradsleuth.facts.settings import Settings
 from gradsleuth.launch import watched
 from gradsleuth.record.reader import Reader
@@ -30,10 +29,14 @@ class Copies:
     time_limit: float
     show: Callable[[int, int, str], None]
     """This is given the work that is done, the work that there is, and what is being done."""
+    scratch: Scratch
+    refusal: str = ""
+    """If a copy failed after the confinement had refused something, this says so in words."""
     _timed_out: bool = False
 
     def run(self) -> tuple[watched.Finished, str]:
         """Return how the watched copy ended, and why an experiment that has no status was not performed."""
+        self.scratch.keep(self.folder)
         finished = self._start(entry="gradsleuth.interventions.short_run")
         steps = _experiment_steps(self.reader.read())
         if steps is None or not self.settings.experiments:
@@ -55,8 +58,11 @@ class Copies:
             self._timed_out = time.monotonic() > deadline
             return self._timed_out
 
-        with tempfile.TemporaryFile() as output, contextlib.closing(Layer(self.folder)) as layer:
-            finished = watched.run(layer.confine(self.command), settings, self.folder, poll, output.fileno())
+        with tempfile.TemporaryFile() as output:
+            layer = self.scratch.new_layer()
+            finished = watched.run(self.command, settings, self.folder, poll, output.fileno(), layer)
+            if (finished.status or self._timed_out) and (refused := layer.refusals()):
+                self.refusal = f"the copy may have failed only because gradsleuth held back {', and '.join(refused)}"
             output.seek(max(output.seek(0, 2) - MAX_OUTPUT_BYTES, 0))
             return finished._replace(output=output.read().decode(errors="replace") if finished.status else "")
 

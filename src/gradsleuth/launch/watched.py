@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from gradsleuth.confinement.layer import Layer
 from gradsleuth.facts.settings import ENVIRONMENT_VARIABLE, Settings
 from gradsleuth.launch import LaunchError, child, obstacles
 from gradsleuth.record import folders, writer
@@ -70,12 +71,19 @@ def begin_record(
 
 
 def run(
-    command: list[str], settings: Settings, folder: Path, poll: Callable[[], bool], output: int | None = None
+    command: list[str],
+    settings: Settings,
+    folder: Path,
+    poll: Callable[[], bool],
+    output: int | None = None,
+    layer: Layer | None = None,
 ) -> Finished:
-    """Run the command with its record in `folder`. `poll` and `output` are passed to `child.run`."""
+    """Run the command with its record in `folder`, and on `layer` if given. `poll` and `output` go to `child.run`."""
     paths = [str(_INJECT_FOLDER), *filter(None, [os.environ.get("PYTHONPATH")])]
     encoded = dataclasses.replace(settings, folder=str(folder.absolute())).encode()
     ours = {"PYTHONPATH": os.pathsep.join(paths), _INJECT_VARIABLE: paths[0], ENVIRONMENT_VARIABLE: encoded}
+    if layer is not None:
+        command, ours = layer.confine(command), ours | layer.environment()
     run_entry, kills_before = json.loads((folder / RUN_FILE).read_bytes()), _oom_kills()
     status = child.run(command, {**os.environ, **ours}, poll, output)
     kills_after = _oom_kills()
