@@ -13,15 +13,20 @@ from typing import NoReturn
 
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.patches import Patches
+from gradsleuth.experiments import locations
 from gradsleuth.experiments.base import Absent, CannotRun, Held, Result, Subject
 from gradsleuth.facts.findings import Finding, InternalError, RuleCoverage, Severity, Status
 from gradsleuth.facts.settings import Settings
-from gradsleuth.interventions import eager, short_run, subject
+from gradsleuth.interventions import eager, ranks, short_run, subject
 from gradsleuth.interventions.finder import SeenLoop, StepFinder
 from gradsleuth.interventions.loaders import LoadedBatches
+from gradsleuth.interventions.origins import Origins
 from gradsleuth.record.entries import EXPERIMENT_FILES
 from gradsleuth.record.writer import Writer
-from gradsleuth.rules import catalogue, suppressions
+from gradsleuth.rules import catalogue, suppressions, wording
+
+# With several losses, an experiment has the first of these statuses that any of them has.
+_PRECEDENCE = (Status.FOUND, Status.PASSED, Status.NOT_CHECKED, Status.NOT_APPLICABLE)
 
 
 class ExperimentRunner:
@@ -29,7 +34,7 @@ class ExperimentRunner:
         self._settings, self._writer, self._finish = settings, writer, finish
         self._boundary = ErrorBoundary("experiments", self._note_error)
         self._patches, self._loaded = Patches(self._boundary), LoadedBatches()
-        self._lasting_patches = Patches(self._boundary)
+        self._lasting_patches, self._origins = Patches(self._boundary), Origins()
         self._coverage: dict[str, RuleCoverage] = {}
         self._findings: list[Finding] = []
 
@@ -38,37 +43,50 @@ class ExperimentRunner:
         eager.install(self._lasting_patches)
         short_run.limit(self._patches, last, self._finish, cuts_evaluations=self._settings.cut_evaluations)
         self._loaded.install(self._patches)
+        self._origins.install(self._patches)
         StepFinder(first, last, self._patches, self._found).install()
 
     def uninstall(self) -> None:
         self._patches.undo()
         self._lasting_patches.undo()
 
-    def _perform_all(self, loop: SeenLoop) -> None:
+    def _perform_all(self, loops: list[SeenLoop]) -> None:
         names = self._settings.experiments
-        self._writer.experiments([], running="the search for the step's statements")
+        models = {id(each): each for loop in loops for seen in loop.passes for each in seen.modules.values()}
         try:
-            found = subject.choose(loop, self._loaded, self._boundary)
+            if not ranks.leave_one(list(models.values()), self._lasting_patches):
+                return
         except CannotRun as error:
             self._writer.experiments([RuleCoverage(name, Status.NOT_CHECKED, str(error)) for name in names])
             return
+        self._writer.experiments([], running="the search for the step's statements")
+        subjects = [self._choose(loop) for loop in loops]
         modules = [importlib.import_module(catalogue.experiments()[name].module) for name in names]
         for module in sorted(modules, key=lambda each: getattr(each, "RUNS_LAST", False)):
             self._writer.experiments(list(self._coverage.values()), running=module.NAME)
             failed = RuleCoverage(module.NAME, Status.NOT_CHECKED, "switched off by an internal error")
-            self._coverage[module.NAME] = (
-                self._boundary.sibling(module.NAME).run(self._perform, module, found) or failed
-            )
+            boundary = self._boundary.sibling(module.NAME)
+            results = [boundary.run(self._perform, module, each) or failed for each in subjects]
+            self._coverage[module.NAME] = _merged(loops, results)
         self._writer.experiments(list(self._coverage.values()))
 
-    def _found(self, loop: SeenLoop) -> None:
+    def _choose(self, loop: SeenLoop) -> Subject | str:
+        """Return the step of one loss, or why it cannot be repeated."""
+        try:
+            return subject.choose(loop, self._loaded, self._origins, self._boundary)
+        except CannotRun as error:
+            return str(error)
+
+    def _found(self, loops: list[SeenLoop]) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The program may have turned warnings into errors.
-            self._boundary.run(self._perform_all, loop)
+            self._boundary.run(self._perform_all, loops)
         self._finish()
 
-    def _perform(self, module: ModuleType, found: Subject) -> RuleCoverage:
+    def _perform(self, module: ModuleType, found: Subject | str) -> RuleCoverage:
         name = module.NAME
+        if isinstance(found, str):
+            return RuleCoverage(name, Status.NOT_CHECKED, found)
         try:
             result: Result = module.perform(found)
         except CannotRun as error:
@@ -78,15 +96,32 @@ class ExperimentRunner:
         if isinstance(result, Absent):
             return RuleCoverage(name, Status.NOT_APPLICABLE, result.reason)
         findings = result if isinstance(result, list) else [result]
+        findings = [locations.relocated(each, found, self._origins) for each in findings]
         step = self._settings.experiment_steps[0]
         places = {each.location for each in self._findings if each.severity is not Severity.NOTE}
         shown = (each for each in map(suppressions.apply, findings) if each is not None and each.location not in places)
-        self._findings += [dataclasses.replace(each, step=step) for each in shown]
+        keys = {each.key for each in self._findings}
+        self._findings += [dataclasses.replace(each, step=step) for each in shown if each.key not in keys]
         self._writer.findings(self._findings)
         return RuleCoverage(name, Status.FOUND, findings[0].message)
 
     def _note_error(self, part: str, error: Exception) -> None:
         self._writer.internal_error(InternalError.of(part, error))
+
+
+def _merged(loops: list[SeenLoop], results: list[RuleCoverage]) -> RuleCoverage:
+    """Return one status for all the losses. Its text says what became of each."""
+    first = min(results, key=lambda each: _PRECEDENCE.index(each.status))
+    if first.status is Status.FOUND or len({each.detail for each in results}) == 1:
+        return first
+    # Losses that share a helper's backward call are told apart by the line that calls the helper.
+    depth = next((i for i, sites in enumerate(zip(*(e.stack for e in loops), strict=False)) if len(set(sites)) > 1), 0)
+    lines = [wording.line(loop.stack[depth] if loop.stack else loop.site) for loop in loops]
+    parts = (
+        f"for the loss of {line}, {'not checked: ' * (each.status is Status.NOT_CHECKED)}{each.detail}"
+        for line, each in zip(lines, results, strict=True)
+    )
+    return RuleCoverage(first.rule, first.status, "; ".join(parts))
 
 
 def start(encoded_settings: str) -> None:

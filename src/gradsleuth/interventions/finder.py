@@ -2,14 +2,15 @@
 
 The step is what lies between the first call of a model and the backward call. The frames on the way from the one that
 makes both calls down to the model are traced for a few passes, and their variables are kept at each statement at which
-the step might begin.
+the step might begin. A loop with several losses, such as a GAN's, has one step for each.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gradsleuth.capture.core import values
-from gradsleuth.capture.core.frames import Author, authors, outward, user_site
+from gradsleuth.capture.core.frames import Author, authors, outward, user_site, user_stack
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches, as_hook
 from gradsleuth.facts.subjects import Site
 from gradsleuth.interventions import nesting, statements
@@ -28,6 +29,9 @@ from gradsleuth.interventions.statements import Statements
 
 PASSES = 4  # Passes whose variables are kept. Two show which variables are new in each step.
 MAX_WINDOW = 8  # Passes of one accumulation window that are kept.
+MAX_LOSSES = 3  # Backward calls whose steps are kept.
+RECENT_STEPS = 12  # A backward call that was not made in this many steps is no longer a part of the loop.
+MAX_WAIT = 24  # Steps to wait for a rarer loss, such as a generator's that is trained after every five of a critic.
 MAX_COPIED_BYTES = 256 << 20  # A larger tensor is a dataset, and not a batch.
 
 AutocastState = dict[str, torch.dtype]
@@ -42,12 +46,16 @@ class Variables:
     originals: dict[str, list[object]]
     """For the variables that were copied, the program's own tensors in them. They show which are new in a step."""
     autocast: AutocastState
+    step: int
+    """The number of backward passes before they were kept."""
+    lost_graph: bool = False
+    """The statements read a result of earlier ones, through which the gradient would have gone on."""
 
 
 @dataclass(eq=False)
 class SeenPass:
     update: int
-    """The number of optimizer steps before the pass."""
+    """A number that the passes of one accumulation window share."""
     variables: dict[Statements, Variables] = field(default_factory=dict)
     model: nn.Module | None = None
     """The first model that the pass called with gradients on, with the line and the arguments of that call."""
@@ -59,42 +67,64 @@ class SeenPass:
 
 @dataclass
 class SeenLoop:
-    passes: list[SeenPass]
-    starts: list[Statements]
+    stack: tuple[Site, ...]
+    """The user's lines on the way to the backward call, innermost first. They tell one loss from another."""
     site: Site | None
     """The line that calls backward."""
-    window: int
+    passes: list[SeenPass] = field(default_factory=list)
+    starts: list[Statements] = field(default_factory=list)
+    window: int = 1
     """The number of backward passes on that line for each update."""
-    optimizers: list[torch.optim.Optimizer]
+    optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
+    earlier: list[object] = field(default_factory=list)
+    """The tensors that the step's variables held before the first of the passes."""
+    modules: dict[int, nn.Module] = field(default_factory=dict)
+    """The modules that have been called since the latest pass."""
+
+    @property
+    def is_seen(self) -> bool:
+        latest = sum(each.update == self.passes[-1].update for each in self.passes)
+        return len(self.passes) >= PASSES and latest >= min(self.window, MAX_WINDOW)
 
 
 class StepFinder:
     """Calls `found` inside a backward call, once the loop has been seen. `found` is not expected to return."""
 
-    def __init__(self, first_step: int, last_step: int, patches: Patches, found: Callable[[SeenLoop], None]) -> None:
+    def __init__(
+        self, first_step: int, last_step: int, patches: Patches, found: Callable[[list[SeenLoop]], None]
+    ) -> None:
         self._first_step, self._last_step, self._patches, self._found = first_step, last_step, patches, found
-        self._step = self._depth = self._updates = 0
+        self._step = self._updates = 0
+        self._depths = Counter[int]()
         self._thread: int | None = None
-        self._pass = SeenPass(0)
+        self._pass, self._has_call = SeenPass(0), False
         self._call_stack: list[tuple[FrameType, int]] = []
-        self._loop: SeenLoop | None = None
-        self._starts: dict[CodeType, dict[int, Statements]] = {}
+        self._loops: dict[tuple[Site, ...], SeenLoop] = {}
+        self._recent = deque[tuple[Site, ...]](maxlen=RECENT_STEPS)
+        self._starts: dict[CodeType, list[Statements]] = {}
+        self._lines: dict[CodeType, int] = {}
+        self._variables: dict[Statements, Variables] = {}
         self._copies: dict[tuple[int, int], tuple[object, Tensor]] = {}
-        self._windows = Counter[tuple[Site | None, int]]()
+        self._windows = Counter[tuple[tuple[Site, ...], int]]()
         self._optimizers: dict[int, torch.optim.Optimizer] = {}
         self._optimised: set[int] = set()
 
     def install(self) -> None:
         self._patches.observe(torch.autograd, "_engine_run_backward", self._on_backward)
         self._patches.observe(nn.Module, "_call_impl", self._on_call)
+        for owner in (nn.Module, torch.optim.Optimizer):  # LBFGS clears the gradients many times for each update.
+            self._patches.observe(owner, "zero_grad", self._end_window)
         hook = as_hook(self._on_update, self._patches.boundary)
         self._patches.on_undo(register_optimizer_step_post_hook(hook).remove)
 
     def _is_foreign(self) -> bool:
         return self._thread not in (None, threading.get_ident()) or values.in_backward()
 
-    def _on_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def _end_window(self, *_: object) -> None:
         self._updates += 1
+
+    def _on_update(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._end_window()
         if id(optimizer) not in self._optimizers:
             self._optimizers[id(optimizer)] = optimizer
             self._optimised.update(id(tensor) for group in optimizer.param_groups for tensor in group["params"])
@@ -102,19 +132,17 @@ class StepFinder:
     def _on_call(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
         if self._step + 1 < self._first_step or self._is_foreign():
             return None
-        module, seen = args[0], self._pass
-        if not self._depth and next(module.parameters(), None) is not None:
-            seen.modules[id(module)] = module
-            if seen.model is None and torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()):
-                seen.model, seen.call_site = module, user_site()
-                seen.arguments = self._keep({"args": tuple(args[1:]), "kwargs": dict(kwargs)}, {}, {"args", "kwargs"})
-                if self._loop is None:
-                    self._call_stack = [(frame, frame.f_lineno) for frame in outward(sys._getframe())]
-        self._depth += 1
-        return self._on_return
-
-    def _on_return(self, _: object) -> None:
-        self._depth -= 1
+        module, thread = args[0], threading.get_ident()
+        if not self._depths[thread] and next(module.parameters(), None) is not None:
+            for loop in self._loops.values():
+                loop.modules[id(module)] = module
+            if not self._has_call and torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()):
+                given = {"args": tuple(args[1:]), "kwargs": dict(kwargs)}
+                arguments = self._keep(given, {}, frozenset(given), frozenset())
+                self._pass, self._has_call = SeenPass(0, dict(self._variables), module, user_site(), arguments), True
+                self._call_stack = [(frame, frame.f_lineno) for frame in outward(sys._getframe())]
+        self._depths[thread] += 1
+        return lambda _: self._depths.subtract([thread])
 
     def _on_backward(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
         if not kwargs.get("accumulate_grad") or self._is_foreign():
@@ -122,62 +150,99 @@ class StepFinder:
         return lambda result: None if result is FAILED else self._after_backward()
 
     def _after_backward(self) -> None:
+        """A backward call with no model call since the one before it belongs to the same call as that one."""
         self._step += 1
-        site, seen, loop = user_site(), self._pass, self._loop
-        self._windows[site, self._updates] += 1
-        if loop is None and self._step >= self._first_step and seen.model is not None:
-            self._thread = threading.get_ident()
-            self._loop = loop = SeenLoop([], self._trace_frames(), site, 1, [])
-        elif loop is not None and site == loop.site and seen.model is not None:
-            loop.passes.append(seen)
-        if loop is None or site == loop.site:  # Another loss's backward call may lie within the step.
-            seen.update, self._pass, self._copies, self._call_stack = self._updates, SeenPass(0), {}, []
-        if loop is not None and loop.passes and site == loop.site:
-            loop.window = (
-                max(count for (line, _), count in self._windows.items() if line == site) if self._updates else 1
-            )
-            has_window = sum(each.update == seen.update for each in loop.passes) >= min(loop.window, MAX_WINDOW)
-            if (len(loop.passes) >= PASSES and has_window) or self._step >= self._last_step:
-                self._stop_tracing()
+        stack = user_stack()
+        self._windows[stack, self._updates] += 1
+        self._recent.append(stack)
+        self._has_call, self._copies = False, {}
+        if self._pass.model is None:
+            return
+        self._thread = threading.get_ident()
+        self._loops = {key: loop for key, loop in self._loops.items() if key in self._recent}
+        if stack in self._loops:
+            self._add_pass(self._loops[stack])
+        elif len(self._loops) < MAX_LOSSES:
+            self._loops[stack] = SeenLoop(stack, user_site())
+            self._trace_frames(self._loops[stack])
+        loops = [loop for loop in self._loops.values() if loop.passes]
+        if any(loop.is_seen for loop in loops):
+            self._last_step = min(self._last_step, self._step + MAX_WAIT)
+        is_complete = len(loops) == min(len(set(self._recent)), MAX_LOSSES) and all(each.is_seen for each in loops)
+        if loops and (is_complete or self._step >= self._last_step):
+            sys.settrace(None)
+            self._patches.undo()
+            self._call_stack, self._variables = [], {}
+            for loop in loops:
                 loop.optimizers = list(self._optimizers.values())
-                self._found(loop)
+            self._found(loops)
 
-    def _trace_frames(self) -> list[Statements]:
+    def _add_pass(self, loop: SeenLoop) -> None:
+        variables = {start: kept for start, kept in self._pass.variables.items() if start in loop.starts}
+        seen = dataclasses.replace(self._pass, update=self._updates, variables=variables, modules=loop.modules)
+        if loop.passes and loop.passes[-1].model not in loop.modules.values():  # A search has gone on to a new model.
+            loop.passes.clear()
+        if not loop.is_seen:
+            loop.passes.append(seen)
+        loop.modules = {}
+        counts = (count for (stack, _), count in self._windows.items() if stack == loop.stack)
+        loop.window = max(counts) if self._updates else 1
+        if not loop.starts:  # The model's call may have been an evaluation's, with gradients left on.
+            self._trace_frames(loop)
+
+    def _trace_frames(self, loop: SeenLoop) -> None:
         """Find the frames that lead to the model's call, and begin to keep their variables."""
         running = set(outward(sys._getframe()))
-        starts: list[Statements] = []
         for frame, line in self._call_stack:
             if authors[frame.f_code.co_filename] in (Author.USER, Author.PACKAGE):
-                starts[:0] = statements.starts(frame.f_code, line, frame.f_lineno if frame in running else None)
+                starts = statements.starts(frame.f_code, line, frame.f_lineno if frame in running else None)
+                loop.starts[:0] = starts
+                self._starts.setdefault(frame.f_code, []).extend(starts)
+                self._lines[frame.f_code] = frame.f_lineno
+                held = _visible(frame, frozenset[str]().union(*(each.reads for each in starts)))
+                read = [value for name, value in held.items() if any(name in each.reads for each in starts)]
+                loop.earlier += [source for each, _, source in nesting.tensors_in(read) if each.grad_fn is None]
             if frame in running:
                 frame.f_trace = self._on_line
                 break
-        for each in starts:
-            self._starts.setdefault(each.code, {}).setdefault(each.body[0].lineno, each)
-        sys.settrace(lambda frame, *_: self._on_line if frame.f_code in self._starts else None)
-        return starts
+        sys.settrace(self._on_frame)
 
-    def _stop_tracing(self) -> None:
-        sys.settrace(None)
-        self._patches.undo()
-
-    def _on_line(self, frame: FrameType, event: str, _: object) -> Any:
-        start = self._starts.get(frame.f_code, {}).get(frame.f_lineno)
-        seen = self._pass
-        # A line is met again when a call on it returns, and when a `with` block ends.
-        is_new_round = seen.model is None or start not in seen.variables
-        if event == "line" and start is not None and not self._depth and is_new_round:
-            kept = self._patches.boundary.run(self._keep, frame.f_locals, frame.f_globals, start.reads | start.given)
-            if kept is not None:
-                seen.variables[start] = kept
+    def _on_frame(self, frame: FrameType, *_: object) -> Any:
+        if frame.f_code not in self._starts:
+            return None
+        self._lines[frame.f_code] = 0
         return self._on_line
 
-    def _keep(self, variables: Any, module_values: dict[str, Any], names: frozenset[str] | set[str]) -> Variables:
-        """Keep the variables as they are now. Those that are named have their containers and tensors copied."""
-        kept = Variables(dict(variables), module_values, {}, autocast_state())
-        for holder in [name for name in kept.values if name in names]:
-            kept.originals[holder] = [source for _, _, source in nesting.tensors_in(kept.values[holder])]
-            kept.values[holder] = nesting.replaced(kept.values[holder], self._copy)
+    def _on_line(self, frame: FrameType, event: str, _: object) -> Any:
+        if event == "line" and frame.f_code in self._starts:
+            before, self._lines[frame.f_code] = self._lines[frame.f_code], frame.f_lineno
+            # A statement's lines are met again when a call in it returns, and when a `with` block ends.
+            for start in self._starts[frame.f_code]:
+                if frame.f_lineno in start.first_lines and before not in start.first_lines:
+                    self._patches.boundary.run(self._keep_frame, frame, start)
+        return self._on_line
+
+    def _keep_frame(self, frame: FrameType, start: Statements) -> None:
+        declared = {name for each in start.declarations for name in each.names}
+        variables = _visible(frame, start.reads - declared)
+        self._variables[start] = self._keep(variables, frame.f_globals, start.reads, start.given)
+
+    def _keep(
+        self, variables: dict[str, Any], module_values: dict[str, Any], reads: frozenset[str], given: frozenset[str]
+    ) -> Variables:
+        """Keep the variables as they are now. Those that are read or given have their containers and tensors copied."""
+        kept = Variables({}, module_values, {}, autocast_state(), self._step)
+        for name, value in variables.items():
+            is_named = name in reads or name in given
+            inside = nesting.tensors_in(value) if is_named or not isinstance(value, list) else []
+            has_graph = any(tensor.grad_fn is not None for tensor, *_ in inside)
+            kept.lost_graph |= has_graph and name in reads
+            if has_graph and name not in reads:
+                continue  # This is a result of the step before, such as its logits, and may be large.
+            kept.values[name] = value
+            if name in reads or (name in given and not name.startswith("_")):
+                kept.originals[name] = [source for _, _, source in inside]
+                kept.values[name] = nesting.replaced(value, self._copy)
         return kept
 
     def _copy(self, tensor: Tensor, _: str, source: object) -> Tensor:
@@ -191,6 +256,13 @@ class StepFinder:
                 tensor.detach().clone().requires_grad_(tensor.requires_grad and tensor.is_leaf),
             )
         return self._copies[key][1]
+
+
+def _visible(frame: FrameType, reads: frozenset[str]) -> dict[str, Any]:
+    """Return a frame's variables, with the global ones that hold tensors and that it reads, as a closure may."""
+    own = (*frame.f_code.co_varnames, *frame.f_code.co_cellvars)
+    shared = {name: frame.f_globals[name] for name in sorted(reads) if name in frame.f_globals and name not in own}
+    return {name: value for name, value in shared.items() if nesting.tensors_in(value)} | dict(frame.f_locals)
 
 
 def autocast_state() -> AutocastState:

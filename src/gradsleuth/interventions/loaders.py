@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import itertools
 from collections import deque
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, default_convert
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches
@@ -60,16 +61,24 @@ class LoaderSource:
             name = batch.names[self.places.index(None)]
             raise CannotRun(f"the step is also given {name}, which does not come from the dataloader as it is")
         with as_cannot_run():
-            tensors = [each for each, *_ in nesting.tensors_in(self.collate(copy.deepcopy(list(samples))))]
+            loaded = _as_batch(self.collate(copy.deepcopy(list(samples))), len(samples) if batch.lists else None)
+        tensors = loaded.tensors
         if len(tensors) != self.count:
             raise CannotRun("the batches of the dataloader differ in their structure")
         new = [tensors[place or 0].to(old) for place, old in zip(self.places, batch.tensors, strict=True)]
-        return batch.with_tensors(new)
+        lists = []
+        for each in batch.lists:
+            places = {position: self.places[place] for position, place in each.places.items()}
+            same = next((other for other in loaded.lists if other.places == places), None)
+            if same is None:
+                raise CannotRun("the program rebuilds the list of samples that the dataloader gives")
+            lists.append(dataclasses.replace(each, samples=same.samples))
+        return dataclasses.replace(batch, lists=tuple(lists)).with_tensors(new)
 
 
 class LoadedBatches:
     def __init__(self) -> None:
-        self._latest: deque[tuple[Any, list[Tensor]]] = deque(maxlen=MAX_KEPT)
+        self._latest: deque[tuple[Any, object]] = deque(maxlen=MAX_KEPT)
 
     def install(self, patches: Patches) -> None:
         patches.observe(_BaseDataLoaderIter, "__next__", self._on_next)
@@ -77,7 +86,8 @@ class LoadedBatches:
     def source_of(self, batch: StepBatch) -> LoaderSource | None:
         """Return the loader that gave the most of the batch's tensors, which may since have been moved or cast."""
         best = None
-        for iterator, tensors in self._latest:
+        for iterator, loaded in self._latest:
+            tensors = _as_batch(loaded, batch.size if batch.lists else None).tensors
             places = [_place(each, tensors, index) for index, each in enumerate(batch.tensors)]
             if places.count(None) < (len(places) if best is None else best.places.count(None)):
                 size = getattr(iterator._index_sampler, "batch_size", None) if iterator._auto_collation else None
@@ -86,13 +96,20 @@ class LoadedBatches:
 
     def _on_next(self, args: list[Any], _: dict[str, Any]) -> Leave:
         def leave(result: object) -> None:
-            if result is not FAILED:
-                self._latest.append((args[0], [each.detach() for each, *_ in nesting.tensors_in(result)]))
+            if result is not FAILED and args[0]._collate_fn is not default_convert:  # That passes on whole batches.
+                self._latest.append((args[0], nesting.replaced(result, lambda tensor, *_: tensor.detach())))
 
         return leave
 
 
-def _place(tensor: Tensor, candidates: list[Tensor], likeliest: int) -> int | None:
+def _as_batch(loaded: object, listed_samples: int | None) -> StepBatch:
+    inside = [each for each in nesting.tensors_in(loaded) if each[0].ndim and each[0].numel()]
+    sources, tensors = tuple(id(source) for *_, source in inside), tuple(tensor for tensor, *_ in inside)
+    batch = StepBatch({"batch": loaded}, sources, tensors, ("",) * len(inside), ("batch",))
+    return batch if listed_samples is None else batch.stacked(listed_samples)
+
+
+def _place(tensor: Tensor, candidates: Sequence[Tensor], likeliest: int) -> int | None:
     equal = [
         i for i, each in enumerate(candidates) if each.shape == tensor.shape and torch.equal(each.to(tensor), tensor)
     ]

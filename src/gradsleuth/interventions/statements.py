@@ -28,11 +28,19 @@ class Statements:
     """The variables that the loop, the caller or earlier statements have just assigned, read or not."""
     declarations: tuple[ast.Global, ...]
 
+    @functools.cached_property
+    def first_lines(self) -> range:
+        return range(self.body[0].lineno, (self.body[0].end_lineno or self.body[0].lineno) + 1)
+
     def run(self, variables: dict[str, Any], module_variables: dict[str, Any]) -> object:
-        """Run the statements, and return what they return. A script's own variables are overwritten."""
+        """Run the statements, and return what they return. What they assign is let go, with the graph that it holds."""
         if not self.code.co_flags & inspect.CO_OPTIMIZED:
+            before = dict(module_variables)
             module_variables.update(variables)
-            exec(self._compiled(None), module_variables)
+            try:
+                exec(self._compiled(None), module_variables)
+            finally:
+                module_variables.update(before)
             return None
         names = tuple(name for name in variables if name.isidentifier())
         defined: dict[str, Any] = {}

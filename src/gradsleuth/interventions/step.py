@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import random
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,13 +18,14 @@ from torch import Tensor, nn
 
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.boundary import ErrorBoundary
-from gradsleuth.capture.core.frames import user_site
+from gradsleuth.capture.core.frames import Author, authors, outward
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches
 from gradsleuth.facts.subjects import Site
 from gradsleuth.interventions import nesting, neutral
+from gradsleuth.interventions.batch import CannotRun as CannotRun
 from gradsleuth.interventions.batch import StepBatch
 from gradsleuth.interventions.finder import AutocastState, autocast_state
-from gradsleuth.interventions.operators import OperatorTracer, TracedOperator, TracedValue
+from gradsleuth.interventions.operators import OperatorTracer, TracedOperator, TracedValue, leading_to
 from gradsleuth.probes.sandbox.snapshot import StateSnapshot
 
 GRADIENT_SAMPLE = 4096  # Numbers that are kept of each gradient.
@@ -32,10 +35,6 @@ MAX_REASON = 160  # Characters of an exception's text that a reason quotes.
 
 Function = Callable[[dict[str, Any]], object]
 """A function that runs the step's statements with the given variables."""
-
-
-class CannotRun(Exception):
-    """An experiment cannot be done on this program. The text says why, and never blames the program."""
 
 
 class _BackwardReached(BaseException):
@@ -87,9 +86,15 @@ class RepeatableStep:
     boundary: ErrorBoundary
     has_loss: bool = True
     """This is false if only the model's call can be repeated."""
+    backward_stack: tuple[Site, ...] = ()
+    """The user's lines on the way to the backward call, innermost first."""
+    place: Callable[[TracedOperator], Site | None] = lambda operator: operator.site
+    """This gives the line to show for an operator."""
     seconds: float = 0.0
     """How long the latest plain pass took."""
     _statistics: neutral.Statistics = field(default_factory=dict)
+    _scale: float = 1.0
+    """The factor by which a GradScaler would have multiplied the latest loss."""
 
     def __post_init__(self) -> None:
         inner = {id(child) for module in self.modules for child in module.modules() if child is not module}
@@ -133,23 +138,31 @@ class RepeatableStep:
         self._state.restore()
         self._clear_gradients()
         started, streams, result = time.monotonic(), _host_streams(), StepResult()
-        variables, tensors = (batch or self.batch).bind()
+        batch = batch or self.batch
+        tensors = batch.copies()
         running: list[nn.Module] = []
         state = [each for module in self.modules for each in (*module.parameters(), *module.buffers())]
         tracer = OperatorTracer(tensors, state, running) if trace else None
         draws = neutral.ConstantDraws() if constant_draws else None
         statistics = None if as_written else neutral.FixedBatchStatistics(self._statistics)
+        others_end = [0, 0]
+
+        def on_other_loss() -> None:
+            others_end[:] = len(result.outputs), len(tracer.operators) if tracer else 0
+
         with statistics or contextlib.nullcontext(), draws or contextlib.nullcontext(), as_cannot_run():
             with tracer or contextlib.nullcontext(), self._outputs_kept(result, running, tracer, as_written):
-                loss = self._forward(variables)
+                loss = self._forward(batch.bind(tensors), on_other_loss)
+            result.outputs = result.outputs[others_end[0] :] or result.outputs
             if tracer is not None:
                 result.operators, result.targets = tracer.operators, tracer.targets
                 result.loss_value = None if loss is None else tracer.value_of(loss)
                 result.terms = [] if loss is None else _terms(loss, tracer.operators)
+                self._tidy(result, others_end[1])
             if loss is not None:
                 result.loss = float(loss.detach().sum())
                 if gradients and loss.requires_grad:
-                    loss.sum().backward()
+                    self._backward(loss)
         if gradients:
             result.gradients = {name: _sampled(parameter) for name, parameter in self.parameters.items()}
         if not keep_gradients:
@@ -163,24 +176,58 @@ class RepeatableStep:
     def loss(self, batch: StepBatch | None = None) -> Tensor:
         """Run the user's statements as they are, from the present state, and return the loss with its graph."""
         with as_cannot_run():
-            loss = self._forward((batch or self.batch).bind()[0])
+            batch = batch or self.batch
+            loss = self._forward(batch.bind(batch.copies()))
         if loss is None:
             raise CannotRun("the statements that compute the loss cannot be run again")
         return loss
 
-    def _forward(self, variables: dict[str, Any]) -> Tensor | None:
+    def _backward(self, loss: Tensor) -> None:
+        """A GradScaler's factor keeps small gradients from vanishing in 16 bits, and is taken out again."""
+        (loss.sum() * self._scale).backward()
+        for parameter in self.parameters.values() if self._scale != 1 else ():
+            if parameter.grad is not None:
+                parameter.grad.div_(self._scale)
+
+    def _tidy(self, result: StepResult, others_end: int) -> None:
+        """Leave out the operators that only serve an earlier loss, and let go of the graph."""
+        if others_end:
+            needed = leading_to(result.loss_value, *(each.traced for each in result.outputs))
+            result.operators = [each for each in result.operators if each.index >= others_end or each in needed]
+        for index, operator in enumerate(result.operators):
+            operator.index, operator.site = index, self.place(operator)
+            for value in operator.outputs:
+                value.scalar = None if value.scalar is None else value.scalar.detach()
+
+    def _is_own_backward(self) -> bool:
+        """Compare the user's lines on the way here, as far as they lie within the step, with those of the loop."""
+        inside = itertools.takewhile(lambda frame: frame.f_code is not _FORWARD, outward(sys._getframe()))
+        lines = [Site(f.f_code.co_filename, f.f_lineno) for f in inside if authors[f.f_code.co_filename] is Author.USER]
+        return all(now == then for now, then in zip(lines, self.backward_stack, strict=False))
+
+    def _forward(self, variables: dict[str, Any], on_other_loss: Callable[[], None] = lambda: None) -> Tensor | None:
         roots: list[Any] = []
+        thread = threading.get_ident()
+
+        def unscaled(scaler: torch.amp.GradScaler, outputs: object) -> object:
+            self._scale = scaler.get_scale()
+            return outputs
 
         def backward(tensors: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-            if not kwargs.get("accumulate_grad") or values.in_backward():
+            if not kwargs.get("accumulate_grad") or values.in_backward() or threading.get_ident() != thread:
                 return engine(tensors, *args, **kwargs)
-            if user_site() != self.backward_site:
+            if not self._is_own_backward():
+                on_other_loss()
                 return ()  # The backward pass of another loss is left out, so its optimizer has nothing to apply.
             roots.extend(tensors)
             raise _BackwardReached
 
         engine, patches = torch.autograd._engine_run_backward, Patches(self.boundary)  # type: ignore[attr-defined]
         patches.replace(torch.autograd, "_engine_run_backward", backward)
+        patches.replace(torch.amp.GradScaler, "scale", unscaled)
+        patches.replace(torch.amp.GradScaler, "step", lambda *_, **__: None)  # Another loss's has no gradients.
+        patches.replace(torch.amp.GradScaler, "unscale_", lambda *_: None)
+        patches.replace(torch.amp.GradScaler, "update", lambda *_, **__: None)
         try:
             with _autocast_as(self.autocast), torch.enable_grad(), contextlib.suppress(_BackwardReached):
                 returned = self.function(variables)
@@ -189,7 +236,7 @@ class RepeatableStep:
             patches.undo()
         if self.has_loss and (len(roots) != 1 or not isinstance(roots[0], Tensor) or roots[0].numel() != 1):
             raise CannotRun("the step's statements did not lead to a backward pass from one number")
-        return roots[0] if self.has_loss else None
+        return roots.pop() if self.has_loss else None
 
     @contextlib.contextmanager
     def _outputs_kept(
@@ -197,8 +244,11 @@ class RepeatableStep:
     ) -> Iterator[None]:
         """Keep what the outermost modules return. Of a module that returns no tensor but a loss, a child's is kept."""
         latest: list[list[ModelOutput]] = []
+        thread = threading.get_ident()
 
         def enter(args: list[Any], _: dict[str, Any]) -> Leave | None:
+            if threading.get_ident() != thread:
+                return None
             running.append(args[0])
             latest.append([])
             return leave
@@ -227,9 +277,9 @@ class RepeatableStep:
         for parameter in self.parameters.values():
             parameter.grad = None
             (parameter._post_accumulate_grad_hooks or {}).clear()  # Such a hook may step an optimizer.
-        for module in self.modules:
-            if isinstance(module, nn.parallel.DistributedDataParallel):
-                module.require_backward_grad_sync = module.require_forward_param_sync = False
+
+
+_FORWARD = RepeatableStep._forward.__code__
 
 
 def gap(first: Tensor, second: Tensor) -> float:

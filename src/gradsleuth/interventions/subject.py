@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +16,10 @@ from torch import Tensor
 
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.interventions import nesting
-from gradsleuth.interventions.batch import StepBatch, is_mask, is_positions
+from gradsleuth.interventions.batch import Count, StepBatch, is_mask, is_positions
 from gradsleuth.interventions.finder import MAX_COPIED_BYTES, SeenLoop, SeenPass, Variables
 from gradsleuth.interventions.loaders import LoadedBatches, LoaderSource
+from gradsleuth.interventions.origins import Origins
 from gradsleuth.interventions.statements import Statements
 from gradsleuth.interventions.step import CannotRun, RepeatableStep, StepResult, gap, outputs_gap
 
@@ -23,6 +27,10 @@ MAX_TRIED = 5  # Starts of the step that are run, to see whether they can be rep
 FLOAT32_ROUNDING = 1e-3  # Relative differences below this can come from rounding in float32, also in a deep model.
 HALF_ROUNDING = 0.06  # The same for a step that computes in 16 bits.
 NOISE_FACTOR = 10  # A difference must be this many times that between two passes on the same batch.
+
+Measures = tuple[Callable[[Tensor], int], ...]
+_SIZES: Measures = (len, lambda tensor: tensor.shape[min(tensor.ndim - 1, 1)], Tensor.numel)
+_TOTALS: Measures = (lambda tensor: int(tensor.count_nonzero()), lambda tensor: int((tensor.real >= 0).sum()))
 
 
 @dataclass(eq=False)
@@ -96,12 +104,13 @@ class Subject:
             )
 
 
-def choose(loop: SeenLoop, loaded: LoadedBatches, boundary: ErrorBoundary) -> Subject:
+def choose(loop: SeenLoop, loaded: LoadedBatches, origins: Origins, boundary: ErrorBoundary) -> Subject:
     """Return the longest step that can be repeated and holds its whole batch, or else the best that there is."""
     fallback, failure = None, None
     for step, batches in _candidates(loop, boundary):
         if fallback is not None and not step.has_loss:
             break
+        step.backward_stack, step.place = loop.stack, functools.partial(origins.place, loop.site)
         try:
             subject = _examine(step, loop, batches, loaded)
         except CannotRun as error:
@@ -120,18 +129,21 @@ def _candidates(
     loop: SeenLoop, boundary: ErrorBoundary
 ) -> Iterator[tuple[RepeatableStep, list[tuple[int, StepBatch]]]]:
     seen = _chosen_pass(loop)
-    modules = list(seen.modules.values())
     assert seen.arguments is not None and seen.model is not None
+    modules = list((seen.modules | {id(seen.model): seen.model}).values())
     arguments, model = seen.arguments, seen.model
     largest = max((_data_size(tensor) for tensor, *_ in nesting.tensors_in(arguments.values)), default=0)
     starts = [start for start in loop.starts if start in seen.variables]
-    by_start = {start: _batches(loop.passes, start) for start in starts}
+    by_start = {start: _batches(loop, start) for start in starts}
     own = {
         start: by_start[start][[each for each in loop.passes if start in each.variables].index(seen)][1]
         for start in starts
     }
     # A step that makes or fetches its own data, as from indices, begins too early for the data to be changed.
     with_data = [s for s in starts if sum(map(_data_size, own[s].tensors)) >= max(largest / 2, 1e-3)]
+    # The statements of an earlier loss are left out, unless this one needs their results.
+    latest = [start for start in with_data if seen.variables[start].step == arguments.step]
+    with_data = latest if latest and not seen.variables[latest[0]].lost_graph else with_data
     for start in with_data[: MAX_TRIED - 1] + with_data[MAX_TRIED - 1 :][-1:] or starts[-1:]:
         variables, batches = seen.variables[start], by_start[start]
         function = functools.partial(start.run, module_variables=variables.module_values)
@@ -143,7 +155,7 @@ def _candidates(
     def call(variables: dict[str, Any]) -> object:
         return model(*variables["args"], **variables["kwargs"])
 
-    batch = _batch(arguments, None, frozenset())
+    batch = _batch(arguments, [], frozenset(arguments.values))
     yield (
         RepeatableStep(call, batch, modules, arguments.autocast, seen.call_site, None, boundary, has_loss=False),
         [(0, batch)],
@@ -164,18 +176,38 @@ def _samples_given(seen: SeenPass) -> int:
     return next((len(tensor) for tensor, *_ in tensors if tensor.ndim), 0)
 
 
-def _batches(passes: list[SeenPass], start: Statements) -> list[tuple[int, StepBatch]]:
-    seen = [each for each in passes if start in each.variables]
-    others = [seen[index - 1].variables[start] if len(seen) > 1 else None for index in range(len(seen))]
-    return [
-        (each.update, _batch(each.variables[start], other, start.reads))
-        for each, other in zip(seen, others, strict=True)
-    ]
+def _batches(loop: SeenLoop, start: Statements) -> list[tuple[int, StepBatch]]:
+    seen = [each for each in loop.passes if start in each.variables]
+    held = [[item for group in each.variables[start].originals.values() for item in group] for each in seen]
+    batches = []
+    for index, each in enumerate(seen):
+        # A closure is called several times on one batch, so only what all other passes share is not a part of it.
+        others = [set(map(id, group)) for group in (*held[:index], *held[index + 1 :])] or [set(map(id, loop.earlier))]
+        batches.append(_batch(each.variables[start], set.intersection(*others), start.reads))
+    counts = tuple(_counts(batches, start.reads & start.given))
+    return [(each.update, dataclasses.replace(batch, counts=counts)) for each, batch in zip(seen, batches, strict=True)]
 
 
-def _batch(variables: Variables, other_pass: Variables | None, reads: frozenset[str]) -> StepBatch:
+def _counts(batches: list[StepBatch], names: frozenset[str]) -> Iterator[Count]:
+    """Yield the integers that were taken from the batch before the step began, such as its length."""
+    if len({each.names for each in batches}) != 1:
+        return
+    for name in sorted(names):
+        numbers = [each.variables.get(name) for each in batches]
+        if not all(type(each) is int and each > 1 for each in numbers):
+            continue
+        varies = len(set(numbers)) > 1
+        equal = (
+            Count(name, index, measure, varies)
+            for measure in (_SIZES + _TOTALS if varies else _SIZES)
+            for index in range(len(batches[0].tensors))
+            if [measure(each.tensors[index]) for each in batches] == numbers
+        )
+        yield from itertools.islice(equal, 1)
+
+
+def _batch(variables: Variables, old: Container[int], reads: frozenset[str]) -> StepBatch:
     """The batch is the tensors that are new in this pass. If none is, the step trains on all of its data at once."""
-    old = {id(each) for group in (other_pass.originals.values() if other_pass else ()) for each in group}
     found: dict[int, tuple[Tensor, str, str, bool]] = {}
     for holder in sorted(variables.originals, key=lambda name: name not in reads):
         inside = nesting.tensors_in(variables.values[holder], holder)
@@ -185,21 +217,32 @@ def _batch(variables: Variables, other_pass: Variables | None, reads: frozenset[
                 found.setdefault(id(source), (tensor, path, holder, id(original) not in old))
     chosen = {key: each for key, each in found.items() if each[3]}
     if not any(holder in reads for _, _, holder, _ in chosen.values()):
-        chosen = {key: each for key, each in found.items() if each[2] in reads or other_pass is None}
+        chosen = {key: each for key, each in found.items() if each[2] in reads}
     tensors, names = tuple(each[0] for each in chosen.values()), tuple(each[1] for each in chosen.values())
     return StepBatch(
-        variables.values, tuple(chosen), tensors, names, tuple(variables.originals), 0, (None,) * len(chosen)
+        variables.values,
+        tuple(chosen),
+        tensors,
+        names,
+        tuple(variables.originals),
+        0,
+        (None,) * len(chosen),
+        reads=reads,
     )
 
 
 def _examine(
     step: RepeatableStep, loop: SeenLoop, batches: list[tuple[int, StepBatch]], loaded: LoadedBatches
 ) -> Subject:
-    baseline, repeated = step.run(trace=True), step.run(trace=True)
+    loader = loaded.source_of(step.batch)
+    step.batch = step.batch.stacked(loader and loader.samples)
+    if step.batch.lists:
+        batches = [(update, batch.stacked(step.batch.size)) for update, batch in batches]
+        loader = loaded.source_of(step.batch)
+    baseline = step.run(trace=True)
     if not math.isfinite(baseline.loss or 0.0):
         raise CannotRun(f"the loss is {baseline.loss}")
     main = _main_input(step.batch, baseline)
-    loader = loaded.source_of(step.batch)
     axis, is_known = (0, False) if main is None else _sample_axis(step.batch, main, loader)
 
     def sized(batch: StepBatch) -> StepBatch:
@@ -207,10 +250,22 @@ def _examine(
         return batch.with_size(batch.tensors[main or 0].shape[axis], axis) if fits else batch
 
     step.batch = sized(step.batch)
+    if stray := _stray(step.batch, baseline):
+        step.batch = step.batch.without(stray)
+        return _examine(step, loop, [(update, batch.without(stray)) for update, batch in batches], loaded)
+    repeated = step.run(trace=True)
     alike = [(update, sized(batch)) for update, batch in batches if batch.names == step.batch.names]
     given = (value for operator in baseline.operators for value in operator.inputs if value.from_outside)
     outside = any(step.batch.size in value.shape[:2] and math.prod(value.shape) > 1 for value in given)
     return Subject(step, loop, alike, baseline, repeated, main, is_known, loader, outside)
+
+
+def _stray(batch: StepBatch, baseline: StepResult) -> set[str]:
+    """Return the names of tensors that are new in each step, and are neither used nor have a row for each sample."""
+    used = {index for operator in baseline.operators for value in operator.inputs for index in value.batch}
+    unused = (index for index, axis in enumerate(batch.axes) if axis is None and index not in used)
+    is_plain = batch.size and not batch.lists
+    return {batch.names[i] for i in unused if is_plain and re.split(r"\W", batch.names[i])[0] not in batch.reads}
 
 
 def _main_input(batch: StepBatch, baseline: StepResult) -> int | None:
@@ -226,6 +281,8 @@ def _main_input(batch: StepBatch, baseline: StepResult) -> int | None:
 
 def _sample_axis(batch: StepBatch, main: int, loader: LoaderSource | None) -> tuple[int, bool]:
     """Return the axis of the main input that counts the samples, and whether anything confirms it."""
+    if batch.lists:
+        return batch.axes[main] or 0, True
     leading = batch.tensors[main].shape[:2]
     counts = [loader.samples] if loader is not None and loader.samples else []
     counts += [len(each) for each in batch.tensors if each.ndim == 1]
