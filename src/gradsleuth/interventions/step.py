@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import gc
 import itertools
 import math
 import random
@@ -31,6 +33,7 @@ from gradsleuth.probes.sandbox.snapshot import StateSnapshot
 GRADIENT_SAMPLE = 4096  # Numbers that are kept of each gradient.
 MAX_FEATURES = 1024  # An output with a longer last axis, such as a vocabulary, keeps about this many of its columns.
 MAX_OUTPUT_DEPTH = 4  # If a model returns only its loss, the outputs are taken from modules down to this depth.
+HEAVY_SECONDS = 0.5  # After a longer pass, freeing memory is worth its own fraction of a second.
 MAX_REASON = 160  # Characters of an exception's text that a reason quotes.
 
 Function = Callable[[dict[str, Any]], object]
@@ -93,6 +96,7 @@ class RepeatableStep:
     seconds: float = 0.0
     """How long the latest plain pass took."""
     _statistics: neutral.Statistics = field(default_factory=dict)
+    _is_heavy: bool = False
     _scale: float = 1.0
     """The factor by which a GradScaler would have multiplied the latest loss."""
 
@@ -135,6 +139,8 @@ class RepeatableStep:
         Batch normalisation uses fixed statistics, unless the step is to run `as_written`. With `constant_draws`,
         random operators give constants, for comparing batches whose shapes or orders differ.
         """
+        if self._is_heavy:
+            _free_memory()
         self._state.restore()
         self._clear_gradients()
         started, streams, result = time.monotonic(), _host_streams(), StepResult()
@@ -169,6 +175,7 @@ class RepeatableStep:
             self._clear_gradients()
         if draws is not None and (draws.unchanged or streams != _host_streams()):
             result.uncontrolled = next(iter(draws.unchanged), "Python's or NumPy's random numbers")
+        self._is_heavy = time.monotonic() - started > HEAVY_SECONDS
         if not trace:
             self.seconds = time.monotonic() - started
         return result
@@ -280,6 +287,13 @@ class RepeatableStep:
 
 
 _FORWARD = RepeatableStep._forward.__code__
+
+
+def _free_memory() -> None:
+    """The summaries of a traced pass lie scattered in the heap, so glibc would keep the activations' pages."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
+        trim(0)
 
 
 def gap(first: Tensor, second: Tensor) -> float:
