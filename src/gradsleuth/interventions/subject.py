@@ -257,6 +257,8 @@ def _examine(
     alike = [(update, sized(batch)) for update, batch in batches if batch.names == step.batch.names]
     given = (value for operator in baseline.operators for value in operator.inputs if value.from_outside)
     outside = any(step.batch.size in value.shape[:2] and math.prod(value.shape) > 1 for value in given)
+    # The indices of a batch of graphs are made anew from its samples, so they only seem to come from outside.
+    outside = outside and not any(nesting.is_graph(each.container) for each in step.batch.lists)
     return Subject(step, loop, alike, baseline, repeated, main, is_known, loader, outside)
 
 
