@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from confined import shell
 
 from gradsleuth.cli import main
 from gradsleuth.confinement import kernel, risks
@@ -74,3 +75,10 @@ def test_a_failure_after_a_refusal_is_not_blamed_on_the_program(launcher, tmp_pa
     done = subprocess.run([*launcher[:4], "train.py"], capture_output=True, text=True)
     assert done.returncode == 1
     assert "only because gradsleuth held back starting srun" in done.stderr
+
+
+def test_a_sandbox_that_forbids_tracing_is_named(layer):
+    """A process can have only one tracer, so a layer is such a sandbox."""
+    said = shell(layer, f"{sys.executable} -m gradsleuth check -- touch new 2>&1 || echo $?; test ! -e new")
+    assert "(ptrace: Operation not permitted); pass --allow-unconfined" in said
+    assert said.splitlines()[1:] == ["2"]

@@ -1,6 +1,7 @@
 """No request that writes reaches a server, and downloads do. Every server and command here is a local mock."""
 
 import http.server
+import importlib.util
 import os
 import shutil
 import ssl
@@ -90,6 +91,30 @@ def test_a_push_to_the_hub_seems_to_work(layer, server, monkeypatch):
         HfApi().upload_file(path_or_fileobj="best.pt", path_in_repo="best.pt", repo_id="me/model")
     """
     assert python(layer, code) == "me/model\n"
+    assert not server.seen
+
+
+def test_an_upload_to_s3_seems_to_work(layer, server):
+    code = """
+        import os, urllib.request as u, xml.etree.ElementTree as xml
+        answer = u.urlopen(u.Request(os.environ["MOCK"], b"weights", {"X-Amz-Date": "0"}))
+        print(answer.headers["ETag"], xml.parse(answer).findtext("UploadId"))
+    """
+    assert python(layer, code) == '"0" 0\n'
+    assert not server.seen
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("mlflow"), reason="needs mlflow")
+def test_mlflow_logs_to_the_layer(layer, server):
+    code = """
+        import mlflow, os
+        mlflow.set_tracking_uri(os.environ["MOCK"])
+        with mlflow.start_run() as run:
+            mlflow.log_metric("loss", 1.0)
+            mlflow.log_artifact("best.pt")
+        print(mlflow.get_run(run.info.run_id).data.metrics)
+    """
+    assert python(layer, code) == "{'loss': 1.0}\n"
     assert not server.seen
 
 

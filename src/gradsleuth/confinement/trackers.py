@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import importlib
 import json
 import os
 import re
@@ -23,7 +24,8 @@ _REQUEST = re.compile(rb"(GET|POST|PUT|PATCH|DELETE) ([^\s?]+)\S* HTTP/1\.|(?i:(
 _HOST = re.compile(rb"\r\nhost: *([^\s]+)", re.IGNORECASE)
 _READING_POST = re.compile(rb"/paths-info/|/token$")  # A download starts by listing its files, or by signing in.
 _WRITING_GET = re.compile(rb"/xet-write-token/|/bot[^/]+/send")  # These begin a native upload, or message Telegram.
-_ACCEPTED = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: 2\r\nConnection: close\r\n\r\n{}"
+_ACCEPTED = b'HTTP/1.1 200 OK\r\nETag: "0"\r\nContent-Length: %d\r\nConnection: close\r\n\r\n%s'
+_S3, _S3_ANSWER = re.compile(rb"\r\nx-amz-", re.IGNORECASE), b"<Result><UploadId>0</UploadId></Result>"
 _HUB_WRITES = ("create_repo", "create_branch", "create_commit", "upload_file", "upload_folder", "upload_large_folder")
 
 
@@ -37,12 +39,19 @@ def offline_settings() -> dict[str, str]:
         "SWANLAB_MODE": "disabled",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "MLFLOW_DISABLE_TELEMETRY": "true",
+        "MLFLOW_ALLOW_FILE_STORE": "true",
     }
 
 
 def patches() -> dict[str, Callable[[Any], None]]:
     """Return what to do to each module once it has been imported."""
-    return {"socket": _guard_socket, "ssl": _guard_ssl, "wandb": _disable_wandb, "huggingface_hub.hf_api": _mute_hub}
+    return {
+        "socket": _guard_socket,
+        "ssl": _guard_ssl,
+        "wandb": _disable_wandb,
+        "huggingface_hub.hf_api": _mute_hub,
+        "mlflow.tracking._tracking_service.utils": _keep_mlflow_local,
+    }
 
 
 @functools.lru_cache(None)
@@ -82,13 +91,13 @@ def _guard(owner: type, name: str, *, answers: bool = True) -> None:
             # An event loop watches the socket that it knows, so its requests cannot be answered from another.
             if not answers or self.gettimeout() == 0 or "request" not in refusal:
                 raise ConnectionAbortedError(errno.ECONNABORTED, f"gradsleuth check holds back {refusal}")
-            _answer_locally(self)
+            _answer_locally(self, _S3_ANSWER if _S3.search(data) else b"{}")
         return send(self, data, *more, **options)
 
     setattr(owner, name, guarded)
 
 
-def _answer_locally(connection: Any) -> None:
+def _answer_locally(connection: Any, answer: bytes) -> None:
     """Connect a socket to a thread that accepts the request and drops it, so that the program goes on."""
     import socket
 
@@ -99,7 +108,7 @@ def _answer_locally(connection: Any) -> None:
     if hasattr(connection, "_sslobj"):
         connection._sslobj = None
     ours.settimeout(None)
-    ours.sendall(_ACCEPTED)
+    ours.sendall(_ACCEPTED % (len(answer), answer))
 
     def drop() -> None:
         with ours, contextlib.suppress(OSError):
@@ -125,6 +134,35 @@ def _disable_wandb(wandb: Any) -> None:
     """An argument of `init` overrides WANDB_MODE, and W&B sends from a native process that the guard cannot see."""
     if init := getattr(wandb, "init", None):  # Otherwise this is the folder of logs that W&B leaves in a project.
         wandb.init = functools.wraps(init)(lambda *given, **options: init(*given, **{**options, "mode": "disabled"}))
+
+
+def _keep_mlflow_local(utils: Any) -> None:
+    """Log to a folder in place of a server or a database. MLflow has no offline mode, and needs real answers."""
+    registry = getattr(utils, "_tracking_store_registry", None)
+    if registry is None:  # With another version, the requests are still held back.
+        return
+    get_store = registry.get_store
+
+    def get_local_store(store_uri: Any = None, *more: Any, **options: Any) -> Any:
+        import tempfile
+
+        uri = str(store_uri or utils.get_tracking_uri())
+        if not re.match(r"databricks|(?!file|sqlite)[\w+]+://", uri):
+            return get_store(store_uri, *more, **options)
+        store = utils._get_file_store(os.path.join(tempfile.gettempdir(), "gradsleuth-mlruns"))
+        get_run = store.get_run
+
+        def get_any_run(run_id: str) -> Any:
+            """An earlier run is still read from the server, since its artifacts may be downloaded."""
+            with contextlib.suppress(importlib.import_module("mlflow.exceptions").MlflowException):
+                return get_run(run_id)
+            _note("logging to an earlier run of MLflow")
+            return get_store(uri).get_run(run_id)
+
+        store.get_run = get_any_run
+        return store
+
+    registry.get_store = get_local_store
 
 
 def _mute_hub(hf_api: Any) -> None:
