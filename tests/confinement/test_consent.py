@@ -1,15 +1,16 @@
 """Where harmlessness cannot be guaranteed, nothing starts without consent."""
 
+import contextlib
 import os
 import pty
 import subprocess
 import sys
 
 import pytest
-from confined import shell
 
 from gradsleuth.cli import main
 from gradsleuth.confinement import kernel, risks
+from gradsleuth.confinement.layer import Scratch
 
 
 @pytest.fixture
@@ -77,8 +78,22 @@ def test_a_failure_after_a_refusal_is_not_blamed_on_the_program(launcher, tmp_pa
     assert "only because gradsleuth held back starting srun" in done.stderr
 
 
-def test_a_sandbox_that_forbids_tracing_is_named(layer):
-    """A process can have only one tracer, so a layer is such a sandbox."""
-    said = shell(layer, f"{sys.executable} -m gradsleuth check -- touch new 2>&1 || echo $?; test ! -e new")
-    assert "(ptrace: Operation not permitted); pass --allow-unconfined" in said
-    assert said.splitlines()[1:] == ["2"]
+def test_a_sandbox_that_forbids_tracing_is_named(scratch):
+    """A process can have only one tracer, so a debugger is such a sandbox."""
+    debugger = (
+        "import subprocess, sys; from gradsleuth.confinement import tracer;"
+        "job = subprocess.Popen(sys.argv[1:]); tracer.attach(job.pid); sys.exit(tracer.follow(job.pid, print))"
+    )
+    check = [sys.executable, "-m", "gradsleuth", "check", "--", "touch", "new"]
+    done = subprocess.run([sys.executable, "-c", debugger, *check], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "(ptrace: Operation not permitted); pass --allow-unconfined" in done.stderr
+
+
+def test_with_consent_another_system_runs_the_command_as_it_is(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with contextlib.closing(Scratch()) as scratch:
+        layer = scratch.new_layer()
+        assert layer.confine(["python", "train.py"]) == ["python", "train.py"]
+        assert layer.environment()["WANDB_MODE"] == "disabled"
+        assert not layer.refusals()

@@ -106,6 +106,14 @@ def test_only_the_kept_folder_is_really_written(scratch, tmp_path, project):
     assert sorted(os.listdir(record)) == ["b", "out"]
 
 
+def test_the_kept_folder_outlasts_a_program_that_deletes_its_parent(scratch, tmp_path):
+    (record := tmp_path / "out" / "record").mkdir(parents=True)
+    (record / "a").touch()
+    scratch.keep(record)
+    shell(scratch.new_layer(), "rm -r ../out; test ! -e ../out; touch ../out/record/b")
+    assert sorted(os.listdir(record)) == ["a", "b"]
+
+
 def test_a_file_that_someone_else_deletes_can_be_created(scratch, tmp_path):
     (tmp_path / "lock").touch()
     layer = scratch.new_layer()

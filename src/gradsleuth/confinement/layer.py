@@ -54,10 +54,10 @@ class Layer:
         return refused[:MAX_REFUSALS]
 
     def hide(self, folders: Iterable[str]) -> None:
-        """Make folders vanish for the program."""
+        """Take folders out of the listings of their parents."""
         mirror = Mirror(self._roots)
         for folder in folders:
-            shutil.rmtree(mirror.to_remove(mirror.find(folder)))
+            shutil.rmtree(mirror.to_remove(mirror.find(folder)))  # This deletes only placeholders.
 
     def take_caches(self, earlier: "Layer") -> None:
         """Move here what was downloaded or compiled on an earlier layer."""
@@ -84,21 +84,23 @@ class Scratch:
         """Writes to these folders are real."""
         parents = [tempfile.gettempdir(), *filter(lambda each: os.access(each, os.W_OK), [_SHARED_MEMORY])]
         self._folders = cleanup.TemporaryFolders(parents)
+        self._hidden = list(self._folders.paths)
         self._layers: list[Layer] = []
         self.failure = "" if sys.platform == "linux" else "only Linux can keep the program from changing your files"
         """This says why no write can be redirected on this machine, if that is so."""
         self.failure = self.failure or self._try_out()
 
     def keep(self, folder: Path) -> None:
-        """Let the program really write to a folder."""
+        """Let the program really write to a folder. No listing shows it, so a program that tidies up spares it."""
         self.real.append(os.path.realpath(folder))
+        self._hidden.append(self.real[-1])
 
     def new_layer(self) -> Layer:
         """Return a layer on which the program finds only the user's own files, and the caches of the last layer."""
         paths, name = self._folders.paths, str(len(self._layers))
         layer = Layer(os.path.join(paths[0], name), os.path.join(paths[-1], f"{name}-shm"), self)
         if not self.failure:
-            layer.hide(paths)
+            layer.hide(self._hidden)
             if self._layers:
                 layer.take_caches(self._layers[-1])
         self._layers.append(layer)
