@@ -43,7 +43,7 @@ class SampleList:
 
         def replace(tensor: Tensor, *_: object) -> Tensor:
             place = self.places.get(next(positions))
-            return (tensor if place is None else tensors[place][(row, *map(slice, tensor.shape))]).clone()
+            return (tensor if place is None else tensors[place][row][tuple(map(slice, tensor.shape))]).clone()
 
         return nesting.replaced(self.samples[row], replace)
 

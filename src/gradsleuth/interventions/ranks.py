@@ -85,11 +85,11 @@ def _cut_off(patches: Patches, *, are_replicas: bool) -> None:
     for flag in ("require_backward_grad_sync", "require_forward_param_sync"):
         patches.replace(nn.parallel.DistributedDataParallel, flag, never)
     patches.replace(nn.SyncBatchNorm, "forward", nn.modules.batchnorm._BatchNorm.forward)
-    library = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
+    library = torch.library.Library("c10d", "IMPL")
     patches.on_undo(library._destroy)
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith("c10d::") and "check_for_nan" not in name:
-            library.impl(name, _refuse, "BackendSelect")  # type: ignore[no-untyped-call]
+            library.impl(name, _refuse, "BackendSelect")
     for name, function in _ALONE.items() if are_replicas else ():
         patches.replace(dist.ProcessGroup, name, _as_collective(function))
     if (functional := sys.modules.get("torch.distributed.nn.functional")) is not None:
@@ -107,7 +107,7 @@ def _as_collective(function: Callable[..., None]) -> Callable[..., object]:
             function(*args, **kwargs)
         done = torch.futures.Future[None]()
         done.set_result(None)
-        return torch._C._distributed_c10d._create_work_from_future(done)
+        return torch._C._distributed_c10d._create_work_from_future(done)  # type: ignore[attr-defined]
 
     return collective
 

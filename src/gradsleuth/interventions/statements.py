@@ -97,8 +97,10 @@ def _scope(code: CodeType) -> Any:
     for node in source.all_nodes(code.co_filename):
         if isinstance(node, ast.Module) and code.co_name == "<module>":
             return node
-        if isinstance(node, ast.FunctionDef) and (node.decorator_list or [node])[0].lineno == code.co_firstlineno:
-            return node
+        if isinstance(node, ast.FunctionDef):
+            first_line = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+            if first_line == code.co_firstlineno:
+                return node
     return None
 
 

@@ -235,7 +235,7 @@ def _examine(
     step: RepeatableStep, loop: SeenLoop, batches: list[tuple[int, StepBatch]], loaded: LoadedBatches
 ) -> Subject:
     loader = loaded.source_of(step.batch)
-    step.batch = step.batch.stacked(loader and loader.samples)
+    step.batch = step.batch.stacked(loader.samples if loader is not None else None)
     if step.batch.lists:
         batches = [(update, batch.stacked(step.batch.size)) for update, batch in batches]
         loader = loaded.source_of(step.batch)
