@@ -54,7 +54,7 @@ UNRELATED = """
 import sys
 def test_little_is_loaded():
     loaded = {name for name in sys.modules if name.startswith(("torch", "gradsleuth"))}
-    assert loaded == {"gradsleuth", "gradsleuth._version", "gradsleuth._pytest_plugin"}
+    assert loaded == {"gradsleuth", "gradsleuth._imports", "gradsleuth._version", "gradsleuth._pytest_plugin"}
 """
 
 

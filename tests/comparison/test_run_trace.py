@@ -78,7 +78,8 @@ def test_without_a_folder_nothing_is_sketched():
 def test_a_folder_that_fails_ends_only_the_trace(tmp_path):
     lose = f"import shutil\nshutil.rmtree({str(tmp_path / 'runs')!r})\n"
     record(tmp_path / "runs", LOOP + lose + LOOP + f"open({str(tmp_path / 'done')!r}, 'w').close()")
-    assert [path.name for path in tmp_path.iterdir()] == ["done"]
+    assert (tmp_path / "done").exists()
+    assert list(tmp_path.rglob("process-*")) and not list(tmp_path.rglob("trail-*"))
 
 
 def test_a_long_run_stays_small(tmp_path):

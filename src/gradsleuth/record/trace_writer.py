@@ -111,6 +111,8 @@ class TraceWriter:
             self._save({"kind": "rates", "rates": rates})
 
     def _save(self, entry: Entry) -> None:
+        # If the program has deleted the file, the rest of the trace is of no use without its beginning.
+        self.working = self.working and (entry["kind"] == "trail" or os.path.exists(self._path))
         try:
             if self.working:
                 append(self._path, entry)
