@@ -250,6 +250,24 @@ CORRECT = {
         ),
         LATER,
     ),
+    "copying task": (
+        program(
+            "src, tgt, y // t = classes(6, 10) // return t, t[:, :-1].clone(), t[:, 1:]",
+            "src, tgt // return m.head(m.rnn(m.emb(tgt), m.rnn(m.emb(src))[1])[0])",
+            "loss = ce(model(src, tgt).mT, y)",
+            GRU,
+        ),
+        LATER,
+    ),
+    "tags that end as the mask does": (
+        program(
+            "mask, ids, y // ids, mask, n = padded(12, fixed=True) // return mask.long(), ids, ids * mask.roll(-1, 1)",
+            "ids, mask // return m.head(m.enc(m.emb(ids), src_key_padding_mask=mask == 0))",
+            "loss = ce(model(ids, mask).mT, y.masked_fill(mask == 0, -100))",
+            ENCODER,
+        ),
+        READS,
+    ),
     "grid of positions": (
         program(
             "ids, row, column, y // t = torch.arange(12).repeat(6, 1) // return classes(6, 12), (t / 4).long(), t % 4, classes()",

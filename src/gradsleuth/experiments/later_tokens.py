@@ -38,6 +38,7 @@ Good:
         optimizer.step()
 """
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -47,7 +48,7 @@ from torch import Tensor
 from gradsleuth.experiments import positions
 from gradsleuth.experiments.base import Absent, CannotRun, Held, Result, Severity, Subject, broken, percent, place
 from gradsleuth.interventions import operators, padding
-from gradsleuth.interventions.batch import StepBatch
+from gradsleuth.interventions.batch import StepBatch, is_mask
 from gradsleuth.interventions.operators import TracedOperator
 
 NAME = "model/reads-later-tokens"
@@ -65,6 +66,8 @@ class Shift:
     index: int
     scored: Tensor
     """For each sample and each position that has an output, whether its target is the next token."""
+    has_copy: bool = False
+    """Another input holds the same tokens, as the source of a copying task does."""
 
 
 def perform(subject: Subject) -> Result:
@@ -109,19 +112,23 @@ def _may_be_meant(subject: Subject, shift: Shift, operator: TracedOperator | Non
         return True
     needed = operators.leading_to(*(each.traced for each in subject.baseline.outputs))
     has_latent = any(each.is_random and each.name.startswith(("randn", "normal")) for each in needed)
-    lengths = {
-        each.outputs[0].shape[:-1]
-        for each in needed
-        if each.name == "embedding" and each.outputs[0].batch == {shift.index}
-    }
-    return has_latent or len(lengths) > 1
+    lookups = sum(each.name == "embedding" and each.outputs[0].batch == {shift.index} for each in needed)
+    return has_latent or lookups > 1 or shift.has_copy
 
 
 def find_shift(subject: Subject) -> Shift | None:
     """Find an input of the model whose next steps are the targets of the loss, and whose own steps are not."""
     batch, targets = subject.batch, _targets(subject)
-    sequences = [index for index in sorted(subject.baseline.model_inputs) if batch.tensors[index].ndim in (2, 3)]
-    for index, axis in ((index, axis) for index in sequences for axis in (0, 1)):
+    inputs = ((index, batch.tensors[index]) for index in sorted(subject.baseline.model_inputs))
+    sequences = [index for index, each in inputs if each.ndim in (2, 3) and not is_mask(each)]
+    found = [shift for index in sequences if (shift := next(_shifts(batch, index, targets), None))]
+    # Of a source and a decoder's input, the latter is the shorter, or else comes last.
+    shift = min(reversed(found), key=lambda each: each.scored.shape[1], default=None)
+    return shift and dataclasses.replace(shift, has_copy=len(found) > 1)
+
+
+def _shifts(batch: StepBatch, index: int, targets: list[Tensor]) -> Iterator[Shift]:
+    for axis in (0, 1):
         steps = batch.tensors[index].detach().movedim(axis, 0).cpu()
         samples, length = steps.shape[:2]
         steps, sized = steps.reshape(samples, length, -1), batch.with_size(samples, axis)
@@ -133,8 +140,7 @@ def find_shift(subject: Subject) -> Shift | None:
             fits = (counts >= MIN_TARGETS) & (hits >= MIN_AGREEMENT * counts) & (hits > (is_own & telling).sum((0, 1)))
             if fits.any():
                 scored = scored[:, : length - 1] & is_next[..., int(fits.int().argmax())]
-                return Shift(sized, index, torch.nn.functional.pad(scored, (0, 1)))
-    return None
+                yield Shift(sized, index, torch.nn.functional.pad(scored, (0, 1)))
 
 
 def _targets(subject: Subject) -> list[Tensor]:
