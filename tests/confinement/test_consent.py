@@ -74,7 +74,7 @@ def test_a_launch_script_is_read(tmp_path, script, name):
 def test_a_failure_after_a_refusal_is_not_blamed_on_the_program(launcher, tmp_path):
     (tmp_path / "train.py").write_text("import subprocess; subprocess.run(['./srun'])")
     done = subprocess.run([*launcher[:4], "train.py"], capture_output=True, text=True)
-    assert done.returncode == 1
+    assert done.returncode == 0
     assert "only because gradsleuth held back starting srun" in done.stderr
 
 

@@ -1,6 +1,5 @@
 """`gradsleuth check`: test an unmodified program by experiment, on short and disposable copies of it."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from gradsleuth.reports import terminal
 from gradsleuth.rules import catalogue
 
 TIME_LIMIT_SECONDS = 600.0
+TIMING_RULES = ("device/starving-loader", "distributed/straggler")  # A copy does not run at the real speed.
 
 
 @click.command(cls=target.TargetCommand)
@@ -55,23 +55,27 @@ def check(
         chosen = catalogue.choose(select, ignore, with_experiments=True)
     except ValueError as error:
         raise click.UsageError(str(error)) from error
-    rules = tuple(name for name in chosen if name in catalogue.rules())
-    settings = Settings(rules, experiments=tuple(name for name in chosen if name not in rules))
+    all_rules = [name for name in catalogue.rules() if name not in TIMING_RULES]
+    rules, experiments = (
+        tuple(name for name in chosen if name in each) for each in (all_rules, catalogue.experiments())
+    )
+    if not rules and not experiments:
+        raise click.UsageError("only rules about time are selected, and only `gradsleuth run` measures that")
+    settings = Settings(rules, experiments=experiments)
     files.check()
     command = target.command(context)
     scratch = consent.scratch(context, command, allow_unconfined, allow_host)
-    folder, problem = watched.begin_record(out, command, settings, catalogue.manuals(), terminal.warning)
+    folder, problem = watched.begin_record(out, command, settings, all_rules, terminal.warning)
     if folder is None:
         raise click.ClickException(f"{problem}; choose another --out")
     reader, skipped = Reader(folder), [name for name in catalogue.experiments() if name not in chosen]
-    with terminal.progress("checking") as show:
-        started = copies.Copies(command, settings, folder, reader, time_limit, show, scratch)
-        finished, obstacle = started.run()
+    with terminal.logged_progress("checking") as show:
+        outcome = copies.Copies(command, settings, folder, reader, time_limit, show, scratch).run()
+    finished = outcome.finished
     if finished.output:
-        sys.stderr.write(finished.output)
-    writer.plan_experiments(folder, settings.experiments, skipped, started.refusal or obstacle)
+        click.echo(finished.output, err=True, nl=False)
+    writer.plan_experiments(folder, settings.experiments, skipped, outcome.obstacle, outcome.interruption)
     watched.end_record(folder, command, finished, run.read(reader, finished.status), terminal.error)
     failed = run.report(run.read(reader, finished.status), [folder], (), files, fail_on)
-    if started.refusal:
-        terminal.warning(started.refusal)
-    return child.exit_like(finished.status) or (outputs.FAILED if failed else 0)
+    context.close()  # This deletes the scratch space, before a signal can end us as it ended the program.
+    return child.exit_like(-outcome.signal or finished.status) or (outputs.FAILED if failed else 0)

@@ -7,17 +7,49 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from gradsleuth.confinement.layer import Scratch
 from gradsleuth.facts.settings import Settings
-from gradsleuth.launch import watched
+from gradsleuth.facts.units import counted
+from gradsleuth.launch import child, streams, watched
+from gradsleuth.record import RecordError
 from gradsleuth.record.reader import Reader
-from gradsleuth.record.state import Record
+from gradsleuth.record.state import SIGKILL, Record
 
 WARM_UP_UPDATES = 4  # Experiments wait for this many updates, since a layer that starts at zero hides faults.
 WARM_UP_STEPS = 8, 40  # That is at least and at most this many steps.
 TRACED_STEPS = 4  # Steps that are needed after those, to find the step's statements and to keep its batches.
-MAX_OUTPUT_BYTES = 16_000  # This much of the end of a failed program's output is shown.
+RETRY_STEPS = 24  # A copy that is started again as it is runs for this many steps more than the one that failed.
+LINGER_SECONDS = 10.0  # A pool or a thread may keep a copy alive after its work is done. It gets this long to end.
+IDLE_SECONDS = 60.0  # The watched copy is ended if it makes no step for this long,
+IDLE_STEPS = 10  # and for as long as this many of its steps have taken.
+
+
+class Outcome(NamedTuple):
+    finished: watched.Finished
+    """How the watched copy ended. It has a status and an output only if the program failed by itself."""
+    interruption: str
+    """What went wrong with the watched copy, if the cause lies with gradsleuth."""
+    obstacle: str
+    """Why an experiment that has no status was not performed."""
+    signal: int = 0
+    """The signal with which the user ended the check."""
+
+
+class _Ended(NamedTuple):
+    finished: watched.Finished
+    reason: str
+    """Why we ended the copy before its work was done, or why its failure is ours."""
+
+    @property
+    def signal(self) -> int:
+        return -self.finished.status if -self.finished.status in child.INTERRUPTS else 0
+
+    @property
+    def error(self) -> str:
+        status = self.finished.status
+        return streams.last_error(self.finished.output) or (f"status {status}" if status > 0 else f"signal {-status}")
 
 
 @dataclass
@@ -30,48 +62,127 @@ class Copies:
     show: Callable[[int, int, str], None]
     """This is given the work that is done, the work that there is, and what is being done."""
     scratch: Scratch
-    refusal: str = ""
-    """If a copy failed after the confinement had refused something, this says so in words."""
-    _timed_out: bool = False
+    _rewind_input: Callable[[], object] = dataclasses.field(init=False)
 
-    def run(self) -> tuple[watched.Finished, str]:
-        """Return how the watched copy ended, and why an experiment that has no status was not performed."""
+    def run(self) -> Outcome:
         self.scratch.keep(self.folder)
-        finished = self._start(entry="gradsleuth.interventions.short_run")
-        steps = _experiment_steps(self.reader.read())
-        if steps is None or not self.settings.experiments:
-            return finished, "the program ran fewer than two backward passes"
-        self._start(entry="gradsleuth.experiments.runner", experiment_steps=steps)
-        running = next(filter(None, (each.running_experiment for each in self.reader.read().experimenters)), None)
-        if self._timed_out:
-            return finished, f"the time limit of {self.time_limit:g} s was reached; raise it with --time-limit"
-        if running is not None:
-            return finished, f"the copy of the program ended during {running}, perhaps for lack of memory"
-        return finished, "no backward pass after a call of an nn.Module was repeated on one line"
+        with streams.repeatable_input() as self._rewind_input:
+            first, remark = self._watch()
+            record, signal, obstacle = self.reader.read(), first.signal, first.reason
+            steps = _experiment_steps(record)
+            if steps is not None and self.settings.experiments and not signal:
+                cut = record.changes.evaluation_cut
+                second = self._start(entry="gradsleuth.experiments.runner", experiment_steps=steps, cut_evaluations=cut)
+                signal, obstacle = second.signal, _why_unfinished(second, self.reader.read())
+        is_ours = first.reason or record.changes.stopped
+        finished = first.finished._replace(status=0, output="") if is_ours else first.finished
+        few_steps = f"the program {'failed after' if finished.status else 'ran'} fewer than two backward passes"
+        return Outcome(finished, first.reason or remark, obstacle or few_steps, signal)
 
-    def _start(self, **changes: object) -> watched.Finished:
-        settings = dataclasses.replace(self.settings, **changes)  # type: ignore[arg-type]
-        deadline, self._timed_out = time.monotonic() + self.time_limit, False
+    def _watch(self) -> tuple[_Ended, str]:
+        """Run the watched copy. Return how it ended, and why it had to be started again if it was."""
+        ended, record = self._start(entry="gradsleuth.interventions.short_run"), self.reader.read()
+        changes, steps = record.changes, _steps(record)
+        if not ended.finished.status or ended.reason or changes.stopped:
+            return ended, ""
+        is_cut = changes.epochs_cut_after is not None or changes.evaluation_cut
+        if is_cut and _experiment_steps(record) is not None:
+            what = "its evaluation was" if changes.epochs_cut_after is None else "its epochs were"
+            reason = f"the copy failed after {what} cut short, which may be the cause ({ended.error})"
+            return ended._replace(reason=f"{reason}; `gradsleuth run` leaves them whole"), ""
+        if not is_cut and not changes.eager:
+            return ended, ""
+        self.reader.discard_processes()  # Only a start with none of our changes can tell whose the failure is.
+        again = self._start(steps=steps + RETRY_STEPS)
+        change = "a long evaluation was cut short" if is_cut else "its compiled code ran in eager mode"
+        remark = f"the program failed when {change} ({ended.error}), so it was watched again as it is"
+        return again, "" if again.finished.status else remark
 
-        def poll() -> bool:
-            self._show_progress(self.reader.read(), experimenting=bool(settings.experiment_steps))
-            self._timed_out = time.monotonic() > deadline
-            return self._timed_out
-
+    def _start(self, **changes: Any) -> _Ended:
+        settings, layer = dataclasses.replace(self.settings, **changes), self.scratch.new_layer()
+        follower = _Follower(self, is_watched=not settings.experiment_steps)
+        self._rewind_input()
         with tempfile.TemporaryFile() as output:
-            layer = self.scratch.new_layer()
-            finished = watched.run(self.command, settings, self.folder, poll, output.fileno(), layer)
-            if (finished.status or self._timed_out) and (refused := layer.refusals()):
-                self.refusal = f"the copy may have failed only because gradsleuth held back {', and '.join(refused)}"
-            output.seek(max(output.seek(0, 2) - MAX_OUTPUT_BYTES, 0))
-            return finished._replace(output=output.read().decode(errors="replace") if finished.status else "")
+            finished = watched.run(self.command, settings, self.folder, follower.poll, output.fileno(), layer)
+            ended = _Ended(finished._replace(output=streams.tail(output) if finished.status else ""), follower.reason)
+        if ended.signal:
+            return ended._replace(reason="the check was interrupted")
+        if (finished.status or follower.reason) and (refused := layer.refusals()):
+            happened = follower.reason.partition("; ")[0] or f"the copy failed ({ended.error})"
+            held = ", and ".join(refused)
+            return ended._replace(reason=f"{happened}, perhaps only because gradsleuth held back {held}")
+        if finished.status and ended.error.startswith("EOFError: EOF when reading a line"):
+            return ended._replace(reason="the program asks for input; give it the answers from a file or a pipe")
+        return ended
 
-    def _show_progress(self, record: Record, *, experimenting: bool) -> None:
+
+class _Follower:
+    """Shows the progress of one copy, and decides when it is to be terminated."""
+
+    def __init__(self, copies: Copies, *, is_watched: bool) -> None:
+        self.reason = ""
+        """Why the copy was terminated before its work was done."""
+        self._copies, self._is_watched = copies, is_watched
+        self._started = self._busy_at = self._stepped_at = time.monotonic()
+        self._steps, self._first_step_at = 0, math.inf
+
+    def poll(self) -> bool:
+        try:
+            record = self._copies.reader.read()
+        except RecordError:  # The final report meets the same error, and shows it.
+            return True
+        now, limit = time.monotonic(), self._copies.time_limit
+        self._show(record)
+        if not self._is_done(record):
+            self._busy_at = now
+        elif not self.reason:
+            return now - self._busy_at > LINGER_SECONDS or now - self._started > limit
+        if now - self._started > limit:
+            self.reason = self.reason or f"the time limit of {limit:g} s was reached; raise it with --time-limit"
+        elif self._is_watched and self._is_idle(record, now):
+            self.reason = self.reason or f"the copy was ended after {now - self._stepped_at:.0f} s without a step"
+        return bool(self.reason)
+
+    def _is_done(self, record: Record) -> bool:
+        if self._is_watched:
+            return record.is_stopped
+        tested = record.experimenters
+        return bool(tested) and all(each.coverage and not each.running_experiment for each in tested)
+
+    def _is_idle(self, record: Record, now: float) -> bool:
+        """Return whether the copy is stuck in work that cannot be cut short. Ranks are left to the rule for hangs."""
+        if (steps := _steps(record)) > self._steps:
+            self._steps, self._stepped_at, self._first_step_at = steps, now, min(self._first_step_at, now)
+        if steps < IDLE_STEPS or record.world > 1:
+            return False
+        usual = (self._stepped_at - self._first_step_at) / steps
+        return now - self._stepped_at > max(IDLE_SECONDS, IDLE_STEPS * usual)
+
+    def _show(self, record: Record) -> None:
         done = max((len(each.coverage) for each in record.experimenters), default=0)
         running = next((each.running_experiment for each in record.experimenters), "")
-        steps = max((each.summary.steps for each in record.processes), default=0)
-        doing = (running or "starting the program again") if experimenting else f"watching step {steps + 1}"
-        self.show(experimenting + done, 1 + len(self.settings.experiments), doing)
+        if not self._is_watched:
+            doing = running or ("finishing" if done else "starting the program again, for the experiments")
+        else:
+            doing = f"watched {counted(steps, 'step')}" if (steps := _steps(record)) else "waiting for the first step"
+        self._copies.show(done + (not self._is_watched), 1 + len(self._copies.settings.experiments), doing)
+
+
+def _why_unfinished(ended: _Ended, record: Record) -> str:
+    """Return why the copy for the experiments has left some of them undone, in case it has."""
+    running = next(filter(None, (each.running_experiment for each in record.experimenters)), None)
+    if ended.reason:
+        return ended.reason
+    if running is not None:
+        memory = ", perhaps for lack of memory" if ended.finished.status == -SIGKILL else ""
+        return f"the copy of the program ended during {running} ({ended.error}){memory}"
+    if ended.finished.status:
+        return f"the second copy of the program failed before the experiments began ({ended.error})"
+    return "no backward pass after a call of an nn.Module was repeated on one line"
+
+
+def _steps(record: Record) -> int:
+    return max((each.summary.steps for each in record.processes), default=0)
 
 
 def _experiment_steps(record: Record) -> tuple[int, int] | None:

@@ -85,7 +85,7 @@ def run(
     if layer is not None:
         command, ours = layer.confine(command), ours | layer.environment()
     run_entry, kills_before = json.loads((folder / RUN_FILE).read_bytes()), _oom_kills()
-    status = child.run(command, {**os.environ, **ours}, poll, output)
+    status = child.run(command, {**os.environ, **ours}, poll, output, disposable=layer is not None)
     kills_after = _oom_kills()
     return Finished(
         status, None if kills_before is None or kills_after is None else kills_after - kills_before, run_entry

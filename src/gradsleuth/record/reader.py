@@ -16,6 +16,7 @@ from gradsleuth.facts.units import counted
 from gradsleuth.record import RecordError, lines
 from gradsleuth.record.entries import EXPERIMENT_FILES, FORMAT, PROCESS_FILES, RUN_FILE, STOPPED_PREFIX, Entry
 from gradsleuth.record.state import FIGURES, Process, Record
+from gradsleuth.record.trace_entries import TRACE_FILES
 
 # These are the first bytes of the entries that a later entry of the same kind replaces.
 _REPLACEABLE = tuple(f'{{"kind": "{kind}"'.encode() for kind in ("status", *FIGURES))
@@ -103,6 +104,12 @@ class Reader:
             _allow_for_check(self.record)
         return self.record
 
+    def discard_processes(self) -> None:
+        """Delete what the processes have written, so that the program can be watched again in the same record."""
+        for path in (*self._folder.glob(PROCESS_FILES), *self._folder.glob(TRACE_FILES)):
+            path.unlink()
+        self._processes.clear()
+
     def _follow_process(self, path: Path) -> None:
         first = next(lines.read(path), b"")
         if not first.startswith(self._first_lines.get(path, b"")):  # The file was deleted, and written again.
@@ -171,7 +178,7 @@ class Reader:
 
 def _allow_for_check(record: Record) -> None:
     """Leave out the step times, which are not the program's, and count an ending that `check` caused as a stop."""
-    is_ended_by_us = record.status == 0 and (record.interruption or record.changes.stopped)
+    is_ended_by_us = record.status == 0 and (record.interruption or record.is_stopped)
     for process in record.processes:
         process.timing = None
         if is_ended_by_us and process.summary.ending != "completed":

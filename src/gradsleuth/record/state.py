@@ -149,6 +149,11 @@ class Record:
         )
 
     @property
+    def is_stopped(self) -> bool:
+        """Whether gradsleuth has stopped a process, though that may not have ended yet."""
+        return self.changes.stopped or any(process.summary.ending == "stopped" for process in self.processes)
+
+    @property
     def trainers(self) -> list[Process]:
         """The processes that trained, in the order of their ranks."""
         return sorted((p for p in self.processes if p.trained), key=lambda process: process.rank or 0)
