@@ -14,7 +14,7 @@ from gradsleuth.confinement import syscalls
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.ptrace.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p]
-_libc.process_vm_readv.argtypes = [ctypes.c_int, *[ctypes.c_void_p, ctypes.c_long] * 2, ctypes.c_long]
+_libc.process_vm_readv.argtypes = [ctypes.c_long] * 6
 
 MAX_READ_BYTES = 1 << 20  # A folder is listed in pieces that are far smaller.
 _GET_REGISTERS, _SET_REGISTERS, _GENERAL_REGISTERS, _MAX_REGISTERS = 0x4204, 0x4205, 1, 34
@@ -106,7 +106,9 @@ def stop_at_file_calls() -> None:
         program += [(_IF_EQUAL, 0, 1, number), missing]
     for number, (operand, *_) in syscalls.operands().items():
         answer = [trace]
-        if operand.use is syscalls.Use.READ and operand.flags is not None:  # This is how `fstat` is made, very often.
+        if (
+            operand.use is syscalls.FileUse.READ and operand.flags is not None
+        ):  # This is how `fstat` is made, very often.
             flags = _ARGUMENTS_OFFSET + 8 * operand.flags
             answer = [(_LOAD, 0, 0, flags), (_IF_ANY_BIT, 0, 1, syscalls.AT_EMPTY_PATH), allow, trace]
         program += [(_IF_EQUAL, 0, len(answer), number), *answer]

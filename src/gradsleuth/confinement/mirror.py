@@ -20,7 +20,7 @@ MAX_REMEMBERED_FOLDERS = 10_000  # A dataset may have any number of folders.
 MAX_SHARE_OF_FREE_SPACE = 0.5  # No copy of one file may take more than this, so that it cannot fill the disk.
 
 
-class Place(NamedTuple):
+class MirroredPath(NamedTuple):
     path: str
     """The name that the program knows, without symbolic links. It is empty for `/`."""
     actual: str
@@ -37,7 +37,7 @@ class Mirror:
         self._roots, self._real = roots, tuple(f"{path}/" for path in real)
         self._fixed = {**roots, **{path[:-1]: path[:-1] for path in self._real}}
         self._scratch = tuple(f"{root}/" for root in roots.values())
-        self._folders: dict[str, Place] = {}
+        self._folders: dict[str, MirroredPath] = {}
         for path, root in roots.items():
             if not os.path.isdir(root):
                 _mirror_folder(path, root)
@@ -67,10 +67,10 @@ class Mirror:
             return False
         return not (follow and _link_target(path))
 
-    def find(self, path: str, *, follow: bool = True, process: int = 0, links: int = 0) -> Place:
+    def find(self, path: str, *, follow: bool = True, process: int = 0, links: int = 0) -> MirroredPath:
         """Look up an absolute path as the kernel would for `process`, if its changes were real."""
         if not path:
-            return Place("", self._roots[""])
+            return MirroredPath("", self._roots[""])
         folder, _, name = path.rpartition("/")
         if (parent := self._folders.get(folder)) is None:
             parent = self.find(folder, process=process, links=links)
@@ -91,7 +91,7 @@ class Mirror:
             raise OSError(errno.ELOOP, path)
         return self.find(os.path.join(f"{parent.path}/", self.shown(target)), process=process, links=links + 1)
 
-    def to_create(self, place: Place) -> str:
+    def to_create(self, place: MirroredPath) -> str:
         """Return the path at which to create a file. If there is one already, the kernel is left to say so."""
         if os.path.lexists(place.actual):
             return place.actual
@@ -100,20 +100,20 @@ class Mirror:
             os.unlink(entry)
         return entry
 
-    def to_remove(self, place: Place) -> str:
+    def to_remove(self, place: MirroredPath) -> str:
         """Return the path of the entry to delete or to replace."""
         if os.path.isdir(place.actual) and not os.path.islink(place.actual) and not self._is_in_real(place):
             self._own_folder(place)
         return self._entry(place)
 
-    def to_move(self, place: Place) -> str:
+    def to_move(self, place: MirroredPath) -> str:
         """Return the path of the entry to rename. All folders in it are mirrored, since their names will change."""
         if stat.S_ISDIR(os.lstat(place.actual).st_mode) and not self._is_in_real(place):
             for name in os.listdir(self._own_folder(place)):
                 self.to_move(self._child(self.find(place.path), name))
         return self._entry(place)
 
-    def to_write(self, place: Place, *, keep_content: bool = True) -> str:
+    def to_write(self, place: MirroredPath, *, keep_content: bool = True) -> str:
         """Return the path of a copy of the file. A device, a pipe or a socket cannot be copied, and keeps its path."""
         if self.may_write(place.actual):
             return place.actual
@@ -134,26 +134,26 @@ class Mirror:
         os.replace(copy, entry := f"{folder}/{os.path.basename(place.path)}")
         return entry
 
-    def _parent(self, place: Place) -> Place:
+    def _parent(self, place: MirroredPath) -> MirroredPath:
         return self.find(place.path.rpartition("/")[0])
 
-    def _is_in_real(self, place: Place) -> bool:
+    def _is_in_real(self, place: MirroredPath) -> bool:
         return place.path.startswith(self._real)
 
-    def _child(self, parent: Place, name: str) -> Place:
+    def _child(self, parent: MirroredPath, name: str) -> MirroredPath:
         path, entry = f"{parent.path}/{name}", f"{parent.actual}/{name}"
         if path in self._fixed:
-            return Place(path, self._fixed[path])
+            return MirroredPath(path, self._fixed[path])
         if self.holds(parent.actual):
             target = _link_target(entry)
             if target.startswith(_PLACEHOLDER):
-                return Place(path, target[len(_PLACEHOLDER) :])
+                return MirroredPath(path, target[len(_PLACEHOLDER) :])
             # A folder such as /home may not list all that it holds, and the program cannot have deleted from it.
             if not os.path.lexists(entry) and _is_read_only(parent.path):
-                return Place(path, path)
-        return Place(path, entry)
+                return MirroredPath(path, path)
+        return MirroredPath(path, entry)
 
-    def _entry(self, place: Place) -> str:
+    def _entry(self, place: MirroredPath) -> str:
         if self._is_in_real(place):
             return place.actual
         parent = self._parent(place)
@@ -161,7 +161,7 @@ class Mirror:
             raise PermissionError(errno.EACCES, parent.path)
         return f"{self._own_folder(parent)}/{os.path.basename(place.path)}"
 
-    def _own_folder(self, place: Place) -> str:
+    def _own_folder(self, place: MirroredPath) -> str:
         if self.holds(place.actual):
             return place.actual
         os.stat(f"{place.actual}/")  # This raises the right error for anything but a folder.

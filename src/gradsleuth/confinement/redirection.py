@@ -11,8 +11,8 @@ import struct
 from collections.abc import Callable
 
 from gradsleuth.confinement import commands, syscalls
-from gradsleuth.confinement.mirror import Mirror, Place, RefusedError, has_path
-from gradsleuth.confinement.syscalls import Operand, Use
+from gradsleuth.confinement.mirror import Mirror, MirroredPath, RefusedError, has_path
+from gradsleuth.confinement.syscalls import FileUse, Operand
 from gradsleuth.confinement.tracer import SystemCall
 
 _CURRENT_FOLDER = -100  # This is AT_FDCWD.
@@ -20,7 +20,7 @@ _UNIX_FAMILY, _MAX_SOCKET_PATH_BYTES = struct.pack("H", 1), 107
 _LENGTH_OFFSET, _TYPE_OFFSET, _UNKNOWN_TYPE, _LINK_TYPE = 16, 18, 0, 10  # These describe an entry from `getdents64`.
 _MAX_ARGUMENTS = 128  # No more of a command's arguments are read.
 _WRITING_FLAGS = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
-_CHANGES_NAMES = (Use.CREATE, Use.REMOVE, Use.MOVE)
+_CHANGES_NAMES = (FileUse.CREATE, FileUse.REMOVE, FileUse.MOVE)
 
 
 class Redirection:
@@ -40,26 +40,26 @@ class Redirection:
 
     def _edit_operand(self, call: SystemCall, operand: Operand) -> None:
         use, position = operand.use, operand.path
-        if use is Use.BIND or use is Use.CONNECT:
+        if use is FileUse.BIND or use is FileUse.CONNECT:
             return self._edit_address(call, operand)
         path = "" if position is None else call.text(call.arguments[position])
         if position is None or not path:
             return self._edit_open_file(call, operand)
         flags = 0 if operand.flags is None else call.arguments[operand.flags]
-        if use is Use.REWRITE:
-            use, flags = Use.OPEN, os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-        if use is Use.OPEN:
+        if use is FileUse.REWRITE:
+            use, flags = FileUse.OPEN, os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        if use is FileUse.OPEN:
             follow = not (flags & os.O_NOFOLLOW or (flags & os.O_CREAT and flags & os.O_EXCL))
         else:
             follow = operand.follows != bool(flags & (syscalls.AT_SYMLINK_NOFOLLOW | syscalls.AT_SYMLINK_FOLLOW))
-        only_reads = use is Use.READ or (use is Use.OPEN and not flags & _WRITING_FLAGS)
+        only_reads = use is FileUse.READ or (use is FileUse.OPEN and not flags & _WRITING_FLAGS)
         if only_reads and self._mirror.is_untouched(path, follow=follow):
             return None
         given, place = self._find(call, operand, path, follow=follow)
-        actual = self._to_open(place, flags) if use is Use.OPEN else self._to_use(place, use)
-        if use is Use.EXECUTE:
+        actual = self._to_open(place, flags) if use is FileUse.OPEN else self._to_use(place, use)
+        if use is FileUse.EXECUTE:
             actual = self._to_execute(call, position, given, actual)
-        elif use is Use.CHANGE and not self._mirror.may_write(actual):
+        elif use is FileUse.CHANGE and not self._mirror.may_write(actual):
             raise RefusedError(errno.EPERM, f"changing {place.path}, which is not a regular file")
         elif use in _CHANGES_NAMES:
             call.on_return = self._forget
@@ -69,27 +69,27 @@ class Redirection:
             call.replace(position, os.fsencode(actual))
         return None
 
-    def _find(self, call: SystemCall, operand: Operand, path: str, *, follow: bool) -> tuple[str, Place]:
+    def _find(self, call: SystemCall, operand: Operand, path: str, *, follow: bool) -> tuple[str, MirroredPath]:
         """Return the absolute path that the kernel would use, and the place that is meant."""
         given = path if path.startswith("/") else f"{_open_path(call, operand)}/{path}".replace("//", "/", 1)
         if not given.startswith("/"):
             raise NotADirectoryError(errno.ENOTDIR, given)
         # A slash at the end makes the kernel follow a link, unless the call acts on the entry itself.
-        meant = given.rstrip("/") if operand.use in (*_CHANGES_NAMES, Use.REPLACE) else given
+        meant = given.rstrip("/") if operand.use in (*_CHANGES_NAMES, FileUse.REPLACE) else given
         return given, self._mirror.find(self._mirror.shown(meant), follow=follow, process=call.thread)
 
-    def _to_use(self, place: Place, use: Use) -> str:
-        if use is Use.CREATE or use is Use.BIND:
+    def _to_use(self, place: MirroredPath, use: FileUse) -> str:
+        if use is FileUse.CREATE or use is FileUse.BIND:
             return self._mirror.to_create(place)
-        if use is Use.CHANGE:
+        if use is FileUse.CHANGE:
             return self._mirror.to_write(place)
-        if use is Use.MOVE:
+        if use is FileUse.MOVE:
             return self._mirror.to_move(place)
-        if use is Use.REMOVE:
+        if use is FileUse.REMOVE:
             os.lstat(place.actual)
-        return self._mirror.to_remove(place) if use is Use.REMOVE or use is Use.REPLACE else place.actual
+        return self._mirror.to_remove(place) if use is FileUse.REMOVE or use is FileUse.REPLACE else place.actual
 
-    def _to_open(self, place: Place, flags: int) -> str:
+    def _to_open(self, place: MirroredPath, flags: int) -> str:
         if flags & os.O_CREAT and (flags & os.O_EXCL or not os.path.lexists(place.actual)):
             return self._mirror.to_create(place)
         if not flags & (os.O_ACCMODE | os.O_TRUNC) or self._mirror.may_write(place.actual):
@@ -136,18 +136,18 @@ class Redirection:
 
     def _edit_open_file(self, call: SystemCall, operand: Operand) -> None:
         """Handle a call that has no path, and acts on a descriptor or on the working directory."""
-        if operand.use not in (Use.CHANGE, Use.LIST, Use.GET_FOLDER):
+        if operand.use not in (FileUse.CHANGE, FileUse.LIST, FileUse.GET_FOLDER):
             return
         if operand.path is not None and operand.descriptor is None:  # The path is empty, which the kernel refuses.
             return
         actual = _open_path(call, operand)
-        if operand.use is Use.CHANGE:
+        if operand.use is FileUse.CHANGE:
             if has_path(actual) and not self._mirror.may_write(actual):
                 call.answer(0)  # The descriptor is the real file's, and cannot be pointed at a copy.
         elif self._mirror.holds(actual):
             shown = os.fsencode(self._mirror.shown(actual)) + b"\0"
             listed = functools.partial(_hide_placeholders, call)
-            call.on_return = listed if operand.use is Use.LIST else functools.partial(_return_text, call, shown)
+            call.on_return = listed if operand.use is FileUse.LIST else functools.partial(_return_text, call, shown)
 
     def _forget(self, result: int) -> int:
         self._mirror.forget()
