@@ -58,7 +58,7 @@ def json_safe(value: T) -> T | str:
 
 def encode(value: Any) -> Entry:
     """Return a dataclass as plain data, with its non-finite fields as strings."""
-    entry = dataclasses.asdict(value, dict_factory=lambda fields: {name: json_safe(each) for name, each in fields})
+    entry: Entry = dataclasses.asdict(value, dict_factory=lambda pairs: {name: json_safe(each) for name, each in pairs})
     if isinstance(value, Finding) and value.picture is not None:
         entry["picture"]["values"] = [*map(json_safe, value.picture.values)]
     return entry

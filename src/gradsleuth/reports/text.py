@@ -96,11 +96,12 @@ def experiments(record: Record) -> list[Line]:
     if not record.is_check or not record.saw_training:
         return []
     groups = coverage.by_status(record.experiment_coverage)
-    rows = [(Status.PASSED, each.rule, each.detail) for each in groups.get(Status.PASSED, ())]
+    rows = [(each.status, each.rule, each.detail) for each in groups.get(Status.PASSED, ())]
     for reason, names in coverage.by_reason(record.experiment_coverage).items():
         rows.append((Status.NOT_CHECKED, ", ".join(names), reason))
-    for status in (each for each in (Status.FOUND, Status.NOT_APPLICABLE) if each in groups):
-        rows.append((status, ", ".join(each.rule for each in groups[status]), ""))
+    for status, entries in groups.items():
+        if status in (Status.FOUND, Status.NOT_APPLICABLE):
+            rows.append((status, ", ".join(each.rule for each in entries), ""))
     width = max(len(coverage.EXPERIMENT_LABELS[status]) for status, _, _ in rows)
     lines = [[(coverage.experiment_counts(record), "strong")]]
     for status, subject, words in rows:
