@@ -268,6 +268,15 @@ CORRECT = {
         ),
         READS,
     ),
+    "model that returns the scores of its targets": (
+        program(
+            "ids, // return classes(6, 13),",
+            "ids // h = m.emb(ids) // h = m.head(attend(h, h, h, is_causal=True))[:, :-1].log_softmax(-1)"
+            " // return h.gather(-1, ids[:, 1:, None])[..., 0]",
+            "loss = -model(ids).mean()",
+        ),
+        LATER,
+    ),
     "grid of positions": (
         program(
             "ids, row, column, y // t = torch.arange(12).repeat(6, 1) // return classes(6, 12), (t / 4).long(), t % 4, classes()",

@@ -120,11 +120,15 @@ def find_shift(subject: Subject) -> Shift | None:
     """Find an input of the model whose next steps are the targets of the loss, and whose own steps are not."""
     batch, targets = subject.batch, _targets(subject)
     inputs = ((index, batch.tensors[index]) for index in sorted(subject.baseline.model_inputs))
-    sequences = [index for index, each in inputs if each.ndim in (2, 3) and not is_mask(each)]
+    sequences = [index for index, each in inputs if each.ndim in (2, 3) and not (is_mask(each) or _is_labels(each))]
     found = [shift for index in sequences if (shift := next(_shifts(batch, index, targets), None))]
     # Of a source and a decoder's input, the latter is the shorter, or else comes last.
     shift = min(reversed(found), key=lambda each: each.scored.shape[1], default=None)
     return shift and dataclasses.replace(shift, has_copy=len(found) > 1)
+
+
+def _is_labels(tensor: Tensor) -> bool:
+    return not tensor.is_floating_point() and bool((tensor < 0).any())
 
 
 def _shifts(batch: StepBatch, index: int, targets: list[Tensor]) -> Iterator[Shift]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from gradsleuth.experiments.base import CannotRun, Picture, Subject
 from gradsleuth.interventions import operators
 from gradsleuth.interventions.batch import StepBatch
-from gradsleuth.interventions.operators import TracedOperator
+from gradsleuth.interventions.operators import TracedOperator, TracedValue
 
 
 @dataclass
@@ -40,6 +40,8 @@ def measure(
             old, new = (by_position(each.tensor, batch.size, length, batch.axes[index]) for each in (before, after))
             if old is not None and new is not None and old.shape == new.shape:
                 changes, kept = (old[row] - new[row]).norm(dim=1), protected[:length]
+                if _has_picked_targets(before.traced):
+                    kept = kept & ~changed.roll(-1)[:length]  # The score of the next token changes with that token.
                 if kept.any():  # A mask that is off by one reaches a single position, so the worst one counts.
                     typical = spread(old[row][kept], old) / int(kept.sum()) ** 0.5
                     leaks.append((float(changes[kept].max()) / typical, changes, before.traced))
@@ -54,6 +56,11 @@ def measure(
     return PositionLeak(
         size, changes, operators.spreading_operator(output, pairs, is_confined, subject.slice_tolerance)
     )
+
+
+def _has_picked_targets(output: TracedValue | None) -> bool:
+    earlier = operators.leading_to(output)
+    return any(each.target is not None and each.name.startswith(("gather", "nll_loss")) for each in earlier)
 
 
 def by_position(output: Tensor, samples: int, length: int, sample_axis: int | None) -> Tensor | None:

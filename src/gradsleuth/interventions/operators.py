@@ -148,10 +148,10 @@ def _summarised(value: TracedValue, tensor: Tensor) -> TracedValue:
         return value
     value.scalar = tensor if tensor.numel() == 1 and tensor.is_floating_point() else None
     numbers = tensor.detach().abs() if tensor.is_complex() else tensor.detach()
-    places = torch.arange(min(SAMPLED, tensor.numel()), device=tensor.device)
+    places = torch.arange(min(SAMPLED, tensor.numel()), device="cpu")
     places = places * _stride(tensor.numel()) % tensor.numel()
     value.sample = (
-        numbers[torch.unravel_index(places, tensor.shape)].cpu().double()
+        numbers[tuple(each.to(tensor.device) for each in torch.unravel_index(places, tensor.shape))].cpu().double()
         if tensor.ndim
         else numbers.cpu().double()[None]
     )
