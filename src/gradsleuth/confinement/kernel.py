@@ -106,9 +106,8 @@ def stop_at_file_calls() -> None:
         program += [(_IF_EQUAL, 0, 1, number), missing]
     for number, (operand, *_) in syscalls.operands().items():
         answer = [trace]
-        if (
-            operand.use is syscalls.FileUse.READ and operand.flags is not None
-        ):  # This is how `fstat` is made, very often.
+        if operand.use is syscalls.FileUse.READ and operand.flags is not None:
+            # With this flag the call is an `fstat`, which is frequent and names no file.
             flags = _ARGUMENTS_OFFSET + 8 * operand.flags
             answer = [(_LOAD, 0, 0, flags), (_IF_ANY_BIT, 0, 1, syscalls.AT_EMPTY_PATH), allow, trace]
         program += [(_IF_EQUAL, 0, len(answer), number), *answer]

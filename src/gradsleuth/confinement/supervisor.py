@@ -14,7 +14,6 @@ from gradsleuth.confinement import kernel, tracer
 from gradsleuth.confinement.mirror import Mirror
 from gradsleuth.confinement.redirection import Redirection
 
-GRACE_SECONDS = 10  # A program that goes on for this long after SIGTERM is killed. What it might save is thrown away.
 CANNOT_START = 127  # A shell uses this status too.
 # Ctrl-Z stops this process along with the command. The kernel sends SIGCHLD at each system call that is traced.
 _FORWARDED = signal.valid_signals() - {signal.SIGCHLD, signal.SIGCONT, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
@@ -52,11 +51,14 @@ def main(encoded: str, *command: str) -> NoReturn:
 
 
 def _disconnect_inherited_files() -> None:
-    """Point each descriptor that was opened for writing at /dev/null, except stdout, stderr and a terminal."""
+    """Point each descriptor that was opened for writing at /dev/null, except the standard ones.
+
+    Stdin is no exception if it is a file that has a name.
+    """
     null = os.open(os.devnull, os.O_RDWR)
     for number in {*map(int, os.listdir("/proc/self/fd"))} - {1, 2, null}:
         with contextlib.suppress(OSError):  # The listing had a descriptor of its own.
-            is_input = number == 0 and not os.path.isfile("/proc/self/fd/0")
+            is_input = number == 0 and not (os.path.isfile("/proc/self/fd/0") and os.fstat(0).st_nlink)
             if fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY and not is_input:
                 os.dup2(null, number)
 
@@ -90,5 +92,3 @@ def _forward_signals(process: int) -> None:
         if received.si_pid == os.getppid():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process, received.si_signo)
-            if received.si_signo == signal.SIGTERM:
-                threading.Timer(GRACE_SECONDS, os.kill, (process, signal.SIGKILL)).start()

@@ -36,12 +36,11 @@ def repeatable_input() -> Iterator[Callable[[], object]]:
         stack.callback(os.dup2, original, 0)
         if not stat.S_ISREG(mode := os.fstat(0).st_mode):
             is_pipe = os.name == "posix" and (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode))
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gradsleuth-input-"))
-            with open(path := os.path.join(folder, "input"), "wb") as kept:
+            with tempfile.TemporaryFile() as kept:  # It has no name, so nothing is left if we are killed.
                 while is_pipe and kept.tell() < MAX_INPUT_BYTES and kept.write(_read_pipe()):
                     pass
-            with open(path, "rb") as file:
-                os.dup2(file.fileno(), 0)
+                kept.seek(0)
+                os.dup2(kept.fileno(), 0)
         yield functools.partial(os.lseek, 0, os.lseek(0, 0, os.SEEK_CUR), os.SEEK_SET)
 
 
