@@ -55,7 +55,7 @@ def broken(
     if picture is not None:
         bars = slice(MAX_BARS)
         picture = dataclasses.replace(picture, labels=picture.labels[bars], values=picture.values[bars])
-    return dataclasses.replace(finding, picture=picture)
+    return dataclasses.replace(finding, picture=picture if picture is not None and picture.values else None)
 
 
 def percent(share: float) -> str:

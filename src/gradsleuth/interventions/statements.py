@@ -79,6 +79,8 @@ def starts(code: CodeType, call_line: int, backward_line: int | None) -> list[St
         last = len(block) - 1 if backward_line is None else _position(block, backward_line)
         if first is None or last is None or last < first:
             return []
+        while last + 1 < len(block) and block[last + 1].lineno == backward_line:  # Statements can share a line.
+            last += 1
         for index in range(first + 1):
             body = tuple(each for each in block[index : last + 1] if not isinstance(each, ast.Global | ast.Nonlocal))
             reads, assigned = _reads_and_assignments(body, backward_line)

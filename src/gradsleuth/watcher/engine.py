@@ -9,9 +9,10 @@ from gradsleuth.analysis.code import source
 from gradsleuth.analysis.run import Run
 from gradsleuth.capture.control.bus import Subscribers
 from gradsleuth.capture.core.boundary import ErrorBoundary
-from gradsleuth.facts.base import Fact
+from gradsleuth.facts.base import Fact, handlers
 from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Finding, Place, RuleCoverage, Severity, Status
+from gradsleuth.facts.loop import End, Ending
 from gradsleuth.facts.requests import Request
 from gradsleuth.rules import catalogue, suppressions
 from gradsleuth.rules.base import Outcome, Rule, Withdrawal
@@ -50,9 +51,12 @@ class RuleEngine:
             boundary.enabled &= all(component.value != part for component in rule.requires)
 
     def stop_counting_epochs(self) -> None:
-        """Switch off the rules that shortened epochs would mislead. Each keeps the status that it has now."""
-        for rule, boundary in self._rules:
-            if rule.counts_epochs and (status := boundary.run(rule.coverage)) is not None:
+        """Switch off the rules that shortened epochs would mislead. For them, the run has been stopped here."""
+        for rule, boundary in (each for each in self._rules if each[0].counts_epochs):
+            for kind, handler in handlers(rule):
+                if kind is End:
+                    boundary.run(handler, End(Ending.STOPPED))
+            if (status := boundary.run(rule.coverage)) is not None:
                 self._final[rule.name], boundary.enabled = status, False
 
     def take_kernel_suspicion(self) -> bool:
