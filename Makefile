@@ -43,11 +43,15 @@ install-row-%:
 		> $(MATRIX)/$*/constraints.txt
 	$(MATRIX)/$*/bin/python $(PIP) --constraint $(MATRIX)/$*/constraints.txt --editable '.[dev]'
 
-# torcheck declares torch<2, and works with later ones. As for the tests, bytecode keeps the start short.
+# torcheck declares torch<2, and works with later ones. TrainParity installs only on Python 3.11, so it comes last.
+# As for the tests, bytecode keeps the start short.
 bench: $(VENV)/.dev
 	$(INSTALL) --no-deps torcheck==1.0.1
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python benchmarks/cost.py
+	$(BIN)/python benchmarks/check_cost.py
+	$(INSTALL) --no-deps torchtest2==0.1.0 trainparity==0.1.0
+	$(BIN)/python benchmarks/check_peers.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
