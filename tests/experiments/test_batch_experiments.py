@@ -575,3 +575,17 @@ def test_padding_that_cannot_be_seen_is_not_called_absent():
     data = "ids, mask, n, y // return classes(6, 14), *padded(fixed=True)[1:], classes()"
     run = checked(classifier("return m.head(pooled(m.emb(ids), mask))", data=data), select=[READS])
     assert status(run, READS)[0] == "not_checked"
+
+
+def test_later_tokens_are_real_ones_when_the_pad_token_is_the_ignored_index():
+    code = """
+model = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 20))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+lengths = torch.tensor([3, 12, 7, 9])[:, None]
+for ids in torch.randint(1, 20, (30, 4, 12)) * (torch.arange(12) < lengths):
+    optimizer.zero_grad()
+    nn.functional.cross_entropy(model(ids[:, :-1]).transpose(1, 2), ids[:, 1:], ignore_index=0).backward()
+    optimizer.step()
+"""
+    (entry,) = checked(code, select=["model/reads-later-tokens"]).coverage
+    assert entry.status == "passed" and "the last 6 tokens" in entry.detail, entry

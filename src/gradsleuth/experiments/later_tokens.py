@@ -78,10 +78,13 @@ def perform(subject: Subject) -> Result:
         if any(each.ndim == 2 and not each.is_floating_point() for each in inputs) and not _targets(subject):
             raise CannotRun("the targets of the loss could not be read")
         return Absent("the targets are not the input shifted by one")
-    row = int(shift.scored.sum(1).argmax())
-    scored, places = shift.scored[row].nonzero().flatten(), torch.arange(shift.scored.shape[1])
     padded = padding.padding_of(shift.batch, shift.index)
     real = torch.ones_like(shift.scored) if padded is None or padded.axis != 1 else padded.real
+    with_real_target = shift.scored & real & real.roll(-1, 1)
+    row = int(with_real_target.sum(1).argmax())
+    scored, places = with_real_target[row].nonzero().flatten(), torch.arange(shift.scored.shape[1])
+    if not len(scored):
+        raise CannotRun("no sample has a real token after one that is scored")
     half = (len(scored) - 1) // 2
     for middle in dict.fromkeys((int(scored[min(EARLY, half)]), int(scored[half]))):
         later, earlier = (places > middle) & real[row], shift.scored[row] & (places <= middle)

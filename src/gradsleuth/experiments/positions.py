@@ -32,6 +32,8 @@ def measure(
     subject: Subject, batch: StepBatch, index: int, row: int, changed: Tensor, protected: Tensor, valid: Tensor | None
 ) -> PositionLeak:
     """Alter the `changed` positions of a row of one tensor, whose sequence is its second axis by sample."""
+    if not changed.any():
+        raise CannotRun("the sample has no real position that could be changed")
     baseline = subject.baseline if batch.tensors is subject.batch.tensors else subject.step.run(batch, trace=True)
     where = (torch.arange(batch.size) == row)[:, None] & changed
     result, leaks = subject.step.run(batch.altered(index, where, valid), trace=True), []

@@ -11,6 +11,7 @@ from torch import Tensor
 from gradsleuth.interventions.batch import StepBatch, is_mask, is_positions
 
 MIN_LENGTH = 3  # A shorter axis is no sequence.
+MIN_REPEATS = 2  # One row can end in the same token twice by chance.
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,7 +139,8 @@ def _candidates(batch: StepBatch, index: int, axis: int) -> Iterator[Padding]:
         counts = (~real).sum(1)
         # A pad token stands nowhere else, except as the start token or as the first of ignored labels.
         stands_inside = bool((is_fill & real)[:, 1:].any()) and bool(ordered[~real].ge(0).all())
-        if real[:, 0].all() and counts.max() > 1 and len(counts.unique()) > 1 and not stands_inside:
+        repeats = int((counts - 1).clamp(min=0).sum())
+        if real[:, 0].all() and repeats >= MIN_REPEATS and len(counts.unique()) > 1 and not stands_inside:
             yield Padding(index, axis, real.flip(1) if on_left else real, on_left, None)
 
 
