@@ -18,6 +18,7 @@ MIN_STEPS = 40  # A loss that is flat for fewer steps than this means nothing.
 NEAR = 0.9  # A loss above this fraction of the baseline is no better than it. Batches differ by about this much.
 LEVEL = 0.98  # The loss is flat if its last quarter is above this fraction of the baseline and of its second quarter.
 MAX_CLASSES = 100_000
+MAX_UNSEEN = 0.1  # The share of labels that were seen only once estimates the share of those not seen yet.
 TAIL = 16  # The end of a run is judged on this many losses, which evens out the batches.
 LEARNT = 0.7  # A model has clearly learnt something once its loss is below this fraction of the baseline.
 FALLING = 0.9  # A loss is still falling fast if one quarter of the run takes it below this fraction.
@@ -101,6 +102,9 @@ class LossCurve:
     @property
     def at_chance(self) -> bool:
         """Whether the run ends no better than the baseline, and is not just passing it on the way down."""
+        # With many rare classes, as in a vocabulary, the entropy of the labels seen so far is well below the true one.
+        if sum(count == 1 for count in self._classes.values()) > MAX_UNSEEN * self._classes.total():
+            return self.recent >= max(self.baseline, LEVEL * self.first)
         earlier = self.losses[len(self.losses) // 2 : -max(len(self.losses) // 4, 1)] or self.losses
         flat = self.recent >= max(LEVEL * self.baseline, FALLING * statistics.fmean(earlier))
         return self.fell_back or (flat and statistics.fmean(self.tail) >= NEAR * self.baseline)
