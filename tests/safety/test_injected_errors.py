@@ -216,7 +216,7 @@ def test_ctrl_c_at_a_point_of_capture_reaches_the_program(share):
         assert reached == bool(raised), target
 
 
-@pytest.mark.parametrize("method", ["start", "on_end", "why_not_checked"])
+@pytest.mark.parametrize("method", ["start", "on_end", "coverage"])
 def test_an_error_in_every_rule(monkeypatch, method):
     def fail(*_):
         raise ZeroDivisionError("injected")
