@@ -5,13 +5,10 @@ import graphlib
 import pytest
 import rule_pages
 import torch
-from manual import BAD, GOOD, RULES, run_example
+from manual import BAD, GOOD, RENAMED, RULES, run_example
 from programs import alarms, status
-from renaming import renamed
 
 from gradsleuth.rules import catalogue
-
-RENAMED = {name: renamed(code) for name, code in BAD.items()}
 
 
 def skip_if_this_torch_lacks_the_fault(name):
@@ -26,7 +23,7 @@ def skip_if_this_torch_lacks_the_fault(name):
 def test_bad_example_draws_this_finding_alone(name):
     skip_if_this_torch_lacks_the_fault(name)
     title = rule_pages.parts(RULES[name].manual())[0]
-    run = run_example(name, BAD)
+    run = run_example(BAD[name])
     assert (run.error is not None) == ("raised" in title), run.error
     (finding,) = alarms(run) or run.findings
     assert finding.rule == name
@@ -37,12 +34,12 @@ def test_bad_example_draws_this_finding_alone(name):
 @pytest.mark.parametrize("name", RULES)
 def test_bad_example_is_found_whatever_its_names(name):
     skip_if_this_torch_lacks_the_fault(name)
-    assert name in [finding.rule for finding in run_example(name, RENAMED).findings], RENAMED[name]
+    assert name in [finding.rule for finding in run_example(RENAMED[name]).findings], RENAMED[name]
 
 
 @pytest.mark.parametrize("name", RULES)
 def test_good_example_draws_nothing_and_is_checked(name):
-    run = run_example(name, GOOD)
+    run = run_example(GOOD[name])
     assert not run.findings and run.error is None
     assert status(run, name)[0] in ("passed", "not_applicable"), status(run, name)
 
