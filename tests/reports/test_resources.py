@@ -2,7 +2,7 @@ import pytest
 
 from gradsleuth.facts import units
 from gradsleuth.facts.findings import Place
-from gradsleuth.facts.memory_profile import Allocation, MemoryState
+from gradsleuth.facts.memory.profile import Allocation, MemoryState
 from gradsleuth.record import writer
 from gradsleuth.record.reader import Reader
 from gradsleuth.reports import text

@@ -15,8 +15,9 @@ from gradsleuth.analysis.loop.progress import Progress
 from gradsleuth.analysis.loop.schedules import Schedules
 from gradsleuth.analysis.memory.growth import HolderTrends
 from gradsleuth.analysis.numerics.non_finite import NonFiniteEvents
-from gradsleuth.facts import batches, kernels, loop, measurements, ranks
+from gradsleuth.facts import kernels, loop, measurements, ranks
 from gradsleuth.facts.base import Fact, on
+from gradsleuth.facts.data import batches
 from gradsleuth.facts.loop import Ending
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 from gradsleuth.facts.tape import Tape

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradsleuth.facts.base import Fact
-from gradsleuth.facts.batches import Loader
+from gradsleuth.facts.data.batches import Loader
 from gradsleuth.facts.subjects import Parameter, Site
 
 MAX_SPANS = 6  # A message lists at most this many ranges of ranks.

@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass, field
 
 from gradsleuth.facts.base import Fact
-from gradsleuth.facts.batches import Model
+from gradsleuth.facts.data.batches import Model
 from gradsleuth.facts.tape import CustomCall, Value
 
 

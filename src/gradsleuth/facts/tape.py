@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradsleuth.facts.base import Fact
-from gradsleuth.facts.batches import Batch
+from gradsleuth.facts.data.batches import Batch
 from gradsleuth.facts.subjects import Parameter, Site
 
 

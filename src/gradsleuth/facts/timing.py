@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass
 
 from gradsleuth.facts.base import Fact
-from gradsleuth.facts.batches import Loader
+from gradsleuth.facts.data.batches import Loader
 
 
 class StepPart(enum.Enum):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradsleuth.capture.core import values
 from gradsleuth.capture.data.training_batches import MAX_KEPT_SAMPLES, LabelledSamples
-from gradsleuth.facts.batches import Model, Task
+from gradsleuth.facts.data.batches import Model, Task
 from gradsleuth.facts.requests import LabelProbe
 
 MAX_CLASSES = 64  # Further classes share a column with an earlier class.

@@ -16,7 +16,7 @@ from gradsleuth.facts.findings import (
     Summary,
     Verdict,
 )
-from gradsleuth.facts.memory_profile import MemoryProfile, MemoryState
+from gradsleuth.facts.memory.profile import MemoryProfile, MemoryState
 from gradsleuth.facts.ranks import format_ranks
 from gradsleuth.facts.timing import StepTimeline, Timing
 from gradsleuth.redaction import redact

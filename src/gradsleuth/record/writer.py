@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gradsleuth._version import __version__
 from gradsleuth.facts.findings import CopyChanges, Finding, InternalError, RuleCoverage, Status, Summary
-from gradsleuth.facts.memory_profile import MemoryProfile, MemoryState
+from gradsleuth.facts.memory.profile import MemoryProfile, MemoryState
 from gradsleuth.facts.timing import StepTimeline, Timing
 from gradsleuth.record import folders, stderr
 from gradsleuth.record.entries import FORMAT, PROCESS_FILES, RUN_FILE, STOPPED_PREFIX, Entry, encode, redacted

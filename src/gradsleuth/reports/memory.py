@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from functools import partial
 
 from gradsleuth.facts.findings import Finding, Severity
-from gradsleuth.facts.memory_profile import Allocation, DeviceProfile, MemoryProfile, Scaling
+from gradsleuth.facts.memory.profile import Allocation, DeviceProfile, MemoryProfile, Scaling
 from gradsleuth.facts.units import size
 from gradsleuth.record.state import Process, Record
 from gradsleuth.reports import resources, text

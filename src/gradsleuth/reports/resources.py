@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gradsleuth.facts import units
 from gradsleuth.facts.findings import Place
-from gradsleuth.facts.memory_profile import MemoryState
+from gradsleuth.facts.memory.profile import MemoryState
 from gradsleuth.facts.timing import Timing
 from gradsleuth.record.state import SIGKILL, Record
 

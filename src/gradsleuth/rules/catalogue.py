@@ -28,6 +28,7 @@ FAMILIES = (
     "device",
     "kernel",
     "distributed",
+    "checkpoint",
 )
 
 

@@ -7,7 +7,7 @@ from pathlib import PurePath
 from gradsleuth.analysis.code import hints, source
 from gradsleuth.analysis.graph.flow import ESCAPES, Cut, CutKind
 from gradsleuth.analysis.loop.progress import LossCurve
-from gradsleuth.facts.batches import Task
+from gradsleuth.facts.data.batches import Task
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Extent, LayerCall, ModelCall, Operator
 

@@ -13,7 +13,7 @@ from gradsleuth.capture.core.patches import Patches
 from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.tape import regions
 from gradsleuth.facts.base import on
-from gradsleuth.facts.batches import Batch
+from gradsleuth.facts.data.batches import Batch
 from gradsleuth.facts.kernels import AuditCoverage
 from gradsleuth.facts.settings import Settings
 from gradsleuth.facts.subjects import Optimizer

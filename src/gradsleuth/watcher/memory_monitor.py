@@ -20,7 +20,7 @@ from gradsleuth.capture.tape.storages import Storages, describe, plain
 from gradsleuth.facts.base import on
 from gradsleuth.facts.blocks import WEIGHT_KINDS, AllocationSite, Block
 from gradsleuth.facts.loop import OptimizerBuilt
-from gradsleuth.facts.memory_profile import Allocation, MemoryState, OutOfMemory
+from gradsleuth.facts.memory.profile import Allocation, MemoryState, OutOfMemory
 from gradsleuth.facts.series import MemoryLevel
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Operator, Phase, Tape

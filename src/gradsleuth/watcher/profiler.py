@@ -19,7 +19,7 @@ from gradsleuth.capture.tape.storages import MAX_ALIVE, Storages
 from gradsleuth.facts.base import on
 from gradsleuth.facts.blocks import NEVER, Block, MeteredStep, TensorRole
 from gradsleuth.facts.loop import OptimizerBuilt
-from gradsleuth.facts.memory_profile import LeakVerdict, MemoryBreakdown, MemoryProfile, OutOfMemory
+from gradsleuth.facts.memory.profile import LeakVerdict, MemoryBreakdown, MemoryProfile, OutOfMemory
 from gradsleuth.facts.settings import Settings
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Phase

@@ -11,7 +11,7 @@ from gradsleuth.capture.control.bus import BusStage
 from gradsleuth.capture.control.sampling import STEPS
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.tape.storages import Storages
-from gradsleuth.facts.memory_profile import OutOfMemory
+from gradsleuth.facts.memory.profile import OutOfMemory
 from gradsleuth.facts.settings import Settings
 from gradsleuth.facts.timing import StepPart, StepTimeline, TimedStep
 from gradsleuth.record.writer import Writer

@@ -16,7 +16,7 @@ from gradsleuth.capture.core.patches import Leave
 from gradsleuth.capture.fingerprint import conditions, updates
 from gradsleuth.capture.fingerprint.operations import Operations
 from gradsleuth.facts.base import on
-from gradsleuth.facts.batches import Batch
+from gradsleuth.facts.data.batches import Batch
 from gradsleuth.facts.findings import Place
 from gradsleuth.facts.loop import Backward, End, LateLosses, Update
 from gradsleuth.facts.run_trace import Plain

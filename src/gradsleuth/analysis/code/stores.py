@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from gradsleuth.analysis.code import hints, source
-from gradsleuth.facts.retention import Holder
+from gradsleuth.facts.memory.retention import Holder
 from gradsleuth.facts.subjects import Site
 
 MAX_FILES = 6  # At most this many files are parsed for one holder, starting with those that the holder names.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gradsleuth.analysis.code import naming, source
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import ESCAPES
-from gradsleuth.facts.batches import Batch
+from gradsleuth.facts.data.batches import Batch
 from gradsleuth.facts.tape import Evaluation, Operator, Value
 
 NEARBY_LINES = 4  # A `train()` at most this many lines above a model call is taken to be meant for that call.

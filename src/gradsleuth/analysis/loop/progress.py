@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.facts.base import on
-from gradsleuth.facts.batches import LossTargets, Model, Task, TrainingBatch
+from gradsleuth.facts.data.batches import LossTargets, Model, Task, TrainingBatch
 from gradsleuth.facts.loop import Backward, LateLoss, LateLosses
 from gradsleuth.facts.subjects import Site
 

@@ -4,7 +4,7 @@ import dataclasses
 
 from gradsleuth.analysis.memory import occupancy, remedies, scaling
 from gradsleuth.facts.blocks import NEVER, MeteredStep
-from gradsleuth.facts.memory_profile import DeviceProfile, LeakVerdict, MemoryBreakdown
+from gradsleuth.facts.memory.profile import DeviceProfile, LeakVerdict, MemoryBreakdown
 from gradsleuth.facts.tape import Phase
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gradsleuth.facts.base import Fact, on
-from gradsleuth.facts.retention import GraphsAwaited, HeapScan, Holder, ScanMoment
+from gradsleuth.facts.memory.retention import GraphsAwaited, HeapScan, Holder, ScanMoment
 
 MAX_HOLDERS = 256
 

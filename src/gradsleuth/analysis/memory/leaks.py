@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gradsleuth.analysis.memory import occupancy
 from gradsleuth.facts import units
 from gradsleuth.facts.blocks import WEIGHT_KINDS, Block
-from gradsleuth.facts.memory_profile import LeakVerdict
+from gradsleuth.facts.memory.profile import LeakVerdict
 
 MIN_VISITS = 4  # The first step warms up and variables still hold the last, which leaves two steps to compare.
 MIN_BYTES = 1024  # Bytes per step. Slower growth is a list of losses or metrics.

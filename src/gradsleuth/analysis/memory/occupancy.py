@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from gradsleuth.facts.blocks import REFUSED, WEIGHT_KINDS, Block, MeteredStep, ModuleCall, TensorRole
 from gradsleuth.facts.findings import Place
-from gradsleuth.facts.memory_profile import Allocation, MemoryBreakdown
+from gradsleuth.facts.memory.profile import Allocation, MemoryBreakdown
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Phase
 from gradsleuth.redaction import source_files

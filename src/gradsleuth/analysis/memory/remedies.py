@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gradsleuth.analysis.memory import occupancy, scaling
 from gradsleuth.analysis.memory.occupancy import Lifetime, lifetime
 from gradsleuth.facts.blocks import NEVER, Block, MeteredStep, ModuleCall, TensorRole
-from gradsleuth.facts.memory_profile import Remedy
+from gradsleuth.facts.memory.profile import Remedy
 from gradsleuth.facts.tape import Phase
 
 MIN_SAVING = 0.03  # A saving below this share of the peak is within the error of the prediction.

@@ -11,7 +11,7 @@ from gradsleuth.analysis.code import source
 from gradsleuth.analysis.memory import occupancy
 from gradsleuth.facts import units
 from gradsleuth.facts.blocks import WEIGHT_KINDS, Block, MeteredStep, ModuleCall, TensorRole, WeightUse
-from gradsleuth.facts.memory_profile import QuadraticGrowth, Scaling
+from gradsleuth.facts.memory.profile import QuadraticGrowth, Scaling
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Phase
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from gradsleuth.analysis.graph import nodes as graph
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.facts.batches import Loader
+from gradsleuth.facts.data.batches import Loader
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import Extent, Node, Operator, Phase, Value
 

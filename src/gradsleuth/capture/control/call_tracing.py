@@ -7,7 +7,7 @@ from collections import Counter
 from gradsleuth.capture.control.step_time import StepTime
 from gradsleuth.capture.core.budget import Budget, Work
 from gradsleuth.facts.base import on
-from gradsleuth.facts.batches import TrainingBatch
+from gradsleuth.facts.data.batches import TrainingBatch
 from gradsleuth.facts.loop import Backward
 from gradsleuth.facts.subjects import Site
 

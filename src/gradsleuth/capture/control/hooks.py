@@ -8,7 +8,7 @@ from typing import Any
 from gradsleuth.capture.core.patches import Enter, Leave
 from gradsleuth.capture.tape.function_calls import FunctionInvocation
 from gradsleuth.capture.tape.recorder import Inspector
-from gradsleuth.facts.batches import Batch
+from gradsleuth.facts.data.batches import Batch
 from gradsleuth.facts.subjects import Optimizer, Site
 
 

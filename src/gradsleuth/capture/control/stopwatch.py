@@ -23,7 +23,7 @@ from gradsleuth.capture.core.patches import FAILED, Leave, Patches
 from gradsleuth.capture.model.models import Models
 from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape import exactness
-from gradsleuth.facts.batches import Loader
+from gradsleuth.facts.data.batches import Loader
 from gradsleuth.facts.timing import Span, StepPart, StepTimeline, TimedStep
 
 OPENING_STEPS = 32  # This many steps are timed in a row at first, so that a short run has figures.

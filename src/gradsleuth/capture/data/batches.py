@@ -19,7 +19,7 @@ from gradsleuth.capture.data.loaders import Loaders
 from gradsleuth.capture.data.modes import Modes, ModeSensitiveLayer
 from gradsleuth.capture.model.models import Models
 from gradsleuth.capture.model.registry import ParameterRegistry
-from gradsleuth.facts.batches import Batch, Model
+from gradsleuth.facts.data.batches import Batch, Model
 from gradsleuth.facts.subjects import Site
 
 MAX_ROWS = 4096  # Rows that are read of one batch. A longer batch is a whole dataset, and its start represents it.

@@ -24,7 +24,7 @@ from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches, observed
 from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.data import datasets
-from gradsleuth.facts.batches import DatasetChanged, GeneratorStates, Loader, WorkersStarted
+from gradsleuth.facts.data.batches import DatasetChanged, GeneratorStates, Loader, WorkersStarted
 from gradsleuth.facts.ranks import SamplerStarted
 from gradsleuth.facts.subjects import Site
 

@@ -18,7 +18,7 @@ from gradsleuth.capture.core.internals import BATCH_NORMS, DROPOUTS
 from gradsleuth.capture.core.patches import Enter, Leave, Patches, argument
 from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.model.models import Models
-from gradsleuth.facts.batches import LayerMode
+from gradsleuth.facts.data.batches import LayerMode
 from gradsleuth.facts.subjects import Site
 
 MAX_LAYERS = 16  # About this many layers of one model are tracked, evenly spread.

@@ -19,7 +19,7 @@ from gradsleuth.capture.core.imports import ImportHook
 from gradsleuth.capture.core.patches import FAILED, Enter, Leave, Patches
 from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.data.modes import Modes
-from gradsleuth.facts.batches import Batch, Reseeded
+from gradsleuth.facts.data.batches import Batch, Reseeded
 from gradsleuth.facts.subjects import Site
 
 MAX_SEEDINGS = 6  # Steps that are examined for each line. Reading a generator's state takes as long as a small step.

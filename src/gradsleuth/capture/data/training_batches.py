@@ -19,7 +19,7 @@ from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.data.batches import MAX_ROWS, Batches
 from gradsleuth.capture.data.seeds import Seeds
 from gradsleuth.capture.tape import saved_tensors
-from gradsleuth.facts.batches import Batch, LossTargets, Model, Task, TrainingBatch
+from gradsleuth.facts.data.batches import Batch, LossTargets, Model, Task, TrainingBatch
 from gradsleuth.facts.subjects import Site
 
 MAX_KEPT_SAMPLES = 2048  # At most this many samples, or 4 MB, are kept of one model's input.

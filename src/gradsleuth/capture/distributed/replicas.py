@@ -29,7 +29,7 @@ from gradsleuth.capture.fingerprint import conditions
 from gradsleuth.capture.model.models import Models
 from gradsleuth.capture.model.registry import ParameterRegistry, TrackedParameter
 from gradsleuth.facts.base import on
-from gradsleuth.facts.batches import Batch, Loader, TrainingBatch
+from gradsleuth.facts.data.batches import Batch, Loader, TrainingBatch
 from gradsleuth.facts.loop import Backward, Clip, SchedulerStep, StateLoaded, Update, WeightsLoaded
 from gradsleuth.facts.ranks import (
     DdpMembership,

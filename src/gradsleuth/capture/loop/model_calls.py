@@ -24,7 +24,7 @@ from gradsleuth.capture.model.models import Models
 from gradsleuth.capture.tape import interceptor
 from gradsleuth.capture.tape.program import Program
 from gradsleuth.capture.tape.recorder import Recorder
-from gradsleuth.facts.batches import Batch
+from gradsleuth.facts.data.batches import Batch
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Evaluation, ModelCall
 

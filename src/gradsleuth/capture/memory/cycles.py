@@ -21,7 +21,7 @@ from gradsleuth.capture.memory import heap, heap_scan
 from gradsleuth.capture.memory.history import GraphHistory, address_of, node_of
 from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape import graph
-from gradsleuth.facts.retention import NODE_BYTES, CycleKind, Cycles
+from gradsleuth.facts.memory.retention import NODE_BYTES, CycleKind, Cycles
 from gradsleuth.facts.subjects import Site
 
 FOLLOW_UP_PASSES = 48  # This many backward passes are examined after a possible cycle is first seen.

@@ -18,7 +18,7 @@ from gradsleuth.capture.core import internals
 from gradsleuth.capture.memory import heap
 from gradsleuth.capture.memory.history import GraphHistory, address_of, node_of
 from gradsleuth.capture.tape import saved_tensors
-from gradsleuth.facts.retention import Graphs, Holder
+from gradsleuth.facts.memory.retention import Graphs, Holder
 from gradsleuth.facts.subjects import Site
 
 LONG_RUN_STEPS = 3_000  # From this step on, a scan walks a tenth as many nodes for each holder.

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradsleuth.capture.memory.cycles import GRACE_STEPS, NodeSentinel
-from gradsleuth.facts.retention import HeapScan, UnreachedGraphs
+from gradsleuth.facts.memory.retention import HeapScan, UnreachedGraphs
 from gradsleuth.facts.subjects import Site
 
 MIN_LOSSES = 10  # These are the losses of the first eight steps and two heap scans. The next scan is at step 31.

@@ -20,7 +20,7 @@ from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.memory import masks
 from gradsleuth.capture.model.models import Models
 from gradsleuth.capture.model.registry import ParameterRegistry
-from gradsleuth.facts.retention import RepeatedHooks
+from gradsleuth.facts.memory.retention import RepeatedHooks
 from gradsleuth.facts.subjects import Site
 
 MIN_HOOKS = 3  # An object's hooks are examined only once it has this many.

@@ -27,9 +27,9 @@ from gradsleuth.capture.memory.loss_graphs import LossGraphs
 from gradsleuth.capture.memory.unused_graphs import UnusedGraphFinder
 from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape import graph
-from gradsleuth.facts.batches import Batch
+from gradsleuth.facts.data.batches import Batch
 from gradsleuth.facts.loop import Backward
-from gradsleuth.facts.retention import GraphsAwaited, HeapScan, ScanMoment
+from gradsleuth.facts.memory.retention import GraphsAwaited, HeapScan, ScanMoment
 from gradsleuth.facts.subjects import Site
 
 FIRST_SCAN_STEP = 5  # By this step, optimizers and caches have filled.

@@ -16,8 +16,8 @@ from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.memory import heap_scan
 from gradsleuth.capture.memory.history import address_of, node_of
 from gradsleuth.capture.tape import graph, saved_tensors
-from gradsleuth.facts.batches import Batch
-from gradsleuth.facts.retention import NODE_BYTES, HeapScan, Holder, UnusedGraphs
+from gradsleuth.facts.data.batches import Batch
+from gradsleuth.facts.memory.retention import NODE_BYTES, HeapScan, Holder, UnusedGraphs
 from gradsleuth.facts.subjects import Site
 
 MAX_LINES = 32

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gradsleuth.facts import units
 from gradsleuth.facts.findings import RulePlots
-from gradsleuth.facts.memory_profile import DeviceProfile, MemoryProfile
+from gradsleuth.facts.memory.profile import DeviceProfile, MemoryProfile
 from gradsleuth.facts.series import MemoryTimeline
 from gradsleuth.record.series_reader import RunTraces
 from gradsleuth.record.state import Record

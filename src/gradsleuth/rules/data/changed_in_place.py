@@ -25,7 +25,7 @@ from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.analysis.code import hints
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.facts.batches import DatasetChanged, Loader
+from gradsleuth.facts.data.batches import DatasetChanged, Loader
 from gradsleuth.facts.loop import Backward
 from gradsleuth.facts.requests import MeasureMore
 from gradsleuth.facts.tape import Operator

@@ -37,7 +37,7 @@ from gradsleuth._weak import WeakKeyDictionary, WeakSet
 from gradsleuth.analysis.code import hints, naming, source
 from gradsleuth.analysis.graph import evaluations, recurrence
 from gradsleuth.analysis.graph.evaluations import UseKind
-from gradsleuth.facts.batches import Batch, Model, TrainingBatch
+from gradsleuth.facts.data.batches import Batch, Model, TrainingBatch
 from gradsleuth.facts.loop import Backward, End, Ending, OptimizerBuilt, Update, WeightsLoaded
 from gradsleuth.facts.requests import TapeEvaluation
 from gradsleuth.facts.tape import Evaluation

@@ -26,7 +26,7 @@ from dataclasses import dataclass
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import LAYERS, Flow
 from gradsleuth.analysis.numerics.tape_origin import OriginKind
-from gradsleuth.facts.batches import Task, TrainingBatch
+from gradsleuth.facts.data.batches import Task, TrainingBatch
 from gradsleuth.facts.loop import End
 from gradsleuth.facts.tape import Extent, ModelCall, Operator, Value
 from gradsleuth.rules import wording

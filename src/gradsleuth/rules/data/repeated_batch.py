@@ -29,7 +29,7 @@ from dataclasses import dataclass, field
 from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.analysis.code import frameworks, hints, source
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.facts.batches import Batch, Loader, TrainingBatch
+from gradsleuth.facts.data.batches import Batch, Loader, TrainingBatch
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Component, FrameworkSetting, Rule, Severity, Site, on

@@ -24,7 +24,7 @@ from dataclasses import dataclass
 
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import LAYERS, Flow
-from gradsleuth.facts.batches import Reseeded
+from gradsleuth.facts.data.batches import Reseeded
 from gradsleuth.facts.loop import OptimizerBuilt, StateLoaded, Update, WeightsLoaded
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording

@@ -23,7 +23,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from gradsleuth.analysis.code import source
-from gradsleuth.facts.batches import Batch, Model, Task, TrainingBatch
+from gradsleuth.facts.data.batches import Batch, Model, Task, TrainingBatch
 from gradsleuth.facts.loop import End, OptimizerBuilt, WeightsLoaded
 from gradsleuth.rules.base import MAX_MODELS, BoundedDict, Component, FrameworkSetting, PlotKind, Rule, Severity, on
 

@@ -33,7 +33,7 @@ from gradsleuth.analysis.code import hints
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.analysis.loop.progress import LossCurve
-from gradsleuth.facts.batches import Batch, LossTargets, Model, Task, TrainingBatch
+from gradsleuth.facts.data.batches import Batch, LossTargets, Model, Task, TrainingBatch
 from gradsleuth.facts.loop import Backward, End, Ending, OptimizerBuilt
 from gradsleuth.facts.requests import LabelProbe, MeasureMore, ProbeLabels
 from gradsleuth.facts.subjects import Site

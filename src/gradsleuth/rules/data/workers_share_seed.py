@@ -25,7 +25,7 @@ Good:
 """
 
 from gradsleuth._weak import WeakKeyDictionary
-from gradsleuth.facts.batches import GeneratorStates, Loader, TrainingBatch, WorkersStarted
+from gradsleuth.facts.data.batches import GeneratorStates, Loader, TrainingBatch, WorkersStarted
 from gradsleuth.facts.loop import OptimizerBuilt
 from gradsleuth.rules.base import Component, FrameworkSetting, Rule, Severity, on
 

@@ -25,7 +25,7 @@ Good:
 from dataclasses import dataclass
 
 from gradsleuth.facts import units
-from gradsleuth.facts.batches import Batch, Loader
+from gradsleuth.facts.data.batches import Batch, Loader
 from gradsleuth.facts.loop import End
 from gradsleuth.facts.timing import StepPart, TimedStep
 from gradsleuth.rules.base import BoundedDict, Component, PlotKind, Rule, Severity, on

@@ -27,7 +27,7 @@ Good:
 
 from dataclasses import dataclass
 
-from gradsleuth.facts.batches import Loader
+from gradsleuth.facts.data.batches import Loader
 from gradsleuth.facts.loop import OptimizerBuilt, Update
 from gradsleuth.facts.ranks import SamplerStarted
 from gradsleuth.rules.base import BoundedDict, Component, Severity, Site, on

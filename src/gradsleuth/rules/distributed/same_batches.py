@@ -22,7 +22,7 @@ Good:
 from dataclasses import dataclass, field
 
 from gradsleuth.analysis.code import branches, source
-from gradsleuth.facts.batches import Batch, TrainingBatch
+from gradsleuth.facts.data.batches import Batch, TrainingBatch
 from gradsleuth.facts.ranks import RankEventKind, SamplerStarted, SnapshotPair
 from gradsleuth.rules.base import BoundedDict, Component, Severity, Site, on
 from gradsleuth.rules.distributed.several_ranks import RankRule

@@ -26,8 +26,8 @@ Good:
 
 from gradsleuth.analysis.code import naming
 from gradsleuth.facts import units
-from gradsleuth.facts.batches import Batch
-from gradsleuth.facts.retention import UnusedGraphs
+from gradsleuth.facts.data.batches import Batch
+from gradsleuth.facts.memory.retention import UnusedGraphs
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, Component, Rule, Severity, Site, on
 from gradsleuth.rules.memory import holders

@@ -28,7 +28,7 @@ Good:
 
 from gradsleuth.analysis.memory.growth import HolderTrend
 from gradsleuth.facts import units
-from gradsleuth.facts.retention import NODE_BYTES, UnreachedGraphs
+from gradsleuth.facts.memory.retention import NODE_BYTES, UnreachedGraphs
 from gradsleuth.rules.base import Severity, on
 from gradsleuth.rules.memory import holders
 

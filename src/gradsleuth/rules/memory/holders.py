@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from gradsleuth.analysis.code import stores
 from gradsleuth.analysis.memory.growth import HolderTrend
-from gradsleuth.facts.retention import Holder
+from gradsleuth.facts.memory.retention import Holder
 from gradsleuth.facts.units import counted
 from gradsleuth.rules.base import BoundedDict, Component, PlotKind, Rule, Site
 

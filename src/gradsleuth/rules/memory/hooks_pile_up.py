@@ -18,7 +18,7 @@ Good:
         handle.remove()
 """
 
-from gradsleuth.facts.retention import RepeatedHooks
+from gradsleuth.facts.memory.retention import RepeatedHooks
 from gradsleuth.rules.base import Component, Rule, Severity, on
 
 WARNING_OCCASIONS = 12  # The stages or tasks of a run may each add a gradient hook, but fewer times.

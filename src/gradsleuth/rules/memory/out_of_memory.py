@@ -21,7 +21,7 @@ Good:
 """
 
 from gradsleuth.facts import units
-from gradsleuth.facts.memory_profile import Allocation, OutOfMemory
+from gradsleuth.facts.memory.profile import Allocation, OutOfMemory
 from gradsleuth.rules.base import Component, PlotKind, Rule, Severity, Site, on
 
 MAX_HOLDERS = 3

@@ -28,7 +28,7 @@ import ast
 
 from gradsleuth.analysis.code import source
 from gradsleuth.facts import units
-from gradsleuth.facts.retention import CycleKind, Cycles
+from gradsleuth.facts.memory.retention import CycleKind, Cycles
 from gradsleuth.rules.base import BoundedDict, Severity, Site, on
 from gradsleuth.rules.memory.holders import HolderRule
 

@@ -23,7 +23,7 @@ Good:
 """
 
 from gradsleuth.facts import units
-from gradsleuth.facts.retention import HeapScan
+from gradsleuth.facts.memory.retention import HeapScan
 from gradsleuth.rules.base import BoundedDict, Severity, on
 from gradsleuth.rules.memory import holders
 

@@ -33,7 +33,7 @@ from gradsleuth._weak import WeakSet
 from gradsleuth.analysis.code import naming, source
 from gradsleuth.analysis.graph import evaluations, paths
 from gradsleuth.analysis.graph.flow import LAYERS, Flow
-from gradsleuth.facts.batches import Batch, Model
+from gradsleuth.facts.data.batches import Batch, Model
 from gradsleuth.facts.requests import TapeEvaluation
 from gradsleuth.facts.tape import Evaluation, Operator
 from gradsleuth.rules.base import MAX_MODELS, BoundedDict, Rule, Severity, Site, on

@@ -32,10 +32,10 @@ from gradsleuth._weak import WeakSet
 from gradsleuth.analysis.graph import evaluations, paths
 from gradsleuth.analysis.graph.evaluations import Use, UseKind
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.facts.batches import Batch, Model, TrainingBatch
+from gradsleuth.facts.data.batches import Batch, Model, TrainingBatch
 from gradsleuth.facts.loop import Backward, End, Ending, WeightsLoaded
+from gradsleuth.facts.memory.retention import UnusedGraphs
 from gradsleuth.facts.requests import TapeEvaluation
-from gradsleuth.facts.retention import UnusedGraphs
 from gradsleuth.facts.subjects import Parameter, ParameterOrigin
 from gradsleuth.facts.tape import Evaluation, Operator
 from gradsleuth.rules.base import BoundedDict, Component, Rule, Severity, Site, on

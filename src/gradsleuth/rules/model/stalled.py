@@ -22,7 +22,7 @@ import statistics
 from gradsleuth.analysis.loop import depth
 from gradsleuth.analysis.loop.ledger import GradientsApplied
 from gradsleuth.analysis.loop.progress import LEVEL, LossCurve
-from gradsleuth.facts.batches import Task
+from gradsleuth.facts.data.batches import Task
 from gradsleuth.facts.loop import Backward, End
 from gradsleuth.facts.units import counted
 from gradsleuth.rules import wording

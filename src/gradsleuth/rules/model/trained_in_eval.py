@@ -32,7 +32,7 @@ from gradsleuth._weak import WeakKeyDictionary, WeakSet
 from gradsleuth.analysis.code import naming, source
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.facts.batches import Batch, LayerMode, Model, TrainingBatch
+from gradsleuth.facts.data.batches import Batch, LayerMode, Model, TrainingBatch
 from gradsleuth.facts.loop import OptimizerBuilt, Update
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import MAX_MODELS, BoundedDict, Rule, Severity, Site, on

@@ -1,0 +1,1 @@
+"""The facts about the data: batches, samples, tokens and evaluations."""

@@ -1,0 +1,1 @@
+"""The facts about what holds memory, and the profile that `gradsleuth memory` records."""
