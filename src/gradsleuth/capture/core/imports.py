@@ -35,8 +35,12 @@ class ImportHook:
         return None
 
     def _intercept(self, loader: Any) -> None:
+        inner = vars(loader).get("exec_module")  # Another hook may be waiting for the same module.
+
         def exec_module(module: ModuleType) -> None:
             del loader.exec_module
+            if inner is not None:
+                loader.exec_module = inner
             if self._before is not None:
                 self._before()
             imported = False
