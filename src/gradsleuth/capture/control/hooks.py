@@ -35,6 +35,8 @@ class LoopHooks:
         self.wants_update: Callable[[Optimizer], bool] = lambda _: False
         """This returns whether the inspectors are to see the step that an optimizer is beginning."""
         self.on_module_call: Enter = lambda args, kwargs: None
+        self.on_model_call: list[Callable[[Batch, Any, list[Any], dict[str, Any]], None]] = []
+        """These get each published batch, with the module that is about to be called and its arguments."""
         self.on_model_result: Callable[[Batch, object], None] = lambda batch, result: None
         self.on_compiled_call: Callable[[], None] | None = None
         self.on_grad_off: Enter = lambda args, kwargs: None

@@ -171,6 +171,8 @@ class ModelCalls:
                 self._detector.learn(self._clock.step, batch.site)
                 instrumentation.note_model(module)
             self._bus.publish(batch)
+            for hook in self._hooks.on_model_call:
+                hook(batch, module, args, kwargs)
         if not self._call_tracing.charge(timer.now() - start + self._uncharged_calls * CALL_SECONDS):
             instrumentation.set_tracing(False)
         self._uncharged_calls = 0
