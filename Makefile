@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
-PYTEST_FLAGS ?= --numprocesses 2 --dist loadfile
+# By default, xdist starts the files with the fewest tests last. Those are among the slowest, and leave a core idle.
+PYTEST_FLAGS ?= --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Each row is PYTHON-TORCH, and has an environment of its own under $(MATRIX).
 ROWS ?= 3.10-2.9.1 3.11-2.13.0 3.13-newest
 MATRIX ?= .matrix
