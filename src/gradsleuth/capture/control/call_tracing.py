@@ -59,11 +59,12 @@ class CallTracingPolicy:
         """Detecting new calls costs almost nothing, and stands in for tracing when that has ended early."""
         return not self._opening and step < OPENING_STEPS
 
-    def wants_evaluation(self, site: Site | None) -> bool:
+    def wants_evaluation(self, site: Site | None, *, needed: bool = False) -> bool:
+        """Return whether to trace the evaluation on this line. One that is `needed` is traced out of turn."""
         if site not in self._evaluations and len(self._evaluations) >= MAX_LINES:
             return False
         count = self._evaluations[site] = self._evaluations[site] + 1
-        if count > FIRST_EVALUATIONS and count & (count - 1):
+        if count > FIRST_EVALUATIONS and count & (count - 1) and not needed:
             return False
         self._evaluation = Budget(Work.EVALUATION_TRACING)
         return True

@@ -21,6 +21,10 @@ class Work(enum.Enum):
     CALL_TRACING = enum.auto()
     EVALUATION_TRACING = enum.auto()
     """Tracing one evaluation. The limit is enough for a few hundred batches."""
+    EVALUATION_SAMPLES = enum.auto()
+    """Copying the inputs, outputs and labels of evaluations, and comparing them with those of training."""
+    EVALUATION_REPLAYS = enum.auto()
+    """Replaying an evaluation that scores badly, to find out why."""
     KERNEL_AUDIT = enum.auto()
     """Auditing new kinds of operator call. Forward, backward and the optimizer each have such a budget."""
     REPEAT_AUDIT = enum.auto()
@@ -38,6 +42,8 @@ LIMITS: dict[Work, tuple[float, float]] = {
     Work.LOGGED_FIGURES: (0.15, 0.003),
     Work.CALL_TRACING: (0.4, 0.003),
     Work.EVALUATION_TRACING: (0.03, 0.0),
+    Work.EVALUATION_SAMPLES: (0.025, 0.001),
+    Work.EVALUATION_REPLAYS: (1.0, 0.001),
     Work.KERNEL_AUDIT: (0.25, 0.002),
     Work.REPEAT_AUDIT: (0.15, 0.002),
     Work.HEAP_SCANS: (0.8, 0.001),

@@ -32,6 +32,7 @@ EXAMINED_EPOCHS = 3  # The first batch is examined in this many epochs of each d
 RESTARTS = 8  # After this many unfinished epochs, a dataloader is asked for its length.
 SLOT_BYTES = 4096  # Each worker has this much shared memory for its report.
 MAX_GENERATORS = 8  # A worker reports on at most this many generators.
+MAX_LABELS = 1 << 16  # The labels of a longer batch are not copied.
 
 
 @dataclass
@@ -44,6 +45,8 @@ class Delivery:
     sizes: list[tuple[int, int]] = field(default_factory=list)
     """The numbers of rows and of elements in each tensor."""
     graphs: int = 0
+    labels: list[Tensor] = field(default_factory=list)
+    """Copies of the tensors that have one number for each sample, and so may be its label."""
 
 
 @dataclass
@@ -173,10 +176,12 @@ class Loaders:
                     sizes = [(len(t), t.numel()) for t in tensors if values.has_plain_storage(t) and t.dim()]
                     if self.repeated_size in sizes:
                         self._note_change(loader, tensors)
+                    small = (t for t in tensors if statistics.is_plain(t) and t.is_cpu and t.dim())
+                    labels = [t.clone() for t in small if t is not tensors[0] and t.numel() == len(t) <= MAX_LABELS]
                 earlier = self.latest(self._clock.step)
                 other = earlier.loader if earlier.loader is not loader else None
                 self._latest = Delivery(self._clock.step, loader, other, sizes + (earlier.sizes[-4:] if other else []))
-                self._latest.graphs = module_inspection.graphs_in(result)
+                self._latest.graphs, self._latest.labels = module_inspection.graphs_in(result), labels
 
         return leave
 
