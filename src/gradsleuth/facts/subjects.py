@@ -107,3 +107,7 @@ class Scheduler:
     patience: int | None = None
     base_rate: float | None = None
     """The highest learning rate that the optimizer's groups were given."""
+    nested: bool = False
+    """Whether another scheduler holds it or steps it, as `SequentialLR` does."""
+    lowers_rate: bool = False
+    """Whether building it lowered the learning rate, as a warm-up does."""

@@ -39,6 +39,7 @@ from gradsleuth.capture.loop.other_threads import OtherThreads
 from gradsleuth.capture.loop.pass_measurement import PassMeasurer
 from gradsleuth.capture.loop.scaler import Scalers
 from gradsleuth.capture.loop.schedulers import Schedulers
+from gradsleuth.capture.loop.structure import Structure
 from gradsleuth.capture.memory.repeated_hooks import HookCounter
 from gradsleuth.capture.memory.retention import Retention
 from gradsleuth.capture.model.models import Models
@@ -87,6 +88,7 @@ class Collectors:
         self._installers: list[Callable[[Patches], None]] = [
             registry.install,
             models.install,
+            Structure(bus, hooks, registry).install,
             instrumentation.install,
             optimizers.install,
             self.other_threads.install,
