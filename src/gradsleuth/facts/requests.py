@@ -135,6 +135,8 @@ class ProbeLabels:
     """Test whether the labels that a model has been trained on can be predicted from their inputs."""
 
     model: Model
+    term: int = 0
+    """The index of the term of the loss that has these labels."""
 
 
 @dataclass(slots=True)
@@ -149,6 +151,7 @@ class LabelProbe(Fact):
     """The distance between neighbouring inputs, as a share of what it is with each feature shuffled."""
     correlation: float
     """The inputs' spread along their main axis, divided by what it is with each feature shuffled."""
+    term: int = 0
 
 
 Request = MeasureMore | AuditKernels | AuditBackward | TapeEvaluation | Replay | ProbeLabels

@@ -39,7 +39,7 @@ def probe(model: Model, samples: LabelledSamples) -> LabelProbe:
         shuffled_distance = float(_nearest((features - features.mean(0)).gather(0, order))[0].mean())
         main, chance = (float(torch.linalg.matrix_norm(each, 2)) for each in (scaled, scaled.gather(0, order)))
         clustering = float(distances.mean()) / shuffled_distance if shuffled_distance else 1.0
-        return LabelProbe(model, len(labels), evidence, clustering, main / chance if chance else 1.0)
+        return LabelProbe(model, len(labels), evidence, clustering, main / chance if chance else 1.0, samples.term)
 
 
 def _counts(tokens: Tensor) -> Tensor:

@@ -89,7 +89,7 @@ class Rule:
     counts_epochs: ClassVar[bool] = False
     """The length of an epoch matters to this rule, so it stops when `gradsleuth check` begins to cut epochs short."""
     last_resort: ClassVar[bool] = False
-    """This rule's findings are shown only while no rule has an error or a warning."""
+    """This rule's findings are shown only while no rule has an error or a warning about the same model."""
     plots: ClassVar[tuple[PlotKind, ...]] = ()
     """Beside each finding, the HTML report draws the first of these plots that has data."""
     framework_settings: ClassVar[tuple[FrameworkSetting, ...]] = ()
@@ -186,7 +186,9 @@ class Rule:
         if self.needs_audit and (run.audit.skip_reason or not run.audit.checked):
             return run.audit.skip_reason or "no operator call could be compared with a reference"
         if self.needs_labels and not run.labelled_batches:
-            return "labels can be read only from a step with exactly one of PyTorch's own losses, and no step had that"
+            return (
+                "labels can be read only from a cross-entropy or one of PyTorch's own losses, and no step had just one"
+            )
         return None
 
     def why_passed(self) -> str | None:

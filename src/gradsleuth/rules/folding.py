@@ -43,6 +43,11 @@ def fold(reports: Iterable[Reported], explains: Mapping[str, Collection[str]], *
     return sorted(kept, key=lambda finding: (finding.severity.rank, finding.step))
 
 
+def may_share_a_model(first: Reported, second: Reported) -> bool:
+    """Return False only if two findings are known to be about different models."""
+    return not (first.models and second.models) or _share_a_model(first, second)
+
+
 def _share_a_model(cause: Reported, symptom: Reported) -> bool:
     """Where the models are not known, only the same names or the same line can link two findings."""
     if cause.models and symptom.models:

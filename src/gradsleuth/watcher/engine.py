@@ -16,7 +16,7 @@ from gradsleuth.facts.loop import End, Ending
 from gradsleuth.facts.requests import Request
 from gradsleuth.rules import catalogue, suppressions
 from gradsleuth.rules.base import Outcome, Rule, Withdrawal
-from gradsleuth.rules.folding import Reported, fold
+from gradsleuth.rules.folding import Reported, fold, may_share_a_model
 
 
 class RuleEngine:
@@ -68,8 +68,12 @@ class RuleEngine:
         """Return the findings to show, with symptoms folded under their causes and suppressed findings left out."""
         self.changed = False
         last_resorts = {rule.name for rule, _ in self._rules if rule.last_resort}
-        alarmed = any(each.finding.severity is not Severity.NOTE for each in self._findings.values())
-        reports = [each for each in self._findings.values() if not (alarmed and each.finding.rule in last_resorts)]
+        alarms = [each for each in self._findings.values() if each.finding.severity is not Severity.NOTE]
+        reports = [
+            each
+            for each in self._findings.values()
+            if not (each.finding.rule in last_resorts and any(may_share_a_model(each, alarm) for alarm in alarms))
+        ]
         folded = fold(reports, catalogue.symptoms(), one_model=self._run.models.count < 2)
         kept = [_with_cell_names(each) for each in map(suppressions.apply, folded) if each is not None]
         self.ignored = len(folded) - len(kept)

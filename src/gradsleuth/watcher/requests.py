@@ -21,7 +21,7 @@ Answerer = Callable[[Any, RecordedPass | None], Fact | None]
 
 def answerers(collectors: Collectors, auditing: Auditing, probes: ErrorBoundary) -> dict[type, Answerer]:
     def probe_labels(request: requests.ProbeLabels, _: RecordedPass | None) -> Fact | None:
-        samples = collectors.training_batches.samples.get(request.model)
+        samples = collectors.training_batches.samples.get(request.model, {}).get(request.term)
         return None if samples is None else labels.probe(request.model, samples)
 
     return {

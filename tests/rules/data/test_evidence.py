@@ -222,7 +222,7 @@ STATUSES = {
         },
     ),
     "a loss written by hand": (
-        "loss_fn = lambda z, y: -z.log_softmax(1).gather(1, y[:, None]).mean()\n"
+        "loss_fn = lambda z, y: (1 - z.softmax(1).gather(1, y[:, None])).mean()\n"
         + FIRST
         + "score(inputs[480:], labels[480:])",
         {"not_checked": "evaluated-on-training sorted-by-class uninformative-labels"},

@@ -24,7 +24,7 @@ STATUSES = {
         training("(model(x) - x[:, :3]).square().mean()"),
         {
             "not_applicable": "loss/empty-mask loss/softmax-axis loss/squashed-twice loss/swapped-arguments",
-            "not_checked": "model/stalled",
+            "passed": "model/stalled",
         },
     ),
     "checkpoints, and float16": (

@@ -42,8 +42,7 @@ RUNS = {
     "learning that starts near the end": ("passed", training(400, rate="1e-6 if step < 370 else 0.5")),
     "a short run that learns": ("passed", training(25, rate="0.3")),
     "too few steps": ("not_checked", training(10)),
-    "a loss written by hand": ("not_checked", training(80, "(model(x) - x[:, :3]).square().mean()")),
-    "class weights": ("not_checked", training(80, "F.cross_entropy(model(x), y, torch.tensor([1.0, 2, 3]))")),
+    "a loss with a mask": ("not_checked", training(80, "((model(x) - x[:, :3]).square() * (x[:, :3] > 0)).mean()")),
     "a minor term at chance": ("not_checked", training(80, "0.1 * loss_fn(model(x), y) + model(x).exp().mean()")),
 }
 

@@ -5,7 +5,7 @@ import statistics
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph import paths, terms
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.facts.base import on
 from gradsleuth.facts.data.batches import LossTargets, Model, Task, TrainingBatch
@@ -22,12 +22,12 @@ MAX_UNSEEN = 0.1  # The share of labels that were seen only once estimates the s
 TAIL = 16  # The end of a run is judged on this many losses, which evens out the batches.
 LEARNT = 0.7  # A model has clearly learnt something once its loss is below this fraction of the baseline.
 FALLING = 0.9  # A loss is still falling fast if one quarter of the run takes it below this fraction.
-MAIN_SHARE = 2 / 3  # A built-in loss stands for the total if it is at least this share of it, on every recent step.
+MAIN_SHARE = 2 / 3  # A term stands for the total if it is at least this share of it, on every recent step.
 
 
 @dataclass
 class LossCurve:
-    """The values over time of the built-in PyTorch loss behind one line's backward passes."""
+    """The values over time of one term of the loss behind one line's backward passes."""
 
     task: Task
     model: Model | None = None
@@ -43,18 +43,22 @@ class LossCurve:
     tail: deque[float] = field(default_factory=lambda: deque(maxlen=TAIL))
     """The latest losses. `losses` is thinned out in a long run."""
     factors: deque[float] = field(default_factory=lambda: deque(maxlen=TAIL))
-    """The built-in loss divided by the loss that is backpropagated, on the latest steps where both are known."""
+    """The term divided by the loss that is backpropagated, on the latest steps where both are known."""
     _stride: int = 1
     _baseline_sum: float = 0.0
+    _loss_sum: float = 0.0
+    """The sum of the losses of the batches whose baselines are in `_baseline_sum`."""
     _classes: Counter[float] = field(default_factory=Counter)
+    _weights: dict[float, float] = field(default_factory=dict)
+    """The weight of each class in the loss, where it is not 1."""
 
     @property
     def baseline(self) -> float:
         """The loss of the best constant prediction: the entropy of all labels seen, or else the batches' mean."""
-        total = self._classes.total()
-        if not total:
-            return self._baseline_sum / self.training_batches
-        return -sum(count / total * math.log(count / total) for count in self._classes.values())
+        counts = [count * self._weights.get(label, 1.0) for label, count in self._classes.items()]
+        if not (total := sum(counts)):
+            return min(self._baseline_sum / self.training_batches, self._flat_level())
+        return -sum(count / total * math.log(count / total) for count in counts if count > 0)
 
     @property
     def first(self) -> float:
@@ -77,7 +81,7 @@ class LossCurve:
 
     @property
     def is_main(self) -> bool:
-        """Whether the built-in loss is the whole loss, or has only small terms such as a penalty added to it."""
+        """Whether the term is the whole loss, or has only small terms such as a penalty added to it."""
         if self.latest is not None and self.latest.alone:
             return True
         return bool(self.factors) and all(MAIN_SHARE <= factor <= 1 for factor in self.factors)
@@ -109,13 +113,26 @@ class LossCurve:
         flat = self.recent >= max(LEVEL * self.baseline, FALLING * statistics.fmean(earlier))
         return self.fell_back or (flat and statistics.fmean(self.tail) >= NEAR * self.baseline)
 
+    def _flat_level(self) -> float:
+        """Return the level of a flat loss that has not beaten guessing on the few batches whose targets were read.
+
+        So few batches give only a rough baseline, and the true one is no higher than this.
+        """
+        quarter = len(self.losses) // 4
+        if 4 * self.training_batches > self.steps or not quarter or self._loss_sum < LEVEL * self._baseline_sum:
+            return math.inf
+        is_flat = self.recent >= FALLING * statistics.fmean(self.losses[:quarter])
+        return self.recent if is_flat else math.inf
+
     def add(self, loss_targets: LossTargets) -> None:
         self.training_batches, self.latest = self.training_batches + 1, loss_targets
+        self._loss_sum += loss_targets.loss
         # The mean of a small batch fits that batch better than any one constant fits them all.
         samples = loss_targets.targets if self.task is Task.NUMBERS else 0
         self._baseline_sum += loss_targets.baseline * (samples / (samples - 1) if samples > 1 else 1)
         if self.task is Task.CLASSES and len(self._classes) < MAX_CLASSES:
             self._classes.update(loss_targets.labels)
+            self._weights.update(zip(loss_targets.labels, loss_targets.weights, strict=False))
 
     def add_loss(self, loss: float) -> None:
         self.tail.append(loss)
@@ -129,14 +146,26 @@ class LossCurve:
 class Progress:
     def __init__(self) -> None:
         self.curves: dict[Site | None, LossCurve] = {}
+        """The curve of each line whose loss has just one term with a known baseline."""
+        self.terms: dict[Site | None, list[LossCurve]] = {}
+        """For any other line, the curve of each such term. These have only the steps that were traced."""
         self._step = 0
         """The step of the latest training batch that was added to a curve."""
         self._model_steps: dict[Site | None, int] = {}
         """For each line, how many traced steps in a row have trained its curve's model."""
 
+    def of(self, site: Site | None) -> list[LossCurve]:
+        """Return the curves of all the terms that are known for a line."""
+        return [self.curves[site]] if site in self.curves else self.terms.get(site, [])
+
+    def all(self) -> dict[Site | None, list[LossCurve]]:
+        return {site: self.of(site) for site in (*self.curves, *self.terms)}
+
     @on(TrainingBatch)
     def on_training_batch(self, fact: TrainingBatch) -> None:
         model, curve = fact.batches[-1].model if fact.batches else None, self.curves.get(fact.site)
+        if fact.terms and (fact.site in self.terms or len(self.terms) < MAX_LINES):
+            self._add_terms(fact, model)
         if curve is not None and model is not None and model is not curve.model:
             if self._model_steps.pop(fact.site, 0) >= TAIL // 2:  # The line has gone on to a new model, as in a search.
                 del self.curves[fact.site]
@@ -146,29 +175,40 @@ class Progress:
             curve.model, self._step = model or curve.model, fact.step
             self._model_steps[fact.site] = self._model_steps.get(fact.site, 0) + 1
 
+    def _add_terms(self, fact: TrainingBatch, model: Model | None) -> None:
+        curves = self.terms.get(fact.site, [])
+        if [(curve.task, curve.model) for curve in curves] != [(term.task, model) for term in fact.terms]:
+            curves = [LossCurve(term.task, model, first_step=fact.step, last_step=fact.step) for term in fact.terms]
+        if all(math.isfinite(term.loss + term.baseline) for term in fact.terms):
+            self.terms[fact.site] = curves
+            for curve, term in zip(curves, fact.terms, strict=True):
+                curve.add(term)
+                curve.add_loss(term.loss)
+
     @on(Flow)
     def on_flow(self, flow: Flow) -> None:
-        """Read an L1 loss from the tape. It has no graph node of its own, so a training batch lacks its targets."""
-        losses, tape = paths.losses(flow), flow.tape
-        loss = losses[0] if len(losses) == 1 and losses[0].name == "l1_loss" and tape.step != self._step else None
+        """Read an L1 loss, or an error that is written by hand, from the tape. No graph node saves their targets."""
+        tape = flow.tape
         total = tape.roots[0].extent if len(tape.roots) == 1 and paths.size(tape.roots[0]) == 1 else None
-        if loss is None or loss.target is None or not loss.target.contents or not total or not total.low:
+        if tape.step == self._step or tape.site in self.terms or not total or not total.low:
             return
-        contents, shape = loss.target.contents, loss.target.shape
-        plain = loss.options.get("reduction") == "mean" and not loss.options.get("weighted")
-        if not (plain and shape and loss.input.shape == shape and (value := flow.operators[loss.last].values)):
+        errors = list(terms.errors(flow))
+        if len(errors) != 1 or any(loss.input is not errors[0].prediction for loss in paths.losses(flow)):
             return
-        width = len(contents) // shape[0]
-        medians = [statistics.median(contents[column::width]) for column in range(width)]
-        baseline = statistics.fmean(abs(target - medians[at % width]) for at, target in enumerate(contents))
-        alone = len(paths.sources(flow, tape.roots[0])) == 1
+        error, contents, shape = errors[0], errors[0].target.contents, errors[0].target.shape
+        if not (contents and shape and error.power and error.mean is not None and all(map(math.isfinite, contents))):
+            return
+        width, middle = len(contents) // shape[0], statistics.median if error.power == 1 else statistics.fmean
+        guesses = [middle(contents[column::width]) for column in range(width)] * shape[0]
+        baseline = statistics.fmean([abs(a - b) ** error.power for a, b in zip(contents, guesses, strict=True)])
+        alone = error.is_whole(flow)
         known = self.curves.get(tape.site)
         counted = known is not None and bool(known.factors) and known.is_main
-        loss_targets = LossTargets(Task.NUMBERS, value[0], baseline, shape[0], math.nan, (), alone)
+        loss_targets = LossTargets(Task.NUMBERS, error.mean, baseline, shape[0], math.nan, (), alone)
         if (curve := self._add(tape.site, tape.step, loss_targets, with_loss=not counted)) is not None:
             calls = paths.training_calls(flow)
             curve.model = calls[-1].batch.model if calls and calls[-1].batch else None
-            curve.factors.append(value[0] / total.low)
+            curve.factors.append(error.mean / total.low)
 
     def _add(self, site: Site | None, step: int, targets: LossTargets, *, with_loss: bool = True) -> LossCurve | None:
         if not math.isfinite(targets.loss + targets.baseline):
@@ -188,12 +228,12 @@ class Progress:
 
     @on(Backward)
     def on_backward(self, fact: Backward) -> None:
-        if (curve := self.curves.get(fact.site)) is not None:
+        for curve in self.of(fact.site):
             curve.passes, curve.last_step = curve.passes + 1, fact.step
-            self._extend(fact)
+        self._extend(fact)
 
     def _extend(self, fact: Backward | LateLoss) -> None:
-        """Extend the curve on steps that are not traced, if the loss is about a fixed multiple of the built-in one."""
+        """Extend the curve on steps that are not traced, if the loss is about a fixed multiple of the term."""
         curve = self.curves.get(fact.site)
         if curve is None or curve.latest is None or not fact.loss or not math.isfinite(fact.loss):
             return

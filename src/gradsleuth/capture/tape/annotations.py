@@ -15,6 +15,7 @@ from gradsleuth.facts.tape import Extent, Operator, Phase, Value
 
 MAX_TOKENS = 1 << 16  # Indices and class targets are kept up to this many elements.
 MAX_NUMBERS = 1 << 14  # Floating-point inputs and targets are kept up to this many elements.
+MAX_DIFFERENCES = 8  # The fixed operands of this many subtractions are kept on one tape.
 MOSTLY_OFF = 0.9  # A ReLU with fewer of its units off than this is alive, however small the batch.
 MAX_OPTIMIZER_ELEMENTS = 1 << 18  # Larger tensors are not measured in an optimizer, which uses each a dozen times.
 
@@ -65,10 +66,11 @@ def keep_contents(tensor: Tensor, value: Value) -> None:
 
 
 class Indices:
-    """Keeps the elements of the small tensors that say which prediction of a language model has which target."""
+    """Keeps the elements of the small tensors that are targets, or say which prediction has which target."""
 
     def __init__(self) -> None:
         self._reads_sequences = False
+        self._differences = 0
         self._arguments: set[tuple[int, int | None]] = set()
 
     def keep(self, entry: Operator, tensors: list[Tensor], operators: list[Operator]) -> None:
@@ -82,6 +84,10 @@ class Indices:
         if name == "embedding":
             self._reads_sequences |= len(inputs[1].shape) == 2
             return [1]
+        if name == "sub" and len(inputs) == 2 and inputs[0].shape == inputs[1].shape:  # This may be an error by hand.
+            targets = [at for at in (0, 1) if inputs[1 - at].requires_grad and not inputs[at].requires_grad]
+            self._differences += len(targets)
+            return targets if self._differences <= MAX_DIFFERENCES else []
         if name in _ARITHMETIC and len(inputs) == 2:  # A row that is broadcast against a column may be a grid.
             pairs = ((at, inputs[at].shape, inputs[1 - at].shape) for at in (0, 1))
             return [at for at, row, column in pairs if len(row) == 1 and column == (*row, 1)]

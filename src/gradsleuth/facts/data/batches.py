@@ -119,12 +119,12 @@ class Task(enum.Enum):
 
 @dataclass(slots=True)
 class LossTargets:
-    """The targets of a backward pass whose loss contains exactly one of PyTorch's built-in losses."""
+    """The targets of one term of a backward pass's loss, such as a cross-entropy or a squared error."""
 
     task: Task
     loss: float
     baseline: float
-    """The loss of the best constant prediction for this batch. It is NaN for a weighted or unreduced loss."""
+    """The loss of the best constant prediction for this batch. It is NaN if the samples' weights are not known."""
     targets: int
     """The length of the targets' first axis."""
     spread: float
@@ -132,9 +132,11 @@ class LossTargets:
     labels: tuple[float, ...]
     """The label of each sample. It is empty unless each sample has exactly one."""
     alone: bool
-    """Whether the built-in loss is the whole loss, apart from a constant factor."""
+    """Whether the term is the whole loss, apart from a constant factor."""
     digest: int | None = None
     """A hash of targets that are not `labels`. It is computed only for a stream that several workers deliver."""
+    weights: tuple[float, ...] = ()
+    """The weight of each of the `labels` in the loss. It is empty if all weigh the same."""
 
 
 @dataclass(slots=True)
@@ -146,6 +148,9 @@ class TrainingBatch(Fact):
     batches: list[Batch]
     """The model calls that have run with gradients since the previous backward pass."""
     loss_targets: LossTargets | None
+    """The targets, if exactly one term of the loss has any."""
+    terms: tuple[LossTargets, ...] = ()
+    """Otherwise, each term whose baseline is known. Their order is the same on every step."""
 
 
 class GeneratorStates(NamedTuple):

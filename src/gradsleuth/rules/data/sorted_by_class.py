@@ -36,6 +36,8 @@ MIN_BATCH_SIZE = 8  # From this size on, a batch counts as its commonest class, 
 MIN_PURITY = 0.7
 MAX_BATCHES = 2000  # The rule gives up on an epoch that has more batches than this.
 
+NO_LABELS = "labels can be read only from a cross-entropy or one of PyTorch's own losses, and no step had one"
+
 
 @dataclass
 class _FirstEpoch:
@@ -66,15 +68,22 @@ class SortedByClass(Rule):
     plots = (PlotKind.LOSS,)
     framework_settings = (FrameworkSetting.TRAINING_DATA,)
     explains = ("data/uninformative-labels",)
-    needs_labels = True
     needs_batches = MIN_UPDATES
 
     def start(self) -> None:
         self._epochs: BoundedDict[Model, _FirstEpoch | None] = BoundedDict(lambda: None, MAX_MODELS)
 
+    def why_not_checked(self) -> str | None:
+        if reason := super().why_not_checked():
+            return reason
+        return None if self.run.labelled_batches or self.run.progress.all() else NO_LABELS
+
     @on(TrainingBatch)
     def on_training_batch(self, fact: TrainingBatch) -> None:
-        loss_targets, batches = fact.loss_targets, [batch for batch in fact.batches if batch.digest is not None]
+        batches = [batch for batch in fact.batches if batch.digest is not None]
+        # With several inputs, as for a discriminator, it is not known which term has the labels of which.
+        terms = (term for term in fact.terms if term.task is Task.CLASSES and term.labels and len(batches) == 1)
+        loss_targets = fact.loss_targets or next(terms, None)
         if loss_targets is None or loss_targets.task is not Task.CLASSES or not loss_targets.labels or not batches:
             return
         batch = batches[-1]

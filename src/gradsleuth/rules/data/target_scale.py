@@ -26,10 +26,9 @@ Good:
 
 import math
 import statistics
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from gradsleuth.analysis.graph import paths
+from gradsleuth.analysis.graph import paths, terms
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.facts.loop import Backward, End, Ending
 from gradsleuth.facts.tape import Extent, Value
@@ -89,7 +88,8 @@ class TargetScale(Rule):
         for loss in paths.losses(flow):
             if loss.name in paths.REGRESSIONS and loss.options.get("reduction") == "none":
                 self.decline("a regression loss is not reduced, so a mask may hide some of its targets")
-        for site, prediction, target in {each[0]: each for each in _comparisons(flow)}.values():
+        for site, error in {e.site: e for e in terms.errors(flow) if not flow.depends_of(e.target)}.items():
+            prediction, target = error.prediction, error.target
             if target.extent is None or prediction.extent is None or not target.extent.finite:
                 continue
             ordered, outliers = sorted(target.contents), len(target.contents) // TAIL
@@ -189,22 +189,3 @@ def _mean_may_be_inside(targets: list[float], low: float, high: float) -> bool:
     mean, spread = statistics.fmean(targets), statistics.pstdev(targets)
     error, edge = spread / math.sqrt(len(targets)), INSIDE * (1 if math.isfinite(high) else spread)
     return mean + error > low + edge and mean - error < high - edge
-
-
-def _comparisons(flow: Flow) -> Iterator[tuple[Site | None, Value, Value]]:
-    """Yield the line, the prediction and the target of each regression loss, whether built in or written by hand.
-
-    Unreduced losses are skipped, because a later mask may hide placeholder values among their targets.
-    """
-    for loss in paths.losses(flow):
-        masked = loss.options.get("reduction") == "none"
-        if loss.name in paths.REGRESSIONS and loss.target and not (masked or flow.depends_of(loss.target)):
-            yield loss.site, loss.input, loss.target
-    for operator in flow.path:
-        if operator.name != "sub" or operator.function or len(operator.inputs) != 2 or operator.index not in flow.head:
-            continue
-        target, prediction = sorted(operator.inputs, key=lambda value: bool(flow.live_of(value)))
-        errors = [reader for reader in flow.readers[operator.index] if reader.name in ("pow", "abs")]
-        summed = any(reader.name in ("mean", "sum") for error in errors for reader in flow.readers[error.index])
-        if summed and flow.live_of(prediction) and not flow.depends_of(target) and target.shape == prediction.shape:
-            yield operator.site, prediction, target

@@ -7,7 +7,9 @@ labels follow their position in the batch.
 
 The finding is a note where such labels may be meant: random labels on random inputs, as in a smoke test; two classes
 with no other sign of a fault, as in adversarial validation or a randomised trial; and a permutation test, which trains
-on the same inputs under several labellings or keeps a permuted copy of the labels.
+on the same inputs under several labellings or keeps a permuted copy of the labels. In a loss with several terms,
+the labels of each term are judged separately. A term may be too light to be learnt, so its finding is a note unless one
+input comes with different labels, or the program shuffles them apart.
 
 Bad:
 
@@ -65,6 +67,7 @@ _Places = Sequence[tuple[Site | None, str]]
 class _Observations:
     batch: Batch
     curve: LossCurve
+    term: int
     labels: dict[int, float] = field(default_factory=dict)
     """The latest label of each sample, by the digest of its row."""
     new_losses: list[float] = field(default_factory=list)
@@ -85,11 +88,11 @@ class UninformativeLabels(Rule):
     uses = (Component.SAVED_TENSORS,)
     plots = (PlotKind.LOSS,)
     framework_settings = (FrameworkSetting.TRAINING_DATA,)
-    needs_labels = True
     needs_batches = 8
 
     def start(self) -> None:
-        self._observations: BoundedDict[Model, _Observations | None] = BoundedDict(lambda: None, MAX_MODELS)
+        self._observations: BoundedDict[tuple[Model, int], _Observations | None] = BoundedDict(lambda: None, MAX_MODELS)
+        """What has been seen of each model's labels, for each term of its loss."""
         self._draws: BoundedDict[Site | None, _Places] = BoundedDict(list)
         self._informative = False
         self._earlier: deque[_Observations] = deque(maxlen=2)
@@ -100,11 +103,11 @@ class UninformativeLabels(Rule):
     @on(OptimizerBuilt)
     def on_optimizer_built(self, fact: OptimizerBuilt) -> None:
         """Start again for a model that may have been reset, since the next run may have other labels."""
-        for model, seen in list(self._observations.items()):
+        for (model, term), seen in list(self._observations.items()):
             if seen is not None and seen.labels and not set(fact.optimizer.parameters).isdisjoint(model.parameters):
                 self._conclude(seen, may_probe=False)
                 self._earlier.append(seen)
-                del self._observations[model]
+                del self._observations[model, term]
 
     @on(End)
     def on_end(self, _: End) -> None:
@@ -114,14 +117,18 @@ class UninformativeLabels(Rule):
             self._report_unpredictable(*self._warned, doubt=_PERMUTED)
 
     def why_not_applicable(self) -> str | None:
-        curves = (curve.latest for curve in self.run.progress.curves.values())
+        curves = (curve.latest for each in self.run.progress.all().values() for curve in each)
         tokens = [seen.batch.shape and not seen.batch.floating for seen in self._observations.values() if seen]
         if tokens and all(tokens) and not any(targets.labels for targets in curves if targets is not None):
             return "the targets are tokens of a sequence, and not a label for each sample"
         return None
 
     def why_passed(self) -> str | None:
-        curves = (seen.curve for seen in self._observations.values() if seen is not None and not seen.suspect)
+        curves = [seen.curve for seen in self._observations.values() if seen is not None and not seen.suspect]
+        if not self._observations:  # No labels could be read, but a loss may still have beaten guessing.
+            curves = [
+                max(each, key=lambda c: c.recent - LEARNT * c.baseline) for each in self.run.progress.all().values()
+            ]
         if self._informative or any(curve.recent < LEARNT * curve.baseline for curve in curves):
             return "the model, or a simple predictor, does better than guessing the labels"
         return None
@@ -135,7 +142,7 @@ class UninformativeLabels(Rule):
             return (
                 f"the model has not beaten guessing, and a test takes {MIN_SAMPLES} samples with one label, seen twice"
             )
-        return "the loss cannot be compared with guessing, because it is weighted or has further terms"
+        return "the loss has not been seen to beat guessing, and its labels cannot be paired with the samples"
 
     def _conclude(self, seen: _Observations, *, may_probe: bool) -> None:
         if seen.finished:
@@ -143,12 +150,12 @@ class UninformativeLabels(Rule):
         if seen.curve.recent < LEARNT * seen.curve.baseline:
             self._informative = True
         elif may_probe and len(seen.labels) >= MIN_SAMPLES and self.run.ending is Ending.COMPLETED:
-            self.send(ProbeLabels(seen.batch.model))
+            self.send(ProbeLabels(seen.batch.model, seen.term))
 
     def _is_relabelled_elsewhere(self, seen: _Observations) -> bool:
         """Return whether another run in this process has trained on the same inputs with other labels."""
         for other in filter(None, (*self._earlier, *self._observations.values())):
-            shared = seen.labels.keys() & other.labels.keys()
+            shared = seen.labels.keys() & other.labels.keys() if other.term == seen.term else set()
             changed = sum(seen.labels[row] != other.labels[row] for row in shared)
             if 2 * len(shared) > len(seen.labels) and changed > RELABELLED * len(shared):
                 return True
@@ -156,19 +163,27 @@ class UninformativeLabels(Rule):
 
     @on(TrainingBatch)
     def on_training_batch(self, fact: TrainingBatch) -> None:
-        loss_targets, curve = fact.loss_targets, self.run.progress.curves.get(fact.site)
-        if loss_targets is None or curve is None or not loss_targets.alone or not fact.batches:
-            return
+        progress, only = self.run.progress, fact.loss_targets
+        if only is not None and fact.site in progress.curves and only.alone and fact.batches:
+            self._observe(fact, 0, only, progress.curves[fact.site])
+        elif sum(bool(batch.rows) for batch in fact.batches) == 1:
+            curves = progress.terms.get(fact.site, [])
+            for term, (loss_targets, curve) in enumerate(zip(fact.terms, curves, strict=False)):
+                if loss_targets.labels and curve.latest is loss_targets:
+                    self._observe(fact, term, loss_targets, curve)
+
+    def _observe(self, fact: TrainingBatch, term: int, loss_targets: LossTargets, curve: LossCurve) -> None:
         batch = next((each for each in reversed(fact.batches) if each.rows), fact.batches[0])
-        seen = self._observations[batch.model] = self._observations[batch.model] or _Observations(batch, curve)
+        key = (batch.model, term)
+        seen = self._observations[key] = self._observations[key] or _Observations(batch, curve, term)
         if seen.finished:
             return
         seen.batch, seen.curve = batch, curve
-        if (draws := self._draws.get(fact.site)) and curve.no_better_than_guessing:
+        if (draws := self._draws.get(fact.site)) and loss_targets.alone and curve.no_better_than_guessing:
             message = "the model is asked to predict noise other than the noise that was added to its input"
             self._report(seen, message, "draw the noise once, and use that tensor for both", [], draws)
         one_input = sum(each.tensors for each in fact.batches if each.rows) == 1
-        if batch.other_loader is not None and one_input and batch.shaped_as_delivered:
+        if batch.other_loader is not None and one_input and batch.shaped_as_delivered and loss_targets.alone:
             self._check_loaders(seen)
         if loss_targets.task is Task.NUMBERS and curve.training_batches <= POSITION_BATCHES:
             self._check_position(seen, loss_targets.labels)
@@ -221,13 +236,13 @@ class UninformativeLabels(Rule):
             late = seen.new_losses[len(seen.new_losses) // 2 :]
             if late and statistics.fmean(late) >= LEARNT * seen.curve.baseline > 0:
                 seen.suspect = True
-                self.send(ProbeLabels(seen.batch.model))
+                self.send(ProbeLabels(seen.batch.model, seen.term))
             else:
                 self._informative = True
 
     @on(LabelProbe)
     def on_label_probe(self, probe: LabelProbe) -> None:
-        seen = self._observations[probe.model]
+        seen = self._observations[probe.model, probe.term]
         self._informative |= probe.evidence >= CHANCE
         if seen is None or probe.evidence >= CHANCE or not seen.suspect:
             return
@@ -248,6 +263,8 @@ class UninformativeLabels(Rule):
             doubt = "the labels are random on purpose"
         elif not (relabelled or apart) and len(set(seen.labels.values())) == 2:
             doubt = "the two classes are meant to look alike"
+        elif not (relabelled or apart) and seen.curve.latest is not None and not seen.curve.latest.alone:
+            doubt = "this term of the loss is too light to be learnt"
         shuffles = apart or [site for file in files for site in hints.shuffles(file)]
         places = [(site, "data is reordered here") for site in shuffles[:2]]
         self._warned = self._warned if doubt else (seen, details, places)
@@ -256,7 +273,8 @@ class UninformativeLabels(Rule):
     def _report_unpredictable(self, seen: _Observations, details: list[str], places: _Places, doubt: str) -> None:
         fix = "shuffle, sort and split inputs and labels together, with one index"
         severity, fix = (Severity.NOTE, f"unless {doubt}, {fix}") if doubt else (Severity.WARNING, fix)
-        self._report(seen, "the labels carry no information about their inputs", fix, details, places, severity)
+        whose = "" if seen.curve.latest is None or seen.curve.latest.alone else " of one term of the loss"
+        self._report(seen, f"the labels{whose} carry no information about their inputs", fix, details, places, severity)
 
     def _report(
         self,

@@ -1,0 +1,205 @@
+"""Find the terms of a loss in its graph, and read the predictions and labels that their nodes have saved."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from gradsleuth.capture.core import statistics
+from gradsleuth.capture.tape.saved_tensors import saved
+from gradsleuth.facts.data.batches import LossTargets, Task
+
+MAX_NODES = 24  # At most this many nodes are searched between the total loss and the terms that it adds up.
+MAX_TERMS = 4  # A loss with more terms than this is a sum over time steps or layers, and is not read.
+MAX_ELEMENTS = 1 << 18  # A target with more elements than this is not read.
+
+_REDUCTIONS = ("Mean", "Sum", "ToCopy", "View", "Neg", "Clone", "Squeeze")
+_PASS_THROUGH = (*_REDUCTIONS, "Add", "Sub", "Mul", "Div", "Sqrt")
+_REGRESSION_LOSSES = {"MseLoss": functional.mse_loss, "SmoothL1": functional.l1_loss, "HuberLoss": functional.l1_loss}
+_LOSSES = ("NllLoss", "BinaryCrossEntropy", *_REGRESSION_LOSSES)
+
+
+class Terms(NamedTuple):
+    only: LossTargets | None = None
+    """The targets, if exactly one term has any. `target` is their tensor."""
+    target: Tensor | None = None
+    several: tuple[LossTargets, ...] = ()
+
+
+def read(roots: Sequence[Any], samples: int) -> Terms:
+    """Read the terms behind a scalar's sums and factors. Labels are kept for a batch of up to `samples` samples."""
+    root = roots[0] if len(roots) == 1 else None
+    if type(root) is not Tensor or root.numel() != 1 or root.grad_fn is None:
+        return Terms()
+    nodes: list[Any] = [root.grad_fn]
+    # These nodes' results are summed with equal weights, and with no factor that may be a mask or a reward.
+    plain = [root.grad_fn]
+    losses, others = [], []
+    for node in nodes:
+        name = _name(node)
+        if _is_built_in(node) or (node in plain and (_picks_a_class(node) or _ranks_a_pair(node))):
+            losses.append(node)
+        elif name.startswith(_PASS_THROUGH) and len(nodes) < MAX_NODES:
+            parents = [parent for parent, _ in node.next_functions if parent is not None and parent not in nodes]
+            nodes += parents
+            if node in plain and (name.startswith((*_REDUCTIONS, "Add", "Sub")) or _divides_by_a_number(node)):
+                plain += parents
+            else:  # A factor cannot tell the samples apart once they have been reduced.
+                plain += [parent for parent in parents if _name(parent) == "MeanBackward0"]
+        else:
+            others.append(node)
+    if built_in := [node for node in losses if _is_built_in(node)]:
+        losses, others = built_in, others + [node for node in losses if node not in built_in]
+    if len(losses) == 1 and not _ranks_a_pair(node := losses[0]):
+        source = _source(node)  # Label smoothing reads the log-probabilities a second time.
+        alone = _weighs_equally(node, plain) and all(other is source for other in others)
+        return Terms(_targets(node, plain, alone, samples), saved(node, "target"))
+    # Mixup compares one prediction with two sets of labels, neither of which it is meant to predict.
+    if len(losses) > MAX_TERMS or len(set(map(_prediction, losses))) < len(losses):
+        return Terms()
+    terms = [_targets(node, plain, len(losses) == 1 and not others, samples) for node in losses]
+    return Terms(several=tuple(filter(None, terms)) if all(terms) else ())
+
+
+def _name(node: Any) -> str:
+    return type(node).__name__
+
+
+def _source(node: Any) -> Any:
+    return node.next_functions[0][0]
+
+
+def _prediction(node: Any) -> Any:
+    source = _source(node)
+    return source.next_functions[0] if _name(source) == "LogSoftmaxBackward0" else node.next_functions[0]
+
+
+def _is_built_in(node: Any) -> bool:
+    return _name(node).startswith(_LOSSES) and hasattr(node, "_saved_reduction")
+
+
+def _picks_a_class(node: Any) -> bool:
+    """Return whether this is a cross-entropy by hand, which gathers from log-probabilities."""
+    return _name(node) == "GatherBackward0" and _name(_source(node)) == "LogSoftmaxBackward0"
+
+
+def _ranks_a_pair(node: Any) -> bool:
+    """Return whether this is the log-sigmoid of a difference, as in DPO, BPR and the training of reward models."""
+    if _name(node) != "LogSigmoidBackward0":
+        return False
+    source = _source(node)
+    return _name(_source(source) if _name(source).startswith(("Mul", "Div")) else source) == "SubBackward0"
+
+
+def _divides_by_a_number(node: Any) -> bool:
+    divisor = saved(node, "other") if _name(node) == "DivBackward0" else None
+    return divisor is not None and not divisor.dim()
+
+
+def _weighs_equally(node: Any, plain: list[Any]) -> bool:
+    return node in plain or bool(node._saved_reduction)
+
+
+def _targets(node: Any, plain: list[Any], alone: bool, samples: int) -> LossTargets | None:
+    """Return the loss of `node`, its labels, and the loss that the best constant prediction would have."""
+    if _ranks_a_pair(node):
+        return _pair_targets(saved(node, "self"), alone)
+    by_hand = _picks_a_class(node)
+    predicted = saved(_source(node), "result") if by_hand else saved(node, "self")
+    target = saved(node, "index" if by_hand else "target")
+    if predicted is None or target is None or not (statistics.is_plain(predicted) and statistics.is_plain(target)):
+        return None
+    if target.requires_grad or not target.dim() or target.numel() > MAX_ELEMENTS:
+        return None
+    predicted, weight = predicted.detach(), saved(node, "weight")
+    if by_hand:
+        axis = _signed(node._saved_dim) % predicted.dim()
+        is_last = 0 < axis == predicted.dim() - 1 == _signed(_source(node)._saved_dim) % predicted.dim()
+        if not is_last or target.shape != (*predicted.shape[:-1], 1) or not predicted.is_contiguous():
+            return None
+        return _class_targets(predicted.flatten(0, -2), target.flatten(), -1, None, alone, samples)
+    if _name(node).startswith("NllLoss"):
+        ignored = _signed(node._saved_ignore_index)
+        found = _class_targets(predicted, target, ignored, weight, alone, samples) if predicted.dim() > 1 else None
+    elif _name(node).startswith("BinaryCrossEntropy"):
+        logits = predicted.float() if "Logits" in _name(node) else predicted.float().logit(1e-7)
+        found = _binary_targets(logits, target.float(), saved(node, "pos_weight"), alone, samples)
+        found.baseline = found.baseline if weight is None else math.nan
+    else:
+        found = _number_targets(_name(node), predicted.float(), target.float(), alone, samples)
+    if found is not None and not _weighs_equally(node, plain):
+        found.baseline = math.nan
+    return found
+
+
+def _signed(number: int) -> int:
+    """A node gives a negative index as an unsigned number."""
+    return number - ((number >> 63) << 64) if number > 0 else number
+
+
+def _labels(target: Tensor, samples: int) -> tuple[float, ...]:
+    return tuple(target.reshape(-1).tolist()) if target.numel() == len(target) <= samples else ()
+
+
+def _pair_targets(margins: Tensor | None, alone: bool) -> LossTargets | None:
+    """A model that prefers neither of a pair has a margin of zero."""
+    if margins is None or not statistics.is_plain(margins) or margins.numel() > MAX_ELEMENTS:
+        return None
+    margins = margins.detach().float().reshape(-1)
+    loss = -float(functional.logsigmoid(margins).mean())
+    return LossTargets(Task.CLASSES, loss, math.log(2), len(margins), _spread(margins), (), alone)
+
+
+def _number_targets(name: str, predicted: Tensor, target: Tensor, alone: bool, samples: int) -> LossTargets | None:
+    measure = next(function for start, function in _REGRESSION_LOSSES.items() if name.startswith(start))
+    if predicted.shape != target.shape:
+        return None
+    constant = target.mean(0, keepdim=True) if measure is functional.mse_loss else target.quantile(0.5, 0, True)
+    loss, baseline = float(measure(predicted, target)), float(measure(constant.expand_as(target), target))
+    return LossTargets(Task.NUMBERS, loss, baseline, len(target), _spread(predicted), _labels(target, samples), alone)
+
+
+def _binary_targets(logits: Tensor, target: Tensor, positive: Tensor | None, alone: bool, samples: int) -> LossTargets:
+    """With a `pos_weight`, both losses are divided by the mean weight, as PyTorch does for class weights."""
+    labels = _labels(target, samples)
+    labels = labels if set(labels) <= {0.0, 1.0} else ()
+    weights: tuple[float, ...] = ()
+    share, total = target.mean(0, keepdim=True), 1.0
+    if positive is not None:
+        positive = positive.detach().float()
+        ones = positive * target
+        each = ones + 1 - target
+        share, total = ones.mean(0, keepdim=True) / each.mean(0, keepdim=True), float(each.mean()) or math.nan
+        weights = _labels(each, samples) if labels else ()
+    loss, baseline = (
+        float(functional.binary_cross_entropy_with_logits(guess, target, pos_weight=positive)) / total
+        for guess in (logits, share.logit(1e-7).expand_as(target))
+    )
+    return LossTargets(Task.CLASSES, loss, baseline, len(target), _spread(logits), labels, alone, weights=weights)
+
+
+def _class_targets(
+    predicted: Tensor, target: Tensor, ignored: int, weight: Tensor | None, alone: bool, samples: int
+) -> LossTargets | None:
+    target = target.long()
+    counted = target[target != ignored]
+    if not len(counted):
+        return None
+    loss = float(functional.nll_loss(predicted, target, weight, ignore_index=ignored))
+    counts = torch.bincount(counted).float()
+    counts = counts if weight is None else counts * weight[: len(counts)]
+    entropy = float(torch.special.entr(counts / counts.sum()).sum())
+    labels = _labels(target, samples) if target.dim() == 1 and len(counted) == len(target) else ()
+    weights = tuple(weight[target].tolist()) if labels and weight is not None else ()
+    spread = _spread(predicted[:64, :64])
+    return LossTargets(Task.CLASSES, loss, entropy, len(target), spread, labels, alone, weights=weights)
+
+
+def _spread(predicted: Tensor) -> float:
+    """Return the standard deviation of the predictions across the batch."""
+    return math.sqrt(predicted.float().var(0).mean()) if len(predicted) > 1 else math.nan
