@@ -4,7 +4,18 @@ import sys
 import zipfile
 
 import pytest
-from programs import ROOT, alarms, command_line, environment, on_device, port, python, run_with_report, watched
+from programs import (
+    ROOT,
+    WHOLE_PROGRAM,
+    alarms,
+    command_line,
+    environment,
+    on_device,
+    port,
+    python,
+    run_with_report,
+    watched,
+)
 
 EXAMPLES = ROOT / "examples"
 PROBLEMS = {
@@ -69,12 +80,14 @@ def test_the_fine_tune_is_healthy(tmp_path):
     assert "76 of 76 parameter tensors received gradients, and 76 of those changed" in result.stderr
 
 
-def test_a_fault_in_the_fine_tune_is_located(tmp_path):
+def test_a_fault_in_the_fine_tune_is_located():
     code = (EXAMPLES / "finetune_distilgpt2.py").read_text()
-    (tmp_path / "faulty.py").write_text(code.replace("        optimizer.zero_grad()", "    optimizer.zero_grad()"))
-    _, report = run_with_report(tmp_path, "--steps", "10", "faulty.py")
-    (finding,) = report["findings"]
-    assert (finding["rule"], finding["location"]["source"]) == ("loop/cleared-before-step", "    optimizer.zero_grad()")
+    code = code.replace("LM.from_pretrained(NAME)", "LM.from_pretrained(NAME, n_layer=1)").replace(
+        "64, 12, 2", "16, 5, 2"
+    )
+    faulty = code.replace("        optimizer.zero_grad()", "    optimizer.zero_grad()")
+    (finding,) = watched(WHOLE_PROGRAM + faulty).findings
+    assert (finding.rule, finding.location.source) == ("loop/cleared-before-step", "    optimizer.zero_grad()")
 
 
 def test_the_wheel_diagnoses_an_example(tmp_path):

@@ -111,7 +111,9 @@ def pickles(steps):
     return saved
 
 
-def test_what_can_be_pickled_unwatched_can_be_watched_and_loads_without_us(tmp_path):
+def test_what_can_be_pickled_unwatched_can_be_watched_and_loads_without_us(tmp_path, monkeypatch):
+    # dill would disassemble the same code objects thousands of times, to list the names in them.
+    monkeypatch.setattr(dill.detect, "nestedglobals", functools.cache(dill.detect.nestedglobals))
     steps = (2, 25, 80)  # The first is a deep step, the second is traced, and the third may be neither.
     expected = {key[1:] for key in pickles(steps[:1])}
     assert {("cloudpickle", "optimizer 2"), ("dill", "scheduler 0"), ("pickle", "numpy")} <= expected

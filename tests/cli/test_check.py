@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from programs import LOOP, ROOT, command_line, environment, python, script
+from programs import LOOP, ROOT, environment, python, script
 
 from gradsleuth.cli.main import commands
 from gradsleuth.launch import streams
@@ -32,10 +32,16 @@ def train(ending="completed", **changes):
     writer.status(Summary(40, 40, ending=ending), [RuleCoverage(name, Status.PASSED, "") for name in settings["rules"]])
     writer.figures(CopyChanges(**changes))
 """
+SHORT_WAITS = """
+from gradsleuth.cli.main import main
+from gradsleuth.launch import child, copies
+child.GRACE_SECONDS = copies.LINGER_SECONDS = 1.0
+main()
+"""
 
 
-def check(folder, *arguments, **options):
-    result = command_line(folder, "check", "--json", "report.json", *arguments, **{"input": "", **options})
+def check(folder, *arguments, start=("-m", "gradsleuth"), **options):
+    result = python(folder, *start, "check", "--json", "report.json", *arguments, **{"input": "", **options})
     return result, json.loads((folder / "report.json").read_text())
 
 
@@ -117,13 +123,14 @@ def test_each_copy_reads_the_same_input(tmp_path):
 
 def test_the_time_limit_ends_a_program_that_ignores_sigterm(tmp_path):
     code = "signal.signal(signal.SIGTERM, signal.SIG_IGN); train('running'); time.sleep(3600)"
-    result, report = check(tmp_path, "--time-limit", "4", copy(tmp_path, code))
+    result, report = check(tmp_path, "--time-limit", "4", copy(tmp_path, code), start=("-c", SHORT_WAITS))
     assert (result.returncode, report["verdict"]) == (0, "partial")
     assert "the time limit of 4 s was reached" in report["headline"]
 
 
 def test_a_copy_that_outlives_its_stop_is_ended(tmp_path):
-    result, report = check(tmp_path, copy(tmp_path, "train('running', stopped=True); time.sleep(3600)"))
+    code = "train('running', stopped=True); time.sleep(3600)"
+    result, report = check(tmp_path, copy(tmp_path, code), start=("-c", SHORT_WAITS))
     assert (result.returncode, report["verdict"]) == (0, "clean")
 
 

@@ -5,7 +5,7 @@ import graphlib
 import pytest
 import rule_pages
 import torch
-from manual import BAD, GOOD, RENAMED, RULES, run_example
+from manual import GOOD, RENAMED, RULES, run_example
 from programs import alarms, status
 
 from gradsleuth.rules import catalogue
@@ -20,21 +20,15 @@ def skip_if_this_torch_lacks_the_fault(name):
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_bad_example_draws_this_finding_alone(name):
+def test_bad_example_draws_this_finding_alone_whatever_its_names(name):
     skip_if_this_torch_lacks_the_fault(name)
     title = rule_pages.parts(RULES[name].manual())[0]
-    run = run_example(BAD[name])
+    run = run_example(RENAMED[name])
     assert (run.error is not None) == ("raised" in title), run.error
     (finding,) = alarms(run) or run.findings
     assert finding.rule == name
     assert finding.location.file.startswith("/project/")
     assert finding.location.source and finding.fix and finding.details and finding.evidence
-
-
-@pytest.mark.parametrize("name", RULES)
-def test_bad_example_is_found_whatever_its_names(name):
-    skip_if_this_torch_lacks_the_fault(name)
-    assert name in [finding.rule for finding in run_example(RENAMED[name]).findings], RENAMED[name]
 
 
 @pytest.mark.parametrize("name", RULES)

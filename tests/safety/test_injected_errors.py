@@ -79,7 +79,7 @@ OTHERS = {
         + FEW,
         {},
     ),
-    "steady steps": ("for x, y in batches * 18:\n    train_on(x, y)", {"trace": True}),
+    "steady steps": ("for x, y in batches * 2:\n    train_on(x, y)", {"trace": True}),
     "a memory profile": (FEW, {"profile": True}),
     "a NaN and a crash": (FEW + "model[0].weight.data[0] = torch.nan\n" + FEW + "train_on(inputs, labels + 5)", {}),
     "odds and ends": (
@@ -146,6 +146,12 @@ def points(other=None):
     return capture_points(found)
 
 
+def trace_briefly(monkeypatch):
+    """End the tracing of model calls early, so that a short program reaches the fast path."""
+    monkeypatch.setattr(call_tracing, "OPENING_STEPS", 10)
+    monkeypatch.setitem(LIMITS, Work.CALL_TRACING, (0.4, 0))
+
+
 def test_the_points_are_found():
     assert len(points()) > 50
     assert {"capture", "tape", "analysis", "experiments", "kernel audit", "record", "trail"} <= dict(points()).keys()
@@ -164,7 +170,8 @@ def test_an_error_at_a_point_of_capture(share):
 
 
 @pytest.mark.parametrize("name", OTHERS)
-def test_an_error_at_the_points_of_other_programs(name):
+def test_an_error_at_the_points_of_other_programs(monkeypatch, name):
+    trace_briefly(monkeypatch)
     further = sorted({*points(name)} - {*points()})
     assert further
     for number, target in enumerate(further):
@@ -193,9 +200,8 @@ def test_an_error_in_a_repeated_call(monkeypatch, point):
         monkeypatch.setattr(call_cache, "values", types.SimpleNamespace(next_sequence_number=fail))
     else:
         monkeypatch.setattr(call_cache.CallCache, "_find", finding)
-    monkeypatch.setattr(call_tracing, "OPENING_STEPS", 10)
-    monkeypatch.setitem(LIMITS, Work.CALL_TRACING, (0.4, 0))
-    record = recorded("for x, y in batches * 5:\n    train_on(x, y)")
+    trace_briefly(monkeypatch)
+    record = recorded("for x, y in batches * 3:\n    train_on(x, y)")
     assert [(error.part, error.message) for error in record.internal_errors] == [
         ("capture", "ZeroDivisionError: injected")
     ]

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import json
+import re
 
 import pytest
 import torch.distributed as dist
@@ -13,6 +14,8 @@ from gradsleuth.capture.control.bus import Subscribers
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.tape import exactness
 from gradsleuth.rules import catalogue
+
+_OF_RANKS = re.compile("distributed|fsdp|rank", re.IGNORECASE)
 
 
 def name_of(function):
@@ -75,7 +78,10 @@ def capture_points(found):
 
 
 def on_one_rank(rank, world, codes):
-    """Make each point of capture fail on one rank, in the first program that reaches it. `ranks.launch` runs this.
+    """Make points of capture fail on one rank, each in the first program that reaches it. `ranks.launch` runs this.
+
+    Other ranks see only which part was switched off, so of the points that a lone process has too, one is tried for
+    each part. `test_injected_errors.py` tries the rest. The first program must not be sharded.
 
     For each point, return its name, whether it failed on this rank, and the outcomes unwatched and with the failure.
     """
@@ -88,8 +94,12 @@ def on_one_rank(rank, world, codes):
         store = dist.FileStore(f"points-{codes.index(code)}", world)
         store.set(str(rank), json.dumps(capture_points(found)))
         reached = {tuple(target): each for each in range(world) for target in json.loads(store.get(str(each)))}
-        for number, target in enumerate(sorted(reached.keys() - tried)):
-            tried.add(target)
+        chosen = sorted(reached.keys() - tried)
+        tried.update(chosen)
+        if code == codes[0]:
+            one_of_each_part = dict(chosen).items()
+            chosen = [target for target in chosen if target in one_of_each_part or _OF_RANKS.search(" ".join(target))]
+        for number, target in enumerate(chosen):
             raised, injection = failing(target, ZeroDivisionError, afterwards=number % 2)
             with injection if rank == reached[target] else contextlib.nullcontext():
                 outcome = run_in_group(code, rank, world, {})

@@ -7,17 +7,16 @@ import itertools
 import json
 import linecache
 import os
-import pickle
 import socket
 import subprocess
 import sys
-import tempfile
 import textwrap
 import types
 import warnings
 from pathlib import Path
 
 import torch
+from forked import in_children
 from torch import nn
 
 import gradsleuth
@@ -87,23 +86,18 @@ def on_device(kind, codes):
     """Return each program's outcome, by its code. They all run in one child, in which `device` is "sim" or "cuda"."""
     if kind == "sim":
         need_simulator()
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "codes").write_bytes(pickle.dumps(codes))
-        start = f"import programs; programs._run_on_device({kind!r})"
-        result = python(folder, "-c", start, env=environment(PYTHONPATH=str(ROOT / "tests" / "support")))
-        assert result.returncode == 0, result.stderr
-        return pickle.loads(Path(folder, "outcomes").read_bytes())
+    return in_children(_run_on_device, [(kind, codes)])[0]
 
 
-def _run_on_device(kind):
+def _run_on_device(kind, codes):
     simulator = importlib.import_module("simulator") if kind == "sim" else types.SimpleNamespace()
     # This makes `Module.to` keep the parameter objects, as it does between the CPU and CUDA.
     torch.__future__.set_swap_module_params_on_conversion(kind == "sim")
     outcomes = {}
-    for code in pickle.loads(Path("codes").read_bytes()):
+    for code in codes:
         simulator.failure = None
         outcomes[code] = outcome(code, device=torch.device(kind, 0))
-    Path("outcomes").write_bytes(pickle.dumps(outcomes))
+    return outcomes
 
 
 def alarms(run):
@@ -131,7 +125,9 @@ def assert_silent(code):
 
 
 def script(folder, code, name="train.py"):
-    (folder / name).write_text(IMPORTS + PRELUDE + textwrap.dedent(code))
+    """Write a program. The garbage collector is kept from torch's own objects, which saves a quarter of its time."""
+    start = f"import gc\ngc.disable()\n{IMPORTS}{PRELUDE}gc.freeze()\ngc.enable()\n"
+    (folder / name).write_text(start + textwrap.dedent(code))
     return name
 
 

@@ -1,21 +1,17 @@
-"""Run small programs on real gloo ranks. Starting ranks costs seconds, so one set of them runs many programs."""
+"""Run small programs on real gloo ranks. One set of them runs many programs."""
 
 import contextlib
 import datetime
 import functools
 import gc
 import itertools
-import pickle
-import subprocess
-import sys
-import tempfile
 import types
 import warnings
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
-from programs import ROOT, environment, execute
+from forked import in_children
+from programs import execute
 from torch.nn.parallel import DistributedDataParallel
 
 import gradsleuth
@@ -40,26 +36,7 @@ def on_ranks(codes, world=2, **options):
 
 def launch(function, arguments, world=2):
     """Return the result of `function(rank, world, *arguments)` on each rank. The ranks share an empty folder."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "task").write_bytes(pickle.dumps((function, arguments)))
-        with Path(folder, "output").open("w") as output:
-            ranks = [
-                subprocess.Popen(
-                    [sys.executable, "-c", f"import ranks; ranks._serve({rank}, {world})"],
-                    cwd=folder,
-                    env=environment(PYTHONPATH=str(ROOT / "tests" / "support")),
-                    stdout=output,
-                    stderr=output,
-                )
-                for rank in range(world)
-            ]
-            try:
-                statuses = [process.wait(900) for process in ranks]
-            finally:
-                for process in ranks:
-                    process.kill()
-        assert not any(statuses), Path(folder, "output").read_text()
-        return [pickle.loads(Path(folder, f"outcomes-{rank}").read_bytes()) for rank in range(world)]
+    return in_children(_serve, [(function, rank, world, arguments) for rank in range(world)])
 
 
 def _merge(outcomes):
@@ -77,11 +54,9 @@ def _merge(outcomes):
     )
 
 
-def _serve(rank, world):
-    torch.set_num_threads(1)
+def _serve(function, rank, world, arguments):
     warnings.simplefilter("ignore")
-    function, arguments = pickle.loads(Path("task").read_bytes())
-    Path(f"outcomes-{rank}").write_bytes(pickle.dumps(function(rank, world, *arguments)))
+    return function(rank, world, *arguments)
 
 
 def _run_all(rank, world, codes, options):

@@ -1,6 +1,8 @@
 """gradsleuth's memory stays bounded in a long run. Whatever is too large is sampled, and the report says so."""
 
+import functools
 import gc
+import resource
 import sys
 
 from programs import LOOP, alarms, assert_silent, execute, run_with_report, script, watched
@@ -42,7 +44,10 @@ def test_a_graph_that_is_large_and_shallow_is_walked_whole(monkeypatch):
 
 
 def test_freeing_a_very_deep_graph_does_not_overflow_the_stack(tmp_path):
-    result, report = run_with_report(tmp_path, script(tmp_path, CHAIN.format(steps=2, length=50_000)))
+    """A stack of 2 MB holds some 9,000 nodes, so this is stricter than a longer graph on the usual 8 MB."""
+    small_stack = functools.partial(resource.setrlimit, resource.RLIMIT_STACK, (2 << 20, 2 << 20))
+    name = script(tmp_path, CHAIN.format(steps=1, length=12_500) + "del hidden")
+    result, report = run_with_report(tmp_path, name, preexec_fn=small_stack)
     assert result.returncode == 0
     assert "nodes deep" in report["processes"][0]["sampled"]
 
@@ -71,5 +76,6 @@ def test_what_we_hold_does_not_grow_with_the_steps():
         blocks.append(sys.getallocatedblocks())
 
     with gradsleuth.watch(quiet=True):
-        execute("for _ in range(3):\n    for x, y in batches * 307:\n        train_on(x, y)\n    count()", count=count)
-    assert blocks[2] - blocks[1] < 307 * 40 / 4
+        # The second part spans two of the longest intervals between scheduled samples.
+        execute("for n in (205, 103):\n    for x, y in batches * n:\n        train_on(x, y)\n    count()", count=count)
+    assert blocks[1] - blocks[0] < 103 * 40 / 4, blocks
