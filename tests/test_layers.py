@@ -37,6 +37,7 @@ ORDER = {
         "tape",
         "control",
         "data",
+        "preview",
         "numerics",
         "memory",
         "fsdp",

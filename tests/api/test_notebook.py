@@ -11,6 +11,7 @@ from programs import IMPORTS, PRELUDE, execute
 import gradsleuth
 
 NO_STEP = "for x, y in batches:\n    optimizer.zero_grad()\n    loss_fn(model(x), y).backward()  # <b>$x$"
+EVALUATE = "with torch.no_grad(): loss_fn(model(inputs), labels)"
 CELLS = {
     "start": f"%load_ext gradsleuth\n{IMPORTS}{PRELUDE}",
     "magic": f"%%gradsleuth --as run --ignore DATA\n{NO_STEP}\nmade = 6\nmade * 7",
@@ -21,6 +22,10 @@ CELLS = {
     "steps": "%%gradsleuth --steps 5\nwhile True:\n    train_on(*batches[0])",
     "misuse": "%%gradsleuth --ignore mising-step\nmade = 0",
     "crash": "%%gradsleuth\nloss_fn(model(inputs), labels + 1)",
+    "batch": f"%%gradsleuth batch --batches 1\nwhile True:\n    train_on(*batches[0])\n    {EVALUATE}",
+    "batch, no evaluation": "%%gradsleuth batch\ntrain_on(*batches[0])",
+    "batch of a command": "%gradsleuth batch --allow-unconfined -- true",
+    "batch misuse": "%gradsleuth batch missing.py",
 }
 
 
@@ -53,6 +58,18 @@ def test_a_block_names_the_cell_that_defines_the_loop(outputs):
 def test_steps_end_the_cell_quietly(outputs):
     (report,) = outputs["steps"]
     assert "watched 5 backward passes" in report.data["text/plain"]
+
+
+def test_batch_shows_a_cells_batches_and_stops_it(outputs):
+    (shown,) = outputs["batch"]
+    assert "Training batch 1" in shown.data["text/html"] and "float32 [640, 8]" in shown.data["text/html"]
+    assert "the cell was stopped" in shown.data["text/plain"]
+    assert "no evaluation was reached" in outputs["batch, no evaluation"][0].data["text/plain"]
+
+
+def test_batch_runs_the_command_line_for_a_program(outputs):
+    assert "No training batch was seen" in outputs["batch of a command"][-1].data["text/html"]
+    assert "no such script: missing.py" in outputs["batch misuse"][0].text
 
 
 def test_misuse_and_crashes_are_explained(outputs):

@@ -19,7 +19,9 @@ host_option = click.option(
 )
 
 
-def scratch(context: click.Context, command: list[str], allow_unconfined: bool, hosts: tuple[str, ...]) -> Scratch:
+def scratch(
+    context: click.Context, command: list[str], allow_unconfined: bool, hosts: tuple[str, ...], *, once: bool = False
+) -> Scratch:
     """Return the scratch space for the copies, which lasts as long as `context`. Raise an error without consent."""
     leaving = risks.of_command(command)
     try:
@@ -32,6 +34,7 @@ def scratch(context: click.Context, command: list[str], allow_unconfined: bool, 
     if not allow_unconfined and not all(stream and stream.isatty() for stream in (sys.stdin, sys.stderr)):
         raise click.ClickException(f"{risk}; pass --allow-unconfined to start it anyway")
     click.echo(f"gradsleuth: {risk}", err=True)
-    if not allow_unconfined and not click.confirm("Start the program anyway, more than once?", err=True):
+    question = "Start the program anyway?" if once else "Start the program anyway, more than once?"
+    if not allow_unconfined and not click.confirm(question, err=True):
         raise click.ClickException("the program was not started")
     return space

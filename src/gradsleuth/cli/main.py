@@ -18,6 +18,7 @@ INTERRUPTED = 130
 _COMMANDS = {
     "run": "Run a training program, and say what is wrong with it.",
     "check": "Test a training program by experiment, on disposable copies.",
+    "batch": "Show what the model is given and is trained to predict.",
     "report": "Show a finished, running or killed run.",
     "memory": "Show where a step's memory goes, and how to cut it.",
     "compare": "Say where two runs first diverge, and why.",

@@ -43,6 +43,10 @@ class Settings:
     """The step from which the loop is traced for them, and the last step that it is known to reach."""
     cut_evaluations: bool = False
     """Whether a long evaluation is ended early on the way to that step."""
+    batches: int = 0
+    """How many training batches, and how many evaluation batches, `gradsleuth batch` is to show."""
+    samples: int | None = None
+    """How many samples of each it is to show. With None, that depends on their kind."""
 
     def __post_init__(self) -> None:
         if self.steps is not None and self.steps < 1:

@@ -19,12 +19,16 @@ _STYLES = {
     "good": "bold green",
     "strong": "bold",
     "margin": "blue",
+    "faint": "dim",
     "": "",
 }
 
 
 def show(lines: list[Line], *, stderr: bool) -> None:
-    """Print the lines. They are never wrapped, so that editors and `grep` find each line whole."""
+    """Print the lines. They are never wrapped, so that editors and `grep` find each line whole.
+
+    A role may also be a pair of colours, as in "#ff0000 on #000000".
+    """
     stream = sys.stderr if stderr else sys.stdout
     if stream is None:
         return
@@ -32,7 +36,7 @@ def show(lines: list[Line], *, stderr: bool) -> None:
     from rich.console import Console
     from rich.text import Text
 
-    spans = (((harmless(part), _STYLES[role]) for part, role in line) for line in lines)
+    spans = (((harmless(part), _STYLES.get(role, role)) for part, role in line) for line in lines)
     text = Text("\n").join(Text.assemble(*line) for line in spans)
     rendered, console = io.StringIO(), Console(file=stream)
     coloured = console.is_terminal and not console.no_color
@@ -42,6 +46,14 @@ def show(lines: list[Line], *, stderr: bool) -> None:
         stream.flush()
     except OSError:  # The stream is closed or full. Discard its buffer, or flushing at exit changes the exit status.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def has_colour() -> bool:
+    """Return whether stdout is a terminal that has enough colours for a picture."""
+    from rich.console import Console
+
+    console = Console(file=sys.stdout)
+    return console.is_terminal and not console.no_color and console.color_system in ("256", "truecolor")
 
 
 @contextlib.contextmanager

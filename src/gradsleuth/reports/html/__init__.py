@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from gradsleuth.facts.comparison import Comparisons
+from gradsleuth.facts.data.previews import Preview
 from gradsleuth.facts.findings import RulePlots
 from gradsleuth.facts.sweep import Sweep
 from gradsleuth.record.state import Record
@@ -13,6 +14,20 @@ def of_run(record: Record, plots: RulePlots, *folders: Path) -> str:
     from gradsleuth.reports.html import memory_page, run_page
 
     return (memory_page.render if record.profiled else run_page.render)(record, plots, folders)
+
+
+def of_preview(preview: Preview, command: list[str]) -> str:
+    from gradsleuth.reports.html import preview_page
+
+    return preview_page.render(preview, command)
+
+
+def for_notebook(preview: Preview) -> dict[str, str]:
+    """Return the batches in each of the forms that a notebook can display."""
+    from gradsleuth.reports import preview_text, text
+    from gradsleuth.reports.html import preview_page
+
+    return {"text/html": preview_page.fragment(preview), "text/plain": text.plain(preview_text.report(preview))}
 
 
 def of_sweep(sweep: Sweep) -> str:

@@ -29,9 +29,9 @@ class Tile(NamedTuple):
     note: str
 
 
-def render(template: str, verdict: str, role: str, record: Record | None = None, **content: Any) -> str:
-    """Return a complete page, headed by the verdict in the style `role`. Only a page with plots embeds Plotly."""
-    environment = jinja2.Environment(
+def environment(record: Record | None = None) -> jinja2.Environment:
+    """Return the templates, in which every value is escaped."""
+    templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -39,8 +39,8 @@ def render(template: str, verdict: str, role: str, record: Record | None = None,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    environment.filters |= {
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    templates.filters |= {
         "size": units.size,
         "count": text.count,
         "command": _command,
@@ -49,11 +49,25 @@ def render(template: str, verdict: str, role: str, record: Record | None = None,
         "ranks": ranks.format_ranks,
         "where": functools.partial(resources.where, directory=record.directory if record else None),
     }
-    body = Markup(environment.get_template(template).render(content, verdict=verdict, role=role, record=record))
+    return templates
+
+
+def render(
+    template: str,
+    verdict: str,
+    role: str,
+    record: Record | None = None,
+    holds: str = "lines of your code",
+    **content: Any,
+) -> str:
+    """Return a complete page, headed by the verdict in the style `role`. Only a page with plots embeds Plotly."""
+    templates = environment(record)
+    body = Markup(templates.get_template(template).render(content, verdict=verdict, role=role, record=record))
     scripts = [_plotly(), _asset("page.js")] if _PLOT_MARKER in body else []
-    return environment.get_template("frame.html").render(
+    return templates.get_template("frame.html").render(
         title=verdict,
         body=body,
+        holds=holds,
         version=__version__,
         style=Markup(_asset("page.css")),
         scripts=[*map(Markup, scripts)],

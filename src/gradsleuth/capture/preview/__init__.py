@@ -1,0 +1,1 @@
+"""Keep the first batches as they reach the model and the loss, for `gradsleuth batch`."""
