@@ -13,6 +13,7 @@ from gradsleuth.analysis.loop.missing_gradients import MissingGradients
 from gradsleuth.analysis.loop.model_groups import ModelGroups
 from gradsleuth.analysis.loop.progress import Progress
 from gradsleuth.analysis.loop.schedules import Schedules
+from gradsleuth.analysis.loop.sequences import TokenView
 from gradsleuth.analysis.memory.growth import HolderTrends
 from gradsleuth.analysis.numerics.non_finite import NonFiniteEvents
 from gradsleuth.facts import kernels, loop, measurements, ranks
@@ -73,6 +74,8 @@ class Run:
         """How the tensors and graphs that the program holds grow from one heap scan to the next."""
         self.health = Health()
         """The figures that the Lightning and Transformers callbacks log."""
+        self.tokens = TokenView()
+        """Splits each batch of tokens into `Sequences`, and knows the line of a language model's loss."""
         self._flow: Flow | None = None
         self._rates: WeakKeyDictionary[Optimizer, tuple[float, float, float]] = WeakKeyDictionary()
         """The previous, the latest and the peak learning rate of each optimizer, taken from its highest group."""
@@ -88,6 +91,7 @@ class Run:
             self.schedules,
             self.holder_trends,
             alignment.Aligner(),
+            self.tokens,
         )
         """These subscribe to the event bus. Their order is the order in which they receive each fact."""
 

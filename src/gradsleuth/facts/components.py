@@ -21,3 +21,4 @@ class Component(enum.Enum):
     FSDP_WRAPPING = "FSDP wrapping"
     CLIPPING = "clipping"
     LOADERS = "loaders"
+    TOKENS = "tokens"

@@ -112,10 +112,12 @@ def find_tokenizer(rows: int | None = None) -> Any:
 def vocabulary(model: nn.Module, tokenizer: Any) -> Vocabulary:
     """Return the special ids. Those of a config count only if the model's embedding has a row for them."""
     rows, named, special = embedding_rows(model) or 0, dict[str, list[int]](), set[int]()
+    encoder_decoder = False
     holders = (vars(layer) for path, layer in module_inspection.tree(model) if len(path) <= DEPTH + 1)
     configs = [each[key] for each in holders for key in ("generation_config", "config") if key in each]
     for config in configs:
         settings = AttributeLayout(type(config)).members(config)
+        encoder_decoder |= settings.get("is_encoder_decoder") is True
         for name in ("bos", "eos", "pad"):
             given = settings.get(f"{name}_token_id")
             ids = given if type(given) is list else [given]
@@ -130,7 +132,18 @@ def vocabulary(model: nn.Module, tokenizer: Any) -> Vocabulary:
                 named.setdefault("bos" if name == "cls" else name, []).insert(0, number)
                 special.add(number)
     start, padding = (next(iter(named.get(name, ())), None) for name in ("bos", "pad"))
-    return Vocabulary(_size(tokenizer), start, frozenset(named.get("eos", ())), padding, frozenset(special))
+    ends = frozenset(named.get("eos", ()))
+    return Vocabulary(_size(tokenizer), start, ends, padding, frozenset(special), rows, encoder_decoder)
+
+
+def holds_uint16() -> bool:
+    """Return whether the program holds a NumPy array or a tensor of uint16."""
+    numpy: Any = sys.modules.get("numpy")
+    return any(
+        (type(thing) is Tensor and thing.dtype is torch.uint16)
+        or (numpy and issubclass(type(thing), numpy.ndarray) and numpy.ndarray.dtype.__get__(thing) == "uint16")
+        for thing in program_objects()
+    )
 
 
 def _class_names(thing: object) -> list[tuple[str, str]]:
