@@ -42,6 +42,7 @@ ORDER = {
         "memory",
         "fsdp",
         "loop",
+        "checkpoint",
         "crash",
         "fingerprint",
         "distributed",

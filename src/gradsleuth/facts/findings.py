@@ -184,6 +184,8 @@ class Summary:
     """The file of `loss_line`. Records of the first release do not have it."""
     omitted: int = 0
     """The number of findings that are left out because their rule has too many."""
+    checkpoints: str = ""
+    """What the process restored and saved, in words."""
 
 
 @dataclass(frozen=True)

@@ -105,8 +105,10 @@ class WeightsLoaded(Fact):
     onto_itself: bool
     """Whether every tensor that was passed lies in the module's own memory, so that the call changes nothing."""
     taken_at: Site | None
-    """The module's latest `state_dict()` call."""
+    """The `state_dict()` call that returned the tensors, or else the module's latest one."""
     updates_since_taken: int
+    duplicates: bool = False
+    """Whether the tensors are another module's own, or have been loaded into a module before."""
 
 
 @dataclass(slots=True)

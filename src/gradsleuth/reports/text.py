@@ -286,6 +286,8 @@ def _watched(summary: Summary, directory: str | None) -> Iterator[str]:
             f"the loss passed to backward(){where} went from {summary.first_loss:.4g} to {summary.last_loss:.4g} "
             "(means of the first and last few steps)"
         )
+    if summary.checkpoints:
+        yield summary.checkpoints
 
 
 def ending(record: Record) -> Iterator[str]:

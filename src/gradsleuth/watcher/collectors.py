@@ -8,6 +8,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 
+from gradsleuth.capture.checkpoint.loads import Loads
+from gradsleuth.capture.checkpoint.saves import Saves
+from gradsleuth.capture.checkpoint.state_dicts import StateDicts
+from gradsleuth.capture.checkpoint.unwritten import UnwrittenTensors
 from gradsleuth.capture.control.bus import BusStage, EventBus, RecordedPass
 from gradsleuth.capture.control.call_cache import CallCache
 from gradsleuth.capture.control.call_tracing import CallTracingPolicy
@@ -31,7 +35,6 @@ from gradsleuth.capture.fsdp.shards import Shards
 from gradsleuth.capture.fsdp.wrapping import Wrapping
 from gradsleuth.capture.loop.backward import BackwardPasses
 from gradsleuth.capture.loop.changes import UpdateMeasurer
-from gradsleuth.capture.loop.checkpoints import Checkpoints
 from gradsleuth.capture.loop.clipping import Clipping
 from gradsleuth.capture.loop.model_calls import ModelCalls
 from gradsleuth.capture.loop.optimizers import Optimizers
@@ -84,6 +87,11 @@ class Collectors:
         measurer = PassMeasurer(clock, bus, instrumentation, registry, models, optimizers, scalers, boundary)
         self._crashes = Crashes(bus, hooks, registry, models, optimizers, retention.history, boundary)
         self.other_threads = OtherThreads(clock, bus, cache, instrumentation, sampling, stopwatch, registry, optimizers)
+        state_dicts, checkpoints = StateDicts(clock, bus, registry, models), boundary.sibling("checkpoints")
+        self._saves = Saves(clock, bus, hooks, registry, models, state_dicts, calls.audit_evaluation, checkpoints)
+        self._unwritten = UnwrittenTensors(
+            bus, hooks, instrumentation, registry, models, calls.audit_evaluation, boundary.sibling("unwritten tensors")
+        )
         # Where two collectors patch the same function, the later one's patch runs first.
         self._installers: list[Callable[[Patches], None]] = [
             registry.install,
@@ -104,7 +112,10 @@ class Collectors:
             HookCounter(clock, bus, registry, models, lambda: retention.model_calls, boundary.sibling("hooks")).install,
             self._crashes.install,
             saved_tensors.install,
-            Checkpoints(clock, bus, registry, models).install,
+            state_dicts.install,
+            self._saves.install,
+            Loads(clock, bus, hooks, registry, lambda: scalers.has_scaled, checkpoints).install,
+            self._unwritten.install,
             Schedulers(bus, instrumentation, optimizers).install,
             Clipping(clock, bus, hooks, instrumentation, registry, boundary).install,
             Shards(hooks, instrumentation, registry, models).install,
@@ -152,6 +163,8 @@ class Collectors:
             self._crashes.explain(crash)
         if kills_the_device(crash):
             return
+        self._saves.finish()
+        self._unwritten.finish()
         self._guard.finish(crashed=crash is not None)
         with self.instrumentation.measurement():
             self.models.describe(list(self.registry.active))

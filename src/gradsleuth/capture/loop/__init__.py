@@ -1,1 +1,1 @@
-"""Observe the calls of the training loop: the model, backward, optimizers, schedulers and checkpoints."""
+"""Observe the calls of the training loop: the model, backward, optimizers and schedulers."""

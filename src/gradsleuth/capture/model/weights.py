@@ -15,7 +15,7 @@ class Weights:
     def __init__(self) -> None:
         self.sample: Tensor | None = None
         self._checksum: int | None = None
-        self._ever_moved = False
+        self.ever_moved = False
         self._before_update: Tensor | None = None
 
     def resample(self, tensor: Tensor) -> bool | None:
@@ -26,9 +26,9 @@ class Weights:
         if previous is None or self.sample is None or previous.dtype != self.sample.dtype:
             return None
         if not values.same(previous, self.sample):
-            self._ever_moved = True
+            self.ever_moved = True
             return True
-        if self._ever_moved and self.sample.numel() == values.SAMPLE_SIZE:
+        if self.ever_moved and self.sample.numel() == values.SAMPLE_SIZE:
             return False  # The sample has already shown that it catches this tensor's changes.
         self._checksum = values.checksum(tensor)
         if self._checksum is None:
