@@ -75,12 +75,12 @@ class InputScale(Rule):
         known = self._first_layers.get(site)
         if known is None or known.tapes < MIN_TAPES:
             call = next(iter(paths.training_calls(flow)), None)
-            operator = _first_layer(flow, call) if call is not None else None
             if call is None:
                 self.decline("the step calls no nn.Module, so its inputs cannot be told from its weights", "model")
-            else:
-                self.examined("model", count=operator is not None)
-            found = _badly_scaled(flow, call, operator) if call is not None and operator is not None else None
+                return  # After a long evaluation the first step's call is not described, and the next one's is.
+            operator = _first_layer(flow, call)
+            self.examined("model", count=operator is not None)
+            found = _badly_scaled(flow, call, operator) if operator is not None else None
             known = self._first_layers[site] = found and (known or found)
         if known is not None:
             known.tapes += 1
