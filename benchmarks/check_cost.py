@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 PROGRAM = str(Path(__file__).with_name("lora_finetune.py").absolute())
-PLAIN_STEPS = 8  # The peak of the program by itself is reached within these.
+PLAIN_STEPS = 4  # More steps could only raise the plain peak, and so flatter the ratio.
 
 
 def measure(label: str, arguments: list[str], folder: str, *, quiet: bool) -> int:
