@@ -7,6 +7,9 @@ import torch
 from experimenting import checked
 from planted import LANGUAGE, assert_finds, coverage
 
+from gradsleuth.experiments import one_batch
+from gradsleuth.interventions import step
+
 PADDING = "loss/counts-padding"
 UPDATE = "optimizer.step(); optimizer.zero_grad()"
 
@@ -66,6 +69,23 @@ LOOPS = {
                 {UPDATE}
         for rate in (0.1, 0.2, 0.3):
             trial(rate)
+        """,
+    "rows that are looked up in the model's call": f"""
+        table = torch.randint(1, 20, (240, 12)) * (torch.arange(12) < torch.randint(3, 13, (240, 1)))
+        masks, answers = table > 0, table * 7 % 20
+        net = lambda ids, mask: model(ids)
+        for rows in torch.randperm(240).split(6):
+            token_loss(net(table[rows], masks[rows]), answers.long()[rows]).backward()
+            {UPDATE}
+        """,
+    "an earlier call that the loss does not use": f"""
+        def act():
+            return model(torch.tensor([1])).argmax()
+        for step in range(40):
+            act()
+            ids, labels = data[step]
+            token_loss(model(ids), labels).backward()
+            {UPDATE}
         """,
     "a statement of several lines": f"""
         for ids, labels in data:
@@ -227,3 +247,51 @@ def test_no_graph_outlives_its_pass():
             select=["data/order-matters", "model/ignores-input", "model/reads-other-samples"],
         )
     assert max(counts) < counts.index(0, 1)
+
+
+def test_a_step_that_cuts_its_batch_from_a_corpus_begins_after_that():
+    run = checked(
+        """
+        corpus, state = torch.randint(20, (300, 4)), torch.zeros(1, 4, 16)
+        tokens, rnn, head = nn.Embedding(20, 8), nn.GRU(8, 16), nn.Linear(16, 20)
+        def get_batch(source, start):
+            return source[start : start + 9], source[start + 1 : start + 10].flatten()
+        for start in range(0, 280, 9):
+            ids, targets = get_batch(corpus, start)
+            state = state.detach()
+            states, state = rnn(tokens(ids), state)
+            loss_fn(head(states).flatten(0, 1), targets).backward()
+        """,
+        select=["model/reads-later-tokens", "model/reads-other-samples"],
+    )
+    assert [each.status for each in run.coverage] == ["passed", "passed"], run.coverage
+
+
+def test_a_layer_whose_forward_is_called_directly_is_tested():
+    code = """
+        layer = nn.Linear(8, 3)
+        for x, y in batches:
+            loss_fn(layer.forward(x), y).backward()
+        """
+    assert checked(code, select=["model/reads-other-samples"]).coverage[0].status == "passed"
+
+
+def test_a_rollout_is_one_sequence_and_shuffled_samples_are_not():
+    code = """
+        rnn = nn.LSTM(8, 3)
+        for x, y in SOURCE:
+            loss_fn(rnn(x[:, None])[0][:, 0], y).backward()  # here
+        """
+    name, loader = "model/reads-other-samples", "torch.utils.data.DataLoader(list(zip(inputs, labels)), 4, True)"
+    assert checked(code.replace("SOURCE", "batches"), select=[name]).coverage[0].status == "not_applicable"
+    assert_finds(code.replace("SOURCE", loader), name, select=[name])
+
+
+def test_an_experiment_that_runs_out_of_time_is_not_done(monkeypatch):
+    monkeypatch.setattr(step, "EXPERIMENT_SECONDS", 0)
+    monkeypatch.setattr(step, "MIN_PASSES", 5)
+    monkeypatch.setattr(one_batch, "SECONDS", 0)
+    names = ["gradient/finite-differences", "model/cannot-overfit", "data/order-matters"]
+    run = checked("for x, y in batches:\n    train_on(x, y)", select=names)
+    assert [coverage(run, name).status for name in names] == ["not_checked", "not_checked", "passed"]
+    assert "ended after" in coverage(run, names[0]).detail

@@ -39,8 +39,6 @@ Good:
 
 import dataclasses
 
-from torch import nn
-
 from gradsleuth.api import gradients
 from gradsleuth.experiments.base import CannotRun, Held, Picture, Result, Severity, Subject, percent
 from gradsleuth.facts.findings import Finding
@@ -57,8 +55,7 @@ SLOPE_PRECISION = 0.03
 def perform(subject: Subject) -> Result:
     subject.require_loss()
     step = subject.step
-    model = step.modules[0] if len(step.modules) == 1 else nn.ModuleList(step.modules)
-    if sum(each.numel() for each in model.parameters()) > MAX_ELEMENTS or step.seconds > MAX_SECONDS:
+    if sum(each.numel() for each in step.model.parameters()) > MAX_ELEMENTS or step.seconds > MAX_SECONDS:
         slope = measured_slope(step)
         if not abs(slope - 1) <= (subject.tolerance * 3 if subject.is_half else SLOPE_PRECISION):
             raise CannotRun(
@@ -67,7 +64,7 @@ def perform(subject: Subject) -> Result:
             )
         return Held(f"a small step along the gradient changed the loss by {percent(slope)} of the prediction")
     try:
-        findings = gradients.check(model, step.loss)
+        findings = gradients.check(step.model, step.loss)
     except ValueError as error:  # The model is sharded, or has no trainable parameters of its own.
         raise CannotRun(str(error)) from error
     if wrong := [each for each in findings if each.severity is not Severity.NOTE]:

@@ -1,8 +1,9 @@
-"""An input or a label has no effect on the loss.
+"""An input, a mask or a label has no effect on the loss.
 
 Each tensor of the batch is given other values in turn, and the loss or an output must change. It is reported if
 trainable layers compute on it and their result is dropped, or if an operator turns it into a constant, as a cast of
-fractions to integers does. An argument that the model never reads draws a note. Masks and lengths are left to the
+fractions to integers does. A mask is exchanged with another sample's, and is also reported if the result of masking is
+dropped. An argument that the model never reads draws a note. The masks and lengths of padding are left to the
 experiments on padding, and tensors that the step never touches, such as sample ids, are not reported.
 
 Bad:
@@ -27,9 +28,9 @@ import torch
 from gradsleuth.experiments.base import CannotRun, Held, Picture, Result, Severity, Subject, broken, place
 from gradsleuth.facts.findings import Finding
 from gradsleuth.interventions import operators, padding
-from gradsleuth.interventions.batch import is_mask, is_positions
+from gradsleuth.interventions.batch import StepBatch, is_mask, is_positions
 from gradsleuth.interventions.operators import TracedOperator, TracedValue
-from gradsleuth.interventions.step import StepResult, gap, outputs_gap
+from gradsleuth.interventions.step import gap, outputs_gap
 
 NAME = "model/ignores-input"
 
@@ -41,37 +42,50 @@ def perform(subject: Subject) -> Result:
     batch, baseline = subject.batch, subject.baseline
     declaring = {each.declared_by for each in padding.paddings(batch)} if batch.size else set()
     effects: dict[str, float] = {}
-    ineffective: list[tuple[int, StepResult]] = []
+    ineffective: list[tuple[int, StepBatch]] = []
     for index, tensor in list(enumerate(batch.tensors))[:MAX_TENSORS]:
-        is_helper = (
-            (is_mask(tensor) and tensor.ndim > 1) or is_positions(tensor) or (index in declaring and tensor.min() >= 0)
-        )
-        has_twin = any(
-            t.shape == tensor.shape and torch.equal(t.to(tensor), tensor) for t in batch.tensors if t is not tensor
-        )
-        if is_helper or has_twin or tensor.is_complex() or tensor.min() == tensor.max():
+        is_helper = is_positions(tensor) or (index in declaring and tensor.min() >= 0)
+        twins = [
+            i for i, t in enumerate(batch.tensors) if t.shape == tensor.shape and torch.equal(t.to(tensor), tensor)
+        ]
+        if is_helper or min([index, *twins]) < index or tensor.is_complex() or tensor.min() == tensor.max():
             continue
+        new = _altered(batch, index).tensors[index]
+        if torch.equal(new, tensor):
+            continue
+        # The step may read any one of several copies, such as the images before and after a cast.
+        altered = batch.with_tensors([new.to(t) if i in (index, *twins) else t for i, t in enumerate(batch.tensors)])
         try:
-            result = subject.step.run(
-                batch.altered(index, torch.ones(len(batch.by_sample(index)), dtype=torch.bool)), trace=True
-            )
+            result = subject.step.run(altered)
         except CannotRun:
             continue  # The program refuses other values, so it does read these.
         losses = (torch.tensor(each.loss or 0.0, dtype=torch.float64) for each in (baseline, result))
         effects[batch.names[index]] = effect = max(outputs_gap(baseline, result), gap(*losses))
-        ineffective += [(index, result)] if effect <= subject.noise else []
+        ineffective += [(index, altered)] if effect <= subject.noise else []
     if not effects:
         raise CannotRun("no tensor of the batch could be given other values")
-    findings = [each for index, result in ineffective if (each := _explain(subject, index, result, effects))]
+    findings = [each for index, altered in ineffective if (each := _explain(subject, index, altered, effects))]
     effective = [name for name, effect in effects.items() if effect > subject.noise]
     if not (findings or effective):
+        subject.main_input()
         raise CannotRun("no tensor of the batch has an effect yet, as when a layer starts at zero")
-    return findings or Held(f"other values in each of {', '.join(effective)} changed the loss or an output")
+    names = f"each of {', '.join(effective)}" if len(effective) > 1 else "".join(effective)
+    return findings or Held(f"other values in {names} changed the loss or an output")
 
 
-def _explain(subject: Subject, index: int, result: StepResult, effects: dict[str, float]) -> Finding | None:
+def _altered(batch: StepBatch, index: int) -> StepBatch:
+    """Random values would not be a valid mask or one-hot code, so each sample gets that of the next."""
+    tensor = batch.tensors[index]
+    if tensor.ndim > 1 and is_mask(tensor) and batch.axes[index] is not None:
+        return batch.with_tensor(index, tensor.roll(1, batch.axes[index] or 0))
+    if tensor.ndim > 1 and is_mask(tensor):
+        return batch
+    return batch.altered(index, torch.ones(len(batch.by_sample(index)), dtype=torch.bool))
+
+
+def _explain(subject: Subject, index: int, altered: StepBatch, effects: dict[str, float]) -> Finding | None:
     baseline, name = subject.baseline, subject.batch.names[index]
-    pairs = operators.counterparts(baseline.operators, result.operators)
+    pairs = operators.counterparts(baseline.operators, subject.step.run(altered, trace=True).operators)
     ends = [baseline.loss_value, *(each.traced for each in baseline.outputs)]
     needed, users = (
         operators.leading_to(*ends),
@@ -88,9 +102,14 @@ def _explain(subject: Subject, index: int, result: StepResult, effects: dict[str
     ]
     dropped = [op for op in users if op not in needed and op.modules and any(v.from_parameters for v in op.inputs)]
     trained = [op for op in dropped if any(p.requires_grad for p in op.modules[-1].parameters(recurse=False))]
+    read = {value for op in baseline.operators if op.name != "detach" for value in op.inputs}
+    unread = [op for op in dropped if op.name in ("masked_fill", "where") and op.outputs[0] not in read]
     if erasers:
         severity, at, why = Severity.WARNING, erasers[0].site, f"{place(subject, erasers[0])} turns it into a constant"
         fix = "check the dtype, the scale and the axis that this line works with"
+    elif unread and not needed.intersection(users):
+        severity, at, why = Severity.WARNING, unread[0].site, f"the result of {place(subject, unread[0])} is never used"
+        fix = "assign the result, since this returns a new tensor and leaves its input as it is"
     elif trained and not needed.intersection(users):
         severity, at, why = (
             Severity.WARNING,

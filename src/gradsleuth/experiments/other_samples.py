@@ -42,6 +42,7 @@ import math
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import SequentialSampler
 
 from gradsleuth.experiments import later_tokens
 from gradsleuth.experiments.base import (
@@ -101,6 +102,8 @@ def perform(subject: Subject) -> Result:
         if worst is not None and worst.leak <= subject.tolerance:
             return Held(f"changing one of {worst.size} samples moved no other sample's output")
         trials += [worst] if worst is not None else []
+    if not trials and subject.is_whole_dataset:
+        return Absent("every step trains on all of the data, and not on a batch of separate samples")
     if not trials:
         raise CannotRun("no output of the model has a part for each sample that changes with that sample")
     # If the axis of the samples is not known, it is the one along which a change stays confined for longest.
@@ -177,6 +180,8 @@ def _judge(subject: Subject, trial: _Trial, operator: TracedOperator) -> Result:
     layer = next((m for m in operator.modules if isinstance(m, nn.RNNBase | nn.MultiheadAttention)), None)
     before, after = operator.inputs[0].shape, operator.outputs[0].shape
     is_normalisation = any(type(module).__name__.endswith("Norm") for module in operator.modules[-1:])
+    if layer is not None and _rows_are_one_sequence(subject, layer, trial.size):
+        return Absent(f"{subject.step.name_of(operator)} reads the rows of a batch as the steps of one sequence")
     if layer is not None and subject.knows_sample_axis:
         message = f"{subject.step.name_of(operator)} treats the batch axis as the sequence, so samples mix"
         fix = "match batch_first to the input's layout" if layer.batch_first else "pass batch_first=True"
@@ -216,6 +221,17 @@ def _judge(subject: Subject, trial: _Trial, operator: TracedOperator) -> Result:
         evidence={"operator": operator.name, "samples": trial.size, "share_in_others": trial.leak**2},
         picture=Picture.of("Change of each sample's output", "sample", trial.changes.tolist(), [trial.sample]),
     )
+
+
+def _rows_are_one_sequence(subject: Subject, layer: nn.RNNBase | nn.MultiheadAttention, size: int) -> bool:
+    """A layer that gets one vector for each row has no other sequence to run along, as in a rollout of a policy."""
+    sampler = getattr(subject.loader.iterator._index_sampler, "sampler", None) if subject.loader else None
+    if sampler is not None and not isinstance(sampler, SequentialSampler):
+        return False
+    inside = {each for each in subject.baseline.operators if layer in each.modules}
+    given = (value for each in inside for value in each.inputs if value.batch and value.operator not in inside)
+    width = layer.input_size if isinstance(layer, nn.RNNBase) else layer.embed_dim
+    return max((math.prod(each.shape) for each in given if each.shape[-1:] == (width,)), default=0) == size * width
 
 
 def _is_stray_broadcast(operator: TracedOperator, trial: _Trial) -> bool:

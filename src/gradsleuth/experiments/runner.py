@@ -88,7 +88,8 @@ class ExperimentRunner:
         if isinstance(found, str):
             return RuleCoverage(name, Status.NOT_CHECKED, found)
         try:
-            result: Result = module.perform(found)
+            with found.step.time_limit():
+                result: Result = module.perform(found)
         except CannotRun as error:
             return RuleCoverage(name, Status.NOT_CHECKED, str(error))
         if isinstance(result, Held):

@@ -46,6 +46,8 @@ MIN_HARMFUL = 0.02  # A smaller change of the gradient can come from ties, as in
 
 def perform(subject: Subject) -> Result:
     subject.require_loss()
+    if subject.is_whole_dataset:
+        return Absent("every step trains on all of the data, and not on a batch of separate samples")
     index, (arrange, count) = subject.main_input(), _arranger(subject)
     if count < 2:
         return Absent("a batch has one sample")

@@ -1,17 +1,19 @@
 """Watch the program's loop until its step can be run again: find its statements, and keep its variables.
 
-The step is what lies between the first call of a model and the backward call. The frames on the way from the one that
-makes both calls down to the model are traced for a few passes, and their variables are kept at each statement at which
-the step might begin. A loop with several losses, such as a GAN's, has one step for each.
+The step is what lies between the backward call and the first call of a model that its loss uses. The frames on the way
+from the one that makes both calls down to the model are traced for a few passes, and their variables are kept at each
+statement at which the step might begin. A loop with several losses, such as a GAN's, has one step for each.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 import sys
 import threading
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
@@ -29,6 +31,7 @@ from gradsleuth.interventions.statements import Statements
 
 PASSES = 4  # Passes whose variables are kept. Two show which variables are new in each step.
 MAX_WINDOW = 8  # Passes of one accumulation window that are kept.
+MAX_CALLS = 8  # Lines that call a model before one backward call, of which the first that the loss uses is chosen.
 MAX_LOSSES = 3  # Backward calls whose steps are kept.
 RECENT_STEPS = 12  # A backward call that was not made in this many steps is no longer a part of the loop.
 MAX_WAIT = 24  # Steps to wait for a rarer loss, such as a generator's that is trained after every five of a critic.
@@ -58,11 +61,19 @@ class SeenPass:
     """A number that the passes of one accumulation window share."""
     variables: dict[Statements, Variables] = field(default_factory=dict)
     model: nn.Module | None = None
-    """The first model that the pass called with gradients on, with the line and the arguments of that call."""
+    """The first model whose result the loss uses, with the line and the arguments of that call."""
     call_site: Site | None = None
     arguments: Variables | None = None
     modules: dict[int, nn.Module] = field(default_factory=dict)
     """Every module that the pass called from outside any module."""
+
+
+@dataclass
+class _Call:
+    seen: SeenPass
+    stack: list[tuple[FrameType, int]]
+    nodes: range
+    """The sequence numbers of the graph's nodes that the call made."""
 
 
 @dataclass
@@ -97,7 +108,8 @@ class StepFinder:
         self._step = self._updates = 0
         self._depths = Counter[int]()
         self._thread: int | None = None
-        self._pass, self._has_call = SeenPass(0), False
+        self._pass = SeenPass(0)
+        self._calls: dict[tuple[Site, ...], _Call] = {}
         self._call_stack: list[tuple[FrameType, int]] = []
         self._loops: dict[tuple[Site, ...], SeenLoop] = {}
         self._recent = deque[tuple[Site, ...]](maxlen=RECENT_STEPS)
@@ -132,21 +144,34 @@ class StepFinder:
     def _on_call(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
         if self._step + 1 < self._first_step or self._is_foreign():
             return None
-        module, thread = args[0], threading.get_ident()
+        module, thread, call = args[0], threading.get_ident(), None
         if not self._depths[thread] and next(module.parameters(), None) is not None:
             for loop in self._loops.values():
                 loop.modules[id(module)] = module
-            if not self._has_call and torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()):
+            is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters())
+            if is_trained and len(self._calls) < MAX_CALLS and (stack := user_stack()) not in self._calls:
                 given = {"args": tuple(args[1:]), "kwargs": dict(kwargs)}
                 arguments = self._keep(given, {}, frozenset(given), frozenset())
-                self._pass, self._has_call = SeenPass(0, dict(self._variables), module, user_site(), arguments), True
-                self._call_stack = [(frame, frame.f_lineno) for frame in outward(sys._getframe())]
+                seen = SeenPass(0, dict(self._variables), module, user_site(), arguments)
+                frames = [(frame, frame.f_lineno) for frame in outward(sys._getframe())]
+                call = self._calls[stack] = _Call(seen, frames, range(0))
         self._depths[thread] += 1
-        return lambda _: self._depths.subtract([thread])
+        first_node = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+
+        def leave(_: object) -> None:
+            self._depths.subtract([thread])
+            if call is not None:
+                call.nodes = range(first_node, torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+
+        return leave
 
     def _on_backward(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
         if not kwargs.get("accumulate_grad") or self._is_foreign():
             return None
+        if calls := list(self._calls.values()):  # A call that chooses an action, or evaluates, may have gradients on.
+            used = _sequence_numbers(args[0]) if len(calls) > 1 else set()
+            call = next((each for each in calls if not used.isdisjoint(each.nodes)), calls[0])
+            self._pass, self._call_stack = call.seen, call.stack
         return lambda result: None if result is FAILED else self._after_backward()
 
     def _after_backward(self) -> None:
@@ -155,8 +180,10 @@ class StepFinder:
         stack = user_stack()
         self._windows[stack, self._updates] += 1
         self._recent.append(stack)
-        self._has_call, self._copies = False, {}
+        self._calls, self._copies = {}, {}
         if self._pass.model is None:
+            if self._step >= self._first_step:
+                _show_direct_calls()
             return
         self._thread = threading.get_ident()
         self._loops = {key: loop for key, loop in self._loops.items() if key in self._recent}
@@ -256,6 +283,30 @@ class StepFinder:
                 tensor.detach().clone().requires_grad_(tensor.requires_grad and tensor.is_leaf),
             )
         return self._copies[key][1]
+
+
+def _sequence_numbers(roots: Iterable[object]) -> set[int]:
+    found, waiting = set[Any](), [getattr(each, "grad_fn", None) for each in roots]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found.add(node)
+            waiting += [each for each, _ in node.next_functions]
+    return {each._sequence_nr() for each in found}
+
+
+def _show_direct_calls() -> None:
+    """The program has called no module, so it may call `forward` itself. Such a call now goes through `__call__`."""
+    frames = (each for each in outward(sys._getframe()) if authors[each.f_code.co_filename] is Author.USER)
+    for frame in itertools.islice(frames, 1):
+        for value in [*frame.f_locals.values(), *frame.f_globals.values()]:
+            if isinstance(value, nn.Module) and "forward" not in vars(value):
+                value.forward = functools.partial(_forward, value)
+
+
+def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if sys._getframe(1).f_globals is vars(nn.modules.module):
+        return type(module).forward(module, *args, **kwargs)
+    return nn.Module.__call__(module, *args, **kwargs)
 
 
 def _visible(frame: FrameType, reads: frozenset[str]) -> dict[str, Any]:

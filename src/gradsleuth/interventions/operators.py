@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +39,8 @@ class TracedValue:
     from_parameters: bool = False
     from_outside: bool = False
     """It is computed only from tensors that are older than the pass, and are no part of the batch or a model."""
+    requires_grad: bool = False
+    """It required a gradient when an operator was given it."""
     sums: list[Tensor | None] = field(default_factory=list)
     """For each axis, two sums over each slice. They show which slices differ between two passes."""
     sample: Tensor | None = None
@@ -72,6 +75,8 @@ class OperatorTracer(TorchDispatchMode):
         self.operators: list[TracedOperator] = []
         self.targets: list[Tensor] = []
         """The class targets that were given to PyTorch's cross entropy."""
+        self.reads_old_graph = False
+        """An operator was given a result from before the pass, with its graph."""
         self._running = running
         self._lists = {i: each.detach().double().sort().values.cpu() for i, each in enumerate(batch) if each.ndim == 1}
         self._values, self._writers = WeakIdKeyDictionary(), dict[int, TracedValue]()
@@ -98,10 +103,15 @@ class OperatorTracer(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         given = [each for each in tree_leaves((args, kwargs)) if _is_plain(each)]
         inputs = [self.value_of(each) for each in given]
+        for tensor, value in zip(given, inputs, strict=True):
+            value.requires_grad |= tensor.requires_grad
+            self.reads_old_graph |= value.from_outside and value.operator is None and tensor.grad_fn is not None
         if operator is torch.ops.aten.lift_fresh.default:
             inputs = [self._from_python(each) for each in given]
         writers = (self._writers.get(_storage(each)) for each in given)  # A write through a view changes its base.
         inputs += [each for each in writers if each is not None and each not in inputs]
+        if operator is torch.ops.aten.fill_.Scalar and inputs[0].from_outside:
+            inputs = inputs[1:]  # `Tensor(rows, 1)` is made unseen, and is a constant once it is filled.
         result = operator(*args, **(kwargs or {}))
         if len(self.operators) >= MAX_TRACED:
             return result
@@ -148,29 +158,34 @@ def _summarised(value: TracedValue, tensor: Tensor) -> TracedValue:
         return value
     value.scalar = tensor if tensor.numel() == 1 and tensor.is_floating_point() else None
     numbers = tensor.detach().abs() if tensor.is_complex() else tensor.detach()
-    places = torch.arange(min(SAMPLED, tensor.numel()), device="cpu")
-    places = places * _stride(tensor.numel()) % tensor.numel()
-    value.sample = (
-        numbers[tuple(each.to(tensor.device) for each in torch.unravel_index(places, tensor.shape))].cpu().double()
-        if tensor.ndim
-        else numbers.cpu().double()[None]
-    )
+    value.sample = numbers.take(_places(tensor.numel(), tensor.device)).cpu().double()
     if value.batch and tensor.ndim:
         numbers = numbers.float()
+        # Two reductions of the last axis serve all the axes before it, so a large tensor is read only a few times.
+        rows = _sums(numbers, [-1]) if tensor.ndim > 1 else numbers
         for axis, size in enumerate(tensor.shape):
             others = [other for other in range(tensor.ndim) if other != axis]
-            sums = (
-                (numbers.nansum(others), torch.linalg.vector_norm(numbers, 1, others))
-                if others
-                else (numbers, numbers.abs())
-            )
-            value.sums.append(torch.stack(sums).nan_to_num(0, 1e30, -1e30).cpu() if size <= MAX_AXIS else None)
+            if size > MAX_AXIS:
+                value.sums.append(None)
+                continue
+            is_last = axis == tensor.ndim - 1
+            sums = _sums(numbers, others) if is_last else rows.movedim(axis + 1, 1).reshape(2, size, -1).sum(2)
+            value.sums.append(sums.nan_to_num(0, 1e30, -1e30).cpu())
     return value
 
 
-def _stride(count: int) -> int:
-    """Return a step that spreads the sampled elements over a tensor, and lines up with none of its axes."""
-    return next(each for each in itertools.count(max(count // SAMPLED, 1)) if math.gcd(each, count) == 1)
+def _sums(numbers: Tensor, axes: list[int]) -> Tensor:
+    """Return the sums over some axes, stacked on the sums of the magnitudes."""
+    if not axes:
+        return torch.stack((numbers, numbers.abs()))
+    return torch.stack((numbers.nansum(axes), torch.linalg.vector_norm(numbers, 1, axes)))
+
+
+@functools.lru_cache(maxsize=256)
+def _places(count: int, device: torch.device) -> Tensor:
+    """Return the elements to sample. Their step spreads them over a tensor, and lines up with none of its axes."""
+    step = next(each for each in itertools.count(max(count // SAMPLED, 1)) if math.gcd(each, count) == 1)
+    return torch.arange(min(SAMPLED, count), device=device) * step % count
 
 
 def counterparts(
@@ -196,12 +211,13 @@ def counterparts(
     return dict(itertools.chain.from_iterable(pairs))
 
 
-def leading_to(*results: TracedValue | None) -> set[TracedOperator]:
-    """Return the operators from whose results these values are computed."""
+def leading_to(*results: TracedValue | None, without: Iterable[TracedOperator] = ()) -> set[TracedOperator]:
+    """Return the operators from whose results these values are computed, on paths `without` some of them."""
+    avoided = set(without)
     found, waiting = set[TracedOperator](), [each.operator for each in results if each is not None]
     while waiting:
         operator = waiting.pop()
-        if operator is not None and operator not in found:
+        if operator is not None and operator not in found and operator not in avoided:
             found.add(operator)
             waiting += [each.operator for each in operator.inputs]
     return found

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +20,7 @@ from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.patches import Patches, as_hook, disguise
 from gradsleuth.facts.findings import CopyChanges
 from gradsleuth.interventions import eager
+from gradsleuth.interventions.clock import Clock
 from gradsleuth.watcher import process
 
 SECONDS = 8.0  # The program trains as it is for this long after its first step,
@@ -36,23 +36,11 @@ FIRST_EVALUATION_SECONDS = 10.0  # or this long before the first step, when it m
 RANK_STEPS = 64  # Ranks must all act on the same step or batch, so these counts take the place of their clocks.
 RANK_LAST_STEPS = 24
 RANK_EVALUATION_BATCHES = 64
-WALL_SHARE = 1 / 3  # Time spent waiting counts for this much, so that a busy machine gets about the same checks.
-
-
-class _Clock:
-    """Measures the processor time of the calling thread, or a share of the wall-clock time if that is more."""
-
-    def __init__(self) -> None:
-        self._wall, self._processor = time.monotonic(), time.thread_time()
-
-    @property
-    def seconds(self) -> float:
-        return max(time.thread_time() - self._processor, WALL_SHARE * (time.monotonic() - self._wall))
 
 
 @dataclass
 class _Epoch:
-    clock: _Clock
+    clock: Clock
     first_step: int
     updates: int
     """The number of updates when the dataloader gave its latest batch."""
@@ -67,7 +55,7 @@ class ShortRun:
         """`note` is called with a field of `CopyChanges`, before that change is made."""
         self._patches, self._note, self._cuts_epochs = patches, note, cuts_epochs
         self._steps = self._updates = 0
-        self._clock, self._thread = _Clock(), threading.get_ident()
+        self._clock, self._thread = Clock(), threading.get_ident()
         self._long_at: int | None = None
         self._has_cut_epoch = False
         self._epochs: IdentityMap[object, _Epoch] = IdentityMap()
@@ -95,9 +83,9 @@ class ShortRun:
             return
         self._remove_hook()
         if not self._steps:
-            self._clock, self._thread = _Clock(), threading.get_ident()
+            self._clock, self._thread = Clock(), threading.get_ident()
         if self._long_at is None and self._cuts_epochs and self._is_long():
-            self._long_at, self._clock = self._steps, _Clock()
+            self._long_at, self._clock = self._steps, Clock()
         if self._long_at is not None and self._is_over(self._steps - self._long_at):
             self._note(stopped=True)
             raise SystemExit(0)
@@ -118,7 +106,7 @@ class ShortRun:
         self._remove_hook()
         given, epoch = iterator._num_yielded, self._epochs.get(iterator)
         if epoch is None or not given:  # A dataloader with persistent workers uses the same iterator again.
-            epoch = self._epochs.set(iterator, _Epoch(_Clock(), self._steps, self._updates))
+            epoch = self._epochs.set(iterator, _Epoch(Clock(), self._steps, self._updates))
         if self._steps > epoch.first_step:
             return self._should_end_epoch(epoch, given)
         return self._should_end_evaluation(epoch, given)

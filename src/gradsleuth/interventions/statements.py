@@ -42,7 +42,7 @@ class Statements:
             finally:
                 module_variables.update(before)
             return None
-        names = tuple(name for name in variables if name.isidentifier())
+        names = tuple(name for name in variables if name.isidentifier() or name in self.reads)
         defined: dict[str, Any] = {}
         exec(self._compiled(names), module_variables, defined)
         return defined["step"](*(variables[name] for name in names))
@@ -51,10 +51,11 @@ class Statements:
     def _compiled(self, arguments: tuple[str, ...] | None) -> CodeType:
         """The statements keep their file and lines. A loop of one round around them gives `continue` a meaning."""
         loop = "for _gradsleuth_round in (0,): pass"
-        tree: Any = ast.parse(loop if arguments is None else f"def step({', '.join(arguments)}):\n {loop}")
+        tree: Any = ast.parse(loop if arguments is None else f"def step():\n {loop}")
         if arguments is None:
             tree.body[0].body = list(self.body)
         else:
+            tree.body[0].args.args = [ast.arg(name, lineno=1, col_offset=0) for name in arguments]
             tree.body[0].body[0].body = list(self.body)
             tree.body[0].body[:0] = self.declarations
         return compile(tree, self.code.co_filename, "exec", dont_inherit=True)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import gc
 import itertools
 import math
 import random
 import sys
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,12 +20,13 @@ from torch import Tensor, nn
 
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.boundary import ErrorBoundary
-from gradsleuth.capture.core.frames import Author, authors, outward
+from gradsleuth.capture.core.frames import Author, authors, outward, user_site
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches
 from gradsleuth.facts.subjects import Site
 from gradsleuth.interventions import nesting, neutral
 from gradsleuth.interventions.batch import CannotRun as CannotRun
 from gradsleuth.interventions.batch import StepBatch
+from gradsleuth.interventions.clock import Clock
 from gradsleuth.interventions.finder import AutocastState, autocast_state
 from gradsleuth.interventions.operators import OperatorTracer, TracedOperator, TracedValue, leading_to
 from gradsleuth.probes.sandbox.snapshot import StateSnapshot
@@ -34,6 +35,8 @@ GRADIENT_SAMPLE = 4096  # Numbers that are kept of each gradient.
 MAX_FEATURES = 1024  # An output with a longer last axis, such as a vocabulary, keeps about this many of its columns.
 MAX_OUTPUT_DEPTH = 4  # If a model returns only its loss, the outputs are taken from modules down to this depth.
 HEAVY_SECONDS = 0.5  # After a longer pass, freeing memory is worth its own fraction of a second.
+EXPERIMENT_SECONDS = 30.0  # An experiment is ended after this long,
+MIN_PASSES = 20  # but not before this many passes, which all but those that train or differentiate can do with.
 MAX_REASON = 160  # Characters of an exception's text that a reason quotes.
 
 Function = Callable[[dict[str, Any]], object]
@@ -42,6 +45,10 @@ Function = Callable[[dict[str, Any]], object]
 
 class _BackwardReached(BaseException):
     """This leaves the user's statements at their backward call, past any `except Exception`."""
+
+
+class _OutOfTime(BaseException):
+    """This leaves an experiment, past the places at which it tries something else after `CannotRun`."""
 
 
 @dataclass
@@ -62,6 +69,12 @@ class StepResult:
     terms: list[tuple[TracedOperator, float]] = field(default_factory=list)
     """Each operator that reduces a tensor to a number of the loss, with that number times its weight in the loss."""
     loss_value: TracedValue | None = None
+    parameters: dict[str, TracedValue] = field(default_factory=dict)
+    arguments: list[TracedValue | None] | None = None
+    """The tensors that the model is given at the step's `call_site`, with None for an array."""
+    reached: frozenset[str] = frozenset()
+    """The parameters that the backward pass reached, even if with a gradient of zero."""
+    reads_old_graph: bool = False
     uncontrolled: str = ""
     """A source of randomness that could not be made constant, in words."""
 
@@ -69,6 +82,11 @@ class StepResult:
     def model_inputs(self) -> set[int]:
         """The tensors of the batch from which the outputs of a traced pass are computed."""
         return {index for output in self.outputs if output.traced is not None for index in output.traced.batch}
+
+    def parameters_of(self, operators: Iterable[TracedOperator]) -> list[str]:
+        """Return the trainable parameters that these operators of a traced pass are given."""
+        given = {value for each in operators for value in each.inputs}
+        return [name for name, value in self.parameters.items() if value in given]
 
     def gradient(self, names: Sequence[str] | None = None) -> Tensor:
         """Return the samples of the gradients as one vector."""
@@ -97,6 +115,7 @@ class RepeatableStep:
     """How long the latest plain pass took."""
     _statistics: neutral.Statistics = field(default_factory=dict)
     _is_heavy: bool = False
+    _before_pass: Callable[[], None] = lambda: None
     _scale: float = 1.0
     """The factor by which a GradScaler would have multiplied the latest loss."""
 
@@ -119,6 +138,29 @@ class RepeatableStep:
         ]
         self._clear_gradients()
         self._state = StateSnapshot(*self.modules, *generators, parameters=False)
+        self.random_streams = StateSnapshot(*generators)
+
+    @functools.cached_property
+    def model(self) -> nn.Module:
+        """All of the step's modules as one."""
+        return self.modules[0] if len(self.modules) == 1 else nn.ModuleList(self.modules)
+
+    @contextlib.contextmanager
+    def time_limit(self) -> Iterator[None]:
+        """Bound the time of one experiment."""
+        clock, passes = Clock(), itertools.count()
+
+        def before_pass() -> None:
+            if next(passes) >= MIN_PASSES and clock.seconds > EXPERIMENT_SECONDS:
+                raise _OutOfTime
+
+        self._before_pass = before_pass
+        try:
+            yield
+        except _OutOfTime:
+            raise CannotRun(f"it was ended after {clock.seconds:.0f} s, since the step is slow") from None
+        finally:
+            self._before_pass = lambda: None
 
     def name_of(self, operator: TracedOperator) -> str:
         """Return the name of the innermost module around an operator, or "" if there is none."""
@@ -133,21 +175,24 @@ class RepeatableStep:
         constant_draws: bool = False,
         as_written: bool = False,
         keep_gradients: bool = False,
+        of_terms: Sequence[int] = (),
     ) -> StepResult:
         """Run the step from the same state and the same random streams as every other time.
 
         Batch normalisation uses fixed statistics, unless the step is to run `as_written`. With `constant_draws`,
-        random operators give constants, for comparing batches whose shapes or orders differ.
+        random operators give constants, for comparing batches whose shapes or orders differ. In a traced pass,
+        `of_terms` chooses the terms of the loss whose gradient is taken.
         """
         if self._is_heavy:
             _free_memory()
         self._state.restore()
         self._clear_gradients()
-        started, streams, result = time.monotonic(), _host_streams(), StepResult()
+        clock, streams, result = Clock(), _host_streams(), StepResult()
         batch = batch or self.batch
         tensors = batch.copies()
         running: list[nn.Module] = []
         state = [each for module in self.modules for each in (*module.parameters(), *module.buffers())]
+        state += [each for pair in self._statistics.values() for each in pair]
         tracer = OperatorTracer(tensors, state, running) if trace else None
         draws = neutral.ConstantDraws() if constant_draws else None
         statistics = None if as_written else neutral.FixedBatchStatistics(self._statistics)
@@ -164,6 +209,10 @@ class RepeatableStep:
                 result.operators, result.targets = tracer.operators, tracer.targets
                 result.loss_value = None if loss is None else tracer.value_of(loss)
                 result.terms = [] if loss is None else _terms(loss, tracer.operators)
+                result.parameters = {name: tracer.value_of(each) for name, each in self.parameters.items()}
+                result.reads_old_graph = tracer.reads_old_graph
+                if of_terms:
+                    loss = _sum_of(result.terms, of_terms)
                 self._tidy(result, others_end[1])
             if loss is not None:
                 result.loss = float(loss.detach().sum())
@@ -171,13 +220,14 @@ class RepeatableStep:
                     self._backward(loss)
         if gradients:
             result.gradients = {name: _sampled(parameter) for name, parameter in self.parameters.items()}
+            result.reached = frozenset(name for name, each in self.parameters.items() if each.grad is not None)
         if not keep_gradients:
             self._clear_gradients()
         if draws is not None and (draws.unchanged or streams != _host_streams()):
             result.uncontrolled = next(iter(draws.unchanged), "Python's or NumPy's random numbers")
-        self._is_heavy = time.monotonic() - started > HEAVY_SECONDS
+        self._is_heavy = clock.seconds > HEAVY_SECONDS
         if not trace:
-            self.seconds = time.monotonic() - started
+            self.seconds = clock.seconds
         return result
 
     def loss(self, batch: StepBatch | None = None) -> Tensor:
@@ -213,6 +263,7 @@ class RepeatableStep:
         return all(now == then for now, then in zip(lines, self.backward_stack, strict=False))
 
     def _forward(self, variables: dict[str, Any], on_other_loss: Callable[[], None] = lambda: None) -> Tensor | None:
+        self._before_pass()
         roots: list[Any] = []
         thread = threading.get_ident()
 
@@ -253,9 +304,14 @@ class RepeatableStep:
         latest: list[list[ModelOutput]] = []
         thread = threading.get_ident()
 
-        def enter(args: list[Any], _: dict[str, Any]) -> Leave | None:
+        def enter(args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
             if threading.get_ident() != thread:
                 return None
+            is_trained = not running and torch.is_grad_enabled() and next(args[0].parameters(), None) is not None
+            if tracer and is_trained and result.arguments is None and user_site() == self.call_site:
+                with values.unobserved():
+                    given = [each for group in (args[1:], kwargs) for each in nesting.tensors_in(group)]
+                result.arguments = [tracer.value_of(t) if t is source else None for t, _, source in given]
             running.append(args[0])
             latest.append([])
             return leave
@@ -360,6 +416,13 @@ def _sampled(parameter: Tensor) -> Tensor:
     rows = len(flat) // length
     signs = torch.randint(2, (rows, 1), generator=torch.Generator().manual_seed(0)).to(flat.device) * 2.0 - 1
     return (signs.float().T @ flat[: rows * length].view(rows, length).float())[0].cpu().double()
+
+
+def _sum_of(terms: list[tuple[TracedOperator, float]], chosen: Sequence[int]) -> Tensor:
+    scalars = [each.outputs[0].scalar for index, (each, _) in enumerate(terms) if index in chosen]
+    if len(scalars) != len(chosen):
+        raise CannotRun("the loss has other terms in each pass")
+    return torch.stack([each.sum() for each in scalars if each is not None]).sum()
 
 
 def _terms(loss: Tensor, operators: list[TracedOperator]) -> list[tuple[TracedOperator, float]]:

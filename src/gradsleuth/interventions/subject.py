@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from gradsleuth.capture.core.boundary import ErrorBoundary
-from gradsleuth.interventions import nesting
+from gradsleuth.interventions import lookups, nesting, operators
 from gradsleuth.interventions.batch import Count, StepBatch, is_mask, is_positions
 from gradsleuth.interventions.finder import MAX_COPIED_BYTES, SeenLoop, SeenPass, Variables
 from gradsleuth.interventions.loaders import LoadedBatches, LoaderSource
@@ -23,7 +23,7 @@ from gradsleuth.interventions.origins import Origins
 from gradsleuth.interventions.statements import Statements
 from gradsleuth.interventions.step import CannotRun, RepeatableStep, StepResult, gap, outputs_gap
 
-MAX_TRIED = 5  # Starts of the step that are run, to see whether they can be repeated.
+MAX_TRIED = 4  # The first starts of the step that are run. So are the last, and as many that read other tensors.
 FLOAT32_ROUNDING = 1e-3  # Relative differences below this can come from rounding in float32, also in a deep model.
 HALF_ROUNDING = 0.06  # The same for a step that computes in 16 bits.
 NOISE_FACTOR = 10  # A difference must be this many times that between two passes on the same batch.
@@ -59,9 +59,14 @@ class Subject:
     @property
     def arguments(self) -> list[tuple[Tensor, str]]:
         """The tensors that the first model was really called with on this batch, each with its path."""
-        seen = _chosen_pass(self.loop).arguments
-        groups = seen.values.items() if seen is not None else ()
-        return [(tensor, path) for name, group in groups for tensor, path, _ in nesting.tensors_in(group, name)]
+        return _arguments(_chosen_pass(self.loop))
+
+    @property
+    def is_whole_dataset(self) -> bool:
+        """Every step is given the same tensors, and they have no row for each sample, as those of one graph."""
+        columns = zip(*(batch.tensors for _, batch in self.batches), strict=True)
+        is_same = len(self.batches) > 1 and all(all(lookups.repeats(each)) for each in columns)
+        return is_same and None in self.batch.axes and self.loader is None and not _fetches_data(self)
 
     @functools.cached_property
     def noise(self) -> float:
@@ -106,23 +111,43 @@ class Subject:
 
 def choose(loop: SeenLoop, loaded: LoadedBatches, origins: Origins, boundary: ErrorBoundary) -> Subject:
     """Return the longest step that can be repeated and holds its whole batch, or else the best that there is."""
-    fallback, failure = None, None
+    lookups.take_out(loop)
+    tried: list[tuple[Subject, bool]] = []
+    failure = None
+    fetching = None  # This is the first step that can be repeated, if it fetches its data.
     for step, batches in _candidates(loop, boundary):
-        if fallback is not None and not step.has_loss:
+        if tried and not step.has_loss:
             break
+        if fetching and _read_by(step.batch) == _read_by(fetching.batch):
+            continue
         step.backward_stack, step.place = loop.stack, functools.partial(origins.place, loop.site)
         try:
             subject = _examine(step, loop, batches, loaded)
         except CannotRun as error:
             failure = error
             continue
-        if subject.noise <= subject.tolerance / NOISE_FACTOR < 0.01 and not subject.outside_data:
-            return subject
-        if fallback is None or subject.noise <= fallback.noise:
-            fallback = subject
-    if fallback is None:
+        if fetching and not set(_used(subject)) >= set(_used(fetching)):
+            break  # This step begins after a part of the model.
+        fetches = _fetches_data(subject)
+        if _is_quiet(subject) and not subject.outside_data:
+            if not fetches:
+                return subject
+            fetching = fetching or subject
+        tried.append((subject, fetches))
+    if not tried:
         raise failure or CannotRun("no call of a model could be repeated")
-    return fallback
+    with_data = [subject for subject, fetches in tried if _is_quiet(subject) and not fetches]
+    if fetching and not with_data:
+        return fetching
+    return min(reversed(with_data or [subject for subject, _ in tried]), key=lambda each: each.noise)
+
+
+def _used(subject: Subject) -> list[str]:
+    return subject.baseline.parameters_of(operators.leading_to(subject.baseline.loss_value))
+
+
+def _is_quiet(subject: Subject) -> bool:
+    return subject.noise <= subject.tolerance / NOISE_FACTOR < 0.01
 
 
 def _candidates(
@@ -144,22 +169,51 @@ def _candidates(
     # The statements of an earlier loss are left out, unless this one needs their results.
     latest = [start for start in with_data if seen.variables[start].step == arguments.step]
     with_data = latest if latest and not seen.variables[latest[0]].lost_graph else with_data
-    for start in with_data[: MAX_TRIED - 1] + with_data[MAX_TRIED - 1 :][-1:] or starts[-1:]:
-        variables, batches = seen.variables[start], by_start[start]
+    pairs = itertools.pairwise(with_data[MAX_TRIED - 1 :])
+    later = [start for before, start in pairs if _read_by(own[start]) != _read_by(own[before])]
+    for start in dict.fromkeys(with_data[:MAX_TRIED] + later[:MAX_TRIED] + (with_data or starts)[-1:]):
+        variables = seen.variables[start]
         function = functools.partial(start.run, module_variables=variables.module_values)
-        yield (
-            RepeatableStep(function, own[start], modules, variables.autocast, seen.call_site, loop.site, boundary),
-            batches,
-        )
+        step = RepeatableStep(function, own[start], modules, variables.autocast, seen.call_site, loop.site, boundary)
+        yield step, by_start[start]
 
     def call(variables: dict[str, Any]) -> object:
         return model(*variables["args"], **variables["kwargs"])
 
     batch = _batch(arguments, [], frozenset(arguments.values))
-    yield (
-        RepeatableStep(call, batch, modules, arguments.autocast, seen.call_site, None, boundary, has_loss=False),
-        [(0, batch)],
-    )
+    step = RepeatableStep(call, batch, modules, arguments.autocast, seen.call_site, None, boundary, has_loss=False)
+    yield step, [(0, batch)]
+
+
+def _read_by(batch: StepBatch) -> set[str]:
+    """Return the variables that the step reads and that hold tensors of the batch."""
+    return {name for name in batch.reads if any(re.match(rf"{re.escape(name)}($|\W)", each) for each in batch.names)}
+
+
+def _arguments(seen: SeenPass) -> list[tuple[Tensor, str]]:
+    groups = seen.arguments.values.items() if seen.arguments is not None else ()
+    return [(tensor, path) for name, group in groups for tensor, path, _ in nesting.tensors_in(group, name)]
+
+
+def _fetches_data(subject: Subject) -> bool:
+    """Return whether the step itself takes the model's data from a dataset, so that the data cannot be changed."""
+    by_argument = zip(*(_arguments(each) for each in subject.loop.passes), strict=False)
+    for value, given in zip(subject.baseline.arguments or (), by_argument, strict=False):
+        repeats = lookups.repeats(tensor for tensor, _ in given)
+        if value is None or value.from_parameters or all(repeats):
+            continue
+        earlier = operators.leading_to(value)
+        if not value.batch:
+            sources = (value, *(each for operator in earlier for each in operator.inputs))
+            if any(each.from_outside and math.prod(each.shape) > 1 for each in sources):
+                return True
+            continue
+        index = max(value.batch, key=lambda each: subject.batch.tensors[each].numel())
+        is_whole = subject.batch.tensors[index].numel() < 2 * math.prod(value.shape)
+        is_augmented = is_whole and any(each.is_random for each in earlier)
+        if not is_augmented and sum(lookups.repeats(each.tensors[index] for _, each in subject.batches)) > sum(repeats):
+            return True
+    return subject.input is None
 
 
 def _data_size(tensor: Tensor) -> float:
@@ -239,10 +293,13 @@ def _examine(
     if step.batch.lists:
         batches = [(update, batch.stacked(step.batch.size)) for update, batch in batches]
         loader = loaded.source_of(step.batch)
+    step.run()  # This fixes the statistics of batch normalisation, which would seem to depend on the batch.
     baseline = step.run(trace=True)
     if not math.isfinite(baseline.loss or 0.0):
         raise CannotRun(f"the loss is {baseline.loss}")
-    main = _main_input(step.batch, baseline)
+    if baseline.reads_old_graph:  # The loss may be made of many earlier calls, whose graphs have been freed.
+        step.run(gradients=True)
+    main = _main_input(step.batch, baseline, loop)
     axis, is_known = (0, False) if main is None else _sample_axis(step.batch, main, loader)
 
     def sized(batch: StepBatch) -> StepBatch:
@@ -264,19 +321,25 @@ def _examine(
 
 def _stray(batch: StepBatch, baseline: StepResult) -> set[str]:
     """Return the names of tensors that are new in each step, and are neither used nor have a row for each sample."""
-    used = {index for operator in baseline.operators for value in operator.inputs for index in value.batch}
+    reading = (each for each in baseline.operators if each.name not in ("detach", "lift_fresh"))  # These copy arrays.
+    used = {index for operator in reading for value in operator.inputs for index in value.batch}
     unused = (index for index, axis in enumerate(batch.axes) if axis is None and index not in used)
     is_plain = batch.size and not batch.lists
     return {batch.names[i] for i in unused if is_plain and re.split(r"\W", batch.names[i])[0] not in batch.reads}
 
 
-def _main_input(batch: StepBatch, baseline: StepResult) -> int | None:
-    """Return the largest tensor that reaches the model's outputs and is neither a mask nor a list of positions."""
+def _main_input(batch: StepBatch, baseline: StepResult, loop: SeenLoop) -> int | None:
+    """Return the largest tensor that reaches the model's outputs, and is no mask, positions or carried state."""
+    kept = (
+        each for seen in loop.passes for variables in seen.variables.values() for each in variables.originals.items()
+    )
+    carried = {name for name, originals in kept if any(getattr(each, "grad_fn", None) for each in originals)}
     used = baseline.model_inputs
     tensors = batch.tensors
 
-    def rank(index: int) -> tuple[bool, int, int]:
-        return not (is_mask(tensors[index]) or is_positions(tensors[index])), tensors[index].numel(), -index
+    def rank(index: int) -> tuple[bool, bool, int, int]:
+        is_data = not (is_mask(tensors[index]) or is_positions(tensors[index]))
+        return re.split(r"\W", batch.names[index])[0] not in carried, is_data, tensors[index].numel(), -index
 
     return max(used, key=rank, default=None)
 
