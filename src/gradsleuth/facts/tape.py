@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -143,6 +144,17 @@ class Transfer:
     """A hash of the data, for an upload from the host outside the backward pass."""
 
 
+class Selection(NamedTuple):
+    """The rows of its first input that an operator takes, as in `x[indices]` or `x[mask]`, or that it adds to."""
+
+    rows: Sequence[int] | None
+    """This is None if there were too many to read."""
+    size: int
+    writes: bool
+    stack: tuple[Site, ...]
+    """The user's lines that led to the operator, innermost first."""
+
+
 @dataclass(slots=True)
 class Operator:
     """One call of an operator."""
@@ -174,6 +186,8 @@ class Operator:
     inactive_share: float | None = None
     """The share of a ReLU's units that are off for every sample, or of a tanh or sigmoid that is saturated."""
     transfer: Transfer | None = None
+    selections: tuple[Selection, ...] = ()
+    """There are two if the indices are a list of pairs."""
 
 
 @dataclass(slots=True)

@@ -22,6 +22,7 @@ from gradsleuth.capture.tape import annotations as notes
 from gradsleuth.capture.tape.custom_functions import CustomFunctions
 from gradsleuth.capture.tape.program import Call, Program
 from gradsleuth.capture.tape.recorded_calls import Slot
+from gradsleuth.capture.tape.selections import Selections
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import FunctionCall, LayerCall, ModelCall, Operator, Phase, Storage, Value
 
@@ -81,6 +82,7 @@ class Recorder:
         self._writers: dict[int, int] = {}
         self._extents = notes.Extents()
         self._indices = notes.Indices()
+        self._selections = Selections()
         self._function: object = None
 
     @property
@@ -131,6 +133,7 @@ class Recorder:
                 running.generator_state = _generator_state(running.call) if seeded else None
         if entry.phase is Phase.FORWARD:
             self._indices.keep(entry, tensors, self.operators)
+            self._selections.note(entry, args)
         if self.program is not None and entry.phase is Phase.FORWARD:
             self.program.note_inputs(tensors, entry.inputs, storages)
         for storage in storages:
