@@ -11,8 +11,10 @@ from collections.abc import Sequence
 
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.distributed.store import StoreClient
-from gradsleuth.facts.ranks import RankSnapshot, RankStatus, SnapshotPair
+from gradsleuth.facts.data.epochs import EpochEnded
+from gradsleuth.facts.ranks import RankSnapshot, RankState, RankStatus, SnapshotPair
 from gradsleuth.record.entries import decode, encode
+from gradsleuth.watcher.gathering import EpochGathering
 from gradsleuth.watcher.watchdog import Watchdog
 
 MAX_SNAPSHOTS = 128  # This many are kept in the store for ranks that lag, and in memory while this rank is ahead.
@@ -27,7 +29,7 @@ class Exchange:
 
     def __init__(self, store: StoreClient, watchdog: Watchdog, boundary: ErrorBoundary) -> None:
         self.arrived: collections.deque[SnapshotPair] = collections.deque(maxlen=MAX_SNAPSHOTS)
-        self.store = store
+        self.store, self.epochs = store, EpochGathering(store)
         self._rank, self._watchdog = store.rank, watchdog
         self._posted: collections.deque[tuple[RankSnapshot, Sequence[int]]] = collections.deque(maxlen=MAX_SNAPSHOTS)
         self._unmatched: collections.deque[tuple[RankSnapshot, int]] = collections.deque(maxlen=MAX_SNAPSHOTS)
@@ -42,6 +44,10 @@ class Exchange:
         if len(ranks) > 1:
             self._posted.append((snapshot, ranks[:2]))
             self._wake.set()
+
+    def post_epoch(self, fact: EpochEnded) -> None:
+        self.epochs.post(fact)
+        self._wake.set()
 
     def close(self, final_status: RankStatus) -> bool:
         """Ask the thread to write the final status and end, and return whether it has ended."""
@@ -66,6 +72,7 @@ class Exchange:
                 # Rank 0's store may be closing by now, and PyTorch logs a read from a closed store.
                 if final_status is None or self.store.outlives_peers or not self._has_matched:
                     self._read()
+                self.epochs.exchange(waits=final_status is not None and final_status.state is RankState.FINISHED)
                 if final_status is not None:
                     self._watchdog.end(final_status)
                     return

@@ -15,6 +15,7 @@ from gradsleuth.capture.distributed.replicas import Replicas
 from gradsleuth.capture.distributed.store import StoreClient
 from gradsleuth.facts.base import Fact, on
 from gradsleuth.facts.components import Component
+from gradsleuth.facts.data.epochs import EpochEnded
 from gradsleuth.facts.loop import Backward, Ending
 from gradsleuth.facts.ranks import HangReport, RankSnapshot, RankState, RankStatus
 from gradsleuth.facts.settings import Settings
@@ -59,8 +60,13 @@ class Ranks:
     @on(Backward)
     def on_backward(self, _: Backward) -> None:
         self._coverage.uses_ddp = self._replicas.wrappers.built > 0
-        if self._exchange is not None and self._exchange.arrived:
+        if self._exchange is not None:
             self._deliver(self._exchange)
+
+    @on(EpochEnded)
+    def on_epoch_ended(self, fact: EpochEnded) -> None:
+        if self._exchange is not None:
+            self._exchange.post_epoch(fact)
 
     def finish(self, ending: Ending, error: BaseException | None) -> None:
         explain = self._replicas.wrappers.explain
@@ -128,6 +134,8 @@ class Ranks:
         while exchange.arrived:
             self._coverage.compared += 1
             self._bus.publish(exchange.arrived.popleft())
+        while exchange.epochs.arrived:
+            self._bus.publish(exchange.epochs.arrived.popleft())
 
     def _report_hang(self, fact: Fact) -> None:
         self._coverage.unjudged_waits += isinstance(fact, HangReport)

@@ -66,7 +66,10 @@ NEEDS: dict[str, tuple[str, ...]] = {
         *_under("torch._C._functions.NllLossBackward0", "_raw_saved_self _saved_reduction _saved_ignore_index"),
         "torch._C._functions.PowBackward0._saved_exponent",
     ),
-    "loaders": _under("torch.utils.data.dataloader", "_BaseDataLoaderIter._reset _DatasetKind.create_fetcher"),
+    "loaders": (
+        *_under("torch.utils.data.dataloader", "_BaseDataLoaderIter._reset _DatasetKind.create_fetcher"),
+        *_under("torch.utils.data.dataloader", "_BaseDataLoaderIter._next_index DataLoader._index_sampler"),
+    ),
     "seeds": ("torch.random._seed_custom_device",),
     "clipping": ("torch.nn.utils.clip_grad._clip_grads_with_norm_",),
     "memory": ("torch._C._storage_Use_Count",),

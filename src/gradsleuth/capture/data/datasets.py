@@ -65,7 +65,7 @@ def lengths(dataset: object) -> dict[int, int]:
         size = length = 0
         if type(item) in (list, tuple):
             length = len(item)
-        elif _is_array(item) and item.ndim:
+        elif is_array(item) and item.ndim:
             size, length = math.prod(item.shape[1:]), len(item)
         elif type(item) is Tensor:
             with values.unobserved():
@@ -80,7 +80,7 @@ def stored_rows(tensor: Tensor) -> int:
     return max(tensor.untyped_storage().nbytes() // (tensor.element_size() * max(tensor.stride(0), 1)), len(tensor))
 
 
-def _is_array(item: object) -> bool:
+def is_array(item: object) -> bool:
     return type(item).__module__ == "numpy" and type(item).__name__ == "ndarray"
 
 
@@ -91,16 +91,16 @@ def checksums(dataset: object) -> dict[tuple[str, int], int]:
     """
     found, budget = {}, MAX_BYTES
     for name, owner, item in attributes(dataset):
-        is_array = _is_array(item)
-        if not (is_array or (type(item) is Tensor and item.layout is torch.strided and not item.is_nested)):
+        from_numpy = is_array(item)
+        if not (from_numpy or (type(item) is Tensor and item.layout is torch.strided and not item.is_nested)):
             continue
         in_container = type(getattr(owner, "__dict__", {}).get(name)) in (list, tuple, dict)
         if item.ndim < 2 - in_container or item.nbytes > budget:
             continue
         budget -= item.nbytes
-        if is_array and item.dtype.kind in "fiu":
+        if from_numpy and item.dtype.kind in "fiu":
             found[name, id(item)] = zlib.crc32(item.tobytes())
-        elif not is_array:
+        elif not from_numpy:
             with values.unobserved():
                 if statistics.is_plain(item) and item.is_cpu and item.is_contiguous():
                     bits = item.detach().view(values.SAME_WIDTH[item.element_size()])

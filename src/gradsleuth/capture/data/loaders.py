@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils import data
 from torch.utils.data import dataloader
 
-from gradsleuth.capture.control.bus import EventBus
+from gradsleuth.capture.control.bus import BusStage, EventBus
 from gradsleuth.capture.control.instrumentation import Instrumentation
 from gradsleuth.capture.control.stopwatch import Stopwatch
 from gradsleuth.capture.core import generators, internals, module_inspection, statistics, values
@@ -23,7 +23,9 @@ from gradsleuth.capture.core.frames import construction_site, definition, user_s
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches, observed
 from gradsleuth.capture.core.step_clock import StepClock
-from gradsleuth.capture.data import datasets
+from gradsleuth.capture.data import datasets, samplers
+from gradsleuth.capture.data.ledgers import Iteration, Ledgers
+from gradsleuth.facts.components import Component
 from gradsleuth.facts.data.batches import DatasetChanged, GeneratorStates, Loader, WorkersStarted
 from gradsleuth.facts.ranks import SamplerStarted
 from gradsleuth.facts.subjects import Site
@@ -55,6 +57,7 @@ class _Epoch:
     shared: mmap.mmap | None = None
     """Forked workers write their reports to this shared memory."""
     delivered: int = 0
+    iteration: Iteration | None = None
 
 
 @dataclass(eq=False)
@@ -74,14 +77,21 @@ class Loaders:
     repeated_size: tuple[int, int] | None = None
     """The numbers of rows and of elements in a model's input, for as long as that input stays the same."""
 
+    def __post_init__(self) -> None:
+        self._ledgers = Ledgers(self._clock, self._bus, self._samplers_built_at)
+        self._counting = self._boundary.sibling(Component.LOADERS.value)
+        self._bus.subscribe(BusStage.SAMPLING, self._ledgers, self._counting)
+
     def install(self, patches: Patches) -> None:
         patches.observe_return(data.DataLoader, "__init__", self._after_init)
         patches.observe(data.DataLoader, "__iter__", self._on_iter)
-        patches.observe(data.DistributedSampler, "__init__", self._on_sampler_init)
+        for sampler in samplers.STANDARD:
+            patches.observe(sampler, "__init__", self._on_sampler_init)
         if not internals.is_available("loaders", patches.boundary):
             return
         patches.observe(dataloader._BaseDataLoaderIter, "__init__", self._on_iterator_init)
         patches.observe(dataloader._BaseDataLoaderIter, "_reset", self._on_reset)
+        patches.observe(dataloader._BaseDataLoaderIter, "_next_index", self._on_next_index)
         patches.observe(dataloader._BaseDataLoaderIter, "__next__", self._on_next)
         patches.observe(dataloader._DatasetKind, "create_fetcher", lambda args, kwargs: self._watch_first_fetch)
 
@@ -140,6 +150,7 @@ class Loaders:
         loader = self._describe(args[1])
         self._starting = epoch = self._epochs.set(args[0], _Epoch(loader))
         loader.passes, loader.iterated_at = loader.passes + 1, user_site()
+        self._begin_iteration(epoch, args[0], args[1])
         if loader.passes == 1:
             loader.stored = datasets.lengths(args[1].dataset)
         if loader.passes - loader.finished_passes == RESTARTS and not loader.iterable and _has_plain_length(args[1]):
@@ -152,10 +163,29 @@ class Loaders:
         epoch = self._epochs.get(args[0])
         if epoch is not None and epoch.delivered:
             epoch.loader.passes, epoch.delivered = epoch.loader.passes + 1, 0
+            self._begin_iteration(epoch, args[0], args[1])
+        elif epoch is not None and epoch.iteration is not None:
+            epoch.iteration.forget_indices()
+
+    def _begin_iteration(self, epoch: _Epoch, iterator: Any, loader: Any) -> None:
+        earlier, epoch.iteration = epoch.iteration, None
+        if self._clock.on_training_thread():
+            if earlier is not None:  # Persistent workers keep their iterator from one epoch to the next.
+                self._counting.run(self._ledgers.close, earlier)
+            epoch.iteration = self._counting.run(self._ledgers.begin, iterator, loader, epoch.loader)
+
+    def _on_next_index(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
+        epoch = self._epochs.get(args[0])
+        if epoch is None or epoch.iteration is None:
+            return None
+        return functools.partial(self._counting.run, epoch.iteration.note_indices)  # type: ignore[return-value]
 
     def _on_next(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
         epoch = self._epochs.get(args[0])
-        if epoch is None or not self._clock.on_training_thread():
+        if epoch is None:
+            return None
+        if not self._clock.on_training_thread():
+            epoch.iteration = None  # The ledger would lack the batches that this thread takes.
             return None
         timed = self._stopwatch.loading(epoch.loader, first=not epoch.delivered) if self._stopwatch.running else None
 
@@ -163,6 +193,8 @@ class Loaders:
             if timed is not None:
                 timed(result)
             loader = epoch.loader
+            if epoch.iteration is not None:
+                self._counting.run(self._ledgers.deliver, epoch.iteration, result, self._instrumentation.active)
             if result is FAILED:
                 loader.finished_passes += 1
                 self._latest = Delivery()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gradsleuth.facts.base import Fact
+from gradsleuth.facts.data.ledger import SampleLedger
 from gradsleuth.facts.subjects import Parameter, Site
 
 
@@ -47,6 +48,8 @@ class Loader:
     """The length of its dataset's longest array, for each size of a row. The longest list is under the size 0."""
     changes: int = 0
     """How often it has delivered a different batch while the model's input stayed the same."""
+    ledger: SampleLedger | None = None
+    """Which samples it has given for training."""
 
 
 @dataclass(frozen=True, slots=True)

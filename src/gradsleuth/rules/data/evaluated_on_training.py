@@ -1,7 +1,8 @@
 """The model is evaluated on samples that it was trained on.
 
 The splits overlap, because they were drawn from different shuffles, after oversampling, or anew in each epoch. The
-score then measures what the model has memorised.
+score then measures what the model has memorised. Samples are recognised by their contents. Where augmentation hides
+those, they are recognised by their indices, if both dataloaders take parts of the same dataset.
 
 The finding is a warning if a scored set holds some training samples among others, if the only set that is ever scored
 is a part of the training set while just as many samples go unused, or if its variable's name says that it is held out.
@@ -30,7 +31,7 @@ Good:
 import math
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from gradsleuth._weak import WeakKeyDictionary, WeakSet
@@ -38,11 +39,13 @@ from gradsleuth.analysis.code import hints, naming, source
 from gradsleuth.analysis.graph import evaluations, recurrence
 from gradsleuth.analysis.graph.evaluations import UseKind
 from gradsleuth.facts.data.batches import Batch, Model, TrainingBatch
+from gradsleuth.facts.data.ledger import SampleCounts, SampleLedger, datasets_of
 from gradsleuth.facts.loop import Backward, End, Ending, OptimizerBuilt, Update, WeightsLoaded
 from gradsleuth.facts.requests import TapeEvaluation
 from gradsleuth.facts.tape import Evaluation
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Component, FrameworkSetting, Optimizer, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, Component, FrameworkSetting, Optimizer, Severity, Site, on
+from gradsleuth.rules.data.ledger_rule import LedgerRule
 
 MAX_SAMPLES = 100_000  # The rule remembers this many samples of one model, which takes some megabytes.
 MAX_TAPES = 16  # The rule requests a tape for at most this many lines that evaluate.
@@ -53,6 +56,8 @@ WHOLE_SET = 0.9  # This fraction counts as a whole set, because `drop_last` leav
 KNOWN_SAMPLES = 100  # Once this many samples in a row have been seen before, the whole training set is known.
 KEPT_PROGRESS = 0.65  # The weights were not reset if a new optimizer starts with this share of the loss's fall intact.
 UNLEARNT = 0.9  # A loss above this fraction of the first loss has not fallen.
+MAX_LEDGERS = 8  # The rule remembers this many dataloaders that have trained one model.
+FIRST_BATCHES = 4  # A dataloader that had trained on more batches than this has served other weights before.
 LOSS_WINDOW = 3  # This many losses are averaged for the first and for the latest loss.
 
 _SPLITTERS = "random_split|train_test_split|Subset|KFold|StratifiedKFold|SubsetRandomSampler"
@@ -83,6 +88,11 @@ class _Trained:
     """Whether the loss stayed low under a new optimizer, although the file has code that resets weights."""
     latest: int | None = None
     """The digest of the latest training batch."""
+    ledgers: dict[SampleLedger, Site | None] = field(default_factory=dict)
+    """The ledgers of the dataloaders that have trained these weights alone, each with its backward call."""
+
+    def origins(self) -> SampleCounts:
+        return SampleCounts.union(each.origins for each in self.ledgers)
 
 
 @dataclass
@@ -93,6 +103,8 @@ class _Scoring:
     rows: list[int] = field(default_factory=list)
     mixed: bool = False
     """Whether some batch held both trained and untrained samples."""
+    origins: SampleCounts = field(default_factory=SampleCounts)
+    """The samples by their place in the underlying dataset, if the dataloader takes only a part of that."""
 
 
 @dataclass
@@ -113,9 +125,10 @@ class _Overlap:
     name: str | None
     unused: int
     """The number of stored samples that were neither trained on nor scored."""
+    by_index: bool = False
 
 
-class EvaluatedOnTraining(Rule):
+class EvaluatedOnTraining(LedgerRule):
     name = "data/evaluated-on-training"
     examines = "evaluation"
     if_absent = "the program evaluates no model on samples that could be held out"
@@ -205,6 +218,10 @@ class EvaluatedOnTraining(Rule):
         scoring.mixed |= 0 < shared < len(rows)
         if len(scoring.rows) < MAX_SAMPLES:
             scoring.rows += batch.rows
+        ledger = batch.loader.ledger if batch.loader is not None else None
+        if ledger is not None and trained is not None and batch.shaped_as_delivered and _takes_a_part(ledger):
+            scoring.origins.add(ledger.latest)
+            shared += sum(origin in each.origins.times for each in trained.ledgers for origin in ledger.latest)
         if shared and batch.stack not in self._taped and len(self._taped) < MAX_TAPES:
             self._taped[batch.stack] = None
             self.send(TapeEvaluation())
@@ -227,6 +244,8 @@ class EvaluatedOnTraining(Rule):
     def _judge(self, scoring: _Scoring, trained: _Trained) -> None:
         batch, rows = scoring.batch, set(scoring.rows)
         shared, size, known = trained.rows.keys() & rows, len(rows), len(trained.rows)
+        if len(shared) < max(MIN_SHARED, MIN_SHARED_FRACTION * size) and self._judge_indices(scoring, trained):
+            return
         self._scores_held_out |= _is_held_out(rows, trained)
         if len(shared) < max(MIN_SHARED, MIN_SHARED_FRACTION * size):
             if trained.augmented:
@@ -250,7 +269,7 @@ class EvaluatedOnTraining(Rule):
             self._scores_held_out = True
             if (overlap.name or partial) and complete and not recurrence.are_few(taped.bits, known):
                 self._report(Severity.NOTE, overlap, "the training set holds duplicates at a rate that explains this")
-        elif (overlap.name or (partial and complete)) and self._tunes_few(batch.model, trained, shared):
+        elif (overlap.name or (partial and complete)) and self._tunes_few(batch.model, map(trained.rows.get, shared)):
             self._report(Severity.NOTE, overlap, "they train only a few parameters, as in an architecture search")
         elif (overlap.name or (partial and complete)) and trained.maybe_reset:
             self._report(Severity.NOTE, overlap, "the loss did not go back up under the new optimizer of this fold")
@@ -266,9 +285,34 @@ class EvaluatedOnTraining(Rule):
             may_be_a_copy = not max(trained.stored, batch.stored) and size < WHOLE_SET * known
             self._doubtful[batch.stack] = overlap if scored and (other_data or may_be_a_copy) else None
 
-    def _tunes_few(self, model: Model, trained: _Trained, shared: set[int]) -> bool:
-        """Return whether the optimizers that stepped on these samples hold under half of what the model trains."""
-        stepped = {each for site in {trained.rows[row] for row in shared} for each in self._stepped[site]}
+    def _judge_indices(self, scoring: _Scoring, trained: _Trained) -> bool:
+        """Judge an evaluation whose contents match no trained sample. Return whether the indices could tell."""
+        batch, scored, origins = scoring.batch, scoring.origins, trained.origins()
+        if scored.distinct < MIN_SHARED or datasets_of(scored).isdisjoint(datasets_of(origins)):
+            return False
+        size, known, name = scored.distinct, origins.distinct, evaluations.held_out_name(batch)
+        shared, taped = round(scored.share_in(origins) * size), self._taped.get(batch.stack)
+        self.examined("augmented")
+        if shared < max(MIN_SHARED, MIN_SHARED_FRACTION * size):
+            self._scores_held_out = True
+            return True
+        overlap = _Overlap(batch, shared, size, known, name, 0, by_index=True)
+        sites = {site for ledger, site in trained.ledgers.items() if scored.share_in(ledger.origins)}
+        partial = all(each.epochs for each in trained.ledgers) and shared < WHOLE_SET * min(size, known)
+        partial &= all(each.sampler and each.sampler.kind != "WeightedRandomSampler" for each in trained.ledgers)
+        if taped is None or taped.use is None:
+            return True
+        if (name or partial) and (trained.maybe_reset or self._tunes_few(batch.model, sites)):
+            self._report(Severity.NOTE, overlap, "the weights may have been reset, or few of them trained on these")
+        elif name or (partial and taped.use is UseKind.SCORED):
+            self._report(Severity.WARNING, overlap, "")
+        elif taped.use is not UseKind.READ:
+            self._doubtful[batch.stack] = overlap
+        return True
+
+    def _tunes_few(self, model: Model, sites: Iterable[Site | None]) -> bool:
+        """Return whether the optimizers that follow these backward calls hold under half of what the model trains."""
+        stepped = {each for site in sites for each in self._stepped[site]}
         stepped = {each for each in stepped if any(each in p.optimizers for p in each.parameters[:1])}
         sizes = [(math.prod(p.shape), not stepped.isdisjoint(p.optimizers)) for p in model.parameters if p.optimizers]
         return bool(stepped) and 2 * sum(size for size, held in sizes if held) < sum(size for size, _ in sizes)
@@ -296,6 +340,8 @@ class EvaluatedOnTraining(Rule):
         made += [(each, "the data is split here") for each in source.calls_to(file, _SPLITTERS)[:1]]
         built = (batch.loader.built_at if batch.loader else None, "the dataloader is built here")
         identical = f"each is identical to one of the {overlap.known:,} inputs of the first {batch.step} steps"
+        if overlap.by_index:
+            identical = f"each has the same index in the dataset as one of the {overlap.known:,} trained samples"
         self.report(
             severity,
             f"{shared:,} of the {size:,} samples {f'in {name}' if name else 'scored here'} have been trained on",
@@ -317,6 +363,9 @@ def _add(trained: _Trained, batch: Batch, labels: Sequence[float | None], site: 
         trained.order += zip(batch.rows, labels, strict=True)
     if len(trained.rows) < MAX_SAMPLES:
         trained.rows.update(dict.fromkeys(fresh, site))
+    ledger = loader.ledger if loader is not None and batch.shaped_as_delivered else None
+    if ledger is not None and ledger.origins.total <= FIRST_BATCHES * len(rows) and len(trained.ledgers) < MAX_LEDGERS:
+        trained.ledgers.setdefault(ledger, site)
     again = loader is not None and not loader.iterable and loader.passes > trained.first_pass
     trained.augmented = again and len(trained.rows) > max(WHOLE_SET * len(trained.order), trained.stored)
 
@@ -334,6 +383,12 @@ def _starts_afresh(trained: _Trained, loss: float) -> bool:
     trained.maybe_reset |= stayed_low and resets
     # A model that has memorised one fold has a higher loss on the next, but not the very loss that it began with.
     return not stayed_low and (resets or UNLEARNT * first < loss < first / UNLEARNT)
+
+
+def _takes_a_part(ledger: SampleLedger) -> bool:
+    """A dataset that makes up a new sample for any index may serve every split, but then it is taken whole."""
+    selects = ledger.sampler is not None and ledger.sampler.selects
+    return selects or (ledger.size is not None and ledger.size < ledger.underlying)
 
 
 def _is_held_out(rows: set[int], trained: _Trained) -> bool:

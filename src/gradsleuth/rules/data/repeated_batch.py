@@ -32,7 +32,8 @@ from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.facts.data.batches import Batch, Loader, TrainingBatch
 from gradsleuth.facts.tape import Operator
 from gradsleuth.rules import wording
-from gradsleuth.rules.base import BoundedDict, Component, FrameworkSetting, Rule, Severity, Site, on
+from gradsleuth.rules.base import BoundedDict, Component, FrameworkSetting, Severity, Site, on
+from gradsleuth.rules.data.ledger_rule import LedgerRule
 
 MIN_UPDATES = 16  # One batch must be used for this many updates in a row.
 MAX_SLICE_FRACTION = 0.25  # A slice that takes a larger fraction of the data is a split, and not a batch.
@@ -82,7 +83,7 @@ class _Stream:
     finished: bool = False
 
 
-class RepeatedBatch(Rule):
+class RepeatedBatch(LedgerRule):
     name = "data/repeated-batch"
     counts_epochs = True
     examines = "training batch"

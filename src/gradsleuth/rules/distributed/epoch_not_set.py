@@ -31,6 +31,7 @@ from gradsleuth.facts.data.batches import Loader
 from gradsleuth.facts.loop import OptimizerBuilt, Update
 from gradsleuth.facts.ranks import SamplerStarted
 from gradsleuth.rules.base import BoundedDict, Component, Severity, Site, on
+from gradsleuth.rules.data.ledger_rule import LedgerRule
 from gradsleuth.rules.distributed.several_ranks import RankRule
 
 MIN_BATCHES = 2  # An iteration over a dataloader counts as an epoch once this many of its batches are trained on.
@@ -48,7 +49,7 @@ class _Epochs:
     varies: bool = False
 
 
-class EpochNotSet(RankRule):
+class EpochNotSet(RankRule, LedgerRule):
     name = "distributed/epoch-not-set"
     counts_epochs = True
     examines = "later epoch of a DistributedSampler"

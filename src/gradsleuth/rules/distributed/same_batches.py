@@ -25,6 +25,7 @@ from gradsleuth.analysis.code import branches, source
 from gradsleuth.facts.data.batches import Batch, TrainingBatch
 from gradsleuth.facts.ranks import RankEventKind, SamplerStarted, SnapshotPair
 from gradsleuth.rules.base import BoundedDict, Component, Severity, Site, on
+from gradsleuth.rules.data.ledger_rule import LedgerRule
 from gradsleuth.rules.distributed.several_ranks import RankRule
 
 MIN_UPDATES = 6  # The batches must match on this many consecutive updates. Tiny datasets can match by chance on a few.
@@ -39,7 +40,7 @@ class _Streak:
     reported_at: list[Site | None] = field(default_factory=list)
 
 
-class SameBatches(RankRule):
+class SameBatches(RankRule, LedgerRule):
     name = "distributed/same-batches"
     examines = "batch of two ranks that average their gradients"
     if_absent = "the ranks do not average gradients over their own batches"
