@@ -27,6 +27,10 @@ class Schedule:
     previous_rate: float = 0.0
     peak: float = 0.0
     has_fallen: bool = False
+    stepped_after: int = 0
+    """The value of `updates` at the latest `scheduler.step()`."""
+    ended_after: int | None = None
+    """The value of `updates` when the scheduler reached its `horizon`."""
 
     @property
     def updates(self) -> int:
@@ -70,7 +74,9 @@ class Schedules:
             schedule.optimizer, schedule.updates_before = fact.drives, 0
         self._stepped[fact.drives] = fact.scheduler
         schedule.steps += 1
-        schedule.site = fact.site
+        schedule.site, schedule.stepped_after = fact.site, schedule.updates
+        if schedule.start + schedule.steps == fact.scheduler.horizon and fact.argument is None:
+            schedule.ended_after = schedule.updates
         schedule.previous_rate, schedule.rate = schedule.rate, max(fact.rates, default=schedule.rate)
         schedule.has_fallen |= schedule.rate < schedule.previous_rate
         schedule.peak = max(schedule.peak, schedule.rate)

@@ -25,7 +25,8 @@ class Schedulers:
         self._bus, self._instrumentation, self._optimizers = bus, instrumentation, optimizers
         self._known: IdentityMap[LRScheduler, Scheduler] = IdentityMap()
         self._observed: IdentityMap[type, bool] = IdentityMap()
-        self._in_call = False
+        self._in_call: int | None = None
+        """The `id` of the scheduler whose outermost call is running."""
 
     def install(self, patches: Patches) -> None:
         self._patches = patches
@@ -44,25 +45,34 @@ class Schedulers:
 
     def _if_outermost(self, scheduler: LRScheduler, callback: Callable[[], None]) -> Leave | None:
         """Run `callback` after an outermost call. Schedulers also step each other, and themselves when built."""
-        if self._in_call:
+        if self._in_call is not None:
+            if id(scheduler) != self._in_call and (inner := self._known.get(scheduler)) is not None:
+                inner.nested = True
             return None
-        self._in_call = True
+        self._in_call = id(scheduler)
 
         def leave(result: object) -> None:
-            self._in_call = False
+            self._in_call = None
             if result is not FAILED and isinstance(getattr(scheduler, "optimizer", None), TorchOptimizer):
                 callback()
 
         return leave
 
-    def _on_init(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
-        scheduler = args[0]
+    def _on_init(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
+        scheduler, given = args[0], (*args[1:], *kwargs.values())
         for cls in type(scheduler).__mro__:
             self._observe(cls)
+        for part in (part for each in given for part in (each if type(each) in (list, tuple) else (each,))):
+            if (inner := self._known.get(part)) is not None:
+                inner.nested = True
+        optimizer = next((each for each in given if issubclass(type(each), TorchOptimizer)), None)
+        before = () if optimizer is None else rates_of(optimizer, anywhere=False)
 
         def built() -> None:
             fact = self._fact(scheduler)
             fact.built_at = construction_site(scheduler)
+            after = rates_of(scheduler.optimizer, anywhere=False)
+            fact.lowers_rate = max(after, default=0.0) < max(before, default=0.0)
             self._bus.publish(SchedulerBuilt(fact, _position(scheduler)))
 
         return self._if_outermost(scheduler, built)

@@ -4,6 +4,10 @@ A scheduler changes the learning rate only when its `step()` is called, and it c
 that it is built. A scheduler that is never stepped is reported once the program has run to its end. The finding is a
 note if the file has a call of `step()` that the run did not reach.
 
+Each scheduler is judged by itself, unless another one holds it, as `SequentialLR` does. Beside a schedule that works,
+one that is never stepped is a warning if the learning rate shows the harm: it was warmed up and then stayed at its peak
+for most of the run, or it never rose from where an unused warm-up had put it. Otherwise it is a note.
+
 Bad:
 
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=len(batches))
@@ -18,6 +22,8 @@ Good:
         scheduler.step()
 """
 
+from dataclasses import dataclass
+
 from gradsleuth.analysis.code import source
 from gradsleuth.analysis.loop.schedules import Schedule
 from gradsleuth.facts.loop import End, Ending, Update
@@ -28,6 +34,20 @@ from gradsleuth.rules.loop.scope import SchedulerRule
 
 UPDATES = 30  # A run with fewer updates is a smoke test, which may end inside its first epoch.
 REBUILDS = 3  # Building a scheduler twice may only mean two phases of training.
+LOWERED = 0.5  # A warm-up starts below this fraction of the learning rate. PyTorch's default is a third.
+
+
+@dataclass
+class _Rates:
+    """The learning rates at which one optimizer has stepped."""
+
+    latest: tuple[float, ...] = ()
+    updated_at: Site | None = None
+    changes: int = 0
+    """How often they have been set, counting the first update."""
+    unchanged: int = 0
+    """How many updates have used the latest rates."""
+    has_fallen: bool = False
 
 
 class SchedulerNeverStepped(SchedulerRule):
@@ -37,8 +57,7 @@ class SchedulerNeverStepped(SchedulerRule):
     explains = ("loop/zero-learning-rate", "update/lost-to-rounding")
 
     def start(self) -> None:
-        self._first_updates: BoundedDict[Optimizer, Update | None] = BoundedDict(lambda: None)
-        """The first update of each optimizer, or None once its learning rates have changed."""
+        self._rates: BoundedDict[Optimizer, _Rates] = BoundedDict(_Rates)
 
     def why_not_checked(self) -> str | None:
         optimizers = {schedule.optimizer for schedule in self.run.schedules.all()}
@@ -55,15 +74,59 @@ class SchedulerNeverStepped(SchedulerRule):
 
     @on(Update)
     def on_update(self, fact: Update) -> None:
-        first = self._first_updates.get(fact.optimizer, fact)
-        self._first_updates[fact.optimizer] = first if first is not None and first.rates == fact.rates else None
+        seen = self._rates[fact.optimizer]
+        if fact.rates != seen.latest:
+            seen.has_fallen |= max(fact.rates, default=0.0) < max(seen.latest, default=0.0)
+            seen.latest, seen.updated_at = fact.rates, fact.site
+            seen.changes, seen.unchanged = seen.changes + 1, 0
+        seen.unchanged += 1
 
     @on(End)
     def on_end(self, fact: End) -> None:
-        for optimizer, first in self._first_updates.items() if fact.ending is Ending.COMPLETED else ():
+        for optimizer, seen in self._rates.items() if fact.ending is Ending.COMPLETED else ():
             schedules = self.run.schedules.of(optimizer)
-            if first is not None and first.rates and schedules and schedules[0].updates >= UPDATES:
-                self._judge(schedules, max(first.rates), first.site)
+            if not (seen.latest and schedules and schedules[0].updates >= UPDATES):
+                continue
+            if seen.changes == 1:
+                self._judge(schedules, max(seen.latest), seen.updated_at)
+            if seen.changes > 1 or any(schedule.steps for schedule in schedules):
+                for schedule in schedules:
+                    if not (schedule.steps or schedule.scheduler.nested) and schedule.updates >= UPDATES:
+                        self._judge_beside_others(schedule, [each for each in schedules if each.steps], seen)
+
+    def _judge_beside_others(self, idle: Schedule, stepped: list[Schedule], seen: _Rates) -> None:
+        """Judge a scheduler that is never stepped, while other schedulers or the program itself set the rate."""
+        scheduler, rate, peak = idle.scheduler, max(seen.latest), self.run.peak_rate(idle.optimizer)
+        # A scheduler that is built again, or that a setting chooses from several, is not meant to be stepped.
+        names, others = source.assigned(scheduler.built_at), [each.scheduler.built_at for each in stepped]
+        replaced = scheduler.built_at in others or any(names & source.assigned(site) for site in others)
+        may_be_spare = replaced or not names or source.is_an_alternative(scheduler.built_at)
+        unreached = source.is_called(scheduler.built_at, "step")
+        if scheduler.lowers_rate and peak < LOWERED * (scheduler.base_rate or 0.0):
+            effect, certain = "the learning rate never rises from where it put it", not may_be_spare
+            detail = f"the learning rate peaked at {wording.figure(peak)}, of {wording.figure(scheduler.base_rate)}"
+        elif not seen.has_fallen and seen.changes > 1 and seen.unchanged >= max(UPDATES, idle.updates / 2):
+            # A run that ends before its decay is due has stopped stepping its warm-up.
+            still_warming = any(idle.updates - each.stepped_after < seen.unchanged / 2 for each in stepped)
+            effect = "the learning rate is warmed up and never decays"
+            certain = not may_be_spare and scheduler.kind != "SWALR" and (still_warming or not unreached)
+            detail = f"the learning rate stayed at {wording.figure(rate)} for the last {seen.unchanged} updates"
+        elif not (may_be_spare or unreached):
+            effect, certain = "it has no part in the learning rate", False
+            detail = f"the learning rate ended at {wording.figure(rate)}"
+        else:
+            return
+        fix = "check the condition that leads to its step()" if unreached else "call its step() when its turn comes"
+        self.report(
+            Severity.WARNING if certain else Severity.NOTE,
+            f"this {scheduler.kind} is never stepped, so {effect}",
+            at=scheduler.built_at,
+            fix=f"{fix}, or join the schedulers with SequentialLR",
+            related=[(each.site, f"this {each.scheduler.kind} is stepped instead") for each in stepped[-1:]],
+            parameters=idle.optimizer.parameters,
+            details=[detail],
+            evidence={"updates": idle.updates, "rate": rate},
+        )
 
     def _judge(self, schedules: list[Schedule], rate: float, updated_at: Site | None) -> None:
         last = schedules[-1]

@@ -5,6 +5,9 @@ epochs and stepped per batch is over at once. A schedule that is given in batche
 which is reported once the program has run to its end. The finding is a note if the scheduler's arguments suggest that
 its length is meant, as `T_max=len(loader)` does for a cosine that repeats.
 
+A schedule that is given in updates also ends early if it is stepped several times for each update. That happens when it
+is stepped on every accumulated batch, and under Accelerate, which steps a prepared scheduler once for each process.
+
 Bad:
 
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=2, gamma=0.1)
@@ -42,6 +45,8 @@ MAX_CYCLES = {
     "milestones": 10,  # The usual recipes put the last milestone at 60 to 90% of the run.
 }
 OVERRUN = 1.5  # Multiple of the planned length. A rounding error would add only a step or two.
+MILESTONES_OVERRUN = 2.1  # The same multiple for the last milestone, which may be meant to lie halfway through the run.
+SEVERAL = 1.9  # From this many steps for each update on, a scheduler is stepped several times.
 MAX_EPOCH_PATIENCE = 20  # A longer `patience` is meant to count batches.
 FLUCTUATION = 0.005  # Fraction of the loss. Once the learning rate is exhausted, only a new batch moves it so much.
 EARLY = 0.1  # Fraction of the run. A full-batch fit whose learning rate lasts longer has had time to converge.
@@ -92,9 +97,12 @@ class SchedulerRhythm(SchedulerRule):
         cycles = position / horizon if horizon and fact.argument is None else 0.0
         too_many_cycles = cycles >= MAX_CYCLES.get(argument, math.inf)
         useful_until = self._useful_until[scheduler]
-        if cycles >= OVERRUN and schedule.steps >= 1.9 * updates:
-            message = f"is stepped {schedule.steps / updates:.0f} times for each update, and has run past its end"
-            self._report(schedule, message, "step it only when the optimizer steps")
+        ran_out = updates - useful_until >= UPDATES and schedule.peak > 0
+        if _has_ended_early(schedule) and schedule.ended_after is not None:
+            self._report_early_end(schedule, schedule.ended_after)
+        elif ran_out and schedule.steps >= SEVERAL * updates and updates >= OVERRUN * useful_until:
+            self._exhausted.add(scheduler)
+            self._report_early_end(schedule, useful_until + 1)
         elif too_many_cycles and schedule.has_fallen and not self.has_reported(fact.site):
             message = f"is set up for {horizon} steps, but has been stepped {position} times, once per update"
             self._report(
@@ -103,7 +111,7 @@ class SchedulerRhythm(SchedulerRule):
                 f"step it once per epoch, or give {argument} in updates",
                 may_be_meant="len(" in _arguments(scheduler),
             )
-        elif updates >= 2 * useful_until and updates - useful_until >= UPDATES and schedule.peak > 0:
+        elif ran_out and updates >= 2 * useful_until:
             if useful_until > EARLY * updates and not _fluctuates(losses):
                 return
             self._exhausted.add(scheduler)
@@ -114,14 +122,17 @@ class SchedulerRhythm(SchedulerRule):
     def on_end(self, fact: End) -> None:
         for schedule in self.run.schedules.all() if fact.ending is Ending.COMPLETED else ():
             scheduler, updates, steps = schedule.scheduler, schedule.updates, schedule.steps
+            if _has_ended_early(schedule) and schedule.ended_after is not None and schedule.site not in self._warned:
+                self._report_early_end(schedule, schedule.ended_after)  # Accelerate stops a OneCycleLR at its end.
             if not steps or updates < max(UPDATES, MIN_UPDATES_PER_EPOCH * steps) or schedule.start or scheduler.mode:
                 continue
-            if self.run.schedules.latest_stepped(schedule.optimizer) is not schedule:
-                continue
+            is_latest = self.run.schedules.latest_stepped(schedule.optimizer) is schedule
+            if not is_latest and updates - schedule.stepped_after > schedule.stepped_after / steps:
+                continue  # It has handed over to another scheduler.
             if scheduler.horizon and 0.8 <= updates / scheduler.horizon <= 1.25:
                 may_be_meant = _counts_epochs(scheduler)
                 message = f"is set up for {scheduler.horizon} steps, but was stepped only {steps} times"
-            elif _warm_up_length(schedule) > max(MAX_WARM_UP_EPOCHS, 2 * steps):
+            elif is_latest and _warm_up_length(schedule) > max(MAX_WARM_UP_EPOCHS, 2 * steps):
                 may_be_meant = False
                 message = f"was stepped only {steps} times, and never finished its warm-up"
             else:
@@ -129,6 +140,18 @@ class SchedulerRhythm(SchedulerRule):
             self._report(
                 schedule, message, "step it after every optimizer.step(), not once per epoch", may_be_meant=may_be_meant
             )
+
+    def _report_early_end(self, schedule: Schedule, ended_after: int) -> None:
+        horizon = schedule.scheduler.horizon if schedule.ended_after else None
+        times = round((horizon - schedule.start) / ended_after if horizon else schedule.steps / schedule.updates)
+        fix = f"step it once for each optimizer.step(), or make its schedule {times} times as long"
+        if times == self.run.ranks.world:
+            fix = (
+                "Accelerate steps a prepared scheduler once for each process, so multiply its lengths by "
+                "accelerator.num_processes; otherwise step it once for each optimizer.step()"
+            )
+        message = f"is stepped {times} times for each update, so its schedule ended at update {ended_after}"
+        self._report(schedule, message, fix)
 
     def _report(self, schedule: Schedule, message: str, fix: str, *, may_be_meant: bool = False) -> None:
         scheduler = schedule.scheduler
@@ -155,6 +178,17 @@ class SchedulerRhythm(SchedulerRule):
             ],
             evidence={"scheduler_steps": schedule.steps, "updates": schedule.updates, "rate": schedule.rate},
         )
+
+
+def _has_ended_early(schedule: Schedule) -> bool:
+    """Return whether several steps for each update took the schedule to its end, and training went on long after."""
+    horizon, ended = schedule.scheduler.horizon, schedule.ended_after
+    if not horizon or not ended or horizon - schedule.start < SEVERAL * ended or schedule.updates < UPDATES:
+        return False
+    position = schedule.start + (horizon - schedule.start) * schedule.updates / ended
+    return position >= horizon * (
+        MILESTONES_OVERRUN if schedule.scheduler.horizon_argument == "milestones" else OVERRUN
+    )
 
 
 def _fluctuates(losses: Collection[float]) -> bool:
