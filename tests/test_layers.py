@@ -19,14 +19,15 @@ MAY_IMPORT = {
     "rules": {"facts", "analysis"},
     "record": {"facts", "msgspec"},
     "watcher": {"facts", "capture", "probes", "analysis", "rules", "record"},
-    "interventions": {"torch", "facts", "capture", "probes", "analysis", "watcher"},
+    "interventions": {"torch", "facts", "capture", "probes", "analysis", "record", "watcher"},
     "experiments": {"torch", "facts", "capture", "probes", "analysis", "rules", "record", "interventions", "api"},
     "comparison": {"facts", "record"},
     "reports": {"facts", "record", "rich", "jinja2", "markupsafe", "plotly"},
     "confinement": set(),
     "launch": {"facts", "record", "confinement"},
+    "drills": {"facts", "analysis", "rules", "record", "launch"},
     "api": {"torch", "IPython", "facts", "capture", "probes", "analysis", "rules", "record", "watcher", "reports"},
-    "cli": {"facts", "rules", "record", "comparison", "reports", "launch", "confinement", "click"},
+    "cli": {"facts", "rules", "record", "comparison", "reports", "launch", "drills", "confinement", "click"},
     "inject": set(),
 }
 # A sub-package may import only those before it.

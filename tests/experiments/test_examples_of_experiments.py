@@ -8,7 +8,7 @@ from renaming import renamed
 
 from gradsleuth.rules import catalogue
 
-EXAMPLES = {name: rule_pages.parts(entry.manual)[2:] for name, entry in catalogue.experiments().items()}
+EXAMPLES = {name: rule_pages.parts(catalogue.experiments()[name].manual)[2:] for name in catalogue.step_experiments()}
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

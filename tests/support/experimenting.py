@@ -26,7 +26,7 @@ def checked(code, *, select=None, steps=(8, 24)):
     """Return the `findings` and the `coverage` of the experiments, for `alarms` and `status` in `programs`."""
     writer, tracer = Writer(None), sys.gettrace()
     runner = ExperimentRunner(
-        Settings((), experiments=tuple(select or catalogue.experiments()), experiment_steps=steps), writer, _finish
+        Settings((), experiments=tuple(select or catalogue.step_experiments()), experiment_steps=steps), writer, _finish
     )
     runner.install()
     try:

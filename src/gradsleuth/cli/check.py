@@ -1,13 +1,15 @@
 """`gradsleuth check`: test an unmodified program by experiment, on short and disposable copies of it."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
 import click
 
 from gradsleuth.cli import consent, outputs, run, target
+from gradsleuth.drills import runner
 from gradsleuth.facts.settings import Settings
-from gradsleuth.launch import child, copies, watched
+from gradsleuth.launch import child, copies, restarts, watched
 from gradsleuth.record import writer
 from gradsleuth.record.reader import Reader
 from gradsleuth.reports import terminal
@@ -33,6 +35,13 @@ TIMING_RULES = ("device/starving-loader", "distributed/straggler")  # A copy doe
     metavar="SECONDS",
     help=f"End each copy of the program after this long.  [default: {TIME_LIMIT_SECONDS:g}]",
 )
+@click.option(
+    "--resume-args",
+    default="",
+    metavar="ARGS",
+    help="What to add to the command to make it resume, if it does not by itself. "
+    "{file} and {folder} stand for its latest checkpoint.",
+)
 @consent.unconfined_option
 @consent.host_option
 @click.pass_context
@@ -44,6 +53,7 @@ def check(
     select: tuple[str, ...],
     ignore: tuple[str, ...],
     time_limit: float,
+    resume_args: str,
     allow_unconfined: bool,
     allow_host: tuple[str, ...],
     **reports: Any,
@@ -55,13 +65,18 @@ def check(
         chosen = catalogue.choose(select, ignore, with_experiments=True)
     except ValueError as error:
         raise click.UsageError(str(error)) from error
+    try:
+        resume_words = shlex.split(resume_args)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--resume-args") from error
     all_rules = [name for name in catalogue.rules() if name not in TIMING_RULES]
     rules, experiments = (
         tuple(name for name in chosen if name in each) for each in (all_rules, catalogue.experiments())
     )
     if not rules and not experiments:
         raise click.UsageError("only rules about time are selected, and only `gradsleuth run` measures that")
-    settings = Settings(rules, experiments=experiments)
+    on_step = tuple(name for name in experiments if name in catalogue.step_experiments())
+    settings, drills = Settings(rules, experiments=on_step), [name for name in experiments if name not in on_step]
     files.check()
     command = target.command(context)
     scratch = consent.scratch(context, command, allow_unconfined, allow_host)
@@ -70,11 +85,12 @@ def check(
         raise click.ClickException(f"{problem}; choose another --out")
     reader, skipped = Reader(folder), [name for name in catalogue.experiments() if name not in chosen]
     with terminal.logged_progress("checking") as show:
-        outcome = copies.Copies(command, settings, folder, reader, time_limit, show, scratch).run()
+        program = copies.Copies(command, settings, folder, reader, time_limit, show, scratch, later_work=len(drills))
+        outcome = program.run(lambda: runner.Drills(restarts.Restarts(program), drills, resume_words).run())
     finished = outcome.finished
     if finished.output:
         click.echo(finished.output, err=True, nl=False)
-    writer.plan_experiments(folder, settings.experiments, skipped, outcome.obstacle, outcome.interruption)
+    writer.plan_experiments(folder, experiments, skipped, outcome.obstacle, outcome.interruption)
     watched.end_record(folder, command, finished, run.read(reader, finished.status), terminal.error)
     failed = run.report(run.read(reader, finished.status), [folder], (), files, fail_on)
     context.close()  # This deletes the scratch space, before a signal can end us as it ended the program.

@@ -34,7 +34,7 @@ class TemporaryFolders:
                     status = os.lstat(other)
                     if status.st_uid == os.geteuid() and time.time() - status.st_mtime > MIN_AGE_SECONDS:
                         os.close(_lock(other))
-                        _delete(other)
+                        delete(other)
 
     def close(self) -> None:
         self._cleaner.communicate(b"!")
@@ -54,7 +54,7 @@ def _lock(folder: str) -> int:
     return descriptor
 
 
-def _delete(folder: str) -> None:
+def delete(folder: str) -> None:
     """Delete a folder, even if the program has made parts of it read-only. No link is followed."""
     for _ in range(ATTEMPTS):
         shutil.rmtree(folder, ignore_errors=True)
@@ -71,4 +71,4 @@ def _delete(folder: str) -> None:
 if __name__ == "__main__":
     os.read(0, 1)
     for each in sys.argv[1:]:
-        _delete(each)
+        delete(each)

@@ -5,6 +5,7 @@ import getpass
 import json
 import os
 import shutil
+import stat
 import subprocess
 import sys
 import tempfile
@@ -53,6 +54,33 @@ class Layer:
             refused.insert(0, f"writing more than fits in {tempfile.gettempdir()} (set TMPDIR to a larger disk)")
         return refused[:MAX_REFUSALS]
 
+    def written(self, since: float) -> dict[str, int]:
+        """Return the size of each file that the program has written since a time, oldest first, without its caches."""
+        mirror, caches = Mirror(self._roots), tuple(f"{cache}/" for cache in _caches())
+        paths = (os.path.join(folder, name) for folder, _, names in os.walk(self._roots[""]) for name in names)
+        files = sorted(((os.lstat(path), mirror.shown(path)) for path in paths), key=lambda file: file[0].st_mtime)
+        recent = (file for file in files if stat.S_ISREG(file[0].st_mode) and file[0].st_mtime >= since)
+        return {name: status.st_size for status, name in recent if not name.startswith(caches)}
+
+    def copy_from(self, other: "Layer") -> None:
+        """Make this layer hold what another holds now. Caches are left out, since `take_caches` moves them."""
+        theirs = Mirror(other._roots)
+        caches = {theirs.find(cache).actual for cache in _caches()}
+
+        def left_out(folder: str, names: list[str]) -> list[str]:
+            modes = {name: os.lstat(os.path.join(folder, name)).st_mode for name in names}
+            special = [name for name, mode in modes.items() if stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode)]
+            return special + [name for name in names if os.path.join(folder, name) in caches]
+
+        self.delete()
+        for path, root in self._roots.items():
+            shutil.copytree(other._roots[path], root, symlinks=True, ignore=left_out)
+
+    def delete(self) -> None:
+        """Free the room that the layer takes."""
+        for root in self._roots.values():
+            cleanup.delete(root)
+
     def hide(self, folders: Iterable[str]) -> None:
         """Take folders out of the listings of their parents."""
         mirror = Mirror(self._roots)
@@ -95,13 +123,19 @@ class Scratch:
         self.real.append(os.path.realpath(folder))
         self._hidden.append(self.real[-1])
 
-    def new_layer(self) -> Layer:
+    def shared_folder(self) -> Path:
+        """Return a folder that we and the program can both write to, and that is deleted with the layers."""
+        folder = Path(tempfile.mkdtemp(dir=self._folders.paths[0]))
+        self.real.append(str(folder))
+        return folder
+
+    def new_layer(self, *, takes_caches: bool = True) -> Layer:
         """Return a layer on which the program finds only the user's own files, and the caches of the last layer."""
         paths, name = self._folders.paths, str(len(self._layers))
         layer = Layer(os.path.join(paths[0], name), os.path.join(paths[-1], f"{name}-shm"), self)
         if not self.failure:
             layer.hide(self._hidden)
-            if self._layers:
+            if self._layers and takes_caches:
                 layer.take_caches(self._layers[-1])
         self._layers.append(layer)
         return layer

@@ -189,6 +189,24 @@ class Summary:
 
 
 @dataclass(frozen=True)
+class ResumedPart:
+    part: str
+    """Such as "weights" or "data position"."""
+    status: str
+    """One of "restored", "lost", "differs", "none" and "not compared"."""
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class ResumeTable:
+    """What `gradsleuth check` found restored when it stopped the program after a save and started it again."""
+
+    updates: int
+    """The number of optimizer steps before that save."""
+    parts: tuple[ResumedPart, ...]
+
+
+@dataclass(frozen=True)
 class CopyChanges:
     """How `gradsleuth check` has made one process of the watched copy differ from the real program."""
 

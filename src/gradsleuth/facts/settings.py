@@ -47,6 +47,8 @@ class Settings:
     """How many training batches, and how many evaluation batches, `gradsleuth batch` is to show."""
     samples: int | None = None
     """How many samples of each it is to show. With None, that depends on their kind."""
+    notes: str | None = None
+    """The folder in which the copies leave their notes for the experiments on checkpoints."""
 
     def __post_init__(self) -> None:
         if self.steps is not None and self.steps < 1:

@@ -23,6 +23,9 @@ class Origins:
     def install(self, patches: Patches) -> None:
         patches.observe(nn.Module, "__init__", self._on_build)
 
+    def site_of(self, module: nn.Module) -> Site | None:
+        return self._sites.get(module)
+
     def place(self, backward_at: Site | None, operator: TracedOperator) -> Site | None:
         """Return the operator's line or, if a framework ran it with none of the user's code, that of its layer."""
         if operator.site != backward_at or not frameworks.starts_framework(operator.site, backward_at):

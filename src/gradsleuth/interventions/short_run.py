@@ -6,6 +6,7 @@ import dataclasses
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +20,8 @@ from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.patches import Patches, as_hook, disguise
 from gradsleuth.facts.findings import CopyChanges
-from gradsleuth.interventions import eager
+from gradsleuth.facts.settings import Settings
+from gradsleuth.interventions import eager, saves_seen
 from gradsleuth.interventions.clock import Clock
 from gradsleuth.watcher import process
 
@@ -54,7 +56,7 @@ class ShortRun:
     def __init__(self, patches: Patches, note: Callable[..., None], *, cuts_epochs: bool) -> None:
         """`note` is called with a field of `CopyChanges`, before that change is made."""
         self._patches, self._note, self._cuts_epochs = patches, note, cuts_epochs
-        self._steps = self._updates = 0
+        self.steps = self._updates = 0
         self._clock, self._thread = Clock(), threading.get_ident()
         self._long_at: int | None = None
         self._has_cut_epoch = False
@@ -75,30 +77,34 @@ class ShortRun:
         patches.on_undo(register_optimizer_step_post_hook(as_hook(self._on_update, patches.boundary)).remove)
         patches.on_undo(self._remove_hook)
 
+    def cut_epochs(self) -> None:
+        """End every epoch early from now on."""
+        self._long_at = self.steps
+
     def _on_update(self, *_: object) -> None:
         self._updates += 1
 
     def _before_backward(self, _: list[Any], kwargs: dict[str, Any]) -> None:
-        if not _is_step(kwargs):
+        if not is_step(kwargs):
             return
         self._remove_hook()
-        if not self._steps:
+        if not self.steps:
             self._clock, self._thread = Clock(), threading.get_ident()
         if self._long_at is None and self._cuts_epochs and self._is_long():
-            self._long_at, self._clock = self._steps, Clock()
-        if self._long_at is not None and self._is_over(self._steps - self._long_at):
+            self._long_at, self._clock = self.steps, Clock()
+        if self._long_at is not None and self._cuts_epochs and self._is_over(self.steps - self._long_at):
             self._note(stopped=True)
             raise SystemExit(0)
-        self._steps += 1
+        self.steps += 1
 
     def _is_long(self) -> bool:
-        if _has_ranks():
-            return self._steps >= RANK_STEPS
-        awaits_updates = self._updates < MIN_UPDATES and self._steps <= MIN_UPDATES * MAX_WINDOW
-        return self._steps >= MIN_STEPS and self._clock.seconds > (MAX_SECONDS if awaits_updates else SECONDS)
+        if has_ranks():
+            return self.steps >= RANK_STEPS
+        awaits_updates = self._updates < MIN_UPDATES and self.steps <= MIN_UPDATES * MAX_WINDOW
+        return self.steps >= MIN_STEPS and self._clock.seconds > (MAX_SECONDS if awaits_updates else SECONDS)
 
     def _is_over(self, steps: int) -> bool:
-        return steps >= RANK_LAST_STEPS if _has_ranks() else steps >= LAST_STEPS and self._clock.seconds > LAST_SECONDS
+        return steps >= RANK_LAST_STEPS if has_ranks() else steps >= LAST_STEPS and self._clock.seconds > LAST_SECONDS
 
     def _should_end(self, iterator: Any) -> bool:
         if threading.get_ident() != self._thread:
@@ -106,8 +112,8 @@ class ShortRun:
         self._remove_hook()
         given, epoch = iterator._num_yielded, self._epochs.get(iterator)
         if epoch is None or not given:  # A dataloader with persistent workers uses the same iterator again.
-            epoch = self._epochs.set(iterator, _Epoch(Clock(), self._steps, self._updates))
-        if self._steps > epoch.first_step:
+            epoch = self._epochs.set(iterator, _Epoch(Clock(), self.steps, self._updates))
+        if self.steps > epoch.first_step:
             return self._should_end_epoch(epoch, given)
         return self._should_end_evaluation(epoch, given)
 
@@ -119,15 +125,15 @@ class ShortRun:
             return False
         if not self._has_cut_epoch:
             self._has_cut_epoch = True
-            self._note(epochs_cut_after=self._steps)
+            self._note(epochs_cut_after=self.steps)
         return True
 
     def _should_end_evaluation(self, epoch: _Epoch, given: int) -> bool:
         """A pass that calls no trainable model is left whole, since it may compute the data's mean or a vocabulary."""
-        if _has_ranks():
+        if has_ranks():
             is_long = given >= RANK_EVALUATION_BATCHES
         else:
-            limit = EVALUATION_SECONDS if self._steps else FIRST_EVALUATION_SECONDS
+            limit = EVALUATION_SECONDS if self.steps else FIRST_EVALUATION_SECONDS
             is_long = given > 1 and epoch.clock.seconds > limit
         if is_long and epoch.calls_model:
             self._note(evaluation_cut=True)
@@ -146,11 +152,11 @@ class ShortRun:
             self._hook = None
 
 
-def _is_step(backward_options: dict[str, Any]) -> bool:
+def is_step(backward_options: dict[str, Any]) -> bool:
     return bool(backward_options.get("accumulate_grad")) and not values.in_backward()
 
 
-def _has_ranks() -> bool:
+def has_ranks() -> bool:
     distributed = torch.distributed
     return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
 
@@ -161,7 +167,7 @@ def limit(patches: Patches, last_step: int, finish: Callable[[], object], *, cut
 
     def before_backward(_: list[Any], kwargs: dict[str, Any]) -> None:
         nonlocal steps
-        steps += _is_step(kwargs)
+        steps += is_step(kwargs)
         if steps > last_step + LAST_STEPS:
             finish()
 
@@ -194,5 +200,8 @@ def start(encoded_settings: str) -> None:
     patches = Patches(ErrorBoundary("short run", note_error))
     eager.install(patches)
     patches.observe_function(torch, "compile", lambda *_: tell_watcher(eager=True))
-    ShortRun(patches, tell_watcher, cuts_epochs=True).install()
+    short_run = ShortRun(patches, tell_watcher, cuts_epochs=True)
+    short_run.install()
+    if folder := Settings.decode(encoded_settings).notes:
+        saves_seen.install(patches, Path(folder), lambda: short_run.steps)
     process.start(encoded_settings)

@@ -4,12 +4,12 @@ import dataclasses
 import math
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from gradsleuth.confinement.layer import Scratch
+from gradsleuth.confinement.layer import Layer, Scratch
 from gradsleuth.facts.settings import Settings
 from gradsleuth.facts.units import counted
 from gradsleuth.launch import child, streams, watched
@@ -24,6 +24,7 @@ RETRY_STEPS = 24  # A copy that is started again as it is runs for this many ste
 LINGER_SECONDS = 10.0  # A pool or a thread may keep a copy alive after its work is done. It gets this long to end.
 IDLE_SECONDS = 60.0  # The watched copy is ended if it makes no step for this long,
 IDLE_STEPS = 10  # and for as long as this many of its steps have taken.
+INTERRUPTED = "the check was interrupted"
 
 
 class Outcome(NamedTuple):
@@ -37,7 +38,7 @@ class Outcome(NamedTuple):
     """The signal with which the user ended the check."""
 
 
-class _Ended(NamedTuple):
+class Ended(NamedTuple):
     finished: watched.Finished
     reason: str
     """Why we ended the copy before its work was done, or why its failure is ours."""
@@ -52,6 +53,14 @@ class _Ended(NamedTuple):
         return streams.last_error(self.finished.output) or (f"status {status}" if status > 0 else f"signal {-status}")
 
 
+class Follower(Protocol):
+    reason: str
+    """Why the copy was terminated before its work was done."""
+
+    def poll(self) -> bool:
+        """Return whether the copy is to be terminated."""
+
+
 @dataclass
 class Copies:
     command: list[str]
@@ -62,24 +71,39 @@ class Copies:
     show: Callable[[int, int, str], None]
     """This is given the work that is done, the work that there is, and what is being done."""
     scratch: Scratch
+    later_work: int = 0
+    """The number of experiments that are performed after those of the second copy."""
+    signal: int = dataclasses.field(default=0, init=False)
+    """The signal with which the user has ended the check."""
     _rewind_input: Callable[[], object] = dataclasses.field(init=False)
 
-    def run(self) -> Outcome:
+    @property
+    def work(self) -> int:
+        return 1 + len(self.settings.experiments) + self.later_work
+
+    def run(self, later: Callable[[], object]) -> Outcome:
+        """`later` performs the later experiments, if the program trains."""
         self.scratch.keep(self.folder)
+        if self.later_work:
+            self.settings = dataclasses.replace(self.settings, notes=str(self.scratch.shared_folder()))
         with streams.repeatable_input() as self._rewind_input:
             first, remark = self._watch()
-            record, signal, obstacle = self.reader.read(), first.signal, first.reason
+            record, obstacle = self.reader.read(), first.reason
             steps = _experiment_steps(record)
-            if steps is not None and self.settings.experiments and not signal:
+            if steps is not None and self.settings.experiments and not self.signal:
                 cut = record.changes.evaluation_cut
                 second = self._start(entry="gradsleuth.experiments.runner", experiment_steps=steps, cut_evaluations=cut)
-                signal, obstacle = second.signal, _why_unfinished(second, self.reader.read())
+                obstacle = _why_unfinished(second, self.reader.read())
+            if steps is not None and self.later_work and not self.signal:
+                later()
         is_ours = first.reason or record.changes.stopped
         finished = first.finished._replace(status=0, output="") if is_ours else first.finished
         few_steps = f"the program {'failed after' if finished.status else 'ran'} fewer than two backward passes"
-        return Outcome(finished, first.reason or remark, obstacle or few_steps, signal)
+        return Outcome(
+            finished, first.reason or remark, INTERRUPTED if self.signal else obstacle or few_steps, self.signal
+        )
 
-    def _watch(self) -> tuple[_Ended, str]:
+    def _watch(self) -> tuple[Ended, str]:
         """Run the watched copy. Return how it ended, and why it had to be started again if it was."""
         ended, record = self._start(entry="gradsleuth.interventions.short_run"), self.reader.read()
         changes, steps = record.changes, _steps(record)
@@ -98,15 +122,19 @@ class Copies:
         remark = f"the program failed when {change} ({ended.error}), so it was watched again as it is"
         return again, "" if again.finished.status else remark
 
-    def _start(self, **changes: Any) -> _Ended:
-        settings, layer = dataclasses.replace(self.settings, **changes), self.scratch.new_layer()
-        follower = _Follower(self, is_watched=not settings.experiment_steps)
+    def _start(self, **changes: Any) -> Ended:
+        settings = dataclasses.replace(self.settings, **changes)
+        return self.start(settings, self.scratch.new_layer(), _Follower(self, is_watched=not settings.experiment_steps))
+
+    def start(self, settings: Settings, layer: Layer, follower: Follower, arguments: Sequence[str] = ()) -> Ended:
         self._rewind_input()
         with tempfile.TemporaryFile() as output:
-            finished = watched.run(self.command, settings, self.folder, follower.poll, output.fileno(), layer)
-            ended = _Ended(finished._replace(output=streams.tail(output) if finished.status else ""), follower.reason)
+            command = [*self.command, *arguments]
+            finished = watched.run(command, settings, self.folder, follower.poll, output.fileno(), layer)
+            ended = Ended(finished._replace(output=streams.tail(output) if finished.status else ""), follower.reason)
         if ended.signal:
-            return ended._replace(reason="the check was interrupted")
+            self.signal = ended.signal
+            return ended._replace(reason=INTERRUPTED)
         if (finished.status or follower.reason) and (refused := layer.refusals()):
             happened = follower.reason.partition("; ")[0] or f"the copy failed ({ended.error})"
             held = ", and ".join(refused)
@@ -121,7 +149,6 @@ class _Follower:
 
     def __init__(self, copies: Copies, *, is_watched: bool) -> None:
         self.reason = ""
-        """Why the copy was terminated before its work was done."""
         self._copies, self._is_watched = copies, is_watched
         self._started = self._busy_at = self._stepped_at = time.monotonic()
         self._steps, self._first_step_at = 0, math.inf
@@ -165,10 +192,10 @@ class _Follower:
             doing = running or ("finishing" if done else "starting the program again, for the experiments")
         else:
             doing = f"watched {counted(steps, 'step')}" if (steps := _steps(record)) else "waiting for the first step"
-        self._copies.show(done + (not self._is_watched), 1 + len(self._copies.settings.experiments), doing)
+        self._copies.show(done + (not self._is_watched), self._copies.work, doing)
 
 
-def _why_unfinished(ended: _Ended, record: Record) -> str:
+def _why_unfinished(ended: Ended, record: Record) -> str:
     """Return why the copy for the experiments has left some of them undone, in case it has."""
     running = next(filter(None, (each.running_experiment for each in record.experimenters)), None)
     if ended.reason:

@@ -76,8 +76,8 @@ def decode(kind: type[T], entry: Entry) -> T:
 def _rebuild(hint: Any, value: Any) -> Any:
     if value is not None and isinstance(hint, types.UnionType):
         return _rebuild(typing.get_args(hint)[0], value)
-    if typing.get_origin(hint) is tuple:
-        return tuple(_rebuild(typing.get_args(hint)[0], item) for item in value)
+    if (container := typing.get_origin(hint)) in (tuple, list):
+        return container(_rebuild(typing.get_args(hint)[0], item) for item in value)
     if value is not None and hasattr(hint, "_fields"):  # A named tuple is written as a list.
         return hint(*map(_rebuild, _type_hints(hint).values(), value))
     if isinstance(hint, enum.EnumMeta):

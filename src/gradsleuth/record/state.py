@@ -10,6 +10,7 @@ from gradsleuth.facts.findings import (
     Finding,
     InternalError,
     NotChecked,
+    ResumeTable,
     RuleCoverage,
     Severity,
     Status,
@@ -35,6 +36,7 @@ FIGURES: dict[str, type] = {
     "memory": MemoryState,
     "profile": MemoryProfile,
     "changes": CopyChanges,
+    "resume": ResumeTable,
 }
 """The kinds of entry of which only the latest counts. Each is kept in the field of `Process` with the same name."""
 
@@ -50,6 +52,7 @@ class Process:
     memory: MemoryState | None = None
     profile: MemoryProfile | None = None
     changes: CopyChanges | None = None
+    resume: ResumeTable | None = None
     rank: int | None = None
     """The rank in its process group. If the process joined no group, this is the rank that its launcher gave it."""
     world: int = 1
@@ -147,6 +150,10 @@ class Record:
             any(each.evaluation_cut for each in every),
             any(each.stopped for each in every),
         )
+
+    @property
+    def resume(self) -> ResumeTable | None:
+        return next((each.resume for each in self.experimenters if each.resume is not None), None)
 
     @property
     def is_stopped(self) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from gradsleuth._version import __version__
-from gradsleuth.facts.findings import CopyChanges, Finding, InternalError, RuleCoverage, Status, Summary
+from gradsleuth.facts.findings import CopyChanges, Finding, InternalError, ResumeTable, RuleCoverage, Status, Summary
 from gradsleuth.facts.memory.profile import MemoryProfile, MemoryState
 from gradsleuth.facts.timing import StepTimeline, Timing
 from gradsleuth.record import folders, stderr
@@ -104,7 +104,7 @@ class Writer:
         self.process.coverage, self.process.running_experiment = redact(coverage), running
         self._write({"kind": "experiments", "coverage": [*map(vars, coverage)], "running": running})
 
-    def figures(self, figures: Timing | StepTimeline | MemoryState | MemoryProfile | CopyChanges) -> None:
+    def figures(self, figures: Timing | StepTimeline | MemoryState | MemoryProfile | CopyChanges | ResumeTable) -> None:
         """Record the latest figures of their kind, unless they have not changed."""
         kind = next(kind for kind, each in FIGURES.items() if each is type(figures))
         figures = redact(figures)

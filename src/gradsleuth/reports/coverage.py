@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from gradsleuth.facts.findings import RuleCoverage, Status, Verdict
+from gradsleuth.facts.findings import ResumeTable, RuleCoverage, Status, Verdict
 from gradsleuth.facts.units import counted
 from gradsleuth.record.state import NOT_SELECTED, Record
 
@@ -40,6 +40,10 @@ def counts(record: Record) -> str:
 
 def experiment_counts(record: Record) -> str:
     return _counts(record.experiment_coverage, "experiment", EXPERIMENT_LABELS)
+
+
+def resume_title(table: ResumeTable) -> str:
+    return f"Stopped at a save after {counted(table.updates, 'optimizer step')}, and started again"
 
 
 def _counts(coverage: list[RuleCoverage], noun: str, labels: dict[Status, str]) -> str:

@@ -19,6 +19,7 @@ def render(record: Record) -> str:
         "coverage": [encode(entry) for entry in record.coverage],
         "experiments": [encode(entry) for entry in record.experiment_coverage],
         "copy": encode(record.changes) | {"interruption": record.interruption} if record.is_check else None,
+        "resume": record.resume and encode(record.resume),
         "not_checked": [encode(entry) for entry in record.not_checked],
         "internal_errors": [encode(error) for error in record.internal_errors],
         "processes": [

@@ -21,6 +21,7 @@ OUT_OF_REACH = (
 )
 
 _STATUS_ROLES = {Status.FOUND: "error", Status.NOT_CHECKED: "warning", Status.PASSED: "good"}
+_RESUME_ROLES = {"restored": "good", "lost": "warning"}
 
 # This matches control characters other than the tab, line separators, the marks that reorder text, and surrogates.
 _CONTROLS = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -88,7 +89,7 @@ def diagnostic(finding: Finding, directory: str | None, *, brief: bool = False) 
 
 def report(record: Record, shown: Collection[Finding] = ()) -> list[Line]:
     findings, summary = diagnostics(record, shown), indented(*summary_lines(record))
-    return [*findings, *experiments(record), headline(*verdict(record)), *summary]
+    return [*findings, *experiments(record), *resume(record), headline(*verdict(record)), *summary]
 
 
 def experiments(record: Record) -> list[Line]:
@@ -107,6 +108,19 @@ def experiments(record: Record) -> list[Line]:
     for status, subject, words in rows:
         label = (f"  {coverage.EXPERIMENT_LABELS[status]:{width}}  ", _STATUS_ROLES.get(status, ""))
         lines.append([label, (subject, "strong"), (f": {words}", "")] if words else [label, (subject, "")])
+    return [*lines, []]
+
+
+def resume(record: Record) -> list[Line]:
+    """Return the table of what a resumed copy of the program had restored."""
+    if record.resume is None:
+        return []
+    parts = record.resume.parts
+    widths = [max((len(getattr(each, name)) for each in parts), default=0) for name in ("part", "status")]
+    lines = [[(coverage.resume_title(record.resume), "strong")]]
+    for each in parts:
+        status = (each.status.ljust(widths[1] * bool(each.detail)), _RESUME_ROLES.get(each.status, ""))
+        lines.append([(f"  {each.part:{widths[0]}}  ", ""), status, (each.detail and f"  {each.detail}", "")])
     return [*lines, []]
 
 

@@ -51,18 +51,29 @@ class ExperimentEntry(NamedTuple):
     module: str
     manual: str
 
+    @property
+    def restarts(self) -> bool:
+        """Whether the experiment stops the program and starts it again, and is not performed on its step."""
+        return self.module.startswith("gradsleuth.drills.")
+
 
 @functools.cache
 def experiments() -> dict[str, ExperimentEntry]:
     """Return every experiment of `gradsleuth check` by its name. The modules need torch, so they are only parsed."""
     found = {}
-    for path in sorted((Path(__file__).parent.parent / "experiments").glob("*.py")):
+    package = Path(__file__).parent.parent
+    for path in (path for folder in ("experiments", "drills") for path in sorted((package / folder).glob("*.py"))):
         tree = ast.parse(path.read_bytes())
         for node in tree.body:
             if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "NAME":
-                entry = ExperimentEntry(f"gradsleuth.experiments.{path.stem}", ast.get_docstring(tree) or "")
+                entry = ExperimentEntry(f"gradsleuth.{path.parent.name}.{path.stem}", ast.get_docstring(tree) or "")
                 found[ast.literal_eval(node.value)] = entry
     return found
+
+
+def step_experiments() -> list[str]:
+    """Return the experiments that the second copy of the program performs on its training step."""
+    return [name for name, entry in experiments().items() if not entry.restarts]
 
 
 def manuals() -> dict[str, str]:

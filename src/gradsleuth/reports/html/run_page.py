@@ -40,6 +40,7 @@ def render(record: Record, plots: RulePlots, folders: Sequence[Path]) -> str:
         has_trace=bool(series.steps),
         ranks=ranks.side_by_side(trainers, traces),
         experiments=[(coverage.EXPERIMENT_LABELS[each.status], each) for each in _in_order(record.experiment_coverage)],
+        resume_title=record.resume and coverage.resume_title(record.resume),
         experiment_counts=coverage.experiment_counts(record),
         reasons=coverage.by_reason(record.rule_coverage),
         statuses={coverage.LABELS[status]: rules for status, rules in coverage.by_status(record.rule_coverage).items()},
