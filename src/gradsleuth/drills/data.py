@@ -16,35 +16,37 @@ MIN_LEAKED_RATIO = 5  # Duplicates in the data give some overlap in both starts,
 MIN_LOSS_GAP = 0.01  # Nondeterministic kernels move a loss by far less.
 
 
-class Position(NamedTuple):
+class DataPosition(NamedTuple):
     status: str
     detail: str
     starts_over: bool = False
     """Whether the first batches of the training come again, while others had not come yet."""
 
 
-def position(comparison: RestartComparison) -> Position:
+def position(comparison: RestartComparison) -> DataPosition:
     split = comparison.saved.steps
     every, actual = ([each.batch for each in notes.steps] for notes in (comparison.first, comparison.later))
     count = min(len(actual), len(every) - split, MAX_BATCHES)
     if count < MIN_BATCHES or 0 in actual[:count]:
-        return Position("not compared", "too few batches were seen")
+        return DataPosition("not compared", "too few batches were seen")
 
     def is_from(start: int, length: int) -> bool:
         return every[start : start + length] == actual[:length]
 
     if any(is_from(split + lag, count - max(lag, 0)) for lag in range(-MAX_LAG, MAX_LAG + 1) if split + lag > 0):
-        return Position("restored", f"the next {count} batches are the same")
+        return DataPosition("restored", f"the next {count} batches are the same")
     length = min(count, split)
     if length < MIN_BATCHES or not is_from(0, length):
-        return Position("differs", "the batches come in another order")
+        return DataPosition("differs", "the batches come in another order")
     ended = comparison.save.ended_pass
     if ended is None:
         seen, coming = _samples(comparison.first.steps[:split]), _samples(comparison.first.steps[split:])
         ended = len(coming & seen) > MAX_SEEN_SHARE * len(coming)
     if ended or comparison.is_altered:
-        return Position("differs", "the batches come in the order of the first epoch again")
-    return Position("lost", f"the first {length} batches after the resume are the first {length} of the training", True)
+        return DataPosition("differs", "the batches come in the order of the first epoch again")
+    return DataPosition(
+        "lost", f"the first {length} batches after the resume are the first {length} of the training", True
+    )
 
 
 def leaked(comparison: RestartComparison) -> tuple[int, int] | None:

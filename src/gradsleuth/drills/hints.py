@@ -79,7 +79,8 @@ def assignment(name: str, files: Sequence[str]) -> Site | None:
     first, *attributes = re.sub(r"\[.*?\]", "", name).split(".")
     for kind, wanted in [*((ast.Attribute, each) for each in attributes[:1]), (ast.Name, first)]:
         for file in files:
-            stores = (each for each in source.nodes_of(file, kind) if isinstance(each.ctx, ast.Store))
+            names = (each for each in source.all_nodes(file) if isinstance(each, ast.Name | ast.Attribute))
+            stores = (each for each in names if isinstance(each, kind) and isinstance(each.ctx, ast.Store))
             if lines := [each.lineno for each in stores if source.last_name(each) == wanted]:
                 return Site(file, min(lines))
     return None

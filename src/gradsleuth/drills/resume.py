@@ -54,7 +54,7 @@ _NONE = Judged("none")
 _SAVE_IT = "put its state_dict() in the checkpoint, and load that when resuming"
 
 
-class Resume:
+class ResumedState:
     def __init__(self, comparison: RestartComparison) -> None:
         self._c, self._finding = comparison, functools.partial(comparison.finding, NAME)
         self._rate_change = rates.change(comparison)

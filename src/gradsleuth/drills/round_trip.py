@@ -44,7 +44,7 @@ import math
 
 from gradsleuth.drills.comparison import Judged, RestartComparison, listed
 from gradsleuth.facts.findings import Picture, Severity
-from gradsleuth.facts.restarts import ModelOutput, StateItem, StateKind
+from gradsleuth.facts.restarts import EvalOutput, StateItem, StateKind
 
 NAME = "checkpoint/round-trip-differs"
 
@@ -80,8 +80,8 @@ def judge(comparison: RestartComparison, *, is_loaded_by_program: bool, has_othe
 
 def _compare(
     comparison: RestartComparison,
-    now: ModelOutput,
-    live: list[ModelOutput],
+    now: EvalOutput,
+    live: list[EvalOutput],
     inside: list[StateItem],
     *,
     by_program: bool,

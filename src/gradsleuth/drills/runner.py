@@ -132,7 +132,7 @@ class Drills:
         if not by_program or main.later.initial is None:
             self._conclude(round_trip.NAME, [outputs])
             raise self._nothing_to_compare(later)
-        tables = [resume.Resume(each).parts() for each in comparisons]
+        tables = [resume.ResumedState(each).parts() for each in comparisons]
         parts = {
             name: min((each[name] for each in tables), key=lambda p: _RANKING.index(p.status)) for name in tables[0]
         }

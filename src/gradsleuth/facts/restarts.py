@@ -79,7 +79,7 @@ class StateItem:
 
 
 @dataclass(frozen=True)
-class ModelOutput:
+class EvalOutput:
     """What a module gives in eval mode, for inputs that are the same in every start."""
 
     name: str
@@ -96,7 +96,7 @@ class ProgramState:
     steps: int
     updates: int
     items: tuple[StateItem, ...]
-    outputs: tuple[ModelOutput, ...]
+    outputs: tuple[EvalOutput, ...]
     random: int
     is_sharded: bool
     modules: tuple[str, ...]

@@ -31,7 +31,7 @@ MAX_STATES = 32  # The state of this many parameters goes into an optimizer's di
 _KINDS = (Optimizer, LRScheduler, torch.amp.GradScaler)
 
 
-class Optimizers:
+class OptimizerStates:
     def __init__(self) -> None:
         self._built: IdentityMap[object, tuple[int, Site | None]] = IdentityMap()
         self._serials = itertools.count()
@@ -43,8 +43,8 @@ class Optimizers:
         schedulers = torch.optim.lr_scheduler
         for kind in (*_KINDS, ReduceLROnPlateau, schedulers.SequentialLR, schedulers.ChainedScheduler):
             patches.observe(kind, "__init__", self._on_build)
-        for kind in (LRScheduler, schedulers.CosineAnnealingWarmRestarts):
-            patches.observe(kind, "step", self._on_scheduler_step)
+        for scheduler in (LRScheduler, schedulers.CosineAnnealingWarmRestarts):
+            patches.observe(scheduler, "step", self._on_scheduler_step)
 
     def _on_scheduler_step(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         if argument(args, kwargs, 1, "epoch") is not None:

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from gradsleuth.capture.core import generators, module_inspection, patches
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.identity import IdentityMap
-from gradsleuth.facts.restarts import ModelOutput
+from gradsleuth.facts.restarts import EvalOutput
 from gradsleuth.interventions import nesting
 from gradsleuth.interventions.restarts import digests
-from gradsleuth.interventions.restarts.variables import Variables
+from gradsleuth.interventions.restarts.variables import FoundVariables
 
 MAX_MODELS = 8
 MAX_TENSORS = 4  # Of one output.
@@ -32,7 +32,7 @@ class _Call(NamedTuple):
     is_training: bool
 
 
-class Outputs:
+class EvalCalls:
     def __init__(self, folder: Path, rank: int) -> None:
         self._folder, self._rank = folder, rank
         self._calls: IdentityMap[nn.Module, _Call] = IdentityMap()
@@ -49,7 +49,7 @@ class Outputs:
             copied = nesting.replaced((tuple(args), kwargs), lambda tensor, *_: tensor.detach().clone())
             self._calls.set(module, _Call(copied[0], copied[1], autocast, is_training))
 
-    def measure(self, found: Variables, *, may_add: bool) -> Iterator[ModelOutput]:
+    def measure(self, found: FoundVariables, *, may_add: bool) -> Iterator[EvalOutput]:
         """Only the first start `may_add` inputs. They stay in a file, from which each call reads them afresh."""
         for key, module in found.modules.items():
             file = self._folder / f"inputs-{self._rank}-{digests.of_text(key)}.pt"
@@ -60,10 +60,10 @@ class Outputs:
             boundary = ErrorBoundary(key, lambda _, error, errors=errors: errors.append(error))  # type: ignore[misc]
             with patches.bypassed():
                 output = boundary.run(_output, key, module, file, call, found)
-            yield output or ModelOutput(key, obstacle=f"calling it in eval mode raised {type(errors[0]).__name__}")
+            yield output or EvalOutput(key, obstacle=f"calling it in eval mode raised {type(errors[0]).__name__}")
 
 
-def _output(key: str, module: nn.Module, file: Path, first_call: _Call | None, found: Variables) -> ModelOutput:
+def _output(key: str, module: nn.Module, file: Path, first_call: _Call | None, found: FoundVariables) -> EvalOutput:
     if first_call is not None and not file.exists():
         torch.save(tuple(first_call), draft := file.with_suffix(".draft"))
         draft.rename(file)
@@ -79,13 +79,13 @@ def _output(key: str, module: nn.Module, file: Path, first_call: _Call | None, f
     tensors = [each for each in module_inspection.tensors_of(result) if each.is_floating_point()][:MAX_TENSORS]
     samples = [each for each in map(digests.sample, tensors) if each is not None]
     if not samples:
-        return ModelOutput(key, obstacle="its result holds no floating-point tensor")
+        return EvalOutput(key, obstacle="its result holds no floating-point tensor")
     kinds = {each.dtype for each in (*tensors, *module.parameters()) if each.is_floating_point()} | {
         dtype or torch.float32
     }
     numbers = torch.cat([each[:: max(len(each) // MAX_VALUES, 1)] for each in samples]).nan_to_num(0.0, 0.0, 0.0)
     carried = tuple(each.key for each in own if (id(each.owner), each.attribute) in changed)
-    return ModelOutput(key, tuple(numbers.tolist()), max(torch.finfo(kind).eps for kind in kinds), carried)
+    return EvalOutput(key, tuple(numbers.tolist()), max(torch.finfo(kind).eps for kind in kinds), carried)
 
 
 @contextlib.contextmanager
@@ -100,7 +100,7 @@ def _left_as_it_is(module: nn.Module) -> Iterator[set[tuple[int, str]]]:
     }
     devices = {torch.device("cpu"), *(each.device for each in module.parameters())}
     numpy, is_sharded = sys.modules.get("numpy.random"), any(map(module_inspection.is_sharded, module.parameters()))
-    python_state, numpy_state, changed = random.getstate(), numpy and numpy.get_state(), set()
+    python_state, numpy_state, changed = random.getstate(), numpy and numpy.get_state(), set[tuple[int, str]]()
     try:
         with generators.restored(devices):
             torch.manual_seed(0)

@@ -22,26 +22,26 @@ from gradsleuth.facts.subjects import Site
 from gradsleuth.interventions import eager
 from gradsleuth.interventions.origins import Origins
 from gradsleuth.interventions.restarts import digests, early_saves, optimizers, state
-from gradsleuth.interventions.restarts.outputs import Outputs
-from gradsleuth.interventions.restarts.samples import Samples
+from gradsleuth.interventions.restarts.outputs import EvalCalls
+from gradsleuth.interventions.restarts.samples import SeenSamples
 from gradsleuth.interventions.short_run import ShortRun, has_ranks, is_step
 from gradsleuth.record import notes as files
 
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "OptimizedModule", "_FabricModule")
 
 
-class Recorder:
+class StartRecorder:
     """Subclasses override the methods that are named `on_...`."""
 
     def __init__(self, plan: StartPlan, folder: Path) -> None:
         self.plan, self.folder, self.notes = plan, folder, StartNotes()
         self.patches = Patches(ErrorBoundary("the experiments on checkpoints", self._note_error))
-        self.samples = Samples(self.notes, lambda: len(self.notes.steps))
+        self.samples = SeenSamples(self.notes, lambda: len(self.notes.steps))
         self.saves_in_progress = 0
-        self._optimizers, self._origins = optimizers.Optimizers(), Origins()
+        self._optimizers, self._origins = optimizers.OptimizerStates(), Origins()
         self._short_run = ShortRun(self.patches, self._note_alteration, cuts_epochs=False)
-        self._states: state.States | None = None
-        self._outputs: Outputs | None = None
+        self._states: state.StateReader | None = None
+        self._outputs: EvalCalls | None = None
         self._group: Any = None
         self._calls = threading.local()
         self._step: StepNotes | None = None
@@ -84,13 +84,13 @@ class Recorder:
         return torch.distributed.get_rank() if has_ranks() else self.notes.rank
 
     @property
-    def states(self) -> state.States:
-        self._states = self._states or state.States(self._optimizers, self._origins, self.known_names())
+    def states(self) -> state.StateReader:
+        self._states = self._states or state.StateReader(self._optimizers, self._origins, self.known_names())
         return self._states
 
     @property
-    def outputs(self) -> Outputs:
-        self._outputs = self._outputs or Outputs(self.folder, self.rank)
+    def outputs(self) -> EvalCalls:
+        self._outputs = self._outputs or EvalCalls(self.folder, self.rank)
         return self._outputs
 
     def take_state(self, *, calls_models: bool) -> ProgramState:

@@ -20,7 +20,7 @@ from gradsleuth.interventions.restarts import digests
 MAX_EVALUATED = 20_000  # Samples.
 
 
-class Samples:
+class SeenSamples:
     def __init__(self, notes: StartNotes, steps: Callable[[], int]) -> None:
         self._notes, self._steps = notes, steps
         self.ended_pass: bool | None = None

@@ -16,7 +16,7 @@ from gradsleuth.facts.settings import Settings
 from gradsleuth.facts.subjects import Site
 from gradsleuth.interventions.clock import Clock
 from gradsleuth.interventions.restarts import digests, state
-from gradsleuth.interventions.restarts.recorder import Recorder
+from gradsleuth.interventions.restarts.recorder import StartRecorder
 from gradsleuth.interventions.short_run import has_ranks
 from gradsleuth.record import notes as files
 
@@ -31,7 +31,7 @@ MAX_STEPS = 10_000  # This bounds the notes.
 POLL_SECONDS = 0.05
 
 
-class _Start(Recorder):
+class _Start(StartRecorder):
     def __init__(self, plan: StartPlan, folder: Path) -> None:
         super().__init__(plan, folder)
         self._clock, self._since = Clock(), (0, 0)
@@ -197,7 +197,7 @@ def start(encoded_settings: str) -> None:
     begin(Path(Settings.decode(encoded_settings).notes or ""))
 
 
-def begin(folder: Path) -> Recorder:
+def begin(folder: Path) -> StartRecorder:
     plan = files.read(folder / files.PLAN_FILE, StartPlan)
     recorder = (FirstStart if plan.kind is StartKind.FIRST else LaterStart)(plan, folder)
     recorder.install()

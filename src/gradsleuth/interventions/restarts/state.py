@@ -17,9 +17,9 @@ from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.facts.restarts import ProgramState, StateItem, StateKind
 from gradsleuth.interventions.origins import Origins
 from gradsleuth.interventions.restarts import digests, variables
-from gradsleuth.interventions.restarts.optimizers import Optimizers
-from gradsleuth.interventions.restarts.outputs import Outputs
-from gradsleuth.interventions.restarts.variables import Variable, Variables
+from gradsleuth.interventions.restarts.optimizers import OptimizerStates
+from gradsleuth.interventions.restarts.outputs import EvalCalls
+from gradsleuth.interventions.restarts.variables import FoundVariables, NamedValue
 
 KEPT_VALUES = 8  # Of each tensor, to tell rounding from a real difference.
 MIN_CORRELATION = 0.8  # An average of a weight is this much like it. Gradients, moments and statistics are not.
@@ -27,14 +27,14 @@ MIN_ELEMENTS = 16  # Shorter tensors can be correlated by chance.
 MAX_CANDIDATES = 64  # A tensor is compared with this many weights of its shape.
 
 
-class States:
-    def __init__(self, optimizers: Optimizers, origins: Origins, known: Iterable[str]) -> None:
+class StateReader:
+    def __init__(self, optimizers: OptimizerStates, origins: Origins, known: Iterable[str]) -> None:
         self._optimizers, self._origins, self._known = optimizers, origins, set(known)
         self.shapes: set[tuple[int, ...]] = set()
         """The shapes of the trained parameters."""
         self.is_sharded = False
 
-    def take(self, clock: tuple[int, int], outputs: Outputs | None, saved: int, *, is_first: bool) -> ProgramState:
+    def take(self, clock: tuple[int, int], outputs: EvalCalls | None, saved: int, *, is_first: bool) -> ProgramState:
         """`saved` is the `id` of the latest container that was saved, which is left out."""
         found, trained = self._find(saved)
         weights = [each.value for each in found.in_modules if id(each.value) in trained]
@@ -46,7 +46,7 @@ class States:
             *clock, tuple(items), measured, digests.of_random_state(), self.is_sharded, tuple(found.modules)
         )
 
-    def _find(self, saved: int) -> tuple[Variables, set[int]]:
+    def _find(self, saved: int) -> tuple[FoundVariables, set[int]]:
         trained = self._optimizers.refresh()
         found = variables.find(sys._getframe(), self._known, trained, saved)
         if _reshard(found.modules.values()):
@@ -56,7 +56,7 @@ class States:
         self._known |= found.modules.keys()
         return found, trained or {id(each) for each in tensors if each.requires_grad and each.is_leaf}
 
-    def _describe(self, found: Variables, trained: set[int]) -> Iterator[StateItem]:
+    def _describe(self, found: FoundVariables, trained: set[int]) -> Iterator[StateItem]:
         every = [*((each, True) for each in found.in_modules), *((each, False) for each in found.loose)]
         samples: dict[tuple[int, ...], list[Tensor]] = {}
         claimed: set[int] = set()
@@ -112,7 +112,7 @@ class States:
         return any(item.kind is StateKind.WEIGHT for item in loaded)
 
 
-def _put(target: Variable, tensor: Tensor) -> bool:
+def _put(target: NamedValue, tensor: Tensor) -> bool:
     if fits := target.value.shape == tensor.shape:
         target.value.data.copy_(tensor)
     return bool(fits)
@@ -126,7 +126,7 @@ def _read(file: str) -> object:
 
 def tensors_in(checkpoint: object) -> Iterator[Tensor]:
     """Yield the tensors in nested containers, and in the attributes of modules and other objects."""
-    pending, seen = [checkpoint], set()
+    pending, seen = [checkpoint], set[int]()
     while pending and len(seen) < variables.MAX_OBJECTS:
         value: Any = pending.pop()
         if isinstance(value, Tensor):

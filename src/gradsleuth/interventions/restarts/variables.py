@@ -32,7 +32,7 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _FRAMEWORK_COUNTERS = ("global_step", "current_epoch", "num_timesteps")
 
 
-class Variable(NamedTuple):
+class NamedValue(NamedTuple):
     key: str
     name: str
     """This is `key` without those keys of dicts that are the user's data."""
@@ -46,17 +46,17 @@ class Variable(NamedTuple):
 
 
 @dataclass
-class Variables:
-    loose: list[Variable] = field(default_factory=list)
+class FoundVariables:
+    loose: list[NamedValue] = field(default_factory=list)
     """The tensors, arrays, numbers and empty values that no module holds."""
-    in_modules: list[Variable] = field(default_factory=list)
+    in_modules: list[NamedValue] = field(default_factory=list)
     names: dict[int, str] = field(default_factory=dict)
     """The name of each module, optimizer, scheduler and scaler, by its `id`."""
     modules: dict[str, nn.Module] = field(default_factory=dict)
     """Every module and submodule, by its key."""
 
 
-def find(frame: types.FrameType, known: Container[str], trained: Container[int], skipped: int) -> Variables:
+def find(frame: types.FrameType, known: Container[str], trained: Container[int], skipped: int) -> FoundVariables:
     """Walk from the user's frames. Where a module has several names, one that is `known` is preferred.
 
     `trained` has the `id` of each trained parameter, and `skipped` is that of a container to leave out.
@@ -66,24 +66,24 @@ def find(frame: types.FrameType, known: Container[str], trained: Container[int],
     scopes = [dict(scope) for each in reversed(frames) for scope in (each.f_globals, each.f_locals)]
     pairs = [pair for scope in scopes for pair in scope.items() if not str(pair[0]).startswith("_")]
     # An outer frame's variable keeps its plain name where an inner frame has one of the same name.
-    return walk.run([Variable(name, name, name, value) for name, value in pairs], known)
+    return walk.run([NamedValue(name, name, name, value) for name, value in pairs], known)
 
 
 class _Walk:
     def __init__(self, files: set[str], trained: Container[int], skipped: int) -> None:
-        self._files, self._trained, self._found = files, trained, Variables()
+        self._files, self._trained, self._found = files, trained, FoundVariables()
         self._seen: set[int] = {skipped}
         self._layouts: dict[type, AttributeLayout] = {}
 
-    def run(self, roots: list[Variable], known: Container[str]) -> Variables:
-        named: list[Variable] = []
+    def run(self, roots: list[NamedValue], known: Container[str]) -> FoundVariables:
+        named: list[NamedValue] = []
         self._found.loose = list(self._leaves(roots, named))
         inner = {id(part) for each in named for part in each.value.modules() if part is not each.value}
         for module in sorted(named, key=lambda each: (id(each.value) in inner, each.key not in known, each.depth)):
             self._enter(module._replace(holder=module.name), is_trained=True)
         return self._found
 
-    def _leaves(self, roots: list[Variable], modules: list[Variable]) -> Iterator[Variable]:
+    def _leaves(self, roots: list[NamedValue], modules: list[NamedValue]) -> Iterator[NamedValue]:
         """Yield the values, breadth first. Modules are not entered, and are added to `modules`."""
         queue, keys = collections.deque(roots), set()
         while queue and len(self._seen) < MAX_OBJECTS:
@@ -101,7 +101,7 @@ class _Walk:
                 self._seen.add(id(each.value))
                 queue.extend(self._parts(each))
 
-    def _parts(self, whole: Variable) -> Iterator[Variable]:
+    def _parts(self, whole: NamedValue) -> Iterator[NamedValue]:
         value, depth = whole.value, whole.depth + 1
         if issubclass(type(value), dict | list | tuple | collections.deque):
             items = list(
@@ -124,9 +124,9 @@ class _Walk:
             members |= {name: getattr(value, name) for name in _FRAMEWORK_COUNTERS[:2]}
         for name, member in members.items():
             shown, is_counter = f"{whole.name}.{name}", name in _FRAMEWORK_COUNTERS
-            yield Variable(f"{whole.key}.{name}", shown, shown, member, value, name, is_users or is_counter, depth)
+            yield NamedValue(f"{whole.key}.{name}", shown, shown, member, value, name, is_users or is_counter, depth)
 
-    def _enter(self, whole: Variable, *, is_trained: bool) -> None:
+    def _enter(self, whole: NamedValue, *, is_trained: bool) -> None:
         """A submodule with no trained parameter, such as an average, is the holder of all that is in it."""
         module, found = whole.value, self._found
         if id(module) in found.names:
@@ -136,9 +136,9 @@ class _Walk:
         if is_trained and (own := [*map(id, module.parameters())]) and not any(each in self._trained for each in own):
             whole, is_trained = whole._replace(holder=whole.name), False
 
-        def part(name: str, value: object) -> Variable:
+        def part(name: str, value: object) -> NamedValue:
             key, shown = (module_inspection.join([start, name]) for start in (whole.key, whole.name))
-            return Variable(key, shown, whole.holder, value, module, name, is_users)
+            return NamedValue(key, shown, whole.holder, value, module, name, is_users)
 
         tensors = itertools.chain(module._parameters.items(), module._buffers.items())
         found.in_modules += [part(name, tensor) for name, tensor in tensors if tensor is not None]
