@@ -272,3 +272,26 @@ def test_the_command_keeps_the_files_and_shows_the_table(tmp_path):
     assert "the program's only checkpoint" in result.stderr
     assert all("and started again" in text for text in (result.stderr, (tmp_path / "report.html").read_text()))
     assert (tmp_path / "last.pt").read_text() == "the user's own"
+
+
+@pytest.mark.parametrize(
+    ("name", "load", "words"),
+    [
+        ("f'{epoch}.pt'", "torch.load(max(os.listdir()))", "picks the unfinished checkpoint"),
+        ("'last.pt'", "torch.load('last.pt') if os.path.getsize('last.pt') > 2000 else None", "silently trains"),
+    ],
+)
+def test_what_a_kill_leaves_is_described(tmp_path, name, load, words):
+    code = f"""\
+    import os
+    state = ({load}) if os.listdir() else None
+    if state:
+        model.load_state_dict(state["model"])
+    for epoch in range(state["epoch"] + 1 if state else 0, 6):
+        for x, y in batches[:8]:
+            train_on(x, y)
+        torch.save({{"model": model.state_dict(), "epoch": epoch}}, {name})
+        [os.remove(each) for each in sorted(os.listdir())[:-1]]
+    """
+    (finding,) = drilled(tmp_path, code).findings
+    assert (finding.rule, finding.severity) == (KILL, "note") and words in finding.message + finding.details[0]

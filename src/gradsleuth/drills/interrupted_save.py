@@ -37,7 +37,7 @@ from collections.abc import Mapping
 
 from gradsleuth.drills.comparison import Judged, RestartComparison
 from gradsleuth.facts.findings import Severity
-from gradsleuth.facts.restarts import StartNotes, StateKind
+from gradsleuth.facts.restarts import StartNotes
 
 NAME = "checkpoint/interrupted-save"
 
@@ -47,9 +47,8 @@ def judge(
 ) -> Judged:
     """`after` is the start that followed the kill. `sizes` are those of the files before and after the killed start."""
     if after is not None and after.initial is not None and (after.updates or not error):
-        counted = resumed.changed(StateKind.WEIGHT)
         is_afresh = resumed.first.initial is not None and after.initial.has_weights_of(resumed.first.initial)
-        if not is_afresh and (after.loads or resumed.first.save_with_weights_of(after.initial) or not counted):
+        if not is_afresh and (after.loads or resumed.first.save_with_weights_of(after.initial)):
             which = "the save before" if after.initial.has_weights_of(resumed.now) else "a later save"
             return Judged("restored", f"killed halfway through a save, the program resumed from {which}")
         outcome = "started again, it silently trains from the start"
@@ -60,8 +59,9 @@ def judge(
     before, now = sizes
     loaded = tuple(each.path for each in resumed.later.loads)
     used = [file for file in before if file in loaded or file.startswith(tuple(path + os.sep for path in loaded))]
-    destroyed = [file for file in used if now.get(file, 0) < before[file]]
-    has_other = any(size >= max(before[file] for file in destroyed) for size in now.values()) if destroyed else True
+    has_other = any(size >= max((before[file] for file in used), default=0) for size in now.values())
+    # An old checkpoint that is gone was deleted on purpose, if a later one is whole.
+    destroyed = [file for file in used if now.get(file, before[file] * has_other) < before[file]]
     if not destroyed:
         message = "after a kill in the middle of a save, the program picks the unfinished checkpoint over the whole one"
     else:

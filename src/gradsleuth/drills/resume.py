@@ -325,7 +325,7 @@ class ResumedState:
         c = self._c
         tensors = [each for each in c.changed(StateKind.OTHER, StateKind.BUFFER) if each.values and c.is_afresh(each)]
         attributes = [each for each in tensors if each.kind is StateKind.OTHER and "." in each.name]  # Not the batch.
-        fresh = [*self._fresh_numbers, *attributes]
+        fresh = [each for each in (*self._fresh_numbers, *attributes) if "._" not in each.name]
         causes, gap = [*self._fresh_numbers, *tensors], data.loss_gap(c)
         detail = f"{listed(each.name for each in fresh)} started afresh"
         if gap and causes and not is_explained and not c.is_altered:

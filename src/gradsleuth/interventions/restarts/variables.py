@@ -131,7 +131,10 @@ class _Walk:
         module, found = whole.value, self._found
         if id(module) in found.names:
             return
-        found.names[id(module)], found.modules[whole.key] = whole.name, module
+        found.names[id(module)] = whole.name
+        # A wrapper and its module have one key. Only FSDP1's wrapper is needed to call the module.
+        if (outer := found.modules.get(whole.key)) is None or module_inspection.unwrapped(outer) is outer:
+            found.modules[whole.key] = module
         is_users = AttributeLayout(type(module)).file is not None
         if is_trained and (own := [*map(id, module.parameters())]) and not any(each in self._trained for each in own):
             whole, is_trained = whole._replace(holder=whole.name), False
