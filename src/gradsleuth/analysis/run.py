@@ -6,6 +6,7 @@ import math
 from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.analysis.graph import alignment
 from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.analysis.loop.checkpoints import Checkpoints
 from gradsleuth.analysis.loop.health import Health
 from gradsleuth.analysis.loop.histories import Histories
 from gradsleuth.analysis.loop.ledger import GradientLedger, GradientsApplied
@@ -62,6 +63,8 @@ class Run:
         """Which parameters are trained together, and which belong to unrelated models."""
         self.schedules = Schedules()
         """`schedules[scheduler]` says how often that scheduler has stepped, and what learning rate it set."""
+        self.checkpoints = Checkpoints(self.schedules)
+        """Which trained parameters have been saved, and what the run restored before it trained."""
         self.progress = Progress()
         """The loss curve of each line that calls `backward()`, with the loss that a constant prediction would get."""
         self.non_finite = NonFiniteEvents()
@@ -89,6 +92,7 @@ class Run:
             self.progress,
             self.health,
             self.schedules,
+            self.checkpoints,
             self.holder_trends,
             alignment.Aligner(),
             self.tokens,

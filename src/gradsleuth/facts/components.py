@@ -19,6 +19,8 @@ class Component(enum.Enum):
     RANKS = "ranks"
     EXCHANGE = "the exchange between ranks"
     FSDP_WRAPPING = "FSDP wrapping"
+    CHECKPOINTS = "checkpoints"
+    UNWRITTEN_TENSORS = "unwritten tensors"
     CLIPPING = "clipping"
     LOADERS = "loaders"
     TOKENS = "tokens"

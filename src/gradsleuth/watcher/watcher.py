@@ -217,6 +217,7 @@ class Watcher:
             sampled="; ".join([*self._collectors.instrumentation.caps_reached, *self._collectors.sampling.remarks()]),
             loss_file=loss_file,
             omitted=self._engine.omitted,
+            checkpoints=run.checkpoints.summary(),
         )
         self.writer.status(summary, coverage)
         self._resources.write(running=ending == "running")

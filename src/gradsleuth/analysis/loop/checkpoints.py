@@ -90,7 +90,8 @@ class Checkpoints:
         clauses = [] if resume is None else [resume.describe()]
         if self._parts:
             count = counted(self._count, "time") if self._count > 1 else "once"
-            clauses.append(f"saved the {listed(self._parts)} {count}, last to {file_name(self._path)}")
+            where = f"{', last' if self._count > 1 else ''} to {file_name(self._path)}" if self._path else ""
+            clauses.append(f"saved the {listed(self._parts)} {count}{where}")
         return "; ".join(clauses)
 
     @on(Saved)
