@@ -46,6 +46,7 @@ EVALUATES = {
     "data": "torch.utils.data.DataLoader(train, 8)",
     "after_epoch": "with torch.no_grad(): [model(x) for x, _ in torch.utils.data.DataLoader(held, 64)]",
 }
+TOKENS = "((torch.randint(50, (16, 8)), labels[:16]) for _ in range(16))"
 BY_HAND = "optimizer.param_groups[0]['lr'] = 0.01 * min(1, (step + 1) / 100); train_on(x, y)"
 WEIGHTED = "optimizer.zero_grad(); (loss_fn(model(x), y) * weight).backward(); optimizer.step(); weight += 0.05"
 
@@ -113,7 +114,20 @@ FAULTS = {
     "a seeded stream": (
         "data position",
         "the data starts over",
-        {"data": "((torch.randn(16, 8), labels[:16]) for _ in range(16))"},
+        {"setup": "model.insert(0, nn.EmbeddingBag(50, 8))", "data": TOKENS},
+    ),
+    "the scheduler's step comes after the save": (
+        "schedule",
+        "out of step",
+        {
+            "setup": "parts['rate'] = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)",
+            "epoch": "if epoch > start: parts['rate'].step()",
+        },
+    ),
+    "a call of the model before the load": (
+        "optimizer",
+        "the state of `optimizer`",
+        {"setup": "model(inputs)", "load": "model.load_state_dict(state['model']); " + COUNTS},
     ),
     "a split from the clock": ("split", "drawn again", {"setup": SPLIT.format("seed()"), **EVALUATES}),
     "the weight of a term": ("other variables", "since `weight`", {"setup": "weight = 1.0  # here", "train": WEIGHTED}),
@@ -122,8 +136,14 @@ CORRECT = {
     "a seeded split": {"setup": SPLIT.format("manual_seed(0)"), **EVALUATES},
     "shuffling from the first seed again": {"data": "torch.utils.data.DataLoader(batches, None, shuffle=True)"},
     "a stream that is seeded by the step": {
+        "setup": "model.insert(0, nn.EmbeddingBag(50, 8))",
         "before": "torch.manual_seed(step)",
-        "data": "((torch.randn(16, 8), labels[:16]) for _ in range(16))",
+        "data": TOKENS,
+    },
+    "noise from the first seed again": {"train": "train_on(x + torch.randn_like(x), y)"},
+    "an epoch that is repeated": {
+        "load": LOAD_ALL + "start = state['epoch']; step = 16 * start",
+        "train": BY_HAND,
     },
     "a decay that needs no count": {
         "setup": SCHEDULER.format("ExponentialLR(optimizer, 0.5)"),
@@ -295,3 +315,20 @@ def test_what_a_kill_leaves_is_described(tmp_path, name, load, words):
     """
     (finding,) = drilled(tmp_path, code).findings
     assert (finding.rule, finding.severity) == (KILL, "note") and words in finding.message + finding.details[0]
+
+
+def test_folds_that_are_skipped_once_done_are_no_resume(tmp_path):
+    code = """\
+    import os
+    for fold in range(4):
+        model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 3))
+        if os.path.exists(f"{fold}.pt"):
+            model.load_state_dict(torch.load(f"{fold}.pt"))
+            continue
+        optimizer = torch.optim.Adam(model.parameters())
+        for x, y in torch.utils.data.DataLoader(batches[:16], None, shuffle=True):
+            train_on(x, y)
+        torch.save(model.state_dict(), f"{fold}.pt")
+    """
+    run = drilled(tmp_path, code)
+    assert not run.findings and "another model" in status(run, RESUME)[1]

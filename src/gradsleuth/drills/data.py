@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gradsleuth.drills.comparison import RestartComparison
+from gradsleuth.facts.findings import Severity
 from gradsleuth.facts.restarts import StepNotes
 
 MIN_BATCHES = 3  # Fewer equal batches in a row could be chance.
@@ -19,8 +20,8 @@ MIN_LOSS_GAP = 0.01  # Nondeterministic kernels move a loss by far less.
 class DataPosition(NamedTuple):
     status: str
     detail: str
-    starts_over: bool = False
-    """Whether the first batches of the training come again, while others had not come yet."""
+    severity: Severity | None = None
+    """This is set if the first batches of the training come again, while others had not come yet."""
 
 
 def position(comparison: RestartComparison) -> DataPosition:
@@ -39,14 +40,14 @@ def position(comparison: RestartComparison) -> DataPosition:
     if length < MIN_BATCHES or not is_from(0, length):
         return DataPosition("differs", "the batches come in another order")
     ended = comparison.save.ended_pass
-    if ended is None:
+    is_sure = not comparison.is_altered and (ended is not None or comparison.first.has_tokens)
+    if ended is None:  # Augmentation or noise would make old samples look new.
         seen, coming = _samples(comparison.first.steps[:split]), _samples(comparison.first.steps[split:])
         ended = len(coming & seen) > MAX_SEEN_SHARE * len(coming)
-    if ended or comparison.is_altered:
+    if ended:
         return DataPosition("differs", "the batches come in the order of the first epoch again")
-    return DataPosition(
-        "lost", f"the first {length} batches after the resume are the first {length} of the training", True
-    )
+    detail = f"the first {length} batches after the resume are the first {length} of the training"
+    return DataPosition("lost", detail, Severity.WARNING if is_sure else Severity.NOTE)
 
 
 def leaked(comparison: RestartComparison) -> tuple[int, int] | None:

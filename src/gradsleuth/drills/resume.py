@@ -199,7 +199,8 @@ class ResumedState:
             details = [f"{listed(each.name for each in counters)} started afresh"] if counters else []
             fix = "save after the scheduler's step, with the count that sets the rate, and go on from the next count"
         finding = self._finding(
-            Severity.WARNING,
+            # A run that repeats an epoch rightly repeats its rates.
+            Severity.NOTE if self._counters_behind() and not change.starts_over else Severity.WARNING,
             f"{subject} {'starts over' if change.starts_over else 'is out of step'} when the program resumes",
             at=at,
             fix=fix,
@@ -258,22 +259,33 @@ class ResumedState:
     def _lost_counters(self) -> list[StateItem]:
         return [each for each in self._counters if self._c.is_afresh(each)]
 
+    def _counters_behind(self) -> list[StateItem]:
+        """Return the counts that have gone back, though not to their start: some epoch or steps are repeated."""
+        c, behind = self._c, []
+        for each in (each for each in self._counters if each.key in c.items and not c.is_afresh(each)):
+            counts_steps = each.values[0] > max(c.saved.updates / 2, 2 * rates.MAX_LAG)
+            behind += [each for now in c.items[each.key].values if each.values[0] - now > rates.MAX_LAG * counts_steps]
+        return behind
+
     def _has_lost_count(self) -> bool:
         return bool(self._lost_counters()) and not any(map(self._c.is_restored, self._counters))
 
     def _step_count(self) -> Judged:
         c = self._c
-        if restored := [each for each in self._counters if c.is_restored(each)]:
+        behind = self._counters_behind()
+        if not behind and (restored := [each for each in self._counters if c.is_restored(each)]):
             return Judged("restored", listed(each.name for each in restored))
-        lost = c.lost(self._counters)
+        lost = behind or c.lost(self._counters)
         if not lost or not c.items[lost[0].key].values:
             return Judged("not compared", "no variable counts the steps or the epochs")
-        detail = f"`{lost[0].name}` is {c.items[lost[0].key].values[0]:g}, and was {lost[0].values[0]:g}"
+        detail = (
+            f"`{lost[0].name}` is {c.items[lost[0].key].values[0]:g}, and {lost[0].values[0]:g} in the run that went on"
+        )
         if self._empty_optimizers or self._rate_change or c.is_altered:
             return Judged("lost" if self._has_lost_count() else "differs", detail)
         finding = self._finding(
             Severity.NOTE,
-            f"the resumed run repeats some of its training: {detail} as the run went on",
+            f"the resumed run repeats some of its training: {detail}",
             at=c.load_at,
             fix="save the count, and go on from the one after it",
             details=["no learning rate that was compared depends on it"],
@@ -283,16 +295,16 @@ class ResumedState:
 
     def _position(self) -> Judged:
         c, found = self._c, data.position(self._c)
-        if not found.starts_over or (self._has_lost_count() and self._empty_optimizers):
+        if found.severity is None or (self._has_lost_count() and self._empty_optimizers):
             return Judged(found.status, found.detail)
         finding = self._finding(
-            Severity.WARNING,
+            found.severity,
             "the data starts over when the program resumes, so the same samples are trained on again",
             at=c.first.loader_at or c.first.step_at,
             fix="skip the batches that were used, save the sampler's state, or seed it with the step",
             details=[
                 found.detail,
-                f"the save came after {counted(c.saved.steps, 'step')}, before one pass over the data",
+                f"the save came after {counted(c.saved.steps, 'step')}, before a pass over the data was seen to end",
             ],
             evidence={"steps_before_save": c.saved.steps},
         )

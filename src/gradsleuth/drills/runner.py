@@ -125,6 +125,8 @@ class Drills:
         if not comparisons:
             raise self._nothing_to_compare(later)
         main = comparisons[0]
+        if main.later.loads and main.save.starts_another_model and not main.first.save_with_weights_of(main.now):
+            raise _Undone("another model is trained after the save, so there is nothing to compare")
         has_resumed = any(each.later.loads or each.first.save_with_weights_of(each.now) for each in comparisons)
         by_program = has_resumed and (bool(main.later.loads) or main.later.reloaded is None)
         others = any(file.endswith(_OTHER_FILES) for file in files)

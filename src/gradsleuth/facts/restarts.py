@@ -126,6 +126,17 @@ class SaveNotes:
     def states(self) -> list[ProgramState]:
         return [each for each in (self.at_save, self.at_next_step) if each is not None]
 
+    @property
+    def starts_another_model(self) -> bool:
+        """Whether other weights are trained after the save, as in the next fold of a cross-validation."""
+        before, after = self.at_save, self.at_next_step
+        return (
+            before is not None
+            and after is not None
+            and before.updates == after.updates
+            and not after.has_weights_of(before)
+        )
+
 
 @dataclass(frozen=True)
 class StepNotes:
@@ -175,6 +186,8 @@ class StartNotes:
     """Whether an epoch or an evaluation was cut short, a save was brought near, or a save ran on another thread."""
     has_ended: bool = False
     """Whether the program came to its own end."""
+    has_tokens: bool = False
+    """Whether the model is trained on integers, to which no noise can have been added."""
     last_save_at: Site | None = None
     is_to_be_killed: bool = False
     """Whether a save has begun in which the process is to be killed, and no step has followed."""

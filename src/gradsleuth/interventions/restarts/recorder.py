@@ -55,6 +55,9 @@ class StartRecorder:
     def on_step(self, *, may_call_models: bool) -> None:
         """This is called on every rank as a step begins."""
 
+    def on_backward(self) -> None:
+        """This is called on every rank before each backward pass."""
+
     def on_save(self, stack: tuple[Site, ...]) -> None:
         """This is called as a save of weights begins."""
 
@@ -99,6 +102,11 @@ class StartRecorder:
             return self.states.take(
                 clock, self.outputs if calls_models else None, self._latest_saved, is_first=is_first
             )
+
+    def forget_step(self) -> bool:
+        """Take back the beginning of a step that was only a call of the model. Ranks cannot, since they have agreed."""
+        self._step = self._step if has_ranks() else None
+        return self._step is None
 
     def agree(self, *flags: bool) -> list[bool]:
         """Return for each flag whether any rank has set it. Every rank must call this."""
@@ -162,6 +170,7 @@ class StartRecorder:
         notes = self.notes
         if notes.initial is None:
             notes.first_step_time, notes.step_at = time.time(), user_site()
+            notes.has_tokens = bool(inputs) and not inputs[0].is_floating_point()
         self.on_step(may_call_models=may_call_models)
         self.samples.trained()
         batch = digests.of_text([*map(digests.of_tensor, inputs)]) if inputs else 0
@@ -172,6 +181,7 @@ class StartRecorder:
             return
         if self._step is None:
             self._begin_step([], may_call_models=not self.states.is_sharded and self.notes.initial is not None)
+        self.on_backward()
         step, self._step = self._step, None
         assert step is not None
         drew = step.random != digests.of_random_state()
@@ -196,7 +206,7 @@ class StartRecorder:
         shapes = (tuple(each.shape) for each in state.tensors_in(saved))
         if self.states.is_sharded or not self.states.shapes or any(shape in self.states.shapes for shape in shapes):
             self._latest_saved = id(saved)
-            self._step = self._step if has_ranks() else None  # What looked like a step may have been an evaluation.
+            self.forget_step()
             self.notes.is_altered |= threading.current_thread() is not threading.main_thread()
             self.on_save(user_stack())
         self.saves_in_progress += 1

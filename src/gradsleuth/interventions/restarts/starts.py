@@ -126,6 +126,8 @@ class LaterStart(_Start):
         if saved and not self.notes.updates and (is_unknown or self._holds_saved_state(loaded)):
             self._largest_file = max([self._largest_file, *map(os.path.getsize, filter(os.path.exists, saved))])
             self.notes.loads.append(LoadNotes(real, user_site()))
+            if not self.notes.steps and self.forget_step():
+                self.notes.initial = None
             self.write()
 
     def _holds_saved_state(self, loaded: object) -> bool:
@@ -151,19 +153,21 @@ class LaterStart(_Start):
             notes.is_to_be_killed = False
             self.write()
         if notes.initial is None:
-            self._begin(may_call_models=may_call_models)
+            notes.initial = self.take_state(calls_models=may_call_models and self.plan.kind is StartKind.RESUMED)
+            self.write()
         is_over = (
             bool(notes.updates) if self.plan.kind is StartKind.AFTER_KILL else self.is_out_of_time(2 * MAX_SECONDS)
         )
         if self.agree(is_over)[0]:
             self.finish()
 
-    def _begin(self, *, may_call_models: bool) -> None:
-        is_resumed = self.plan.kind is StartKind.RESUMED
-        self.notes.initial = initial = self.take_state(calls_models=may_call_models and is_resumed)
-        self.write()
+    def on_backward(self) -> None:
+        """A program may call its model before it loads, so only now is it certain that it has not resumed."""
+        initial = self.notes.initial
+        if self.notes.steps or initial is None:
+            return
         has_resumed = self.notes.loads or self._first_start().save_with_weights_of(initial)
-        if is_resumed and not self.agree(bool(has_resumed))[0]:
+        if self.plan.kind is StartKind.RESUMED and not self.agree(bool(has_resumed))[0]:
             self._load_model()
             self.finish()
         self.begin_following()
