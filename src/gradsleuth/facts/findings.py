@@ -2,7 +2,7 @@
 
 import enum
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 Evidence = dict[str, str | int | float | bool | None]
@@ -92,6 +92,11 @@ class Finding:
     ranks: tuple[int, ...] = field(default=(), compare=False)
     """The ranks that reported the finding, in a distributed job."""
     picture: Picture | None = None
+
+    def is_at(self, places: Iterable[Place | None]) -> bool:
+        """Return whether the finding's location is on the same line as one of these places."""
+        lines = {(place.file, place.line) for place in places if place is not None}
+        return self.location is not None and (self.location.file, self.location.line) in lines
 
 
 class Status(str, enum.Enum):

@@ -288,9 +288,8 @@ class Record:
 
 def _is_same_fault(watched: Finding, tested: Finding) -> bool:
     """Return whether a rule has already reported, at least as severely, what an experiment of its family found."""
-    lines = {(place.file, place.line) for place in (watched.location, *watched.related[:1]) if place is not None}
     is_alike = watched.rule.partition("/")[0] == tested.rule.partition("/")[0]
-    is_there = tested.location is not None and (tested.location.file, tested.location.line) in lines
+    is_there = tested.is_at((watched.location, *watched.related[:1]))
     return is_alike and is_there and watched.severity.rank <= tested.severity.rank
 
 

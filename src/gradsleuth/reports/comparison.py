@@ -4,9 +4,10 @@ import json
 from collections.abc import Iterator, Sequence
 
 from gradsleuth.facts.comparison import Comparison, Comparisons, ComparisonVerdict, Divergence, Stage, format_gap
+from gradsleuth.facts.units import counted
 from gradsleuth.record.entries import encode
 from gradsleuth.reports.resources import short
-from gradsleuth.reports.text import Line, count, indented, pointer, remark, table
+from gradsleuth.reports.text import Line, indented, pointer, remark, table
 
 FORMAT = 1
 MAX_PARAMETERS = 10  # The drift table shows this many parameters. The JSON has all of them.
@@ -37,7 +38,7 @@ def text(result: Comparisons) -> list[Line]:
     lead, *others = result.processes
     lines: list[Line] = []
     for name, run, steps in zip("AB", result.runs, lead.steps, strict=True):
-        lines.append([(f"{name}: ", "strong"), (f"{run}, {count(steps, 'step')}", "")])
+        lines.append([(f"{name}: ", "strong"), (f"{run}, {counted(steps, 'step')}", "")])
     lines += [[], [(verdict(lead, with_rank=bool(others)), "error" if lead.parting else "good")]]
     if lead.parting is not None:
         lines += _divergence(lead.parting, result.directories)
@@ -50,7 +51,7 @@ def text(result: Comparisons) -> list[Line]:
         "settings that differ": settings,
         "environment that differs": environment,
         "source lines that only one run executes": list(_changed_lines(lead, result.directories)),
-        f"weight drift after {count(max(lead.weight_steps, default=0), 'step')}, relative to the norm": _drift(lead),
+        f"weight drift after {counted(max(lead.weight_steps, default=0), 'step')}, relative to the norm": _drift(lead),
         "compared": list(compared(lead)),
         "not checked": lead.not_checked + result.not_checked,
     }
@@ -123,16 +124,16 @@ def compared(process: Comparison) -> Iterator[str]:
     first, largest = process.first_loss_gap, process.largest_loss_gap
     if first is not None and largest is not None:
         yield (
-            f"the loss on {count(process.losses, 'step')}: the first difference is {format_gap(first[1])} at step "
+            f"the loss on {counted(process.losses, 'step')}: the first difference is {format_gap(first[1])} at step "
             f"{first[0]:,}, and the largest is {format_gap(largest[1])} at step {largest[0]:,}"
         )
     elif process.losses:
-        yield f"the loss on {count(process.losses, 'step')}: the same to the last bit of a float32"
+        yield f"the loss on {counted(process.losses, 'step')}: the same to the last bit of a float32"
     if process.drift:
         same = "" if any(each.gap for each in process.drift) else ": the same checksums"
-        times, last = count(len(process.weight_steps), "time"), process.weight_steps[-1]
-        yield f"{count(len(process.drift), 'parameter tensor')}, {times} up to step {last:,}{same}"
+        times, last = counted(len(process.weight_steps), "time"), process.weight_steps[-1]
+        yield f"{counted(len(process.drift), 'parameter tensor')}, {times} up to step {last:,}{same}"
     if steps := process.taped_steps:
         starts, ends = ([step for step in steps if step + side not in steps] for side in (-1, 1))
         ranges = ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
-        yield f"{count(process.operators, 'operator call')} in steps {ranges}"
+        yield f"{counted(process.operators, 'operator call')} in steps {ranges}"

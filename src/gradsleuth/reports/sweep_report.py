@@ -5,7 +5,8 @@ import json
 import os
 
 from gradsleuth.facts.sweep import Row, Sweep
-from gradsleuth.reports.text import Line, Span, count, first_few, headline, indented, remark, table
+from gradsleuth.facts.units import counted
+from gradsleuth.reports.text import Line, Span, first_few, headline, indented, remark, table
 
 FORMAT = 1
 MAX_NAMED = 3  # One cell of the table names at most this many cases or layouts.
@@ -28,8 +29,8 @@ def lines(sweep: Sweep) -> list[Line]:
         remarks += [f"python {os.path.relpath(row.reproducer)}"] if row.reproducer else []
         found += [remark(words, 1) for words in remarks]
     compared = (
-        f"compared {count(sweep.calls, 'call')} of {count(len(sweep.operators), 'operator')}, "
-        f"from {count(sweep.cases, 'case')} with {count(sweep.optimizers, 'optimizer')}, in {sweep.seconds:.0f} s"
+        f"compared {counted(sweep.calls, 'call')} of {counted(len(sweep.operators), 'operator')}, "
+        f"from {counted(sweep.cases, 'case')} with {counted(sweep.optimizers, 'optimizer')}, in {sweep.seconds:.0f} s"
     )
     groups = unsupported(sweep).items()
     skipped = (f"not checked in {dtypes}, where they raise: {first_few(cases, MAX_NAMED)}" for dtypes, cases in groups)
@@ -37,7 +38,7 @@ def lines(sweep: Sweep) -> list[Line]:
 
 
 def verdict(sweep: Sweep) -> Span:
-    found = count(len(sweep.rows), "mismatch", "es") if sweep.rows else "no mismatch"
+    found = counted(len(sweep.rows), "mismatch") if sweep.rows else "no mismatch"
     return f"{found} on {sweep.device} with torch {sweep.torch}", "error" if sweep.rows else "good"
 
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from gradsleuth.facts.findings import Finding, Place, RuleCoverage, Severity, Status, Summary, Verdict
 from gradsleuth.facts.ranks import format_ranks
+from gradsleuth.facts.units import counted
 from gradsleuth.record.state import FAILED, NOT_LEARNING, SIGKILL, Record
 from gradsleuth.reports import coverage, resources
 
@@ -164,14 +165,14 @@ def _coverage_rows(statuses: list[RuleCoverage], labels: dict[Status, str]) -> l
 def verdict(record: Record) -> Span:
     """Return the report's headline. It says "no problems found" only if the verdict is clean."""
     counts = Counter(finding.severity for finding in record.findings)
-    counted = ", ".join(count(counts[severity], severity.value) for severity in Severity if counts[severity])
-    counted += f", and {count(record.omitted, 'more finding')} not shown" if counted and record.omitted else ""
-    notes, result = f" ({counted})" if counted else "", record.verdict
+    totals = ", ".join(counted(counts[severity], severity.value) for severity in Severity if counts[severity])
+    totals += f", and {counted(record.omitted, 'more finding')} not shown" if totals and record.omitted else ""
+    notes, result = f" ({totals})" if totals else "", record.verdict
     if result is Verdict.PROBLEMS:
         if not record.omitted and (record.lost or any(process.summary.sampled for process in record.trainers)):
             cause = "a part of the record is lost" if record.lost else "the run reached a cap on what is measured"
-            counted += f", and there may be more, because {cause}"
-        return counted, "error" if counts[Severity.ERROR] else "warning"
+            totals += f", and there may be more, because {cause}"
+        return totals, "error" if counts[Severity.ERROR] else "warning"
     if result is Verdict.UNKNOWN:
         return why_unknown(record) + notes, "warning"
     if result is Verdict.CLEAN:
@@ -240,9 +241,9 @@ def summary_lines(record: Record) -> Iterator[str]:
 def unlisted(record: Record) -> Iterator[str]:
     """Yield how many findings the report leaves out, and why."""
     if record.omitted:
-        yield f"{count(record.omitted, 'more finding')} not shown, because each rule has a cap; fix those shown first"
+        yield f"{counted(record.omitted, 'more finding')} not shown, because each rule has a cap; fix those shown first"
     if ignored := max((process.summary.ignored for process in record.processes), default=0):
-        yield f"{count(ignored, 'finding')} suppressed by `# gradsleuth: ignore`"
+        yield f"{counted(ignored, 'finding')} suppressed by `# gradsleuth: ignore`"
 
 
 def damage(record: Record) -> Iterator[str]:
@@ -277,12 +278,12 @@ def _watched(summary: Summary, directory: str | None) -> Iterator[str]:
     yield f"watched {passes_and_updates(summary.steps, summary.updates)}"
     if summary.steps:
         yield (
-            f"measured gradients and weights in {count(summary.measured_steps, 'backward pass', 'es')}, "
+            f"measured gradients and weights in {counted(summary.measured_steps, 'backward pass')}, "
             f"and recorded {summary.deep_steps} of them operator by operator"
         )
     if summary.parameters:
         yield (
-            f"{summary.with_gradient} of {count(summary.parameters, 'parameter tensor')} received gradients, "
+            f"{summary.with_gradient} of {counted(summary.parameters, 'parameter tensor')} received gradients, "
             f"and {summary.moved} of those changed"
         )
     if summary.sampled:
@@ -290,7 +291,7 @@ def _watched(summary: Summary, directory: str | None) -> Iterator[str]:
     if summary.kinds_of_call:
         yield (
             f"compared PyTorch's results with a reference for {summary.audited_kinds:,} of "
-            f"{count(summary.kinds_of_call, 'combination')} of operator, dtype, layout and size"
+            f"{counted(summary.kinds_of_call, 'combination')} of operator, dtype, layout and size"
         )
     if summary.first_loss is not None and summary.last_loss is not None:
         where = f" on line {summary.loss_line}" if summary.loss_line else ""
@@ -331,9 +332,4 @@ def first_few(names: list[str], limit: int) -> str:
 
 
 def passes_and_updates(steps: int, updates: int) -> str:
-    return f"{count(steps, 'backward pass', 'es')} and {count(updates, 'optimizer step')}"
-
-
-def count(number: int, noun: str, plural: str = "s") -> str:
-    """Return a number with its noun, such as "1 step" or "2,000 steps"."""
-    return f"{number:,} {noun}{'' if number == 1 else plural}"
+    return f"{counted(steps, 'backward pass')} and {counted(updates, 'optimizer step')}"

@@ -223,8 +223,8 @@ class Rule:
         self._reported[key] = severity
         at, related = framework_locations.relocate(self.framework_settings, at, related, self.run.backward_at)
         parameters = list(parameters)
-        if any("norm" in detail for detail in details) and any(parameter.share < 1 for parameter in parameters):
-            details = [*details, "the parameters are sharded, and norms are those of one rank's part"]
+        if details and any(parameter.share < 1 for parameter in parameters):
+            details = [*details, "the parameters are sharded, so any values that were measured are of one rank's part"]
         finding = reporting.finding(
             self.name,
             severity,

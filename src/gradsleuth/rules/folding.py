@@ -56,8 +56,7 @@ def _share_a_model(cause: Reported, symptom: Reported) -> bool:
 
 
 def _share_a_line(cause: Finding, symptom: Finding) -> bool:
-    lines = {(place.file, place.line) for place in (cause.location, *cause.related) if place is not None}
-    return symptom.location is not None and (symptom.location.file, symptom.location.line) in lines
+    return symptom.is_at((cause.location, *cause.related))
 
 
 def _accounts_for(cause: Finding, reported: Reported) -> bool:

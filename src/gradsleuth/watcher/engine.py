@@ -9,7 +9,7 @@ from gradsleuth.analysis.code import source
 from gradsleuth.analysis.run import Run
 from gradsleuth.capture.control.bus import Subscribers
 from gradsleuth.capture.core.boundary import ErrorBoundary
-from gradsleuth.facts.base import Fact, handlers
+from gradsleuth.facts.base import Fact
 from gradsleuth.facts.components import Component
 from gradsleuth.facts.findings import Finding, Place, RuleCoverage, Severity, Status
 from gradsleuth.facts.loop import End, Ending
@@ -53,9 +53,9 @@ class RuleEngine:
     def stop_counting_epochs(self) -> None:
         """Switch off the rules that shortened epochs would mislead. For them, the run has been stopped here."""
         for rule, boundary in (each for each in self._rules if each[0].counts_epochs):
-            for kind, handler in handlers(rule):
-                if kind is End:
-                    boundary.run(handler, End(Ending.STOPPED))
+            alone = Subscribers()
+            alone.add(rule, boundary)
+            alone.deliver([End(Ending.STOPPED)])
             if (status := boundary.run(rule.coverage)) is not None:
                 self._final[rule.name], boundary.enabled = status, False
 

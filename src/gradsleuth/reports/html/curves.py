@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from gradsleuth.facts.series import PlotSeries
+from gradsleuth.facts.units import counted
 from gradsleuth.reports.html import plots
 from gradsleuth.reports.html.plots import Data, Mark, Plot, Remark
-from gradsleuth.reports.text import count
 
 MAX_POINTS = 1500  # A curve has at most this many points, about two for each pixel. Beyond that, steps are pooled.
 FEW_POINTS = 400  # This lower limit applies in a finding's plot, and in a plot that compares processes.
@@ -52,7 +52,7 @@ def overlaid(
     if non_finite:
         data.append(_crosses(non_finite, last))
         layout["yaxis2"] = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
-        when = f"on {count(len(non_finite), 'step')}, first on step {non_finite[0]:,}"
+        when = f"on {counted(len(non_finite), 'step')}, first on step {non_finite[0]:,}"
         plot.remarks = [Remark("broken", f"NaN or infinite {when}: see the crosses.")]
     return plot
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gradsleuth.facts.series import PlotSeries
+from gradsleuth.facts.units import counted
 from gradsleuth.reports.html import grids, plots
 from gradsleuth.reports.html.grids import CellState, Column
 from gradsleuth.reports.html.plots import Data, Plot, Remark
-from gradsleuth.reports.text import count
 
 MAX_CELLS = 120_000  # A heat map with this many cells adds 0.7 MB to the page.
 MAX_COLUMNS = 160
@@ -196,7 +196,7 @@ def _remarks(quantity: Quantity, names: Sequence[str], grid: _Grid, columns: Seq
         ranges = [names[a] if a == b else f"{names[a]} to {names[b]}" for a, b in _runs(chosen)]
         if ranges:
             listed = "; ".join(ranges[:MAX_RANGES]) + ("; and more" if ranges[MAX_RANGES:] else "")
-            words = f"{quantity.states[state]}{when} ({count(sum(chosen), 'parameter tensor')}):"
+            words = f"{quantity.states[state]}{when} ({counted(sum(chosen), 'parameter tensor')}):"
             yield Remark(state.name.lower(), words[0].upper() + words[1:], listed)
 
 

@@ -14,6 +14,7 @@ from markupsafe import Markup
 
 from gradsleuth._version import __version__
 from gradsleuth.facts import ranks, units
+from gradsleuth.facts.units import counted
 from gradsleuth.record.state import Record
 from gradsleuth.reports import resources, text
 
@@ -42,7 +43,7 @@ def environment(record: Record | None = None) -> jinja2.Environment:
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     templates.filters |= {
         "size": units.size,
-        "count": text.count,
+        "count": counted,
         "command": _command,
         "sentence": sentence,
         "figure": figure,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gradsleuth.facts import units
 from gradsleuth.facts.findings import RuleCoverage, RulePlots, Status
+from gradsleuth.facts.units import counted
 from gradsleuth.record.series_reader import RunTraces
 from gradsleuth.record.state import Process, Record
 from gradsleuth.reports import coverage, resources, text
@@ -57,7 +58,7 @@ def _in_order(experiments: list[RuleCoverage]) -> list[RuleCoverage]:
 
 def _tiles(record: Record, lead: Process) -> Iterator[Tile]:
     summary, processes = lead.summary, len(record.trainers)
-    each = f"in one of {processes:,} processes" if processes > 1 else text.count(summary.updates, "optimizer step")
+    each = f"in one of {processes:,} processes" if processes > 1 else counted(summary.updates, "optimizer step")
     yield Tile("Backward passes", f"{summary.steps:,}", each)
     if summary.first_loss is not None and summary.last_loss is not None:
         yield Tile("Loss", page.figure(summary.last_loss), f"from {page.figure(summary.first_loss)}")

@@ -4,10 +4,10 @@ import os
 import shlex
 
 from gradsleuth.facts.sweep import Sweep
+from gradsleuth.facts.units import counted
 from gradsleuth.reports import sweep_report
 from gradsleuth.reports.html import page
 from gradsleuth.reports.html.page import Tile
-from gradsleuth.reports.text import count
 
 
 def render(sweep: Sweep) -> str:
@@ -22,6 +22,6 @@ def render(sweep: Sweep) -> str:
         tiles=[
             Tile("Calls compared", f"{sweep.calls:,}", f"in {sweep.seconds:.0f} s"),
             Tile("Operators", f"{len(sweep.operators):,}", f"{len(failing)} with a mismatch"),
-            Tile("Cases", f"{sweep.cases:,}", f"with {count(sweep.optimizers, 'optimizer')}"),
+            Tile("Cases", f"{sweep.cases:,}", f"with {counted(sweep.optimizers, 'optimizer')}"),
         ],
     )
