@@ -29,6 +29,7 @@ from gradsleuth.capture.data.batches import Batches
 from gradsleuth.capture.data.loaders import Loaders
 from gradsleuth.capture.data.modes import Modes
 from gradsleuth.capture.data.seeds import Seeds
+from gradsleuth.capture.data.token_batches import TokenBatches
 from gradsleuth.capture.data.training_batches import TrainingBatches
 from gradsleuth.capture.fsdp.freezes import Freezes
 from gradsleuth.capture.fsdp.shards import Shards
@@ -108,6 +109,7 @@ class Collectors:
             loaders.install,
             seeds.install,
             calls.install,
+            TokenBatches(clock, bus, hooks, instrumentation, boundary.sibling("tokens")).install,
             retention.install,
             HookCounter(clock, bus, registry, models, lambda: retention.model_calls, boundary.sibling("hooks")).install,
             self._crashes.install,

@@ -48,7 +48,7 @@ masks_prompt = either(
     _written(_STATEMENTS, r"-100", unless=r"(?i:pad)|attention"),
 )
 makes_labels = either(given("labels|targets"), collator)
-tokenizes = _written(ast.Call, r"(?i)^[\w.]*(tok(enizer)?|\.encode(_plus)?|\.apply_chat_template)\(")
+tokenizes = _written(ast.Call, r"^[\w.]*(tok(enizer)?|\.encode(_plus)?|\.apply_chat_template)\(")
 adds_start = either(_written(_STATEMENTS, r"\b(bos|cls)_token|\bBOS\b", unless=r"Config\(|Tokenizer\w*\("), tokenizes)
 _LIMITS = r"(?i:max_?(seq_?)?len(gth)?|cutoff_len|block_size)"
 limits_length = either(

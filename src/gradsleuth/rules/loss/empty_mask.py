@@ -3,7 +3,8 @@
 Every target is the ignored index, or a comparison is never true, so the model learns nothing from the loss or from
 one of its terms. A mask that depends on the model, as a confidence threshold does, is not reported. Neither is a
 mask that is ever seen to select something. The finding is only a note if the mask looks like one branch of a piecewise
-loss, and the other terms train every parameter that it would.
+loss, and the other terms train every parameter that it would. A language model has no targets if every answer is
+truncated away, or if the marker that begins the answer is never found.
 
 Bad:
 
@@ -27,6 +28,7 @@ from dataclasses import dataclass
 
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import Flow
+from gradsleuth.analysis.loop.sequences import Sequences
 from gradsleuth.facts.loop import Backward
 from gradsleuth.facts.requests import MeasureMore
 from gradsleuth.facts.tape import Extent, Operator, Value
@@ -37,9 +39,15 @@ TAPES = 4  # Tapes needed to report a mask that empties the whole loss.
 TERM_TAPES = 8  # Tapes needed to report a mask that empties one term, so that a later recheck is among them.
 RECHECK_STEPS = (24, 48, 96, 192, 384)  # On these steps, a mask that has been empty so far is taped again.
 TERM_ELEMENTS = 1000  # Mask elements needed for a term. Labels rarer than one in this many teach nothing anyway.
+TOKEN_BATCHES = 6  # Batches of tokens without a target that are needed, since a large model may get only three tapes.
 
 _LOGIC = paths.COMPARISONS | {"bitwise_and", "bitwise_not", "logical_and", "logical_not", "bitwise_or"}
 _THRESHOLDS = ("gt", "ge", "lt", "le")
+
+_FIX = "check the condition that builds the mask: whether it is inverted, and the value that it compares with"
+_FIX_FOR_TOKENS = (
+    "check that the length limit leaves room for the answers, and that only prompts and padding are masked"
+)
 
 _Place = tuple[Site | None, bool]
 """A line, and whether the mask is the ignored index of a built-in loss, since one line may have both kinds."""
@@ -65,6 +73,29 @@ class EmptyMask(Rule):
 
     def start(self) -> None:
         self._masks: BoundedDict[_Place, _Mask] = BoundedDict(_Mask)
+        self._empty_batches: int | None = 0
+        """The number of batches of tokens so far, or None once one has had a target."""
+        self._tokens_at: Site | None = None
+
+    @on(Sequences)
+    def on_sequences(self, fact: Sequences) -> None:
+        batch = fact.source.batch
+        if self._empty_batches is None or not fact.source.predicts:
+            return
+        self._empty_batches = None if fact.source.targets else self._empty_batches + 1
+        if self._empty_batches is None and self._tokens_at is not None:
+            self.withdraw(self._tokens_at)
+        elif self._empty_batches == TOKEN_BATCHES and not any(mask.reported for mask in self._masks.values()):
+            self._tokens_at = batch.site
+            self.report(
+                Severity.WARNING,
+                "every target is the ignored index, so the model learns nothing from the loss",
+                at=batch.site,
+                fix=_FIX_FOR_TOKENS,
+                parameters=filter(self.run.is_trained, batch.model.parameters),
+                details=[f"none of the first {TOKEN_BATCHES} batches of tokens had a target"],
+                evidence={"batches": TOKEN_BATCHES},
+            )
 
     @on(Backward)
     def on_backward(self, fact: Backward) -> None:
@@ -93,7 +124,7 @@ class EmptyMask(Rule):
                 self.decline(f"the mask on {wording.line(site)} has selected nothing so far; train for longer", place)
 
     def _report(self, flow: Flow, operator: Operator, mask: Value, state: _Mask, taught: set[Parameter]) -> None:
-        if state.reported:
+        if state.reported or (self._empty_batches and self._tokens_at is not None):
             return
         state.reported = True
         behind = [flow.operators[index] for index in sorted(flow.behind(flow.producers(mask)), reverse=True)]
@@ -111,7 +142,7 @@ class EmptyMask(Rule):
             Severity.NOTE if is_branch else Severity.WARNING,
             f"{cause}, so the model learns nothing from {what}",
             at=operator.site,
-            fix="check the condition that builds the mask: whether it is inverted, and the value that it compares with",
+            fix=_FIX_FOR_TOKENS if self._empty_batches else _FIX,
             related=[(site, "the mask is built here") for site in dict.fromkeys(built_at)][:2],
             parameters=untaught or reached,
             details=details,

@@ -47,9 +47,13 @@ _MIXES_POSITIONS = ("bmm", "convolution", "cumsum", "stack", "mkldnn_rnn", "_cud
 _PROBLEM_AND_FIX = {
     0: (
         "not shifted: each is the token that the model has just been given",
-        "compare scores[:, :-1] with tokens[:, 1:]",
+        "compare scores[:, :-1] with labels[:, 1:], and slice any mask as the labels are sliced",
     ),
-    2: ("shifted twice: each is the token after the next", "shift once; a Hugging Face model takes labels=input_ids"),
+    2: (
+        "shifted twice: each is the token after the next",
+        "remove one shift, and keep the labels that are -100; a Hugging Face model shifts for itself, so give it"
+        " labels[i] that is either input_ids[i] or -100",
+    ),
 }
 
 
