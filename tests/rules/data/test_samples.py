@@ -115,6 +115,10 @@ WARNINGS = {
         "a, val_rows, test_rows = torch.arange(300), torch.arange(250, 400), torch.arange(400, 640)  # here",
         "accuracy(val_rows)\n    accuracy(test_rows)",
     ),
+    "graph-leak: a loop over the splits": NODES.format(
+        "a = torch.arange(640) < 300\ntrain_mask, test_mask, val_mask = a, ~a, torch.rand(640) < 0.3  # here",
+        "for mask in (train_mask, val_mask, test_mask):\n        accuracy(mask)",
+    ),
 }
 NOTES = {
     "a small tail": "fit(DataLoader(dataset, 48, drop_last=True), 2)",
@@ -148,9 +152,7 @@ SILENT = {
     ),
     "the whole graph is reconstructed": links("a = edges\ngraph = b = both(edges)"),
     "known edges are labelled": links(HELD_OUT + "graph = both(edges)", trained="a.repeat(1, 2)"),
-    "disjoint masks, and a group of nodes": NODES.format(
-        "a = torch.rand(640) < 0.6\ngroup = inputs[:, 0] > 0", "accuracy(a), accuracy(~a), accuracy(group)"
-    ),
+    "disjoint masks": NODES.format("a = torch.rand(640) < 0.6", "accuracy(a), accuracy(~a)"),
 }
 
 
@@ -169,6 +171,11 @@ def test_samples_that_may_be_left_out_on_purpose_draw_a_note(name):
 def test_correct_program_draws_nothing(name):
     run = watched(SETUP + SILENT[name], select="data")
     assert not run.findings, str(run)
+
+
+def test_a_group_of_nodes_beside_held_out_ones_draws_a_note():
+    code = NODES.format("a = torch.rand(640) < 0.6", "accuracy(~a), accuracy(inputs[:, 0] > 0)")
+    assert [each.severity for each in watched(SETUP + code, select="data/graph-leak").findings] == ["note"]
 
 
 def test_passed_rules_give_the_figures_of_the_ledger():

@@ -42,6 +42,14 @@ def held_out_name(stack: Sequence[Site]) -> str | None:
     return _held_out(names)
 
 
+def goes_through_splits(stack: Sequence[Site]) -> bool:
+    """Return whether these lines are in a loop such as `for mask in (train_mask, val_mask, test_mask)`."""
+    loops = (source.enclosing(site, ast.For) for site in stack)
+    lists = (loop.iter for loop in loops if loop is not None and isinstance(loop.iter, ast.List | ast.Tuple))
+    texts = ([ast.unparse(item).rpartition(".")[2] for item in each.elts] for each in lists)
+    return any(all(_TRAINING.search(text) or _HELD_OUT.search(text) for text in each) for each in texts)
+
+
 def _held_out(names: list[str]) -> str | None:
     if any(_TRAINING.search(name) for name in names):
         return None

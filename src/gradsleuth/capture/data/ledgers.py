@@ -107,6 +107,7 @@ class Ledgers:
         else:
             counted = ledger.epochs < COUNTED_EPOCHS
         expected = None if loader.iterable else samplers.batches(index_sampler)
+        loader.batches = expected
         epoch = SampleCounts() if counted and self._published < MAX_FACTS else None
         iteration = Iteration(loader, ledger, weakref.ref(iterator), held, self._clock.step, expected, epoch)
         if counted and loader.iterable and loader.workers > 1:
@@ -182,6 +183,9 @@ class Ledgers:
     def _resolve(self, iteration: Iteration) -> list[int]:
         """Return the origins of the indices that have come since the last call."""
         indices, iteration.resolved = iteration.waiting[iteration.resolved :], len(iteration.waiting)
+        ledger = iteration.ledger
+        if ledger.epochs >= COUNTED_EPOCHS and ledger.sampler is not None and not ledger.sampler.selects:
+            return []  # Further epochs have the same samples.
         found = self._origins.of(iteration.dataset(), indices) if iteration.dataset is not None else []
         iteration.waiting_origins += found
         return found

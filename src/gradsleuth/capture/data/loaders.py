@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import marshal
 import mmap
@@ -31,7 +30,6 @@ from gradsleuth.facts.ranks import SamplerStarted
 from gradsleuth.facts.subjects import Site
 
 EXAMINED_EPOCHS = 3  # The first batch is examined in this many epochs of each dataloader.
-RESTARTS = 8  # After this many unfinished epochs, a dataloader is asked for its length.
 SLOT_BYTES = 4096  # Each worker has this much shared memory for its report.
 MAX_GENERATORS = 8  # A worker reports on at most this many generators.
 MAX_LABELS = 1 << 16  # The labels of a longer batch are not copied.
@@ -153,9 +151,6 @@ class Loaders:
         self._begin_iteration(epoch, args[0], args[1])
         if loader.passes == 1:
             loader.stored = datasets.lengths(args[1].dataset)
-        if loader.passes - loader.finished_passes == RESTARTS and not loader.iterable and _has_plain_length(args[1]):
-            with contextlib.suppress(TypeError, NotImplementedError):  # A sampler need not have a length.
-                loader.batches = len(args[1])
         if loader.workers and loader.passes <= EXAMINED_EPOCHS and not loader.iterable:
             epoch.shared = mmap.mmap(-1, loader.workers * SLOT_BYTES)
 
@@ -178,7 +173,7 @@ class Loaders:
         epoch = self._epochs.get(args[0])
         if epoch is None or epoch.iteration is None:
             return None
-        return functools.partial(self._counting.run, epoch.iteration.note_indices)  # type: ignore[return-value]
+        return functools.partial(self._counting.run, epoch.iteration.note_indices)
 
     def _on_next(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
         epoch = self._epochs.get(args[0])
@@ -256,14 +251,6 @@ class Loaders:
         states = [{name: GeneratorStates(before, after) for name, before, after, _ in report} for report in reports]
         made_at = {name: Site(*site) if site else None for report in reports for name, _, _, site in report}
         self._bus.publish(WorkersStarted(epoch.loader, states, made_at))
-
-
-def _has_plain_length(loader: Any) -> bool:
-    """Return whether PyTorch's own code gives the length. A sampler of the program's may shuffle in order to count."""
-    outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    parts = (loader, outer, getattr(outer, "__dict__", {}).get("sampler", outer))
-    lengths = (getattr(type(part), "__len__", None) for part in parts)
-    return all(getattr(length, "__module__", "torch.").startswith("torch.") for length in lengths)
 
 
 def _report_generators(shared: mmap.mmap, worker: int, dataset: object) -> Leave:

@@ -34,7 +34,7 @@ _SCALARS = (str, bytes, int, float, bool, type(None))
 
 
 def own_attributes(item: object) -> dict[str, Any]:
-    return object.__getattribute__(item, "__dict__") if type(item).__dictoffset__ else {}  # type: ignore[no-any-return]
+    return object.__getattribute__(item, "__dict__") if type(item).__dictoffset__ else {}
 
 
 def length(item: object, depth: int = MAX_DEPTH) -> int | None:
@@ -70,13 +70,14 @@ def integers(indices: object) -> list[int] | None:
     """Return a copy of what a sampler has yielded, or None if that is not one or more indices."""
     if type(indices) is list or type(indices) is range:
         kinds = set(map(type, indices))
+        tensors: Any = indices
         if kinds <= {int}:
             return list(indices)
         if all(kind is int or (kind.__module__ == "numpy" and "int" in kind.__name__) for kind in kinds):
             return list(map(int, indices))
         with values.unobserved():
-            readable = kinds == {Tensor} and all(each.is_cpu and not each.dim() for each in indices)
-            return integers([each.item() for each in indices]) if readable else None
+            readable = kinds == {Tensor} and all(each.is_cpu and not each.dim() for each in tensors)
+            return integers([each.item() for each in tensors]) if readable else None
     if type(indices) is Tensor:
         with values.unobserved():
             readable = statistics.is_plain(indices) and indices.is_cpu and indices.dim() < 2

@@ -56,7 +56,8 @@ def batches(index_sampler: object) -> int | None:
     """Return how many batches an epoch has, if PyTorch's own samplers can tell without running the user's code."""
     *outer, inner = nested(index_sampler)
     state = own_attributes(inner)
-    known = type(inner) in (*STANDARD, data.SubsetRandomSampler) and all(type(o) is data.BatchSampler for o in outer)
+    known = type(inner) in (*STANDARD, data.SubsetRandomSampler, list, range)
+    known &= all(type(each) is data.BatchSampler for each in outer)
     readable = all(length(state[name]) is not None for name in ("data_source", "indices") if name in state)
     return len(index_sampler) if known and readable else None  # type: ignore[arg-type]
 

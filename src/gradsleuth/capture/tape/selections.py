@@ -32,7 +32,7 @@ class Selections:
             if index is None or not statistics.is_plain(index) or index.is_floating_point():
                 return
             if writes and index.dim() > 1 and not any(index.stride()[1:]):  # It is broadcast over the features.
-                index = index[(slice(None), *[0] * (index.dim() - 1))]
+                index = index.as_strided(index.shape[:1], index.stride()[:1])
             is_mask = index.dtype in (torch.bool, torch.uint8)
             if is_mask and index.dim() == 1:
                 index = index.nonzero()[:, 0]
@@ -55,5 +55,5 @@ def _index_of_rows(name: str, args: tuple[Any, ...]) -> Tensor | None:
     if name == "embedding":
         return args[1]  # type: ignore[no-any-return]
     if name == "index":
-        return args[1][0] if len(args[1]) == 1 else None  # type: ignore[no-any-return]
-    return args[2] if args[1] % args[0].dim() == 0 else None  # type: ignore[no-any-return]
+        return args[1][0] if len(args[1]) == 1 else None
+    return args[2] if args[1] % args[0].dim() == 0 else None

@@ -35,7 +35,7 @@ class Loader:
     seeds_workers_at: Site | None
     """The `worker_init_fn`, if the user wrote it."""
     batches: int | None = None
-    """The dataloader's length. It is read only if the program keeps restarting the dataloader before its end."""
+    """The dataloader's length. It is None unless PyTorch's own samplers can tell it."""
     passes: int = 0
     """The number of iterations over the dataloader that have begun."""
     finished_passes: int = 0

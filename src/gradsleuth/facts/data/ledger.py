@@ -105,7 +105,10 @@ class SampleLedger:
     trained: SampleCounts = field(default_factory=SampleCounts)
     """The indices from those iterations over the dataloader during which the program has trained."""
     origins: SampleCounts = field(default_factory=SampleCounts)
-    """The same samples by their place in the underlying datasets, below any `Subset` and `ConcatDataset`."""
+    """The same samples by their place in the underlying datasets, below any `Subset` and `ConcatDataset`.
+
+    They are counted for only a few epochs, unless the sampler may select others later.
+    """
     underlying: int = 0
     """The number of samples in those datasets."""
     latest: Sequence[int] = ()

@@ -6,7 +6,8 @@ splits overlap. The score then measures what the model has been shown.
 
 The rule applies to training on one whole graph. It does not report a score on the training edges or on the training
 mask, a score on the whole graph, or the classification of edges that are all known to exist. An edge whose reverse was
-trained on draws only a note if the model can tell the two apart, since the graph may be directed.
+trained on draws only a note if the model can tell the two apart, since the graph may be directed. So does a mask
+that is scored beside a held-out one, since it may select a group of nodes and not a split.
 
 Bad:
 
@@ -105,7 +106,7 @@ class GraphLeak(Rule):
         self._graph: _Graph | None = None
         self._scores_held_out = False
         self._unnamed: dict[Site | None, tuple[_Graph, Selection, int]] = {}
-        """The overlapping masks that are reported only if the program never scores held-out nodes."""
+        """The overlapping masks that no name marks as held out. They are judged at the end, beside the other scores."""
 
     @on(OptimizerBuilt, WeightsLoaded)
     def on_new_training(self, fact: OptimizerBuilt | WeightsLoaded) -> None:
@@ -164,8 +165,9 @@ class GraphLeak(Rule):
 
     @on(End)
     def on_end(self, _: End) -> None:
-        for graph, selection, shared in self._unnamed.values() if not self._scores_held_out else ():
-            self._report_nodes(graph, selection, shared)
+        for graph, selection, shared in self._unnamed.values():
+            may_be_a_group = self._scores_held_out and not splits.goes_through_splits(selection.stack)
+            self._report_nodes(Severity.NOTE if may_be_a_group else Severity.WARNING, graph, selection, shared)
 
     def _judge_pairs(self, graph: _Graph, pairs: Pairs, messages: list[Pairs]) -> None:
         trained_lists = [each for step in graph.steps for each in (*step.scored, *step.messages)]
@@ -221,16 +223,16 @@ class GraphLeak(Rule):
         if shared < max(MIN_SHARED, MIN_SHARE * len(scored)):
             self._scores_held_out = True
         elif splits.held_out_name(selection.stack) is not None:
-            self._report_nodes(graph, selection, shared)
+            self._report_nodes(Severity.WARNING, graph, selection, shared)
         elif shared < WHOLE_SET * min(len(scored), mask.size) and len(self._unnamed) < MAX_EVALUATIONS:
             self._unnamed[next(iter(selection.stack), None)] = (graph, selection, shared)
 
-    def _report_nodes(self, graph: _Graph, selection: Selection, shared: int) -> None:
+    def _report_nodes(self, severity: Severity, graph: _Graph, selection: Selection, shared: int) -> None:
         where = _where(splits.held_out_name(selection.stack))
         message = f"{shared:,} of the {selection.size:,} nodes {where} are also in the training mask"
         fix = "make all masks from one permutation of the nodes, so that no node is in two of them"
         details = [f"the loss is computed on {graph.mask[1].size:,} of {graph.mask[0]:,} nodes"] if graph.mask else []
-        self._report(Severity.WARNING, graph, selection, message, fix, details, (shared, selection.size))
+        self._report(severity, graph, selection, message, fix, details, (shared, selection.size))
 
     def _report(
         self,

@@ -184,7 +184,9 @@ class RepeatedBatch(LedgerRule):
             f"{batch.model.name} is trained on the same batch on every step",
             loader.passes - streak.passes,
         )
-        has_more = (loader.batches or 1) + loader.iterable > 1
+        setup = loader.ledger.sampler if loader.ledger is not None else None
+        stores_more = setup is not None and not setup.selects and batch.stored > batch.shape[0]
+        has_more = loader.iterable or (stores_more if loader.batches is None else loader.batches > 1)
         severity, site = Severity.WARNING, batch.site
         if passes >= MIN_UPDATES and loader.finished_passes == streak.finished and has_more:
             site, message = loader.iterated_at, f"{message}: the dataloader starts over each time"
