@@ -51,8 +51,9 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python benchmarks/cost.py
 	$(BIN)/python benchmarks/check_cost.py
-	$(INSTALL) --no-deps torchtest2==0.1.0 trainparity==0.1.0
+	$(INSTALL) --no-deps torchtest2==0.1.0 trainparity==0.1.0 ckpt-chaos==0.1.8
 	$(BIN)/python benchmarks/check_peers.py
+	$(BIN)/python benchmarks/resume_peers.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
