@@ -7,6 +7,7 @@ from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.analysis.graph import alignment
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.analysis.loop.checkpoints import Checkpoints
+from gradsleuth.analysis.loop.comparisons import EvaluationHistory
 from gradsleuth.analysis.loop.health import Health
 from gradsleuth.analysis.loop.histories import Histories
 from gradsleuth.analysis.loop.ledger import GradientLedger, GradientsApplied
@@ -75,6 +76,8 @@ class Run:
         """The world size, and how far this rank could be compared with another."""
         self.holder_trends = HolderTrends()
         """How the tensors and graphs that the program holds grow from one heap scan to the next."""
+        self.comparisons = EvaluationHistory()
+        """How each evaluation compares with training."""
         self.health = Health()
         """The figures that the Lightning and Transformers callbacks log."""
         self.tokens = TokenView()
@@ -90,6 +93,7 @@ class Run:
             MissingGradients(self.histories),
             self.non_finite,
             self.progress,
+            self.comparisons,
             self.health,
             self.schedules,
             self.checkpoints,

@@ -11,6 +11,7 @@ class Component(enum.Enum):
     COMPILED_REGIONS = "compiled regions"
     SAVED_TENSORS = "saved tensors"
     SEEDS = "seeds"
+    EVALUATIONS = "evaluations"
     HEAP_SCAN = "memory"
     MEMORY_MONITOR = "memory gauge"
     HOOKS = "hooks"

@@ -26,6 +26,7 @@ from gradsleuth.capture.core.patches import Patches, never_compile
 from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.crash.crashes import Crashes, kills_the_device
 from gradsleuth.capture.data.batches import Batches
+from gradsleuth.capture.data.evaluations import Evaluations
 from gradsleuth.capture.data.loaders import Loaders
 from gradsleuth.capture.data.modes import Modes
 from gradsleuth.capture.data.seeds import Seeds
@@ -53,6 +54,7 @@ from gradsleuth.capture.tape import saved_tensors
 from gradsleuth.facts.base import Fact
 from gradsleuth.facts.measurements import FinalSnapshot
 from gradsleuth.facts.settings import Settings
+from gradsleuth.probes.evaluation.comparison import Comparer
 
 
 class Collectors:
@@ -79,7 +81,11 @@ class Collectors:
         batches = Batches(clock, registry, models, loaders, modes)
         seeds = Seeds(clock, bus, instrumentation, modes)
         self.training_batches = TrainingBatches(clock, bus, tracing, batches, seeds)
-        self.model_calls = calls = ModelCalls(clock, bus, hooks, instrumentation, models, sampling, tracing, batches)
+        self._evaluations = evaluations = Evaluations(
+            bus, hooks, instrumentation, loaders, Comparer().compare, boundary.sibling("evaluations")
+        )
+        calls = ModelCalls(clock, bus, hooks, instrumentation, models, sampling, tracing, batches, evaluations)
+        self.model_calls = calls
         self._guard = guard = NanGuard(clock, bus, instrumentation, registry, models, boundary)
         self._retention = retention = Retention(clock, bus, hooks, cache, registry, boundary.sibling("memory"))
         updates = UpdateMeasurer(instrumentation, registry, models)
@@ -167,6 +173,7 @@ class Collectors:
             return
         self._saves.finish()
         self._unwritten.finish()
+        self._evaluations.boundary.run(self._evaluations.finish)
         self._guard.finish(crashed=crash is not None)
         with self.instrumentation.measurement():
             self.models.describe(list(self.registry.active))

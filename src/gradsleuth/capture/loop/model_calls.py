@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from gradsleuth.capture.control.bus import EventBus
 from gradsleuth.capture.control.call_tracing import CallTracingPolicy
@@ -20,6 +21,7 @@ from gradsleuth.capture.core.frames import user_site
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches
 from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.data.batches import Batches
+from gradsleuth.capture.data.evaluations import Evaluations
 from gradsleuth.capture.model.models import Models
 from gradsleuth.capture.tape import interceptor
 from gradsleuth.capture.tape.program import Program
@@ -69,6 +71,7 @@ class ModelCalls:
     _sampling: SamplingPolicy
     _call_tracing: CallTracingPolicy
     _batches: Batches
+    _compared: Evaluations
     _evaluations: list[tuple[Recorder, ModelCall]] = field(default_factory=list)
     _detector: NewCallDetector = field(default_factory=NewCallDetector)
     _tape_requested: bool = False
@@ -82,6 +85,8 @@ class ModelCalls:
         self._hooks.on_module_call = self._on_call
         self._hooks.on_grad_off = self._evaluation_may_begin
         self._batches.modes.install(patches, self._evaluation_may_begin)
+        self._compared.install(patches)
+        patches.observe(DataLoader, "__iter__", self._another_dataset_may_begin)
 
     def tape_evaluation(self) -> None:
         """Tape the model call whose `Batch` is being published, and publish that tape as an `Evaluation`."""
@@ -102,8 +107,13 @@ class ModelCalls:
 
     def _evaluation_may_begin(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         idle = not (self._instrumentation.switched_off or self._models.forward_depth or self._instrumentation.tracing)
-        if idle and self._call_tracing.wants_evaluation(user_site()) and self._clock.on_training_thread():
+        wanted = idle and self._call_tracing.wants_evaluation(user_site(), needed=self._compared.wants_more)
+        if wanted and self._clock.on_training_thread():
             self._instrumentation.set_tracing(True)
+
+    def _another_dataset_may_begin(self, args: list[Any], kwargs: dict[str, Any]) -> None:
+        if self._compared.wants_more:
+            self._evaluation_may_begin(args, kwargs)
 
     def _on_call(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
         module = args[0]
@@ -147,6 +157,7 @@ class ModelCalls:
         self._models.forward_depth = max(self._models.forward_depth - 1, 0)
         if batch is not None and result is not FAILED:
             self._hooks.on_model_result(batch, result)
+            self._compared.boundary.run(self._compared.call_returns, batch, result)
 
     def _on_outermost_call(self, module: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Batch | None:
         """Publish and return the call's batch, if it is wanted, and open or close a tape."""
@@ -156,7 +167,8 @@ class ModelCalls:
             self._models.note_called(module)
         ended = instrumentation.recorder is not None and (instrumentation.recorder.stopped or interceptor.is_profiled())
         trains = grad_enabled and module_inspection.is_training(module)
-        if ended or (trains and self._batches.model_of(module) is not None):
+        is_own = instrumentation.recorder is not None and instrumentation.recorder is self._compared.own_tape()
+        if ended or ((trains or is_own) and self._batches.model_of(module) is not None):
             self.end_evaluation()
         if ended:
             instrumentation.close_tape()
@@ -179,6 +191,8 @@ class ModelCalls:
         instrumentation.model_begins(grad_enabled=grad_enabled)
         if self._tape_requested or self._audit_requested:
             instrumentation.open_standalone_tape()
+        if batch is not None:
+            self._compared.boundary.run(self._compared.call_begins, batch, module, (args, kwargs))
         return batch
 
     def _tape_call(
@@ -196,7 +210,7 @@ class ModelCalls:
         call.inputs = [recorder.inspect(tensor, contents=True) for tensor in module_inspection.tensors_of(inputs)]
         if self._tape_requested:
             self._evaluations.append((recorder, call))
-        only_evaluates = self._tape_requested and self._instrumentation.standalone
+        only_evaluates = self._instrumentation.standalone
         if call.grad_enabled and not only_evaluates and recorder.program is None and self._sampling.wants_replay():
             recorder.program = Program()
         return call

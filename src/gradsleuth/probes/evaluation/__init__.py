@@ -1,0 +1,1 @@
+"""Compare an evaluation with training, on copies of their samples."""
