@@ -41,7 +41,7 @@ def trainparity(folder: Path) -> str:
 def ckpt_chaos(folder: Path) -> str:
     options = ["--result-file={out}/result.txt", "--max-points=4"]
     text = output(folder, "-m", "ckpt_chaos", "run", *options, "--", sys.executable, "train.py", "{out}", "3")
-    return " ".join(line.strip() for line in text.splitlines() if re.search(r"\b[A-Z_]{4,}\b.*\d|differ", line))
+    return ", ".join(re.findall(r"\b[A-Z_]{4,}: \d+", text)) + ("; two plain runs differ" * ("differ" in text))
 
 
 def main() -> None:
