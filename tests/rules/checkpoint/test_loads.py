@@ -50,6 +50,13 @@ def test_weights_that_are_copied_by_hand_are_restored():
     assert "restored the weights and optimizer" in str(assert_silent(READ + copied + OPTIMIZER + TRAIN))
 
 
+def test_an_optimizer_with_a_closure_is_judged_before_its_first_update():
+    train = "for x, y in batches:\n    optimizer.zero_grad()\n"
+    train += "    optimizer.step(lambda: loss_fn(model(x), y).backward())\n    schedule.step()\n"
+    (finding,) = watched(READ + WEIGHTS + train).findings
+    assert (finding.severity, finding.evidence["afresh"]) == ("note", "optimizer and schedule")
+
+
 def test_loading_data_is_no_resume():
     code = "torch.save(inputs, 'x.pt')\ntorch.load('x.pt')\nmodel.load_state_dict(copy.deepcopy(model.state_dict()))"
     assert status(watched(code + BUILD + TRAIN), RESUME)[0] == "not_applicable"

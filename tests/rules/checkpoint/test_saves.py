@@ -177,6 +177,11 @@ def test_a_later_save_withdraws_the_finding():
     assert_silent(FAULTS["only the frozen base"][1] + "\n" + LOOP + SAVE)
 
 
+def test_two_saves_that_lack_the_same_weights_are_one_finding():
+    code = FAULTS["only the frozen base"][1]
+    assert_found(code.replace("# here", "\n") + LOOP + code.splitlines()[-1], "checkpoint/weights-not-saved")
+
+
 def test_pickled_weights_are_not_judged():
     run = watched(FAULTS["only the frozen base"][1] + "\nimport pickle\npickle.dumps(model[2])")
     assert not alarms(run) and status(run, "checkpoint/weights-not-saved")[0] == "not_checked"

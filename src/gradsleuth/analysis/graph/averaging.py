@@ -21,7 +21,8 @@ def find(flow: Flow) -> Averaging | None:
     inputs = (value for operator in flow.operators for value in operator.inputs)
     weights = {v.storage for v in inputs if v.parameter is not None and v.parameter.optimizers and v.requires_grad}
     weights.discard(None)
-    derived, averages, site = set(weights), set(), None
+    derived, site = set(weights), None
+    averages: set[int | None] = set()
     for operator in filter(_is_elementwise_outside_training, flow.operators):
         given = [value.storage for value in operator.inputs if value.shape]
         if derived.isdisjoint(given):

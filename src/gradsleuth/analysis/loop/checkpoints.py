@@ -175,8 +175,8 @@ class Checkpoints:
         loaded = self._loaded_with(start.files[0])
         own = [part for each in optimizer.parameters for part in (each, *each.parts) if part in loaded]
         sizes, loaded_at = {math.prod(each.shape) for each in own}, loaded[own[0]] if own else None
-        file = start.equal_to or max(reversed(start.files), key=lambda each: len(sizes & each.sizes.keys()))
-        file = file if start.equal_to or sizes & file.sizes.keys() else None
+        fitting = [each for each in reversed(start.files) if sizes & each.sizes.keys()]
+        file = start.equal_to or max(fitting, key=lambda each: len(sizes & each.sizes.keys()), default=None)
         with_state = next((each for each in start.files if each.optimizer_sizes), None)
         has_state = with_state is not None and optimizer in self._states
         if (source := file or (with_state if has_state else None)) is None:
@@ -187,7 +187,8 @@ class Checkpoints:
         if has_state or (update.keeps_state and update.state_was_empty):
             resume.restored[StatePart.OPTIMIZER] = has_state
             resume.sites[StatePart.OPTIMIZER] = self._states.get(optimizer) or optimizer.built_at
-        if schedules := self._schedules.of(optimizer):
+        # A scheduler may have been given a wrapper of the optimizer.
+        if schedules := [each for each in self._schedules.all() if each.optimizer.parameters == optimizer.parameters]:
             # A program may also bring a schedule back by stepping it.
             resume.restored[StatePart.SCHEDULE] = any(s.start or s.steps or s.restored_at for s in schedules)
             resume.sites[StatePart.SCHEDULE] = schedules[-1].restored_at or schedules[-1].scheduler.built_at

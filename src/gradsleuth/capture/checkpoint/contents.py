@@ -44,7 +44,7 @@ class Contents:
 
 
 def contents_of(thing: object) -> Contents:
-    found, seen, layout = Contents(), set(), functools.cache(AttributeLayout)
+    found, seen, layout = Contents(), set[int](), functools.cache(AttributeLayout)
     queue: deque[tuple[Any, int, bool]] = deque([(thing, 0, False)])
     array = getattr(sys.modules.get("numpy"), "ndarray", None)
     while queue and len(seen) < MAX_OBJECTS:

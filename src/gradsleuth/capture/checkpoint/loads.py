@@ -16,7 +16,7 @@ from gradsleuth.capture.control.bus import EventBus
 from gradsleuth.capture.control.hooks import LoopHooks
 from gradsleuth.capture.core import saving, values
 from gradsleuth.capture.core.boundary import ErrorBoundary
-from gradsleuth.capture.core.frames import user_site
+from gradsleuth.capture.core.frames import is_within, user_site
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.patches import Patches
 from gradsleuth.capture.core.step_clock import StepClock
@@ -28,6 +28,7 @@ from gradsleuth.facts.subjects import Site
 MAX_LOADS_PER_LINE = 32  # A line that loads more files than this reads samples, and not the parts of a checkpoint.
 MAX_FILES = 64  # At most this many of the latest files are remembered.
 MAX_COMPARED = 512  # This many tensors of a file with an optimizer's state are compared with the model's.
+STEP_FRAMES = 16  # The caller of `optimizer.step()` is within this many frames of our hook.
 FEW_COMPARED = 4  # This many are compared for any other file, which may be mapped and not have been read yet.
 
 
@@ -92,11 +93,10 @@ class Loads:
 
     def _before_update(self, optimizer: torch.optim.Optimizer) -> None:
         fact, files = self._registry.optimizers.get(optimizer), self._files
-        # A distributed checkpoint steps the optimizer once before it loads, only to create the state.
         if fact is None or fact.updates > 1 or not files or self._started.get(optimizer):
             return
-        if self._clock.step == files[0].fact.step and not values.in_backward():
-            return
+        if is_within("_init_optim_state", STEP_FRAMES):
+            return  # A distributed checkpoint steps the optimizer once before it loads, only to create the state.
         self._started.set(optimizer, True)
         with values.unobserved():
             sizes = {size for file in files for size in file.keys.values()}

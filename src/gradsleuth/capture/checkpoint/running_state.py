@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 
@@ -47,7 +47,7 @@ class _Followed:
     def get(self) -> Tensor | None:
         layer = self.layer()
         tensor = None if layer is None else layer._buffers.get(self.attribute, vars(layer).get(self.attribute))
-        return tensor if _is_state(tensor) and tensor is not None and tensor.shape == self.shape else None
+        return tensor if _is_state(tensor) and tensor.shape == self.shape else None
 
 
 class RunningStates:
@@ -58,6 +58,8 @@ class RunningStates:
         self._followed: list[_Followed] = []
         self._seen: IdentityMap[nn.Module, bool] = IdentityMap()
         self._wrappers: IdentityMap[Any, RunningState] = IdentityMap()
+        self._unchanged_on = -1
+        """The latest step on which an evaluation began and there was nothing to examine."""
         self.evaluating: dict[int | None, _Followed] = {}
         """The tensors that the model call in progress may read, by their memory."""
 
@@ -91,6 +93,8 @@ class RunningStates:
 
     def begin_evaluation(self, step: int, rows: int) -> bool:
         """Return whether the operators of the model call that is beginning have to be seen."""
+        if step == self._unchanged_on:
+            return False
         unsure = [
             e for e in self._followed if e.evaluations < MAX_EVALUATIONS and (e.evaluations or not e.fact.is_read)
         ]
@@ -104,6 +108,7 @@ class RunningStates:
                 each.evaluated, self.evaluating[memory_of(tensor)] = (step, memory_of(tensor), digest), each
         for each in unsure:  # One that has not changed yet may change before a later evaluation.
             each.evaluations -= each.evaluated is None and each.fact.is_read is None
+        self._unchanged_on = -1 if self.evaluating else step
         return any(not each.fact.is_read for each in self.evaluating.values())
 
     def inspect(self, entry: Operator, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -165,6 +170,6 @@ def _state_of(layer: nn.Module) -> Iterator[tuple[str, Tensor, str]]:
             yield name, tensor, "a buffer"
 
 
-def _is_state(value: Any) -> bool:
+def _is_state(value: Any) -> TypeGuard[Tensor]:
     is_plain = type(value) is Tensor and values.has_plain_storage(value)
     return is_plain and value.is_floating_point() and not value.requires_grad and value.numel() > 0

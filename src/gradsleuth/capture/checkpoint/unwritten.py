@@ -10,6 +10,7 @@ import ast
 import functools
 import linecache
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -145,7 +146,8 @@ class UnwrittenTensors:
             self._patches.replace(nn.Parameter, "data", self._data_property())
             self._patches.observe(nn.Module, "_apply", self._on_apply)
             self._instrumentation.until_compiled.on_undo(lambda: self._boundary.run(self._stop, True))
-        if not self._instrumentation.switched_off:
+            self._instrumentation.until_compiled.on_undo(self._patches.undo)
+        if threading.current_thread() is threading.main_thread() and not self._instrumentation.switched_off:
             self._instrumentation.set_tracing(True)
 
     def _add(self, found: list[tuple[nn.Module, str, Tensor]], allocation: EmptyAllocation) -> None:

@@ -86,8 +86,12 @@ class StateNotSaved(Rule):
         saves, lines = self.run.checkpoints, BoundedDict[Site | None, list[RunningState]](list)
         for state, site in self._left_out.items():
             is_saved = state in self._held or (self._wrapper_is_saved and not state.beside)
-            if state.is_read and not is_saved and all(map(saves.is_saved, state.beside)):
+            if is_saved or not all(map(saves.is_saved, state.beside)):
+                continue
+            if state.is_read:
                 lines[site].append(state)
+            elif state.is_read is None and state.made_at is not None:
+                self.decline(f"no save holds {state.name}, and no evaluation showed whether the model needs it")
         for site, states in lines.items():
             if fact.ending is not Ending.COMPLETED:
                 self.decline(f"no save held {states[0].name}, but the program did not run to its end")

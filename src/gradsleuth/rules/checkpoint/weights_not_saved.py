@@ -90,7 +90,7 @@ class WeightsNotSaved(Rule):
                 self._warn(save, missing, "this saves only frozen weights", detail, fix)
 
     def _judge_part(self, saves: list[Saved], holding: list[Saved], missing: list[Parameter]) -> None:
-        save = max(holding, key=lambda each: len(each.held) + len(each.alike))
+        save = max(reversed(holding), key=lambda each: len(each.held) + len(each.alike))
         # A single number may have been saved as a float.
         missing = [parameter for parameter in missing if math.prod(parameter.shape) > 1]
         optimizers = {optimizer for each in holding for p in each.held | each.alike for optimizer in p.optimizers}
@@ -98,11 +98,13 @@ class WeightsNotSaved(Rule):
         together = [p for p in missing if not optimizers.isdisjoint(p.optimizers) or p in save.adapter_of]
         is_sharded = any(parameter.sharded for parameter in missing)  # Another rank may save these.
         beside = [p for p in together if p in save.adapter_of and (not p.optimizers or optimizers & {*p.optimizers})]
-        if beside and not is_sharded:
+        # Values that the model does not have may be computed from the missing weights, as in prompt tuning.
+        is_certain = bool(save.held) and not is_sharded
+        if beside and is_certain:
             detail = "the file picks trained tensors from among the frozen ones, and leaves these out"
             fix = "save every parameter that requires a gradient; with PEFT, list the layer in modules_to_save"
             self._warn(save, beside, "this saves an adapter without all that is trained with it", detail, fix)
-        elif (stepped := [p for p in missing if not resumable.isdisjoint(p.optimizers)]) and not is_sharded:
+        elif (stepped := [p for p in missing if not resumable.isdisjoint(p.optimizers)]) and is_certain:
             detail = "a resumed run would apply the optimizer's state to newly initialised weights"
             fix = "add the state_dict() of every module that the optimizer trains to the checkpoint"
             self._warn(save, stepped, "this checkpoint has an optimizer's state without all its weights", detail, fix)
@@ -119,12 +121,15 @@ class WeightsNotSaved(Rule):
     def on_saves_ended(self, _: SavesEnded) -> None:
         (save, lacking), saves = self._part or (None, []), self.run.checkpoints
         missing = [parameter for parameter in lacking if not saves.is_saved(parameter)]
-        if save and missing and not (saves.has_pickled or self.has_reported(save.site)):
+        if save and missing and not (saves.has_pickled or self._missing):
             detail = "this is harmless if they are needed only for training, as a head for pre-training is"
             fix = "save the state_dict() of every module that is needed to use the model"
             self._report(Severity.NOTE, save, missing, "this saves a part of what the optimizer trains", detail, fix)
 
     def _report(self, level: Severity, save: Saved, missing: list[Parameter], what: str, why: str, fix: str) -> None:
+        for site in [site for site, lost in self._missing.items() if site != save.site and lost == missing]:
+            del self._missing[site]  # The latest save shows the fault as well as an earlier one does.
+            self.withdraw(site)
         self._missing[save.site] = missing
         elements = sum(math.prod(parameter.shape) for parameter in missing)
         self.report(
