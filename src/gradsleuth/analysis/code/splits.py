@@ -26,7 +26,7 @@ def split_line(evaluated: Sequence[Site], trained: Sequence[Site]) -> Site | Non
     for_training |= {name for name, _ in _sources(nodes, for_training, set())}
     own = [node for _, node in _sources(nodes, _names(evaluated), for_training)]
     found = next((node for node in own if not for_training.isdisjoint(_targets(node))), None)
-    found = found or next((node for node in own if _held_out(_targets(node))), None)
+    found = found or next((node for node in own if any(_held_out([name]) for name in _targets(node))), None)
     return sites[found] if found is not None else None
 
 
