@@ -110,6 +110,16 @@ def test_an_ignored_prompt_is_not_unusual():
     assert not unusual(training)
 
 
+def test_padding_that_nothing_names_is_not_taken_for_an_ignored_answer():
+    training, _ = language(change="del words; x[:, 4:] = 0; y[:, 4:] = -100")
+    assert pairs(training.texts[0].samples[0]) == "2>3 3>4 4>5 5- 0~ 0~ 0~" and not unusual(training)
+
+
+def test_a_program_that_has_a_watcher_of_its_own_shows_its_targets():
+    preview = previewed("import gradsleuth\nwith gradsleuth.watch(quiet=True):\n    train_on(*batches[0])")
+    assert [each.name for each in preview.training[0].tensors] == ["input", "of nll_loss"]
+
+
 def test_a_sum_that_is_only_logged_does_not_count_as_trained():
     each = "each = F.cross_entropy(net(x)[:, :-1].transpose(1, 2), safe, reduction='none')"
     training, _ = language(f"{each}\n    each.mean().item()\n    return (each * mask).sum()")
@@ -185,6 +195,7 @@ def test_images_come_with_their_labels_and_the_figures_that_show_a_missing_norma
     training, evaluation = preview.training[0], preview.evaluation[0]
     assert "channel means 0, -2, -2" in figures(training)["input"]
     assert "channel means 0.5, 0, 0" in figures(evaluation)["input"]
+    assert "in training, this has mean -1.33 and std 1.49" in figures(evaluation)["input"]
     assert "counts 0 cat: 1, 1 dog: 3" in figures(training)["of nll_loss"]
     assert training.grids[0].labels == evaluation.grids[0].labels == ["1 dog", "0 cat", "1 dog", "1 dog"]
     assert base64.b64decode(training.grids[0].pixels[0]) == b"\xff\0\0" * 32 + b"\0\0\0" * 32
@@ -225,6 +236,13 @@ def test_generation_shows_its_prompt_and_no_target():
     code += "    for _ in range(12): ids = torch.cat([ids, net.eval()(ids)[:, -1:].argmax(-1) * labels[:1]], 1) % 40"
     (batch,) = previewed(RECURRENT + code, batches=2, FIRST=True, CLASSES=40).evaluation
     assert [each.shape for each in batch.tensors] == [[1, 6]]
+
+
+def test_tokens_that_the_model_sampled_earlier_are_targets():
+    code = "with torch.no_grad(): ids = torch.cat([ids, net(ids)[:, -1:].argmax(-1)], 1)\n"
+    code += "net(ids[:, :-1]).log_softmax(-1).gather(-1, ids[:, 1:, None]).sum().backward()"
+    preview = previewed(RECURRENT + code, FIRST=True, CLASSES=40)
+    assert pairs(preview.training[0].texts[0].samples[0]).startswith("0>7 7>14") and not preview.evaluation
 
 
 def test_an_endless_epoch_is_cut_to_reach_the_evaluation(monkeypatch):

@@ -50,6 +50,8 @@ class PreviewRun:
         disguise(next_batch)
         patches.replace(_BaseDataLoaderIter, "__next__", next_batch)
         patches.once_imported("transformers.trainer_callback", self._hurry_trainer)
+        for package in ("lightning.pytorch", "pytorch_lightning"):
+            patches.once_imported(f"{package}.strategies.strategy", self._hurry_lightning)
         self.collector.install(patches)
 
     def finish(self) -> None:
@@ -77,6 +79,16 @@ class PreviewRun:
                 control.should_evaluate = True
 
         self.patches.observe_return(callbacks.DefaultFlowCallback, "on_step_end", after_step)
+
+    def _hurry_lightning(self, strategies: ModuleType) -> None:
+        """Make Lightning validate now. It would not after an epoch that is shorter than its dataloader's length."""
+
+        def after_backward(args: list[Any], _: dict[str, Any]) -> None:
+            if not self.collector.calls.wants_training:
+                trainer = args[0].lightning_module.trainer
+                trainer.val_check_batch = trainer.check_val_every_n_epoch = 1
+
+        self.patches.observe_return(strategies.Strategy, "backward", after_backward)
 
     def _note_cut(self, **_: object) -> None:
         preview = self.collector.preview

@@ -57,8 +57,7 @@ def call(batch: BatchPreview) -> str:
 
 
 def name(tensor: TensorFigures) -> str:
-    kind = "target" if tensor.is_target else "input"
-    return kind if tensor.name == kind else f"{kind} {tensor.name}"
+    return f"target {tensor.name}" if tensor.is_target else tensor.name
 
 
 def shape(tensor: TensorFigures) -> str:

@@ -77,7 +77,7 @@ class FollowedCall:
         dataset = self.dataset
         while isinstance(dataset, Subset):
             dataset = dataset.dataset
-        if type(classes := getattr(dataset, "__dict__", {}).get("classes")) in (list, tuple):
+        if type(classes := inspect.getattr_static(dataset, "classes", None)) in (list, tuple):
             return {number: name for number, name in enumerate(classes) if type(name) is str}
         names = getattr(vars(arguments.unwrapped(self.model)).get("config"), "id2label", None)
         return {n: str(name) for n, name in names.items() if name != f"LABEL_{n}"} if type(names) is dict else {}
@@ -111,7 +111,7 @@ class CallFollower:
         exactness.install()
         interceptor.install(patches)
         exactness.protect_constructors(patches)
-        patches.on_undo(interceptor.stop)
+        patches.on_undo(self._stop_intercepting)
         patches.observe(nn.Module, "_call_impl", self._on_module_call)
         patches.observe(torch.autograd, "_engine_run_backward", self._before_backward)
         patches.observe(_BaseDataLoaderIter, "__next__", self._on_next_batch)
@@ -124,6 +124,11 @@ class CallFollower:
     def finish(self) -> None:
         """Take the calls that no backward pass has followed for evaluations."""
         self._close(self._followed, self._followed)
+
+    def _stop_intercepting(self) -> None:
+        """The program may have a watcher of its own, whose interceptor stays."""
+        if (found := interceptor.stop()) is not None and found is not self._interceptor:
+            interceptor.start(found)
 
     def _is_ours(self) -> bool:
         return threading.get_ident() == self._thread and not values.in_backward()
@@ -145,7 +150,8 @@ class CallFollower:
             if not has_parameters or get_worker_info() or not (values.is_real_run() and interceptor.is_untraced()):
                 return None
             self._current = self._begin(module, args[1:], kwargs, torch.is_grad_enabled())
-            if self._current is not None and interceptor.current() is None:
+            if self._current is not None:
+                self._stop_intercepting()
                 interceptor.start(self._interceptor)
         given = arguments.plain(args[1:], kwargs) if self._current else []
         if given and type(batch_first := vars(module).get("batch_first")) is bool:
@@ -238,7 +244,7 @@ class CallFollower:
 
     def _is_picked_by_model(self, inputs: list[Tensor]) -> bool:
         """Return whether the indices come from the same call as the values do, as those of a router or a sampler."""
-        return bool({*self._calls_behind(inputs[:1])} & {*self._calls_behind(inputs[1:])})
+        return any(each in self._calls_behind(inputs[1:]) for each in self._calls_behind(inputs[:1])[-1:])
 
     def _note_targets(self, name: str, inputs: list[Tensor]) -> None:
         if "loss" in name or "cross_entropy" in name:
@@ -294,7 +300,7 @@ class CallFollower:
         self._followed = [each for each in self._followed if each not in calls]
         self._targets.tokens = [tokens for each in self._followed for tokens in each.tokens]
         if not self._followed:
-            interceptor.stop()
+            self._stop_intercepting()
         with values.unobserved():
             self._on_calls(shown)
 

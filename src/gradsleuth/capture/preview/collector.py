@@ -14,6 +14,8 @@ from gradsleuth.capture.preview.calls import CallFollower, FollowedCall
 from gradsleuth.facts.data import previews
 from gradsleuth.facts.data.previews import BatchPreview, BatchRemark, Preview, TensorFigures
 
+MIN_COMPARED = 256  # With fewer values than this, the scales of two batches may differ by chance.
+SCALE_FACTOR = 2.0  # Augmentation changes an input's standard deviation by less than this factor.
 MAX_GRIDS = 3  # At most this many tensors of one batch are drawn.
 
 _OF_TOKENS = re.compile(r"ids|labels|idx|seq")
@@ -27,6 +29,10 @@ class PreviewCollector:
         self._doubtful: list[BatchPreview] = []
         """Calls that may only find a shape or draw a sample. They are shown if nothing else evaluates."""
         self._decoders: dict[int, decoding.Decoder] = {}
+        self._training_scales: dict[str, tuple[float, float]] = {}
+        """The mean and the standard deviation of each input of the first training batch."""
+        self._evaluation_scales: list[tuple[TensorFigures, float, float]] = []
+        """The same for the inputs of evaluations, until there is a training batch to compare them with."""
 
     def install(self, patches: Patches) -> None:
         self.calls.install(patches)
@@ -39,6 +45,7 @@ class PreviewCollector:
             if len(kept) < self._batches and (call.trains or not call.is_generating):
                 kept.append(self._describe(call))
                 is_changed = True
+        self._compare_scales()
         preview.evaluation = self._evaluations or self._doubtful
         preview.has_all_training = len(preview.training) >= self._batches
         # An evaluation that has fewer batches is over when the training goes on.
@@ -49,6 +56,15 @@ class PreviewCollector:
         if is_changed or is_complete != preview.is_complete:
             preview.is_complete = is_complete
             self._on_change(preview)
+
+    def _compare_scales(self) -> None:
+        while self.preview.training and self._evaluation_scales:
+            tensor, mean, std = self._evaluation_scales.pop()
+            usual_mean, usual_std = self._training_scales.get(tensor.name, (mean, std))
+            low, high = sorted((std, usual_std))
+            if high > SCALE_FACTOR * low or abs(mean - usual_mean) > high:
+                words = f"in training, this has mean {usual_mean:.3g} and std {usual_std:.3g}"
+                tensor.figures.append(BatchRemark(words, unusual=True))
 
     def _describe(self, call: FollowedCall) -> BatchPreview:
         place = f"{call.site.file.removeprefix(os.getcwd() + os.sep)}:{call.site.line}" if call.site else ""
@@ -75,6 +91,12 @@ class PreviewCollector:
                 remarks = list(figures.figures(tensor, images, None if are_tokens else names if is_target else {}))
                 dtype = str(tensor.dtype).removeprefix("torch.")
                 batch.tensors.append(TensorFigures(name, is_target, list(tensor.shape), dtype, remarks))
+                if not is_target and tensor.is_floating_point() and tensor.numel() >= MIN_COMPARED:
+                    scale = float(tensor.double().mean()), float(tensor.double().std(correction=0))
+                    if call.trains:
+                        self._training_scales.setdefault(name, scale)
+                    else:
+                        self._evaluation_scales.append((batch.tensors[-1], *scale))
                 if images is not None and len(batch.grids) < MAX_GRIDS:
                     batch.grids.append(figures.grid(name, images, labels, self._samples or previews.IMAGES))
         return batch

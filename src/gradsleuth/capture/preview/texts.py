@@ -34,7 +34,8 @@ def describe(call: FollowedCall, tokens: LookedUp, decoder: Decoder, labels: lis
     ids, targets = (ids.T, targets.T) if tokens.is_time_first else (ids, targets)
     has_targets = tokens.is_scored and (are_tokens or bool(((targets >= 0).sum(1) != 1).any()))
     targets = targets if has_targets else torch.full_like(targets, NO_TARGET)
-    padded, spans = _padding(call, tokens, ids, decoder), list(_spans(call, ids))
+    padded = _padding(call, tokens, ids, targets, decoder)
+    spans = [(row, start, end) for row, start, end in _spans(call, ids) if not (start and padded[row, start:end].all())]
     remarks = [BatchRemark(decoder.source)]
     if has_targets:
         remarks += _counts(
@@ -70,7 +71,7 @@ def _counted_targets(call: FollowedCall, tokens: LookedUp) -> Tensor:
     return tokens.targets.masked_fill(~is_counted, NO_TARGET).view(tokens.ids.shape)
 
 
-def _padding(call: FollowedCall, tokens: LookedUp, ids: Tensor, decoder: Decoder) -> Tensor:
+def _padding(call: FollowedCall, tokens: LookedUp, ids: Tensor, targets: Tensor, decoder: Decoder) -> Tensor:
     """Return where the rows are padded: by the model's mask, or else by the runs of the padding token at their ends."""
     masks = [
         (name, mask)
@@ -88,16 +89,31 @@ def _padding(call: FollowedCall, tokens: LookedUp, ids: Tensor, decoder: Decoder
             if len(ids[padded].unique()) <= 1:
                 return padded
     if padding_id is None:
-        return torch.zeros_like(ids, dtype=torch.bool)
-    is_padding = (ids == padding_id).long()
-    before, after = is_padding.cumprod(1).bool(), is_padding.flip(1).cumprod(1).flip(1).bool()
-    if padding_id not in decoder.end_ids:
-        return before | after
-    return after & torch.nn.functional.pad(after, (1, -1))  # The first of them ends the text.
+        return _unnamed_padding(ids, targets)
+    before, after = _run_at_end(ids.flip(1), padding_id).flip(1), _run_at_end(ids, padding_id)
+    return _without_first(after) if padding_id in decoder.end_ids else before | after
+
+
+def _unnamed_padding(ids: Tensor, targets: Tensor) -> Tensor:
+    """Return the runs of a token that repeats at the ends of rows, is nowhere else, and is never trained on there."""
+    for number in ids[(ids[:, -2:] == ids[:, -1:]).sum(1) == 2, -1].unique().tolist():
+        after = _run_at_end(ids, number)
+        if torch.equal(after, ids == number) and (targets >= 0).any() and not (targets[after] >= 0).any():
+            return _without_first(after) if (targets == number).any() else after
+    return torch.zeros_like(ids, dtype=torch.bool)
+
+
+def _run_at_end(ids: Tensor, number: int) -> Tensor:
+    return (ids == number).flip(1).long().cumprod(1).flip(1).bool()
+
+
+def _without_first(run: Tensor) -> Tensor:
+    """Where the padding is the end token, the first of a run ends the text."""
+    return run & torch.nn.functional.pad(run, (1, -1))
 
 
 def _spans(call: FollowedCall, ids: Tensor) -> Iterator[Span]:
-    """Yield the samples. A row holds several if its position ids start again, and no mask says that it is padded."""
+    """Yield the samples. A row holds several if its position ids start again."""
     positions = next((each for name, each in call.inputs.items() if "position_ids" in name), None)
     for row in range(len(ids)):
         starts = [0]
@@ -152,7 +168,7 @@ def _on_token_targets(
     late = sum(bool(not each[0] and each[-MIN_IGNORED_END:].any()) for each in rows)
     early = sum(bool(not each[-MIN_IGNORED_END:].any()) for each in rows)
     if late:
-        yield BatchRemark(f"in {late:,} of {counted(len(spans), 'sample')} the start has no targets, and the end has")
+        yield BatchRemark(f"in {late:,} of {counted(len(spans), 'sample')} the start is ignored, as a prompt is")
     if early:
         words = f"in {early:,} of {counted(len(spans), 'sample')} the targets stop before the end of the text"
         yield BatchRemark(words, unusual=2 * early > len(spans))
