@@ -8,13 +8,16 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator
+from typing import Any
 
+import IPython.display
 from IPython.core.error import UsageError
-from IPython.display import display
 
 from gradsleuth.facts.data.previews import Preview
 from gradsleuth.facts.findings import InternalError
 from gradsleuth.reports import html
+
+_display: Any = IPython.display.display
 
 
 class _Shown(BaseException):
@@ -34,7 +37,7 @@ def show_script(words: list[str]) -> None:
     if process.returncode and not printed:
         raise UsageError(errors.strip())
     sys.stderr.write(errors)
-    display(json.loads(printed) if printed.startswith("{") else {"text/plain": printed}, raw=True)
+    _display(json.loads(printed) if printed.startswith("{") else {"text/plain": printed}, raw=True)
 
 
 @contextlib.contextmanager
@@ -46,7 +49,7 @@ def showing_cell(batches: int, samples: int | None) -> Iterator[None]:
     from gradsleuth.capture.core.patches import Patches
     from gradsleuth.capture.preview.collector import PreviewCollector
 
-    output, is_running = display({"text/plain": "gradsleuth: waiting for a batch"}, raw=True, display_id=True), True
+    output, is_running = _display({"text/plain": "gradsleuth: waiting for a batch"}, raw=True, display_id=True), True
 
     def show(preview: Preview) -> None:
         if not preview.training:

@@ -17,6 +17,7 @@ from gradsleuth.facts.settings import Settings
 from gradsleuth.launch import child, obstacles, streams, watched
 from gradsleuth.record import lines, writer
 from gradsleuth.record.reader import Reader
+from gradsleuth.redaction import redact
 
 
 class Previewed(NamedTuple):
@@ -53,7 +54,7 @@ class PreviewCopy:
                 self.command, self.settings, folder, lambda: self._poll(folder, started), output.fileno(), layer
             )
             preview, status = _read(folder), finished.status
-            preview.error = preview.error or next(iter(Reader(folder).read().internal_errors), None)
+            preview.error = redact(preview.error) or next(iter(Reader(folder).read().internal_errors), None)
             is_interrupted = -status in child.INTERRUPTS
             has_failed = bool(status) and not (is_interrupted or preview.is_complete)
             tail = streams.tail(output) if has_failed else ""

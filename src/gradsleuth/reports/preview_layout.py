@@ -4,7 +4,7 @@ import enum
 import itertools
 import unicodedata
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradsleuth.facts.data.previews import BatchPreview, Preview, TensorFigures, TextInput, TextSample
 from gradsleuth.facts.units import counted
@@ -94,12 +94,12 @@ def cells(text: TextInput, sample: TextSample, longest_run: int) -> list[Cell]:
     return [each if isinstance(each, Cell) else _gap(each) for each in _without_middle(kept, RUNS_SHOWN * longest_run)]
 
 
-def _without_middle(items: list, most: int) -> list:  # type: ignore[type-arg]
+def _without_middle(items: list[Any], most: int) -> list[Any]:
     half = most // 2
     return items if len(items) <= most + half else [*items[:half], items[half:-half], *items[-half:]]
 
 
-def _gap(left_out: list) -> Cell:  # type: ignore[type-arg]
+def _gap(left_out: list[Any]) -> Cell:
     inner = [cell for each in left_out for cell in (each if isinstance(each, list) else [each])]
     uses = {cell.use for cell in inner}
     return Cell(f"({len(inner):,} more)", "", uses.pop() if len(uses) == 1 else TokenUse.PLAIN, is_gap=True)

@@ -40,12 +40,12 @@ def report(preview: Preview, width: int = DEFAULT_WIDTH, *, pictures: bool = Fal
             for kind, batch in zip(("Training", "Evaluation"), pair, strict=True)
         )
         if is_paired and left and right:
-            lines += (
-                line for blocks in itertools.zip_longest(left, right, fillvalue=[]) for line in _beside(*blocks, column)
-            )
+            for blocks in itertools.zip_longest(left, right, fillvalue=Block()):
+                lines += _beside(*blocks, column)
             lines.append([])
         else:
-            lines += (line for side in (left, right) if side for block in (*side, [[]]) for line in block)
+            for side in filter(None, (left, right)):
+                lines += [*itertools.chain(*side), []]
     if marks := preview_layout.legend(preview):
         meanings = "   ".join(f"{use.value} {words}" for use, words in marks.items())
         lines += [[(f"{meanings}   · a space", "faint")], []]
@@ -55,7 +55,7 @@ def report(preview: Preview, width: int = DEFAULT_WIDTH, *, pictures: bool = Fal
 
 
 def _beside(left: Block, right: Block, column: int) -> Iterator[Line]:
-    for first, second in itertools.zip_longest(left, right, fillvalue=[]):
+    for first, second in itertools.zip_longest(left, right, fillvalue=Line()):
         gap = " " * (column - sum(cell_len(words) for words, _ in first))
         yield [*first, (gap + (_GUTTER if second else _GUTTER.rstrip()), "faint"), *second]
 

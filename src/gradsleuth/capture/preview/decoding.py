@@ -59,13 +59,13 @@ def _piece(tokenizer: Any, number: int) -> str:
     return text if text and "\ufffd" not in text else str(stored(number))
 
 
-def _as_table(thing: object, rows: int) -> dict[int, str]:
+def _as_table(thing: Any, rows: int) -> dict[int, str]:
     """Return the text of each id if this is a vocabulary for so many rows: a dict in either direction, or a list."""
     kind: Any = type(thing)
     if kind in (list, tuple, str) and kind.__len__(thing) == rows:
         pairs: list[tuple[Any, Any]] = list(enumerate(kind.__iter__(thing)))
-    elif issubclass(kind, dict) and MIN_SHARE * rows <= dict.__len__(thing) <= rows:  # type: ignore[arg-type]
-        pairs = [pair[::-1] if type(pair[0]) is not int else pair for pair in dict.items(thing)]  # type: ignore[arg-type]
+    elif issubclass(kind, dict) and MIN_SHARE * rows <= dict.__len__(thing) <= rows:
+        pairs = [pair[::-1] if type(pair[0]) is not int else pair for pair in dict.items(thing)]
     else:
         return {}
     if not all(type(number) is int and 0 <= number < rows and type(word) in (str, bytes) for number, word in pairs):

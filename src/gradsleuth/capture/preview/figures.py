@@ -112,9 +112,8 @@ def grid(name: str, images: Tensor, captions: list[str], count: int) -> ImageGri
     low, high = map(float, finite.aminmax()) if len(finite) else (0.0, 0.0)
     shown = ((shown - low) / (high - low or 1)).nan_to_num(0, 1, 0)
     if (factor := MAX_SIDE / max(shown.shape[2:])) < 1:
-        shown = torch.nn.functional.adaptive_avg_pool2d(
-            shown, [max(round(side * factor), 1) for side in shown.shape[2:]]
-        )
+        height, width = (max(round(side * factor), 1) for side in shown.shape[2:])
+        shown = torch.nn.functional.adaptive_avg_pool2d(shown, (height, width))
     rgb = (shown * 255).round().clamp(0, 255).byte().expand(-1, 3, -1, -1).permute(0, 2, 3, 1)
     pixels = [base64.b64encode(bytes(each.flatten().tolist())).decode() for each in rgb]
     scale = f"{len(rgb)} of {len(images):,}, drawn with {low:.3g} as black and {high:.3g} as white"

@@ -14,7 +14,7 @@ LONGEST_RUN = 160  # This many tokens are shown of a long run of trained or of i
 
 
 def render(preview: Preview, command: list[str]) -> str:
-    content = _content(preview) | {"command": redact(command, "command")}
+    content: dict[str, Any] = _content(preview) | {"command": redact(command, "command")}
     return page.render(
         "preview.html", preview_layout.headline(preview), "note", holds="samples of your data", **content
     )
