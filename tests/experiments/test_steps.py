@@ -136,6 +136,24 @@ def test_a_gan_draws_nothing_and_both_losses_are_tested():
     assert coverage(run, "model/ignores-input").detail.count("for the loss of") == 2
 
 
+def test_a_generator_has_no_data_to_pad_or_reorder():
+    code = """
+        for _ in range(30):
+            model(torch.randn(16, 8)).square().mean().backward()
+        """
+    run = checked(code, select=["model/reads-padding", "data/order-matters"])
+    assert [each.status for each in run.coverage] == ["not_applicable"] * 2
+
+
+def test_the_buffers_of_a_model_whose_method_is_called_are_put_back():
+    code = """
+        model.register_buffer("calls", torch.zeros(()))
+        for x, y in batches:
+            loss_fn(model.forward(x) * model.calls.add_(1), y).backward()
+        """
+    assert checked(code, select=["numerics/not-repeatable"]).coverage[0].status == "passed"
+
+
 def test_a_count_from_before_the_step_follows_the_batch():
     run = checked(
         LANGUAGE.replace("IGNORED", "0")

@@ -32,6 +32,8 @@ class Absent:
     reason: str
 
 
+NO_DATA = Absent("the model is given only random numbers")
+
 Result = Held | Absent | Finding | list[Finding]
 """What `perform(subject)` returns. An experiment that cannot be done raises `CannotRun`."""
 

@@ -25,7 +25,7 @@ Good:
 
 import torch
 
-from gradsleuth.experiments.base import CannotRun, Held, Picture, Result, Severity, Subject, broken, place
+from gradsleuth.experiments.base import NO_DATA, CannotRun, Held, Picture, Result, Severity, Subject, broken, place
 from gradsleuth.facts.findings import Finding
 from gradsleuth.interventions import operators, padding
 from gradsleuth.interventions.batch import StepBatch, is_mask, is_positions
@@ -39,6 +39,8 @@ _ERASING = ("_to_copy", "argmax", "floor_divide", "_softmax", "_log_softmax", "n
 
 
 def perform(subject: Subject) -> Result:
+    if subject.only_draws:
+        return NO_DATA
     batch, baseline = subject.batch, subject.baseline
     declaring = {each.declared_by for each in padding.paddings(batch)} if batch.size else set()
     effects: dict[str, float] = {}

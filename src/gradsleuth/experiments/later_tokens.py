@@ -46,7 +46,18 @@ import torch
 from torch import Tensor
 
 from gradsleuth.experiments import positions
-from gradsleuth.experiments.base import Absent, CannotRun, Held, Result, Severity, Subject, broken, percent, place
+from gradsleuth.experiments.base import (
+    NO_DATA,
+    Absent,
+    CannotRun,
+    Held,
+    Result,
+    Severity,
+    Subject,
+    broken,
+    percent,
+    place,
+)
 from gradsleuth.interventions import operators, padding
 from gradsleuth.interventions.batch import StepBatch, is_mask
 from gradsleuth.interventions.operators import TracedOperator
@@ -71,6 +82,8 @@ class Shift:
 
 
 def perform(subject: Subject) -> Result:
+    if subject.only_draws:
+        return NO_DATA
     shift = find_shift(subject)
     if shift is None:
         subject.main_input()

@@ -46,6 +46,7 @@ from torch.utils.data import SequentialSampler
 
 from gradsleuth.experiments import later_tokens
 from gradsleuth.experiments.base import (
+    NO_DATA,
     Absent,
     CannotRun,
     Held,
@@ -84,6 +85,8 @@ class _Trial:
 
 
 def perform(subject: Subject) -> Result:
+    if subject.only_draws:
+        return NO_DATA
     index, batch = subject.main_input(), subject.batch
     if not subject.knows_sample_axis and (shift := later_tokens.find_shift(subject)) and shift.index == index:
         batch, subject = shift.batch, dataclasses.replace(subject, knows_sample_axis=True)  # Time is the other axis.
@@ -128,7 +131,7 @@ def _sorts_samples(subject: Subject, size: int) -> bool:
 
 
 def _measure(subject: Subject, batch: StepBatch, altered: StepBatch, sample: int) -> _Trial | None:
-    result, trials = subject.step.run(altered, trace=True), []
+    result, trials = subject.step.run(altered), []
     for before, after in _paired_outputs(subject.baseline, result):
         changes = _changes_by_sample((before.tensor - after.tensor).nan_to_num(0, 0, 0).square(), batch.size)
         if changes is not None and changes.sum() > 0:
@@ -141,7 +144,7 @@ def _measure(subject: Subject, batch: StepBatch, altered: StepBatch, sample: int
     leak, changes, output = max(trials, key=lambda each: each[0])
     operator = None
     if leak > subject.tolerance and output.traced is not None:
-        pairs = operators.counterparts(subject.baseline.operators, result.operators)
+        pairs = operators.counterparts(subject.baseline.operators, subject.step.run(altered, trace=True).operators)
         is_confined = functools.partial(_is_confined, batch.size)
         operator = operators.spreading_operator(output.traced, pairs, is_confined, subject.slice_tolerance)
     return _Trial(batch.size, sample, leak, changes.sqrt(), operator, tuple(output.tensor.shape))

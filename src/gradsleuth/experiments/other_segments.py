@@ -47,7 +47,7 @@ import torch
 from torch import Tensor
 
 from gradsleuth.experiments import later_tokens, positions
-from gradsleuth.experiments.base import Absent, Held, Result, Severity, Subject, broken, percent, place
+from gradsleuth.experiments.base import NO_DATA, Absent, Held, Result, Severity, Subject, broken, percent, place
 from gradsleuth.interventions import operators
 from gradsleuth.interventions.batch import StepBatch, is_positions
 
@@ -58,6 +58,8 @@ MIN_SEGMENT_LENGTH = 3  # On average. Numbers that rise faster are data, such as
 
 
 def perform(subject: Subject) -> Result:
+    if subject.only_draws:
+        return NO_DATA
     index = subject.main_input()
     made_in_the_step = [(tensor, "an argument of the model") for tensor, _ in subject.arguments]
     for batch in (subject.batch, *(each for _, each in subject.batches)):

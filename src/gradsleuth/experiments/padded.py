@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradsleuth.experiments import positions
-from gradsleuth.experiments.base import Absent, CannotRun, Subject
+from gradsleuth.experiments.base import NO_DATA, Absent, CannotRun, Subject
 from gradsleuth.interventions import operators, padding
 from gradsleuth.interventions.batch import StepBatch
 from gradsleuth.interventions.operators import TracedValue
@@ -75,6 +75,8 @@ def trials(subject: Subject) -> list[PaddingTrial] | Absent:
         raise done
     if done:
         return done
+    if subject.only_draws:
+        return NO_DATA
     subject.main_input()
     if any(padding.marks_an_end(each) for each in (*subject.batch.tensors, *(t for t, _ in subject.arguments))):
         raise CannotRun("a mask marks the ends of the rows, and no tensor of the batch has one value after them")

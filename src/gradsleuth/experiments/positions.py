@@ -36,7 +36,8 @@ def measure(
         raise CannotRun("the sample has no real position that could be changed")
     baseline = subject.baseline if batch.tensors is subject.batch.tensors else subject.step.run(batch, trace=True)
     where = (torch.arange(batch.size) == row)[:, None] & changed
-    result, leaks = subject.step.run(batch.altered(index, where, valid), trace=True), []
+    altered = batch.altered(index, where, valid)
+    result, leaks = subject.step.run(altered), []
     for before, after in zip(baseline.outputs, result.outputs, strict=False):
         for length in (len(changed), len(changed) - 1):  # The model may be given all but the last position.
             old, new = (by_position(each.tensor, batch.size, length, batch.axes[index]) for each in (before, after))
@@ -53,7 +54,7 @@ def measure(
     size, changes, output = max(leaks, key=lambda each: each[0])
     if size <= subject.tolerance or output is None:
         return PositionLeak(size, changes, None)
-    pairs = operators.counterparts(baseline.operators, result.operators)
+    pairs = operators.counterparts(baseline.operators, subject.step.run(altered, trace=True).operators)
     is_confined = functools.partial(is_within, changed[: len(changes)] | ~protected[: len(changes)])
     return PositionLeak(
         size, changes, operators.spreading_operator(output, pairs, is_confined, subject.slice_tolerance)

@@ -31,7 +31,18 @@ from torch.utils.data import default_collate
 
 from gradsleuth.analysis.code import source
 from gradsleuth.capture.core import frames
-from gradsleuth.experiments.base import Absent, CannotRun, Held, Picture, Result, Severity, Subject, broken, percent
+from gradsleuth.experiments.base import (
+    NO_DATA,
+    Absent,
+    CannotRun,
+    Held,
+    Picture,
+    Result,
+    Severity,
+    Subject,
+    broken,
+    percent,
+)
 from gradsleuth.facts.subjects import Site
 from gradsleuth.interventions import operators, padding
 from gradsleuth.interventions.batch import StepBatch
@@ -45,6 +56,8 @@ MIN_HARMFUL = 0.02  # A smaller change of the gradient can come from ties, as in
 
 
 def perform(subject: Subject) -> Result:
+    if subject.only_draws:
+        return NO_DATA
     subject.require_loss()
     if subject.is_whole_dataset:
         return Absent("every step trains on all of the data, and not on a batch of separate samples")

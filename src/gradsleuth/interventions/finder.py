@@ -37,6 +37,8 @@ RECENT_STEPS = 12  # A backward call that was not made in this many steps is no 
 MAX_WAIT = 24  # Steps to wait for a rarer loss, such as a generator's that is trained after every five of a critic.
 MAX_COPIED_BYTES = 256 << 20  # A larger tensor is a dataset, and not a batch.
 
+_CALLERS = (Author.USER, Author.PACKAGE)
+
 AutocastState = dict[str, torch.dtype]
 
 
@@ -153,7 +155,9 @@ class StepFinder:
                 given = {"args": tuple(args[1:]), "kwargs": dict(kwargs)}
                 arguments = self._keep(given, {}, frozenset(given), frozenset())
                 seen = SeenPass(0, dict(self._variables), module, user_site(), arguments)
-                frames = [(frame, frame.f_lineno) for frame in outward(sys._getframe())]
+                # Our own frames would keep the call's result alive, and so would those of the pass before.
+                callers = (each for each in outward(sys._getframe()) if authors[each.f_code.co_filename] in _CALLERS)
+                frames, self._call_stack = [(frame, frame.f_lineno) for frame in callers], []
                 call = self._calls[stack] = _Call(seen, frames, range(0))
         self._depths[thread] += 1
         first_node = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
@@ -221,14 +225,13 @@ class StepFinder:
         """Find the frames that lead to the model's call, and begin to keep their variables."""
         running = set(outward(sys._getframe()))
         for frame, line in self._call_stack:
-            if authors[frame.f_code.co_filename] in (Author.USER, Author.PACKAGE):
-                starts = statements.starts(frame.f_code, line, frame.f_lineno if frame in running else None)
-                loop.starts[:0] = starts
-                self._starts.setdefault(frame.f_code, []).extend(starts)
-                self._lines[frame.f_code] = frame.f_lineno
-                held = _visible(frame, frozenset[str]().union(*(each.reads for each in starts)))
-                read = [value for name, value in held.items() if any(name in each.reads for each in starts)]
-                loop.earlier += [source for each, _, source in nesting.tensors_in(read) if each.grad_fn is None]
+            starts = statements.starts(frame.f_code, line, frame.f_lineno if frame in running else None)
+            loop.starts[:0] = starts
+            self._starts.setdefault(frame.f_code, []).extend(starts)
+            self._lines[frame.f_code] = frame.f_lineno
+            held = _visible(frame, frozenset[str]().union(*(each.reads for each in starts)))
+            read = [value for name, value in held.items() if any(name in each.reads for each in starts)]
+            loop.earlier += [source for each, _, source in nesting.tensors_in(read) if each.grad_fn is None]
             if frame in running:
                 frame.f_trace = self._on_line
                 break

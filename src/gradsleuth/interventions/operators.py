@@ -161,24 +161,19 @@ def _summarised(value: TracedValue, tensor: Tensor) -> TracedValue:
     value.sample = numbers.take(_places(tensor.numel(), tensor.device)).cpu().double()
     if value.batch and tensor.ndim:
         numbers = numbers.float()
-        # Two reductions of the last axis serve all the axes before it, so a large tensor is read only a few times.
-        rows = _sums(numbers, [-1]) if tensor.ndim > 1 else numbers
+        # Summing the last axis first serves all the axes before it, so a large tensor is read only twice.
+        both = (numbers, numbers.abs())
+        rows = torch.stack([each.nansum(-1) for each in both])
         for axis, size in enumerate(tensor.shape):
-            others = [other for other in range(tensor.ndim) if other != axis]
             if size > MAX_AXIS:
                 value.sums.append(None)
                 continue
-            is_last = axis == tensor.ndim - 1
-            sums = _sums(numbers, others) if is_last else rows.movedim(axis + 1, 1).reshape(2, size, -1).sum(2)
+            if axis < tensor.ndim - 1:
+                sums = rows.movedim(axis + 1, 1).reshape(2, size, -1).sum(2)
+            else:
+                sums = torch.stack([each.nansum(list(range(axis))) for each in both] if axis else both)
             value.sums.append(sums.nan_to_num(0, 1e30, -1e30).cpu())
     return value
-
-
-def _sums(numbers: Tensor, axes: list[int]) -> Tensor:
-    """Return the sums over some axes, stacked on the sums of the magnitudes."""
-    if not axes:
-        return torch.stack((numbers, numbers.abs()))
-    return torch.stack((numbers.nansum(axes), torch.linalg.vector_norm(numbers, 1, axes)))
 
 
 @functools.lru_cache(maxsize=256)

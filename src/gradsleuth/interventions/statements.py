@@ -32,6 +32,11 @@ class Statements:
     def first_lines(self) -> range:
         return range(self.body[0].lineno, (self.body[0].end_lineno or self.body[0].lineno) + 1)
 
+    @functools.cached_property
+    def carried(self) -> frozenset[str]:
+        """The variables that one round of the loop leaves for the next, such as the state of an RNN."""
+        return (self.reads & _reads_and_assignments(self.body, None)[1]) - self.given
+
     def run(self, variables: dict[str, Any], module_variables: dict[str, Any]) -> object:
         """Run the statements, and return what they return. What they assign is let go, with the graph that it holds."""
         if not self.code.co_flags & inspect.CO_OPTIMIZED:

@@ -137,7 +137,10 @@ class RepeatableStep:
             each for each in self.batch.variables.values() if isinstance(each, torch.Generator | random.Random)
         ]
         self._clear_gradients()
-        self._state = StateSnapshot(*self.modules, *generators, parameters=False)
+        # A model whose own method is called, such as `model.loss(x)`, is not among the modules, and has buffers too.
+        owners = (each for each in self.batch.variables.values() if isinstance(each, nn.Module))
+        buffers = [module._buffers for owner in owners for module in owner.modules()]
+        self._state = StateSnapshot(*self.modules, *buffers, *generators, parameters=False)
         self.random_streams = StateSnapshot(*generators)
 
     @functools.cached_property

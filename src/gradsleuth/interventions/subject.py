@@ -89,6 +89,13 @@ class Subject:
         """The relative change of a sum over a slice that counts, when a change is followed through the operators."""
         return max(NOISE_FACTOR * self.noise, 1e-7)
 
+    @property
+    def only_draws(self) -> bool:
+        """The model is given nothing but random numbers, as the generator of a GAN is."""
+        earlier = operators.leading_to(*(each.traced for each in self.baseline.outputs))
+        has_data = any(value.batch or value.from_outside for each in earlier for value in each.inputs)
+        return not has_data and any(each.name.startswith(("randn", "normal")) for each in earlier)
+
     def main_input(self) -> int:
         if self.input is None:
             raise CannotRun("no tensor among the step's variables reaches the model's outputs")
@@ -334,12 +341,13 @@ def _main_input(batch: StepBatch, baseline: StepResult, loop: SeenLoop) -> int |
         each for seen in loop.passes for variables in seen.variables.values() for each in variables.originals.items()
     )
     carried = {name for name, originals in kept if any(getattr(each, "grad_fn", None) for each in originals)}
+    carried = carried.union(*(each.carried for each in loop.starts))
     used = baseline.model_inputs
     tensors = batch.tensors
 
     def rank(index: int) -> tuple[bool, bool, int, int]:
         is_data = not (is_mask(tensors[index]) or is_positions(tensors[index]))
-        return re.split(r"\W", batch.names[index])[0] not in carried, is_data, tensors[index].numel(), -index
+        return is_data, re.split(r"\W", batch.names[index])[0] not in carried, tensors[index].numel(), -index
 
     return max(used, key=rank, default=None)
 
