@@ -29,7 +29,8 @@ from gradsleuth.facts.data.batches import Batch, Model
 from gradsleuth.facts.data.tokens import UINT16_IDS, TokenBatch, TokenRow, Vocabulary
 from gradsleuth.facts.subjects import Site
 
-FIRST_BATCHES = 24  # This many batches of a model are read while calls are traced, and later ones on measured steps.
+FIRST_BATCHES = 24  # This many batches of a model are read while calls are traced.
+SPACING = 1.5  # After those, a measured step is read each time that the number of steps has grown by this factor.
 MAX_MISSES = 8  # A model is no longer read once this many more of its batches have not predicted tokens than have.
 MAX_TOKENS = 1 << 13  # Whole rows are published up to about this many tokens, which takes about a millisecond.
 MIN_ROWS = 4  # This many rows are published however long they are.
@@ -47,6 +48,7 @@ class _Reader:
     hits: int = 0
     misses: int = 0
     rewarded: bool = False
+    latest_step: int = 0
 
 
 @dataclass
@@ -99,9 +101,8 @@ class TokenBatches:
     def _wants(self, reader: _Reader | None) -> bool:
         if reader is None or reader.rewarded:
             return reader is None
-        return reader.misses < reader.hits + MAX_MISSES and (
-            reader.hits < FIRST_BATCHES or self._instrumentation.measuring
-        )
+        is_due = self._instrumentation.measuring and self._clock.step >= SPACING * reader.latest_step
+        return reader.misses < reader.hits + MAX_MISSES and (reader.hits < FIRST_BATCHES or is_due)
 
     def _before_pass(self, site: Site | None, roots: Sequence[Any]) -> None:
         self._scores = []
@@ -126,6 +127,7 @@ class TokenBatches:
         for reader in {id(call.reader): call.reader for call in calls}.values():
             hit = any(fact.predicts for call, fact in zip(calls, facts, strict=True) if call.reader is reader)
             reader.hits, reader.misses = reader.hits + hit, reader.misses + (not hit)
+            reader.latest_step = self._clock.step
         for call, fact in zip(calls, facts, strict=True):
             fact.predicts &= call.reader.hits >= call.reader.misses  # A few targets may match by chance.
             call.reader.rewarded |= fact.rewarded

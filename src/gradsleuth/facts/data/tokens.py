@@ -41,7 +41,7 @@ class TokenRow:
 
 @dataclass(slots=True)
 class TokenBatch(Fact):
-    """Published after the first few backward passes and after measured ones, for each model call that read tokens."""
+    """Published after the first few backward passes and a few later ones, for each model call that read tokens."""
 
     batch: Batch
     vocabulary: Vocabulary

@@ -38,8 +38,9 @@ from gradsleuth.rules.base import FrameworkSetting, Severity
 from gradsleuth.rules.token_rule import TokenRule, Verdict
 
 MIN_RATIO = 4.0  # Micro-batches of several padded rows usually differ by less than a factor of two.
-MIN_UPDATES = 2  # One update may hold an unusually short example.
-MAX_UPDATES = 16  # The median is taken over this many of the latest updates.
+MAX_MICRO_BATCHES = 8  # A longer update is judged in parts, since only the first few batches of a run are read.
+MIN_WINDOWS = 2  # One update may hold an unusually short example.
+MAX_WINDOWS = 16  # The median is taken over this many of the latest updates, or parts of one.
 ROUNDING = 1.05  # Micro-batches whose total weights are within this ratio each count the same.
 
 
@@ -50,7 +51,8 @@ class _Counts:
     micro_batches: list[tuple[float, int]] = field(default_factory=list)
     """The weight of a target and the number of targets, in the micro-batches with the least and the most weight."""
     step: int = -1
-    ratios: collections.deque[float] = field(default_factory=lambda: collections.deque(maxlen=MAX_UPDATES))
+    first_step: int = 0
+    ratios: collections.deque[float] = field(default_factory=lambda: collections.deque(maxlen=MAX_WINDOWS))
 
 
 class UnequalTokenWeights(TokenRule[_Counts]):
@@ -62,17 +64,18 @@ class UnequalTokenWeights(TokenRule[_Counts]):
 
     def judge(self, counts: _Counts, batch: Sequences) -> Verdict | None:
         source = batch.source
-        if counts.window != (window := (self.run.updates, source.batch.site)):
+        window = (self.run.updates, source.batch.site)
+        if counts.window != window or self.run.step >= counts.first_step + MAX_MICRO_BATCHES:
             if len(counts.micro_batches) > 1 and counts.window[1] == window[1]:
                 (least, many), (most, few) = counts.micro_batches
                 totals = sorted([least * many, most * few])
                 counts.ratios.append(most / least if totals[1] <= ROUNDING * totals[0] else 1.0)
-                self.examined()
-            counts.window, counts.micro_batches = window, []
+                self.examined(count=len(counts.ratios) >= MIN_WINDOWS)
+            counts.window, counts.micro_batches, counts.first_step = window, [], self.run.step
         if source.weight is not None and counts.step != self.run.step:
             ordered = sorted([*counts.micro_batches, (source.weight, source.targets)])
             counts.step, counts.micro_batches = self.run.step, [ordered[0], *ordered[1:][-1:]]
-        if len(counts.ratios) < MIN_UPDATES or (ratio := statistics.median_low(counts.ratios)) < MIN_RATIO:
+        if len(counts.ratios) < MIN_WINDOWS or (ratio := statistics.median_low(counts.ratios)) < MIN_RATIO:
             return None
         return Verdict(
             Severity.WARNING,
@@ -82,6 +85,6 @@ class UnequalTokenWeights(TokenRule[_Counts]):
                 (self.run.tokens.loss_site, "the loss is computed here"),
                 (self.run.backward_at, "backward is called here"),
             ],
-            [f"some tokens counted {ratio:.1f} times as much as others, in the median of {len(counts.ratios)} updates"],
-            {"ratio": ratio, "updates": len(counts.ratios)},
+            [f"some tokens counted {ratio:.1f} times as much as others in the same update, as a median"],
+            {"ratio": ratio, "windows": len(counts.ratios)},
         )
