@@ -15,7 +15,7 @@ _SOFTMAXES = frozenset({"_softmax", "_log_softmax", "_safe_softmax"})
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ReferencePair:
     """An operator that compares a result of the trained model with a reference."""
 
     operator: Operator
@@ -23,7 +23,7 @@ class Comparison:
     reference: Value
 
 
-def vanishing_term(flow: Flow) -> tuple[Comparison, Operator] | None:
+def vanishing_term(flow: Flow) -> tuple[ReferencePair, Operator] | None:
     """Return a difference that is zero, and the last operator of a term that depends on the model only through it."""
     first, last, still = None, None, set()
     for operator in flow.path:
@@ -48,7 +48,7 @@ def _is_data(flow: Flow, value: Value) -> bool:
     return not flow.live_of(value) and value.extent is not None and value.extent.low != value.extent.high
 
 
-def _vanishes(flow: Flow, operator: Operator) -> Comparison | None:
+def _vanishes(flow: Flow, operator: Operator) -> ReferencePair | None:
     if operator.name not in _DIFFERENCES or len(operator.inputs) != 2 or not operator.outputs:
         return None
     trained, reference = sorted(operator.inputs, key=lambda value: not flow.live_of(value))
@@ -58,7 +58,7 @@ def _vanishes(flow: Flow, operator: Operator) -> Comparison | None:
     if result is None or not size > 0 or not result.magnitude <= ROUNDING * size:
         return None
     is_its_own_copy = flow.producer(paths.base(flow, trained)) == flow.producer(paths.base(flow, reference))
-    return None if is_its_own_copy or _makes_a_ratio(flow, operator) else Comparison(operator, trained, reference)
+    return None if is_its_own_copy or _makes_a_ratio(flow, operator) else ReferencePair(operator, trained, reference)
 
 
 def _makes_a_ratio(flow: Flow, difference: Operator) -> bool:
@@ -69,7 +69,7 @@ def _makes_a_ratio(flow: Flow, difference: Operator) -> bool:
     return any(reader.name not in terms.SUMS | {"log1p"} for reader in readers)
 
 
-def clipped_ratios(flow: Flow) -> Iterator[tuple[Comparison, Operator]]:
+def clipped_ratios(flow: Flow) -> Iterator[tuple[ReferencePair, Operator]]:
     """Yield each ratio of the model's result to a fixed one that the loss clips around 1, and the clamp."""
     for clip in flow.path:
         if clip.name != "clamp" or len(clip.numbers) != 2 or not flow.live[clip.index]:
@@ -85,7 +85,7 @@ def clipped_ratios(flow: Flow) -> Iterator[tuple[Comparison, Operator]]:
         if operator is not None and operator.name in ("sub", "div") and len(operator.inputs) == 2:
             trained, reference = operator.inputs
             if flow.live_of(trained) and not flow.live_of(reference):
-                yield Comparison(operator, trained, reference), clip
+                yield ReferencePair(operator, trained, reference), clip
 
 
 def logit_scale(operators: Mapping[int, Operator], value: Value) -> tuple[float, Operator] | None:

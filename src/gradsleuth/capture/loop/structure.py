@@ -105,8 +105,8 @@ class Structure:
         for built in modules:
             module = built.module()
             if module is not None and built.repeated_at is not None and (parameters := self._parameters(module)):
-                running = (layer._buffers.get("running_mean") for _, layer in module_inspection.tree(module))
-                averages = any(each is not None for each in running)
+                buffers = (each for _, layer in module_inspection.tree(module) for each in layer._buffers.items())
+                averages = any(name == "running_mean" and buffer is not None for name, buffer in buffers)
                 self._bus.publish(
                     LayerRepeated(built.kind, built.site, built.repeated_at, built.slots, parameters, averages)
                 )

@@ -5,8 +5,8 @@ This happens when the label is not dropped from a table, or when a window includ
 column is also recognised after it has been standardised.
 
 The rule judges a program with one loss and one target for each sample, so autoencoders, denoisers, teacher forcing,
-masked modelling and conditional generators are left alone. The finding is a note if the target has nothing to do with
-the other columns, as in a toy problem.
+masked modelling and conditional generators are left alone. The finding is at most a note if the target has nothing to
+do with the other columns, as in a toy problem.
 
 Bad:
 
@@ -84,7 +84,8 @@ class TargetInInput(Rule):
         if match.tapes >= MIN_TAPES and len(self._matches) == 1:
             classes = not paths.is_float(target) and len(set(match.rows.values())) > 2
             match.is_cleared = classes or _is_related(match.rows)
-            self._report(call, table, columns[0], certain=match.is_cleared)
+            if match.is_cleared or paths.base(flow, target).storage != table.storage:  # A toy may take `x[:, 0]`.
+                self._report(call, table, columns[0], certain=match.is_cleared)
             match.is_cleared |= match.tapes >= 2 * MIN_TAPES
 
     def _report(self, call: ModelCall, table: Value, column: int, *, certain: bool) -> None:

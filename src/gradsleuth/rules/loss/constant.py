@@ -43,7 +43,7 @@ from dataclasses import dataclass, field
 from gradsleuth.analysis.code import source
 from gradsleuth.analysis.graph import references
 from gradsleuth.analysis.graph.flow import Flow
-from gradsleuth.analysis.graph.references import ROUNDING, Comparison
+from gradsleuth.analysis.graph.references import ROUNDING, ReferencePair
 from gradsleuth.analysis.loop.model_groups import NewModel
 from gradsleuth.facts.data.batches import TrainingBatch
 from gradsleuth.facts.loop import Backward, LateLoss, LateLosses
@@ -220,7 +220,7 @@ class Constant(Rule):
         )
 
 
-def _describe(flow: Flow, comparison: Comparison, last: Operator, updates: int) -> _Equality | None:
+def _describe(flow: Flow, comparison: ReferencePair, last: Operator, updates: int) -> _Equality | None:
     live, term = flow.live_of(comparison.trained), last.outputs[0].extent if last.outputs else None
     same_weights = bool(flow.depends_of(comparison.reference) & live)
     if term is None or (term.magnitude < ZERO and not same_weights):

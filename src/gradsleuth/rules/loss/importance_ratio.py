@@ -39,7 +39,7 @@ from dataclasses import dataclass
 
 from gradsleuth.analysis.graph import references
 from gradsleuth.analysis.graph.flow import SAMPLERS, Flow
-from gradsleuth.analysis.graph.references import Comparison
+from gradsleuth.analysis.graph.references import ReferencePair
 from gradsleuth.facts.data.batches import Batch, Model
 from gradsleuth.facts.loop import Update
 from gradsleuth.facts.requests import TapeEvaluation
@@ -68,7 +68,7 @@ class _Suspect:
 
 class ImportanceRatio(Rule):
     name = "loss/importance-ratio"
-    examines = "first pass over a rollout"
+    examines = "fresh rollout"
     if_absent = "no loss clips an importance ratio"
     framework_settings = (FrameworkSetting.LOSS,)
     needs_tapes = 1
@@ -161,7 +161,7 @@ class ImportanceRatio(Rule):
         )
 
 
-def _is_fresh(flow: Flow, comparison: Comparison) -> bool:
+def _is_fresh(flow: Flow, comparison: ReferencePair) -> bool:
     """Return whether this tape has computed the old log-probabilities from the weights as they are now."""
     if not flow.depends_of(comparison.reference) & flow.live_of(comparison.trained):
         return False
