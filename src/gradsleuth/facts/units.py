@@ -10,7 +10,7 @@ def counted(count: int, noun: str) -> str:
     """Return a count with its noun, such as "3 calls of a loss". The word before the first preposition is plural."""
     head, *rest = re.split(r"(?= (?:of|in|on|to|from|with|between|for|that|whose) )", noun, maxsplit=1)
     if count != 1:
-        head = re.sub(r"(?<=[^aeiou])y$", "ie", head) + ("es" if head.endswith(("s", "ch", "sh", "x")) else "s")
+        head = re.sub(r"(?<=[^aeiou])y$", "ie", head) + ("es" if re.search(r"(s|(?<!epo)ch|sh|x)$", head) else "s")
     return "".join([f"{count:,} {head}", *rest])
 
 
