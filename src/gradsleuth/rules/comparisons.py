@@ -53,8 +53,9 @@ class ComparisonRule(Rule):
             self.withdraw(site)
 
     def _report(self, fault: EvaluationFault, comparison: EvaluationComparison) -> None:
-        batch = comparison.batch
-        places = _distinct([*fault.places[:2], (batch.site, "the model is evaluated here"), *fault.places[2:]])
+        batch, called = comparison.batch, "the model is evaluated here"
+        places = _distinct([*fault.places[:2], (batch.site, called), *fault.places[2:]])
+        places = [(site, called if site == batch.site else label) for site, label in places]
         site = places[0][0] if places else None
         if site in self._sites:
             return

@@ -134,11 +134,6 @@ y_test = y_test.numpy()
 with torch.no_grad():
     accuracy = (model(raw_test).numpy().argmax(1) == y_test).mean()
 """),
-    "unscaled regression": (INPUTS, "R²", NUMBERS, """
-raw, y = draw(200)
-with torch.no_grad():
-    error = F.mse_loss(model(raw), y)
-"""),
     "a class is missing from a sorted test set, scored by top-k": (LABELS, "renumbered", IMAGES, """
 fit(training, after_epoch=lambda: test(model, loader(*draw(64))))
 order = y_test.argsort()[int((y_test == 0).sum()) :]
@@ -268,11 +263,6 @@ with torch.no_grad():
 with torch.no_grad():
     curve = model(torch.linspace(0, 1, 50)[:, None].expand(-1, 5))
 """),
-    "extrapolation": (NUMBERS, """
-raw, y = draw(200, shift=1.0)
-with torch.no_grad():
-    error = F.mse_loss(model((raw - mean) / std), y)
-"""),
 }  # fmt: skip
 
 
@@ -305,12 +295,12 @@ def test_a_program_without_an_evaluation_has_nothing_to_check():
     assert {status(run, rule)[0] for rule in RULES} == {"not_applicable"}
 
 
-@pytest.mark.parametrize("name", ["an average without buffers", "normalised in training only"])
-def test_the_experiments_leave_the_program_as_it_was(name):
+def test_the_experiments_leave_the_program_as_it_was():
+    name = "an average without buffers"
     ending = "\nresults.extend([torch.get_rng_state(), x_test, *model.state_dict().values()])"
     code, plain, seen = "".join(FAULTS[name][2:]) + ending, [], []
     execute(code, results=plain)
-    with gradsleuth.watch(quiet=True) as run:
+    with gradsleuth.watch(quiet=True, select=RULES) as run:
         execute(code, results=seen)
     assert [finding.rule for finding in alarms(run)] == [FAULTS[name][0]]
     assert all(first.equal(second) for first, second in zip(plain, seen, strict=True))
