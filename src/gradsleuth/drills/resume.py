@@ -146,7 +146,9 @@ class ResumedState:
             other = c.lost(known)
             return Judged("differs" if other else "restored", joined([*map(label, other or known)]))
         names, change = joined([*map(label, empty)]), self._rate_change
-        others = ["the schedule"] * bool(change and change.starts_over) + ["the step count"] * self._has_lost_count()
+        others = ["the schedule" if change and change.scheduler else "the learning rate"] * bool(change) + [
+            "the step count"
+        ] * self._has_lost_count()
         steps = int(empty[0].values[0]) or c.saved.updates
         counters = [
             f"`{e.name}` is {c.items[e.key].values[0]:g}, and was {e.values[0]:g} at the save"

@@ -27,7 +27,7 @@ NEARLY_ALL = 0.9  # This share leaves room for the odd example that is empty or 
 
 
 @dataclass(frozen=True)
-class Verdict:
+class TokenVerdict:
     severity: Severity
     message: str
     fix: str
@@ -53,7 +53,7 @@ class TokenRule(Rule, Generic[T]):
             lambda: None, MAX_MODELS
         )
 
-    def judge(self, counts: T, batch: Sequences) -> Verdict | None:
+    def judge(self, counts: T, batch: Sequences) -> TokenVerdict | None:
         """Add the batch to the counts, and return what they now show."""
         raise NotImplementedError
 

@@ -37,7 +37,7 @@ from dataclasses import dataclass, field
 from gradsleuth.analysis.code import token_lines
 from gradsleuth.analysis.loop.sequences import Sequences, TokenSequence
 from gradsleuth.rules.base import Severity
-from gradsleuth.rules.token_rule import NEARLY_ALL, TokenRule, Verdict
+from gradsleuth.rules.token_rule import NEARLY_ALL, TokenRule, TokenVerdict
 
 LOST_SHARE = 0.2  # A limit is usually chosen to cut the longest few percent, and not to drop a fifth of the answers.
 CUT_SHARE = 0.5  # With this share cut short or lost, the model sees more answers without an end than with one.
@@ -65,7 +65,7 @@ class AnswersTruncated(TokenRule[_Counts]):
     explains = ("loss/end-token-not-trained", "numerics/born-in-forward")
     counts = _Counts
 
-    def judge(self, counts: _Counts, batch: Sequences) -> Verdict | None:
+    def judge(self, counts: _Counts, batch: Sequences) -> TokenVerdict | None:
         for sequence in batch.found:
             if sequence.length > counts.limit:
                 counts.limit, counts.shorter, counts.longest = (
@@ -96,7 +96,7 @@ class AnswersTruncated(TokenRule[_Counts]):
             for count, how in ((lost, "no target at all"), (cut, "stop before their end token"))
             if count
         ]
-        return Verdict(
+        return TokenVerdict(
             Severity.WARNING if is_severe and are_answers else Severity.NOTE,
             f"many {what} are lost or cut short by the limit of {counts.limit:,} tokens",
             "raise the limit, or shorten the prompts and not the answers, or leave out the examples that do not fit",

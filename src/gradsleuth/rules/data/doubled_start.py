@@ -33,7 +33,7 @@ from dataclasses import dataclass
 from gradsleuth.analysis.code import token_lines
 from gradsleuth.analysis.loop.sequences import Sequences
 from gradsleuth.rules.base import Severity
-from gradsleuth.rules.token_rule import NEARLY_ALL, TokenRule, Verdict
+from gradsleuth.rules.token_rule import NEARLY_ALL, TokenRule, TokenVerdict
 
 
 @dataclass
@@ -48,7 +48,7 @@ class DoubledStartToken(TokenRule[_Counts]):
     needs_targets = False
     counts = _Counts
 
-    def judge(self, counts: _Counts, batch: Sequences) -> Verdict | None:
+    def judge(self, counts: _Counts, batch: Sequences) -> TokenVerdict | None:
         start = batch.vocabulary.start
         if start is None:
             return None
@@ -57,7 +57,7 @@ class DoubledStartToken(TokenRule[_Counts]):
         counts.doubled += sum(each.ids[:2] == [start] * 2 and each.ids[2:3] != [start] for each in batch.found)
         if not self.has_enough(counts.sequences) or counts.doubled < NEARLY_ALL * counts.sequences:
             return None
-        return Verdict(
+        return TokenVerdict(
             Severity.WARNING,
             f"the sequences begin with two start tokens (id {start})",
             "add it once: where the text already has it, as after a chat template, pass add_special_tokens=False",

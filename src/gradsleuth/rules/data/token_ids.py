@@ -33,7 +33,7 @@ from gradsleuth.analysis.code import token_lines
 from gradsleuth.analysis.loop.sequences import Sequences
 from gradsleuth.facts.data.tokens import UINT16_IDS
 from gradsleuth.rules.base import Severity
-from gradsleuth.rules.token_rule import TokenRule, Verdict
+from gradsleuth.rules.token_rule import TokenRule, TokenVerdict
 
 MIN_EXCESS = 1.03  # A vocabulary of 65,536 may have a few special tokens added, and be rounded up.
 MIN_EXPECTED = 3  # With ids spread evenly, this many must have been expected above the limit.
@@ -53,7 +53,7 @@ class TokenIds(TokenRule[_Counts]):
     if_absent = "no language model has a tokenizer, or more than 65,536 tokens"
     counts = _Counts
 
-    def judge(self, counts: _Counts, batch: Sequences) -> Verdict | None:
+    def judge(self, counts: _Counts, batch: Sequences) -> TokenVerdict | None:
         size, rows = batch.vocabulary.size, batch.vocabulary.rows
         is_large = min(size or rows, rows) > MIN_EXCESS * UINT16_IDS
         if size is None and not is_large:
@@ -78,10 +78,10 @@ class TokenIds(TokenRule[_Counts]):
         else:
             return None
         lines = [(token_lines.loads_tokenizer, "the tokenizer is made here")]
-        return Verdict(Severity.NOTE, message, fix, lines, [detail], {"tokenizer": size, "rows": rows})
+        return TokenVerdict(Severity.NOTE, message, fix, lines, [detail], {"tokenizer": size, "rows": rows})
 
 
-def _wrapped(counts: _Counts, batch: Sequences) -> Verdict | None:
+def _wrapped(counts: _Counts, batch: Sequences) -> TokenVerdict | None:
     """Ids that wrap fill the range below the limit. Made-up data may simply use only the first few ids."""
     holds, rows = batch.source.holds_uint16, batch.vocabulary.rows
     if not holds and counts.highest < UINT16_IDS // 2:
@@ -89,7 +89,7 @@ def _wrapped(counts: _Counts, batch: Sequences) -> Verdict | None:
     site = token_lines.find(token_lines.stores_uint16, batch.source.batch)
     details = [f"none of the first {counts.tokens:,} ids is {UINT16_IDS:,} or more"]
     details += ["the program holds an array of uint16"] if holds else []
-    return Verdict(
+    return TokenVerdict(
         Severity.WARNING if holds or site else Severity.NOTE,
         f"the vocabulary has {rows:,} tokens, but the ids stay within uint16, in which greater ones wrap round",
         "store the ids as uint32, and tokenize the data again, since the stored ids cannot be repaired",

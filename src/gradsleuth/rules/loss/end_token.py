@@ -40,7 +40,7 @@ from dataclasses import dataclass, field
 from gradsleuth.analysis.code import token_lines
 from gradsleuth.analysis.loop.sequences import Sequences, TokenSequence
 from gradsleuth.rules.base import Severity
-from gradsleuth.rules.token_rule import MIN_SEQUENCES, NEARLY_ALL, TokenRule, Verdict
+from gradsleuth.rules.token_rule import MIN_SEQUENCES, NEARLY_ALL, TokenRule, TokenVerdict
 
 MASKED_SHARE = 0.25  # The end token is in the data if this share of sequences has it. The others may be cut short.
 MAX_KEYS = 64  # At most this many different lengths, and last targets, are counted.
@@ -66,7 +66,7 @@ class EndTokenNotTrained(TokenRule[_Counts]):
     if_absent = "no language model has an end token that its tokenizer, its config or its attention mask shows"
     counts = _Counts
 
-    def judge(self, counts: _Counts, batch: Sequences) -> Verdict | None:
+    def judge(self, counts: _Counts, batch: Sequences) -> TokenVerdict | None:
         vocabulary = batch.vocabulary
         if not counts.ends:
             shown = batch.found[0].ids[-1:] if batch.found and batch.has_attention_mask else ()
@@ -108,7 +108,7 @@ def _named(counts: _Counts) -> str:
     return f"the end token (id {' or '.join(map(str, sorted(counts.ends)))})"
 
 
-def _masked(counts: _Counts, batch: Sequences, has_other_end: bool) -> Verdict:
+def _masked(counts: _Counts, batch: Sequences, has_other_end: bool) -> TokenVerdict:
     details = [f"it is in {counts.masked:,} of the first {counts.sequences:,} sequences, and is a target in none"]
     by_id = token_lines.find(token_lines.masks_by_id, batch.source.batch)
     lines = [(by_id, "labels are masked by their id here"), (token_lines.masks_prompt, "labels are masked here")]
@@ -125,7 +125,7 @@ def _masked(counts: _Counts, batch: Sequences, has_other_end: bool) -> Verdict:
             fix += " model.resize_token_embeddings(len(tokenizer)) once the model is loaded"
     if has_other_end:
         details.append("this is harmless if generation stops at the other token with which the targets end")
-    return Verdict(
+    return TokenVerdict(
         Severity.NOTE if has_other_end else Severity.WARNING,
         f"{_named(counts)} is masked out of the labels, so the model never learns to stop",
         fix,
@@ -135,11 +135,11 @@ def _masked(counts: _Counts, batch: Sequences, has_other_end: bool) -> Verdict:
     )
 
 
-def _missing(counts: _Counts, are_answers: bool) -> Verdict:
+def _missing(counts: _Counts, are_answers: bool) -> TokenVerdict:
     details = [f"it is a target in none of the first {counts.sequences:,} sequences, which differ in length"]
     if not are_answers:
         details.append("this is harmless if the model need not stop, or if generation stops at some other token")
-    return Verdict(
+    return TokenVerdict(
         Severity.WARNING if are_answers else Severity.NOTE,
         f"the targets do not end with {_named(counts)}, so the model never learns to stop",
         "append tokenizer.eos_token_id to the ids and the labels of each example, and do not mask it as padding",

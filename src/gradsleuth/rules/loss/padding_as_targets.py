@@ -39,7 +39,7 @@ from dataclasses import dataclass
 from gradsleuth.analysis.code import frameworks, token_lines
 from gradsleuth.analysis.loop.sequences import Sequences
 from gradsleuth.rules.base import Severity
-from gradsleuth.rules.token_rule import TokenRule, Verdict
+from gradsleuth.rules.token_rule import TokenRule, TokenVerdict
 
 MIN_SHARE = 0.05  # With less padding than this among the targets, the loss is off by no more than it varies anyway.
 MIN_TRAINED = 0.5  # A program that masks its padding has none of it as targets, and one that forgets has nearly all.
@@ -59,7 +59,7 @@ class PaddingAsTargets(TokenRule[_Counts]):
     if_absent = "no language model is given padding that an attention mask, its tokenizer or its config shows"
     counts = _Counts
 
-    def judge(self, counts: _Counts, batch: Sequences) -> Verdict | None:
+    def judge(self, counts: _Counts, batch: Sequences) -> TokenVerdict | None:
         if batch.source.certain:
             counts.sequences += len(batch.found)
             counts.targets += sum(row.trained.count(1) for row in batch.source.rows)
@@ -76,7 +76,7 @@ class PaddingAsTargets(TokenRule[_Counts]):
         labels = (token_lines.makes_labels, "the labels are made here")
         in_library = frameworks.starts_framework(site) or frameworks.unpacks_arguments(site)
         share = counts.padding_targets / counts.targets
-        return Verdict(
+        return TokenVerdict(
             Severity.WARNING if is_known else Severity.NOTE,
             "the language model is trained to predict its padding",
             "set the labels to -100 at the padding, by position and not by id, so that an end token keeps its label",

@@ -34,7 +34,7 @@ from dataclasses import dataclass, field
 from gradsleuth.analysis.code import token_lines
 from gradsleuth.analysis.loop.sequences import Sequences
 from gradsleuth.rules.base import Severity
-from gradsleuth.rules.token_rule import MIN_SEQUENCES, TokenRule, Verdict
+from gradsleuth.rules.token_rule import MIN_SEQUENCES, TokenRule, TokenVerdict
 
 MIN_ANSWER = 2  # A single token after the last target is what an ordinary shift or a masked end token leaves.
 MIN_SHARE = 0.75  # The other sequences may have been cut before their answer.
@@ -60,7 +60,7 @@ class PromptOnly(TokenRule[_Counts]):
     explains = ("loss/end-token-not-trained", "data/answers-truncated")
     counts = _Counts
 
-    def judge(self, counts: _Counts, batch: Sequences) -> Verdict | None:
+    def judge(self, counts: _Counts, batch: Sequences) -> TokenVerdict | None:
         for sequence in batch.found:
             rest = sequence.ids[sequence.last + 1 :]
             if sequence.first < 0:
@@ -81,7 +81,7 @@ class PromptOnly(TokenRule[_Counts]):
             return None
         are_full = max(counts.lengths.values()) > counts.sequences / 2 and len(counts.stops) > 1
         may_be_padding = are_full and not batch.has_attention_mask and batch.vocabulary.size is None
-        return Verdict(
+        return TokenVerdict(
             Severity.NOTE if may_be_padding else Severity.WARNING,
             "only the start of each sequence is trained on, so the model learns the prompts and never the answers",
             "turn the mask round, so that the prompt is ignored and the answer and its end token are the targets;"

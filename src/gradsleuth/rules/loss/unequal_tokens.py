@@ -35,7 +35,7 @@ from dataclasses import dataclass, field
 from gradsleuth.analysis.loop.sequences import Sequences
 from gradsleuth.facts.subjects import Site
 from gradsleuth.rules.base import FrameworkSetting, Severity
-from gradsleuth.rules.token_rule import TokenRule, Verdict
+from gradsleuth.rules.token_rule import TokenRule, TokenVerdict
 
 MIN_RATIO = 4.0  # Micro-batches of several padded rows usually differ by less than a factor of two.
 MAX_MICRO_BATCHES = 8  # A longer update is judged in parts, since only the first few batches of a run are read.
@@ -62,7 +62,7 @@ class UnequalTokenWeights(TokenRule[_Counts]):
     framework_settings = (FrameworkSetting.LOSS,)
     counts = _Counts
 
-    def judge(self, counts: _Counts, batch: Sequences) -> Verdict | None:
+    def judge(self, counts: _Counts, batch: Sequences) -> TokenVerdict | None:
         source = batch.source
         window = (self.run.updates, source.batch.site)
         if counts.window != window or self.run.step >= counts.first_step + MAX_MICRO_BATCHES:
@@ -77,7 +77,7 @@ class UnequalTokenWeights(TokenRule[_Counts]):
             counts.step, counts.micro_batches = self.run.step, [ordered[0], *ordered[1:][-1:]]
         if len(counts.ratios) < MIN_WINDOWS or (ratio := statistics.median_low(counts.ratios)) < MIN_RATIO:
             return None
-        return Verdict(
+        return TokenVerdict(
             Severity.WARNING,
             "each micro-batch takes the mean over its own tokens, so the tokens of one update have unequal weights",
             'use reduction="sum", and divide by the number of targets in all the micro-batches of the update',
