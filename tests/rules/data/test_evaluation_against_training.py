@@ -1,7 +1,7 @@
 """An evaluation that differs from training is named by its cause, and a deliberate difference draws no warning."""
 
 import pytest
-from programs import WHOLE_PROGRAM, alarms, execute, status, watched
+from programs import WHOLE_PROGRAM, alarms, execute, on_device, status, watched
 
 import gradsleuth
 
@@ -304,3 +304,13 @@ def test_the_experiments_leave_the_program_as_it_was():
         execute(code, results=seen)
     assert [finding.rule for finding in alarms(run)] == [FAULTS[name][0]]
     assert all(first.equal(second) for first, second in zip(plain, seen, strict=True))
+
+
+def test_an_evaluation_on_an_accelerator_is_replayed_there():
+    code = f"""{TABLE}
+model.to(device)
+fit([(x.to(device), y.to(device)) for x, y in training])
+test(model, [(raw_test.to(device), y_test.to(device))])
+"""
+    (finding,) = (each for each in on_device("sim", (code,))[code].findings if each.rule in RULES)
+    assert (finding.rule, finding.severity) == (INPUTS, "warning")

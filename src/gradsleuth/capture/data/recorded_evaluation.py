@@ -6,7 +6,8 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor, UntypedStorage, nn
 
 from gradsleuth.capture.core import module_inspection, statistics
 from gradsleuth.capture.core.internals import BATCH_NORMS
@@ -61,7 +62,7 @@ class ForwardPass:
         weights = [(each, each.original()) for kept in self.program.given.values() for each in kept if each.original]
         if sum(storage.nbytes() for _, storage in weights if storage is not None) <= MAX_WEIGHT_BYTES:
             for each, storage in weights:
-                each.copy, each.original = None if storage is None else storage.clone(), None
+                each.copy, each.original = None if storage is None else _copy(storage), None
 
 
 @dataclass(eq=False)
@@ -112,6 +113,11 @@ class RecordedEvaluation:
                     self.unmoved_layers.append(name)
             weights = [each for each, is_buffer in _state(module) if not is_buffer]
             self.weights_sum = sum(float(each.detach().float().sum()) for each in weights[-2:])
+
+
+def _copy(storage: UntypedStorage) -> UntypedStorage:
+    """`storage.clone()` crashes on a backend that is written in Python and has no allocator."""
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
 
 
 def _state(module: nn.Module) -> list[tuple[Tensor, bool]]:
