@@ -180,7 +180,7 @@ def _summarised(value: TracedValue, tensor: Tensor) -> TracedValue:
 def _places(count: int, device: torch.device) -> Tensor:
     """Return the elements to sample. Their step spreads them over a tensor, and lines up with none of its axes."""
     step = next(each for each in itertools.count(max(count // SAMPLED, 1)) if math.gcd(each, count) == 1)
-    return torch.arange(min(SAMPLED, count), device=device) * step % count
+    return (torch.arange(min(SAMPLED, count), device="cpu") * step % count).to(device)
 
 
 def counterparts(
