@@ -54,6 +54,8 @@ class Saved(Fact):
     is_first_rank: bool
     is_empty: bool = False
     """Whether the object itself is an empty dict."""
+    empty_entries: list[str] = field(default_factory=list)
+    """The keys under which it has an empty dict."""
     taken: StateDictCall | None = None
     """The latest `state_dict()` of a trained model, if no optimizer has stepped since."""
     trained: list[Parameter] = field(default_factory=list)

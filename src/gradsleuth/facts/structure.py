@@ -16,6 +16,8 @@ class LayerRepeated(Fact):
     slots: int
     parameters: list[Parameter]
     has_running_statistics: bool
+    in_dict: bool
+    """Whether the slots are those of a `ModuleDict`, which usually holds branches and not depths."""
 
 
 @dataclass(slots=True)

@@ -122,6 +122,10 @@ def test_an_end_token_that_was_never_appended():
     assert notes(program("ids = labels = prompt + answer[:-1]", setup=TOKENIZER)) == [END]
 
 
+def test_answers_of_one_length_need_no_end_token():
+    assert notes(program("answer = answer[:3]\n" + ANSWERS, setup=TOKENIZER)) == [END]
+
+
 def test_padding_as_targets():
     finding = assert_found(program(WHOLE, CALL + "loss = F.cross_entropy(scores.mT, ids[:, 1:])  # here", ""), PADDING)
     assert 0.05 < finding.evidence["padding_targets"] / finding.evidence["targets"] < 0.4

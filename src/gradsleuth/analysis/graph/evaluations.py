@@ -8,7 +8,7 @@ from gradsleuth.analysis.code import naming, source
 from gradsleuth.analysis.graph import paths
 from gradsleuth.analysis.graph.flow import ESCAPES
 from gradsleuth.facts.data.batches import Batch
-from gradsleuth.facts.tape import Evaluation, Operator, Value
+from gradsleuth.facts.tape import Evaluation, ModelCall, Operator, Value
 
 NEARBY_LINES = 4  # A `train()` at most this many lines above a model call is taken to be meant for that call.
 
@@ -42,6 +42,9 @@ def use_of(evaluation: Evaluation) -> Use | None:
             return Use(UseKind.SCORED, operator)
     derived = {value.storage for value in evaluation.call.outputs}
     later = {index for call in evaluation.later_calls for index in call.operators}
+    in_other_mode = {
+        index for call in evaluation.later_calls if _changes_mode(evaluation, call) for index in call.operators
+    }
     models = {call.module for call in evaluation.later_calls if call.batch is not None} - {evaluation.call.module}
     has_graph = any(value.requires_grad for value in evaluation.call.outputs)
     differences: set[int | None] = set()
@@ -49,6 +52,8 @@ def use_of(evaluation: Evaluation) -> Use | None:
     uses = []
     for operator in evaluation.operators[len(evaluation.call.operators) :]:
         storages = [value.storage for value in operator.inputs]
+        if operator.index in in_other_mode and derived.isdisjoint(storages):
+            continue  # This is an evaluation of its own, such as the one that follows `update_bn()`.
         if operator.index in later:  # This call handles the next batch, or is the next model in a chain.
             derived.update(value.storage for value in operator.outputs if not value.parameter and not operator.is_view)
             continue
@@ -73,6 +78,11 @@ def use_of(evaluation: Evaluation) -> Use | None:
         if (operator.name == "sub" and with_data) or storages[0] in differences:
             differences.update(value.storage for value in operator.outputs)
     return max(uses, key=lambda use: use.kind.value, default=None)
+
+
+def _changes_mode(evaluation: Evaluation, later: ModelCall) -> bool:
+    first = evaluation.call.batch
+    return first is not None and later.batch is not None and first.mode.training != later.batch.mode.training
 
 
 def _chooses_classes(operator: Operator) -> bool:

@@ -61,9 +61,17 @@ class EvaluationHistory:
         return is_unsure or any(_is_sounder(each, comparison) for each in others)
 
     def scores_original_too(self, copy: EvaluationComparison) -> bool:
-        """Return whether the trained model is evaluated on the same data, so that the copy is a baseline."""
+        """Return whether the trained weights are evaluated on the same data, so that the copy is a baseline.
+
+        They may be loaded into the copy itself, as in a sweep over checkpoints or over blends of two models.
+        """
         batch = copy.batch
-        others = (each.batch for each in self._of_same_model(copy) if each.batch.model is not batch.model)
+
+        def has_them(other: EvaluationComparison) -> bool:
+            is_reloaded = other.batch.step == batch.step and other.weights_sum != copy.weights_sum
+            return other.batch.model is not batch.model or (is_reloaded and other.recovery is None)
+
+        others = (each.batch for each in self._of_same_model(copy) if has_them(each))
         return any(each.digest == batch.digest or each.loader is batch.loader is not None for each in others)
 
     def _of_same_model(self, comparison: EvaluationComparison) -> list[EvaluationComparison]:

@@ -41,6 +41,8 @@ class Contents:
     """The sizes of NumPy arrays, lists of floats and byte strings, into which tensors may have been converted."""
     parts: set[StatePart] = field(default_factory=set)
     has_empty_dict: bool = False
+    numbers: set[float] = field(default_factory=set)
+    """The Python floats, into which tensors of one element may have been converted."""
 
 
 def contents_of(thing: object) -> Contents:
@@ -67,6 +69,7 @@ def contents_of(thing: object) -> Contents:
             if type(members) is dict:
                 in_optimizer |= _note_part(found, members)
                 members = members.values()
+            found.numbers.update(each for each in members if type(each) is float and len(found.numbers) < MAX_ITEMS)
             queue += [(each, depth + 1, in_optimizer) for each in members if type(each) not in _SCALARS]
     return found
 

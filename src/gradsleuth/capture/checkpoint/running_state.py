@@ -130,10 +130,11 @@ class RunningStates:
     def held_by(self, found: Contents, other_sizes: list[int]) -> dict[RunningState, bool]:
         """Return whether a save holds each state that has changed. Any unmatched tensor of the same size counts."""
         saved, sizes, held = {memory_of(tensor) for tensor in found.tensors}, set(other_sizes), {}
-        for each, tensor, _ in self._changed([each for each in self._followed if each.fact.is_read is not False]):
+        for each, tensor, now in self._changed([each for each in self._followed if each.fact.is_read is not False]):
             # `numpy()` fixes the size of a storage, and the array may be saved in a way that we do not see.
             is_exported = not tensor.untyped_storage().resizable()
-            held[each.fact] = memory_of(tensor) in saved or tensor.numel() in sizes or is_exported
+            is_number = now is not None and now.numel() == 1 and now.item() in found.numbers
+            held[each.fact] = memory_of(tensor) in saved or tensor.numel() in sizes or is_exported or is_number
             if not (held[each.fact] or each.fact.beside) and (layer := each.layer()) is not None:
                 each.fact.beside = tuple(self._weights.trained_in((self._models.ancestors(layer) or [layer])[0]))
                 each.fact.made_at = module_inspection.assignment(layer, each.attribute)

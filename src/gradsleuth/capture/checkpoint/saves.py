@@ -123,6 +123,9 @@ class Saves:
         is_first_rank = not (distributed.is_available() and distributed.is_initialized() and distributed.get_rank())
         fact = Saved(user_site(), path, len(found.tensors), found.parts, found.has_empty_dict, is_first_rank)
         fact.is_empty = type(thing) in (dict, OrderedDict) and not thing
+        if type(thing) in (dict, OrderedDict) and isinstance(thing, dict) and found.has_empty_dict:
+            entries = (each for each in thing.items() if type(each[1]) in (dict, OrderedDict) and not each[1])
+            fact.empty_entries = [key for key, _ in entries if type(key) is str]
         taken = [(module, call) for module, call in self._state_dicts.recent() if self._weights.trained_in(module)]
         fact.taken = taken[-1][1] if taken else None
         other_sizes = self._weights.match(found, fact, [module for module, _ in taken])

@@ -46,6 +46,7 @@ class _Built:
     """The module that was assigned over it."""
     repeated_at: Site | None = None
     slots: int = 1
+    in_dict: bool = False
 
 
 class Structure:
@@ -86,6 +87,7 @@ class Structure:
             slots = 1 + sum(each is child for each in module._modules.values())
             if slots > built.slots:
                 built.slots, built.repeated_at = slots, built.repeated_at or _users_call()
+                built.in_dict = issubclass(type(module), nn.ModuleDict)
 
     def _follow(self, module: nn.Module, *, is_new: bool = True) -> _Built | None:
         built = self._known.get(module)
@@ -108,7 +110,9 @@ class Structure:
                 buffers = (each for _, layer in module_inspection.tree(module) for each in layer._buffers.items())
                 averages = any(name == "running_mean" and buffer is not None for name, buffer in buffers)
                 self._bus.publish(
-                    LayerRepeated(built.kind, built.site, built.repeated_at, built.slots, parameters, averages)
+                    LayerRepeated(
+                        built.kind, built.site, built.repeated_at, built.slots, parameters, averages, built.in_dict
+                    )
                 )
             if module is None and built.has_parameters and built.site is not None:
                 # A whole model that is dropped takes its layers with it, so those have no successor.

@@ -4,6 +4,8 @@ A filter on the keys of `state_dict()` that matches nothing gives a valid file w
 to adapters, when the keys have been renamed or filtered once already. Loading the file with `strict=False` raises no
 error, so the model is served untrained. An empty dict is reported if it is saved just after `state_dict()` is called
 on a trained model, or if it is all that the program ever saves. Ranks other than 0 may save an empty dict.
+The finding is a note if the empty dict is one entry of a file, and neither its key nor an optimizer's state beside it
+shows that it is meant for the weights.
 
 Bad:
 
@@ -22,11 +24,15 @@ Good:
     torch.save(adapter, os.devnull)
 """
 
+import re
+
 from gradsleuth.analysis.loop.checkpoints import Checkpoint, file_name
 from gradsleuth.facts.checkpoints import Saved, StatePart
 from gradsleuth.facts.loop import Ending
 from gradsleuth.facts.units import counted
 from gradsleuth.rules.base import Component, Rule, Severity, on
+
+_NAMES_WEIGHTS = re.compile(r"(?i)model|modul|state|weight|param|net|adapter|lora|peft|coder|head|ema|^sd$")
 
 
 class EmptySave(Rule):
@@ -52,9 +58,13 @@ class EmptySave(Rule):
 
     def _report(self, save: Saved) -> None:
         taken_at = save.taken.site if save.taken and save.taken.site != save.site else None
+        file, keys = file_name(save.path or ""), save.empty_entries
+        is_certain = not keys or StatePart.OPTIMIZER in save.parts or any(map(_NAMES_WEIGHTS.search, keys))
         self.report(
-            Severity.WARNING,
-            f"the weights that are saved to {file_name(save.path or '')} are an empty dict",
+            Severity.WARNING if is_certain else Severity.NOTE,
+            f"the weights that are saved to {file} are an empty dict"
+            if is_certain
+            else f"{file} has an empty dict and no weights, although it is saved just after a state_dict() call",
             at=save.site,
             fix="check the filter on the keys against the names in the model's state_dict(), and filter only once",
             related=[(taken_at, "the model's state is taken here")],

@@ -5,7 +5,7 @@ After n updates with a decay of d, an average still holds the share d ** n of th
 the saved or evaluated average has hardly learned anything.
 
 Only a save or an evaluation after the last update of a completed run is judged, since every average begins this way.
-The finding is a note for a teacher or target network that is saved beside the trained weights.
+The finding is a note for a teacher or target network, unless it is saved and the trained weights are not.
 
 Bad:
 
@@ -49,7 +49,7 @@ class _Use(NamedTuple):
     what: str
     updates: int
     progress: dict[Parameter, float]
-    is_beside_weights: bool
+    has_trained_weights: bool
 
 
 class UntrainedAverage(Rule):
@@ -64,7 +64,9 @@ class UntrainedAverage(Rule):
     @on(Saved)
     def on_saved(self, save: Saved) -> None:
         if save.path is not None and StatePart.WEIGHTS in save.parts:
-            self._uses[save.site] = _Use(save.site, "is saved", self.run.updates, save.progress, bool(save.held))
+            earlier = self._uses[save.site]  # One line may save several models in turn.
+            held = bool(save.held or (earlier and earlier.updates == self.run.updates and earlier.has_trained_weights))
+            self._uses[save.site] = _Use(save.site, "is saved", self.run.updates, save.progress, held)
 
     @on(CopyEvaluated)
     def on_copy_evaluated(self, fact: CopyEvaluated) -> None:
@@ -75,11 +77,12 @@ class UntrainedAverage(Rule):
         if fact.ending is not Ending.COMPLETED:
             return
         last = [use for use in self._uses.values() if use and use.updates >= (1 - LAST_SHARE) * self.run.updates]
+        saves = [use for use in last if use.what == "is saved"]
         for use in sorted(last, key=lambda use: use.what != "is saved"):
-            if self._judge(use):
+            if self._judge(use, is_result=use in saves and not any(each.has_trained_weights for each in saves)):
                 return
 
-    def _judge(self, use: _Use) -> bool:
+    def _judge(self, use: _Use, *, is_result: bool) -> bool:
         """Return whether the use is reported. Each model is judged by the median over its parameters."""
         models: dict[int | None, list[Parameter]] = defaultdict(list)
         for parameter in use.progress:
@@ -91,20 +94,21 @@ class UntrainedAverage(Rule):
             is_pretrained = any(parameter.origin is ParameterOrigin.LOADED for parameter in parameters)
             limit = SNAPSHOT_PROGRESS if averaging is None else PRETRAINED_PROGRESS if is_pretrained else MAX_PROGRESS
             if progress < limit:
-                self._report(use, parameters, progress)
+                self._report(use, parameters, progress, is_result=is_result)
                 return True
         return False
 
-    def _report(self, use: _Use, parameters: list[Parameter], progress: float) -> None:
+    def _report(self, use: _Use, parameters: list[Parameter], progress: float, *, is_result: bool) -> None:
         averaging = self.run.checkpoints.averaging
-        is_teacher = averaging is not None and averaging.feeds_loss and use.is_beside_weights
+        is_teacher = averaging is not None and averaging.feeds_loss and not is_result
         updates = max((optimizer.updates for p in parameters for optimizer in p.optimizers), default=self.run.updates)
         self.report(
             Severity.NOTE if is_teacher else Severity.WARNING,
             f"the {'average' if averaging else 'copy'} of the weights that {use.what} here is still mostly the initial "
             "weights",
             at=use.site,
-            fix="warm the decay up, as in min(decay, (1 + step) / (10 + step)), and update the average on every step",
+            fix="unless it is only a target for training, " * is_teacher
+            + "warm the decay up, as in min(decay, (1 + step) / (10 + step)), and update the average on every step",
             related=[(averaging and averaging.site, "the average is updated here")],
             parameters=parameters,
             details=[

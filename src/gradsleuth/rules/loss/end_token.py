@@ -6,8 +6,8 @@ nothing appends the end token, which most tokenizers do not do by themselves.
 
 The end token is taken from the tokenizer or the model's config. Without either, it is the token with which every row
 ends under the attention mask. Chunks of text with no end token, and answers of one token, are not reported. The finding
-is only a note if whole texts have no end token, or if the targets end with some other token that may be the signal to
-stop.
+is only a note if whole texts have no end token, if all answers have one length, or if the targets end with some other
+token that may be the signal to stop.
 
 Bad:
 
@@ -58,6 +58,7 @@ class _Counts:
     closed: int = 0
     """The number of sequences whose targets end with another special token."""
     lengths: Counter[int] = field(default_factory=Counter)
+    target_counts: Counter[int] = field(default_factory=Counter)
     last_targets: Counter[int] = field(default_factory=Counter)
 
 
@@ -85,7 +86,8 @@ class EndTokenNotTrained(TokenRule[_Counts]):
         are_chunks = max(counts.lengths.values()) > counts.sequences / 2
         if vocabulary.size is None or not vocabulary.ends or are_chunks or counts.masked >= MIN_SEQUENCES:
             return None
-        return _missing(counts, counts.answers >= most and not (same_ending or counts.closed >= most))
+        may_stop = same_ending or counts.closed >= most or len(counts.target_counts) == 1
+        return _missing(counts, counts.answers >= most, may_stop)
 
 
 def _count(counts: _Counts, sequence: TokenSequence, batch: Sequences) -> None:
@@ -99,7 +101,8 @@ def _count(counts: _Counts, sequence: TokenSequence, batch: Sequences) -> None:
     counts.masked += not counts.ends.isdisjoint(later) and (bool(vocabulary.ends) or len(later) == 1)
     counts.answers += sequence.has_masked_prompt or vocabulary.encoder_decoder
     counts.closed += not vocabulary.special.isdisjoint(targets[-CLOSING_TOKENS:])
-    for counter, key in ((counts.lengths, sequence.length), (counts.last_targets, targets[-1])):
+    keys = ((counts.lengths, sequence.length), (counts.target_counts, len(targets)), (counts.last_targets, targets[-1]))
+    for counter, key in keys:
         if key in counter or len(counter) < MAX_KEYS:
             counter[key] += 1
 
@@ -135,13 +138,14 @@ def _masked(counts: _Counts, batch: Sequences, has_other_end: bool) -> TokenVerd
     )
 
 
-def _missing(counts: _Counts, are_answers: bool) -> TokenVerdict:
+def _missing(counts: _Counts, are_answers: bool, may_stop: bool) -> TokenVerdict:
     details = [f"it is a target in none of the first {counts.sequences:,} sequences, which differ in length"]
-    if not are_answers:
+    if may_stop or not are_answers:
         details.append("this is harmless if the model need not stop, or if generation stops at some other token")
     return TokenVerdict(
-        Severity.WARNING if are_answers else Severity.NOTE,
-        f"the targets do not end with {_named(counts)}, so the model never learns to stop",
+        Severity.WARNING if are_answers and not may_stop else Severity.NOTE,
+        f"the targets do not end with {_named(counts)}, so "
+        + ("generation needs another signal to stop" if may_stop else "the model never learns to stop"),
         "append tokenizer.eos_token_id to the ids and the labels of each example, and do not mask it as padding",
         [(token_lines.tokenizes, "the text is tokenized here"), (token_lines.makes_labels, "the labels are made here")],
         details,

@@ -49,6 +49,7 @@ from gradsleuth.rules.base import MAX_MODELS, BoundedDict, FrameworkSetting, Par
 
 ROUNDING = 1e-3  # In float32, two computations of a ratio of 1 stay within this of it.
 SAME_SCALE = 0.01  # Two temperatures are the same if they are within this fraction, since some code adds an epsilon.
+MIN_SPREAD = 0.1  # If the chosen actions' log-probabilities differ by this much, a temperature shows in the ratio.
 MAX_REQUESTS = 4  # This many later calls of the model are taped to see how it samples.
 
 _Scale = tuple[float, Operator]
@@ -77,6 +78,8 @@ class ImportanceRatio(Rule):
         self._called: BoundedDict[Model, None] = BoundedDict(lambda: None, MAX_MODELS)
         """The models that have been called without gradients since their latest update."""
         self._settled: set[Site | None] = set()
+        self._same_scale: set[Site | None] = set()
+        """The ratios that were 1 for a policy that was not uniform, so that both sides have one temperature."""
         self._suspect: _Suspect | None = None
         self._requests = 0
 
@@ -107,6 +110,9 @@ class ImportanceRatio(Rule):
                 self.examined(site)
                 if len(self._settled) < MAX_MODELS and self.run.updates:  # A new policy may ignore its logits' scale.
                     self._settled.add(site)
+                chosen = comparison.trained.extent
+                if len(self._same_scale) < MAX_MODELS and chosen and chosen.high - chosen.low >= MIN_SPREAD:
+                    self._same_scale.add(site)
                 continue
             self.decline(f"the ratio on {wording.line(site)} was not seen on the first pass over a rollout", site)
             on_tape = _is_fresh(flow, comparison)
@@ -134,6 +140,8 @@ class ImportanceRatio(Rule):
         self._suspect, severity, related = None, Severity.WARNING, [(suspect.site, "the ratio is computed here")]
         self.examined(suspect.site)
         if suspect.scale and old_scale and not math.isclose(suspect.scale[0], old_scale[0], rel_tol=SAME_SCALE):
+            if suspect.site in self._same_scale:
+                return  # That sampling was not for this loss. It may be an evaluation between two epochs.
             old, new = (wording.figure(1 / factor) for factor, _ in (old_scale, suspect.scale))
             cause, at = f": the rollout has a temperature of {old}, and the loss one of {new}", suspect.scale[1].site
             fix = "divide the logits by the same temperature in the rollout and in the loss"

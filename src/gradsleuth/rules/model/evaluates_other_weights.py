@@ -6,7 +6,7 @@ is too slow for the length of the run. The reported score says nothing about the
 A copy is a module with the same shapes of parameters as a trained one. Its evaluation is replayed on copies with the
 trained weights, and the finding is a warning if that more than doubles its lead over chance. An average lags early in
 any run, so it is reported only if the run ends that way. A copy is taken for a baseline, and is not reported, if the
-trained model is evaluated on the same data.
+trained weights are evaluated on the same data, in the trained model or in that copy.
 
 Bad:
 

@@ -3,7 +3,8 @@
 `[Block()] * 5` builds one block and lists it five times, so the model has a fifth of the weights that it seems to have.
 Some models tie their layers on purpose, as ALBERT does. The finding is therefore a warning only if the module is built
 inside the list that is multiplied, or if it has batch normalisation, whose one set of running statistics cannot suit
-several depths. It is a note otherwise, and also where the code around it speaks of sharing or tying.
+several depths. It is a note otherwise, as for the branches of a `ModuleDict`, and also where the code around it speaks
+of sharing or tying.
 
 Bad:
 
@@ -53,9 +54,10 @@ class RepeatedLayer(Rule):
 
     def _report(self, layer: LayerRepeated) -> None:
         multiplied = _is_built_in_a_multiplied_list(layer.built_at)
-        certain = (multiplied or layer.has_running_statistics) and not _speaks_of_tying(layer.repeated_at)
+        mixes_depths = layer.has_running_statistics and not layer.in_dict
+        certain = (multiplied or mixes_depths) and not _speaks_of_tying(layer.repeated_at)
         details = [f"all {layer.slots} slots compute with the same {len(layer.parameters)} parameter tensors"]
-        if layer.has_running_statistics:
+        if mixes_depths:
             details.append("its running statistics mix the inputs of all slots, so eval() suits none of them")
         fix = f"build one for each slot, as in [{layer.kind}(...) for _ in range({layer.slots})]"
         self.report(
