@@ -55,3 +55,28 @@ def test_status_of_a_run(name):
     notes = [each for each in run.findings if each.rule == "model/stalled"]
     assert len(notes) == (expected == "found"), str(run)
     assert "fall back" not in name or "risen again" in notes[0].message
+
+
+def test_a_sum_over_a_varying_number_of_samples_is_not_taken_for_a_stall():
+    run = watched("""
+        for step in range(700):
+            size = 2 if step < 300 and step % 7 else 64
+            x, y = inputs[step % 500 :][:size], labels[step % 500 :][:size]
+            optimizer.zero_grad()
+            (nn.functional.cross_entropy(model(x), y, reduction="sum") / 32).backward()
+            optimizer.step()
+    """)
+    assert "model/stalled" not in [each.rule for each in run.findings]
+
+
+def test_the_entropy_of_two_tokens_is_no_baseline():
+    run = watched("""
+        model = nn.Sequential(nn.Embedding(16, 16), nn.Linear(16, 16))
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+        for step in range(500):
+            ids = torch.randint(16, (1, 2))
+            optimizer.zero_grad()
+            loss_fn(model(ids)[0], (ids[0] + torch.randint(3, (2,))) % 16).backward()
+            optimizer.step()
+    """)
+    assert "model/stalled" not in [each.rule for each in run.findings]

@@ -17,6 +17,7 @@ MAX_LINES = 16
 MIN_STEPS = 40  # A loss that is flat for fewer steps than this means nothing.
 NEAR = 0.9  # A loss above this fraction of the baseline is no better than it. Batches differ by about this much.
 LEVEL = 0.98  # The loss is flat if its last quarter is above this fraction of the baseline and of its second quarter.
+MIN_TARGETS = 8  # The entropy of fewer labels than this says little about that of all labels.
 MAX_CLASSES = 100_000
 MAX_UNSEEN = 0.1  # The share of labels that were seen only once estimates the share of those not seen yet.
 TAIL = 16  # The end of a run is judged on this many losses, which evens out the batches.
@@ -45,6 +46,7 @@ class LossCurve:
     factors: deque[float] = field(default_factory=lambda: deque(maxlen=TAIL))
     """The term divided by the loss that is backpropagated, on the latest steps where both are known."""
     _stride: int = 1
+    _small_batches: int = 0
     _baseline_sum: float = 0.0
     _loss_sum: float = 0.0
     """The sum of the losses of the batches whose baselines are in `_baseline_sum`."""
@@ -57,7 +59,10 @@ class LossCurve:
         """The loss of the best constant prediction: the entropy of all labels seen, or else the batches' mean."""
         counts = [count * self._weights.get(label, 1.0) for label, count in self._classes.items()]
         if not (total := sum(counts)):
-            return min(self._baseline_sum / self.training_batches, self._flat_level())
+            mean = self._baseline_sum / self.training_batches
+            # The entropy of a few tokens is far below that of their text, which the first loss bounds from above.
+            is_low = self.task is Task.CLASSES and self.losses and self._small_batches > self.training_batches / 2
+            return min(max(mean, self.first) if is_low else mean, self._flat_level())
         return -sum(count / total * math.log(count / total) for count in counts if count > 0)
 
     @property
@@ -85,6 +90,12 @@ class LossCurve:
         if self.latest is not None and self.latest.alone:
             return True
         return bool(self.factors) and all(MAIN_SHARE <= factor <= 1 for factor in self.factors)
+
+    @property
+    def has_steady_factor(self) -> bool:
+        """Whether the total says how large the term is. A sum over a varying number of tokens does not."""
+        sizes = [*map(abs, self.factors)]
+        return bool(sizes) and min(sizes) >= MAIN_SHARE * max(sizes)
 
     @property
     def takes_turns(self) -> bool:
@@ -127,6 +138,7 @@ class LossCurve:
     def add(self, loss_targets: LossTargets) -> None:
         self.training_batches, self.latest = self.training_batches + 1, loss_targets
         self._loss_sum += loss_targets.loss
+        self._small_batches += loss_targets.targets < MIN_TARGETS
         # The mean of a small batch fits that batch better than any one constant fits them all.
         samples = loss_targets.targets if self.task is Task.NUMBERS else 0
         self._baseline_sum += loss_targets.baseline * (samples / (samples - 1) if samples > 1 else 1)
@@ -239,5 +251,5 @@ class Progress:
             return
         if fact.step == self._step:
             curve.factors.append(curve.latest.loss / fact.loss)
-        elif curve.factors and curve.is_main:
+        elif curve.is_main and curve.has_steady_factor:
             curve.add_loss(curve.factors[-1] * fact.loss)

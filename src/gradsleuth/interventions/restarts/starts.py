@@ -180,8 +180,9 @@ class LaterStart(_Start):
 
     def on_save(self, stack: tuple[Site, ...]) -> None:
         """A limit on the size of files makes the kernel kill the process in mid-write, whichever library writes."""
-        if self.plan.kind is StartKind.AFTER_KILL or self.notes.is_to_be_killed or not self.has_followed_enough():
+        if self.plan.kind is StartKind.AFTER_KILL or not self.has_followed_enough():
             return
+        resource.setrlimit(resource.RLIMIT_FSIZE, self._limits)  # An earlier file may have been within the limit.
         largest = self._largest_file or max(map(os.path.getsize, filter(os.path.exists, self.plan.files)), default=0)
         self.notes.is_to_be_killed, self.notes.last_save_at = bool(largest), next(iter(stack), None)
         self.write()

@@ -39,6 +39,7 @@ class EmptySave(Rule):
     name = "checkpoint/empty-save"
     examines = "saved file"
     if_absent = "the program saves nothing after it has trained"
+    explains = ("model/weights-not-loaded",)
     requires = (Component.CHECKPOINTS,)
 
     def start(self) -> None:
