@@ -15,6 +15,7 @@ from gradsleuth.facts.requests import LabelProbe
 MAX_CLASSES = 64  # Further classes share a column with an earlier class.
 BUCKETS = 256  # The tokens of a sequence are counted in this many buckets.
 NEIGHBOURS = 5
+POWER_ITERATIONS = 40
 BLOCK = 64  # The distances from this many samples to all the others are held in memory at once.
 
 
@@ -37,9 +38,18 @@ def probe(model: Model, samples: LabelledSamples) -> LabelProbe:
         evidence = max(_deviations(guess, targets) for guess in guesses)
         order = torch.rand(features.shape, generator=torch.Generator().manual_seed(0)).argsort(0)
         shuffled_distance = float(_nearest((features - features.mean(0)).gather(0, order))[0].mean())
-        main, chance = (float(torch.linalg.matrix_norm(each, 2)) for each in (scaled, scaled.gather(0, order)))
+        main, chance = map(_largest_singular_value, (scaled, scaled.gather(0, order)))
         clustering = float(distances.mean()) / shuffled_distance if shuffled_distance else 1.0
         return LabelProbe(model, len(labels), evidence, clustering, main / chance if chance else 1.0, samples.term)
+
+
+def _largest_singular_value(table: Tensor) -> float:
+    """Power iteration gives this within a few percent, and spares a small program the 2 MB of LAPACK's code."""
+    vector = torch.rand(table.shape[1], 1, generator=torch.Generator().manual_seed(0), dtype=table.dtype) - 0.5
+    for _ in range(POWER_ITERATIONS):
+        vector = table.T @ (table @ vector)
+        vector = vector / vector.square().sum().sqrt().clamp_min(1e-30)
+    return math.sqrt((table @ vector).square().sum())
 
 
 def _counts(tokens: Tensor) -> Tensor:

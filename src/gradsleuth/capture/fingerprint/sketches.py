@@ -20,6 +20,7 @@ from gradsleuth.facts.run_trace import Sketch, TracedTensor
 SUMS = 32  # This many sums estimate a distance to within a quarter, 19 times in 20.
 FEW_SUMS = 8  # An operator's tensor keeps this many. They estimate it to within a factor of two, 49 times in 50.
 CHUNK = 1 << 18  # Elements are reduced this many at a time, which takes 2 MB of patterns and at most 3 MB of copies.
+SMALL_CHUNK = 1 << 15  # A model with no larger tensor gets only the start of the patterns.
 LARGEST = 1 << 26  # A tensor with more elements is a dataset or a table, of which a step uses little.
 MAX_WAITING = 1024  # The results of this many chunks may wait on a device, since fetching them drains its queue.
 ELEMENTS_PER_SUM = 4  # A sum covers at least this many elements of what may be data, so the sums do not reveal it.
@@ -133,13 +134,13 @@ def _shuffle(index: int) -> bytes:
 
 @functools.lru_cache(maxsize=256)
 def _patterns(device: torch.device, rows: int) -> tuple[Tensor, Tensor]:
-    multipliers, signs = _whole_patterns(device)
+    multipliers, signs = _first_patterns(device, SMALL_CHUNK if rows * SUMS <= SMALL_CHUNK else CHUNK)
     return multipliers[:rows], signs[:rows]
 
 
 @functools.cache
-def _whole_patterns(device: torch.device) -> tuple[Tensor, Tensor]:
+def _first_patterns(device: torch.device, elements: int) -> tuple[Tensor, Tensor]:
     """Return odd multipliers and signs. They come from a hash, so they need no generator and every release agrees."""
-    noise = bytearray(hashlib.shake_128(b"gradsleuth").digest(4 * CHUNK))
+    noise = bytearray(hashlib.shake_128(b"gradsleuth").digest(4 * elements))
     multipliers = torch.frombuffer(noise, dtype=torch.int32).bitwise_or_(1).view(-1, SUMS)
     return multipliers.to(device), multipliers.float().sign_().to(device)

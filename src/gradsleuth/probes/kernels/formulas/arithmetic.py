@@ -30,7 +30,7 @@ def by_identity(operator: Any, x: Tensor) -> Tensor:
 def summed_products(operator: Any, first: Tensor, second: Tensor) -> Tensor:
     if first.numel() * second.shape[-1] > 1 << 20 or not first.is_floating_point():
         raise NotImplementedError
-    rows = max((first.shape[-2] << 16) // max(first.numel() * second.shape[-1], 1), 1)  # This limits the memory.
+    rows = max((first.shape[-2] << 14) // max(first.numel() * second.shape[-1], 1), 1)  # This limits the memory.
     return torch.cat([(part.unsqueeze(-1) * second.unsqueeze(-3)).nansum(-2) for part in first.split(rows, -2)], -2)
 
 
