@@ -42,7 +42,10 @@ def test_every_command_has_the_options_that_are_shown(page):
     for name, rest in ((name, rest) for name, rest in shown if name in COMMANDS):
         options = [each for each in COMMANDS[name].params if isinstance(each, click.Option)]
         known = {"--help", *(flag for option in options for flag in (*option.opts, *option.secondary_opts))}
-        assert set(re.findall(r"--[a-z-]+", f" {rest}".partition(" -- ")[0])) <= known, (name, rest)
+        assert set(re.findall(r"--[a-z-]+", re.sub('".*?"', "", f" {rest}").partition(" -- ")[0])) <= known, (
+            name,
+            rest,
+        )
 
 
 def test_every_option_of_run_is_in_the_manual():

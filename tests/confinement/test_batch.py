@@ -28,7 +28,10 @@ finally:
 """
 
 
-def test_an_endless_program_gives_both_kinds_of_batch_and_only_the_page_is_written(scratch, project, tmp_path):
+def test_an_endless_program_gives_both_kinds_of_batch_and_only_the_page_is_written(
+    scratch, project, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("COLUMNS", "120")
     (script := tmp_path / "train.py").write_text(TRAINING)
     done = command_line(project, "batch", "--html", tmp_path / "batch.html", script, "--api-key", "hunter2hunter2")
     assert done.returncode == 0, done.stderr

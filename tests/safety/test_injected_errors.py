@@ -86,6 +86,7 @@ OTHERS = {
         FEW
         + "torch.autograd.grad(model(inputs).sum(), model[0].bias)\nclass Mine(torch.Tensor): pass\n"
         + "with torch.set_grad_enabled(False):\n    nn.functional.embedding(labels, inputs)\n"
+        + "nn.Linear(2, 2, device='meta').to_empty(device='cpu').weight.data.zero_()\n"
         + "Mine([1.0]), list(torch.utils.data.DistributedSampler(batches, 2, 0)), model.requires_grad_(True)\n"
         + FEW,
         {},
@@ -210,7 +211,8 @@ def test_an_error_in_a_repeated_call(monkeypatch, point):
 @pytest.mark.parametrize("share", range(SHARES))
 def test_ctrl_c_at_a_point_of_capture_reaches_the_program(share):
     """`recorded` asserts that PyTorch is left as it was, even while the error propagates."""
-    chosen = points()[share::SHARES]
+    # Ctrl-C at the start of `inference_mode.__exit__` leaves that mode on, with or without gradsleuth.
+    chosen = [each for each in points() if each[0] != "inference mode"][share::SHARES]
     for target in chosen[::3]:
         raised, injection = failing(target, KeyboardInterrupt, afterwards=share % 2)
         reached = False

@@ -67,14 +67,20 @@ class Layer:
         theirs = Mirror(other._roots)
         caches = {theirs.find(cache).actual for cache in _caches()}
 
-        def left_out(folder: str, names: list[str]) -> list[str]:
-            modes = {name: os.lstat(os.path.join(folder, name)).st_mode for name in names}
-            special = [name for name, mode in modes.items() if stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode)]
-            return special + [name for name in names if os.path.join(folder, name) in caches]
+        def copy(source: str, target: str) -> None:
+            with contextlib.suppress(FileNotFoundError):  # A dataloader's workers go on creating and deleting files.
+                mode = os.lstat(source).st_mode
+                if stat.S_ISDIR(mode) and source not in caches:
+                    os.mkdir(target)
+                    for name in os.listdir(source):
+                        copy(os.path.join(source, name), os.path.join(target, name))
+                    shutil.copystat(source, target)
+                elif stat.S_ISREG(mode) or stat.S_ISLNK(mode):
+                    shutil.copy2(source, target, follow_symlinks=False)
 
         self.delete()
         for path, root in self._roots.items():
-            shutil.copytree(other._roots[path], root, symlinks=True, ignore=left_out)
+            copy(other._roots[path], root)
 
     def delete(self) -> None:
         """Free the room that the layer takes."""

@@ -1,7 +1,6 @@
 """Start the program for the experiments on checkpoints, each time on the files that an earlier start has left."""
 
 import dataclasses
-import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -69,8 +68,7 @@ class Restarts:
                 self._copy.copy_from(self._layer)
                 request.unlink()
             except OSError as error:
-                cause = os.strerror(error.errno) if error.errno else "a file was being changed, or the disk is full"
-                self.reason = f"the program's saved files could not be copied ({cause}); set TMPDIR to a larger disk"
+                self.reason = f"the saved files could not be copied ({error.strerror}); set TMPDIR to a larger disk"
         if time.monotonic() - self._started > copies.time_limit:
             self.reason = f"the time limit of {copies.time_limit:g} s was reached; raise it with --time-limit"
         return bool(self.reason)
