@@ -17,7 +17,7 @@ demo: $(VENV)/.demo
 # An editable install has no bytecode, and hundreds of child processes would each compile the source.
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q src tests
-	$(BIN)/python -m pytest $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -m "not exhaustive" $(PYTEST_FLAGS)
 
 test-matrix:
 	@status=0; results=; \

@@ -1,5 +1,6 @@
 """An internal error on one rank changes no rank's training, and causes no false alarm on the other ranks."""
 
+import pytest
 from injection import on_one_rank
 from ranks import launch
 from sharded import STATE, program
@@ -25,6 +26,7 @@ for x, y in batches[rank::2][:6]:
 SHARDED = "model = shard(Net())\ntrain(model, then=lambda: clip(model, 1.0))"
 
 
+@pytest.mark.exhaustive
 def test_an_error_on_one_rank():
     sharded = [program(kind, SHARDED) for kind in ("flat", "orig", "fsdp2")]
     codes = [f"{code}\nresult = {STATE}" for code in (DDP, *sharded)]

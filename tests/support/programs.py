@@ -7,6 +7,7 @@ import itertools
 import json
 import linecache
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -81,7 +82,13 @@ def need_simulator():
         importlib.import_module("pytest").skip("the simulated device needs a torch that takes backends in Python")
 
 
-@functools.cache
+def cached_as_bytes(function):
+    """A heap scan reaches these caches from every later program, and would walk all of their objects each time."""
+    pickled = functools.cache(lambda *args, **kwargs: pickle.dumps(function(*args, **kwargs)))
+    return functools.wraps(function)(lambda *args, **kwargs: pickle.loads(pickled(*args, **kwargs)))
+
+
+@cached_as_bytes
 def on_device(kind, codes):
     """Return each program's outcome, by its code. They all run in one child, in which `device` is "sim" or "cuda"."""
     if kind == "sim":

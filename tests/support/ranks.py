@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import functools
 import gc
 import itertools
 import types
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 from forked import in_children
-from programs import execute
+from programs import cached_as_bytes, execute
 from torch.nn.parallel import DistributedDataParallel
 
 import gradsleuth
@@ -22,7 +21,7 @@ TIMEOUT = datetime.timedelta(seconds=120)
 _groups = itertools.count()
 
 
-@functools.cache
+@cached_as_bytes
 def on_ranks(codes, world=2, **options):
     """Return the outcome of each program in the tuple `codes`, by its code.
 

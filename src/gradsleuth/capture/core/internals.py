@@ -61,6 +61,7 @@ NEEDS: dict[str, tuple[str, ...]] = {
         "torch.utils._python_dispatch._disable_current_modes",
         "torch._decomp.decomposition_table",
     ),
+    "evaluations": (*_DISPATCH, *_under("torch._C", "_InferenceMode _autograd._top_saved_tensors_default_hooks")),
     "saved tensors": (
         *_under("torch._C._autograd", "SavedTensor _top_saved_tensors_default_hooks"),
         *_under("torch._C._functions.NllLossBackward0", "_raw_saved_self _saved_reduction _saved_ignore_index"),

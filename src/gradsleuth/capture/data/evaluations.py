@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from gradsleuth.capture.control.bus import BusStage, EventBus
 from gradsleuth.capture.control.hooks import LoopHooks
 from gradsleuth.capture.control.instrumentation import Instrumentation
-from gradsleuth.capture.core import statistics, timer, values
+from gradsleuth.capture.core import internals, statistics, timer, values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.budget import Budget, Work
 from gradsleuth.capture.core.patches import Patches
@@ -82,6 +82,7 @@ class Evaluations:
     _budget: Budget = field(default_factory=lambda: Budget(Work.EVALUATION_SAMPLES))
 
     def install(self, patches: Patches) -> None:
+        self.boundary.run(internals.require, "evaluations")
         self._hooks.inspectors.append(functools.partial(self.boundary.run, self._on_operator))
         self._hooks.before_pass.append(lambda *_: self.boundary.run(self._training_goes_on))
         self._bus.subscribe(BusStage.SAMPLING, self, self.boundary)
