@@ -34,6 +34,11 @@ for x, _ in batches:
     loss_fn(first @ others.T, torch.arange(len(x)) + len(x) * dist.get_rank()).backward()
     optimizer.step(); optimizer.zero_grad()
 """
+OWN_PART = CONTRASTIVE.replace(
+    "others = torch.cat(dist.nn.all_gather(second, dist.group.WORLD))",
+    "dist.all_gather(parts := [torch.zeros_like(second) for _ in range(2)], second)\n"
+    "    parts[dist.get_rank()] = second\n    others = torch.cat(parts)",
+)
 EXCHANGE = """
 model = DDP(nn.Linear(8, 3))
 for x, y in batches:
@@ -54,6 +59,7 @@ PROGRAMS = {
     "FSDP2": SHARDED.replace("POLICY", "") + LOOP,
     "FSDP2 in mixed precision": SHARDED.replace("POLICY", "torch.bfloat16, torch.float32") + LOOP,
     "contrastive": CONTRASTIVE,
+    "own part": OWN_PART,
     "exchange": EXCHANGE,
     "split": SPLIT,
 }
@@ -77,6 +83,12 @@ def test_a_loss_that_gathers_features_is_tested(runs):
     run = runs[0]["contrastive"]
     assert not run.findings
     assert coverage(run, "data/order-matters").status == "passed", run.coverage
+
+
+def test_features_of_other_ranks_need_have_no_gradient(runs):
+    run = runs[0]["own part"]
+    assert not run.findings
+    assert "other ranks" in coverage(run, "gradient/finite-differences").detail
 
 
 def test_a_step_that_needs_another_ranks_data_is_not_run(runs):

@@ -42,6 +42,7 @@ import dataclasses
 from gradsleuth.api import gradients
 from gradsleuth.experiments.base import CannotRun, Held, Picture, Result, Severity, Subject, percent
 from gradsleuth.facts.findings import Finding
+from gradsleuth.interventions import ranks
 from gradsleuth.interventions.slope import measured_slope
 
 NAME = "gradient/finite-differences"
@@ -63,11 +64,14 @@ def perform(subject: Subject) -> Result:
                 "stop-gradient can explain; gradsleuth.check_gradients() looks closer"
             )
         return Held(f"a small step along the gradient changed the loss by {percent(slope)} of the prediction")
+    collectives = ranks.answered.total()
     try:
         findings = gradients.check(step.model, step.loss)
     except ValueError as error:  # The model is sharded, or has no trainable parameters of its own.
         raise CannotRun(str(error)) from error
     if wrong := [each for each in findings if each.severity is not Severity.NOTE]:
+        if ranks.answered.total() > collectives:  # Their stand-ins move with these weights, and have no gradient.
+            raise CannotRun("the loss depends on other ranks, whose part of the gradient one rank alone does not get")
         return [_judged(each) for each in wrong]
     if unchecked := [each for each in findings if each.evidence.get("checked") is False]:
         raise CannotRun(unchecked[0].message.removeprefix("the gradients could not be checked: "))

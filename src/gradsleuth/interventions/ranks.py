@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import datetime
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -22,6 +23,9 @@ from gradsleuth.interventions.step import CannotRun, as_cannot_run
 MEETING_TIME = datetime.timedelta(seconds=60)  # Ranks that train together are never a whole step apart.
 MAX_GATHERED_SHARE = 0.25  # Whole weights may take this much of a device. Gradients and activations need the rest.
 MAX_GATHERED_AXES = 2  # Features and labels are gathered along the batch. A longer shape may be a split sequence.
+
+answered = Counter[str]()
+"""How many collectives have been answered from this rank's own data."""
 
 
 def leave_one(modules: Sequence[nn.Module], patches: Patches) -> bool:
@@ -103,6 +107,7 @@ def _refuse(*_: object, **__: object) -> NoReturn:
 
 def _as_collective(function: Callable[..., None]) -> Callable[..., object]:
     def collective(*args: Any, **kwargs: Any) -> object:
+        answered[function.__name__] += 1
         with torch.no_grad():
             function(*args, **kwargs)
         done = torch.futures.Future[None]()
