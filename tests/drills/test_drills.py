@@ -332,3 +332,17 @@ def test_folds_that_are_skipped_once_done_are_no_resume(tmp_path):
     """
     run = drilled(tmp_path, code)
     assert not run.findings and "another model" in status(run, RESUME)[1]
+
+
+def test_a_save_that_is_far_off_names_its_setting_and_starts_nothing(tmp_path):
+    code = """\
+    for step in range(steps):
+        if step % args.save_every == 0:
+            torch.save(model.state_dict(), "model.pt")
+    """
+    run = drilled(tmp_path, code, is_far=True)
+    assert run.starts == 0 and status(run, RESUME)[0] == "not_applicable"
+    assert status(run, ROUND_TRIP) == (
+        "not_checked",
+        "the program's first save is too far off; lower `args.save_every`",
+    )

@@ -93,7 +93,7 @@ class ForkedRestarts:
         return {str(each): each.stat().st_size for each in paths if each.stat().st_mtime >= since}
 
 
-def drilled(folder, code, *arguments, program=None, file=None, hastens=False, only=NAMES, ranks=1):
+def drilled(folder, code, *arguments, program=None, file=None, hastens=False, is_far=False, only=NAMES, ranks=1):
     """Return the `findings`, the `coverage`, the `table` by its parts, and the number of `starts`."""
     if program is None:
         file = folder / "train.py"
@@ -101,8 +101,10 @@ def drilled(folder, code, *arguments, program=None, file=None, hastens=False, on
         file.write_text(text)
         program = lambda: runpy.run_path(str(file), run_name="__main__")  # noqa: E731
     restarts = ForkedRestarts(folder, program, ranks)
-    restarts.record = Record(processes=[Process(changes=CopyChanges(epochs_cut_after=0 if hastens else None))])
-    notes.write(notes.own_file(restarts.folder, notes.SAVES_SEEN), SavesSeen([1], [str(file)]))
+    restarts.record = Record(
+        processes=[Process(changes=CopyChanges(epochs_cut_after=0 if hastens else None, stopped=is_far))]
+    )
+    notes.write(notes.own_file(restarts.folder, notes.SAVES_SEEN), SavesSeen([] if is_far else [1], [str(file)]))
     writer.begin_run(restarts.record_folder, [], [], [])
     writer.plan_experiments(restarts.record_folder, only, [])
     Drills(restarts, only, arguments).run()

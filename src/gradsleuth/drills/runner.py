@@ -80,13 +80,14 @@ class Drills:
         changes = self._restarts.record.changes
         if self._first_save is not None:
             return changes.epochs_cut_after is not None and self._first_save >= changes.epochs_cut_after
-        if not changes.stopped or not hints.saves(self._files):
-            raise self._no_save(is_whole=not changes.stopped and changes.epochs_cut_after is None)
+        if not hints.saves(self._files) or (not changes.stopped and changes.epochs_cut_after is None):
+            raise self._no_save(is_whole=True)
         may_resume = self._arguments or hints.may_resume(self._files)
         if not may_resume:
             for name in (resume.NAME, interrupted_save.NAME):
                 self._set(name, Status.NOT_APPLICABLE, "the program has no code that resumes")
-        if not (hints.has_framework(self._files) or (may_resume and changes.epochs_cut_after is not None)):
+        can_cut = may_resume and changes.stopped and changes.epochs_cut_after is not None
+        if not (hints.has_framework(self._files) or can_cut):
             raise self._no_save(is_whole=False)
         return True
 
