@@ -89,6 +89,8 @@ def _split(batch: TokenBatch) -> Sequences:
     # If the end token also pads, a program may take it for padding. Even the longest row then has one of them.
     rooms = [len(row.ids) - stop - row.ids[stop:].count(-1) for row, (_, stop) in zip(batch.rows, spans, strict=True)]
     hides_end = batch.vocabulary.size is not None and (batch.rows[0].attended is None or min(rooms) == 1)
+    last_ids = (row.ids[max(stop - 1, 0) : stop + 1] for row, (_, stop) in zip(batch.rows, spans, strict=True))
+    hides_end = hides_end and not any(map(batch.vocabulary.ends.isdisjoint, last_ids))
     for row, (start, stop) in zip(batch.rows, spans, strict=True):
         while stop < len(row.ids) and row.trained[stop] and row.ids[stop] != filler:
             stop += 1
