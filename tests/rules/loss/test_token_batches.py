@@ -116,6 +116,11 @@ def test_the_tokenizer_shows_an_end_token_without_a_mask():
     assert_found(program(WHOLE, step, "pad_id = 2\n" + TOKENIZER), END)
 
 
+def test_padding_with_the_end_token_is_no_masked_end_token():
+    step = "loss = F.cross_entropy(model(ids[:, :-1]).mT, ids[:, 1:], ignore_index=pad_id)  # here"
+    assert_silent(program("ids = labels = prompt + answer[:-1]", step, "pad_id = 2\n" + TOKENIZER))
+
+
 def test_an_end_token_that_was_never_appended():
     code = program("answer = answer[:-1] + data.tokenizer.encode('')  # here\n" + ANSWERS, setup=TOKENIZER)
     assert "append" in assert_found(code, END).fix
