@@ -48,6 +48,8 @@ def execute(code, **names):
     """Run `code` after the prelude, as if it were a file of the user's, and return its globals."""
     if "torch.jit." in code and not hasattr(torch.jit, "script"):
         importlib.import_module("pytest").skip("this torch has no TorchScript")
+    if "compile" in code:
+        torch.compiler.reset()  # Dynamo would reuse what it compiled for an earlier test, out of this one's sight.
     name = f"/project/train{next(_numbers)}.py"
     text = code if code.startswith(WHOLE_PROGRAM) else PRELUDE + textwrap.dedent(code)
     linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
