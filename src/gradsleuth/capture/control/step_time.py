@@ -16,7 +16,7 @@ class StepTime:
         self.taped = False
         """The current step has produced a tape."""
         self._plain = self._deep = math.inf
-        self._step, self._time = 0, timer.now()
+        self._step, self._time = 0, timer.step_time()
 
     @property
     def is_slow(self) -> bool:
@@ -27,7 +27,7 @@ class StepTime:
         return max(self._deep - self._plain, 0.0) if self._deep < math.inf else 0.0
 
     def step_ended(self, step: int) -> None:
-        now = timer.now()
+        now = timer.step_time()
         seconds = (now - self._time) / max(step - self._step, 1)
         if seconds > 0 and self._step:  # The time can go back if training has moved to a thread with its own clock.
             if self.taped:

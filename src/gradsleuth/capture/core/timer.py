@@ -2,14 +2,44 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import time
+from collections.abc import Iterator
 
-import torch
 
-HOST_ONLY = torch.accelerator.current_accelerator() is None
+class _Waits(threading.local):
+    seconds = 0.0
+    """The processor time that this thread has spent in `waiting`."""
 
-now = time.thread_time if HOST_ONLY else time.perf_counter
-"""Processor time gives a busy machine the same checks as an idle one. With an accelerator, waiting is a cost too."""
+
+_waits = _Waits()
+_uses_device = False
+
+
+def now() -> float:
+    """Return this thread's processor time, which gives a busy machine the same checks as an idle one."""
+    return time.thread_time() - _waits.seconds
+
+
+def step_time() -> float:
+    """Return the time by which steps are timed. Most of a step on an accelerator takes no processor time."""
+    return time.perf_counter() if _uses_device else now()
+
+
+@contextlib.contextmanager
+def waiting() -> Iterator[None]:
+    """Wait for an accelerator inside this block, which stops `now`.
+
+    CUDA spins while it waits, and the work that it waits for is the program's, which has to be done in any case. What
+    a wait costs the program is the time for which the device is idle afterwards, and that is our time on the host.
+    """
+    global _uses_device
+    _uses_device, waited, start = True, _waits.seconds, time.thread_time()
+    try:
+        yield
+    finally:
+        _waits.seconds = waited + time.thread_time() - start
 
 
 class Age:
@@ -20,4 +50,4 @@ class Age:
 
     def __call__(self) -> float:
         wall = time.monotonic() - self._wall
-        return min(wall, abs(time.process_time() - self._processor)) if HOST_ONLY else wall
+        return wall if _uses_device else min(wall, abs(time.process_time() - self._processor))
