@@ -99,13 +99,15 @@ def on_device(kind, codes):
 
 
 def _run_on_device(kind, codes):
-    simulator = importlib.import_module("simulator") if kind == "sim" else types.SimpleNamespace()
+    simulator = importlib.import_module("simulator") if kind == "sim" else None
     # This makes `Module.to` keep the parameter objects, as it does between the CPU and CUDA.
     torch.__future__.set_swap_module_params_on_conversion(kind == "sim")
     outcomes = {}
     for code in codes:
-        simulator.failure = None
+        if simulator:
+            simulator.reset()
         outcomes[code] = outcome(code, device=torch.device(kind, 0))
+        assert not (simulator and simulator.offences), (simulator.offences, code)
     return outcomes
 
 

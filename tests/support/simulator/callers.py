@@ -1,0 +1,34 @@
+"""Tell gradsleuth's own calls from the program's."""
+
+import contextlib
+import importlib.util
+import os
+import sys
+from typing import NamedTuple
+
+import torch
+
+_OURS = os.path.dirname(importlib.util.find_spec("gradsleuth").origin) + os.sep
+_PASS_CALLS_ON = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(__file__) + os.sep,
+    contextlib.__file__,
+    "<gradsleuth",
+    "<string>",
+    os.path.join(_OURS, "capture", "tape", "exactness.py"),
+)
+
+
+class Call(NamedTuple):
+    what: str
+    line: str | None
+    """The line of gradsleuth that made the call, such as "capture/core/values.py:12". It is None for the program."""
+
+
+def our_line():
+    frame = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_PASS_CALLS_ON):
+        frame = frame.f_back
+    if frame is None or not frame.f_code.co_filename.startswith(_OURS):
+        return None
+    return f"{frame.f_code.co_filename.removeprefix(_OURS)}:{frame.f_lineno}"
