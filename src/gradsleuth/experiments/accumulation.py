@@ -36,7 +36,8 @@ from torch import Tensor
 from gradsleuth.experiments.base import Absent, CannotRun, Held, Picture, Result, Severity, Subject, broken, percent
 from gradsleuth.interventions import padding
 from gradsleuth.interventions.batch import StepBatch, is_mask
-from gradsleuth.interventions.step import StepResult, direction_gap
+from gradsleuth.interventions.gaps import direction_gap
+from gradsleuth.interventions.step import StepResult
 
 NAME = "loss/depends-on-accumulation"
 

@@ -49,8 +49,8 @@ from gradsleuth.experiments.base import (
 )
 from gradsleuth.facts.subjects import Site
 from gradsleuth.interventions import operators
+from gradsleuth.interventions.gaps import direction_gap, outputs_gap
 from gradsleuth.interventions.operators import TracedOperator, TracedValue
-from gradsleuth.interventions.step import direction_gap, outputs_gap
 from gradsleuth.rules import wording
 
 NAME = "numerics/autocast-changes-result"

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from gradsleuth.facts.findings import Evidence, Finding, Picture, Severity
 from gradsleuth.facts.subjects import Site
+from gradsleuth.interventions.gaps import gap
 from gradsleuth.interventions.operators import TracedOperator
-from gradsleuth.interventions.step import CannotRun, StepResult, gap
+from gradsleuth.interventions.step import CannotRun, StepResult
 from gradsleuth.interventions.subject import Subject
 from gradsleuth.rules import reporting, wording
 

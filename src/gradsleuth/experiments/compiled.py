@@ -40,8 +40,8 @@ from gradsleuth.experiments.base import (
     percent,
 )
 from gradsleuth.interventions import eager
+from gradsleuth.interventions.gaps import gap
 from gradsleuth.interventions.slope import measured_slope
-from gradsleuth.interventions.step import gap
 from gradsleuth.rules import wording
 
 NAME = "kernel/compile-changes-result"

@@ -34,7 +34,7 @@ import torch
 from gradsleuth.experiments import padded
 from gradsleuth.experiments.base import Absent, CannotRun, Held, Picture, Result, Severity, Subject, broken, percent
 from gradsleuth.experiments.padded import PaddingTrial
-from gradsleuth.interventions.step import direction_gap, gap
+from gradsleuth.interventions.gaps import direction_gap, gap
 from gradsleuth.rules import wording
 
 NAME = "loss/counts-padding"

@@ -29,8 +29,8 @@ from gradsleuth.experiments.base import NO_DATA, CannotRun, Held, Picture, Resul
 from gradsleuth.facts.findings import Finding
 from gradsleuth.interventions import operators, padding
 from gradsleuth.interventions.batch import StepBatch, is_mask, is_positions
+from gradsleuth.interventions.gaps import gap, outputs_gap
 from gradsleuth.interventions.operators import TracedOperator, TracedValue
-from gradsleuth.interventions.step import gap, outputs_gap
 
 NAME = "model/ignores-input"
 

@@ -25,8 +25,6 @@ from gradsleuth.interventions.batch import StepBatch
 from gradsleuth.interventions.clock import Clock
 from gradsleuth.interventions.step import as_cannot_run
 from gradsleuth.probes.overfit.fit import Fit, FitJudge
-from gradsleuth.probes.sandbox.sandbox import Sandbox
-from gradsleuth.probes.sandbox.snapshot import StateSnapshot
 from gradsleuth.rules import wording
 
 NAME = "model/cannot-overfit"
@@ -118,8 +116,7 @@ def _judge(subject: Subject, batch: StepBatch, first_loss: float, *, thoroughly:
             raise RuntimeError(str(error)) from error
 
     with as_cannot_run():
-        sandbox = Sandbox(step.model, lambda: step.loss(batch), StateSnapshot(parameters=False))
-        judge = FitJudge(sandbox, repeatable_loss)
+        judge = FitJudge(step.model, repeatable_loss)
         return judge.judge_thoroughly(first_loss) if thoroughly else judge.judge_quickly(first_loss)
 
 

@@ -14,9 +14,10 @@ from gradsleuth.experiments import positions
 from gradsleuth.experiments.base import NO_DATA, Absent, CannotRun, Subject
 from gradsleuth.interventions import operators, padding
 from gradsleuth.interventions.batch import StepBatch
+from gradsleuth.interventions.gaps import gap
 from gradsleuth.interventions.operators import TracedValue
 from gradsleuth.interventions.padding import Padding
-from gradsleuth.interventions.step import StepResult, gap
+from gradsleuth.interventions.step import StepResult
 
 MAX_PADDINGS = 2  # A sequence-to-sequence model pads its source and its target.
 _FINDING_PADDING = (

@@ -61,8 +61,8 @@ from gradsleuth.experiments.base import (
 )
 from gradsleuth.experiments.padded import PaddingTrial
 from gradsleuth.interventions import operators
+from gradsleuth.interventions.gaps import gap
 from gradsleuth.interventions.operators import TracedOperator
-from gradsleuth.interventions.step import gap
 
 NAME = "model/reads-padding"
 

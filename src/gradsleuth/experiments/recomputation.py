@@ -35,7 +35,7 @@ from gradsleuth.capture.core.frames import user_site
 from gradsleuth.capture.core.patches import Patches
 from gradsleuth.experiments.base import Absent, Held, Result, Severity, Subject, broken, gradient_gaps, percent
 from gradsleuth.facts.subjects import Site
-from gradsleuth.interventions.step import gap
+from gradsleuth.interventions.gaps import gap
 
 NAME = "gradient/recomputation-differs"
 

@@ -46,7 +46,8 @@ from gradsleuth.experiments.base import (
 from gradsleuth.facts.subjects import Site
 from gradsleuth.interventions import operators, padding
 from gradsleuth.interventions.batch import StepBatch
-from gradsleuth.interventions.step import StepResult, gap
+from gradsleuth.interventions.gaps import gap
+from gradsleuth.interventions.step import StepResult
 from gradsleuth.rules import wording
 
 NAME = "data/order-matters"

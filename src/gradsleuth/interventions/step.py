@@ -23,7 +23,7 @@ from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.frames import Author, authors, outward, user_site
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches
 from gradsleuth.facts.subjects import Site
-from gradsleuth.interventions import nesting, neutral
+from gradsleuth.interventions import loss_terms, nesting, neutral
 from gradsleuth.interventions.batch import CannotRun as CannotRun
 from gradsleuth.interventions.batch import StepBatch
 from gradsleuth.interventions.clock import Clock
@@ -188,8 +188,7 @@ class RepeatableStep:
         """
         if self._is_heavy:
             _free_memory()
-        self._state.restore()
-        self._clear_gradients()
+        self.reset()
         clock, streams, result = Clock(), _host_streams(), StepResult()
         batch = batch or self.batch
         tensors = batch.copies()
@@ -211,11 +210,11 @@ class RepeatableStep:
             if tracer is not None:
                 result.operators, result.targets = tracer.operators, tracer.targets
                 result.loss_value = None if loss is None else tracer.value_of(loss)
-                result.terms = [] if loss is None else _terms(loss, tracer.operators)
+                result.terms = [] if loss is None else loss_terms.of(loss, tracer.operators)
                 result.parameters = {name: tracer.value_of(each) for name, each in self.parameters.items()}
                 result.reads_old_graph = tracer.reads_old_graph
                 if of_terms:
-                    loss = _sum_of(result.terms, of_terms)
+                    loss = loss_terms.sum_of(result.terms, of_terms)
                 self._tidy(result, others_end[1])
             if loss is not None:
                 result.loss = float(loss.detach().sum())
@@ -241,6 +240,20 @@ class RepeatableStep:
         if loss is None:
             raise CannotRun("the statements that compute the loss cannot be run again")
         return loss
+
+    def reset(self) -> None:
+        """Put back the buffers and the random streams that every pass of `run` starts from."""
+        self._state.restore()
+        self._clear_gradients()
+
+    def differentiate(self, batch: StepBatch) -> float:
+        """Return the loss from the present state, and leave its gradient in `.grad`."""
+        self._clear_gradients()
+        loss = self.loss(batch)
+        with as_cannot_run():
+            if loss.requires_grad:
+                self._backward(loss)
+        return float(loss.detach())
 
     def _backward(self, loss: Tensor) -> None:
         """A GradScaler's factor keeps small gradients from vanishing in 16 bits, and is taken out again."""
@@ -355,24 +368,6 @@ def _free_memory() -> None:
         trim(0)
 
 
-def gap(first: Tensor, second: Tensor) -> float:
-    """Return the size of the difference between two tensors, relative to the larger of them."""
-    first, second = first.double().nan_to_num(0, 0, 0), second.double().nan_to_num(0, 0, 0)
-    size = max(float(first.norm()), float(second.norm()))
-    return float((first - second).norm()) / size if size else 0.0
-
-
-def direction_gap(first: Tensor, second: Tensor) -> float:
-    """Return the gap between two vectors once both have length 1."""
-    return gap(first / (first.norm() or 1), second / (second.norm() or 1))
-
-
-def outputs_gap(first: StepResult, second: StepResult) -> float:
-    if [each.tensor.shape for each in first.outputs] != [each.tensor.shape for each in second.outputs]:
-        return math.inf
-    return max((gap(a.tensor, b.tensor) for a, b in zip(first.outputs, second.outputs, strict=True)), default=0.0)
-
-
 @contextlib.contextmanager
 def as_cannot_run() -> Iterator[None]:
     """The user's code may refuse an altered batch in any way. The reason is recorded in the experiment's status."""
@@ -419,26 +414,3 @@ def _sampled(parameter: Tensor) -> Tensor:
     rows = len(flat) // length
     signs = torch.randint(2, (rows, 1), generator=torch.Generator().manual_seed(0)).to(flat.device) * 2.0 - 1
     return (signs.float().T @ flat[: rows * length].view(rows, length).float())[0].cpu().double()
-
-
-def _sum_of(terms: list[tuple[TracedOperator, float]], chosen: Sequence[int]) -> Tensor:
-    scalars = [each.outputs[0].scalar for index, (each, _) in enumerate(terms) if index in chosen]
-    if len(scalars) != len(chosen):
-        raise CannotRun("the loss has other terms in each pass")
-    return torch.stack([each.sum() for each in scalars if each is not None]).sum()
-
-
-def _terms(loss: Tensor, operators: list[TracedOperator]) -> list[tuple[TracedOperator, float]]:
-    reductions = [
-        (operator, value.scalar)
-        for operator in operators
-        for value in operator.outputs[:1]
-        if value.scalar is not None
-        and value.scalar.requires_grad
-        and any(math.prod(i.shape) > 1 for i in operator.inputs)
-    ]
-    if not reductions or not loss.requires_grad:
-        return []
-    weights = torch.autograd.grad(loss.sum(), [each for _, each in reductions], retain_graph=True, allow_unused=True)
-    pairs = zip(reductions, weights, strict=True)
-    return [(operator, float(weight * scalar.detach())) for (operator, scalar), weight in pairs if weight is not None]

@@ -18,10 +18,11 @@ from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.interventions import lookups, nesting, operators
 from gradsleuth.interventions.batch import Count, StepBatch, is_mask, is_positions
 from gradsleuth.interventions.finder import MAX_COPIED_BYTES, SeenLoop, SeenPass, Variables
+from gradsleuth.interventions.gaps import gap, outputs_gap
 from gradsleuth.interventions.loaders import LoadedBatches, LoaderSource
 from gradsleuth.interventions.origins import Origins
 from gradsleuth.interventions.statements import Statements
-from gradsleuth.interventions.step import CannotRun, RepeatableStep, StepResult, gap, outputs_gap
+from gradsleuth.interventions.step import CannotRun, RepeatableStep, StepResult
 
 MAX_TRIED = 4  # The first starts of the step that are run. So are the last, and as many that read other tensors.
 FLOAT32_ROUNDING = 1e-3  # Relative differences below this can come from rounding in float32, also in a deep model.

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradsleuth.capture.core import internals
-from gradsleuth.probes.sandbox.sandbox import Sandbox, eager
+from gradsleuth.probes.sandbox.sandbox import eager
 
 VANISHED = 0.05  # Below this fraction of both the first loss and a constant prediction's, any loss counts as fitted.
 MIN_PROGRESS = 0.75  # Usual regularisers allow this fraction of the way. A softmax before cross entropy stops near 0.5.
@@ -55,7 +55,7 @@ class Fit:
 
 
 class FitJudge:
-    def __init__(self, sandbox: Sandbox, evaluate: Callable[[], Tensor]) -> None:
+    def __init__(self, model: nn.Module, evaluate: Callable[[], Tensor]) -> None:
         self._evaluate = evaluate
         returned: dict[nn.Module, list[Tensor]] = {}
 
@@ -64,15 +64,16 @@ class FitJudge:
             returned[module] = [t for t in tree_leaves(output) if isinstance(t, Tensor) and t.requires_grad]
 
         with eager(), contextlib.ExitStack() as stack:
-            for module in sandbox.model.modules():
+            for module in model.modules():
                 if not isinstance(module, internals.SCRIPTED):  # A scripted module accepts no hooks.
                     stack.enter_context(module.register_forward_hook(on_forward))
             evaluate()
         # A module that returns a scalar has computed the loss itself.
         predictors = [m for m, outputs in returned.items() if outputs and all(t.ndim for t in outputs)]
         layers = [m for m in predictors if next(m.parameters(recurse=False), None) is not None]
-        whole = sandbox.model in predictors and not any(map(_may_be_asserted_on, returned[sandbox.model]))
-        self._heads = list(dict.fromkeys([sandbox.model] * whole + layers[-1:]))
+        self.last_layer = layers[-1] if layers else None
+        whole = model in predictors and not any(map(_may_be_asserted_on, returned[model]))
+        self._heads = list(dict.fromkeys([model] * whole + layers[-1:]))
         """The modules whose outputs are the predictions: the model or, if the loss constrains those, its last layer."""
 
     def judge_quickly(self, first: float) -> Fit:

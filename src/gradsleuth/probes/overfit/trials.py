@@ -60,7 +60,7 @@ class FitTrials:
         self._sign = -1 if all(group.get("maximize") for group in optimizer.param_groups) else 1
         self._backward_error: RuntimeError | None = None
         self._reset(1.0)
-        self._judge = FitJudge(sandbox, lambda: self._sign * self._evaluate())
+        self._judge = FitJudge(sandbox.model, lambda: self._sign * self._evaluate())
 
     def run(self, factor: float, watcher: TrialWatcher | None = None) -> FitTrial:
         """Train with every learning rate times `factor`, until the loss has vanished or the steps are used up."""
