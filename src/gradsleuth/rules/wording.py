@@ -128,6 +128,8 @@ def input_origins(call: ModelCall) -> list[tuple[Site | None, str]]:
 
 def guess(curve: LossCurve) -> str:
     """Describe the constant prediction with which the loss is compared: "always guessing the mean"."""
+    if curve.latest is not None and curve.latest.ranks_pairs:
+        return "preferring neither of each pair"
     return "always guessing the " + ("class prior" if curve.task is Task.CLASSES else "mean")
 
 

@@ -152,7 +152,7 @@ def _pair_targets(margins: Tensor | None, alone: bool) -> LossTargets | None:
         return None
     margins = margins.detach().float().reshape(-1)
     loss = -float(functional.logsigmoid(margins).mean())
-    return LossTargets(Task.CLASSES, loss, math.log(2), len(margins), _spread(margins), (), alone)
+    return LossTargets(Task.CLASSES, loss, math.log(2), len(margins), _spread(margins), (), alone, ranks_pairs=True)
 
 
 def _number_targets(name: str, predicted: Tensor, target: Tensor, alone: bool, samples: int) -> LossTargets | None:

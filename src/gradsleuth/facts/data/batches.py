@@ -140,6 +140,8 @@ class LossTargets:
     """A hash of targets that are not `labels`. It is computed only for a stream that several workers deliver."""
     weights: tuple[float, ...] = ()
     """The weight of each of the `labels` in the loss. It is empty if all weigh the same."""
+    ranks_pairs: bool = False
+    """Whether the term rewards the margin between two answers, as in DPO, and so has no classes."""
 
 
 @dataclass(slots=True)
