@@ -18,6 +18,7 @@ KEYS: dict[str, type] = {
     "deep": bool,
     "deep-at": str,
     "hang-after": float,
+    "time-limit": float,
     "fail-on": str,
     "stop-on": str,
     "github": bool,

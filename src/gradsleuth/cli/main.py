@@ -27,7 +27,7 @@ _COMMANDS = {
 }
 _PROJECT_KEYS = {
     "run": tuple(_project.KEYS),
-    "check": ("out", "fail-on", "select", "ignore"),
+    "check": ("out", "fail-on", "select", "ignore", "time-limit"),
     "report": ("fail-on",),
     "memory": ("out",),
     "backend": ("out",),

@@ -7,6 +7,17 @@ from dataclasses import dataclass, field
 
 Evidence = dict[str, str | int | float | bool | None]
 
+STALL_EXPERIMENT = "model/does-not-learn"
+STALL_SYMPTOMS = (
+    "model/dead-layer",
+    "model/cannot-overfit",
+    "gradient/vanishing",
+    "gradient/exploding",
+    "gradient/always-zero",
+    "data/uninformative-labels",
+)
+"""A wrong setting can cause these findings, so they do not keep that experiment from looking for one."""
+
 
 class Severity(str, enum.Enum):
     """An `error` is proved wrong, a `warning` is almost never intended, and a `note` may be intended."""
@@ -62,6 +73,8 @@ class Picture:
     values: tuple[float, ...]
     marked: tuple[int, ...] = ()
     """The bars that stand for what was changed, or for the fault."""
+    curves: tuple[str, ...] = ()
+    """The names of lines that are drawn in the place of bars. `values` then holds one line after another."""
 
     @classmethod
     def of(cls, title: str, axis: str, values: Sequence[float], marked: Sequence[int] = ()) -> "Picture":

@@ -4,12 +4,25 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 ENVIRONMENT_VARIABLE = "GRADSLEUTH_SETTINGS"
 AUDITS = ("all", "compiled", "keep-data")
 NEVER = "never"
 LEVELS = ("error", "warning", NEVER)  # The values of `--fail-on` and `--stop-on`.
 HANG_SECONDS = 120.0  # This is longer than most checkpoints take, and well below NCCL's timeout of ten minutes.
+
+
+class Stall(NamedTuple):
+    """What the watched copy of `gradsleuth check` has shown of a loss that does not fall."""
+
+    updates: int
+    is_whole: bool
+    """These are all of the program's updates, since it was not cut short."""
+    is_at_chance: bool
+    """The loss is known to be no better than guessing. Otherwise it is only known to be flat."""
+    seconds: float
+    """The time that the trials may take."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +56,8 @@ class Settings:
     """The step from which the loop is traced for them, and the last step that it is known to reach."""
     cut_evaluations: bool = False
     """Whether a long evaluation is ended early on the way to that step."""
+    stall: tuple[int, bool, bool, float] | None = None
+    """The fields of a `Stall`, in the copy that looks for its cause."""
     batches: int = 0
     """How many training batches, and how many evaluation batches, `gradsleuth batch` is to show."""
     samples: int | None = None

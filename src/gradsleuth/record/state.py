@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gradsleuth.facts.findings import (
+    STALL_EXPERIMENT,
+    STALL_SYMPTOMS,
     CopyChanges,
     Finding,
     InternalError,
@@ -205,7 +207,7 @@ class Record:
         watched = [dataclasses.replace(finding, ranks=tuple(sorted(ranks[key]))) for key, finding in merged.items()]
         tested = {each.key: each for process in self.experimenters for each in process.findings.values()}
         new = [each for each in tested.values() if not any(_is_same_fault(other, each) for other in watched)]
-        return sorted(watched + new, key=lambda finding: finding.severity.rank)
+        return sorted(_with_stall_folded(watched + new), key=lambda finding: finding.severity.rank)
 
     @property
     def coverage(self) -> list[RuleCoverage]:
@@ -291,6 +293,16 @@ def _is_same_fault(watched: Finding, tested: Finding) -> bool:
     is_alike = watched.rule.partition("/")[0] == tested.rule.partition("/")[0]
     is_there = tested.is_at((watched.location, *watched.related[:1]))
     return is_alike and is_there and watched.severity.rank <= tested.severity.rank
+
+
+def _with_stall_folded(findings: list[Finding]) -> list[Finding]:
+    """Show the note on a stall under the result of the trials, and its other symptoms too if they found the cause."""
+    tried = next((each for each in findings if each.rule == STALL_EXPERIMENT), None)
+    if tried is None:
+        return findings
+    rules = (STALLED,) if tried.severity is Severity.NOTE else (STALLED, *STALL_SYMPTOMS)
+    cause = dataclasses.replace(tried, explains=tuple(each.message for each in findings if each.rule in rules))
+    return [cause if each is tried else each for each in findings if each.rule not in rules]
 
 
 def _is_stalled(process: Process) -> bool:

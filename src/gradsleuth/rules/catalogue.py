@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from gradsleuth.facts.findings import RulePlots
+from gradsleuth.facts.findings import STALL_EXPERIMENT, RulePlots
 
 if TYPE_CHECKING:
     from gradsleuth.rules.base import Rule
@@ -73,7 +73,7 @@ def experiments() -> dict[str, ExperimentEntry]:
 
 def step_experiments() -> list[str]:
     """Return the experiments that the second copy of the program performs on its training step."""
-    return [name for name, entry in experiments().items() if not entry.restarts]
+    return [name for name, entry in experiments().items() if not entry.restarts and name != STALL_EXPERIMENT]
 
 
 def manuals() -> dict[str, str]:

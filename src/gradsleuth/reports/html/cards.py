@@ -53,7 +53,7 @@ def cards(record: Record, traces: RunTraces, plots: RulePlots) -> list[Card]:
     for number, finding in enumerate(record.findings[:MAX_CARDS], 1):
         process = next((each for each in record.trainers if finding.key in each.findings), None)
         kinds = plots.get(finding.rule, ()) if number <= MAX_PLOTTED else ()
-        plot = pictures.bars(finding.picture) if finding.picture and number <= MAX_PLOTTED else None
+        plot = pictures.draw(finding.picture) if finding.picture and number <= MAX_PLOTTED else None
         if plot is None and kinds and process:
             data = _PlotData(finding, traces.of(process.rank), process, record, [Mark(finding.step, "found")])
             plot = next(filter(None, (_DRAW[kind](data) for kind in kinds)), None)

@@ -1,4 +1,4 @@
-"""Draw what a failed experiment measured, as a bar for each sample, position, term or operator."""
+"""Draw what a failed experiment measured, as a bar for each sample, position, term or operator, or as curves."""
 
 import math
 
@@ -10,6 +10,27 @@ MAX_DRAWN = 1e100  # Plotly overflows when it scales an axis to a value near the
 MAX_NAMED = 24  # Bars with names lie on their side, and at most this many are drawn.
 MAX_LABEL = 40  # A longer name is shown by its end, except in a hover.
 MAX_TICKS = 16  # Of the bars with numbers, at most this many get a label.
+
+
+def draw(picture: Picture) -> Plot | None:
+    return _curves(picture) if picture.curves else bars(picture)
+
+
+def _curves(picture: Picture) -> Plot | None:
+    length = len(picture.values) // len(picture.curves)
+    if not length:
+        return None
+    values = [value if _size(value) <= MAX_DRAWN else math.nan for value in picture.values]
+    lines = [
+        plots.line(name, range(1, length + 1), values[index * length : (index + 1) * length], plots.colour(index))
+        for index, name in enumerate(picture.curves)
+    ]
+    layout = {
+        "xaxis": plots.step_axis(length, plots.literal(picture.axis)),
+        "yaxis": plots.value_axis("", values),
+        "showlegend": True,
+    }
+    return Plot(picture.title, "", 260, lines, layout)
 
 
 def bars(picture: Picture) -> Plot | None:
