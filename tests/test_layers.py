@@ -22,7 +22,7 @@ MAY_IMPORT = {
     "interventions": {"torch", "facts", "capture", "probes", "analysis", "record", "watcher"},
     "experiments": {"torch", "facts", "capture", "probes", "analysis", "rules", "record", "interventions", "api"},
     "comparison": {"facts", "record"},
-    "reports": {"facts", "record", "rich", "jinja2", "markupsafe", "plotly"},
+    "reports": {"facts", "record", "rich", "jinja2", "markupsafe", "plotly", "tensorboard"},
     "confinement": set(),
     "launch": {"facts", "record", "confinement"},
     "drills": {"facts", "analysis", "rules", "record", "launch"},

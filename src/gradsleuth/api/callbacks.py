@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,12 +11,10 @@ import torch  # noqa: F401  torch comes first, because under `gradsleuth run` im
 
 from gradsleuth.api.watch import Watch, watch
 from gradsleuth.capture.core.boundary import ErrorBoundary
-from gradsleuth.facts.findings import Finding, Severity
-from gradsleuth.reports import text
+from gradsleuth.facts.findings import Finding
+from gradsleuth.reports import dashboard
 from gradsleuth.watcher import process
 from gradsleuth.watcher.watcher import Watcher
-
-PREFIX = "gradsleuth/"
 
 Send = Callable[[dict[str, float], dict[str, str]], None]
 """A function that logs figures and texts, each by its tag."""
@@ -34,7 +31,7 @@ class CallbackWatch:
         self._block: Watch | None = None
         self._watcher: Watcher | None = None
         self._logger: Callable[[bool], object] | None = None
-        self._logged: dict[str, Finding] = {}
+        self._logged = dashboard.FindingLog()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copy only the options, so that a copy, such as a spawned process gets, starts idle."""
@@ -47,7 +44,7 @@ class CallbackWatch:
             if process.current() is None:
                 self._block = watch(select=select, ignore=ignore, deep=deep, quiet=quiet or not main)
                 self._block.__enter__()
-            self._watcher, self._logged, self.findings = process.current(), {}, []
+            self._watcher, self._logged, self.findings = process.current(), dashboard.FindingLog(), []
         if main and self._watcher is not None:
             boundary = ErrorBoundary("logging", self._watcher.note_error)
             self._logger = functools.partial(boundary.run, self._log, self._watcher, send)
@@ -70,17 +67,10 @@ class CallbackWatch:
             self._watcher = self._logger = None
 
     def _log(self, watcher: Watcher, send: Send, with_figures: bool) -> None:
-        current, texts = {finding.key: finding for finding in self.findings}, dict[str, str]()
-        new = [finding for key, finding in current.items() if key not in self._logged]
-        changes = [(finding, text.plain(text.diagnostic(finding, os.getcwd()))) for finding in new]
-        changes += [(f, f"withdrawn: {f.message}\n") for key, f in self._logged.items() if key not in current]
-        self._logged = current
-        for finding, message in changes:
-            tag = PREFIX + finding.rule
-            # Indented, which Markdown shows as it is.
-            texts[tag] = texts.get(tag, "") + "".join(f"    {line}\n" for line in message.splitlines()) + "\n"
+        texts = self._logged.texts(self.findings, os.getcwd())
         if with_figures or texts:
-            counts = Counter(finding.severity for finding in self.findings)
-            figures = {f"{severity}s": float(counts[severity]) for severity in Severity}
-            figures |= watcher.take_health() if with_figures else {}
-            send({PREFIX + name: figure for name, figure in figures.items()}, texts)
+            health = watcher.take_health() if with_figures else {}
+            send(
+                dashboard.counts(self.findings) | {dashboard.PREFIX + name: each for name, each in health.items()},
+                texts,
+            )

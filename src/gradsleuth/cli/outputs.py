@@ -1,8 +1,9 @@
 """The options and the output that the commands share: the report, its files and `--fail-on`."""
 
 import contextlib
+import importlib.util
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,6 +40,12 @@ def level_option(name: str, description: str) -> Callable[[Command], Command]:
 json_option = path_option("--json", "Also write the report as JSON.")
 html_option = path_option("--html", "Also write the report as one HTML page with plots, which works offline.")
 sarif_option = path_option("--sarif", "Also write the findings as SARIF.")
+tensorboard_option = click.option(
+    "--tensorboard",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="Also log the findings, the loss and each layer's health to TensorBoard, in a new folder under DIR.",
+)
 record_option = out_option("Keep the run's record in")
 github_option = click.option(
     "--github/--no-github", default=False, help="Also print the findings as annotations for GitHub Actions."
@@ -56,13 +63,14 @@ class Files(NamedTuple):
     html: Path | None = None
     sarif: Path | None = None
     github: bool = False
+    tensorboard: Path | None = None
 
     def check(self) -> None:
         """Raise a usage error if a path cannot be written, or if two options name the same path."""
         writers: dict[Path, str] = {}
         for name, path in self._asdict().items():
             if isinstance(path, Path):
-                _check_writable(path, f"--{name}")
+                (_check_tensorboard if name == "tensorboard" else _check_writable)(path, f"--{name}")
                 if (first := writers.setdefault(path.resolve(), name)) != name:
                     raise click.UsageError(f"--{first} and --{name} would both write {path}")
 
@@ -73,6 +81,30 @@ class Files(NamedTuple):
         if self.github:
             terminal.show(github.lines(record), stderr=True)
         write(self.html, lambda: html.of_run(record, catalogue.plots(), *runs))
+
+
+class Board:
+    """Keeps TensorBoard up to date, if a `directory` is given. A failure ends the logging, and nothing else."""
+
+    def __init__(self, directory: Path | None, runs: Sequence[Path]) -> None:
+        self._log = None
+        if directory is not None and runs:
+            from gradsleuth.reports.tensorboard_log import TensorBoardLog
+
+            self._log = TensorBoardLog(directory, runs)
+
+    def update(self, record: Record, report: Sequence[text.Line] = ()) -> None:
+        if self._log is None:
+            return
+        try:
+            self._log.update(record, report)
+        except (OSError, ArithmeticError, LookupError, ValueError) as error:  # A damaged record raises the last three.
+            terminal.warning(f"nothing more goes to TensorBoard in {self._log.folder}: {error}")
+            self._log = None
+
+    def end(self, record: Record) -> None:
+        if self._log is not None:
+            self.update(record, report(record))
 
 
 def manuals() -> dict[str, str]:
@@ -110,6 +142,17 @@ def _check_writable(path: Path, option: str) -> None:
         raise click.UsageError(f"cannot write {path}: {error.strerror}") from error
     if not existed:
         path.unlink()
+
+
+def _check_tensorboard(directory: Path, option: str) -> None:
+    """Nothing is created yet, since the program may insist on creating the folder for its own logs."""
+    if importlib.util.find_spec("tensorboard") is None:
+        raise click.UsageError(f"{option} needs the tensorboard package; install it with: pip install tensorboard")
+    existing = next(each for each in (directory, *directory.absolute().parents) if os.path.exists(each))
+    if not existing.is_dir():
+        raise click.UsageError(f"{option} takes a folder, and {existing} is a file; write: {option} runs train.py")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise click.UsageError(f"cannot write {directory}: permission denied")
 
 
 def write(path: Path | None, render: Callable[[], str]) -> None:

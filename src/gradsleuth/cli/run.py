@@ -14,7 +14,7 @@ from gradsleuth.cli.live import Live
 from gradsleuth.facts.findings import Finding
 from gradsleuth.facts.settings import AUDITS, HANG_SECONDS, Settings, step_numbers
 from gradsleuth.launch import child, watched
-from gradsleuth.record import RecordError
+from gradsleuth.record import RecordError, history
 from gradsleuth.record.reader import Reader
 from gradsleuth.record.state import Record
 from gradsleuth.reports import terminal
@@ -25,6 +25,7 @@ from gradsleuth.rules import catalogue
 @outputs.json_option
 @outputs.html_option
 @outputs.path_option("--trace", "Also write one step's timeline, for Perfetto.")
+@outputs.tensorboard_option
 @outputs.sarif_option
 @outputs.github_option
 @outputs.record_option
@@ -109,11 +110,12 @@ def watch(
         return status, report(record, [], (), files, fail_on)
     reader = Reader(folder)
     reader.read()  # The program may delete the record before the first poll.
-    live = Live(reader, stops_early=watched.stops_early(settings))
+    board = outputs.Board(files.tensorboard, [folder])
+    live = Live(reader, board, stops_early=watched.stops_early(settings))
     finished = watched.run(command, settings, folder, live.poll)
     status = finished.status
     watched.end_record(folder, command, finished, read(reader, status), terminal.error)
-    return status, report(read(reader, status), [folder], live.shown.values(), files, fail_on)
+    return status, report(read(reader, status), [folder], live.findings.shown.values(), files, fail_on, board)
 
 
 def read(reader: Reader, status: int) -> Record:
@@ -127,15 +129,23 @@ def read(reader: Reader, status: int) -> Record:
 
 
 def report(
-    record: Record, folders: list[Path], shown: Collection[Finding], files: outputs.Files, fail_on: str | None
+    record: Record,
+    folders: list[Path],
+    shown: Collection[Finding],
+    files: outputs.Files,
+    fail_on: str | None,
+    board: outputs.Board | None = None,
 ) -> bool:
     """Show and write the final report, and return whether `--fail-on` or `--stop-on` is met.
 
     An error is shown and not raised, so that it does not replace the program's own exit status.
     """
+    history.compare(record, *folders)
     try:
         try:
             with outputs.showing(*folders):
+                if board is not None:
+                    board.end(record)
                 files.write(record, *folders)
         finally:
             with outputs.showing(*folders):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from gradsleuth.confinement.layer import Layer
 from gradsleuth.facts.settings import ENVIRONMENT_VARIABLE, Settings
 from gradsleuth.launch import LaunchError, child, obstacles
-from gradsleuth.record import folders, writer
+from gradsleuth.record import folders, history, liveness, writer
 from gradsleuth.record.entries import RUN_FILE, Entry
 from gradsleuth.record.state import Record
 
@@ -51,7 +51,8 @@ def begin_record(
     def begin(parent: Path) -> Path:
         folder = folders.create(parent)
         skipped = (rule for rule in all_rules if rule not in settings.rules)
-        writer.begin_run(folder, command, settings.rules, skipped, settings.profile)
+        writer.begin_run(folder, command, settings.rules, skipped, settings.profile, liveness.this_process())
+        history.begin(folder)
         return folder
 
     try:
@@ -85,7 +86,13 @@ def run(
     if layer is not None:
         command, ours = layer.confine(command), ours | layer.environment()
     run_entry, kills_before = json.loads((folder / RUN_FILE).read_bytes()), _oom_kills()
-    status = child.run(command, {**os.environ, **ours}, poll, output, disposable=layer is not None)
+    heartbeat = liveness.Heartbeat(folder)
+
+    def beat_and_poll() -> bool:
+        heartbeat.beat()
+        return poll()
+
+    status = child.run(command, {**os.environ, **ours}, beat_and_poll, output, disposable=layer is not None)
     kills_after = _oom_kills()
     return Finished(
         status, None if kills_before is None or kills_after is None else kills_after - kills_before, run_entry

@@ -9,6 +9,7 @@ import functools
 import math
 import types
 import typing
+from pathlib import Path
 from typing import Any, TypeVar
 
 from gradsleuth.facts.findings import Finding
@@ -18,6 +19,8 @@ FORMAT = 1
 RUN_FILE = "run.jsonl"
 PROCESS_FILES = "process-*.jsonl"
 EXPERIMENT_FILES = "experiments-*.jsonl"
+EARLIER_FILE = "earlier.jsonl"
+PROGRESS_PREFIX = "progress-"
 STOPPED_PREFIX = "stopped-"  # A process that can no longer write leaves an empty file, such as `stopped-ENOSPC`.
 MAX_NUMBER = 1 << 64  # A count, a size or a time that is larger than this can only come from damage.
 
@@ -38,6 +41,11 @@ _TEXT_COLUMNS = {
     "tensors": {2: "name"},
     "operations": {4: "arguments"},
 }
+
+
+def progress_file(process_file: Path) -> Path:
+    """Return the file in which a running process keeps its latest step."""
+    return process_file.with_name(f"{PROGRESS_PREFIX}{process_file.stem.partition('-')[2]}.json")
 
 
 def redacted(entry: Entry) -> Entry:

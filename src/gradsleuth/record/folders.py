@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from gradsleuth.record import RecordError
@@ -90,4 +91,15 @@ def find(path: Path) -> Path:
         raise RecordError(f"cannot read {path}: only the user who made a record may read it") from error
     if not runs:
         raise RecordError(f"there is no recorded run in {path}" if path.exists() else f"{path} does not exist")
-    return max(runs, key=lambda run: (run.name[:15], len(run.name), run.name))
+    return max(runs, key=_start_order)
+
+
+def latest_first(parent: Path) -> Iterator[Path]:
+    """Yield the folders of the runs in `parent` that the user may read. Those with a prefix are of other commands."""
+    for folder in sorted(parent.glob("[0-9]*"), key=_start_order, reverse=True):
+        if os.path.isfile(folder / RUN_FILE):
+            yield folder
+
+
+def _start_order(run: Path) -> tuple[str, int, str]:
+    return run.name[:15], len(run.name), run.name

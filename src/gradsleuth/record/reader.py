@@ -1,7 +1,9 @@
 """Read the record of a finished, running or killed run."""
 
+import contextlib
 import dataclasses
 import errno
+import json
 import os
 from collections import deque
 from collections.abc import Callable
@@ -14,9 +16,17 @@ import msgspec
 from gradsleuth.facts.findings import Finding, InternalError, NotChecked, RuleCoverage, Status, Summary
 from gradsleuth.facts.units import counted
 from gradsleuth.record import RecordError, lines
-from gradsleuth.record.entries import EXPERIMENT_FILES, FORMAT, PROCESS_FILES, RUN_FILE, STOPPED_PREFIX, Entry
-from gradsleuth.record.state import FIGURES, Process, Record
-from gradsleuth.record.trace_entries import TRACE_FILES
+from gradsleuth.record.entries import (
+    EXPERIMENT_FILES,
+    FORMAT,
+    PROCESS_FILES,
+    RUN_FILE,
+    STOPPED_PREFIX,
+    Entry,
+    progress_file,
+)
+from gradsleuth.record.state import FIGURES, LatestStep, Owner, Process, Record
+from gradsleuth.record.trace_entries import TRACE_FILES, bounded_int
 
 # These are the first bytes of the entries that a later entry of the same kind replaces.
 _REPLACEABLE = tuple(f'{{"kind": "{kind}"'.encode() for kind in ("status", *FIGURES))
@@ -29,6 +39,7 @@ class _RunEntry(msgspec.Struct):
     rules: list[str]
     skipped_rules: list[str]
     profiled: bool = False
+    owner: Owner | None = None
 
 
 class _ExitEntry(msgspec.Struct):
@@ -43,6 +54,7 @@ class _ExitEntry(msgspec.Struct):
 class _ProcessEntry(msgspec.Struct):
     pid: int | None = None
     parent: int | None = None
+    time: float = 0.0
 
 
 class _CheckEntry(msgspec.Struct):
@@ -86,9 +98,8 @@ class Reader:
 
     def read(self) -> Record:
         """Read what is new. If the program deletes a file, what has been read of that file is kept."""
-        run_file, paths = self._folder / RUN_FILE, sorted(self._folder.glob(PROCESS_FILES))
-        if run_file.exists() or not self._has_run_entry:
-            self._follow(run_file, self._apply_to_run)
+        self.read_run_file()  # This comes first, so that a run which has an exit status is read to its end.
+        paths = sorted(self._folder.glob(PROCESS_FILES))
         for path in paths:
             try:
                 self._follow_process(path)
@@ -104,6 +115,12 @@ class Reader:
             _allow_for_check(self.record)
         return self.record
 
+    def read_run_file(self) -> Record:
+        """Read only what the command line has written."""
+        if (self._folder / RUN_FILE).exists() or not self._has_run_entry:
+            self._follow(self._folder / RUN_FILE, self._apply_to_run)
+        return self.record
+
     def discard_processes(self) -> None:
         """Delete what the processes have written, so that the program can be watched again in the same record."""
         for path in (*self._folder.glob(PROCESS_FILES), *self._folder.glob(TRACE_FILES)):
@@ -117,6 +134,8 @@ class Reader:
             self._positions.pop(path, None)
         self._first_lines[path] = first
         self._follow(path, partial(_apply_to_process, self._processes.setdefault(path, Process())))
+        if (process := self._processes[path]).summary.ending == "running":
+            process.progress = _read_progress(progress_file(path)) or process.progress
 
     def _file_fault(self, paths: list[Path]) -> str | None:
         """Return why the record's files are incomplete, if they are known to be."""
@@ -176,6 +195,13 @@ class Reader:
         self._positions[path] = (offset, number)
 
 
+def _read_progress(path: Path) -> LatestStep | None:
+    with contextlib.suppress(RecordError, OSError, *lines.DAMAGE):
+        steps, loss, pause = json.loads(next(lines.read(path), b""))
+        return LatestStep(bounded_int(steps), None if loss is None else float(loss), float(pause), path.stat().st_mtime)
+    return None
+
+
 def _allow_for_check(record: Record) -> None:
     """Leave out the step times, which are not the program's, and count an ending that `check` caused as a stop."""
     is_ended_by_us = record.status == 0 and (record.interruption or record.is_stopped)
@@ -190,12 +216,15 @@ def _apply_to_process(process: Process, entry: Entry) -> None:
     if kind == "finding":
         if picture := entry.get("picture"):
             picture["values"] = [float(each) if each in _NOT_FINITE else each for each in picture["values"]]
-        process.findings[entry["key"]] = lines.convert(entry, Finding)
+        finding, known = lines.convert(entry, Finding), process.findings.get(entry["key"])
+        if known is None or known.severity is not finding.severity:
+            process.first_steps[finding.key] = finding.step
+        process.findings[finding.key] = finding
     elif kind == "withdrawal":
         process.findings.pop(entry["key"], None)
     elif kind == "process":
         process.rank = lines.check_rank(entry["rank"]) if str(entry.get("rank")).isdecimal() else None
-        process.pid, process.parent = msgspec.structs.astuple(lines.convert(entry, _ProcessEntry))
+        process.pid, process.parent, process.began = msgspec.structs.astuple(lines.convert(entry, _ProcessEntry))
     elif kind == "rank":
         process.rank, process.world = msgspec.structs.astuple(lines.convert(entry, _RankEntry))
     elif kind == "status":

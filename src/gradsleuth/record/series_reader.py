@@ -1,7 +1,7 @@
 """Read only the plotted entries of a run trace. Tapes and sketches, which are most of the file, are never parsed."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from gradsleuth.facts.series import LayerReadings, MemoryLevel, MemoryTimeline, PlotSeries, Rate
@@ -36,10 +36,42 @@ class RunTraces:
         return [self._full.get(path) or read_series(path, layers=False) for path in paths]
 
 
-def find_traces(folders: Iterable[Path]) -> list[tuple[int | None, Path]]:
+class SeriesTail:
+    """Follows a run trace as it grows."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset, self._series = path, 0, PlotSeries()
+
+    def read(self) -> PlotSeries:
+        """Return the figures that are new since the last call, with all names and loss lines so far."""
+        earlier = self._series
+        self._series = PlotSeries(earlier.rank, losses={line: {} for line in earlier.losses}, names=earlier.names)
+        with contextlib.suppress(RecordError):
+            for line in (line for line in lines.read(self._path, self._offset) if line.endswith(b"\n")):
+                self._offset += len(line)
+                if not line.startswith(_NOT_PLOTTED):
+                    with contextlib.suppress(*lines.DAMAGE):
+                        _apply(self._series, lines.parse(line, self._path, TRACE_FORMAT))
+        return self._series
+
+
+def traced_names(folders: Iterable[Path]) -> set[str]:
+    """Return the text of the lines, and the names of the parameters, that the first few run traces show in use."""
+    names: set[str] = set()
+    for _, path in find_traces(folders)[:MAX_IN_FULL]:
+        with contextlib.suppress(RecordError, *lines.DAMAGE):
+            for line in lines.read(path):
+                if line.startswith(b'{"kind": "tape"'):
+                    names.update(place[2].strip() for place in lines.parse(line, path, TRACE_FORMAT)["places"])
+                elif line.startswith(b'{"kind": "layers"') and b'"names"' in line:
+                    names.update(lines.parse(line, path, TRACE_FORMAT)["names"].values())
+    return names - {""}
+
+
+def find_traces(folders: Iterable[Path], known: Collection[Path] = ()) -> list[tuple[int | None, Path]]:
     """Return the rank and the path of each readable run trace of a known format, by rank and then by start time."""
     found = []
-    for path in (path for folder in folders for path in folder.glob(TRACE_FILES)):
+    for path in (path for folder in folders for path in folder.glob(TRACE_FILES) if path not in known):
         with contextlib.suppress(RecordError, *lines.DAMAGE):
             header = lines.parse(next(lines.read(path), b""), path, TRACE_FORMAT)
             found.append((lines.check_rank(header["rank"]), float(header["time"]), path))

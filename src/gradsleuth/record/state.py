@@ -1,9 +1,12 @@
 """The state that the entries of a record add up to, for one process and for a whole run."""
 
 import dataclasses
+import enum
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gradsleuth.facts.findings import (
     STALL_EXPERIMENT,
@@ -31,6 +34,7 @@ NOT_IN_BLOCK = "not selected by a watch() block in the program"
 STALLED = "model/stalled"
 NOT_LEARNING = "the model is not learning"
 FAILED = "the program failed"
+KILLED = "the job was killed"
 NO_EVIDENCE = "the release that wrote this record counted the rule as checked, and kept no evidence"
 FIGURES: dict[str, type] = {
     "timing": Timing,
@@ -41,6 +45,67 @@ FIGURES: dict[str, type] = {
     "resume": ResumeTable,
 }
 """The kinds of entry of which only the latest counts. Each is kept in the field of `Process` with the same name."""
+
+_FIGURE = r"(?<![\w.])-?\d+(?:[,.]\d+)*(?:e[+-]?\d+)?(?: [kMG]?B\b)?"
+
+
+class JobState(str, enum.Enum):
+    """How a run that has no end is doing. Where machines differ, the job has the state that comes first here."""
+
+    KILLED = "killed"
+    SILENT = "silent"
+    """It runs on another machine, and its heartbeat has been missing for too short a time to call it killed."""
+    SUSPENDED = "suspended"
+    STALLED = "stalled"
+    """It is alive, and has made no step for much longer than ever before."""
+    RUNNING = "running"
+
+
+class JobStatus(NamedTuple):
+    state: JobState
+    detail: str
+
+
+class Owner(NamedTuple):
+    """The process of the command line that started a run."""
+
+    machine: int
+    pid: int
+    started: int
+    """Its start, in the kernel's ticks. This tells it from a later process with the same ID."""
+
+
+class LatestStep(NamedTuple):
+    """How far a running process has got. It is more recent than the process's status."""
+
+    steps: int
+    loss: float | None
+    longest_pause: float
+    """The most seconds that have passed between two reports of progress."""
+    written: float = 0.0
+    """When it was written, by the clock of the file system."""
+
+
+class FindingChange(NamedTuple):
+    status: str
+    """One of "fixed", "new", "still_there" and "not_checked_again"."""
+    finding: Finding
+    run: str | None
+    """The name of the latest earlier run that reported it."""
+    detail: str = ""
+
+
+class EarlierRun(NamedTuple):
+    """The previous run of the same script, and what has changed since."""
+
+    run: str
+    arguments: list[str]
+    arguments_now: list[str]
+    changes: list[FindingChange]
+
+
+def without_figures(words: str) -> str:
+    return re.sub(_FIGURE, "#", words)
 
 
 @dataclass
@@ -67,6 +132,16 @@ class Process:
     """The ID of the process that started this one. Records of the first release do not have it."""
     running_experiment: str = ""
     """In a process that performs the experiments of `gradsleuth check`, the one that has begun and not ended."""
+    began: float = field(default=0.0, compare=False)
+    """The time of day at which the process began its record."""
+    progress: LatestStep | None = field(default=None, compare=False)
+    first_steps: dict[str, int] = field(default_factory=dict, compare=False)
+    """The step on which each finding was first reported with its present severity, by its key."""
+
+    @property
+    def steps(self) -> int:
+        """The number of steps so far, which may be ahead of the summary while the process runs."""
+        return max(self.summary.steps, self.progress.steps if self.progress else 0)
 
     @property
     def trained(self) -> bool:
@@ -134,6 +209,10 @@ class Record:
     """What went wrong with the watched copy, if the cause lies with `gradsleuth check` and not with the program."""
     experimenters: list[Process] = field(default_factory=list)
     """The processes that performed experiments."""
+    owner: Owner | None = None
+    jobs: list[JobStatus] = field(default_factory=list)
+    """How each machine's run is doing, if it has no end and somebody has looked."""
+    earlier: EarlierRun | None = None
 
     def __post_init__(self) -> None:
         self.command = redact(self.command, "command")  # A run whose files could not be written is reported too.
@@ -141,6 +220,15 @@ class Record:
     @property
     def is_check(self) -> bool:
         return bool(self.experiments or self.skipped_experiments)
+
+    @property
+    def job(self) -> JobStatus | None:
+        return min(self.jobs, key=lambda each: list(JobState).index(each.state), default=None)
+
+    @property
+    def was_killed_whole(self) -> bool:
+        """Whether the command line is gone too, so that no exit status was recorded."""
+        return any(each.state is JobState.KILLED for each in self.jobs)
 
     @property
     def changes(self) -> CopyChanges:
@@ -191,6 +279,7 @@ class Record:
     def killed(self) -> list[Process]:
         """The processes that recorded no ending, if SIGKILL may be why. Launchers turn it into a positive status."""
         suspect = self.status is not None and (self.status == -SIGKILL or self.status > 0)
+        suspect = suspect or (self.was_killed_whole and len(self.jobs) == 1)
         return [p for p in self.processes if suspect and p.summary.ending == "running" and p.memory is not None]
 
     @property
@@ -273,6 +362,7 @@ class Record:
             NOT_LEARNING: any(map(_is_stalled, trainers)),
             FAILED: self.status or "crashed" in endings,
             self.interruption: self.interruption,
+            KILLED: self.was_killed_whole,
             "the run has no end yet": self.status is None,
             "a process that trained ended abruptly": self.status is not None and "running" in endings,
             "an internal error switched off a part of gradsleuth": self.internal_errors,
@@ -328,4 +418,5 @@ def merge(records: Sequence[Record]) -> Record:
         oom_kills=sum(kills) if kills else None,
         file_fault=next(filter(None, (record.lost for record in records)), None),
         damage=[place for record in records for place in record.damage],
+        jobs=[each for record in records for each in record.jobs],
     )

@@ -14,9 +14,21 @@ from gradsleuth.facts.findings import CopyChanges, Finding, InternalError, Resum
 from gradsleuth.facts.memory.profile import MemoryProfile, MemoryState
 from gradsleuth.facts.timing import StepTimeline, Timing
 from gradsleuth.record import folders, stderr
-from gradsleuth.record.entries import FORMAT, PROCESS_FILES, RUN_FILE, STOPPED_PREFIX, Entry, encode, redacted
-from gradsleuth.record.state import FIGURES, Process
+from gradsleuth.record.entries import (
+    FORMAT,
+    PROCESS_FILES,
+    RUN_FILE,
+    STOPPED_PREFIX,
+    Entry,
+    encode,
+    json_safe,
+    progress_file,
+    redacted,
+)
+from gradsleuth.record.state import FIGURES, Owner, Process
 from gradsleuth.redaction import redact, redact_exception
+
+PROGRESS_BYTES = 128  # Each report of progress is padded to this length, so that it overwrites the last in one write.
 
 
 def append(path: Path, entry: Entry) -> None:
@@ -28,9 +40,14 @@ def append(path: Path, entry: Entry) -> None:
 
 
 def begin_run(
-    folder: Path, command: list[str], rules: Iterable[str], skipped_rules: Iterable[str], profiled: bool = False
+    folder: Path,
+    command: list[str],
+    rules: Iterable[str],
+    skipped_rules: Iterable[str],
+    profiled: bool = False,
+    owner: Owner | None = None,
 ) -> None:
-    checks = {"rules": [*rules], "skipped_rules": [*skipped_rules], "profiled": profiled}
+    checks = {"rules": [*rules], "skipped_rules": [*skipped_rules], "profiled": profiled, "owner": owner}
     append(folder / RUN_FILE, header("run") | {"command": command, "directory": os.getcwd()} | checks)
 
 
@@ -64,6 +81,8 @@ class Writer:
         self._path: Path | None = None
         self._keys: dict[str, set[str]] = {}
         self._lock = threading.RLock()  # The watchdog writes its findings from a thread of its own.
+        self._progress_at: float | None = None
+        self._longest_pause = 0.0
 
     def begin(self) -> None:
         if self.folder is not None:
@@ -98,6 +117,22 @@ class Writer:
     def status(self, summary: Summary, coverage: list[RuleCoverage]) -> None:
         self.process.summary, self.process.coverage = redact((summary, coverage))
         self._write(_status_entry(summary, coverage))
+        if summary.ending != "running" and self._path is not None and self._progress_at is not None:
+            with contextlib.suppress(OSError):
+                progress_file(self._path).unlink()
+
+    def progress(self, steps: int, loss: float | None) -> None:
+        """Overwrite a small file with the latest step. A long run's statuses are too far apart to follow it by."""
+        now = time.monotonic()
+        self._longest_pause = max(self._longest_pause, now - (self._progress_at or now))
+        self._progress_at = now
+        if self.folder is None or self._path is None:
+            return
+        line = json.dumps([steps, json_safe(loss), round(self._longest_pause, 1)]).ljust(PROGRESS_BYTES)
+        with contextlib.suppress(OSError):
+            descriptor = folders.open_private(str(progress_file(self._path)), os.O_WRONLY | os.O_CREAT)
+            with open(descriptor, "wb", buffering=0) as file:
+                file.write(line.encode())
 
     def experiments(self, coverage: list[RuleCoverage], running: str = "") -> None:
         """Record the status of the experiments that are done, and which one is running."""

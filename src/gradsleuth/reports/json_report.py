@@ -3,10 +3,12 @@
 import json
 
 from gradsleuth.record.entries import encode
-from gradsleuth.record.state import Record
+from gradsleuth.record.state import EarlierRun, Record
 from gradsleuth.reports import text
 
 FORMAT = 1
+
+_OF_A_CHANGE = ("rule", "severity", "message", "location", "key")
 
 
 def render(record: Record) -> str:
@@ -15,6 +17,7 @@ def render(record: Record) -> str:
         "verdict": record.verdict,
         "headline": text.verdict(record)[0],
         "findings": [encode(finding) for finding in record.findings],
+        "earlier": record.earlier and _earlier(record.earlier),
         "omitted": record.omitted,
         "coverage": [encode(entry) for entry in record.coverage],
         "experiments": [encode(entry) for entry in record.experiment_coverage],
@@ -28,9 +31,20 @@ def render(record: Record) -> str:
         "world_size": record.world,
         "command": record.command,
         "exit_status": record.status,
+        "job": record.job and record.job._asdict(),
         "peak_resident": record.peak_resident,
         "oom_kills": record.oom_kills,
         "last_memory": [encode(process.memory) for process in record.killed],
         "profiles": [encode(process.profile) for process in record.processes if process.profile is not None],
     }
     return json.dumps(document, indent=2, allow_nan=False) + "\n"
+
+
+def _earlier(earlier: EarlierRun) -> dict[str, object]:
+    findings = [
+        {"status": change.status, "detail": change.detail, "run": change.run}
+        | {name: value for name, value in encode(change.finding).items() if name in _OF_A_CHANGE}
+        for change in earlier.changes
+    ]
+    differ = earlier.arguments != earlier.arguments_now
+    return {"run": earlier.run, "arguments": earlier.arguments, "arguments_differ": differ, "findings": findings}

@@ -2,13 +2,14 @@
 
 import contextlib
 import io
+import math
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 
 from gradsleuth.redaction import redact
-from gradsleuth.reports.text import Line, harmless, headline
+from gradsleuth.reports.text import Line, harmless, headline, plain
 
 LOG_SECONDS = 15.0  # Without a terminal, progress gets a line this often.
 
@@ -24,14 +25,15 @@ _STYLES = {
 }
 
 
-def show(lines: list[Line], *, stderr: bool) -> None:
-    """Print the lines. They are never wrapped, so that editors and `grep` find each line whole.
+def show(lines: list[Line], *, stderr: bool) -> bool:
+    """Print the lines, and return whether the stream took them.
 
-    A role may also be a pair of colours, as in "#ff0000 on #000000".
+    They are never wrapped, so that editors and `grep` find each line whole. A role may also be a pair of colours, as in
+    "#ff0000 on #000000".
     """
     stream = sys.stderr if stderr else sys.stdout
     if stream is None:
-        return
+        return False
     # Rich is imported late, because importing it takes longer than running a command that prints no report.
     from rich.console import Console
     from rich.text import Text
@@ -46,6 +48,51 @@ def show(lines: list[Line], *, stderr: bool) -> None:
         stream.flush()
     except OSError:  # The stream is closed or full. Discard its buffer, or flushing at exit changes the exit status.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return False
+    return True
+
+
+class StatusLine:
+    """A line on stdout that is redrawn below all other output. Without a terminal, it is printed now and then."""
+
+    def __init__(self) -> None:
+        from rich.console import Console
+
+        self.is_read = True
+        """This is false once the reader of a pipe has gone."""
+        self._console = Console(file=sys.stdout)
+        self._drawn, self._logged_at = 0, -math.inf
+        self._line: Line = []
+        self._topic: object = None
+
+    def __enter__(self) -> "StatusLine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._draw("")
+
+    def show(self, lines: list[Line]) -> None:
+        self._draw("")
+        self.is_read &= show(lines, stderr=False)
+
+    def update(self, line: Line, topic: object) -> None:
+        """If `topic` has changed, the line is printed at once to a pipe, or to a terminal that is too narrow for it."""
+        words, now, width = plain([line]).rstrip(), time.monotonic(), self._console.width - 1
+        is_drawn = self._console.is_terminal and not self._console.is_dumb_terminal
+        is_due = not is_drawn and line != self._line and now - self._logged_at >= LOG_SECONDS
+        if is_due or (topic != self._topic and (not is_drawn or len(words) > width)):
+            self._line, self._logged_at = line, now
+            self.show([line])
+        self._topic = topic
+        if is_drawn:
+            self._draw(words[:width])
+
+    def _draw(self, words: str) -> None:
+        if words or self._drawn:
+            with contextlib.suppress(OSError):
+                sys.stdout.write(f"\r{words:{self._drawn}}" + ("" if words else "\r"))
+                sys.stdout.flush()
+        self._drawn = len(words)
 
 
 def has_colour() -> bool:

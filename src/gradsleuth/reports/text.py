@@ -1,6 +1,7 @@
 """Render the report as lines of styled text. The watched process imports this, so it uses only the standard library."""
 
 import re
+import shlex
 import signal
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -8,7 +9,17 @@ from collections.abc import Collection, Iterator, Sequence
 from gradsleuth.facts.findings import Finding, Place, RuleCoverage, Severity, Status, Summary, Verdict
 from gradsleuth.facts.ranks import format_ranks
 from gradsleuth.facts.units import counted
-from gradsleuth.record.state import FAILED, NOT_LEARNING, SIGKILL, Record
+from gradsleuth.record.state import (
+    FAILED,
+    KILLED,
+    NOT_LEARNING,
+    SIGKILL,
+    EarlierRun,
+    FindingChange,
+    JobState,
+    Record,
+    without_figures,
+)
 from gradsleuth.reports import coverage, resources
 
 Span = tuple[str, str]
@@ -16,17 +27,18 @@ Span = tuple[str, str]
 Line = list[Span]
 
 MAX_PROCESSES = 4  # The summary describes at most this many processes, or groups of ranks.
+MAX_CHANGES = 8  # The comparison with an earlier run lists at most this many findings of each status.
 OUT_OF_REACH = (
     "gradsleuth cannot reach a Python that runs with -I, -E or -S, in a cleared environment or in a container, "
     "or one that lacks gradsleuth and has its PYTHONPATH replaced"
 )
 
 _STATUS_ROLES = {Status.FOUND: "error", Status.NOT_CHECKED: "warning", Status.PASSED: "good"}
+_CHANGE_ROLES = {"fixed": "good", "new": "error", "still_there": "warning", "not_checked_again": "note"}
 _RESUME_ROLES = {"restored": "good", "lost": "warning"}
 
 # This matches control characters other than the tab, line separators, the marks that reorder text, and surrogates.
 _CONTROLS = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_FIGURE = re.compile(r"(?<![\w.])-?\d+(?:[,.]\d+)*(?:e[+-]?\d+)?(?: [kMG]?B\b)?")
 
 
 def harmless(words: str) -> str:
@@ -90,7 +102,7 @@ def diagnostic(finding: Finding, directory: str | None, *, brief: bool = False) 
 
 def report(record: Record, shown: Collection[Finding] = ()) -> list[Line]:
     findings, summary = diagnostics(record, shown), indented(*summary_lines(record))
-    return [*findings, *experiments(record), *resume(record), headline(*verdict(record)), *summary]
+    return [*findings, *experiments(record), *resume(record), *since(record), headline(*verdict(record)), *summary]
 
 
 def experiments(record: Record) -> list[Line]:
@@ -125,6 +137,71 @@ def resume(record: Record) -> list[Line]:
     return [*lines, []]
 
 
+def since(record: Record) -> list[Line]:
+    """Return what has become of the findings of the previous run of the script, and which findings are new."""
+    earlier = record.earlier
+    if earlier is None or not earlier.changes:
+        return []
+    groups = changes_by_label(earlier)
+    width = max(map(len, groups))
+    lines = [[(f"{since_title(earlier)}: {since_counts(earlier)}", "strong")], *indented(*since_arguments(earlier))]
+    for label, changes in groups.items():
+        lead = (f"  {label:{width}}  ", _CHANGE_ROLES[changes[0].status])
+        for change in changes[:MAX_CHANGES]:
+            finding, detail = change.finding, change_detail(change, earlier)
+            place = f" at {resources.short(finding.location, record.directory)}" if finding.location else ""
+            lines.append([lead, (finding.rule, "strong"), (f"{place}: {finding.message}", "")])
+            lines += indented(f"{'':{width}}  ({detail})") if detail else []
+        lines += [[lead, (f"and {len(changes) - MAX_CHANGES:,} more", "")]] if changes[MAX_CHANGES:] else []
+    return [*lines, []]
+
+
+def changes_by_label(earlier: EarlierRun) -> dict[str, list[FindingChange]]:
+    groups = {status: [each for each in earlier.changes if each.status == status] for status in _CHANGE_ROLES}
+    return {status.replace("_", " "): changes for status, changes in groups.items() if changes}
+
+
+def since_title(earlier: EarlierRun) -> str:
+    return f"Since the run {earlier.run} of this script"
+
+
+def since_counts(earlier: EarlierRun) -> str:
+    return ", ".join(f"{len(changes):,} {label}" for label, changes in changes_by_label(earlier).items())
+
+
+def since_arguments(earlier: EarlierRun) -> Iterator[str]:
+    if earlier.arguments != earlier.arguments_now:
+        then, now = (f"`{shlex.join(each)}`" if each else "none" for each in (earlier.arguments, earlier.arguments_now))
+        yield f"the arguments differ: {then} then, and {now} now"
+
+
+def change_detail(change: FindingChange, earlier: EarlierRun) -> str:
+    older = "" if change.run in (None, earlier.run) else f"last reported by the run {change.run}"
+    return "; ".join(filter(None, (change.detail, older)))
+
+
+def progress(record: Record) -> Line:
+    """Return one line on how far a job that has no end has got, and on how it is doing."""
+    trainers, job = record.trainers, record.job
+    parts = ["no step yet"]
+    if trainers:
+        lead = min(trainers, key=lambda each: (each.summary.ending != "running", each.rank or 0))
+        steps = sorted(each.steps for each in trainers) if record.world > 1 else [lead.steps]
+        parts = [f"step {steps[0]:,}" + (f" to {steps[-1]:,}" if steps[-1] > steps[0] else "")]
+        parts[0] += f" on {len(trainers):,} of {record.world:,} ranks" if record.world > 1 else ""
+        loss = lead.progress.loss if lead.progress else lead.summary.last_loss
+        parts += [] if loss is None else [f"loss {loss:.4g}"]
+        parts.append(f"found {_totals(record)}" if record.findings else "nothing found")
+        parts += [] if lead.summary.ending == "running" else ["the training has ended"]
+    is_well = job is None or job.state is JobState.RUNNING
+    return [*headline(", ".join(parts)), *([] if is_well or job is None else [(f"; {job.detail}", "warning")])]
+
+
+def _totals(record: Record) -> str:
+    counts = Counter(finding.severity for finding in record.findings)
+    return ", ".join(counted(counts[severity], severity.value) for severity in Severity if counts[severity])
+
+
 def diagnostics(record: Record, shown: Collection[Finding]) -> list[Line]:
     """Return all findings. Those in `shown` are already on the screen, and are brief if only figures have changed."""
     known = set(map(_without_figures, shown))
@@ -138,7 +215,7 @@ def _without_figures(finding: Finding) -> tuple[str, ...]:
     """Return what is printed under a finding's heading, with figures masked except in the fix and in line numbers."""
     places = (f"{place.file}:{place.line}" for place in finding.related)
     words = (*finding.details, *finding.explains, *(place.label for place in finding.related))
-    return (finding.key, finding.severity, finding.fix, *places, *(_FIGURE.sub("#", each) for each in words))
+    return (finding.key, finding.severity, finding.fix, *places, *map(without_figures, words))
 
 
 def coverage_table(record: Record) -> list[Line]:
@@ -164,15 +241,14 @@ def _coverage_rows(statuses: list[RuleCoverage], labels: dict[Status, str]) -> l
 
 def verdict(record: Record) -> Span:
     """Return the report's headline. It says "no problems found" only if the verdict is clean."""
-    counts = Counter(finding.severity for finding in record.findings)
-    totals = ", ".join(counted(counts[severity], severity.value) for severity in Severity if counts[severity])
+    totals = _totals(record)
     totals += f", and {counted(record.omitted, 'more finding')} not shown" if totals and record.omitted else ""
     notes, result = f" ({totals})" if totals else "", record.verdict
     if result is Verdict.PROBLEMS:
         if not record.omitted and (record.lost or any(process.summary.sampled for process in record.trainers)):
             cause = "a part of the record is lost" if record.lost else "the run reached a cap on what is measured"
             totals += f", and there may be more, because {cause}"
-        return totals, "error" if counts[Severity.ERROR] else "warning"
+        return totals, "error" if record.findings[0].severity is Severity.ERROR else "warning"
     if result is Verdict.UNKNOWN:
         return why_unknown(record) + notes, "warning"
     if result is Verdict.CLEAN:
@@ -180,6 +256,8 @@ def verdict(record: Record) -> Span:
     doubt = next(iter(record.doubts), None)
     if doubt == FAILED and record.status == -SIGKILL:
         return f"partial result: the program was killed{notes}", "warning"
+    if doubt == KILLED:
+        return f"partial result: {doubt}{notes}", "warning"
     if doubt in (NOT_LEARNING, FAILED):
         return f"partial result: {doubt}, and no rule found the cause{notes}", "warning"
     return (
@@ -193,10 +271,9 @@ def why_unknown(record: Record, idle: str = "no training was seen, so nothing wa
         return f"the result is unknown, because {record.lost}"
     if record.interruption:
         return f"no training was seen, because {record.interruption.partition('; ')[0]}"
-    if record.killed:
-        return (
-            f"the program {'was killed' if record.status == -SIGKILL else 'ended abruptly'} before its first step ended"
-        )
+    if record.killed or record.was_killed_whole:
+        how = "was killed" if record.status in (-SIGKILL, None) else "ended abruptly"
+        return f"the program {how} before its first step ended"
     return idle
 
 
@@ -204,7 +281,7 @@ def why_unseen(record: Record) -> Iterator[str]:
     """Yield what is known about why the record has no training."""
     if record.saw_training or record.lost or record.killed or record.internal_errors or record.interruption:
         return
-    so_far = " so far" if record.status is None else ""
+    so_far = " so far" if record.status is None and not record.was_killed_whole else ""
     if record.processes:
         yield f"torch was imported, but no backward pass and no optimizer step ran{so_far} where gradsleuth watched"
     else:
@@ -265,7 +342,8 @@ def _ranks(record: Record) -> Iterator[str]:
     groups = sorted(alike.items(), key=lambda group: -len(group[1]))
     for (steps, updates, state), ranks in groups[:MAX_PROCESSES]:
         done = passes_and_updates(steps, updates)
-        yield f"{format_ranks(ranks)} of {world:,}: {done}; {'no end was recorded' if state == 'running' else state}"
+        state = "no end was recorded" if state == "running" and (not record.jobs or record.was_killed_whole) else state
+        yield f"{format_ranks(ranks)} of {world:,}: {done}; {state}"
     rest = [(steps, rank) for (steps, _, _), ranks in groups[MAX_PROCESSES:] for rank in ranks]
     if rest:
         yield f"{format_ranks(rank for _, rank in rest)}: from {min(rest)[0]:,} to {max(rest)[0]:,} backward passes"
@@ -320,7 +398,13 @@ def ending(record: Record) -> Iterator[str]:
     elif "stopped" in endings and not record.is_check:
         yield "the training was stopped early"
     yield from coverage.changes(record)
-    if "running" in endings and record.lost:
+    if record.jobs:
+        several = "on one of its machines, " if len({each.state for each in record.jobs}) > 1 else ""
+        yield from dict.fromkeys(several + each.detail for each in record.jobs)
+        if "running" in endings:
+            steps = max(process.steps for process in record.trainers)
+            yield f"it has reached step {steps:,} at least, and this report shows the last state that it recorded"
+    elif "running" in endings and record.lost:
         yield "this report shows the last state that was recorded, and the training may have gone on"
     elif "running" in endings:
         state = "is still going, or was killed" if record.status is None else "ended abruptly"

@@ -44,6 +44,7 @@ class Watcher:
         self._dormant = False
         """This is a forked child that has not trained, so it writes nothing."""
         self._started, self._status_due = time.monotonic(), 0.0
+        self._progress_due = 0.0
 
         self._capture = ErrorBoundary("capture", self.note_error)
         self._recording = self._capture.sibling("record")
@@ -181,8 +182,17 @@ class Watcher:
             self._auditing.suspect()
         if engine.changed:
             self._recording.run(self._write_findings)
-        if type(fact) is Backward and time.monotonic() >= self._status_due:
-            self._recording.run(self._write_status, "running")
+        if type(fact) is Backward:
+            now = time.monotonic()
+            if now >= self._status_due:
+                self._recording.run(self._write_status, "running")
+            if now >= self._progress_due:
+                self._progress_due = now + STATUS_SECONDS
+                self._recording.run(self._write_progress)
+
+    def _write_progress(self) -> None:
+        _, loss = self._run.loss_span() or (None, None)
+        self.writer.progress(self._run.step, loss)
 
     def _write_findings(self) -> None:
         findings = self._engine.findings()

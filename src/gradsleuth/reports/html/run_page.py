@@ -8,11 +8,13 @@ from gradsleuth.facts import units
 from gradsleuth.facts.findings import RuleCoverage, RulePlots, Status
 from gradsleuth.facts.units import counted
 from gradsleuth.record.series_reader import RunTraces
-from gradsleuth.record.state import Process, Record
+from gradsleuth.record.state import EarlierRun, Process, Record
 from gradsleuth.reports import coverage, resources, text
 from gradsleuth.reports.html import cards, costs, curves, heat_maps, page, ranks
 from gradsleuth.reports.html.page import Tile
 from gradsleuth.reports.html.plots import Mark
+
+_CHANGE_STYLES = {"fixed": "passed", "not_checked_again": "not_checked"}
 
 
 def render(record: Record, plots: RulePlots, folders: Sequence[Path]) -> str:
@@ -36,6 +38,7 @@ def render(record: Record, plots: RulePlots, folders: Sequence[Path]) -> str:
         endings=[*text.ending(record), *text.unlisted(record)],
         tiles=[*_tiles(record, lead)] if trainers else [],
         cards=found,
+        since=record.earlier and _since(record.earlier),
         plots={name: [plot for plot in plots if plot is not None] for name, plots in sections.items()},
         whose="" if len(trainers) < 2 else "For one process." if lead.rank is None else f"For rank {lead.rank}.",
         has_trace=bool(series.steps),
@@ -49,6 +52,17 @@ def render(record: Record, plots: RulePlots, folders: Sequence[Path]) -> str:
         not_timed=resources.NOT_TIMED,
         summary=[line for line in summary if not line.startswith(in_own_section)],
     )
+
+
+def _since(earlier: EarlierRun) -> dict[str, object] | None:
+    """Return the content of the section on what has changed since the previous run, or None if neither has findings."""
+    rows = [
+        (label, _CHANGE_STYLES.get(change.status, "found"), change.finding, text.change_detail(change, earlier))
+        for label, changes in text.changes_by_label(earlier).items()
+        for change in changes[: cards.MAX_CARDS]
+    ]
+    words = {"title": text.since_title(earlier), "counts": text.since_counts(earlier)}
+    return {**words, "remarks": [*text.since_arguments(earlier)], "rows": rows} if rows else None
 
 
 def _in_order(experiments: list[RuleCoverage]) -> list[RuleCoverage]:
