@@ -334,6 +334,12 @@ def test_folds_that_are_skipped_once_done_are_no_resume(tmp_path):
     assert not run.findings and "another model" in status(run, RESUME)[1]
 
 
+def test_a_copy_that_was_stopped_does_not_show_that_the_program_never_saves(tmp_path):
+    run = drilled(tmp_path, "pickle.dump(model.state_dict(), file)", is_far=True)
+    verdict, reason = status(run, ROUND_TRIP)
+    assert (run.starts, verdict) == (0, "not_checked") and "stopped before any save" in reason
+
+
 def test_a_save_that_is_far_off_names_its_setting_and_starts_nothing(tmp_path):
     code = """\
     for step in range(steps):

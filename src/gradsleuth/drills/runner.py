@@ -80,22 +80,28 @@ class Drills:
         changes = self._restarts.record.changes
         if self._first_save is not None:
             return changes.epochs_cut_after is not None and self._first_save >= changes.epochs_cut_after
-        if not hints.saves(self._files) or (not changes.stopped and changes.epochs_cut_after is None):
+        may_save = bool(hints.saves(self._files))
+        is_unfinished = any(each.summary.ending in ("running", "crashed") for each in self._restarts.record.trainers)
+        if not (changes.stopped or is_unfinished) and not (may_save and changes.epochs_cut_after is not None):
             raise self._no_save(is_whole=True)
         may_resume = self._arguments or hints.may_resume(self._files)
         if not may_resume:
             for name in (resume.NAME, interrupted_save.NAME):
                 self._set(name, Status.NOT_APPLICABLE, "the program has no code that resumes")
-        can_cut = may_resume and changes.stopped and changes.epochs_cut_after is not None
+        if is_unfinished and not changes.stopped:
+            raise _Undone("the copy failed or was ended before any save")
+        can_cut = may_save and may_resume and changes.stopped and changes.epochs_cut_after is not None
         if not (hints.has_framework(self._files) or can_cut):
             raise self._no_save(is_whole=False)
         return True
 
     def _no_save(self, *, is_whole: bool) -> _Undone:
-        if is_whole or not hints.saves(self._files):
+        if is_whole:
             return _Undone("the program saves no weights", Status.NOT_APPLICABLE)
         setting = hints.save_interval(self._files)
         remedy = f"lower `{setting}`" if setting else "give it arguments that make the training short"
+        if not hints.saves(self._files):  # The source does not show every save, such as one that a library makes.
+            return _Undone(f"the copy was stopped before any save; if the program saves later, {remedy}")
         return _Undone(f"the program's first save is too far off; {remedy}")
 
     def _start(self, plan: StartPlan, arguments: Sequence[str] = ()) -> tuple[Restarted, dict[str, StartNotes]]:
