@@ -26,6 +26,7 @@ KEYS: dict[str, type] = {
     "json": Path,
     "html": Path,
     "sarif": Path,
+    "tensorboard": Path,
 }
 _CHOICES = {"audit": AUDITS, "fail-on": LEVELS, "stop-on": LEVELS}
 _TYPE_NAMES = {list: "a list of names", int: "a whole number", float: "a number", bool: "true or false"}
