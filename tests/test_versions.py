@@ -15,7 +15,8 @@ import torch
 import torch._dynamo
 import torch.distributed.fsdp
 import torch.export._trace
-from programs import LOOP, ROOT, alarms, execute
+from packaging.requirements import Requirement
+from programs import LOOP, ROOT, alarms, execute, watched
 
 import gradsleuth
 from gradsleuth.capture.core import internals
@@ -234,3 +235,15 @@ def _unlisted():
 def test_any_other_private_name_does_no_harm(path):
     run = unharmed_without(path)
     assert path not in REPLACEABLE or not run.internal_errors
+
+
+@pytest.mark.parametrize(("version", "said"), [("2.16.9", False), ("2.9.0a0+145a3a7", False), ("2.100.0.dev1", True)])
+def test_the_summary_names_a_torch_that_is_newer_than_any_tested(version, said, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", version)
+    assert (f"has not been tested with torch {version}" in " ".join(str(watched(LOOP)).split())) is said
+
+
+@pytest.mark.parametrize("version", ["2.8.0", "2.9.0", "2.9.0a0+145a3a7", "2.17.0", "3.0.0"])
+def test_installing_gradsleuth_keeps_the_torch_that_is_there(version):
+    declared = re.search(r'"(torch[<>=][^"]*)"', (ROOT / "pyproject.toml").read_text())[1]
+    assert version in Requirement(declared).specifier

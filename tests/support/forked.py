@@ -41,5 +41,5 @@ def _call(folder, number, function, arguments):
         os.dup2(output.fileno(), 2)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    multiprocessing.set_start_method(None, force=True)  # A dataloader is to start its workers as it usually does.
+    multiprocessing.set_start_method("fork", force=True)  # The classes of a program in a string cannot be pickled.
     Path(f"result-{number}").write_bytes(pickle.dumps(function(*arguments)))

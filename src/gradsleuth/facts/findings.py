@@ -204,6 +204,8 @@ class Summary:
     """The number of findings that are left out because their rule has too many."""
     checkpoints: str = ""
     """What the process restored and saved, in words."""
+    untested: str = ""
+    """The releases of torch and Python in this process that are newer than any which gradsleuth was tested with."""
 
 
 @dataclass(frozen=True)

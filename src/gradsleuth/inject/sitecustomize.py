@@ -29,12 +29,16 @@ def _load(name: str, path: str, *, register: bool) -> ModuleType:
     return module
 
 
+def load_package() -> None:
+    if "gradsleuth" not in sys.modules:
+        _load("gradsleuth", os.path.join(_PACKAGE, "__init__.py"), register=True)
+
+
 def _on_torch_imported(imported: bool, settings: str) -> None:
     if not imported:
         return
     try:
-        if "gradsleuth" not in sys.modules:
-            _load("gradsleuth", os.path.join(_PACKAGE, "__init__.py"), register=True)
+        load_package()
         import json
 
         importlib.import_module(json.loads(settings)["entry"]).start(settings)

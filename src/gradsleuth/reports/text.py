@@ -364,6 +364,8 @@ def _watched(summary: Summary, directory: str | None) -> Iterator[str]:
             f"{summary.with_gradient} of {counted(summary.parameters, 'parameter tensor')} received gradients, "
             f"and {summary.moved} of those changed"
         )
+    if summary.untested:
+        yield f"gradsleuth has not been tested with {summary.untested}"
     if summary.sampled:
         yield f"some measurements were only sampled, because {summary.sampled}"
     if summary.kinds_of_call:

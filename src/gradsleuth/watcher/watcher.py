@@ -17,6 +17,7 @@ from gradsleuth.facts.findings import InternalError, Summary
 from gradsleuth.facts.loop import Backward, End, Ending
 from gradsleuth.facts.settings import Settings
 from gradsleuth.record.writer import Writer
+from gradsleuth.watcher import versions
 from gradsleuth.watcher.auditing import NO_DEEP, Auditing
 from gradsleuth.watcher.collectors import Collectors
 from gradsleuth.watcher.engine import RuleEngine
@@ -228,6 +229,7 @@ class Watcher:
             loss_file=loss_file,
             omitted=self._engine.omitted,
             checkpoints=run.checkpoints.summary(),
+            untested=versions.untested(),
         )
         self.writer.status(summary, coverage)
         self._resources.write(running=ending == "running")

@@ -60,5 +60,6 @@ def digest(candidate: Any) -> int | None:
         return hash(candidate.getstate()[1])
     if kind.__module__.startswith("numpy.random") and kind.__name__ in ("Generator", "RandomState"):
         state = candidate.get_state(legacy=False) if kind.__name__ == "RandomState" else candidate.bit_generator.state
-        return hash(tuple(part.tobytes() if hasattr(part, "tobytes") else part for part in state["state"].values()))
+        parts = state["state"].values()  # The hash of bytes would differ between processes that were not forked.
+        return hash(tuple(tuple(part.tolist()) if hasattr(part, "tolist") else part for part in parts))
     return None

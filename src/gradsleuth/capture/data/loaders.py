@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import marshal
-import mmap
-import weakref
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -16,22 +14,20 @@ from torch.utils.data import dataloader
 from gradsleuth.capture.control.bus import BusStage, EventBus
 from gradsleuth.capture.control.instrumentation import Instrumentation
 from gradsleuth.capture.control.stopwatch import Stopwatch
-from gradsleuth.capture.core import generators, internals, module_inspection, statistics, values
+from gradsleuth.capture.core import internals, module_inspection, statistics, values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.frames import construction_site, definition, user_site
 from gradsleuth.capture.core.identity import IdentityMap
-from gradsleuth.capture.core.patches import FAILED, Leave, Patches, observed
+from gradsleuth.capture.core.patches import FAILED, Leave, Patches
 from gradsleuth.capture.core.step_clock import StepClock
-from gradsleuth.capture.data import datasets, samplers
+from gradsleuth.capture.data import datasets, samplers, workers
 from gradsleuth.capture.data.ledgers import Iteration, Ledgers
 from gradsleuth.facts.components import Component
-from gradsleuth.facts.data.batches import DatasetChanged, GeneratorStates, Loader, WorkersStarted
+from gradsleuth.facts.data.batches import DatasetChanged, Loader
 from gradsleuth.facts.ranks import SamplerStarted
 from gradsleuth.facts.subjects import Site
 
 EXAMINED_EPOCHS = 3  # The first batch is examined in this many epochs of each dataloader.
-SLOT_BYTES = 4096  # Each worker has this much shared memory for its report.
-MAX_GENERATORS = 8  # A worker reports on at most this many generators.
 MAX_LABELS = 1 << 16  # The labels of a longer batch are not copied.
 
 
@@ -52,8 +48,7 @@ class Delivery:
 @dataclass
 class _Epoch:
     loader: Loader
-    shared: mmap.mmap | None = None
-    """Forked workers write their reports to this shared memory."""
+    reports: workers.WorkerReports | None = None
     delivered: int = 0
     iteration: Iteration | None = None
 
@@ -69,6 +64,8 @@ class Loaders:
     _by_line_and_dataset: dict[tuple[Site | None, int], Loader] = field(default_factory=dict)
     _epochs: IdentityMap[Any, _Epoch] = field(default_factory=IdentityMap)
     _samplers_built_at: IdentityMap[Any, Site | None] = field(default_factory=IdentityMap)
+    _files: set[Path] = field(default_factory=set)
+    """The files of the workers' reports that have not been read."""
     _starting: _Epoch | None = None
     _latest: Delivery = field(default_factory=Delivery)
     _digest: int | None = None
@@ -87,6 +84,7 @@ class Loaders:
             patches.observe(sampler, "__init__", self._on_sampler_init)
         if not internals.is_available("loaders", patches.boundary):
             return
+        patches.on_undo(self._remove_files)
         patches.observe(dataloader._BaseDataLoaderIter, "__init__", self._on_iterator_init)
         patches.observe(dataloader._BaseDataLoaderIter, "_reset", self._on_reset)
         patches.observe(dataloader._BaseDataLoaderIter, "_next_index", self._on_next_index)
@@ -144,15 +142,28 @@ class Loaders:
             fact = self._loaders.set(loader, self._by_line_and_dataset.setdefault((site, id(dataset)), fact))
         return fact
 
-    def _on_iterator_init(self, args: list[Any], _: dict[str, Any]) -> None:
+    def _on_iterator_init(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
         loader = self._describe(args[1])
         self._starting = epoch = self._epochs.set(args[0], _Epoch(loader))
         loader.passes, loader.iterated_at = loader.passes + 1, user_site()
         self._begin_iteration(epoch, args[0], args[1])
         if loader.passes == 1:
             loader.stored = datasets.lengths(args[1].dataset)
-        if loader.workers and loader.passes <= EXAMINED_EPOCHS and not loader.iterable:
-            epoch.shared = mmap.mmap(-1, loader.workers * SLOT_BYTES)
+        if not loader.workers or loader.passes > EXAMINED_EPOCHS or loader.iterable:
+            return None
+        return functools.partial(
+            self._counting.run, self._ask_for_reports, epoch, args[0], args[1].multiprocessing_context
+        )
+
+    def _ask_for_reports(self, epoch: _Epoch, iterator: Any, context: Any, result: object) -> None:
+        """Call this just before the workers start."""
+        if result is not FAILED:
+            epoch.reports = workers.WorkerReports(epoch.loader, context, self._files)
+            iterator._dataset_kind = epoch.reports.carried_by(iterator._dataset_kind)
+
+    def _remove_files(self) -> None:
+        while self._files:
+            self._files.pop().unlink(missing_ok=True)
 
     def _on_reset(self, args: list[Any], _: dict[str, Any]) -> None:
         epoch = self._epochs.get(args[0])
@@ -195,8 +206,9 @@ class Loaders:
                 self._latest = Delivery()
                 return
             epoch.delivered, loader.delivered = epoch.delivered + 1, loader.delivered + 1
-            if epoch.shared is not None and epoch.delivered == loader.workers:
-                self._publish_worker_reports(epoch, epoch.shared)
+            if epoch.reports is not None and epoch.delivered == loader.workers:
+                reports, epoch.reports = epoch.reports, None
+                self._bus.publish(reports.read())
             if self._instrumentation.active:
                 with values.unobserved():
                     tensors = module_inspection.tensors_of(result)
@@ -225,13 +237,11 @@ class Loaders:
         worker = data.get_worker_info()
 
         def enter(args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
-            del args[0].fetch
             if worker is None:
                 return self._compare_dataset(epoch.loader, args[0].dataset)
-            return None if epoch.shared is None else _report_generators(epoch.shared, worker.id, args[0].dataset)
+            return None if epoch.reports is None else workers.report_generators(epoch.reports.memory, args[0].dataset)
 
-        # Without the proxy, the fetcher would keep itself and its dataset alive.
-        fetcher.fetch = functools.partial(observed(type(fetcher).fetch, enter, self._boundary), weakref.proxy(fetcher))
+        workers.observe_first_fetch(fetcher, enter, self._boundary)
 
     def _compare_dataset(self, loader: Loader, dataset: object) -> Leave:
         before = datasets.checksums(dataset)
@@ -243,29 +253,3 @@ class Loaders:
                 self._bus.publish(DatasetChanged(loader, changed))
 
         return leave
-
-    def _publish_worker_reports(self, epoch: _Epoch, shared: mmap.mmap) -> None:
-        epoch.shared = None
-        slots = [shared[start : start + SLOT_BYTES] for start in range(0, len(shared), SLOT_BYTES)]
-        reports = [marshal.loads(slot[1:]) for slot in slots if slot[0]]
-        states = [{name: GeneratorStates(before, after) for name, before, after, _ in report} for report in reports]
-        made_at = {name: Site(*site) if site else None for report in reports for name, _, _, site in report}
-        self._bus.publish(WorkersStarted(epoch.loader, states, made_at))
-
-
-def _report_generators(shared: mmap.mmap, worker: int, dataset: object) -> Leave:
-    """In a worker, write the states of the generators before and after its first batch to the shared memory."""
-    found = list(datasets.random_generators(dataset).items())[:MAX_GENERATORS]
-    before = [generators.digest(generator) for _, (generator, _) in found]
-
-    def leave(_: object) -> None:
-        report = [
-            (name, old, generators.digest(generator), site and tuple(site))
-            for (name, (generator, site)), old in zip(found, before, strict=True)
-        ]
-        payload, start = marshal.dumps(report), worker * SLOT_BYTES
-        if len(payload) < SLOT_BYTES:
-            shared[start + 1 : start + 1 + len(payload)] = payload
-            shared[start] = 1  # This flag is set last, so that half a report is never read.
-
-    return leave

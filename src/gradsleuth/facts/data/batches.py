@@ -174,6 +174,8 @@ class WorkersStarted(Fact):
     """For each worker, the states of its random generators, by the generator's name."""
     made_at: dict[str, Site | None]
     """The line that made each generator, by the generator's name."""
+    failure: str = ""
+    """An error of ours that kept a worker from reporting."""
 
 
 @dataclass(slots=True)

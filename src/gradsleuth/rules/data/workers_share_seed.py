@@ -2,7 +2,7 @@
 
 Each worker gets a copy of the dataset, with any generator that the dataset holds, and the copy is discarded after the
 epoch. A `worker_init_fn` with a fixed seed has the same effect on the global generators. The rule does not report
-dataloaders that are not used for training, and it can only check the forked workers of a dataset that has an index.
+dataloaders that are not used for training, and it can only check the workers of a dataset that has an index.
 
 Bad:
 
@@ -63,7 +63,7 @@ class WorkersShareSeed(Rule):
         if self._waiting is not None:
             return
         if not fact.generator_states:
-            self.decline("the dataloader's workers are not forked; run once with multiprocessing_context='fork'")
+            self.decline(f"the dataloader's workers could not be examined: {fact.failure or 'they sent no report'}")
             return
         loader, (first, *others) = fact.loader, fact.generator_states
         earlier, self._earlier[loader] = self._earlier.get(loader, {}), first
