@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradsleuth.facts.base import Fact
+from gradsleuth.facts.numerics import LateGraph
 from gradsleuth.facts.subjects import Optimizer, Parameter, Scheduler, Site
 
 
@@ -32,9 +33,11 @@ class LateLoss(NamedTuple):
 
 @dataclass(slots=True)
 class LateLosses(Fact):
-    """Published when the losses on an accelerator have been fetched. They are those since the previous fetch."""
+    """Published when the losses on an accelerator have arrived. Those of the latest few steps may still be to come."""
 
     losses: list[LateLoss]
+    graph: LateGraph | None = None
+    """What is known of the step that made the first of these losses stop being finite."""
 
 
 @dataclass(slots=True)

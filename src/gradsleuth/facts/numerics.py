@@ -38,6 +38,17 @@ class NodeRecord:
 
 
 @dataclass(slots=True)
+class LateGraph:
+    """The graph of an ordinary step on an accelerator, of which only a few nodes were read."""
+
+    step: int
+    site: Site | None
+    node_records: list[NodeRecord]
+    failed_node: int | None = None
+    """The node whose gradient was not finite although this step's loss was. Later losses failed because of it."""
+
+
+@dataclass(slots=True)
 class NonFiniteLoss(Fact):
     """Published before a backward pass from a loss that is not finite, or after a crash with such a value in hand."""
 

@@ -34,7 +34,7 @@ if __name__ == "__main__":
         with gradsleuth.watch(quiet=True, select="data/workers-share-seed") as run:
             weight = train(method, shared)
         (status,) = [each.status for each in run.coverage if each.rule == "data/workers-share-seed"]
-        lines = [finding.location.source for finding in run.findings]
+        lines = [finding.location.source.strip() for finding in run.findings]
         results[f"{method} {shared}"] = [status, lines, weight == train("fork", shared), len(run.internal_errors)]
     print(json.dumps(results))
 """

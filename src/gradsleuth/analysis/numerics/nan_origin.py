@@ -50,6 +50,21 @@ class OriginSearch:
             current = (nans or bad)[0]
         return self._origin_near(current, unknown, became_nan)
 
+    def among_read_nodes(self) -> NonFiniteOrigin | None:
+        """Return the origin in a graph of which only a few nodes were read, or None if it lies in none of them."""
+        nodes = self._nodes
+        for index in sorted(range(len(nodes)), key=lambda at: nodes[at].sequence):
+            bad = [saved for saved in nodes[index].saved if is_non_finite(saved.extent)]
+            if bad and bad[0].source_node is None:
+                return self._from_outside(index, bad[0])
+            if any(has_nan(saved.extent) for saved in bad):
+                return None
+            if is_non_finite(nodes[index].result) and not bad:
+                origin = self._from_node(OriginKind.FORWARD, index)
+                origin.inferred = not nodes[index].saved and not nodes[index].name.startswith("NllLoss")
+                return self._with_inputs(origin, index)
+        return None
+
     def backward(self, index: int) -> NonFiniteOrigin:
         """Return the origin for a gradient that stopped being finite in the node at `index`."""
         if "Softmax" in self._nodes[index].name and has_nan(self._results[index]):

@@ -13,7 +13,7 @@ from gradsleuth.analysis.numerics.tape_origin import NonFiniteOrigin, OriginKind
 from gradsleuth.facts.base import Fact, on
 from gradsleuth.facts.loop import Backward, LateLoss, LateLosses, ScalerStep, Update
 from gradsleuth.facts.measurements import MeasuredBackward
-from gradsleuth.facts.numerics import NonFiniteGradients, NonFiniteLoss, NonFiniteWeights
+from gradsleuth.facts.numerics import LateGraph, NonFiniteGradients, NonFiniteLoss, NonFiniteWeights
 from gradsleuth.facts.subjects import Optimizer, Parameter, Site
 
 MAX_EVENTS = 16  # Events are kept for this many models.
@@ -103,8 +103,9 @@ class NonFiniteEvents:
 
     @on(LateLosses)
     def on_late_losses(self, fact: LateLosses) -> list[Fact]:
-        """Record losses that were fetched late. Their graphs are gone, so only the step of a failure is known."""
+        """Record losses that arrived late. Their graphs are gone, but for the few nodes that were read in time."""
         derived: list[Fact] = []
+        graph = fact.graph
         trained = {site: _trained(flow) for site, flow in self._templates.items()}
         for each in fact.losses:
             self._note_loss(each)
@@ -112,9 +113,17 @@ class NonFiniteEvents:
                 parameters = trained.get(each.site, [])
                 event = self.event_of(parameters)
                 known = event is not None and event.in_loss and event.latest + 1 >= each.step
-                origin = None if known else NonFiniteOrigin(OriginKind.FORWARD, each.step, loss_only=True)
+                origin = None
+                if graph is not None and graph.step <= each.step and not known:
+                    origin, graph = self._late_origin(graph), None
+                if origin is None and not (known or (event and event.in_loss and not event.origin.loss_only)):
+                    origin = NonFiniteOrigin(OriginKind.FORWARD, each.step, loss_only=True)
                 derived += self._record(origin, each.step, each.site, parameters, in_loss=True)
         return list({id(event): event for event in derived}.values())[-MAX_EVENTS:]
+
+    def _late_origin(self, graph: LateGraph) -> NonFiniteOrigin | None:
+        search = OriginSearch(graph.node_records, self._template(graph.site), graph.step)
+        return search.among_read_nodes() if graph.failed_node is None else search.backward(graph.failed_node)
 
     def _note_loss(self, fact: Backward | LateLoss) -> None:
         if fact.loss is not None and math.isfinite(fact.loss) and (len(self._losses) < 64 or fact.site in self._losses):

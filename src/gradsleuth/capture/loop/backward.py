@@ -85,9 +85,9 @@ class BackwardPasses:
         self._model_calls.end_evaluation()
         traced = instrumentation.active
         instrumentation.begin_step()
-        site, syncs = user_site(), traced or instrumentation.measuring or self._guard.is_due()
+        site, syncs = user_site(), traced or instrumentation.measuring
         if syncs:
-            self._guard.fetch()
+            self._guard.fetch(wait=True)
         self._training_batches.pass_begins(site, roots, traced=traced)
         for hook in self._hooks.before_pass:
             hook(site, roots)
@@ -103,8 +103,9 @@ class BackwardPasses:
         loss = scalers.true_loss(roots, anywhere=syncs)
         on_device = (syncs or loss is None) and len(roots) == 1 and deferred.is_on_device(roots[0])
         if on_device and not syncs:
-            self._guard.defer(roots[0], site, scalers.scale_in_use())
-        guarded = self._guard.before(roots, site, loss, scalers.is_scaling)
+            guarded: GuardedPass | None = self._guard.defer(roots[0], site, scalers.scale_in_use())
+        else:
+            guarded = self._guard.before(roots, site, loss, scalers.is_scaling)
         return functools.partial(self._leave, args, site, loss, on_device, start, guarded)
 
     def _leave(
@@ -140,6 +141,7 @@ class BackwardPasses:
             return
         if start is not None:
             self._measurer.publish(start, site, loss)
+        self._guard.fetch(wait=False)
         for hook in self._hooks.after_pass:
             hook()
         instrumentation.end_step()

@@ -1,21 +1,25 @@
-"""Keep the losses of ordinary steps on the accelerator and fetch them together, so that those steps never sync."""
+"""Send the losses of ordinary steps from an accelerator to the host, without ever waiting for them."""
 
 from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from gradsleuth.capture.core import values
-from gradsleuth.facts.loop import LateLoss
+from gradsleuth.capture.core import timer, values
+from gradsleuth.capture.numerics.weak_points import PassReadings
 from gradsleuth.facts.subjects import Site
 
-INTERVAL = 2048  # Losses are fetched at each power of two up to this step, and then once in this many steps.
+MAX_IN_FLIGHT = 2048  # A device's queue is far shorter than this, so the limit only bounds our memory.
 
-_NOT_EAGER = ("cpu", "xla", "lazy")  # XLA and lazy tensors would compile a graph for each index of the buffer.
+_NOT_EAGER = ("cpu", "xla", "lazy")  # XLA and lazy tensors would compile a graph for each copy.
 
 
 def is_on_device(loss: object) -> bool:
-    """Return whether `loss` is a single number on an accelerator, which `DeferredLosses` can keep."""
+    """Return whether `loss` is a single number on an accelerator, which `DeferredLosses` can send."""
     if type(loss) is not Tensor:
         return False
     with torch._C.DisableTorchFunction():
@@ -24,39 +28,45 @@ def is_on_device(loss: object) -> bool:
         return values.has_plain_storage(loss) and loss.numel() == 1 and loss.is_floating_point()
 
 
-def next_fetch(step: int) -> int:
-    """Return the first step after `step` that begins with a fetch."""
-    return 1 << step.bit_length() if step < INTERVAL else (step // INTERVAL + 1) * INTERVAL
+@dataclass(slots=True)
+class DeferredPass:
+    """One backward pass. Its `loss` and the numbers of its `readings` are filled in when they have arrived."""
+
+    step: int
+    site: Site | None
+    updates: int
+    """The number of optimizer steps before this pass."""
+    scaled: bool
+    readings: PassReadings
+    loss: float = 0.0
 
 
 class DeferredLosses:
     def __init__(self) -> None:
-        self.passes: list[tuple[int, Site | None, bool]] = []
-        """For each kept loss: its step, its line, and whether a loss scale was kept with it."""
-        self._buffer: Tensor | None = None
+        self._in_flight: deque[tuple[DeferredPass, Tensor, torch.Event]] = deque()
 
-    def keep(self, step: int, site: Site | None, loss: Tensor, scale: Tensor | None) -> None:
-        """Copy `loss` into the buffer on its device. `scale` is the factor by which a `GradScaler` multiplied it."""
-        if self.passes and self.passes[-1][0] == step:
-            self.passes.pop()  # The earlier backward pass of this step raised an exception.
+    def send(self, sent: DeferredPass, loss: Tensor, scale: Tensor | None) -> None:
+        """Queue one copy of the loss and the readings. `scale` is the factor by which a `GradScaler` multiplied it."""
+        queued, device = sent.readings.take_queued(), loss.device
+        if len(self._in_flight) >= MAX_IN_FLIGHT or (scale is not None and scale.device != device):
+            return
         with values.unobserved():
-            if self._buffer is None or (self._buffer.device != loss.device and not self.passes):
-                self._buffer = torch.empty(2, INTERVAL, dtype=torch.float32, device=loss.device)
-            buffer, index = self._buffer, len(self.passes)
-            if index < INTERVAL and loss.device == buffer.device and (scale is None or scale.device == buffer.device):
-                buffer[0, index].copy_(loss.view(()))
-                if scale is not None:
-                    buffer[1, index].copy_(scale.view(()))
-                self.passes.append((step, site, scale is not None))
+            true_loss = (loss.detach() if scale is None else loss.detach() / scale).view(())
+            # The copy is queued before anything that the program may later do to the loss in place.
+            row = torch.stack([true_loss.float(), *queued]) if queued else true_loss
+            on_host, event = row.to("cpu", non_blocking=True), torch.Event(device)
+            event.record(torch.accelerator.current_stream(device))
+        self._in_flight.append((sent, on_host, event))
 
-    def fetch(self) -> list[LateLoss]:
-        passes, self.passes = self.passes, []
-        if not passes or self._buffer is None:
-            return []
-        with values.unobserved():
-            losses, scales = self._buffer.cpu()[:, : len(passes)].tolist()
-        return [
-            LateLoss(step, site, loss / scale if scaled else loss)
-            for (step, site, scaled), loss, scale in zip(passes, losses, scales, strict=True)
-            if scale or not scaled
-        ]
+    def receive(self, *, wait: bool) -> Iterator[DeferredPass]:
+        """Yield the passes that have arrived, in order, or with `wait` all of them."""
+        in_flight = self._in_flight
+        for _, _, event in reversed(in_flight) if wait else ():
+            if not event.query():
+                with timer.waiting():
+                    event.synchronize()
+        while in_flight and in_flight[0][2].query():
+            arrived, on_host, _ = in_flight.popleft()
+            with values.unobserved():
+                arrived.loss, *arrived.readings.numbers = on_host.reshape(-1).tolist()
+            yield arrived

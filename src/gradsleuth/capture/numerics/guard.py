@@ -10,7 +10,7 @@ import math
 import re
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,9 +25,9 @@ from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.model.models import Models
 from gradsleuth.capture.model.registry import ParameterRegistry, TrackedParameter
 from gradsleuth.capture.numerics import deferred
+from gradsleuth.capture.numerics.late_losses import LateLossPoller
 from gradsleuth.capture.numerics.singular import Singularities
 from gradsleuth.capture.tape import graph, saved_tensors
-from gradsleuth.facts.loop import LateLosses
 from gradsleuth.facts.numerics import NodeRecord, NonFiniteGradients, NonFiniteLoss, NonFiniteWeights
 from gradsleuth.facts.subjects import Optimizer, Site
 
@@ -49,6 +49,8 @@ class GuardedPass:
     """A hooked node has produced a non-finite gradient."""
     node_records: list[NodeRecord] = field(default_factory=list)
     origin_node: int | None = None
+    send: Callable[[], None] | None = None
+    """This sends the loss from an accelerator to the host, if it was not read before the pass."""
 
 
 class NanGuard:
@@ -72,31 +74,24 @@ class NanGuard:
         self._bad_weights: list[TrackedParameter] = []
         self._spoiled: WeakSet[TrackedParameter] = WeakSet()
         """The bad weights and those that are trained with them, about which there is nothing more to report."""
-        self._deferred = deferred.DeferredLosses()
-        self._clock.wake_ups.append(self._next_fetch)
-
-    def defer(self, loss: Tensor, site: Site | None, scale: Tensor | None) -> None:
-        self._deferred.keep(self._clock.step + 1, site, loss, scale)
+        self._late = LateLossPoller(clock, bus, registry, boundary)
 
     @property
     def allows_caching(self) -> bool:
         """Whether updates may skip `after_update`, because no test of the weights is pending."""
         return not self._suspect_updates
 
-    def is_due(self) -> bool:
-        """Return whether the step that is beginning must fetch the losses that wait on an accelerator."""
-        return self._clock.step >= self._next_fetch()
+    def defer(self, loss: Tensor, site: Site | None, scale: Tensor | None) -> GuardedPass:
+        """Guard a pass whose loss is on an accelerator, without waiting. `scale` is a `GradScaler`'s factor."""
+        self.fetch(wait=False)
+        send, handles = self._late.begin(loss, site, scale)
+        return GuardedPass([loss], site, scale is not None, thorough=False, handles=list(handles), send=send)
 
-    def fetch(self) -> None:
-        late = self._deferred.fetch()
-        if late:
-            self._bus.publish(LateLosses(late))
-        if not all(math.isfinite(each.loss) for each in late):
-            self._test_weights(late[-1].site)
-
-    def _next_fetch(self) -> float:
-        passes = self._deferred.passes
-        return deferred.next_fetch(passes[0][0] if passes else self._clock.step + 1) - 1
+    def fetch(self, *, wait: bool) -> None:
+        """Publish the losses that have come from an accelerator, or with `wait` all that are on their way."""
+        if (failure := self._late.poll(wait=wait)) is not None:
+            self._suspect_updates = SUSPECT_UPDATES
+            self._test_weights(failure.site)
 
     def before(self, roots: Sequence[Any], site: Site | None, loss: float | None, scaled: bool) -> GuardedPass | None:
         """Test the loss, and hook the nodes that can fail. Return None if `after` will have nothing to do."""
@@ -114,7 +109,10 @@ class NanGuard:
             return None
         guarded = GuardedPass(roots, site, scaled, thorough=measuring)
         if graph.may_hook():
-            for node in self._singularities.find(roots, site, afresh=measuring):
+            singular = self._singularities.find(roots, site, afresh=measuring)
+            if measuring and len(roots) == 1 and deferred.is_on_device(roots[0]):
+                self._late.choose_nodes(roots[0], site, singular)
+            for node in singular:
                 hook = functools.partial(self._boundary.run, self._on_node, guarded, node)
                 guarded.handles.append(node.register_hook(hook))
         return guarded
@@ -123,6 +121,8 @@ class NanGuard:
         """Remove the hooks, and publish any non-finite gradients."""
         for handle in guarded.handles:
             handle.remove()
+        if succeeded and guarded.send is not None:
+            guarded.send()
         if not succeeded or not (guarded.failed or guarded.thorough):
             return
         with values.unobserved():
@@ -159,7 +159,7 @@ class NanGuard:
 
     def finish(self, *, crashed: bool) -> None:
         """Test once more, since the program may have raised on seeing a NaN, or ended on the step that made one."""
-        self.fetch()
+        self.fetch(wait=True)
         if not self._clock.step:
             return
         error = (sys.exc_info()[1] or getattr(sys, "last_value", None)) if crashed else None

@@ -18,7 +18,7 @@ from gradsleuth.facts.numerics import NodeRecord, SavedTensor
 from gradsleuth.facts.tape import Extent
 
 _PREFIX = "_raw_saved_"
-_FORMULAS: dict[str, Callable[..., Tensor]] = {
+FORMULAS: dict[str, Callable[..., Tensor]] = {
     "LogBackward0": torch.log,
     "Log2Backward0": torch.log2,
     "Log10Backward0": torch.log10,
@@ -173,8 +173,8 @@ def _producer(node: Any, record: NodeRecord, tensor: Tensor) -> int | None:
 
 def _recompute(node: Any, name: str, tensors: dict[str, Tensor]) -> Extent | None:
     first, other = tensors.get("self"), tensors.get("other")
-    if name in _FORMULAS and first is not None:
-        return statistics.extent(_FORMULAS[name](first))
+    if name in FORMULAS and first is not None:
+        return statistics.extent(FORMULAS[name](first))
     if name == "PowBackward0" and first is not None:
         return statistics.extent(first.pow(node._saved_exponent))
     if name == "DivBackward0" and other is not None:

@@ -54,7 +54,9 @@ class BornInForward(OriginRule):
         if origin.loss_only:
             steps = ",".join(str(step) for step in (origin.step - 1, origin.step) if step)
             fix = f"run again with the same seed and --deep-at {steps} to see the operator"
-            details = ["on an accelerator, gradsleuth reads the loss many steps later, when its graph has been freed"]
+            details = [
+                "a loss arrives from an accelerator after its graph is freed, and no node that was read shows why"
+            ]
             return Explanation(f"the loss stops being finite on step {origin.step}", fix, None, details)
         if origin.parameter is not None:
             message = f"{origin.parameter.name} holds a NaN or an infinity before any update"
