@@ -1,5 +1,6 @@
 """The simulated device does what its docstring says, since every test on it relies on that. One child runs them all."""
 
+import copy
 import functools
 import traceback
 
@@ -113,6 +114,18 @@ def operators_of_cuda_agree_with_the_cpu(simulator, device):
             results.append([each.detach().cpu() for each in (output, *gradients)])
         torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
         assert simulator.calls[f"{name}.default"]
+
+
+@check
+def a_model_can_be_moved_copied_and_split_over_two_devices(simulator, device):
+    first = nn.Linear(2, 2)
+    weight, second = first.weight, copy.deepcopy(first.to(device)).to("sim:1")
+    hidden = first(copy.deepcopy(torch.arange(2, device=device) % 2).float())
+    with pytest.raises(RuntimeError, match="sim:0 and sim:1"):
+        second(hidden)
+    with torch.autograd.set_multithreading_enabled(False):
+        second(hidden.to("sim:1")).sum().backward()
+    assert [str(each.grad.device) for each in (weight, second.weight)] == ["sim:0", "sim:1"]
 
 
 def _perform():

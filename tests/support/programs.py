@@ -100,8 +100,6 @@ def on_device(kind, codes):
 
 def _run_on_device(kind, codes):
     simulator = importlib.import_module("simulator") if kind == "sim" else None
-    # This makes `Module.to` keep the parameter objects, as it does between the CPU and CUDA.
-    torch.__future__.set_swap_module_params_on_conversion(kind == "sim")
     outcomes = {}
     for code in codes:
         if simulator:

@@ -30,6 +30,11 @@ What a real device lacks
 Also as on CUDA
     `torch.empty` holds NaN or huge integers. The device has its own random state, and `torch.autocast("sim")` works.
     Batch norm, attention and the cells of recurrent layers dispatch the operators that they do on CUDA.
+
+Unlike CUDA
+    There is one queue and one random state for both devices, "sim:0" and "sim:1". A backward pass that uses the second
+    must run under `torch.autograd.set_multithreading_enabled(False)`. `torch.Generator("sim")` raises, and no tensor of
+    the device can be sent to another process.
 """
 
 import atexit

@@ -26,7 +26,7 @@ def _module():
         is_available=lambda: True,
         _is_in_bad_fork=lambda: False,
         current_device=lambda: 0,
-        device_count=lambda: 1,
+        device_count=lambda: 2,
         device=lambda device: contextlib.nullcontext(),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         manual_seed=lambda seed: generator.manual_seed(seed + 1),  # The device's numbers are not the host's.
@@ -51,3 +51,4 @@ def register():
         setattr(torch, name, memory.pinning(getattr(torch, name)))
     torch.Tensor.pin_memory = lambda tensor, *_: memory.pin(tensor.clone())
     torch.Tensor.is_pinned = memory.is_pinned
+    torch.UntypedStorage.__new__ = staticmethod(memory.new_storage)

@@ -105,6 +105,18 @@ def _drawing_on_the_device(kernel):
     return draw
 
 
+def _taking_numbers(operator):
+    """In `x % 3` the number is a tensor in C++, but reaches Python as a number, which only another overload takes."""
+    if [each.name for each in operator._schema.arguments[:2]] != ["self", "other"]:
+        return operator._op
+
+    def run(first, second, /, *args, **kwargs):
+        are_tensors = isinstance(first, Tensor) and isinstance(second, Tensor)
+        return (operator._op if are_tensors else operator.overloadpacket)(first, second, *args, **kwargs)
+
+    return run
+
+
 def _enter(operator, kernel, /, *args, **kwargs):
     """gradsleuth knows the frame of a kernel written in Python, which is not the user's, by this first argument."""
     return kernel(*args, **kwargs)
@@ -117,7 +129,7 @@ def provide(operator, kernel, key="PrivateUse1"):
 def implement(operator, host_kernel=None):
     """Give the device a kernel for the operator, which runs `host_kernel`, or else the operator, on host tensors."""
     name, family = operator.__name__, operator._opname
-    host_kernel = host_kernel or operator
+    host_kernel = host_kernel or _taking_numbers(operator)
     if torch.Tag.nondeterministic_seeded in operator.tags:
         host_kernel = _drawing_on_the_device(host_kernel)
     may_block, takes_host_tensors = family in real_devices.MAY_BLOCK, family in real_devices.TAKE_HOST_TENSORS
@@ -190,3 +202,5 @@ def register():
                 implement(operator)
     provide(_aten.copy_.default, _copy)
     provide(_aten._to_copy.default, _to_copy)
+    for key in ("AutogradPrivateUse1", "PrivateUse1"):  # `Module.to` then sets `.data`, as it does for CUDA.
+        provide(_aten._has_compatible_shallow_copy_type.default, lambda *tensors: True, key)
