@@ -41,6 +41,7 @@ class ExperimentRunner:
     def install(self) -> None:
         first, last = self._settings.experiment_steps
         eager.install(self._lasting_patches)
+        eager.use_one_device(self._lasting_patches)
         short_run.limit(self._patches, last, self._finish, cuts_evaluations=self._settings.cut_evaluations)
         self._loaded.install(self._patches)
         self._origins.install(self._patches)

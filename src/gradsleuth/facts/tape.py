@@ -15,6 +15,11 @@ from gradsleuth.facts.base import Fact
 from gradsleuth.facts.data.batches import Batch
 from gradsleuth.facts.subjects import Parameter, Site
 
+KERNEL = "custom_kernel"
+"""The name of an operator whose result a kernel has overwritten through a pointer, as Triton's kernels do."""
+EMPTY = "empty"
+"""If an operator of this name has inputs, its result was read unwritten, so a kernel has presumably filled it."""
+
 
 class Phase(enum.Enum):
     FORWARD = enum.auto()
@@ -188,6 +193,8 @@ class Operator:
     transfer: Transfer | None = None
     selections: tuple[Selection, ...] = ()
     """There are two if the indices are a list of pairs."""
+    gathers: bool = False
+    """Whether it joins the results of `nn.DataParallel`'s replicas. Only the first replica is on the tape."""
 
 
 @dataclass(slots=True)
@@ -233,6 +240,8 @@ class ModelCall:
     """The batch, for a call from outside any module."""
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
+    replica: ModelCall | None = None
+    """For a call of `nn.DataParallel`, the call of its first replica on that one's part of the batch."""
 
 
 @dataclass(slots=True)

@@ -1,9 +1,10 @@
-"""Run compiled code in eager mode, where every rule and experiment can see inside it."""
+"""Run compiled code in eager mode, and a model without its replicas, so that all of its operators can be seen."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -26,6 +27,15 @@ def install(patches: Patches) -> None:
         compiled_at.append(user_site())
 
     patches.observe_function(torch, "compile", on_compile)
+
+
+def use_one_device(patches: Patches) -> None:
+    """Make `nn.DataParallel` call its module itself, on the whole batch and on the program's own thread."""
+
+    def on_forward(args: list[Any], _: dict[str, Any]) -> None:
+        args[0].device_ids = args[0].device_ids[:1]
+
+    patches.observe(torch.nn.DataParallel, "forward", on_forward)
 
 
 @contextlib.contextmanager

@@ -17,7 +17,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.frames import user_site
+from gradsleuth.capture.tape import custom_kernels
 from gradsleuth.facts.subjects import Site
+from gradsleuth.facts.tape import KERNEL
 
 MAX_TRACED = 60_000  # Operators of one pass that are summarised.
 SAMPLED = 512  # Elements of each result that are kept.
@@ -64,6 +66,20 @@ class TracedOperator:
     """The data from the batch with which it compares or indexes a prediction, if it is an operator of a loss."""
 
 
+@dataclass
+class _Buffer:
+    """A new tensor, which a custom kernel may fill through a pointer before an operator reads it."""
+
+    value: TracedValue
+    strides: tuple[int, ...]
+    size: int
+    """The bytes of its storage."""
+    inputs: list[TracedValue]
+
+    def fits(self, tensor: Tensor) -> bool:
+        return tensor.dtype == self.value.dtype and tensor.untyped_storage().nbytes() == self.size
+
+
 Changed = Callable[[int], Tensor | None]
 """A function that gives, for an axis of a tensor, which of its slices differ between two passes."""
 
@@ -80,6 +96,7 @@ class OperatorTracer(TorchDispatchMode):
         self._running = running
         self._lists = {i: each.detach().double().sort().values.cpu() for i, each in enumerate(batch) if each.ndim == 1}
         self._values, self._writers = WeakIdKeyDictionary(), dict[int, TracedValue]()
+        self._buffers: dict[int, _Buffer] = {}
         for tensor in state:
             self._values[tensor] = TracedValue(tuple(tensor.shape), tensor.dtype, from_parameters=True)
         for index, tensor in enumerate(batch):
@@ -88,8 +105,39 @@ class OperatorTracer(TorchDispatchMode):
             )
 
     def value_of(self, tensor: Tensor) -> TracedValue:
+        self._notice_kernel(tensor)
+        return self._known(tensor)
+
+    def _known(self, tensor: Tensor) -> TracedValue:
         known: TracedValue | None = self._values.get(tensor)
         return known or TracedValue(tuple(tensor.shape), tensor.dtype, from_outside=True)
+
+    def _notice_kernel(self, tensor: Tensor) -> None:
+        """If a custom kernel has filled this tensor, add an operator that computes it from its caller's tensors."""
+        buffer = self._buffers.pop(_storage(tensor), None) if self._buffers and _is_plain(tensor) else None
+        if buffer is None or (maker := buffer.value.operator) is None:
+            return
+        with values.unobserved():
+            whole = tensor.as_strided(buffer.value.shape, buffer.strides, 0) if buffer.fits(tensor) else tensor
+            now, then = _summarised(TracedValue(tuple(whole.shape), whole.dtype), whole).sample, buffer.value.sample
+            if now is None or (then is not None and (not buffer.fits(tensor) or values.same(now, then))):
+                return
+            inputs = [buffer.value, *buffer.inputs]
+            kernel = TracedOperator(len(self.operators), KERNEL, maker.site, maker.modules, inputs, (), False)
+            value = TracedValue(tuple(whole.shape), whole.dtype, kernel)
+            value.batch = frozenset[int]().union(*(each.batch for each in inputs))
+            value.from_parameters = any(each.from_parameters for each in inputs)
+            kernel.outputs.append(_summarised(value, whole))
+        self.operators.append(kernel)
+        self._writers[_storage(tensor)] = value
+        if tuple(tensor.shape) == value.shape:
+            self._values[tensor] = value
+
+    def _follow_buffer(self, value: TracedValue, tensor: Tensor) -> None:
+        if (nearby := custom_kernels.tensors_of_caller()) is not None:
+            known = [each for each in nearby if each in self._values][: custom_kernels.MAX_INPUTS]
+            inputs = [*map(self._known, known), *filter(None, (self._writers.get(_storage(each)) for each in known))]
+            self._buffers[_storage(tensor)] = _Buffer(value, tensor.stride(), tensor.untyped_storage().nbytes(), inputs)
 
     def _from_python(self, tensor: Tensor) -> TracedValue:
         """A tensor that is made from a list may be one of the batch's own, as lengths are after `tolist()`."""
@@ -102,7 +150,11 @@ class OperatorTracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         given = [each for each in tree_leaves((args, kwargs)) if _is_plain(each)]
-        inputs = [self.value_of(each) for each in given]
+        if self._buffers and not operator.is_view:
+            for tensor in custom_kernels.operands(operator._opname, operator, tuple(args), kwargs or {}):
+                if operator.namespace == "aten":  # A collective writes to its arguments without declaring it.
+                    self._notice_kernel(tensor)
+        inputs = [self._known(each) for each in given]
         for tensor, value in zip(given, inputs, strict=True):
             value.requires_grad |= tensor.requires_grad
             self.reads_old_graph |= value.from_outside and value.operator is None and tensor.grad_fn is not None
@@ -142,6 +194,10 @@ class OperatorTracer(TorchDispatchMode):
                 self._writers[_storage(tensor)] = value
             elif not operator.is_view and name != "_unsafe_view":
                 self._writers.pop(_storage(tensor), None)
+            if not operator.is_view:
+                self._buffers.pop(_storage(tensor), None)
+            if name in custom_kernels.BUFFERS and not operator._schema.is_mutable:
+                self._follow_buffer(value, tensor)
         return result
 
 

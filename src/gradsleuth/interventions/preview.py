@@ -39,6 +39,7 @@ class PreviewRun:
     def install(self) -> None:
         patches = self.patches
         eager.install(patches)
+        eager.use_one_device(patches)
         ShortRun(patches, self._note_cut, cuts_epochs=False).install()
         original = _BaseDataLoaderIter.__next__
 

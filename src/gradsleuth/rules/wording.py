@@ -58,11 +58,13 @@ def describe_cut(cut: Cut) -> str:
         CutKind.DISCRETE: f"the non-differentiable result of {_DISCRETE_OPERATORS.get(cut.name, cut.name)}",
         CutKind.STAIRCASE: f"{cut.name}(), whose derivative is zero,",
         CutKind.SAMPLE: f"sampling with {cut.name}()",
+        CutKind.KERNEL: "filling a tensor with a custom kernel, which autograd does not see,",
     }[cut.kind]
 
 
 _DISCRETE_OPERATORS = {
     "_to_copy": "a cast to integers",
+    **dict.fromkeys(("empty", "custom_kernel"), "a custom kernel"),
     **dict.fromkeys(("gt", "ge", "lt", "le", "eq", "ne"), "a comparison"),
 }
 
@@ -77,6 +79,7 @@ CUT_FIXES = {
     CutKind.DISCRETE: "compute the loss from the scores or probabilities, or use a soft or straight-through form",
     CutKind.STAIRCASE: "use a smooth form, or pass the gradient straight through: x + (f(x) - x).detach()",
     CutKind.SAMPLE: "reparameterise the draw: rsample(), mean + std * torch.randn_like(std), or gumbel_softmax()",
+    CutKind.KERNEL: "call the kernel in a torch.autograd.Function that has a backward",
 }
 
 # The fix to suggest when a PEFT adapter was loaded frozen, or was merged.

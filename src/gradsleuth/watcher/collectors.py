@@ -38,6 +38,7 @@ from gradsleuth.capture.fsdp.wrapping import Wrapping
 from gradsleuth.capture.loop.backward import BackwardPasses
 from gradsleuth.capture.loop.changes import UpdateMeasurer
 from gradsleuth.capture.loop.clipping import Clipping
+from gradsleuth.capture.loop.data_parallel import DataParallel
 from gradsleuth.capture.loop.model_calls import ModelCalls
 from gradsleuth.capture.loop.optimizers import Optimizers
 from gradsleuth.capture.loop.other_threads import OtherThreads
@@ -84,7 +85,10 @@ class Collectors:
         self._evaluations = evaluations = Evaluations(
             bus, hooks, instrumentation, loaders, Comparer().compare, boundary.sibling("evaluations")
         )
-        calls = ModelCalls(clock, bus, hooks, instrumentation, models, sampling, tracing, batches, evaluations)
+        replicas = DataParallel(instrumentation, registry)
+        calls = ModelCalls(
+            clock, bus, hooks, instrumentation, models, sampling, tracing, batches, evaluations, replicas
+        )
         self.model_calls = calls
         self._guard = guard = NanGuard(clock, bus, instrumentation, registry, models, boundary)
         self._retention = retention = Retention(clock, bus, hooks, cache, registry, boundary.sibling("memory"))

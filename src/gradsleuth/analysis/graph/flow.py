@@ -15,7 +15,7 @@ from operator import or_
 
 from gradsleuth.facts.base import Fact
 from gradsleuth.facts.subjects import Parameter, Site
-from gradsleuth.facts.tape import CustomCall, Operator, Phase, Tape, Value
+from gradsleuth.facts.tape import EMPTY, KERNEL, CustomCall, Operator, Phase, Tape, Value
 
 UNSEEN = 1
 """This bit of a mask stands for a part of the autograd graph that was built outside the tape."""
@@ -42,6 +42,7 @@ class CutKind(enum.Enum):
     DISCRETE = enum.auto()  # The result is an integer or a boolean.
     STAIRCASE = enum.auto()  # The function is piecewise constant, as `round` is.
     SAMPLE = enum.auto()
+    KERNEL = enum.auto()  # A custom kernel is called outside any `torch.autograd.Function`.
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,11 @@ class Cut:
 def is_distinctive(number: float) -> bool:
     """Return whether a number is unlikely to appear twice by chance, unlike 0.5 or 3.0."""
     return number == number and float(f"{number:.4g}") != number and abs(number * 1024) % 1 != 0
+
+
+def is_kernel(operator: Operator) -> bool:
+    """Return whether a custom kernel that has no node in the graph has written the operator's result."""
+    return operator.name in (KERNEL, EMPTY) and operator.sequence is None and bool(operator.inputs)
 
 
 def union(masks: Iterable[int]) -> int:
@@ -244,6 +250,8 @@ class Flow(Fact):
             kind = CutKind.STAIRCASE
         elif any("float" not in v.dtype and "complex" not in v.dtype for v in operator.outputs):
             kind = CutKind.DISCRETE
+        elif is_kernel(operator):
+            kind = CutKind.KERNEL
         else:
             kind = CutKind.DETACH
         return Cut(kind, operator.index, name, site, used_at)
@@ -277,7 +285,7 @@ class Flow(Fact):
                 depends, live = calls[call] = (depends | all_depends, live | all_live)
                 self._in_function[index] = live
                 live = live if call.any_input_requires_grad else 0
-            elif not operator.grad_enabled or operator.name.rstrip("_") in SAMPLERS | STAIRCASES:
+            elif not operator.grad_enabled or operator.name.rstrip("_") in SAMPLERS | STAIRCASES or is_kernel(operator):
                 live = 0
             elif operator.phase is Phase.BACKWARD:
                 live |= UNSEEN

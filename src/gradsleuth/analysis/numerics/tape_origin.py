@@ -113,6 +113,8 @@ def forward(flow: Flow, value: Value, reader: Operator | None = None) -> NonFini
         bad = [each for each in operator.inputs if is_non_finite(each.extent)]
         if not bad:
             break
+        if operator.gathers and bad[0] is not operator.inputs[0]:  # The replica in which it arose is not on the tape.
+            return None
         nans = [each for each in bad if has_nan(each.extent)]
         if not nans and operator.outputs and has_nan(operator.outputs[0].extent):
             became_nan = operator

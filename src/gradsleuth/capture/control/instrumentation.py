@@ -85,6 +85,7 @@ class Instrumentation:
         self._paused = 0
         self._opening = threading.Lock()
         self._thread: int | None = None
+        self._is_lent = False
 
     @property
     def active(self) -> bool:
@@ -215,9 +216,21 @@ class Instrumentation:
             if self.recorder is not None and not self.tapes_another_thread:
                 self.standalone, self.recorder.max_operators = True, MAX_STANDALONE_OPERATORS
 
+    def lend_tape(self) -> Callable[[], None]:
+        """Record this thread's operators while the tape's own thread waits, and return the function that ends that."""
+        recorder, owner, self._thread, self._is_lent = self.recorder, self._thread, threading.get_ident(), True
+        if self._interceptor is not None:
+            interceptor.start(self._interceptor)
+
+        def give_back() -> None:
+            interceptor.stop()
+            self._thread, self._is_lent = owner if self.recorder is recorder else self._thread, False
+
+        return give_back
+
     def drop_full_tape(self) -> None:
         """Close a tape that has overflowed, because the interceptor costs time even when it only passes calls on."""
-        recorder = self.recorder
+        recorder = None if self._is_lent else self.recorder
         if recorder is not None and recorder.overflowed and recorder.overflow_inspector is None and not self.standalone:
             self.close_tape()
 
@@ -236,7 +249,9 @@ class Instrumentation:
             if recorder.overflowed:
                 skip_reason = f"a step ran more than {MAX_OPERATORS:,} operators"
                 self.note_cap(f"{skip_reason}: only the first of them were audited")
-            self._sampling.charge_tape(len(recorder.operators), recorder.allocated(), skip_reason)
+            self._sampling.charge_tape(
+                len(recorder.operators), recorder.allocated(), skip_reason or recorder.skip_reason
+            )
 
     def _open_tape_if_wanted(self) -> None:
         if self.recorder is None and self._sampling.wants_tape():

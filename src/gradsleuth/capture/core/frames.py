@@ -9,6 +9,7 @@ import linecache
 import os
 import sys
 import sysconfig
+import threading
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, TracebackType
 
@@ -59,6 +60,8 @@ class _Authors(dict[str, Author]):
 
 
 authors = _Authors()
+started_from: dict[int, Site | None] = {}
+"""For a thread on which PyTorch runs a part of a model, the line that called the model."""
 _new = tuple.__new__  # This is faster than a named tuple's own `__new__`, which is written in Python.
 
 
@@ -81,7 +84,7 @@ def user_site(frame: FrameType | None = None) -> Site | None:
         if author is Author.PACKAGE and fallback is None:
             fallback = Site(file, frame.f_lineno)
         frame = frame.f_back
-    return fallback
+    return started_from.get(threading.get_ident()) or fallback
 
 
 def user_stack() -> tuple[Site, ...]:

@@ -179,7 +179,7 @@ def _graph_store(thing: object) -> dict[str, Any] | None:
     return getattr(attributes.get("_store", attributes.get("_global_store")), "__dict__", None)
 
 
-def tensors_of(nest: object, depth: int = 3) -> list[Tensor]:
+def tensors_of(nest: object, depth: int = 3, most: int = MAX_TENSORS) -> list[Tensor]:
     """Return the first few tensors in nested containers. Containers are read without running any of the user's code."""
     if issubclass(type(nest), Tensor):
         return [nest]  # type: ignore[list-item]
@@ -191,10 +191,10 @@ def tensors_of(nest: object, depth: int = 3) -> list[Tensor]:
     elif (store := _graph_store(nest)) is not None:
         items = store.get("_mapping", {}).values()
     elif issubclass(type(nest), tuple) or type(nest) is list:
-        items = itertools.islice((list if type(nest) is list else tuple).__iter__(nest), 4 * MAX_TENSORS)  # type: ignore[arg-type]
+        items = itertools.islice((list if type(nest) is list else tuple).__iter__(nest), 4 * most)  # type: ignore[arg-type]
     found: list[Tensor] = []
     for item in items if depth else ():
-        found += tensors_of(item, depth - 1)
-        if len(found) >= MAX_TENSORS:
+        found += tensors_of(item, depth - 1, most)
+        if len(found) >= most:
             break
-    return found[:MAX_TENSORS]
+    return found[:most]

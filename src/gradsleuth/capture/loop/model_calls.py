@@ -22,6 +22,7 @@ from gradsleuth.capture.core.patches import FAILED, Leave, Patches
 from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.data.batches import Batches
 from gradsleuth.capture.data.evaluations import Evaluations
+from gradsleuth.capture.loop.data_parallel import DataParallel
 from gradsleuth.capture.model.models import Models
 from gradsleuth.capture.tape import interceptor
 from gradsleuth.capture.tape.program import Program
@@ -72,6 +73,7 @@ class ModelCalls:
     _call_tracing: CallTracingPolicy
     _batches: Batches
     _compared: Evaluations
+    _data_parallel: DataParallel
     _evaluations: list[tuple[Recorder, ModelCall]] = field(default_factory=list)
     _detector: NewCallDetector = field(default_factory=NewCallDetector)
     _tape_requested: bool = False
@@ -86,6 +88,7 @@ class ModelCalls:
         self._hooks.on_grad_off = self._evaluation_may_begin
         self._batches.modes.install(patches, self._evaluation_may_begin)
         self._compared.install(patches)
+        self._data_parallel.install(patches)
         patches.observe(DataLoader, "__iter__", self._another_dataset_may_begin)
 
     def tape_evaluation(self) -> None:
@@ -103,7 +106,8 @@ class ModelCalls:
             instrumentation.close_tape()
         for recorder, call in evaluations if instrumentation.tape_boundary.enabled else ():
             later = [each for each in recorder.model_calls if each.operators.start >= call.operators.stop]
-            self._bus.publish(Evaluation(call, recorder.operators[call.operators.start :], later))
+            if not recorder.skip_reason:
+                self._bus.publish(Evaluation(call, recorder.operators[call.operators.start :], later))
 
     def _evaluation_may_begin(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         idle = not (self._instrumentation.switched_off or self._models.forward_depth or self._instrumentation.tracing)
@@ -117,6 +121,12 @@ class ModelCalls:
 
     def _on_call(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
         module = args[0]
+        if "_is_replica" not in vars(module):
+            return self._on_module_call(module, args, kwargs)
+        observe = functools.partial(self._on_module_call, self._data_parallel.original_of(module), args, kwargs)
+        return self._data_parallel.on_call(module, (args[1:], kwargs), observe)
+
+    def _on_module_call(self, module: nn.Module, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
         instrumentation, models = self._instrumentation, self._models
         if not instrumentation.active and not (instrumentation.detecting_new_calls and self._trace_if_new(module)):
             return None
@@ -128,7 +138,8 @@ class ModelCalls:
             return None
         if models.forward_depth and not backward:
             instrumentation.drop_full_tape()
-        batch = self._on_outermost_call(module, args[1:], kwargs) if not (models.forward_depth or backward) else None
+        is_outermost = not (models.forward_depth or backward) and module is args[0]
+        batch = self._on_outermost_call(module, args[1:], kwargs) if is_outermost else None
         recorder = instrumentation.recorder
         models.forward_depth += 1
         if recorder is None:

@@ -149,8 +149,8 @@ class PassMeasurer:
             old, new = start.before.gradients.get(parameter), after.gradients.get(parameter)
             # FSDP fills in `.grad` itself, on tensors that are not part of the graph.
             changed = new is not None and (old is None or new.replaced or new.norm != old.norm)
-            if parameter.sharded and new is not None and new.norm == 0:
-                changed = False  # FSDP1 gives zeros to the parameters that a unit has not used.
+            if (parameter.sharded or tracked in walked.unused) and new is not None and new.norm == 0:
+                changed = False  # FSDP1 and `nn.DataParallel` give zeros to the parameters that they have not used.
             if tracked in walked.written or (changed and (tracked not in walked.reached or not walked.hooked)):
                 written.add(parameter)
                 gradient = values.gradient_of(tensor) if tensor is not None and new is not None else None
@@ -179,7 +179,9 @@ class PassMeasurer:
 
     def _publish_tape(self, start: PassStart, site: Site | None, *, refused: bool) -> None:
         instrumentation, recorder, walked = self._instrumentation, start.recorder, start.graph
-        if recorder is None or recorder.overflowed or not walked.complete or not instrumentation.tape_boundary.enabled:
+        if recorder is None or recorder.overflowed or recorder.skip_reason or not walked.complete:
+            return
+        if not instrumentation.tape_boundary.enabled:
             return
         tape = Tape(
             self._clock.step + refused,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
@@ -12,8 +13,9 @@ import torch
 from torch import Tensor
 
 from gradsleuth.capture.core import values
-from gradsleuth.capture.core.frames import definition, user_site
+from gradsleuth.capture.core.frames import Author, authors, definition, user_site
 from gradsleuth.capture.core.object_inspection import class_tree
+from gradsleuth.capture.tape import replicas
 from gradsleuth.capture.tape.recorded_calls import RecordedCall, Slot, record_call
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import CustomCall
@@ -37,6 +39,8 @@ class FunctionRecording:
     unread: set[int] = field(default_factory=set)
     """The tensor arguments that no operator of the forward has read."""
     outputs: dict[int, Slot] = field(default_factory=dict)
+    results: dict[Slot, Tensor | None] = field(default_factory=dict)
+    """Copies of the outputs. The operators do not give these if a custom kernel has computed a part of them."""
     incoming: list[Tensor | None] = field(default_factory=list)
     returned: list[Tensor | None] = field(default_factory=list)
     numbers: list[float] = field(default_factory=list)
@@ -48,10 +52,14 @@ class FunctionRecording:
 class CustomFunctions:
     """The calls of custom Functions on one tape."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_extension: Callable[[CustomCall, list[Tensor]], None]) -> None:
+        """`on_extension` gets each call of a Function that may run kernels of its own, with its tensor arguments."""
+        self._on_extension = on_extension
         self.recordings: dict[CustomCall, FunctionRecording] = {}
         self.current: CustomCall | None = None
         self._frame: FrameType | None = None
+        self._own_number = 0
+        """PyTorch's number for the current call's node."""
         self._recording: FunctionRecording | None = None
         self._slots: dict[int, tuple[Slot, Tensor]] = {}
         self._bytes: Counter[bool] = Counter()
@@ -88,8 +96,9 @@ class CustomFunctions:
                 # Asking a view for its node rebuilds that node if the base has been written to.
                 if slot not in recording.given or mutates:
                     node: Any = None if mutates and tensor._is_view() else tensor.grad_fn
-                    if node is not None and node._sequence_nr() == recording.call.sequence:
+                    if node is not None and node._sequence_nr() == self._own_number:
                         recording.outputs[tensor.output_nr] = slot
+                        recording.results[slot] = self._copy(recording, tensor)
         self.current = self._frame = self._recording = None
         self._slots = {}
 
@@ -145,15 +154,17 @@ class CustomFunctions:
         context = args[0] if args and isinstance(args[0], torch.autograd.function.FunctionCtx) else None
         function = getattr(context, "_forward_cls", None) or self._function_of(frame.f_code)
         tensors = [value for value in args if isinstance(value, Tensor)]
-        self._frame = frame
+        self._frame, self._own_number = frame, values.next_sequence_number() - 1
         self.current = call = CustomCall(
             function.__name__,
             user_site(frame.f_back),
-            values.next_sequence_number() - 1,
+            replicas.latest_number(),
             checkpoint="checkpoint" in function.__name__.lower(),
             any_input_requires_grad=any(tensor.requires_grad for tensor in tensors),
             backward_at=definition(function.backward),
         )
+        if not call.checkpoint and authors[frame.f_code.co_filename] is not Author.PLATFORM:
+            self._on_extension(call, tensors)
         if call.backward_at is not None:
             lines = inspect.unwrap(function.backward).__code__.co_lines()
             call.returns_at = Site(call.backward_at.file, max(line or 0 for _, _, line in lines))

@@ -16,7 +16,7 @@ from torch import Tensor
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.model.registry import ParameterRegistry, TrackedParameter
-from gradsleuth.capture.tape import exactness
+from gradsleuth.capture.tape import exactness, replicas
 from gradsleuth.capture.tape.recorder import Recorder
 from gradsleuth.facts.measurements import ParameterUse
 from gradsleuth.facts.tape import CustomBackward, CustomCall, Node, Operator
@@ -116,6 +116,8 @@ class Graph:
     ):
         self.reached: dict[TrackedParameter, ParameterUse] = {}
         self.written: set[TrackedParameter] = set()
+        self.unused: set[TrackedParameter] = set()
+        """The parameters that no replica of `nn.DataParallel` has used. They get zeros in place of no gradient."""
         self.sequences: set[int] = set()
         self.has_user_hooks = False
         """Whether the user has hooks that see the gradients of this backward pass."""
@@ -139,6 +141,10 @@ class Graph:
         for node in nodes:
             if leaf_of(node) is None:
                 self._note_uses(node)
+        if any(map(replicas.is_broadcast, nodes)):
+            used = {self._leaves.get(parent) for node in nodes for parent in replicas.parents(node)}
+            self.unused |= {self._leaves[node] for node in nodes if node in self._leaves} - used
+            self.reached = {tracked: use for tracked, use in self.reached.items() if tracked not in self.unused}
         if self._recorder is not None and self.complete:
             self._describe(nodes, self._recorder)
 
@@ -179,13 +185,13 @@ class Graph:
 
     def _note_uses(self, node: Any) -> None:
         sequence = node._sequence_nr()
-        self.sequences.add(sequence)
+        self.sequences.add(replicas.number_of(node))
         self.has_user_hooks |= type(node).__name__ == "BackwardHookFunctionBackward"
         for position, (parent, _) in enumerate(node.next_functions):
             tracked = self._leaves.get(parent)
             if tracked is None:
                 continue
-            use = self.reached[tracked]
+            use = self.reached.setdefault(tracked, ParameterUse(sys.maxsize, -1, ""))
             use.first = min(use.first, sequence)
             if sequence > use.last:
                 use.last, use.node = sequence, type(node).__name__
@@ -195,7 +201,7 @@ class Graph:
                 self._hook(node.register_hook, self._on_gradient_computed, tracked, position)
 
     def _on_accumulate(self, tracked: TrackedParameter, gradients: Gradients) -> None:
-        if gradients[0] is not None:
+        if gradients[0] is not None and tracked not in self.unused:
             self.written.add(tracked)
 
     def _on_gradient_computed(
@@ -209,20 +215,20 @@ class Graph:
         self.protect(nodes)
         index = {node: len(self.nodes) + position for position, node in enumerate(nodes)}
         for node in nodes:
-            fact = Node(type(node).__name__, node._sequence_nr())
+            fact = Node(type(node).__name__, replicas.number_of(node))
             self.nodes.append(fact)
             if node in self._leaves:
                 fact.parameter = self._leaves[node].parameter
             if leaf_of(node) is not None:
                 continue
-            fact.edges = [index.get(parent) for parent, _ in node.next_functions]
+            fact.edges = [index.get(parent) for parent in replicas.parents(node)]
             creator = recorder.creators.get(fact.sequence) or self._earlier.get(fact.sequence)
             if creator is not None:
                 fact.site, fact.module = creator.site, creator.module
                 if creator.call is not None and fact.name == f"{creator.call.name}Backward":
                     fact.call, fact.site = creator.call, creator.call.site
             self._hook(node.register_hook, self._on_node_done, fact)
-            if fact.call is not None and fact.call.backward_at is not None:
+            if fact.call is not None and fact.call.backward_at is not None and not replicas.is_of_other_replica(node):
                 entered: list[CustomBackward] = []
                 self._hook(node.register_prehook, self._on_custom_enter, recorder, fact.call, entered)
                 self._hook(node.register_hook, self._on_custom_exit, recorder, entered)

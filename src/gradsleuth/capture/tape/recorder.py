@@ -19,12 +19,14 @@ from gradsleuth.capture.core.frames import user_site
 from gradsleuth.capture.core.patches import Leave
 from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape import annotations as notes
+from gradsleuth.capture.tape import replicas
 from gradsleuth.capture.tape.custom_functions import CustomFunctions
+from gradsleuth.capture.tape.custom_kernels import CustomKernels
 from gradsleuth.capture.tape.program import Call, Program
 from gradsleuth.capture.tape.recorded_calls import Slot
 from gradsleuth.capture.tape.selections import Selections
 from gradsleuth.facts.subjects import Site
-from gradsleuth.facts.tape import FunctionCall, LayerCall, ModelCall, Operator, Phase, Storage, Value
+from gradsleuth.facts.tape import CustomCall, FunctionCall, LayerCall, ModelCall, Operator, Phase, Storage, Value
 
 MAX_OPERATORS = 30_000  # Recording this many operators takes a few seconds at most.
 MAX_IDLE_OPERATORS = 2_000  # This many operators without building a graph mean evaluation or a rollout, not a step.
@@ -61,7 +63,7 @@ class Recorder:
         self.model_calls: list[ModelCall] = []
         self.creators: dict[int, Operator] = {}
         """The forward operator behind each graph node, by sequence number."""
-        self.custom = CustomFunctions()
+        self.custom = CustomFunctions(self._note_custom_call)
         self.functions: list[FunctionCall] = []
         self.within: LayerCall | None = None
         self.program: Program | None = None
@@ -73,6 +75,8 @@ class Recorder:
         self.compiled_at: list[Site | None] = []
         """This holds the line of the first call of compiled code, once there has been one."""
         self.overflowed = False
+        self.skip_reason = ""
+        """Why the tape lacks a part of the model, and so is not published."""
         self.older_storages = older_storages
         """The storages that existed before the previous tape or, after `close`, before this tape."""
         self._registry, self._inspectors = registry, inspectors
@@ -81,6 +85,7 @@ class Recorder:
         self._sources: dict[int, tuple[int | None, int]] = {}
         self._writers: dict[int, int] = {}
         self._extents = notes.Extents()
+        self._kernels = CustomKernels(self._extents.forget)
         self._indices = notes.Indices()
         self._selections = Selections()
         self._function: object = None
@@ -92,6 +97,7 @@ class Recorder:
 
     def close(self) -> None:
         self.custom.leave()
+        self._kernels.finish(self.operators)
         live = list(self._live.items())
         found = ((key, link()) for key, (index, link) in live if self.storages[index].allocated_by is None)
         self.older_storages = {key: weakref.ref(storage) for key, storage in found if storage is not None}
@@ -109,8 +115,10 @@ class Recorder:
             program.finish(roots, self.allocated())
         return program
 
-    def before(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
-        if not values.is_real_run():
+    def before(
+        self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, inspected: bool = True
+    ) -> Leave | None:
+        if not values.is_real_run() or replicas.is_of_other_replica(_internals._current_autograd_node()):
             return None
         if self.stopped:
             return None if self.overflow_inspector is None else self.overflow_inspector(None, operator, args, kwargs)
@@ -127,6 +135,7 @@ class Recorder:
             self.custom.note_escape()
         result_slots = self.custom.note_operator(operator, args, kwargs)
         running = _Running(entry, (operator, args, kwargs), targets, storages, result_slots)
+        self._kernels.note_operator(entry, running.call, tensors, storages, self.operators)
         if entry.phase is not Phase.BACKWARD and not entry.is_view:
             with values.unobserved():
                 self._measure_inputs(entry, tensors)
@@ -138,13 +147,14 @@ class Recorder:
             self.program.note_inputs(tensors, entry.inputs, storages)
         for storage in storages:
             self._writers[storage] = entry.index
-        running.inspections = [inspect(entry, operator, args, kwargs) for inspect in self._inspectors]
+        running.inspections = [inspect(entry, operator, args, kwargs) for inspect in self._inspectors if inspected]
         return functools.partial(self._after, running)
 
     def inspect(self, tensor: Tensor, *, contents: bool = False) -> Value:
         """Return what `describe` does, with the tensor's extent and, if `contents` is set, its elements."""
         with values.unobserved():
             value = self.describe(tensor)
+            self._kernels.note_read(tensor, value, self.operators)
             self._measure(tensor, value, Phase.FORWARD)
             if contents:
                 notes.keep_contents(tensor, value)
@@ -183,7 +193,7 @@ class Recorder:
             value.writer = self._writers.get(storage) if storage is not None else None
             if not leaf and value.source is None and plain:
                 node: Any = (tensor if tensor._base is None else tensor._base).grad_fn
-                value.node = None if node is None else node._sequence_nr()
+                value.node = None if node is None else replicas.number_of(node)
             tracked = self._registry.track(tensor) if requires_grad and leaf else self._registry.find(tensor)
             value.parameter = tracked.parameter if tracked is not None else None
         return value
@@ -208,10 +218,10 @@ class Recorder:
             grad_enabled and name not in _GRAPHLESS and any(v.requires_grad for v in inputs)
         )
         if builds_graph:
-            entry.sequence = entry.call.sequence if entry.call else values.next_sequence_number() - 1
+            entry.sequence = entry.call.sequence if entry.call else replicas.latest_number()
             self.creators.setdefault(entry.sequence, entry)
         if node is not None:
-            entry.sequence = node._sequence_nr()
+            entry.sequence = replicas.number_of(node)
         if builds_graph or node is not None:
             self._idle = None
         elif self._idle is not None and phase is Phase.FORWARD:
@@ -219,6 +229,15 @@ class Recorder:
         self.operators.append(entry)
         self.overflowed = len(self.operators) >= self.max_operators
         return entry
+
+    def _note_custom_call(self, call: CustomCall, arguments: list[Tensor]) -> None:
+        if not values.in_backward():
+            described = [self.inspect(each, contents=each.dtype is torch.int64) for each in arguments]
+            self._kernels.note_call(call, described, self.program)
+
+    def _describe_if_known(self, tensor: Tensor) -> Value | None:
+        is_known = values.has_plain_storage(tensor) and tensor.untyped_storage()._cdata in self._live
+        return self.describe(tensor) if is_known or isinstance(tensor, torch.nn.Parameter) else None
 
     def _link_function(self, entry: Operator, frame: FrameType | None) -> None:
         """Link an operator to the call of a loss or dropout function that is running in `frame`."""
@@ -268,6 +287,7 @@ class Recorder:
                 self._measure_outputs(running, outputs)
         if self.program is not None and entry.phase is Phase.FORWARD:
             self.program.note_call(entry, running.call, running.written, running.generator_state, outputs)
+        self._kernels.note_result(entry, self._describe_if_known, self.program)
         for leave in filter(None, running.inspections):
             leave(result)
 

@@ -51,9 +51,14 @@ class _Comparison:
         self._outputs = [output for output, seed in pairs if seed is not None and output.requires_grad]
         self._seeds = [seed for output, seed in pairs if seed is not None and output.requires_grad]
         dtypes = {t.dtype for t in (*tensors.values(), *self._seeds) if t.is_floating_point() or t.is_complex()}
+        self._replayed = tensors
         self._tolerance = differences.rounding_tolerance(max((torch.finfo(each).eps for each in dtypes), default=0.0))
 
     def fill(self, result: BackwardAudit) -> None:
+        results = self._recording.results.items()
+        if any(real is not None and self._differs(self._replayed[slot], real) for slot, real in results):
+            result.skip_reason = "its operators do not give its result, so a custom kernel computes a part of that"
+            return
         if not self._outputs:
             return  # The forward is piecewise constant, so any gradient is a surrogate.
         recording, leaves, found = self._recording, self._leaves, []
@@ -113,6 +118,8 @@ class _Comparison:
         try:
             if self._close(scaled_by(-2.0), returned):
                 return returned, None
+            if self._differs(scaled_by(1.0), returned):  # A custom kernel has computed a part of it.
+                return returned, Technique.UNKNOWN
             small = scaled_by(SMALL_SEED)
             if small.any() and self._close(scaled_by(-2 * SMALL_SEED), small):
                 return small, None
@@ -178,6 +185,10 @@ class _Comparison:
         except (RuntimeError, IndexError):  # The recorded shapes depend on the values, which is a jump too.
             return True
         return changes[HALVINGS - 1] / JUMP_DRIFT < changes[-1] < changes[HALVINGS - 1] * JUMP_DRIFT
+
+    def _differs(self, replayed: Tensor, real: Tensor) -> bool:
+        finite = (_real(each).nan_to_num(0, 0, 0) for each in (replayed, real))
+        return replayed.shape == real.shape and not self._close(*finite)
 
     def _close(self, first: Tensor, second: Tensor) -> bool:
         return float(torch.dist(_real(first), _real(second))) <= self._tolerance * float(_real(second).norm())

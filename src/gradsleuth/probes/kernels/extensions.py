@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from gradsleuth._weak import WeakKeyDictionary
-from gradsleuth.capture.core import values
 from gradsleuth.capture.core.isolation import isolated
 from gradsleuth.capture.core.patches import FAILED
 from gradsleuth.capture.core.side_effects import SideEffects
+from gradsleuth.capture.tape import replicas
 from gradsleuth.capture.tape.recorder import Recorder, tensors_in
 from gradsleuth.facts.base import Fact
 from gradsleuth.facts.kernels import CallContext, ExtensionFault, KernelOperand, Unaudited, UndeclaredWrite
@@ -74,8 +74,8 @@ class Writes:
         """For each tape, this holds the storage that each extension returned last, and that storage's index."""
 
     def watch(self, op_call: OpCall, recorder: Recorder, context: Callable[[], CallContext]) -> Conclude:
-        name, node = op_call.traits.name, values.running_node()
-        sequence = values.next_sequence_number() - 1 if node is None else node
+        name, node = op_call.traits.name, torch._C._current_autograd_node()
+        sequence = replicas.latest_number() if node is None else replicas.number_of(node)
         versions = [_version(tensor) for tensor in op_call.tensors]
 
         def conclude(returned: Any, copies: CopiedCall | None) -> list[UndeclaredWrite]:

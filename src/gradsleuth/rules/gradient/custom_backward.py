@@ -49,7 +49,7 @@ from dataclasses import dataclass, field
 from gradsleuth.analysis.graph import nodes as graph
 from gradsleuth.analysis.graph.flow import ESCAPES, Flow
 from gradsleuth.facts.requests import AuditBackward, BackwardAudit, GradientMismatch, Technique
-from gradsleuth.facts.tape import CustomBackward, CustomCall, Operator
+from gradsleuth.facts.tape import EMPTY, KERNEL, CustomBackward, CustomCall, Operator
 from gradsleuth.rules import wording
 from gradsleuth.rules.base import BoundedDict, FrameworkSetting, Parameter, Related, Rule, Severity, Site, on
 
@@ -124,7 +124,9 @@ class CustomBackwardWrong(Rule):
             operators = flow.operators[backward.operators.start : backward.operators.stop]
             if not backward.returned or _only_recomputes(operators, backward):
                 self.examined(call.backward_at)
-            elif not _uses_incoming(operators, backward) and not backward.incoming_all_ones:
+            elif not (
+                backward.incoming_all_ones or _uses_incoming(operators, backward) or _may_run_kernel(flow, backward)
+            ):
                 self._report_ignored(call)
             elif not function.has_jumps:
                 self.send(AuditBackward(call))
@@ -212,6 +214,15 @@ def _only_recomputes(operators: list[Operator], backward: CustomBackward) -> boo
     own = [each for each in computing if each.sequence == backward.call.sequence]
     nested = len(own) < len(computing) and computing[-1].sequence != backward.call.sequence
     return nested and not any(value.storage in given for each in own for value in each.inputs)
+
+
+def _may_run_kernel(flow: Flow, backward: CustomBackward) -> bool:
+    """Return whether a kernel may have computed the gradients, in a fresh buffer or as the forward's kernel did."""
+    if any(each.call is backward.call and each.name in (KERNEL, EMPTY) for each in flow.forward):
+        return True
+    unwritten = (value.storage for value in backward.returned if value.writer is None and value.storage is not None)
+    makers = (flow.tape.storages[storage].allocated_by for storage in unwritten)
+    return any("zeros" in flow.operators[index].name for index in makers if index in backward.operators and index)
 
 
 def _uses_incoming(operators: list[Operator], backward: CustomBackward) -> bool:

@@ -42,7 +42,7 @@ Good:
 import math
 
 from gradsleuth.facts.kernels import CallGroup, UndeclaredWrite
-from gradsleuth.facts.tape import Operator, Phase, Tape
+from gradsleuth.facts.tape import Operator, Phase, Tape, Value
 from gradsleuth.rules.base import MAX_FINDINGS, Severity, on
 from gradsleuth.rules.kernel import mismatches
 from gradsleuth.rules.kernel.groups import GroupRule
@@ -103,10 +103,27 @@ class UndeclaredWrites(GroupRule):
 def _later_reader(tape: Tape, write: UndeclaredWrite) -> Operator | None:
     """Return an operator that needed the old values. Users of the call's own result may rightly read that memory."""
     in_forward = write.context.phase is not Phase.BACKWARD
+    backwards = (each for each in tape.custom_backwards if each.call.sequence == write.sequence)
+    returned = (value for each in backwards for value in each.returned if value.storage == write.storage)
+    is_gradient = any(not _is_view_by_function(tape, value, write) for value in returned)
     for entry in tape.operators[write.after :]:
-        reads = any(value.storage == write.storage for value in entry.inputs)
+        reads = [value for value in entry.inputs if value.storage == write.storage]
+        if in_forward and entry.phase is Phase.BACKWARD:
+            # A fused loss leaves its gradient in place of the logits, and its backward passes that tensor on.
+            reads = [value for value in reads if not _is_view_by_function(tape, value, write)][is_gradient:]
         if not reads or entry.is_view or entry.name.endswith("_like") or entry.sequence is None:
             continue
         if entry.sequence < write.sequence if in_forward and entry.phase is Phase.BACKWARD else not write.returned:
             return entry
     return None
+
+
+def _is_view_by_function(tape: Tape, value: Value, write: UndeclaredWrite) -> bool:
+    """Return whether a tensor is a view that the writing Function has made itself, or a view of such a view."""
+    while value.source is not None and (maker := tape.operators[value.source]).inputs:
+        if maker.sequence == write.sequence and (maker.call is not None or maker.phase is Phase.BACKWARD):
+            return True
+        if not maker.is_view:
+            break
+        value = maker.inputs[0]
+    return False

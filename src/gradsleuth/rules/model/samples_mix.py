@@ -66,7 +66,8 @@ class SamplesMix(Rule):
         flow, site = fact.flow, fact.flow.tape.site
         if not self._schedule.is_due(flow):
             return
-        calls = [call for call in paths.training_calls(flow) if call.inputs and len(call.inputs[0].shape) > 1]
+        calls = [call.replica or call for call in paths.training_calls(flow)]
+        calls = [call for call in calls if call.inputs and len(call.inputs[0].shape) > 1]
         if not calls or not flow.tape.replayable:
             self._skip_reason = "the forward pass was not kept for a replay"
             if not calls:
