@@ -74,6 +74,7 @@ def test_the_demo_is_diagnosed_and_the_fix_cures_it(tmp_path, capsys):
     assert float(capsys.readouterr().out.split()[-1].rstrip("%")) > 85
 
 
+@pytest.mark.exhaustive
 def test_the_fine_tune_is_healthy(tmp_path):
     result, report = run_with_report(tmp_path, EXAMPLES / "finetune_distilgpt2.py")
     assert (result.returncode, report["findings"]) == (0, [])

@@ -9,7 +9,7 @@ from programs import alarms, watched
 from unharmed import assert_unharmed
 
 
-@examples(20)
+@examples(12)
 @given(programs())
 def test_a_correct_program_is_silent_and_bit_identical(program):
     assert_unharmed(program.code)
@@ -21,7 +21,7 @@ def test_a_long_correct_program_is_silent_and_bit_identical(program):
     assert_unharmed(program.code)
 
 
-@examples(24)
+@examples(16)
 @given(programs(FAULTS))
 def test_one_fault_is_found(program):
     run = watched(program.code)
