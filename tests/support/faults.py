@@ -1,6 +1,7 @@
 """Faulty kernels that replace real ones below the dispatcher. Tests and their child processes both import this."""
 
 import contextlib
+import importlib
 import os
 import runpy
 import warnings
@@ -41,6 +42,8 @@ def dies_on_strides(kernel, first, *args, **kwargs):
 
 def plant(library, name, fault):
     """Run `fault(kernel, *args, **kwargs)` in place of the CPU kernel of an operator such as "mm" or "add.Tensor"."""
+    if not hasattr(torch.library, "get_kernel"):
+        importlib.import_module("pytest").skip("this torch cannot wrap a kernel")
     native = torch.library.get_kernel(f"aten::{name}", "CPU")
 
     def run(keys, *args, **kwargs):

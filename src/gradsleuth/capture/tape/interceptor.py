@@ -148,6 +148,8 @@ def install(patches: Patches) -> None:
     """Repair the dispatch keys after `inference_mode`, whose exit ignores that the mode started or stopped inside."""
     if not internals.is_available("tape", patches.boundary):
         return
+    if not hasattr(internals.TorchDispatchMode, "supports_higher_order_operators"):
+        patches.observe(torch._ops.HigherOrderOperator, "dispatch", _admit_to_higher_order_operator)
     repair = Patches(patches.boundary.sibling("inference mode"))  # The repair must outlast a failure of capture.
     repair.observe(torch.inference_mode, "__exit__", lambda args, kwargs: leave)
     undone = False
@@ -165,6 +167,12 @@ def install(patches: Patches) -> None:
             repair.undo()
 
     patches.on_undo(undo)
+
+
+def _admit_to_higher_order_operator(args: list[Any], _: dict[str, Any]) -> None:
+    """On torch 2.8, an operator such as `torch.cond` raises under any mode for which it has no rule of its own."""
+    operator = args[0]
+    operator.python_key_table.setdefault(Interceptor, lambda mode, *a, **k: mode.__torch_dispatch__(operator, (), a, k))
 
 
 def _modes() -> list[Any]:

@@ -96,12 +96,16 @@ def traits_of(operator: Any) -> Traits | None:
 
 def reduced_precision(devices: set[str]) -> float:
     """Return the epsilon of float32 matrix products on these device types if it is coarser than usual, or else 0."""
+    if devices - {"cpu", "cuda", "mps"}:
+        # Other accelerators have their own settings for reduced precision, so float16's precision is assumed.
+        return torch.finfo(torch.float16).eps
+    if not hasattr(torch.backends, "fp32_precision"):  # torch 2.8 has only the older, coarser settings.
+        cudnn_rounds = devices != {"cpu"} and torch.backends.cudnn.allow_tf32
+        epsilons = {"medium": 2.0**-7, "high": 2.0**-10}
+        return epsilons.get(torch.get_float32_matmul_precision(), 2.0**-10 if cudnn_rounds else 0.0)
     if devices - {"cpu"}:
         backends: Any = torch.backends.cudnn
         settings = [torch.backends.cuda.matmul, backends.conv, backends.rnn]
-        # Other accelerators have their own settings for reduced precision, so float16's precision is assumed.
-        if devices - {"cpu", "cuda", "mps"}:
-            return torch.finfo(torch.float16).eps
     else:
         backends = torch.backends.mkldnn
         settings = [backends.matmul, backends.conv, backends.rnn]
