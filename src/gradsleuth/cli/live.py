@@ -41,8 +41,9 @@ class LiveFindings:
 class Live:
     """Follows the record of the job that `gradsleuth run` has started."""
 
-    def __init__(self, reader: Reader, board: Board, *, stops_early: bool) -> None:
-        self.findings = LiveFindings(lambda lines: terminal.show(lines, stderr=True))
+    def __init__(self, reader: Reader, board: Board | None = None, *, stops_early: bool) -> None:
+        self._findings = LiveFindings(lambda lines: terminal.show(lines, stderr=True))
+        self.shown = self._findings.shown
         self._reader, self._board, self._stops_early = reader, board, stops_early
         self._busy_at = time.monotonic()
         self._broken = False
@@ -56,8 +57,9 @@ class Live:
         except RecordError:  # The final report meets the same error, and shows it.
             self._broken = True
             return False
-        self.findings.update(record)
-        self._board.update(record)
+        self._findings.update(record)
+        if self._board is not None:
+            self._board.update(record)
         # A process pool waits forever for a worker that `--steps` has stopped, so such a job must be terminated.
         if not self._stops_early or {process.summary.ending for process in record.trainers} != {"stopped"}:
             self._busy_at = now

@@ -115,7 +115,7 @@ def watch(
     finished = watched.run(command, settings, folder, live.poll)
     status = finished.status
     watched.end_record(folder, command, finished, read(reader, status), terminal.error)
-    return status, report(read(reader, status), [folder], live.findings.shown.values(), files, fail_on, board)
+    return status, report(read(reader, status), [folder], live.shown.values(), files, fail_on, board)
 
 
 def read(reader: Reader, status: int) -> Record:
