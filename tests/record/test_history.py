@@ -193,7 +193,8 @@ def test_a_damaged_earlier_record_does_no_harm(tmp_path, name, content):
 def test_a_released_record_can_be_the_earlier_one(tmp_path, sample):
     old = Reader(Path(shutil.copytree(sample, tmp_path / "20200101-000000"))).read()
     record = run(tmp_path, command=["python", history.split_command(old.command, old.directory)[0]])
-    assert [each.status for each in record.earlier.changes] == ["not_checked_again"] * len(old.findings) != []
+    statuses = {each.finding.key: each.status for each in record.earlier.changes}
+    assert {statuses[each.key] for each in old.findings} == {"not_checked_again"}
 
 
 def test_a_real_fault_is_still_there_when_it_moves_and_fixed_when_it_is_mended(tmp_path, monkeypatch):

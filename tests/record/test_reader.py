@@ -6,7 +6,7 @@ import pytest
 from programs import python
 
 from gradsleuth.facts.findings import Finding, Severity, Summary
-from gradsleuth.record import RecordError, folders, writer
+from gradsleuth.record import RecordError, folders, history, writer
 from gradsleuth.record.reader import Reader
 from gradsleuth.reports import json_report, text
 
@@ -38,7 +38,8 @@ def sample(tmp_path):
 @pytest.mark.parametrize("name", [path.name for path in SAMPLES.iterdir()])
 def test_every_released_format_opens_whole(name):
     reader = Reader(SAMPLES / name)
-    report = json.loads(json_report.render(reader.read()))
+    history.compare(record := reader.read(), SAMPLES / name)
+    report = json.loads(json_report.render(record))
     assert not reader.damage
     expected = json.loads((SAMPLES / name / "expected.json").read_text())
     assert known_part(report, expected) == expected
