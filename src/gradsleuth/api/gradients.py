@@ -15,7 +15,7 @@ from gradsleuth.api import gradient_findings as report
 from gradsleuth.capture.core.frames import definition
 from gradsleuth.capture.tape import graph
 from gradsleuth.facts.findings import Finding
-from gradsleuth.probes.gradcheck.differences import TOLERANCE, Agreement, FiniteDifference, Rounding
+from gradsleuth.probes.gradcheck.differences import FLOAT64_DEVICES, TOLERANCE, Agreement, FiniteDifference, Rounding
 from gradsleuth.probes.gradcheck.directions import Direction
 from gradsleuth.probes.gradcheck.functions import FunctionAudit
 from gradsleuth.probes.gradcheck.repeatable_loss import JITTER, Gradients, ParameterCopy, RepeatableLoss, chunks
@@ -40,7 +40,9 @@ def check(model: nn.Module, loss: Loss) -> list[Finding]:
         functions, findings = _run_unchanged(sandbox)
         if findings:
             return findings
-        for dtype, jitter in itertools.product((torch.float64, torch.float32), (JITTER, 0.0)):
+        has_float64 = all(parameter.device.type in FLOAT64_DEVICES for parameter in model.parameters())
+        dtypes = (torch.float64, torch.float32) if has_float64 else (torch.float32,)
+        for dtype, jitter in itertools.product(dtypes, (JITTER, 0.0)):
             sandbox.snapshot.restore()
             try:
                 return sorted(_attempt(sandbox, dtype, jitter, functions), key=lambda finding: finding.severity.rank)

@@ -11,6 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
+import torch
+
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.patches import Patches
 from gradsleuth.experiments import locations
@@ -27,6 +29,9 @@ from gradsleuth.rules import catalogue, suppressions, wording
 
 # With several losses, an experiment has the first of these statuses that any of them has.
 _PRECEDENCE = (Status.FOUND, Status.PASSED, Status.NOT_CHECKED, Status.NOT_APPLICABLE)
+_DEVICE_FAILED = (
+    "a kernel refused what this experiment changed, and failed on the device ({}); the program may be right"
+)
 
 
 class ExperimentRunner:
@@ -37,6 +42,7 @@ class ExperimentRunner:
         self._lasting_patches, self._origins = Patches(self._boundary), Origins()
         self._coverage: dict[str, RuleCoverage] = {}
         self._findings: list[Finding] = []
+        self._devices: set[torch.device] = set()
 
     def install(self) -> None:
         first, last = self._settings.experiment_steps
@@ -62,14 +68,33 @@ class ExperimentRunner:
             return
         self._writer.experiments([], running="the search for the step's statements")
         subjects = [self._choose(loop) for loop in loops]
+        self._devices = {each.device for model in models.values() for each in model.parameters() if not each.is_meta}
+        if error := self._device_error():
+            reason = f"a kernel failed on the device when the step's statements ran again ({error})"
+            self._writer.experiments([RuleCoverage(name, Status.NOT_CHECKED, reason) for name in names])
+            return
         modules = [importlib.import_module(catalogue.experiments()[name].module) for name in names]
         for module in sorted(modules, key=lambda each: getattr(each, "RUNS_LAST", False)):
             self._writer.experiments(list(self._coverage.values()), running=module.NAME)
             failed = RuleCoverage(module.NAME, Status.NOT_CHECKED, "switched off by an internal error")
             boundary = self._boundary.sibling(module.NAME)
             results = [boundary.run(self._perform, module, each) or failed for each in subjects]
-            self._coverage[module.NAME] = _merged(loops, results)
+            self._coverage[module.NAME] = merged = _merged(loops, results)
+            if error := self._device_error():
+                if merged.status is not Status.FOUND:
+                    failed = RuleCoverage(module.NAME, Status.NOT_CHECKED, _DEVICE_FAILED.format(error))
+                    self._coverage[module.NAME] = failed
+                break  # The other experiments are left to a new copy of the program.
         self._writer.experiments(list(self._coverage.values()))
+
+    def _device_error(self) -> str:
+        """Return the error of a device on which an assert has failed. Nothing that was computed since can be used."""
+        try:
+            for device in self._devices:
+                torch.zeros(1, device=device).cpu()
+        except RuntimeError as error:
+            return str(error).partition("\n")[0]
+        return ""
 
     def _choose(self, loop: SeenLoop) -> Subject | str:
         """Return the step of one loss, or why it cannot be repeated."""
@@ -97,6 +122,8 @@ class ExperimentRunner:
             return RuleCoverage(name, Status.PASSED, result.evidence)
         if isinstance(result, Absent):
             return RuleCoverage(name, Status.NOT_APPLICABLE, result.reason)
+        if error := self._device_error():
+            return RuleCoverage(name, Status.NOT_CHECKED, _DEVICE_FAILED.format(error))
         findings = result if isinstance(result, list) else [result]
         findings = [locations.relocated(each, found, self._origins) for each in findings]
         step = self._settings.experiment_steps[0]

@@ -143,7 +143,7 @@ def _same_rows(first: StepBatch, second: StepBatch, inputs: list[int]) -> bool:
     """Return whether two batches give the model the same samples, whose parts go together in the same way."""
 
     def rows(batch: StepBatch) -> list[tuple[float, ...]]:
-        views = [batch.by_sample(index) for index in inputs]
+        views = [batch.by_sample(index).cpu() for index in inputs]
         sums = [each.reshape(len(each), -1).double().nan_to_num(0, 0, 0).square().sum(1).tolist() for each in views]
         return sorted(zip(*sums, strict=False))
 

@@ -94,7 +94,7 @@ class OperatorTracer(TorchDispatchMode):
         self.reads_old_graph = False
         """An operator was given a result from before the pass, with its graph."""
         self._running = running
-        self._lists = {i: each.detach().double().sort().values.cpu() for i, each in enumerate(batch) if each.ndim == 1}
+        self._lists = {i: each.detach().cpu().double().sort().values for i, each in enumerate(batch) if each.ndim == 1}
         self._values, self._writers = WeakIdKeyDictionary(), dict[int, TracedValue]()
         self._buffers: dict[int, _Buffer] = {}
         for tensor in state:
@@ -141,10 +141,8 @@ class OperatorTracer(TorchDispatchMode):
 
     def _from_python(self, tensor: Tensor) -> TracedValue:
         """A tensor that is made from a list may be one of the batch's own, as lengths are after `tolist()`."""
-        numbers = tensor.flatten().double().sort().values
-        same = (
-            i for i, each in self._lists.items() if each.shape == numbers.shape and torch.equal(each, numbers.cpu())
-        )
+        numbers = tensor.flatten().cpu().double().sort().values
+        same = (i for i, each in self._lists.items() if each.shape == numbers.shape and torch.equal(each, numbers))
         batch = frozenset(itertools.islice(same, 1))
         return TracedValue(tuple(tensor.shape), tensor.dtype, None, batch, from_outside=not batch)
 
@@ -214,7 +212,7 @@ def _summarised(value: TracedValue, tensor: Tensor) -> TracedValue:
         return value
     value.scalar = tensor if tensor.numel() == 1 and tensor.is_floating_point() else None
     numbers = tensor.detach().abs() if tensor.is_complex() else tensor.detach()
-    value.sample = numbers.take(_places(tensor.numel(), tensor.device)).cpu().double()
+    value.sample = _sampled(numbers).cpu().double()
     if value.batch and tensor.ndim:
         numbers = numbers.float()
         # Summing the last axis first serves all the axes before it, so a large tensor is read only twice.
@@ -233,6 +231,18 @@ def _summarised(value: TracedValue, tensor: Tensor) -> TracedValue:
 
 
 @functools.lru_cache(maxsize=256)
+def _sampled(tensor: Tensor) -> Tensor:
+    """This is `take`, which MPS lacks. A tensor that is not contiguous is not copied, since it may be expanded."""
+    places = _places(tensor.numel(), tensor.device)
+    if tensor.is_contiguous():
+        return tensor.view(-1).index_select(0, places)
+    indices = []
+    for size in reversed(tensor.shape):
+        indices.append(places % size)
+        places = places // size
+    return tensor[tuple(reversed(indices))]
+
+
 def _places(count: int, device: torch.device) -> Tensor:
     """Return the elements to sample. Their step spreads them over a tensor, and lines up with none of its axes."""
     step = next(each for each in itertools.count(max(count // SAMPLED, 1)) if math.gcd(each, count) == 1)

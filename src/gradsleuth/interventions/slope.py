@@ -11,7 +11,7 @@ def measured_slope(step: RepeatableStep) -> float:
     """Return the measured change of the loss along its gradient, divided by the change that the gradient predicts."""
     result = step.run(gradients=True, as_written=True, keep_gradients=True)
     moved = [(each, each.grad.to_dense()) for each in step.parameters.values() if each.grad is not None]
-    squared = sum(float(gradient.double().square().sum()) for _, gradient in moved)
+    squared = sum(float(gradient.cpu().double().square().sum()) for _, gradient in moved)
     distance, losses = SLOPE_STEP * abs(result.loss or 0.0) / (squared or 1), list[float]()
     for move in (distance, -2 * distance, distance):
         with torch.no_grad():

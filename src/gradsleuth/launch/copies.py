@@ -91,9 +91,7 @@ class Copies:
             record, obstacle = self.reader.read(), first.reason
             steps = _experiment_steps(record)
             if steps is not None and self.settings.experiments and not self.signal:
-                cut = record.changes.evaluation_cut
-                second = self._start(entry="gradsleuth.experiments.runner", experiment_steps=steps, cut_evaluations=cut)
-                obstacle = _why_unfinished(second, self.reader.read())
+                obstacle = self._experiment(steps, record.changes.evaluation_cut)
             if steps is not None and self.later_work and not self.signal:
                 later()
         is_ours = first.reason or record.changes.stopped
@@ -102,6 +100,27 @@ class Copies:
         return Outcome(
             finished, first.reason or remark, INTERRUPTED if self.signal else obstacle or few_steps, self.signal
         )
+
+    def _experiment(self, steps: tuple[int, int], cut: bool) -> str:
+        """Perform the experiments on the step, and return why some are left undone, in case they are.
+
+        A copy ends at an experiment that makes the device fail, since nothing runs there after that.
+        """
+        names = self.settings.experiments
+        while True:
+            entry = "gradsleuth.experiments.runner"
+            ended = self._start(entry=entry, experiments=names, experiment_steps=steps, cut_evaluations=cut)
+            record = self.reader.read()
+            done = {each.rule for process in record.experimenters for each in process.coverage}
+            left = tuple(name for name in names if name not in done)
+            if (
+                not left
+                or left == names
+                or ended.reason
+                or any(each.running_experiment for each in record.experimenters)
+            ):
+                return _why_unfinished(ended, record)
+            names = left
 
     def _watch(self) -> tuple[Ended, str]:
         """Run the watched copy. Return how it ended, and why it had to be started again if it was."""
@@ -152,6 +171,7 @@ class _Follower:
         self._copies, self._is_watched = copies, is_watched
         self._started = self._busy_at = self._stepped_at = time.monotonic()
         self._steps, self._first_step_at = 0, math.inf
+        self._earlier = 0 if is_watched else len(copies.reader.read().experimenters)
 
     def poll(self) -> bool:
         try:
@@ -174,7 +194,7 @@ class _Follower:
         if self._is_watched:
             return record.is_stopped
         tested = record.experimenters
-        return bool(tested) and all(each.coverage and not each.running_experiment for each in tested)
+        return len(tested) > self._earlier and all(each.coverage and not each.running_experiment for each in tested)
 
     def _is_idle(self, record: Record, now: float) -> bool:
         """Return whether the copy is stuck in work that cannot be cut short. Ranks are left to the rule for hangs."""
@@ -186,7 +206,7 @@ class _Follower:
         return now - self._stepped_at > max(IDLE_SECONDS, IDLE_STEPS * usual)
 
     def _show(self, record: Record) -> None:
-        done = max((len(each.coverage) for each in record.experimenters), default=0)
+        done = len({each.rule for process in record.experimenters for each in process.coverage})
         running = next((each.running_experiment for each in record.experimenters), "")
         if not self._is_watched:
             doing = running or ("finishing" if done else "starting the program again, for the experiments")

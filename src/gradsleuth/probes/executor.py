@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -14,6 +15,7 @@ from gradsleuth.capture.tape.program import Instruction, Program, span
 from gradsleuth.capture.tape.recorded_calls import RecordedCall
 from gradsleuth.capture.tape.recorder import tensors_in
 from gradsleuth.facts.tape import Value
+from gradsleuth.probes import asserts
 
 Memory = dict[int | None, tuple[UntypedStorage, int]]
 """For each storage of the tape, its contents and the offset in bytes at which they begin in the original."""
@@ -30,8 +32,16 @@ class Executor:
         self._program = program
         self._memory: Memory = {}
 
-    def _call(self, instruction: Instruction, memory: Memory) -> list[Tensor]:
+    def _call(self, instruction: Instruction, memory: Memory, out_of_range: list[Tensor] | None = None) -> list[Tensor]:
+        """On an accelerator a bad index is replaced, and does not raise. `out_of_range` gets flags that tell of it."""
         entry = instruction.entry
+
+        def safely(*args: Any, **kwargs: Any) -> Any:
+            safe, flags = asserts.made_safe(instruction.call.operator, args, kwargs)
+            if out_of_range is not None:
+                out_of_range.extend(flags)
+            return instruction.call.operator(*safe, **kwargs)
+
         for value in entry.inputs:
             # Batch normalisation writes its running statistics without declaring it.
             undeclared = "batch_norm" in entry.name and len(value.shape) == 1
@@ -40,7 +50,8 @@ class Executor:
         with _same_draws(instruction) as call:
             # Recurrent kernels round differently by grad mode. No tensor here requires grad, so no graph is built.
             values.set_grad_enabled(entry.grad_enabled)
-            results = list(tensors_in(call.run(lambda slot: self._tensor(entry.inputs[slot.index], memory))))
+            returned = replace(call, operator=safely).run(lambda slot: self._tensor(entry.inputs[slot.index], memory))
+        results = list(tensors_in(returned))
         for tensor, value in zip(results, entry.outputs, strict=False):
             if value.storage in instruction.written:
                 continue

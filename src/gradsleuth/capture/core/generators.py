@@ -21,7 +21,7 @@ def state_for(device: torch.device, generator: torch.Generator | None) -> Tensor
     if device.type == "cpu":
         return torch.default_generator.get_state()
     read = getattr(getattr(torch, device.type, None), "get_rng_state", None)
-    return None if read is None or device.type not in ("cuda", "xpu", "mps") else read(device)
+    return None if read is None else read(device)
 
 
 @contextlib.contextmanager

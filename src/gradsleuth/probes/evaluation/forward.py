@@ -9,10 +9,8 @@ from torch import Tensor
 
 from gradsleuth.capture.data.recorded_evaluation import ForwardPass
 from gradsleuth.capture.tape.program import Instruction
-from gradsleuth.facts.tape import Operator, Value
+from gradsleuth.facts.tape import Value
 from gradsleuth.probes.executor import Executor, ReplayFailed, needed
-
-_FLOATS = ("float", "bfloat")
 
 
 class Forward(Executor):
@@ -23,8 +21,6 @@ class Forward(Executor):
         self._recorded, self._output = recorded, recorded.output
         self._instructions = needed(recorded.program.instructions, {recorded.output.storage})
         entries = [instruction.entry for instruction in self._instructions]
-        if any(map(_may_index_out_of_range, entries)):
-            raise ReplayFailed("it turns numbers into indices")
         self._last_use = {value.storage: entry.index for entry in entries for value in (*entry.inputs, *entry.outputs)}
         self._last_use.pop(self._output.storage, None)
 
@@ -73,9 +69,3 @@ class Forward(Executor):
             table = self._tensor(source, {}).transpose(0, 1).flatten(1).float()
             self._overwrite(others[-2], table.mean(1))
             self._overwrite(others[-1], table.var(1, correction=0))
-
-
-def _may_index_out_of_range(entry: Operator) -> bool:
-    """On an accelerator, a bad index fails an assertion in the kernel, after which the program cannot go on."""
-    from_floats = bool(entry.inputs) and entry.inputs[-1].dtype.startswith(_FLOATS)
-    return from_floats and any("int" in value.dtype and value.device != "cpu" for value in entry.outputs[:1])

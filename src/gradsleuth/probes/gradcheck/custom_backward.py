@@ -14,6 +14,7 @@ from gradsleuth.capture.tape.custom_functions import FunctionRecording
 from gradsleuth.capture.tape.recorded_calls import Slot
 from gradsleuth.capture.tape.recorder import tensors_in
 from gradsleuth.facts.requests import BackwardAudit, GradientMismatch, Technique
+from gradsleuth.probes import asserts
 from gradsleuth.probes.gradcheck import differences
 
 SMALL_SEED = 2.0**-24  # No clipping acts on a gradient that is scaled by this. A power of two adds no rounding.
@@ -37,7 +38,7 @@ def audit(recording: FunctionRecording) -> BackwardAudit:
         try:
             with torch.inference_mode(False), torch.enable_grad():
                 _Comparison(recording).fill(result)
-        except RuntimeError as error:
+        except (RuntimeError, IndexError) as error:
             result.skip_reason = f"autograd cannot differentiate its forward ({str(error).splitlines()[0]})"
     return result
 
@@ -167,7 +168,7 @@ class _Comparison:
         This follows a straight path from the arguments to other values, and keeps the half that changes more.
         """
         recording = self._recording
-        start = {slot: t.double() if t.is_floating_point() else t for slot, t in recording.given.items()}
+        start = {slot: t.cpu().double() if t.is_floating_point() else t.cpu() for slot, t in recording.given.items()}
         end = {slot: start[slot].roll(1) / 2 for slot in self._leaves}
 
         def at(share: float) -> Tensor:
@@ -203,14 +204,17 @@ def _uses_empty(recording: FunctionRecording) -> bool:
 
 
 def _replay(recording: FunctionRecording, inputs: dict[Slot, Tensor], *, wide: bool = False) -> dict[Slot, Tensor]:
-    """Run the operators with some inputs replaced. If `wide` is set, they use float64 in place of other floats."""
+    """Run the operators with some inputs replaced. If `wide` is set, they use the CPU, and float64 for all floats."""
     tensors = {slot: inputs.get(slot, tensor).clone() for slot, tensor in recording.given.items()}
     for call, results in recording.operators:
         # A forward may detach freely, since autograd is off inside it. Its result still depends on the values.
         if call.operator is _aten.detach.default:
-            call = dataclasses.replace(call, operator=_aten.alias)
+            call = dataclasses.replace(call, operator=_aten.alias.default)
         if wide and getattr(call.kwargs.get("dtype"), "is_floating_point", False):
             call = dataclasses.replace(call, kwargs=call.kwargs | {"dtype": torch.float64})
+        if wide and call.kwargs.get("device") is not None:
+            call = dataclasses.replace(call, kwargs=call.kwargs | {"device": torch.device("cpu")})
+        call = dataclasses.replace(call, operator=functools.partial(asserts.run_if_safe, call.operator))
         tensors.update(zip(results, tensors_in(call.run(tensors.__getitem__)), strict=True))
     return tensors
 

@@ -18,6 +18,8 @@ GROUP_TOLERANCE = 0.005  # The errors of several parameters that move together c
 KERNEL_TOLERANCE = 0.1  # The kernel audit uses one fixed step for every operator, and does not estimate the noise.
 TRAINING_TOLERANCE = 0.15  # Approximations that people train with, such as a coarse ODE adjoint, stay below this.
 
+FLOAT64_DEVICES = ("cpu", "cuda")  # MPS has no float64, and other accelerators may lack it too.
+
 NOISE_MARGIN = 8  # Rounding alone does not cause a gap of this many times the noise.
 EPSILON_MARGIN = 32  # Rounding can build up over a sum to this many epsilons of the coarsest dtype.
 KINK_MARGIN = 16  # An operator's error counts only if it is this many times the difference between its two sides.

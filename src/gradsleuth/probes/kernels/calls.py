@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradsleuth.facts.kernels import KernelMismatch, Symptom
+from gradsleuth.probes import asserts
 from gradsleuth.probes.kernels import host_tensors
 from gradsleuth.probes.kernels.host_tensors import FLOATS, HOST, HostTensor
 from gradsleuth.probes.kernels.operators import Traits
@@ -106,6 +107,9 @@ class CopiedCall:
 
     def run(self, formula: Formula | None = None) -> Results | None:
         """Run the operator, or `formula`, on fresh tensors. Return None if it rejects them or memory runs out."""
+        may_assert = self.traits.builtin and (formula is not None or not asserts.takes_any_values(self.operator))
+        if may_assert and self.devices != [HOST] and self.on_host().run(formula) is None:
+            return None
         try:
             given = self.make()
             args, kwargs = self.split(given)

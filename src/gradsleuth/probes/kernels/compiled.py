@@ -19,12 +19,13 @@ from torch import Tensor
 from gradsleuth.capture.core import generators, values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.frames import user_site
-from gradsleuth.capture.core.isolation import isolated
+from gradsleuth.capture.core.isolation import isolated, observed_by
 from gradsleuth.capture.core.patches import FAILED, Leave
 from gradsleuth.capture.tape import graph, interceptor
 from gradsleuth.capture.tape.regions import Region
 from gradsleuth.facts.base import Fact
 from gradsleuth.facts.kernels import RegionCompared, RegionMismatch, Unaudited
+from gradsleuth.probes import asserts
 from gradsleuth.probes.kernels import host_tensors, operators
 from gradsleuth.probes.kernels.calls import REFUSALS
 from gradsleuth.probes.kernels.host_tensors import FLOATS, HOST
@@ -161,6 +162,9 @@ class _CompiledCall:
 
     def _forward(self, inputs: list[Any]) -> list[Any]:
         with contextlib.ExitStack() as stack, torch.set_grad_enabled(self._grad_enabled):
+            # A compiler drops some of the eager kernels' asserts, and jitter can push a probability above 1.
+            if self._devices != {HOST} and not self._audit.region.foreign_call:
+                stack.enter_context(observed_by(asserts.require_safe))
             for kind, dtype in self._autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
             outputs = self._audit.region.run_eagerly(inputs)

@@ -11,6 +11,7 @@ import torch
 
 from gradsleuth.capture.core import isolation
 from gradsleuth.facts.kernels import Factor, KernelMismatch, KernelVariant, Layout, Symptom
+from gradsleuth.probes.gradcheck.differences import FLOAT64_DEVICES
 from gradsleuth.probes.kernels import ambiguity, formulas, host_tensors
 from gradsleuth.probes.kernels.calls import CopiedCall, Formula, ResultKey, Results, by_name
 from gradsleuth.probes.kernels.host_tensors import FLOATS, HOST, HostTensor, dtype_name
@@ -232,7 +233,8 @@ def _variants(call: CopiedCall, reference: Reference) -> Iterator[KernelVariant]
     yield from _layout_variants(call, reference)
     if not call.traits.builtin:
         return
-    if call.dtype in FLOATS[1:]:
+    has_float64 = all(device.type in FLOAT64_DEVICES for device in call.devices)
+    if call.dtype in FLOATS[1 if has_float64 else 2 :]:
         wider = torch.float32 if call.dtype.itemsize < 4 else torch.float64
         yield from attempt(Factor.DTYPE, f"in {dtype_name(wider)}", call.widened(wider))
     if call.devices != [HOST] and len(call.devices) == 1:

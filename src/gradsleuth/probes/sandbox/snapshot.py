@@ -101,7 +101,8 @@ class StateSnapshot:
     def _remember_generators(self) -> None:
         self._on_restore(torch.set_rng_state, torch.get_rng_state())
         self._on_restore(random.setstate, random.getstate())
-        for backend in (getattr(torch, name) for name in _ACCELERATORS):
+        backends = (getattr(torch, name, None) for name in (*_ACCELERATORS, torch._C._get_privateuse1_backend_name()))
+        for backend in (each for each in backends if each is not None and hasattr(each, "get_rng_state")):
             for index in range(backend.device_count() if backend.is_initialized() else 0):
                 self._on_restore(backend.set_rng_state, backend.get_rng_state(index), index)
         if torch.backends.mps.is_available():
