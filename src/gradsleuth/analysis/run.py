@@ -8,6 +8,7 @@ from gradsleuth.analysis.graph import alignment
 from gradsleuth.analysis.graph.flow import Flow
 from gradsleuth.analysis.loop.checkpoints import Checkpoints
 from gradsleuth.analysis.loop.comparisons import EvaluationHistory
+from gradsleuth.analysis.loop.flight_recorder import FlightRecorder
 from gradsleuth.analysis.loop.health import Health
 from gradsleuth.analysis.loop.histories import Histories
 from gradsleuth.analysis.loop.ledger import GradientLedger, GradientsApplied
@@ -68,6 +69,8 @@ class Run:
         """Which trained parameters have been saved, and what the run restored before it trained."""
         self.progress = Progress()
         """The loss curve of each line that calls `backward()`, with the loss that a constant prediction would get."""
+        self.flight_recorder = FlightRecorder()
+        """The recent losses and what changed around them. It publishes each `Spike` with its cause."""
         self.non_finite = NonFiniteEvents()
         """The first NaN or infinity that harmed training, with its origin."""
         self.audit = kernels.AuditCoverage()
@@ -93,6 +96,7 @@ class Run:
             MissingGradients(self.histories),
             self.non_finite,
             self.progress,
+            self.flight_recorder,
             self.comparisons,
             self.health,
             self.schedules,

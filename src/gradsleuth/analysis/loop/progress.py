@@ -82,7 +82,9 @@ class LossCurve:
     @property
     def stalled(self) -> bool:
         earlier = self.losses[len(self.losses) // 4 : len(self.losses) // 2]
-        return self.no_better_than_guessing and self.recent >= LEVEL * max(self.baseline, statistics.fmean(earlier))
+        if not self.no_better_than_guessing or self.recent < LEVEL * max(self.baseline, statistics.fmean(earlier)):
+            return False
+        return self.best >= LEARNT * self.baseline  # A loss that has fallen and risen again is not flat.
 
     @property
     def is_main(self) -> bool:
@@ -112,7 +114,9 @@ class LossCurve:
     def fell_back(self) -> bool:
         """Whether the loss was once well below the baseline, and is now back at it. Targets may have grown since."""
         baseline = max(self.baseline, self.latest.baseline if self.latest else 0.0)
-        return statistics.median(self.tail) >= (1 + NEAR) / 2 * baseline and self.best < LEARNT * self.baseline
+        is_back = statistics.median(self.tail) >= (1 + NEAR) / 2 * baseline
+        is_back |= self.recent >= LEVEL * baseline and statistics.fmean(self.tail) >= NEAR * baseline
+        return is_back and self.best < LEARNT * self.baseline
 
     @property
     def at_chance(self) -> bool:

@@ -41,7 +41,8 @@ MAX_MEASURED_STEPS = 400  # Steps measured in a row, while waiting for an optimi
 FIRST_SCHEDULED = 32  # The step of the first scheduled sample.
 MAX_INTERVAL = 2048  # Steps between two scheduled samples.
 FREE_SAMPLING_STEPS = 600  # Until this step, a quick model's scheduled samples are paid from `Work.EARLY_RECHECKS`.
-SPIKE = 20.0  # A loss that is this many times its running mean is a spike.
+SPIKE = 20.0  # A loss that is this many times its running mean is a spike,
+RELAPSE = 4.0  # and so is one of this many times that mean, if it is also higher than the first loss.
 MAX_REMARKS = 3  # Unexamined parts of the training that the summary names.
 MAX_REMEMBERED = 2048  # Distinct events. Once a program has shown this many, nothing more counts as new.
 OPTIMIZERS_PER_LINE = 4  # A further optimizer from the same line counts as new only if it trains a new model.
@@ -84,6 +85,7 @@ class SamplingPolicy:
         self._previous_call: object = None
         self._previous_update: object = None
         self._mean_losses: dict[Site | None, float] = {}
+        self._first_losses: dict[Site | None, float] = {}
         clock.wake_ups.append(self._wake_up_step)
 
     def remarks(self) -> list[str]:
@@ -295,9 +297,11 @@ class SamplingPolicy:
             if self._is_new((site, "not finite")):
                 self.measure_more(deep=True)
             return
-        if loss > SPIKE * mean > 0 and self._is_new((site, "spike", math.frexp(loss)[1] // 4)):
+        is_spike = loss > RELAPSE * mean > 0 and (loss > SPIKE * mean or loss > self._first_losses[site])
+        if is_spike and self._is_new((site, "spike", math.frexp(loss)[1] // 4)):
             self.measure_more(deep=False, steps=STEPS)
         if site in self._mean_losses or len(self._mean_losses) < MAX_REMEMBERED:
+            self._first_losses.setdefault(site, loss)
             self._mean_losses[site] = 0.95 * mean + 0.05 * loss
 
     def _is_new(self, event: object) -> bool:

@@ -22,6 +22,7 @@ from gradsleuth.facts.base import on
 from gradsleuth.facts.data.batches import Loader
 from gradsleuth.facts.data.epochs import DatasetIdentity, EpochCounted, EpochEnded, RankEpoch
 from gradsleuth.facts.data.ledger import SampleCounts, SampleLedger
+from gradsleuth.facts.data.recent_batches import Epoch, RecentBatches
 from gradsleuth.facts.loop import End
 from gradsleuth.facts.subjects import Site
 
@@ -47,6 +48,7 @@ class Iteration:
     """The number of batches in a whole epoch. Some loops take just that many, and never see the iterator end."""
     epoch: SampleCounts | None
     """All its samples. This is None if they are not wanted, or some could not be read."""
+    timing: Epoch
     workers: list[SampleCounts] = field(default_factory=list)
     drawn: collections.deque[list[int] | None] = field(default_factory=collections.deque)
     """The batches that the sampler has yielded and the dataloader has not, since workers fetch ahead."""
@@ -82,8 +84,12 @@ class Ledgers:
         self._datasets: IdentityMap[SampleLedger, weakref.ref[Any] | None] = IdentityMap()
         self._published = 0
         self._open: collections.deque[Iteration] = collections.deque(maxlen=MAX_OPEN)
+        self._recent = RecentBatches()
 
     def begin(self, iterator: Any, dataloader: Any, loader: Loader) -> Iteration:
+        if not self._recent.is_published:
+            self._recent.is_published = True
+            self._bus.publish(self._recent)
         for earlier_iteration in list(self._open):
             if earlier_iteration.closed or earlier_iteration.iterator() is None:
                 self.close(earlier_iteration)
@@ -109,7 +115,9 @@ class Ledgers:
         expected = None if loader.iterable else samplers.batches(index_sampler)
         loader.batches = expected
         epoch = SampleCounts() if counted and self._published < MAX_FACTS else None
-        iteration = Iteration(loader, ledger, weakref.ref(iterator), held, self._clock.step, expected, epoch)
+        iteration = Iteration(
+            loader, ledger, weakref.ref(iterator), held, self._clock.step, expected, epoch, Epoch(loader)
+        )
         if counted and loader.iterable and loader.workers > 1:
             iteration.workers = [SampleCounts() for _ in range(loader.workers)]
         self._open.append(iteration)
@@ -127,11 +135,12 @@ class Ledgers:
                 iteration.epoch = None
             return
         iteration.delivered += 1
+        indices = iteration.drawn.popleft() if iteration.drawn else None
+        self._recent.add(iteration.timing, self._clock.step, iteration.delivered, indices)
         if ledger.sampler is None:
             if iteration.epoch is not None:
                 _count_digests(iteration, iteration.epoch, batch)
             return
-        indices = iteration.drawn.popleft() if iteration.drawn else None
         ledger.latest = ()
         if indices is None:
             iteration.epoch = None

@@ -8,7 +8,7 @@ from gradsleuth.facts.series import PlotSeries
 from gradsleuth.record.series_reader import RunTraces
 from gradsleuth.record.state import Process, Record
 from gradsleuth.reports.html import costs, curves, heat_maps, pictures, ranks
-from gradsleuth.reports.html.plots import Mark, Plot
+from gradsleuth.reports.html.plots import Mark, Plot, mark_of
 
 MAX_CARDS = 200  # A page shows at most this many findings. Each rank of a large job may have findings of its own.
 MAX_PLOTTED = 24  # Only this many findings get a plot of their own.
@@ -55,7 +55,8 @@ def cards(record: Record, traces: RunTraces, plots: RulePlots) -> list[Card]:
         kinds = plots.get(finding.rule, ()) if number <= MAX_PLOTTED else ()
         plot = pictures.draw(finding.picture) if finding.picture and number <= MAX_PLOTTED else None
         if plot is None and kinds and process:
-            data = _PlotData(finding, traces.of(process.rank), process, record, [Mark(finding.step, "found")])
+            series = traces.of(process.rank)
+            data = _PlotData(finding, series, process, record, [mark_of(finding, series.steps)])
             plot = next(filter(None, (_DRAW[kind](data) for kind in kinds)), None)
         made.append(Card(number, finding, plot))
     return made

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from gradsleuth.facts.findings import Finding
 from gradsleuth.reports.text import harmless
 
 Data = dict[str, Any]
@@ -51,6 +52,18 @@ class Mark(NamedTuple):
 
     step: int
     label: str
+    until: int = 0
+    """The step up to which the plot is shaded."""
+
+
+def mark_of(finding: Finding, last: int, number: int | None = None) -> Mark:
+    """Mark a spike with its cause, for as long as it lasts. Any other finding is marked where it was found."""
+    began, cause, recovered = map(finding.evidence.get, ("began_on_step", "cause", "recovered_on_step"))
+    if not isinstance(began, int):
+        return Mark(finding.step, str(number or "found"))
+    return Mark(
+        began, f"{number}: {cause}" if number else str(cause), recovered if isinstance(recovered, int) else last
+    )
 
 
 def literal(words: str) -> str:
@@ -107,12 +120,15 @@ def marked(marks: Iterable[Mark], last: int) -> Data:
         groups[-1].append(mark)
     steps = sorted({mark.step for group in groups for mark in group})
     dotted = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "line": {"color": "--ink", "width": 1, "dash": "dot"}}
+    shade = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "layer": "below", "line": {"width": 0}}
+    shade |= {"fillcolor": "--orange", "opacity": 0.15}
+    spans = [shade | {"x0": mark.step, "x1": mark.until} for group in groups for mark in group if mark.until]
     tag = {"yref": "paper", "y": 1, "yanchor": "bottom", "showarrow": False, "bgcolor": "--ink", "borderpad": 2}
     labels = (
         ", ".join(mark.label for mark in group[:MAX_NUMBERS]) + ("…" if group[MAX_NUMBERS:] else "") for group in groups
     )
     return {
-        "shapes": [dotted | {"x0": step, "x1": step} for step in steps],
+        "shapes": [dotted | {"x0": step, "x1": step} for step in steps] + spans,
         "annotations": [
             tag | {"x": group[0].step, "text": f" {literal(label)} ", "font": {"color": "--card", "size": 11}}
             for group, label in zip(groups, labels, strict=True)

@@ -12,7 +12,7 @@ from gradsleuth.record.state import EarlierRun, Process, Record
 from gradsleuth.reports import coverage, resources, text
 from gradsleuth.reports.html import cards, costs, curves, heat_maps, page, ranks
 from gradsleuth.reports.html.page import Tile
-from gradsleuth.reports.html.plots import Mark
+from gradsleuth.reports.html.plots import mark_of
 
 _CHANGE_STYLES = {"fixed": "passed", "not_checked_again": "not_checked"}
 
@@ -22,7 +22,7 @@ def render(record: Record, plots: RulePlots, folders: Sequence[Path]) -> str:
     lead = min(trainers or record.killed, key=lambda each: (each.rank or 0, -each.summary.steps), default=Process())
     series = traces.of(lead.rank)
     found = cards.cards(record, traces, plots)
-    marks = [Mark(card.finding.step, str(card.number)) for card in found]
+    marks = [mark_of(card.finding, series.steps, card.number) for card in found]
     summary = (text.harmless(line).strip() for line in text.summary_lines(record))
     in_own_section = ("not checked:", "internal error,")
     sections = {

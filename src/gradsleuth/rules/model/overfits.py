@@ -46,6 +46,8 @@ class Overfits(ComparisonRule):
             return None
         has_gap = training.above_chance >= FITS and score.above_chance <= NEAR_CHANCE
         has_gap &= not comparison.may_be_attacked
+        # A loss that has blown up since the training was scored shows that the model no longer fits its training data.
+        has_gap &= not self.run.flight_recorder.is_raised_at(comparison.batch.step)
         # The program may undo a scaling of its targets before it scores them outside PyTorch.
         is_scored = comparison.saw_metric or (score.task is Task.CLASSES and comparison.batch.loader is not None)
         is_explained = comparison.recovery or comparison.own_scaling or (comparison.inputs and comparison.inputs.is_far)
