@@ -10,7 +10,7 @@ from gradsleuth._weak import WeakSet
 from gradsleuth.analysis.loop import spikes
 from gradsleuth.analysis.loop.rate_rises import RateRises
 from gradsleuth.analysis.loop.rises import FOLLOWED, MIN_STEPS, Reading, Rise, RiseFinder
-from gradsleuth.analysis.loop.spikes import Cause, Change, Spike
+from gradsleuth.analysis.loop.spikes import Cause, LoopChange, Spike
 from gradsleuth.facts import loop
 from gradsleuth.facts.base import Fact, on
 from gradsleuth.facts.data.batches import Task, TrainingBatch
@@ -38,7 +38,7 @@ class FlightRecorder:
         self._update: loop.Update | None = None
         self._waiting: deque[tuple[Reading, int]] = deque(maxlen=MAX_WAITING)
         """The readings whose losses have not arrived, each with its model."""
-        self._rates, self._changes = RateRises(), deque[Change](maxlen=MAX_CHANGES)
+        self._rates, self._changes = RateRises(), deque[LoopChange](maxlen=MAX_CHANGES)
         self._batches: RecentBatches | None = None
         self._latest: dict[Site | None, loop.Backward] = {}
         self._scale: float | None = None
@@ -157,13 +157,13 @@ class FlightRecorder:
         if previous is None:
             return
         if fact.layout[1] > previous.layout[1]:
-            self._changes.append(Change(Cause.UNFROZEN, fact.step, None, "frozen layers begin to be trained"))
+            self._changes.append(LoopChange(Cause.UNFROZEN, fact.step, None, "frozen layers begin to be trained"))
         if len(fact.modes) == len(previous.modes) and fact.modes != previous.modes:
             mode = "train" if sum(fact.modes) > sum(previous.modes) else "eval"
-            self._changes.append(Change(Cause.MODE, fact.step, None, f"the training goes on in {mode} mode"))
+            self._changes.append(LoopChange(Cause.MODE, fact.step, None, f"the training goes on in {mode} mode"))
 
     def _note(self, cause: Cause, site: Site | None, words: str) -> None:
-        self._changes.append(Change(cause, self._step + 1, site, words))
+        self._changes.append(LoopChange(cause, self._step + 1, site, words))
 
     def _add(self, site: Site | None, reading: Reading, model: int) -> list[Fact] | None:
         finder, due = self._finders.get(site), []

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gradsleuth.analysis.loop.rate_rises import RateRise
 from gradsleuth.analysis.loop.rises import Rise
 from gradsleuth.facts.base import Fact
-from gradsleuth.facts.data.recent_batches import RecentBatches, StepBatch
+from gradsleuth.facts.data.recent_batches import DeliveredBatch, RecentBatches
 from gradsleuth.facts.subjects import Parameter, Site
 
 SUDDEN = 4.0  # A loss jumps at once if it is this many times as far above its level as on the step before.
@@ -39,7 +39,7 @@ class Cause(enum.Enum):
     UNKNOWN = "no cause found"
 
 
-class Change(NamedTuple):
+class LoopChange(NamedTuple):
     cause: Cause
     step: int
     """The first step whose loss it could have affected."""
@@ -63,11 +63,11 @@ class Spike(Fact):
     rise: Rise
     cause: Cause = Cause.UNKNOWN
     rate: RateRise | None = None
-    changes: list[Change] = field(default_factory=list)
+    changes: list[LoopChange] = field(default_factory=list)
     """What else changed just before, with the likeliest cause first."""
     bad_steps: int = 0
     """The number of steps after which the loss changed as suddenly again, or 0 if it has not."""
-    batches: dict[int, StepBatch] = field(default_factory=dict)
+    batches: dict[int, DeliveredBatch] = field(default_factory=dict)
     """The batch of the step before the jump and of those after it, by step, as far as they are known."""
     standout: Standout | None = None
     compared_layers: bool = False
@@ -85,12 +85,14 @@ class Spike(Fact):
         return self.is_sudden and 0 < self.rise.began.updates == self.rise.before[-1].updates
 
     @property
-    def bad_batches(self) -> list[StepBatch]:
+    def bad_batches(self) -> list[DeliveredBatch]:
         steps = (each.step for each in self.rise.readings[: self.bad_steps or 1])
         return [self.batches[step] for step in steps if step in self.batches]
 
 
-def explain(spike: Spike, rates: Iterable[RateRise], changes: Iterable[Change], recent: RecentBatches | None) -> None:
+def explain(
+    spike: Spike, rates: Iterable[RateRise], changes: Iterable[LoopChange], recent: RecentBatches | None
+) -> None:
     """Set the cause of a spike, from the latest rises of the learning rate and the other changes."""
     rise, began = spike.rise, spike.rise.began.step
     spike.bad_steps = _bad_steps(rise) if spike.is_sudden else 0
@@ -128,7 +130,7 @@ def standout(what: str, before: Mapping[Parameter, float], now: Mapping[Paramete
     return Standout(largest, what, growth[largest], typical) if stands_out else None
 
 
-def _earliest(change: Change, rise: Rise, since: int) -> int:
+def _earliest(change: LoopChange, rise: Rise, since: int) -> int:
     """A mode or a load acts on the very next loss, and a change to the updates may take several."""
     return rise.before[-1].step if change.cause in (Cause.MODE, Cause.LOAD) and not rise.gradual else since
 
@@ -140,15 +142,15 @@ def _fits_other_change(spike: Spike, rate: RateRise) -> bool:
     return spike.is_sudden and rate.first_step < rise.before[-1].step and (on_the_step or spike.bad_steps > 0)
 
 
-def _data_changes(spike: Spike) -> list[Change]:
+def _data_changes(spike: Spike) -> list[LoopChange]:
     step = spike.rise.began.step
     before, batch = spike.batches.get(spike.rise.before[-1].step), spike.batches.get(step)
     if batch is None or not spike.is_sudden:
         return []
     loader = batch.epoch.loader
     if before is not None and before.epoch.loader is not loader:
-        return [Change(Cause.LOADER, step, loader.built_at, "the batches begin to come from another dataloader")]
-    return [Change(Cause.EPOCH, step, loader.iterated_at, "a new epoch begins")] if batch.position == 1 else []
+        return [LoopChange(Cause.LOADER, step, loader.built_at, "the batches begin to come from another dataloader")]
+    return [LoopChange(Cause.EPOCH, step, loader.iterated_at, "a new epoch begins")] if batch.position == 1 else []
 
 
 def _bad_steps(rise: Rise) -> int:

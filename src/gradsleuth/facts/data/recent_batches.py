@@ -24,7 +24,7 @@ class Epoch:
     """How many more batches it gave at first than there were steps until the next. It is None until there is a next."""
 
 
-class StepBatch(NamedTuple):
+class DeliveredBatch(NamedTuple):
     epoch: Epoch
     position: int
     """The batch's place in its epoch, counted from 1."""
@@ -50,7 +50,7 @@ class RecentBatches(Fact):
                 return  # This is an evaluation, whose batches would push out all others.
         self._entries.append((step, epoch, position, marshal.dumps(indices)))
 
-    def of(self, step: int) -> StepBatch | None:
+    def of(self, step: int) -> DeliveredBatch | None:
         """Return the batch of a step, or None if it is not known or the step has drawn on several dataloaders."""
         earlier = [e for e in self._entries if e[0] < step and (e[1].ahead is not None or e[1].loader.trains)]
         if not earlier:
@@ -65,4 +65,4 @@ class RecentBatches(Fact):
         elif step - taken > 1 - min(epoch.ahead or 0, 0):  # A batch lasts for as many steps as the first one did.
             return None
         packed = next((entry[3] for entry in earlier if entry[1] is epoch and entry[2] == position), None)
-        return None if packed is None else StepBatch(epoch, position, marshal.loads(packed) or [])
+        return None if packed is None else DeliveredBatch(epoch, position, marshal.loads(packed) or [])
