@@ -22,7 +22,7 @@ def report(tmp_path, monkeypatch, capsys):
     for folder in (tmp_path / ".git", work):
         folder.mkdir()
     monkeypatch.chdir(work)
-    writer.begin_run(work, ["python"], ["loop/missing-step", "loss/broadcast"], ["data/reseeded"])
+    writer.begin_run(work, ["python", "train.py"], ["loop/missing-step", "loss/broadcast"], ["data/reseeded"])
     here, elsewhere = Place(str(work / "a,b.py"), 3, "", AWKWARD), Place("/elsewhere/net.py", 9, "made here")
     process = writer.Writer(work)
     process.findings(
@@ -49,7 +49,9 @@ def test_sarif_has_the_findings_and_what_was_not_checked(report):
     report("--sarif", "out.sarif")
     (run,) = json.loads(Path("out.sarif").read_text())["runs"]
     error, note = run["results"]
-    assert (error["level"], note["level"], note["locations"]) == ("error", "note", [])
+    assert (error["level"], note["level"]) == ("error", "note")
+    (fallback,) = note["locations"]  # GitHub rejects a file in which any result has no location.
+    assert fallback["physicalLocation"]["artifactLocation"]["uri"] == "mes%20donn%C3%A9es/train.py"
     assert run["tool"]["driver"]["rules"][error["ruleIndex"]]["id"] == error["ruleId"] == "loop/missing-step"
     place = error["locations"][0]["physicalLocation"]
     assert (place["artifactLocation"]["uri"], place["region"]["startLine"]) == ("mes%20donn%C3%A9es/a%2Cb.py", 3)

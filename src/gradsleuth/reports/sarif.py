@@ -48,15 +48,24 @@ def _rule(name: str, manual: str) -> Json:
 
 
 def _result(finding: Finding, index: int, record: Record, root: Path) -> Json:
+    place = finding.location or next(iter(finding.related), None) or _place_of_program(record)
     return {
         "ruleId": finding.rule,
         "ruleIndex": index,
         "level": finding.severity.value,
         "message": _message("\n".join(text.in_words(finding))),
-        "locations": [_location(place, record, root) for place in filter(None, [finding.location])],
+        "locations": [_location(place, record, root)],
         "relatedLocations": [{"id": n, **_location(place, record, root)} for n, place in enumerate(finding.related, 1)],
         "properties": {"step": finding.step, "subjects": list(finding.subjects), "evidence": finding.evidence},
     }
+
+
+def _place_of_program(record: Record) -> Place:
+    """Return a place for a finding that has none. GitHub rejects a whole file if one result has no location."""
+    summaries = (process.summary for process in record.trainers if process.summary is not None)
+    if (summary := next((each for each in summaries if each.loss_file), None)) is not None:
+        return Place(str(summary.loss_file), summary.loss_line or 1)
+    return Place(next((word for word in record.command if word.endswith((".py", ".ipynb", ".sh"))), "."), 1)
 
 
 def _location(place: Place, record: Record, root: Path) -> Json:
