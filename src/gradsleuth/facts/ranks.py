@@ -212,6 +212,17 @@ class RankState(str, enum.Enum):
 
 
 @dataclass(frozen=True)
+class Launched:
+    """A collective that the program has called. On an accelerator it may still be queued."""
+
+    group: str
+    number: int
+    """Its place among the collectives of its group, counted from 1."""
+    call: str
+    stack: tuple[Site, ...]
+
+
+@dataclass(frozen=True)
 class RankStatus:
     """Where one rank is in the program."""
 
@@ -226,6 +237,11 @@ class RankStatus:
     """The name of the call in which the rank is waiting."""
     seconds: float = 0.0
     """How long the rank has been at this place."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """The number of collectives that the rank has launched in each process group."""
+    recent: tuple[Launched, ...] = ()
+    blocked_at: Site | None = None
+    """The line that waits for the device, if the rank's collective has returned and is still queued."""
 
 
 @dataclass(slots=True)

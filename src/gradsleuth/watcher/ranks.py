@@ -94,7 +94,8 @@ class Ranks:
             for subscriber in (self._replicas, self):
                 self._bus.subscribe(BusStage.RECORDING, subscriber, self._boundary)
             self._replicas.install(self._patches)
-        watchdog = Watchdog(client, self._settings.hang_after, self._progress, self._report_hang)
+        queued = self._replicas.collectives.queued
+        watchdog = Watchdog(client, self._settings.hang_after, self._progress, queued, self._report_hang)
         self._exchange = Exchange(client, watchdog, self._boundary.sibling(Component.EXCHANGE.value))
 
     def _on_leave(self) -> None:
@@ -110,7 +111,8 @@ class Ranks:
         position = rank_position.Position((), "")
         if ending is Ending.CRASHED and error is not None:
             state, position = rank_position.of_error(error)
-        final_status = RankStatus(self._replicas.rank, state, *self._progress(), *position)
+        counts = self._replicas.collectives.queued.counts()
+        final_status = RankStatus(self._replicas.rank, state, *self._progress(), *position, counts=counts)
         closed = exchange.close(final_status)
         if not closed:
             self._stuck = exchange

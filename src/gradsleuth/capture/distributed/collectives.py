@@ -18,6 +18,7 @@ from gradsleuth.capture.core.frames import outward, user_site
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches, argument
 from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.distributed import store
+from gradsleuth.capture.distributed.queued import QueuedCollectives
 from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape import graph
 from gradsleuth.capture.tape.recorder import tensors_in
@@ -53,6 +54,7 @@ class Collectives:
     ) -> None:
         """`sites` gets each collective's line. `on_large` is called before a collective that could carry weights."""
         self.returned = 0
+        self.queued = QueuedCollectives()
         self.seconds = 0.0
         self.events: dict[RankEventKind, RankEvent] = {}
         self.reduced_over: tuple[int, ...] = ()
@@ -64,6 +66,7 @@ class Collectives:
 
     def install(self, patches: Patches) -> None:
         """Patch inside each function's logging decorator, since programs and Dynamo know the outer one by identity."""
+        self.queued.install(patches)
         for name in (*_SUMS, *_COPIES, *_EXCHANGES, *_OBJECTS, "barrier"):
             outer = getattr(torch.distributed, name, None)
             cells = dict(zip(outer.__code__.co_freevars, outer.__closure__ or (), strict=True)) if outer else {}
@@ -75,6 +78,7 @@ class Collectives:
         if not (self._clock.on_training_thread() or values.in_backward()):
             return None
         site = user_site()
+        self.queued.note(name, argument(args, kwargs, position, "group"))
         line = self._lines.get((name, site))
         if line is None and len(self._lines) < MAX_LINES:
             line = self._lines[name, site] = _Line(large=name in _OBJECTS)

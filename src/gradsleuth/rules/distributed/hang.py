@@ -2,7 +2,8 @@
 
 After `--hang-after` seconds, while the job still hangs, the finding says which rank is in which collective on which
 line, and where the other ranks are. The finding is withdrawn if the wait ends normally. A timeout or a lost connection
-that ends the program is explained in the same way.
+that ends the program is explained in the same way. NCCL's collectives return at once, so there a rank counts as waiting
+if it stays on one line, such as an `.item()`, after a collective that another rank has not launched.
 
 Bad:
 
@@ -94,6 +95,7 @@ class Hang(RankRule):
             fix=fix,
             related=[
                 (guard, "only some ranks pass this condition"),
+                (waiting[0].blocked_at, "the collective was only queued, and this line waits for it"),
                 *((_site(group), f"{_label(group)}: {_activity(group, lost)}") for group in others),
             ],
             details=[
