@@ -76,6 +76,17 @@ class UnexplainedCrash(Fact):
 
 
 @dataclass(slots=True)
+class DeviceFault(Fact):
+    """Published when an accelerator has stopped for good, whether the program or gradsleuth noticed it first."""
+
+    kind: str
+    """The error's own words, such as "an illegal memory access"."""
+    step: int
+    """The number of backward passes that had returned."""
+    site: Site | None
+
+
+@dataclass(slots=True)
 class MixedDevices(Fact):
     """Published when the program has crashed because an operator got tensors on different devices."""
 

@@ -14,12 +14,12 @@ from torch import Tensor
 from gradsleuth.capture.control.bus import EventBus
 from gradsleuth.capture.control.hooks import LoopHooks
 from gradsleuth.capture.core import values
-from gradsleuth.capture.core.boundary import DEAD_DEVICE, ErrorBoundary
+from gradsleuth.capture.core.boundary import DEAD_DEVICE, ErrorBoundary, device_fault
 from gradsleuth.capture.core.frames import causes
 from gradsleuth.capture.core.patches import Patches
 from gradsleuth.capture.crash.lookups import Lookups
 from gradsleuth.capture.crash.transfers import Transfers
-from gradsleuth.capture.crash.variables import FrameDescriber, Stack, traceback_frames
+from gradsleuth.capture.crash.variables import FrameDescriber, Stack, traceback_frames, user_lines
 from gradsleuth.capture.loop.optimizers import Optimizers
 from gradsleuth.capture.memory.history import GraphHistory, address_of
 from gradsleuth.capture.model.models import Models
@@ -172,8 +172,16 @@ class Crashes:
 
 
 def kills_the_device(error: BaseException | None) -> bool:
-    """Return whether the error is a device-side assert, after which the device cannot be read."""
-    return any(DEAD_DEVICE in _message(each) for each in causes(error, MAX_CAUSES))
+    """Return whether the error is a fault after which the device cannot be read."""
+    return any(map(device_fault, causes(error, MAX_CAUSES)))
+
+
+def fault_in(error: BaseException | None, step: int) -> crashes.DeviceFault | None:
+    """Return the fault of the device that an error comes from, if it comes from one."""
+    for cause in reversed(causes(error, MAX_CAUSES)):
+        if kind := device_fault(cause):
+            return crashes.DeviceFault(kind, step, next(iter(user_lines(traceback_frames(cause))), None))
+    return None
 
 
 def _message(error: BaseException) -> str:
