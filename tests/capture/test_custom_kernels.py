@@ -2,7 +2,7 @@
 
 import pytest
 from experimenting import checked
-from programs import assert_found, assert_silent, status, watched
+from programs import alarms, assert_found, assert_silent, status, watched
 
 KERNELS = """
 import ctypes
@@ -157,3 +157,10 @@ def test_the_experiments_pass_correct_kernels():
     run = checked(program(**EVERYTHING, loss=FUSED), steps=(4, 10))
     assert not run.findings
     assert status(run, "gradient/finite-differences")[0] == status(run, "model/reads-other-samples")[0] == "passed"
+
+
+def test_the_experiments_find_a_fault_between_kernels():
+    run = checked(
+        program(**EVERYTHING, mark="b = b.view(16, 2, 8).transpose(0, 1).reshape(16, 16)  # here"), steps=(4, 10)
+    )
+    assert [finding.location.source.endswith("# here") for finding in alarms(run)] == [True]

@@ -104,7 +104,8 @@ def operator(name: str) -> str:
     name = name.strip("_").removesuffix("_forward").removesuffix("_for_cpu")
     for prefix in ("foreach_", "safe_", "native_", "unsafe_", "linalg_"):
         name = name.removeprefix(prefix)
-    return {"addmm": "linear", "mm": "matmul", "bmm": "matmul", "to_copy": "a cast", "rsub": "sub"}.get(name, name)
+    known = {"addmm": "linear", "mm": "matmul", "bmm": "matmul", "to_copy": "a cast", "rsub": "sub", "cudnn_rnn": "rnn"}
+    return known.get(name, name)
 
 
 def written_at(entry: Operator) -> Site | None:

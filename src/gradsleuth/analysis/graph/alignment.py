@@ -160,7 +160,7 @@ def _align_tokens(fact: Alignments, embedding: Operator, scorings: list[Scoring]
     padding = next((token for token, count in counts.most_common(1) if 2 * count > counts.total() > MAX_TARGETS), None)
     room = MAX_TARGETS
     for scoring in reversed(scorings):
-        contents, skipped = scoring.target.contents, (scoring.ignored, padding)
+        contents, skipped = predictions.recorded_targets(fact.flow, scoring), (scoring.ignored, padding)
         places = [place for place, token in enumerate(contents) if token >= 0 and token not in skipped][-room:]
         located = predictions.locate(fact.flow, scoring, places, sequence.shape) if places else None
         if located is not None:

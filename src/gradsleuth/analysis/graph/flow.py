@@ -26,7 +26,7 @@ SAMPLERS = frozenset({"normal", "bernoulli", "poisson", "multinomial", "binomial
 STAIRCASES = frozenset({"round", "floor", "ceil", "trunc", "sign", "sgn", "heaviside", "floor_divide"})
 # These operators take values out of PyTorch. Each is mapped to the call that the user writes.
 ESCAPES = {"_local_scalar_dense": ".item()", "numpy": ".numpy()", "tolist": ".tolist()"}
-LAYERS = frozenset({"addmm", "mm", "bmm", "baddbmm", "mv", "addmv", "matmul", "convolution"})
+LAYERS = frozenset({"addmm", "mm", "bmm", "baddbmm", "mv", "addmv", "matmul", "linear", "convolution"})
 _SHAPE_ONLY = ("_like", "new_zeros", "new_ones", "new_full", "new_empty")
 
 

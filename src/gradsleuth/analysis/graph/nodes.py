@@ -5,7 +5,7 @@ import re
 from gradsleuth.facts.subjects import Parameter
 from gradsleuth.facts.tape import Node
 
-LAYER_KINDS = ("Addmm", "Mm", "Convolution")
+LAYER_KINDS = ("Addmm", "Mm", "Linear", "Convolution")
 COMPILED = "CompiledFunction"  # The kind of the one node that stands for a whole graph of `torch.compile`.
 
 

@@ -64,7 +64,7 @@ def made_by(flow: Flow, value: Value, names: frozenset[str] | set[str]) -> Sourc
 
 def scores(flow: Flow, value: Value) -> Source | None:
     """Return the layer, activation or normalisation whose raw output this value is, or None."""
-    return made_by(flow, value, LAYERS | {"relu", "tanh", "native_batch_norm", "native_layer_norm"})
+    return made_by(flow, value, LAYERS | {"relu", "tanh", "native_batch_norm", "native_layer_norm", "rms_norm"})
 
 
 def views_behind(flow: Flow, value: Value) -> Iterator[Operator]:

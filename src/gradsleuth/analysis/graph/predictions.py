@@ -18,7 +18,7 @@ Index = tuple[int, ...]
 
 _KEEPS_PLACES = paths.COPIES | {
     *("_log_softmax", "_softmax", "log", "exp", "neg", "add", "sub", "mul", "div", "tanh", "relu", "gelu", "silu"),
-    *("clamp", "clamp_min", "masked_fill", "native_layer_norm", "native_dropout"),
+    *("clamp", "clamp_min", "masked_fill", "native_layer_norm", "rms_norm", "native_dropout"),
 }  # fmt: skip
 
 
@@ -108,6 +108,16 @@ def _fused(flow: Flow, call: CustomCall, operators: list[Operator]) -> Iterator[
         return
 
 
+def recorded_targets(flow: Flow, scoring: Scoring) -> Sequence[float]:
+    """Return the targets whose predictions are on the tape. After `nn.DataParallel`, those are the first replica's."""
+    contents = scoring.target.contents
+    gathers = (each for each in flow.path if each.gathers and each.index < scoring.operator.index)
+    whole = next((each for each in gathers if paths.size(each.outputs[0]) > len(each.inputs)), None)
+    return (
+        contents[: len(contents) * paths.size(whole.inputs[0]) // paths.size(whole.outputs[0])] if whole else contents
+    )
+
+
 def locate(flow: Flow, scoring: Scoring, places: list[int], batch: tuple[int, ...]) -> Located | None:
     """Follow the predictions for the targets at these flat places back to a tensor whose other axes are `batch`.
 
@@ -141,8 +151,10 @@ def locate(flow: Flow, scoring: Scoring, places: list[int], batch: tuple[int, ..
 def _step_back(flow: Flow, operator: Operator, axis: int) -> tuple[Value, int, Callable[[Index], Index]] | None:
     """Return the input that holds the predictions, its feature axis, and a map from the result's indices to its own."""
     name, shape, first = operator.name.rstrip("_"), operator.outputs[0].shape, operator.inputs[0]
-    if name in ("mm", "addmm", "bmm") and axis == len(shape) - 1:
-        return operator.inputs[-2], axis, lambda at: (*at[:-1], 0)
+    if name in ("mm", "addmm", "bmm", "linear") and axis == len(shape) - 1:  # MPS has `linear` as one operator.
+        return first if name == "linear" else operator.inputs[-2], axis, lambda at: (*at[:-1], 0)
+    if operator.gathers:
+        return first, axis, lambda at: at
     if name in _KEEPS_PLACES:
         alike = [value for value in operator.inputs if value.shape == shape]
         source = next((value for value in alike if flow.depends_of(value)), alike[0] if alike else None)

@@ -67,9 +67,11 @@ class DataParallel:
         if recorder is None:
             return None
         if call is None or call.recorder() is not recorder:
-            if self._instrumentation.tapes_another_thread and not values.in_backward():
+            if self._originals.get(replica) is not None:
+                return observe()
+            if not values.in_backward():  # A checkpoint runs the layers of the other replicas again.
                 recorder.skip_reason = UNSEEN
-            return observe()
+            return None
         if not self._instrumentation.tapes_another_thread:
             return observe()  # A batch of one sample has a single replica, which runs on the program's own thread.
         if id(replica) == call.first:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from gradsleuth.capture.core import values
-from gradsleuth.capture.tape import graph, saved_tensors
+from gradsleuth.capture.tape import device_names, graph, saved_tensors
 from gradsleuth.facts.subjects import Site
 
 MAX_HOOKS = 32  # At most this many nodes of one graph are hooked, those nearest to the loss first.
@@ -62,7 +62,7 @@ def _singular_positions(nodes: list[Any]) -> list[int]:
     """Include the nodes just behind a selection, which multiply its zero gradients by the values that it left out."""
     found, masked, behind = [], [], dict[Any, int]()
     for position, node in enumerate(nodes):
-        name, parents = type(node).__name__, [parent for parent, _ in node.next_functions]
+        name, parents = device_names.of_node(node), [parent for parent, _ in node.next_functions]
         if name.startswith("Softmax") and type(parents[0]).__name__.startswith(_MASKING):
             masked.append(position)
         reach = SELECTION_REACH if name.startswith(_SELECTIONS) else behind.get(node, 0) - 1

@@ -16,7 +16,7 @@ from torch import Tensor
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.model.registry import ParameterRegistry, TrackedParameter
-from gradsleuth.capture.tape import exactness, replicas
+from gradsleuth.capture.tape import device_names, exactness, replicas
 from gradsleuth.capture.tape.recorder import Recorder
 from gradsleuth.facts.measurements import ParameterUse
 from gradsleuth.facts.tape import CustomBackward, CustomCall, Node, Operator
@@ -215,7 +215,7 @@ class Graph:
         self.protect(nodes)
         index = {node: len(self.nodes) + position for position, node in enumerate(nodes)}
         for node in nodes:
-            fact = Node(type(node).__name__, replicas.number_of(node))
+            fact = Node(device_names.of_node(node), replicas.number_of(node))
             self.nodes.append(fact)
             if node in self._leaves:
                 fact.parameter = self._leaves[node].parameter

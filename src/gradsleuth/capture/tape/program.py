@@ -131,6 +131,6 @@ def _skip_reason(entry: Operator, operator: Any) -> str:
         return "it indexes with a uint8 mask"
     if torch.is_deterministic_algorithms_warn_only_enabled():
         return "deterministic algorithms are set to warn"
-    if entry.name in ("_cudnn_rnn", "miopen_rnn", "lstm") and any(0 < number < 1 for number in entry.numbers):
+    if entry.name in ("_cudnn_rnn", "lstm") and any(0 < number < 1 for number in entry.numbers):
         return "its recurrent layers keep their dropout state in a buffer"
     return ""

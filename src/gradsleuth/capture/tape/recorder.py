@@ -19,7 +19,7 @@ from gradsleuth.capture.core.frames import user_site
 from gradsleuth.capture.core.patches import Leave
 from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape import annotations as notes
-from gradsleuth.capture.tape import replicas
+from gradsleuth.capture.tape import device_names, replicas
 from gradsleuth.capture.tape.custom_functions import CustomFunctions
 from gradsleuth.capture.tape.custom_kernels import CustomKernels
 from gradsleuth.capture.tape.program import Call, Program
@@ -356,7 +356,7 @@ def _signature(operator: Any) -> tuple[str | None, tuple[tuple[int, str], ...]]:
         return None, ()
     arguments = enumerate(schema.arguments)
     written = tuple((at, arg.name) for at, arg in arguments if arg.alias_info is not None and arg.alias_info.is_write)
-    return (name if namespace == "aten" else f"{namespace}.{name}"), written
+    return (device_names.of_operator(name) if namespace == "aten" else f"{namespace}.{name}"), written
 
 
 @functools.lru_cache(maxsize=256)

@@ -14,6 +14,7 @@ from torch import Tensor
 from gradsleuth.capture.core import internals, statistics
 from gradsleuth.capture.core.patches import Patches
 from gradsleuth.capture.model.registry import ParameterRegistry
+from gradsleuth.capture.tape import device_names
 from gradsleuth.facts.numerics import NodeRecord, SavedTensor
 from gradsleuth.facts.tape import Extent
 
@@ -131,7 +132,8 @@ def outline(nodes: list[Any], registry: ParameterRegistry) -> list[NodeRecord]:
     index = {node: position for position, node in enumerate(nodes)}
     found = []
     for node in nodes:
-        record = NodeRecord(type(node).__name__, node._sequence_nr(), [index.get(p) for p, _ in node.next_functions])
+        edges = [index.get(parent) for parent, _ in node.next_functions]
+        record = NodeRecord(device_names.of_node(node), node._sequence_nr(), edges)
         if record.name == "AccumulateGrad":
             record.parameter = registry.track(node.variable).parameter
         found.append(record)

@@ -14,7 +14,8 @@ _UNSPECIFIED = re.compile(
     r"empty|resize|^set_|as_strided|_local_scalar_dense|record_stream|pin_memory|is_pinned|_assert|_print|^lift|"
     r"_check_errors|^_?has_|^is_|^sym_|unique|^mode$|unpool|sparse|nested|quantize|_fake_quant|fused_moving_avg|fft|"
     r"^_?linalg_(?!vector_norm|cross)|cholesky|geqrf|ormqr|^lu_|triangular_solve|_amp_update_scale|_use_cudnn|"
-    r"_choice$|mkldnn_rnn_layer_backward|_to_dense|_mkldnn|to_mkldnn|^hist|int_mm|pack|_scaled_mm|rrelu_with_noise$"
+    r"_choice$|mkldnn_rnn_layer_backward|_to_dense|_mkldnn|to_mkldnn|^hist|int_mm|pack|_scaled_mm|rrelu_with_noise$|"
+    r"_use_miopen|flatten_weight|dropout_state|(cudnn|miopen)_rnn_backward|lstm_mps_backward"
 )
 _NOT_COMPUTING = re.compile(
     r"_?c10d|_dtensor|symm_mem|fsdp|profiler|(debug|rng)?prim|inductor|streams|quantized|mkl|onednn"

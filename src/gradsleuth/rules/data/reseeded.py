@@ -116,7 +116,7 @@ def _is_projection(flow: Flow, draw: Operator) -> bool:
     for operator in made:
         for reader in flow.readers[operator.index]:
             if reader.name in LAYERS:
-                weights = reader.inputs[1 if reader.name == "convolution" else -1]
+                weights = reader.inputs[1 if reader.name in ("convolution", "linear") else -1]
                 products.append(operator.index in flow.producers(weights))
             elif sum(paths.size(value) > 1 for value in reader.inputs) > 1:
                 return False

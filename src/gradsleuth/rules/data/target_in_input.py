@@ -112,9 +112,9 @@ def _table_and_target(flow: Flow) -> tuple[ModelCall, Value, Value] | None:
     if target is None or len(target.contents) < MIN_SAMPLES or len(set(target.contents)) < 2 or flow.depends_of(target):
         return None
     for call in paths.training_calls(flow)[:1]:
-        for table in call.inputs:
+        for table, part in zip(call.inputs, (call.replica or call).inputs, strict=False):
             is_table = paths.is_float(table) and table.shape[:1] == (len(target.contents),)
-            if is_table and len(table.contents) > len(target.contents) and _is_read_whole(flow, table):
+            if is_table and len(table.contents) > len(target.contents) and _is_read_whole(flow, part):
                 return call, table, target
     return None
 

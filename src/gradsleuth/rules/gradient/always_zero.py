@@ -39,7 +39,7 @@ ATTENTION_DEPTH = 8  # At most this many graph nodes lie between attention's mat
 
 _SATURATING = ("Relu", "Threshold", "Clamp", "Hardtanh", "Hardsigmoid", "Sigmoid", "Tanh")
 _NORMALISERS = ("Softmax", "LogSoftmax", "NativeLayerNorm")
-_PRODUCTS = ("Addmm", "Mm", "Convolution", "Mul", "Bmm")
+_PRODUCTS = ("Addmm", "Mm", "Linear", "Convolution", "Mul", "Bmm")
 _STAIRCASES = ("Round", "Floor", "Ceil", "Sign", "Trunc")
 
 

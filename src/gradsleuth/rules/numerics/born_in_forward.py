@@ -40,7 +40,8 @@ _FIXES = {
     **dict.fromkeys(("nll_loss", "nll_loss2d", "cross_entropy"), "skip batches in which every target is ignored"),
     "sqrt": "clamp the input at a small positive number, since rounding can make a zero slightly negative",
     "ctc_loss": "drop samples whose target is too long for their input, or pass zero_infinity=True",
-    "empty": "initialise the tensor: torch.empty() leaves whatever was in memory",
+    "empty": "initialise the tensor, or check the kernel that fills it: torch.empty() leaves whatever was in memory",
+    "custom_kernel": "check the kernel that writes to this tensor, which computes outside PyTorch",
 }
 
 
