@@ -68,7 +68,11 @@ def test_it_compiles_as_it_does_unwatched(function, arguments, inside):
     target, given = (f"lambda x: (function({arguments}), x + 1)[1]", "inputs") if inside else ("function", arguments)
     whole = (function, arguments) in IN_ONE_GRAPH
     line = f"function = {function}\ntorch.compile({target}, backend='eager', fullgraph={whole})({given})"
-    expected = outcome(line)
+    try:
+        expected = outcome(line)
+    except torch._dynamo.exc.Unsupported:
+        assert torch.__version__ < "2.9"
+        pytest.skip("this torch cannot compile it in one graph")
     with gradsleuth.watch(quiet=True) as run:
         actual = outcome(line)
     assert not run.internal_errors, run.internal_errors[0].traceback

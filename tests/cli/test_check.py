@@ -77,7 +77,7 @@ def test_a_script_that_fails_by_itself_gets_its_traceback_without_secrets(tmp_pa
     [
         ("train()", 0, "clean", "no problems found", "short_run runner"),
         ("train('crashed'); sys.exit(7)", 7, "partial", "exited with status 7", "short_run runner"),
-        ("train('stopped', stopped=True); 1 / 0", 0, "partial", "stopped before any save", "short_run runner"),
+        ("train('stopped', stopped=True); 1 / 0", 0, "clean", "stopped before its end", "short_run runner"),
         (
             "train('stopped', epochs_cut_after=20); 1 / 0",
             0,
@@ -131,8 +131,7 @@ def test_the_time_limit_ends_a_program_that_ignores_sigterm(tmp_path):
 def test_a_copy_that_outlives_its_stop_is_ended(tmp_path):
     code = "train('running', stopped=True); time.sleep(3600)"
     result, report = check(tmp_path, copy(tmp_path, code), start=("-c", SHORT_WAITS))
-    assert (result.returncode, report["verdict"]) == (0, "partial")
-    assert [each["rule"] for each in report["not_checked"]] == ["checkpoint/round-trip-differs"]
+    assert (result.returncode, report["verdict"]) == (0, "clean")
 
 
 def test_ctrl_c_starts_no_further_copy_even_if_the_program_handles_it(tmp_path):

@@ -9,6 +9,8 @@ from gradsleuth.facts.subjects import Site
 
 _SAVES = r"save|save_(file|model|pretrained|state|checkpoint)|async_save"
 _FRAMEWORKS = r"\w*Trainer|ModelCheckpoint"  # These save by default.
+_OTHER_WAYS = r"(?i:dumps?|\w*(save|checkpoint|ckpt|export)\w*|\w*state_dict|push_to_hub|fit|learn)"
+_NO_WEIGHTS = re.compile(r"savefig|save_image|savetxt|\b(json|yaml)\.")
 _LOADS = r"load_(state_dict|state|checkpoint|from_checkpoint|model|adapter)|set_(model_)?state_dict"
 _RESUME = re.compile(r"resum|ckpt_path|restore", re.IGNORECASE)
 _SPLITS = r"random_split|train_test_split|randperm|permutation|shuffle|sample"
@@ -22,6 +24,11 @@ def saves(files: Sequence[str]) -> list[Site]:
     """Return the lines that may save weights. NumPy's and Pillow's `save` are told apart by their owner."""
     own = [site for site in _calls(files, _SAVES) if not re.search(r"\b(np|numpy|im\w*|fig)\.save", source.line(site))]
     return own + _calls(files, _FRAMEWORKS)
+
+
+def may_save_otherwise(files: Sequence[str]) -> bool:
+    """Return whether a call might save weights by other means: with pickle, or in a library that runs the training."""
+    return any(not _NO_WEIGHTS.search(source.line(site)) for site in _calls(files, _OTHER_WAYS))
 
 
 def has_framework(files: Sequence[str]) -> bool:

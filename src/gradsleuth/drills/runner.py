@@ -96,7 +96,7 @@ class Drills:
         return True
 
     def _no_save(self, *, is_whole: bool) -> _Undone:
-        if is_whole:
+        if is_whole or not (hints.saves(self._files) or hints.may_save_otherwise(self._files)):
             return _Undone("the program saves no weights", Status.NOT_APPLICABLE)
         setting = hints.save_interval(self._files)
         remedy = f"lower `{setting}`" if setting else "give it arguments that make the training short"
