@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.frames import user_site
-from gradsleuth.capture.tape import custom_kernels
+from gradsleuth.capture.tape import custom_kernels, device_names
 from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import KERNEL
 
@@ -165,7 +165,7 @@ class OperatorTracer(TorchDispatchMode):
         result = operator(*args, **(kwargs or {}))
         if len(self.operators) >= MAX_TRACED:
             return result
-        name = operator.overloadpacket.__name__
+        name = device_names.of_operator(operator.overloadpacket.__name__)
         numbers = tuple(each for each in args if isinstance(each, int | float))
         is_random = torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in name
         traced = TracedOperator(
