@@ -20,6 +20,11 @@ def _scatter(tensor, devices, sizes, dim, _):
     return first, *(each.clone() for each in others)
 
 
+def _gather(tensors, dim, _):
+    joined = torch.cat(tensors, dim)
+    return torch.empty_like(joined).copy_(joined)  # PyTorch also copies into a tensor that it has allocated.
+
+
 def _parallel_apply(self, replicas, inputs, keywords):
     results, enabled = [None] * len(replicas), torch.is_grad_enabled()
 
@@ -40,7 +45,7 @@ def _parallel_apply(self, replicas, inputs, keywords):
 
 def data_parallel(module, count=2):
     comm.broadcast_coalesced, comm.scatter = _broadcast, _scatter
-    comm.gather = lambda tensors, dim, _: torch.cat(tensors, dim)
+    comm.gather = _gather
     comm.reduce_add_coalesced = lambda groups, _: tuple(sum(each[1:], each[0]) for each in zip(*groups, strict=True))
     nn.DataParallel.parallel_apply = _parallel_apply
     wrapper = nn.DataParallel(module)

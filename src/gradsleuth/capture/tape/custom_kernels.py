@@ -97,7 +97,7 @@ class CustomKernels:
                 self._mark(buffer)
         if value.requires_grad and value.source is not None and value.writer is None and _is_marked_dirty(tensor):
             maker = tape[value.source]
-            if maker.call is None and maker.name != KERNEL and value.storage is not None:
+            if maker.call is None and maker.name != KERNEL and not maker.gathers and value.storage is not None:
                 self._forget_extents(value.storage)
                 self._reads.append((dirty := _Buffer(maker, None, [], None), value))
                 self._mark(dirty)
