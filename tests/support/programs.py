@@ -8,6 +8,7 @@ import json
 import linecache
 import os
 import pickle
+import re
 import socket
 import subprocess
 import sys
@@ -152,9 +153,12 @@ def environment(**more):
 
 def python(folder, *arguments, **options):
     options.setdefault("env", environment())
-    return subprocess.run(
+    result = subprocess.run(
         [sys.executable, *map(str, arguments)], cwd=folder, capture_output=True, text=True, timeout=600, **options
     )
+    # Triton, which comes with a CUDA build of torch, lists objects by their addresses as Python exits.
+    result.stderr = re.sub(r"(?s)nanobind: leaked.*?refleaks.html\n?", "", result.stderr)
+    return result
 
 
 def command_line(folder, *arguments, **options):

@@ -9,8 +9,11 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from gradsleuth.capture.core import frames
+from gradsleuth.capture.core.boundary import ErrorBoundary
+from gradsleuth.capture.core.patches import Patches
 from gradsleuth.facts.loop import Ending
 from gradsleuth.facts.settings import Settings
 from gradsleuth.record.writer import Writer
@@ -30,6 +33,8 @@ def start(encoded_settings: str) -> None:
     # The children of `multiprocessing` exit without running `atexit`, and drop the finalisers registered earlier.
     multiprocessing.util.register_after_fork(_settings, _finish_with_child)
     _finish_with_child(None)
+    if _watcher is not None:
+        _finish_with_run(Patches(ErrorBoundary("ending", _watcher.note_error)))
 
 
 def suspend(block: Watcher) -> Path | None:
@@ -66,6 +71,19 @@ def paused() -> Iterator[None]:
 
 def _finish_with_child(_: object) -> None:
     multiprocessing.util.Finalize(None, _finish, exitpriority=0)
+
+
+def _finish_with_run(patches: Patches) -> None:
+    """Finish a child of `multiprocessing` while its error is in sight. From Python 3.12, finalisers run after that."""
+
+    def enter(args: list[Any], _: dict[str, Any]) -> None:
+        process = args[0]
+        patches.observe_method(type(process), "run", lambda given, _: leave if given[0] is process else None)
+
+    def leave(_: object) -> None:
+        _finish()
+
+    patches.observe(multiprocessing.process.BaseProcess, "_bootstrap", enter)
 
 
 def _forked() -> None:
