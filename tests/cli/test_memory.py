@@ -92,7 +92,7 @@ cap = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() +
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 (loss + h[:, :1].expand(-1, 1000)[0].mean()).backward()
 """
-    result = memory_command(tmp_path, "--json", "out.json", script(tmp_path, LONG_FORWARD + code))
+    result = memory_command(tmp_path, "--no-estimate", "--json", "out.json", script(tmp_path, LONG_FORWARD + code))
     report = json.loads((tmp_path / "out.json").read_text())
     assert (result.returncode, report["internal_errors"]) == (1, [])
     assert result.stderr.startswith("Traceback")
@@ -102,6 +102,30 @@ resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
     assert (found["verdict"]["kind"], found["peak"] > 1_160_000_000) == ("honest", True)
     assert "step 1 needs at least" in result.stderr
     assert "address space is capped" in result.stderr
+
+
+@linux
+def test_a_model_too_large_to_build_is_estimated_and_no_file_is_changed(tmp_path):
+    code = """
+import resource
+cap = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + 4_000_000_000
+resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+model = nn.Linear(500_000, 500_000, bias=False)
+model(torch.randn(2, 500_000)).sum().backward()
+torch.save(model.state_dict(), "best.pt")
+"""
+    (tmp_path / "best.pt").write_text("a week of training")
+    result = memory_command(tmp_path, "--json", "out.json", "--html", "out.html", script(tmp_path, code))
+    if "--allow-unconfined" in result.stderr:
+        pytest.skip("this machine cannot confine a copy")
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert (result.returncode, report["internal_errors"]) == (1, [])
+    (finding,), (profile,) = report["findings"], report["profiles"]
+    assert finding["rule"] == "memory/out-of-memory" and "gradsleuth memory" not in finding["fix"]
+    assert profile["estimated"] and profile["devices"][0]["peak"] == pytest.approx(2e12, rel=0.001)
+    assert "estimate: step 1 peaks at 2 TB" in result.stderr
+    assert "Estimated peak" in (tmp_path / "out.html").read_text()
+    assert (tmp_path / "best.pt").read_text() == "a week of training"
 
 
 @linux

@@ -61,6 +61,23 @@ class ModuleCall:
 
 
 @dataclass(slots=True, eq=False)
+class LayerOutput:
+    """The result of a product with weights. If it is scored and not hidden, it is an input of the loss."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    call: ModuleCall | None
+    weight_bytes: int
+    """The size of the gradient of the weights. It is 0 if they are frozen."""
+    widens: bool
+    """Whether it has more elements than the layer's input, as the logits over a vocabulary do."""
+    is_scored: bool = False
+    """Whether a scalar with a graph was computed from it."""
+    is_hidden: bool = False
+    """Whether a later product with weights depends on it."""
+
+
+@dataclass(slots=True, eq=False)
 class Block:
     """One storage of `size` bytes. It is alive from the tick `allocated` up to, but not including, the tick `freed`."""
 
@@ -88,6 +105,8 @@ class Block:
     """Whether the block was computed from parameters alone."""
     autocast_lowers: bool = False
     """Whether autocast would have made the block in half precision."""
+    sources: tuple[LayerOutput, ...] = ()
+    """The latest results of layers that the block was computed from, or that its gradient leads to."""
 
 
 class WeightUse(NamedTuple):

@@ -11,6 +11,7 @@ from gradsleuth.reports import resources, text
 from gradsleuth.reports.text import Line, indented
 
 NOTHING_MEASURED = "no training was seen, so no memory was measured"
+ESTIMATED = "nothing below was measured: it is worked out on fake tensors, and leaves out kernels' scratch memory"
 LEAK_FIX = "keep loss.item() or tensor.detach(), and detach any state that is carried over"
 MOMENTS = {"after_forward": "after forward", "backward_peak": "backward peak", "after_optimizer": "after optimizer"}
 _PHASES = {
@@ -34,39 +35,56 @@ def report(record: Record, shown: Collection[Finding] = ()) -> list[Line]:
     if profile is None:
         return [
             *lines,
-            text.headline(text.why_unknown(record, NOTHING_MEASURED), "warning"),
+            text.headline(why_unmeasured(record), "warning"),
             *indented(*remarks(record, None)),
         ]
     for number, device in enumerate(profile.devices):
         minor = number > 0 and device.device == "cpu" and not device.verdict.bytes_per_step
         sections = DeviceSections(device, profile, record)
-        details = (sections.holders(), sections.verdict(), sections.growth(), sections.remedies())
+        details = (sections.loss(), sections.holders(), sections.verdict(), sections.growth(), sections.remedies())
         for section in (sections.heading(), sections.table(), *(() if minor else details)):
             lines += [*written, []] if (written := list(section)) else []
     return lines + indented(*remarks(record, profile))
 
 
 def largest(record: Record) -> Process:
-    """Return the process whose profile has the highest peak, or an empty one if no memory was measured."""
-    peaks = [(p.profile.devices[0].peak, p) for p in record.processes if p.profile and p.profile.devices]
-    return max(peaks, key=lambda pair: pair[0])[1] if peaks else Process()
+    """Return the process whose profile has the highest peak, or an empty one if no memory was measured.
+
+    An estimate comes first, since it is made only where no real step could be measured in full.
+    """
+    found = [(p.profile, p) for p in record.processes if p.profile and p.profile.devices]
+    ranks = [((each.estimated, each.devices[0].peak), process) for each, process in found]
+    return max(ranks, key=lambda pair: pair[0])[1] if ranks else Process()
+
+
+def why_unmeasured(record: Record) -> str:
+    return "no estimate could be made" if _estimate(record) else text.why_unknown(record, NOTHING_MEASURED)
+
+
+def _estimate(record: Record) -> MemoryProfile | None:
+    return next((p.profile for p in record.processes if p.profile and p.profile.estimated), None)
 
 
 def remarks(record: Record, profile: MemoryProfile | None) -> Iterator[str]:
     """Yield the closing lines: what was measured, and how the program ended."""
+    estimate = _estimate(record)
     if profile is not None:
-        yield f"measured the memory of {text.passes_and_updates(profile.steps, profile.updates)}"
+        verb = "estimated" if profile.estimated else "measured"
+        yield f"{verb} the memory of {text.passes_and_updates(profile.steps, profile.updates)}"
         yield from profile.caveats
+    if estimate is not None and estimate is not profile:
+        yield from (f"no estimate could be made: {reason}" if profile else reason for reason in estimate.caveats[:1])
     others = [p.profile for p in record.processes if p.profile and p.profile.devices and p.profile is not profile]
+    others = [other for other in others if profile and other.estimated == profile.estimated]
     if others:
         peaks = ", ".join(size(other.devices[0].peak) for other in others)
         yield f"this is the largest of {len(others) + 1} processes; the rest peak at {peaks}"
     if profile is None:
-        yield from text.why_unseen(record)
+        yield from text.why_unseen(record) if estimate is None else ()
     elif record.lost:
         yield f"figures may be missing, because {record.lost}"
     if record.status:
-        yield from text.ending(record)
+        yield from (("in the real attempt, " if estimate else "") + line for line in text.ending(record))
         yield from resources.kill(record, last_memory=profile is None)
     yield from text.unlisted(record)
     yield from text.internal_errors(record)
@@ -89,9 +107,12 @@ class DeviceSections:
         device = self._device
         verb = "needs at least" if self._cut_short else "peaks at"
         phase = _PHASES.get(device.peak_phase, device.peak_phase)
-        claim = f"step {device.step} {verb} {size(device.peak)} on {device.device}, {phase}"
+        claim = "estimate: " * self._profile.estimated
+        claim += f"step {device.step} {verb} {size(device.peak)} on {device.device}, {phase}"
         line = f" from {self._where(device.backward)}" if device.backward and device.peak_phase == "backward" else ""
         yield text.headline(claim + line, "strong")
+        if self._profile.estimated:
+            yield from indented(ESTIMATED)
         if self._cut_short:
             yield from indented("the step did not finish, so the figures below cover only the part that ran")
         if device.allocator_peak is not None:
@@ -107,6 +128,21 @@ class DeviceSections:
         for name, cells in rows:
             row = "".join(f"{cell:>{len(head) + 3}}" for cell, head in zip(cells, heads, strict=True))
             yield [(f"  {name:17}{row}", "strong" if name in ("", "total") else "")]
+
+    def loss(self) -> Iterator[Line]:
+        loss = self._device.loss
+        if loss is not None:
+            yield [
+                (
+                    f"the loss holds {size(loss.bytes)}, which is {loss.bytes / self._device.peak:.0%} of the peak",
+                    "strong",
+                )
+            ]
+            yield from indented(
+                f"that is the model's output ({loss.what}), what is computed from it, and their gradients"
+            )
+            for part in loss.parts:
+                yield [(f"{size(part.bytes):>9} {part.bytes / self._device.peak:4.0%}  {part.what}", "")]
 
     def holders(self) -> Iterator[Line]:
         for title, holders in (("lines", self._device.lines), ("modules", self._device.modules)):

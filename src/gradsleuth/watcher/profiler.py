@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -40,6 +41,10 @@ MAX_LOGGED = 1_000_000  # This many blocks take about 400 MB. Beyond them, a ste
 MIN_DEVICE_SHARE = 0.001  # A device is shown only if its peak is over this share of the largest device's.
 
 UPDATE = "optimizer step"
+_NO_CUDA = re.compile(
+    "not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|not linked with support for cuda|"
+    r"no attribute '_cuda_|torch\.cuda\.is_available\(\) is False"
+)
 
 Point = tuple[str, Site | None]
 """A point in the training loop: the kind of call, and its line."""
@@ -98,13 +103,15 @@ class Profiler:
         """Return how long the program should run on after the profile, so that the memory rules get their tapes."""
         quick = time.monotonic() - self._started < SLOW_SECONDS * self._passes
         grows = any(verdict.bytes_per_step for verdict in self._verdicts.values())
-        return 0.0 if has_peers() else LEAK_SECONDS if grows else RULE_SECONDS * quick
+        return 0.0 if has_peers() or not self._settings.rules else LEAK_SECONDS if grows else RULE_SECONDS * quick
 
-    def finish(self, failed: bool, oom: OutOfMemory | None = None) -> None:
-        if self._meter.running:
+    def finish(self, crash: BaseException | None = None, oom: OutOfMemory | None = None) -> None:
+        if not self._passes and _lacks_cuda(crash):
+            self._writer.figures(MemoryProfile(0, 0, (), lacks_cuda=True))
+        elif self._meter.running:
             if oom is not None and oom.requested:
                 self._meter.note_failed_allocation(oom.requested, oom.state.device)
-            unfinished = failed or not self._passes
+            unfinished = crash is not None or not self._passes
             if unfinished:
                 self._meter.classify_blocks()
             for device, step in self._write(unfinished=unfinished)[:1]:
@@ -257,3 +264,9 @@ class Profiler:
             yield f"more than {MAX_ALIVE:,} tensors were alive at once, and the rest are missing from the figures"
         if self._dropped_blocks:
             yield f"a step made more than {MAX_LOGGED:,} tensors, so the savings are estimated from part of that step"
+
+
+def _lacks_cuda(crash: BaseException | None) -> bool:
+    """Return whether the program ended because it asked for CUDA on a machine without it."""
+    # Only built-in types are converted to text, so that no `__str__` of the user's runs.
+    return type(crash).__module__ == "builtins" and _NO_CUDA.search(str(crash)) is not None

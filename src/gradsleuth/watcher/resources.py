@@ -58,7 +58,7 @@ class Resources:
         """Return whether `gradsleuth memory` has all that it needs. Call this as a step begins."""
         profiler, now = self._profiler, time.monotonic()
         if profiler is not None and not profiler.done and (limit_reached or self._profiling.run(profiler.has_enough)):
-            self._profiling.run(profiler.finish, False)
+            self._profiling.run(profiler.finish)
             self._stop_at = (self._clock.step + RULE_STEPS, now + profiler.seconds_for_rules())
             self._sampling.metering = False
             self._sampling.measure_more(deep=True, steps=STEPS)
@@ -77,7 +77,9 @@ class Resources:
             self._stopwatch.read()
         out_of_memory = self._monitoring.run(self._monitor.out_of_memory, crash)
         if self._profiler is not None:
-            self._profiling.run(self._profiler.finish, crash is not None, out_of_memory)
+            if out_of_memory is not None:
+                out_of_memory.is_profiled = True
+            self._profiling.run(self._profiler.finish, crash, out_of_memory)
             self._profiler.abandon()
         self._monitoring.enabled = False
         self._storages.forget()

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from gradsleuth.analysis.memory import occupancy, remedies, scaling
-from gradsleuth.facts.blocks import NEVER, MeteredStep
-from gradsleuth.facts.memory.profile import DeviceProfile, LeakVerdict, MemoryBreakdown
+from gradsleuth.analysis.memory import loss, occupancy, remedies, scaling
+from gradsleuth.facts.blocks import NEVER, Block, MeteredStep
+from gradsleuth.facts.memory.profile import Allocation, DeviceProfile, LeakVerdict, LossMemory, MemoryBreakdown
 from gradsleuth.facts.tape import Phase
 
 
@@ -34,6 +34,7 @@ def build_profile(
     names = sorted(ticks, key=ticks.__getitem__)
     moments = [occupancy.breakdown_at(name, blocks, ticks[name], start) for name in names]
     peak, alive, batch = round(levels[tick - start]), occupancy.alive_at(blocks, tick), scaling.batch(step)
+    held = loss.memory(alive)
     return DeviceProfile(
         device,
         step.step,
@@ -42,12 +43,26 @@ def build_profile(
         phase,
         (*moments, *filter(None, [updated])),
         occupancy.holders_by_line(alive),
-        occupancy.holders_by_module(alive, step.calls),
+        _modules(step, alive, held),
         verdict,
         scaling.growth(step),
         None if batch is None else scaling.scaling(step, batch, budget),
         remedies.remedies(step, peak, batch),
+        loss=held,
     )
+
+
+def _modules(step: MeteredStep, alive: list[Block], held: LossMemory | None) -> tuple[Allocation, ...]:
+    """Return the modules that hold most. The loss counts as one, whichever module happens to compute it."""
+    if held is None:
+        return occupancy.holders_by_module(alive, step.calls)
+    others = [block for block in alive if not loss.holds(block)]
+    holders = (
+        Allocation(held.bytes, len(alive) - len(others), "the loss"),
+        *occupancy.holders_by_module(others, step.calls),
+    )
+    shown = (holder for holder in holders if holder.bytes >= occupancy.MIN_SHARE * occupancy.total_size(alive))
+    return tuple(sorted(shown, key=lambda holder: -holder.bytes)[: occupancy.MAX_HOLDERS])
 
 
 def _phase(step: MeteredStep, tick: int) -> str:

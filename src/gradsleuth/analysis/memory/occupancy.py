@@ -94,7 +94,7 @@ def holders_by_line(blocks: Sequence[Block], divisor: int = 1) -> tuple[Allocati
     for (site, inner, _), group in _largest(groups, total_size(blocks)):
         count = max(len(group) // divisor, 1)
         size = total_size(group) // divisor
-        holders.append(Allocation(size, count, _describe(group[-count:]), place(site), place(inner)))
+        holders.append(Allocation(size, count, describe(group[-count:]), place(site), place(inner)))
     return tuple(holders)
 
 
@@ -140,7 +140,7 @@ def _largest(groups: dict[K, list[Block]], total: int) -> list[tuple[K, list[Blo
     return [(key, group) for key, group in ordered if total_size(group) >= max(MIN_SHARE * total, 1)]
 
 
-def _describe(group: list[Block]) -> str:
+def describe(group: list[Block]) -> str:
     """Return a phrase for the tensors of one holder, such as "3 tensors of float32[16, 8] from addmm"."""
     if group[0].kind in WEIGHT_KINDS:
         *first, last = [word for kind, word in _WEIGHT_WORDS.items() if any(block.kind is kind for block in group)]

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from gradsleuth.analysis.memory import occupancy, scaling
+from gradsleuth.analysis.memory import loss, occupancy, scaling
 from gradsleuth.analysis.memory.occupancy import Lifetime, lifetime
 from gradsleuth.facts.blocks import NEVER, Block, MeteredStep, ModuleCall, TensorRole
 from gradsleuth.facts.memory.profile import Remedy
@@ -16,6 +16,8 @@ from gradsleuth.facts.tape import Phase
 MIN_SAVING = 0.03  # A saving below this share of the peak is within the error of the prediction.
 MAX_TRIED = 8  # Only this many ways to checkpoint are simulated, starting with those that free most.
 MIN_LAYERS = 4  # A Sequential needs this many layers for checkpointing it in segments to be worth trying.
+CHUNKS = (2, 4, 8, 16, 32, 64)  # The numbers of chunks that are tried for the loss.
+NEAR_BEST = 0.9  # More chunks are not advised once this share of the greatest saving is reached.
 
 _SAME_GRADIENTS = "the gradients stay the same"
 
@@ -33,15 +35,35 @@ def remedies(step: MeteredStep, peak: int, batch: scaling.BatchMemory | None) ->
     """Return the best remedy of each kind, with the greatest saving first."""
     plans = (*_checkpoints(step), *_chunks(step), *_micro_batches(step, batch), *_autocast(step), *_optimizer(step))
     found = []
-    for plan in plans:
-        lifetimes = (each for block in step.blocks for each in plan.changes.get(block, (lifetime(block),)))
-        new_peak = occupancy.peak_bytes(step, lifetimes)
+    for plan in (*plans, *_chunked_loss(step, peak)):
+        new_peak = _peak_with(step, plan.changes)
         if peak - new_peak >= MIN_SAVING * peak:
             found.append(Remedy(plan.kind, plan.action, peak - new_peak, new_peak, plan.changes_gradients, plan.effect))
     best: dict[str, Remedy] = {}
     for remedy in sorted(found, key=lambda remedy: -remedy.saves):
         best.setdefault(remedy.kind, remedy)
     return tuple(best.values())
+
+
+def _peak_with(step: MeteredStep, changes: dict[Block, list[Lifetime]]) -> int:
+    return occupancy.peak_bytes(step, (each for b in step.blocks for each in changes.get(b, (lifetime(b),))))
+
+
+def _chunked_loss(step: MeteredStep, peak: int) -> Iterator[_Plan]:
+    """Yield the plan with the fewest chunks that saves nearly as much as any, since each chunk costs time."""
+    blocks = [block for block in step.blocks if loss.holds(block)]
+    logits = loss.largest_output(blocks)
+    if logits is None or not logits.widens or loss.saves_little(step, logits):
+        return
+    plans = {count: loss.in_chunks(step, blocks, logits, count) for count in CHUNKS if count <= loss.rows(logits)}
+    savings = {count: peak - _peak_with(step, changes) for count, changes in plans.items()}
+    for count in [count for count, saving in savings.items() if saving >= NEAR_BEST * max(savings.values()) > 0][:1]:
+        action = (
+            f"compute the loss in {count} chunks: split the input of {loss.layer_name(logits)}, run that layer and "
+        )
+        action += "the loss on each part under checkpoint(..., use_reentrant=False), and add up the results"
+        effect = f"{_SAME_GRADIENTS} if the loss is a sum or mean over positions or samples, and that layer runs twice"
+        yield _Plan("chunked-loss", action, False, effect, plans[count])
 
 
 def _checkpoints(step: MeteredStep) -> Iterator[_Plan]:

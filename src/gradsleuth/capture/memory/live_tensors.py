@@ -12,18 +12,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradsleuth.capture.core import values
+from gradsleuth.capture.core import internals, values
 from gradsleuth.capture.memory.history import node_of
 from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape import graph, saved_tensors
 from gradsleuth.capture.tape.recorder import tensors_in
-from gradsleuth.capture.tape.storages import Storages, plain
+from gradsleuth.capture.tape.storages import Storages, is_stand_in, plain
 from gradsleuth.facts.blocks import TensorRole
 from gradsleuth.facts.subjects import Parameter
 
 MAX_TENSORS = 200_000  # Going through this many tensors, or through `MAX_NODES` nodes, takes about a second.
 MAX_NODES = 500_000
 
+_FAKE_TENSOR = internals.find("torch._subclasses.fake_tensor.FakeTensor") or Tensor
 _CONTAINERS = {list, tuple, dict, collections.deque, collections.defaultdict, types.MethodType, functools.partial}
 _PACKAGES_WITHOUT_TENSORS = ("facts", "analysis", "rules", "record")
 
@@ -67,11 +68,12 @@ def all_tensors(registry: ParameterRegistry, ours: object, *, graphs: bool = Tru
     yield from weights(registry)
     # Instances refer to their class. Unlike `get_objects`, this takes no object that another thread is still building.
     kinds = (Tensor, torch.nn.Parameter)
-    tensors = [each for each in gc.get_referrers(*kinds) if type(each) in kinds][:MAX_TENSORS]
+    found = gc.get_referrers(*kinds, _FAKE_TENSOR)
+    tensors = [t for t in found if type(t) in kinds or (type(t) is _FAKE_TENSOR and is_stand_in(t))][:MAX_TENSORS]
     yield from saved([graph.Edge(node_of(tensor)) for tensor in tensors if graphs and tensor.requires_grad])
     copies = _our_copies(ours)
     for part in plain(tensor for tensor in tensors if id(tensor) not in copies):
-        yield LiveTensor(part, TensorRole.PARAMETERS if type(part) is torch.nn.Parameter else TensorRole.OTHER)
+        yield LiveTensor(part, TensorRole.PARAMETERS if isinstance(part, torch.nn.Parameter) else TensorRole.OTHER)
 
 
 def _our_copies(root: object) -> set[int]:

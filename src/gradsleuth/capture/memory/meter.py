@@ -19,7 +19,7 @@ from gradsleuth.capture.core import internals, module_inspection, values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.frames import Author, authors, user_stack
 from gradsleuth.capture.core.patches import Leave, Patches
-from gradsleuth.capture.memory import live_tensors
+from gradsleuth.capture.memory import layer_outputs, live_tensors
 from gradsleuth.capture.model.models import Models
 from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape import exactness, graph, interceptor
@@ -31,6 +31,7 @@ from gradsleuth.facts.blocks import (
     WEIGHT_KINDS,
     AllocationSite,
     Block,
+    LayerOutput,
     ModuleCall,
     TensorRole,
     WeightUse,
@@ -41,6 +42,7 @@ from gradsleuth.facts.tape import Phase
 # Autocast runs the first of these groups of operators in half precision, and keeps the second in float32.
 _HALF_PRECISION = ("addmm", "mm", "bmm", "baddbmm", "convolution", "_scaled_dot_product", "mkldnn_rnn", "_cudnn_rnn")
 _FULL_PRECISION = ("softmax", "layer_norm", "group_norm", "loss", "exp", "log", "pow", "sum")
+_SCATTERS = ("scatter", "scatter_add", "index_add", "index_put", "masked_scatter")
 _internals: Any = torch._C
 
 _Origin = tuple[str, Phase, AllocationSite, ModuleCall | None]
@@ -77,8 +79,8 @@ class Meter:
         self._latest: _Origin = ("", Phase.FORWARD, AllocationSite(), None)
         self._node = (-1, 0)
         """The sequence number of the node that the backward pass is running, and the tick at which that node began."""
-        self._creators: dict[int, tuple[AllocationSite, ModuleCall | None]] = {}
-        """The line and the module call that made each graph node, by sequence number."""
+        self._creators: dict[int, tuple[AllocationSite, ModuleCall | None, layer_outputs.Sources]] = {}
+        """The line, the module call and the sources of the inputs of each graph node, by sequence number."""
 
     def arm(self) -> None:
         """Make the meter start at the first call of a module that may build a graph."""
@@ -135,7 +137,7 @@ class Meter:
         self._creators.clear()
 
     def before(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
-        if not values.is_real_run():
+        if not values.is_real_run() or getattr(operator, "namespace", "") == "prim":  # These only read metadata.
             return None
         storages, node, grad_enabled = self._storages, _internals._current_autograd_node(), torch.is_grad_enabled()
         tick, call, name = storages.advance(), self._within, _name(operator)
@@ -145,10 +147,11 @@ class Meter:
         if node is not None and node._sequence_nr() != self._node[0]:
             self._node = (node._sequence_nr(), tick)
         creator = self._creators.get(self._node[0]) if node is not None and call is None else None
-        site, call = creator or (_allocation_site(sys._getframe(1)), call)
-        inputs, builds_graph = [], False
+        site, call, sources = creator or (_allocation_site(sys._getframe(1)), call, ())
+        inputs, builds_graph, layer = [], False, None
         with _internals._DisableTorchDispatch():
-            for tensor in plain(tensors_in((args, tuple(kwargs.values())))):
+            tensors = list(plain(tensors_in((args, tuple(kwargs.values())))))
+            for tensor in tensors:
                 block = storages.find(tensor)
                 if block is None:  # A dataloader's worker, NumPy or compiled code made this tensor.
                     block = storages.add(tensor)
@@ -159,27 +162,48 @@ class Meter:
                     block.last_use = tick
                     if grad_enabled and tensor.requires_grad and _is_weight(block) and name.startswith(_HALF_PRECISION):
                         self.uses.append(WeightUse(tick, (id(block), int(tensor.storage_offset())), site, call))
+            if phase is Phase.FORWARD or (phase is Phase.BACKWARD and grad_enabled):  # A checkpoint runs it again.
+                sources = layer_outputs.sources_of(inputs)
+                if name.startswith(_HALF_PRECISION):
+                    layer = layer_outputs.note_product(tensors, [*map(_is_weight, inputs)], sources, call)
+                sources = sources if layer is None else ()
         # Without interception, gradients are accumulated in place if nothing else holds the first one.
         accumulates = name == "add" and node is not None and not grad_enabled and len(inputs) == 2
         if accumulates and inputs[0].allocated < self._node[1] and not args[0]._is_view():
             storages.overwritten = inputs[0]
+        # The backward pass of `gather`, and of indexing, would also write into its new zeros in place.
+        if name in _SCATTERS and node is not None and inputs and "zeros" in inputs[0].operator:
+            storages.overwritten = inputs[0]
         if builds_graph and grad_enabled and name != "detach":
             self.first_graph = self.first_graph or tick
-            self._creators.setdefault(values.next_sequence_number() - 1, (site, call))
+            self._creators.setdefault(values.next_sequence_number() - 1, (site, call, sources))
         # If gradients are on inside a backward pass, a checkpoint is being recomputed or a second graph is being built.
         kind = TensorRole.ACTIVATIONS if node is not None and grad_enabled else TensorRole.TEMPORARIES
         self._latest = origin = (name, phase, site, call)
-        return functools.partial(self._after, origin, kind, inputs)
+        return functools.partial(self._after, origin, kind, inputs, sources, layer, builds_graph and grad_enabled)
 
-    def _after(self, origin: _Origin, kind: TensorRole, inputs: list[Block], result: Any) -> None:
+    def _after(
+        self,
+        origin: _Origin,
+        kind: TensorRole,
+        inputs: list[Block],
+        sources: layer_outputs.Sources,
+        layer: Callable[[torch.Tensor], LayerOutput] | None,
+        builds_graph: bool,
+        result: Any,
+    ) -> None:
         storages, block = self._storages, None
         with _internals._DisableTorchDispatch():
             for tensor in plain(tensors_in(result)):
-                if storages.find(tensor) is None:
-                    block = storages.add(tensor, kind)
+                if (known := storages.find(tensor)) is None:
+                    known = block = storages.add(tensor, kind)
                     _label(block, origin)
                     block.from_weights = bool(inputs) and all(map(_is_weight, inputs))
                     block.autocast_lowers = block.dtype == "float32" and _autocast_lowers(block.operator, inputs)
+                if layer is not None:
+                    known.sources = (layer(tensor),)
+                elif (known is block or origin[1] is Phase.FORWARD) and not _is_weight(known):
+                    layer_outputs.pass_on(sources, known, tensor, builds_graph=builds_graph)
         if block is not None:
             self._on_allocation(block.phase)
 

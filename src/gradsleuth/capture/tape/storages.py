@@ -109,12 +109,17 @@ def describe(tensor: Tensor, tick: int, kind: TensorRole) -> Block:
     return Block(size, short_name(tensor.device), tuple(tensor.shape), short_name(tensor.dtype), tick, kind)
 
 
+def is_stand_in(tensor: Tensor) -> bool:
+    """Return whether this is a fake tensor of `gradsleuth memory --estimate`. Those of `torch.compile` are not."""
+    return type(tensor).__name__ == "FakeTensor" and hasattr(vars(tensor).get("fake_mode"), "stand_in_for")
+
+
 def plain(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     """Yield the plain tensors that hold the memory of `tensors`. Call this inside `values.unobserved`."""
     for tensor in tensors:
         if type(tensor).__name__ == "DTensor":
             tensor = tensor._local_tensor  # type: ignore[attr-defined]
-        if values.has_plain_storage(tensor):
+        if values.has_plain_storage(tensor) or is_stand_in(tensor):
             yield tensor
         elif type(tensor) is Tensor and tensor.layout is torch.sparse_coo:
             yield from plain((tensor._indices(), tensor._values()))

@@ -6,6 +6,9 @@ from gradsleuth.facts.base import Fact
 from gradsleuth.facts.findings import Place
 from gradsleuth.facts.subjects import Site
 
+ESTIMATE_NOTES = "estimate-notes.txt"
+"""The file in which the copy that runs on fake tensors writes its caveats, one on each line."""
+
 
 @dataclass(frozen=True)
 class Allocation:
@@ -80,6 +83,16 @@ class Scaling:
 
 
 @dataclass(frozen=True)
+class LossMemory:
+    """What the loss holds at the peak: the model's output, all that is computed from it, and the gradients of those."""
+
+    bytes: int
+    what: str
+    """The model's output, in words."""
+    parts: tuple[Allocation, ...]
+
+
+@dataclass(frozen=True)
 class DeviceProfile:
     """The step that took the most memory on one device."""
 
@@ -97,6 +110,7 @@ class DeviceProfile:
     remedies: tuple[Remedy, ...]
     allocator_peak: int | None = None
     """The peak that the device's allocator reports, if it keeps count."""
+    loss: LossMemory | None = None
 
 
 @dataclass(frozen=True)
@@ -111,6 +125,10 @@ class MemoryProfile:
     unfinished: bool = False
     """Whether the profile shows a step that had not ended, so that the peak is a lower bound."""
     caveats: tuple[str, ...] = ()
+    estimated: bool = False
+    """Whether the steps ran on fake tensors. If that failed, there are no devices, and `caveats` says why."""
+    lacks_cuda: bool = False
+    """Whether the program failed before its first step, because it asks for CUDA and the machine has none."""
 
 
 @dataclass(frozen=True)
@@ -155,3 +173,5 @@ class OutOfMemory(Fact):
     address_limit: int | None
     """The process's limit on its address space, if it has one and the allocation was on the host."""
     state: MemoryState
+    is_profiled: bool = False
+    """Whether the program runs under `gradsleuth memory`."""

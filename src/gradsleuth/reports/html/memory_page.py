@@ -22,6 +22,7 @@ class _Device(NamedTuple):
     profile: DeviceProfile
     heading: list[str]
     verdict: text.Span
+    loss: list[str]
     growth: list[str]
     within_step: Plot | None
     across_steps: Plot | None
@@ -34,10 +35,10 @@ def render(record: Record, plots: RulePlots, folders: Sequence[Path]) -> str:
     devices = [*_devices(record, profile, traces.of(process.rank).memory_timeline)] if profile else []
     return page.render(
         "memory.html",
-        devices[0].heading[0] if devices else text.why_unknown(record, memory.NOTHING_MEASURED),
+        devices[0].heading[0] if devices else memory.why_unmeasured(record),
         devices[0].verdict[1] if devices else "warning",
         record,
-        tiles=[*_tiles(devices[0].profile, profile.budget)] if profile else [],
+        tiles=[*_tiles(profile)] if profile else [],
         cards=cards.cards(record, traces, plots),
         devices=devices,
         budget=profile.budget if profile else None,
@@ -50,12 +51,14 @@ def _devices(record: Record, profile: MemoryProfile, timeline: MemoryTimeline | 
     for device in profile.devices:
         sections = memory.DeviceSections(device, profile, record)
         same = timeline is not None and (timeline.device, timeline.step) == (device.device, device.step)
+        same &= not profile.estimated
         levels = dict(enumerate(device.verdict.levels, 1))
         caption = f"The tensors on {device.device}, at the same point of each iteration of the loop."
         yield _Device(
             device,
             _texts(sections.heading()),
             next(sections.verdict())[-1],
+            _texts(sections.loss())[:2],
             _texts(sections.growth())[1:],
             costs.through_a_step(timeline, profile.budget) if same else None,
             costs.levels_plot(levels, caption, (), "iteration"),
@@ -66,8 +69,9 @@ def _texts(lines: Iterable[text.Line]) -> list[str]:
     return [line[-1][0].removeprefix("  ") for line in lines]
 
 
-def _tiles(device: DeviceProfile, budget: int | None) -> Iterator[Tile]:
-    yield Tile("Peak", units.size(device.peak), f"on {device.device}")
+def _tiles(profile: MemoryProfile) -> Iterator[Tile]:
+    device, budget = profile.devices[0], profile.budget
+    yield Tile("Estimated peak" if profile.estimated else "Peak", units.size(device.peak), f"on {device.device}")
     if device.moments and device.peak:
         kind, size = max(max(device.moments, key=lambda each: each.bytes).kinds.items(), key=lambda entry: entry[1])
         yield Tile("Largest part", f"{size / device.peak:.0%}", memory.kind_name(kind))

@@ -2,8 +2,8 @@
 
 The traceback shows the last request for memory, which is seldom the cause. The finding adds the phase of the step, the
 lines that hold most memory, and whether memory had been rising from step to step. If it had not, then one step needs
-more memory than there is, and `gradsleuth memory` ranks the ways to reduce it. An error that the program catches is not
-reported.
+more memory than there is. `gradsleuth memory --estimate` then sizes the step on fake tensors, which take no memory, and
+ranks the ways to reduce it. An error that the program catches is not reported.
 
 Bad:
 
@@ -42,14 +42,18 @@ class AllocationFailed(Rule):
         held = sum(holder.bytes for holder in state.holders)
         min_bytes = MIN_SHARE * max((holder.bytes for holder in state.holders), default=0)
         holders = [holder for holder in state.holders[:MAX_HOLDERS] if holder.bytes >= min_bytes]
+        # While the model is being built, its first large layer is bound to be larger than all that is held.
+        is_set_up = state.step <= 1 and state.phase not in ("forward", "backward", "optimizer", "between steps")
         if state.bytes_per_step:
             fix = "stop keeping tensors from every step: store loss.item() or tensor.detach().cpu(), or keep fewer"
-        elif requested > 4 * held:
+        elif requested > 4 * held and not is_set_up:
             fix = (
                 "this one request is far larger than all that is held: check the shapes on this line, or work in chunks"
             )
+        elif fact.is_profiled:
+            fix = "one step needs more memory than there is: use a smaller model or batch, or a remedy from below"
         else:
-            fix = "run `gradsleuth memory` on this program, which ranks checkpointing, chunks and smaller batches"
+            fix = "run `gradsleuth memory --estimate` on this program, which ranks remedies on fake tensors"
         held_here = [
             f"{'this line holds' if each.place else 'also held:'} {_holding(each)}"
             for each in holders
