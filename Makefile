@@ -8,8 +8,11 @@ PYTEST_FLAGS ?= --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Each row is PYTHON-TORCH, and has an environment of its own under $(MATRIX).
 ROWS ?= 3.10-2.9.1 3.11-2.13.0 3.13-newest
 MATRIX ?= .matrix
+# For test-gpu. With no DEVICE, it takes the accelerator that torch finds.
+DEVICE ?=
+GPU_FLAGS ?=
 
-.PHONY: demo test test-matrix bench lint docs
+.PHONY: demo test test-matrix test-gpu bench lint docs
 
 demo: $(VENV)/.demo
 	$(BIN)/gradsleuth run examples/digits.py
@@ -44,10 +47,15 @@ install-row-%:
 		> $(MATRIX)/$*/constraints.txt
 	$(MATRIX)/$*/bin/python $(PIP) --constraint $(MATRIX)/$*/constraints.txt --editable '.[dev]'
 
+# This uses $(PYTHON) as it is, with its own torch, and installs nothing.
+test-gpu:
+	@$(PYTHON) benchmarks/accelerator.py --device "$(DEVICE)" $(GPU_FLAGS)
+
 # torcheck declares torch<2, and works with later ones. TrainParity installs only on Python 3.11, so it comes last.
+# trainscope records with pyarrow and PyYAML, and needs its other dependencies only for its web page.
 # As for the tests, bytecode keeps the start short.
 bench: $(VENV)/.dev
-	$(INSTALL) --no-deps torcheck==1.0.1
+	$(INSTALL) --no-deps torcheck==1.0.1 trainscope==1.8.1 pyarrow==27.0.0 pyyaml
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python benchmarks/cost.py
 	$(BIN)/python benchmarks/check_cost.py

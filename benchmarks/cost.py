@@ -1,10 +1,11 @@
-"""Measure what watching costs, compared with plain PyTorch, `detect_anomaly` and torcheck.
+"""Measure what watching costs, compared with plain PyTorch, `detect_anomaly`, torcheck and trainscope.
 
 python benchmarks/cost.py [--rounds N] [mlp] [cnn] [lstm] [gpt2]
 
 The steady ratio is a tool's processor time over the timed steps, divided by plain PyTorch's. The fixed cost is the
 extra time before those steps, less what the steady ratio accounts for. torcheck tests that every parameter changes and
-stays finite. gpt2 is downloaded from the Hugging Face hub, and its four runs need 12 GB of memory in all.
+stays finite. trainscope records every step with its default settings, as its quick start does. gpt2 is downloaded from
+the Hugging Face hub, and its five runs need about 3 GB of memory each.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from side_by_side import run_together
 
 STEPS = {"mlp": (700, 6000), "cnn": (700, 300), "lstm": (700, 300), "gpt2": (20, 10)}
 """The numbers of untimed and timed steps. Model calls are traced for up to 640 steps, which counts as fixed cost."""
-TOOLS = ("gradsleuth", "detect_anomaly", "torcheck")
+TOOLS = ("gradsleuth", "detect_anomaly", "torcheck", "trainscope")
 
 
 def main() -> None:
@@ -28,8 +29,9 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(STEPS):
         parser.error(f"no workload is called {unknown.pop()}")
-    if importlib.util.find_spec("torcheck") is None:
-        sys.exit("torcheck is not installed: run `make bench`, or `pip install --no-deps torcheck`")
+    for peer in ("torcheck", "trainscope"):
+        if importlib.util.find_spec(peer) is None:
+            sys.exit(f"{peer} is not installed: run `make bench`")
     print("| Model | Plain step, peak | Tool | Steady ratio | Fixed cost | Peak memory |\n" + "|---" * 6 + "|")
     for workload in options.workloads or STEPS:
         untimed, timed = STEPS[workload]

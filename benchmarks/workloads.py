@@ -1,4 +1,4 @@
-"""The training loops that `cost.py` and `growth.py` time. This program does not import gradsleuth.
+"""The training loops that the benchmarks time. This program does not import gradsleuth.
 
 python benchmarks/workloads.py WORKLOAD TOOL UNTIMED TIMED [SIZE]
 
@@ -126,11 +126,19 @@ def main(workload: str, tool: str, untimed: int, timed: int, size: int = 0) -> N
         for name, parameter in model.named_parameters():
             torcheck.add_tensor_nan_check(parameter, name)
             torcheck.add_tensor_inf_check(parameter, name)
+    elif tool == "trainscope":
+        from trainscope import TrainScope
+        from trainscope.core.config import TrainScopeConfig
+
+        scope = TrainScope(model, optimizer, config=TrainScopeConfig()).attach()
 
     def train(steps: range) -> None:
         for step in steps:
             optimizer.zero_grad()
-            loss_of(step).backward()
+            loss = loss_of(step)
+            loss.backward()
+            if tool == "trainscope":
+                scope.step(loss.item(), batch_index=step)
             optimizer.step()
 
     train(range(untimed))
@@ -141,6 +149,8 @@ def main(workload: str, tool: str, untimed: int, timed: int, size: int = 0) -> N
         train(range(untimed + timed * part // LEVELS, untimed + timed * (part + 1) // LEVELS))
         levels.append(resident())
     step, peak = (time.process_time() - start) / timed, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    if tool == "trainscope":
+        scope.detach()
     print(json.dumps({"start": start, "step": step, "peak": peak, "levels": levels}))
 
 
