@@ -9,6 +9,7 @@ import re
 import textwrap
 import time
 import traceback
+import zlib
 from typing import NamedTuple
 
 import rule_pages
@@ -21,12 +22,16 @@ from gradsleuth.capture.core import budget
 from gradsleuth.rules import catalogue
 
 SIMULATOR_SLOWNESS = 2  # Our own work takes about this many times as long there, so its budgets are that much larger.
+AUDIT_EVERY = 8  # The kernel audit would take a third of the time there, on much the same calls in every example.
 
 _IN_WORKERS = "its data is made in a dataloader's workers, which do not use the device"
+_THROUGH_NUMPY = "its kernel reaches a tensor's memory through NumPy, which can do that only on the CPU"
 LEFT_OUT = {
     "distributed": "it needs several ranks, and so a device for each",
     "data/workers-share-seed": _IN_WORKERS,
     "data/duplicated-samples": _IN_WORKERS,
+    "kernel/ignores-layout": _THROUGH_NUMPY,
+    "kernel/undeclared-write": _THROUGH_NUMPY,
 }
 """Why an example cannot run on a device, by the name of its rule or of its family."""
 
@@ -109,7 +114,8 @@ def _problem(example, device):
     manual = catalogue.rules()[name].manual() if is_rule else catalogue.experiments()[name].manual
     title, _, bad, good = rule_pages.parts(manual)
     code = moved(bad if example.is_bad else good, device)
-    run = outcome(code) if is_rule else checked(code, select=[name])
+    is_audited = device != "sim" or name.startswith("kernel/") or not zlib.crc32(str(example).encode()) % AUDIT_EVERY
+    run = outcome(code, ignore=() if is_audited else ["kernel"]) if is_rule else checked(code, select=[name])
     error, found = getattr(run, "error", None), [each.rule for each in alarms(run) or run.findings]
     if (error is not None) != (example.is_bad and "raised" in title):
         return f"it raised {error}"

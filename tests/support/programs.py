@@ -67,11 +67,11 @@ def watched(code, **options):
     return run
 
 
-def outcome(code, **names):
+def outcome(code, *, ignore=(), **names):
     """Watch a program that may raise. The result can be pickled, and `error` is the text of what was raised."""
     error = None
     try:
-        with warnings.catch_warnings(), gradsleuth.watch(quiet=True) as run:
+        with warnings.catch_warnings(), gradsleuth.watch(quiet=True, ignore=ignore) as run:
             warnings.simplefilter("ignore")
             execute(code, **names)
     except (RuntimeError, IndexError) as raised:

@@ -25,7 +25,8 @@ Asserts
 
 What a real device lacks
     With "cuda" or "mps" in `strict`, an operator of gradsleuth's own that has no kernel there raises, as does float64
-    for "mps". That is also appended to `offences`. An offence fails `on_device`, and any other process at its exit.
+    for "mps", unless the program has used it too. That is also appended to `offences`. An offence fails `on_device`,
+    and any other process at its exit.
 
 Also as on CUDA
     `torch.empty` holds NaN or huge integers. The device has its own random state, and `torch.autocast("sim")` works.
@@ -59,13 +60,14 @@ offences = []
 failure = None
 """The error that every operator raises after an assert."""
 
-from simulator import autocast, backend, cuda_operators, kernels, queue  # noqa: E402 - they use the names above
+from simulator import autocast, backend, callers, cuda_operators, kernels, queue  # noqa: E402 - they use the names above
 
 backend.register()
 DEVICE = torch.device("sim", 0)
 kernels.register()
 cuda_operators.register()
 autocast.register()
+callers.pass_for_pytorch()
 
 
 def our_waits():
@@ -77,7 +79,7 @@ def reset():
     global failure
     failure = None
     queue.reset()
-    for each in (calls, seconds, waits, offences):
+    for each in (calls, seconds, waits, offences, kernels.needed_by_program):
         each.clear()
 
 

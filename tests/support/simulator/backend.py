@@ -51,4 +51,5 @@ def register():
         setattr(torch, name, memory.pinning(getattr(torch, name)))
     torch.Tensor.pin_memory = lambda tensor, *_: memory.pin(tensor.clone())
     torch.Tensor.is_pinned = memory.is_pinned
+    torch.UntypedStorage.resizable = memory.is_resizable
     torch.UntypedStorage.__new__ = staticmethod(memory.new_storage)

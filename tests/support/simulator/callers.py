@@ -1,14 +1,17 @@
 """Tell gradsleuth's own calls from the program's."""
 
 import contextlib
-import importlib.util
 import os
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-_OURS = os.path.dirname(importlib.util.find_spec("gradsleuth").origin) + os.sep
+import gradsleuth
+from gradsleuth.capture.core import frames
+
+_OURS = os.path.dirname(gradsleuth.__file__) + os.sep
 _PASS_CALLS_ON = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(__file__) + os.sep,
@@ -23,6 +26,11 @@ class Call(NamedTuple):
     what: str
     line: str | None
     """The line of gradsleuth that made the call, such as "capture/core/values.py:12". It is None for the program."""
+
+
+def pass_for_pytorch():
+    """Keep gradsleuth from taking the simulator's lines for the user's."""
+    frames.authors.update(dict.fromkeys(map(str, Path(__file__).parent.glob("*.py")), frames.Author.PLATFORM))
 
 
 def our_line():

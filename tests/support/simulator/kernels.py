@@ -13,6 +13,7 @@ _aten = torch.ops.aten
 _WITHOUT_CPU_KERNEL = ("convolution", "convolution_backward")
 _UNINITIALISED = ("empty", "empty_strided")
 _DOUBLES = (torch.float64, torch.complex128)
+needed_by_program = set()
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -53,13 +54,18 @@ class _Arguments:
 
 
 def _refuse_what_is_lacking(name, has_doubles):
+    """A program that itself needs what a device lacks is not running on that device, so gradsleuth may use it too."""
     for kind in simulator.strict:
-        doubles = has_doubles and kind == "mps"
-        if (doubles or real_devices.lacks(kind, name)) and (line := our_line()):
-            simulator.offences.append(Call(f"{name} {'in float64 ' * doubles}on {kind}", line))
-            if doubles:
-                raise TypeError("Cannot convert a MPS Tensor to float64 dtype as MPS doesn't support float64.")
-            raise NotImplementedError(f"The operator 'aten::{name}' is not currently implemented for {kind}.")
+        lacking = "float64" if has_doubles and kind == "mps" else name if real_devices.lacks(kind, name) else None
+        if lacking is None or lacking in needed_by_program:
+            continue
+        if (line := our_line()) is None:
+            needed_by_program.add(lacking)
+            continue
+        simulator.offences.append(Call(f"{name}, but {kind} lacks {lacking}", line))
+        if lacking == "float64":
+            raise TypeError("Cannot convert a MPS Tensor to float64 dtype as MPS doesn't support float64.")
+        raise NotImplementedError(f"The operator 'aten::{name}' is not currently implemented for {kind}.")
 
 
 def _begin(name, kernel, has_doubles):

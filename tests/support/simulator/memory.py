@@ -59,6 +59,11 @@ def new_storage(kind, *args, device=None, **kwargs):
     return torch._C.StorageBase.__new__(kind, *args, **kwargs, **({} if device is None else {"device": device}))
 
 
+def is_resizable(storage):
+    """The device's memory is borrowed from the host, which on a real one would mean that it is NumPy's."""
+    return storage.device.type == "sim" or torch._C.StorageBase.resizable(storage)
+
+
 def poison(tensor):
     """Fill a host tensor with values that show when they are used: an index of them is out of any range."""
     if tensor.is_floating_point() or tensor.is_complex():
