@@ -33,6 +33,6 @@ def test_only_snapshots_and_sketches_of_the_weights_wait_for_the_device():
     waits = {int(step) for step in re.findall(r"\d+", outcome.error)}
     snapshots = {step + offset for step in (32, 64, 128, 256) for offset in range(6)}
     sketches = {25, 49, 97, 193}
-    assert waits >= {1, 2, 3, 128, 256}
+    assert waits >= {1, 2, 3}  # Whether a later snapshot is taken depends on its budget.
     assert {step for step in waits if step > 21} <= snapshots | sketches
     assert not alarms(outcome)

@@ -5,12 +5,14 @@ The unaltered forward pass runs beside the altered ones, and must give exactly t
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from gradsleuth.capture.core import statistics
+from gradsleuth.capture.core import readings, statistics
+from gradsleuth.capture.core.readings import Backlog, Readout
 from gradsleuth.capture.tape.program import Instruction, Program
 from gradsleuth.capture.tape.recorded_calls import Slot
 from gradsleuth.facts.requests import Alteration, ChangedElements, Replay, Replayed, ReplayEffect
@@ -30,6 +32,8 @@ class _Variant:
     memory: Memory = field(default_factory=dict)
     """The storages in which this variant differs from the unaltered pass."""
     alive: bool = True
+    differs: Readout[bool] | None = None
+    """Whether the alteration has changed any value."""
 
 
 def run(program: Program, request: Replay) -> Replayed:
@@ -50,6 +54,7 @@ class _Replayer(Executor):
         self._request = request
         self._waiting = list(self._variants)
         self._read_goal = False
+        self._backlog = Backlog()
 
     def run(self) -> list[ReplayEffect]:
         loss, request = self._program.loss, self._request
@@ -69,7 +74,8 @@ class _Replayer(Executor):
         self._advance_to(request.before)
         if statistics.extent(self._tensor(loss, {})) != loss.extent:
             raise ReplayFailed("running its operators again does not give the same loss")
-        return [variant.effect for variant in self._variants]
+        self._backlog.finish()
+        return [v.effect if v.differs is None or v.differs.get() else ReplayEffect() for v in self._variants]
 
     def _advance_to(self, index: int) -> None:
         """Read the goal and apply the alterations that are due before the operator with this index."""
@@ -79,12 +85,15 @@ class _Replayer(Executor):
             for variant in self._variants:
                 if variant.alive and variant not in self._waiting:
                     pair = self._tensor(request.goal, {}), self._tensor(request.goal, variant.memory)
-                    variant.effect.goal = _changed_elements(*pair, request.feature_axis)
+                    self._backlog.add(
+                        _read_changes(*pair, request.feature_axis), functools.partial(setattr, variant.effect, "goal")
+                    )
                 variant.alive, variant.memory = False, {}
         for variant in [each for each in self._waiting if each.alive and index >= each.alteration.before]:
             self._waiting.remove(variant)
             self._copy_storage(variant.alteration.value, variant.memory)
-            variant.alive = _alter(self._tensor(variant.alteration.value, variant.memory), variant.alteration)
+            variant.differs = _alter(self._tensor(variant.alteration.value, variant.memory), variant.alteration)
+            variant.alive = not variant.differs.is_ready or variant.differs.get()
 
     def _execute(self, instruction: Instruction) -> None:
         entry = instruction.entry
@@ -124,37 +133,45 @@ class _Replayer(Executor):
         output = instruction.entry.outputs[0] if instruction.entry.outputs else None
         if self._request.trace and output is not None and output.storage in variant.memory:
             pair = self._tensor(output, {}), self._tensor(output, variant.memory)
-            variant.effect.trace[instruction.entry.index] = _changed_elements(*pair, None)
+            note = functools.partial(variant.effect.trace.__setitem__, instruction.entry.index)
+            self._backlog.add(_read_changes(*pair, None), note)
 
 
-def _alter(tensor: Tensor, alteration: Alteration) -> bool:
-    """Give each place the values of the nearest place that differs from it. Return whether anything changed."""
+def _alter(tensor: Tensor, alteration: Alteration) -> Readout[bool]:
+    """Give each place the values of the nearest place that differs from it, and read whether anything changed."""
     if 0 in tensor.stride() and not tensor.is_contiguous():
-        return False
-    original, changed = tensor.clone().movedim(alteration.axis, 0), False
+        return readings.known(False)
+    original, changed = tensor.clone().movedim(alteration.axis, 0), []
+    order = torch.arange(len(original), device=tensor.device)
     for row, index in alteration.places:
         choices = original if row is None else original[:, row]
-        others = (choices[other] for other in (*range(index - 1, -1, -1), *range(index + 1, len(choices))))
-        other = next((each for each in others if not torch.equal(each, choices[index])), None)
-        if other is not None:
-            place = tensor.select(alteration.axis, index)
-            (place if row is None else place[row]).copy_(other)
-            changed = True
-    return changed
+        differs = (choices != choices[index]).reshape(len(choices), -1).any(1)
+        # Earlier places come first. If none differs, whichever is chosen holds the same values.
+        nearest = order.where(order > index, index - order).masked_fill(~differs, len(choices)).argmin(0, True)
+        place = tensor.select(alteration.axis, index)
+        (place if row is None else place[row]).copy_(choices.index_select(0, nearest)[0])
+        changed.append(differs.any())
+    return Readout(lambda *found: any(found), *changed)
 
 
-def _changed_elements(old: Tensor, new: Tensor, feature_axis: int | None) -> ChangedElements:
+def _read_changes(old: Tensor, new: Tensor, feature_axis: int | None) -> Readout[ChangedElements]:
     if not old.numel() or old.is_complex():
-        return ChangedElements(tuple(old.shape), (0,) * old.dim(), (0,) * old.dim(), 0.0, 0.0)
+        return readings.known(ChangedElements(tuple(old.shape), (0,) * old.dim(), (0,) * old.dim(), 0.0, 0.0))
     tolerance = max(ROUNDING, 2 * torch.finfo(old.dtype).eps) if old.is_floating_point() else 0.0
     old, new = old.float(), new.float()
     change = (old - new).abs_().nan_to_num_(nan=0.0)
     # Large negative numbers are masks, and say nothing of the scale.
-    changed = change > tolerance * float(old.abs().masked_fill_(~(old > -1e4), 0).nan_to_num_(posinf=0.0).max())
+    changed = change > tolerance * old.abs().masked_fill_(~(old > -1e4), 0).nan_to_num_(posinf=0.0).max()
     marks = [changed.movedim(axis, 0).reshape(size, -1).any(1).byte() for axis, size in enumerate(old.shape)]
+    peaks = None if feature_axis is None else (change * changed).amax(feature_axis).flatten()
+    return Readout(functools.partial(_changed_elements, old.shape), changed.sum(), change.max(), peaks, *marks)
+
+
+def _changed_elements(
+    shape: torch.Size, count: Tensor, largest: Tensor, peaks: Tensor | None, *marks: Tensor
+) -> ChangedElements:
     spans, starts = tuple(int(mark.sum()) for mark in marks), tuple(int(mark.argmax()) for mark in marks)
-    found = ChangedElements(tuple(old.shape), spans, starts, int(changed.sum()) / old.numel(), float(change.max()))
-    if feature_axis is not None:
-        peaks = (change * changed).amax(feature_axis).flatten().tolist()
-        found.positions = {position: peak for position, peak in enumerate(peaks) if peak}
+    found = ChangedElements(tuple(shape), spans, starts, int(count) / shape.numel(), float(largest))
+    if peaks is not None:
+        found.positions = {position: peak for position, peak in enumerate(peaks.tolist()) if peak}
     return found

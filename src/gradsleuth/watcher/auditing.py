@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from collections.abc import Hashable
 from pathlib import Path
@@ -45,10 +46,10 @@ class AuditSchedule:
     """Each kind of call is audited when it is first seen, and again each time that the run's length has doubled."""
 
     def __init__(self, clock: StepClock, coverage: AuditCoverage, *, thorough: bool) -> None:
-        self.is_thrifty = not thorough
+        self.is_thrifty, self.is_thorough = not thorough, thorough
         self.repeats = Budget(Work.REPEAT_AUDIT)
         self._budgets = {phase: Budget(Work.KERNEL_AUDIT) for phase in Phase}
-        self._clock, self._coverage, self._thorough = clock, coverage, thorough
+        self._clock, self._coverage = clock, coverage
         self._due: dict[Hashable, int] = {}
         """The step from which each kind of call is to be audited again, or 0 if it is new."""
         self._checked: set[Hashable] = set()
@@ -57,7 +58,7 @@ class AuditSchedule:
         if kind not in self._due and len(self._due) < MAX_KINDS:
             self._due[kind] = 0
             self._coverage.seen += 1
-        if self._thorough:
+        if self.is_thorough:
             return True
         due = self._due.get(kind)
         if due is None or due > self._step:
@@ -65,7 +66,7 @@ class AuditSchedule:
         return self.repeats.has_room() if due else self._budgets[phase].has_room(RISKY_FACTOR if risky else 1.0)
 
     def max_elements(self, *, risky: bool) -> int:
-        return THOROUGH_ELEMENTS if self._thorough else RISKY_ELEMENTS if risky else PLAIN_ELEMENTS
+        return THOROUGH_ELEMENTS if self.is_thorough else RISKY_ELEMENTS if risky else PLAIN_ELEMENTS
 
     def spent(self, kinds: list[Hashable], phase: Phase, seconds: float, *, concluded: bool) -> None:
         (self.repeats if all(map(self._due.get, kinds)) else self._budgets[phase]).charge(seconds)
@@ -112,6 +113,7 @@ class Auditing:
         self._restarts = self._updates = self._urgent_updates = 0
         self._shapes: dict[tuple[object, bool], set[tuple[int, ...]]] = {}
         self._scratch: Path | None = None
+        self._pid = os.getpid()
 
     def start(self) -> None:
         hooks, publish = self._collectors.hooks, self._collectors.bus.publish
@@ -124,6 +126,8 @@ class Auditing:
         auditor.may_rerun = rerun = "compiled" in self._settings.audit
         if self._rules - {"kernel/miscompiled"}:
             hooks.inspectors.append(auditor.operator_called)
+            hooks.after_pass.append(self.judge_waiting)
+            hooks.around_update.append(lambda _, has_ended: self.judge_waiting() if has_ended else None)
             hooks.on_function, hooks.wants_update = auditor.function_called, self._wants_update
             hooks.on_every_operator = auditor.operator_called if "all" in self._settings.audit else None
         if "kernel/miscompiled" in self._rules:
@@ -131,7 +135,12 @@ class Auditing:
                 regions.install, self._patches, lambda r: RegionAudit(r, publish, boundary, may_rerun=rerun).enter
             )
 
+    def judge_waiting(self) -> None:
+        self._boundary.run(self._auditor.judge_waiting)
+
     def stop(self) -> None:
+        if os.getpid() == self._pid:  # A forked child cannot use its parent's device.
+            self.judge_waiting()
         self._boundary.enabled = False
         self._patches.undo()
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradsleuth.capture.control.bus import BusStage, EventBus
 from gradsleuth.capture.control.sampling import GUARANTEED_TAPES, TAPES
@@ -39,6 +40,14 @@ MAX_WAITING = 4096  # At most this many readings wait for their losses to arrive
 DIGEST_STEPS = 1 << 14  # No batch digests are kept after this step, because later steps are traced only by chance.
 
 
+class _AtEachUpdate(NamedTuple):
+    call: Callable[[], None]
+
+    @on(Update)
+    def on_update(self, _: Update) -> None:
+        self.call()
+
+
 class TraceRecorder:
     def __init__(self, settings: Settings, collectors: Collectors, writer: Writer, boundary: ErrorBoundary) -> None:
         self._clock, self._hooks, self._instrumentation = collectors.clock, collectors.hooks, collectors.instrumentation
@@ -57,7 +66,10 @@ class TraceRecorder:
         self._batch_digest: int | None = None
         self._batch_sizes: set[int] = set()
         self._waiting: list[tuple[Any, ...]] = []
+        self._unwritten: list[Callable[[], None]] = []
+        """These write sketches that may still be on an accelerator, once the step's measurements have fetched them."""
         self._hooks.inspectors.append(self._inspect)
+        self._hooks.around_update.append(lambda _, has_ended: boundary.run(self._write_sketches) if has_ended else None)
         self._hooks.after_pass.append(self._after_pass)
         self._hooks.before_update.append(functools.partial(boundary.run, self._update_begins))
         self._clock.wake_ups.append(self._next_step)
@@ -68,6 +80,8 @@ class TraceRecorder:
     def start(self, bus: EventBus, folder: Path) -> None:
         self._folder = folder
         bus.subscribe(BusStage.RECORDING, self, self._boundary)
+        # This stage is never buffered, so the new weights are sketched in time to be fetched with their measurement.
+        bus.subscribe(BusStage.SAMPLING, _AtEachUpdate(self._update_ends), self._boundary)
 
     def file(self) -> TraceWriter:
         """Return the writer of this process. Only training opens a file, so a dataloader's worker has none."""
@@ -120,6 +134,7 @@ class TraceRecorder:
     def _after_pass(self) -> None:
         """Do the larger jobs here, so that their time is not charged to the budget for measuring."""
         tape, operations, self._tape, self._operations = self._tape, self._operations, None, None
+        self._boundary.run(self._write_sketches)
         if tape is not None and operations is not None and operations.taped is tape.operators and self._is_on():
             self._boundary.run(self._write_tape, tape, operations)
         self._batch_sizes.clear()
@@ -129,15 +144,23 @@ class TraceRecorder:
 
     def _write_weights(self, steps: int) -> None:
         """Sketch the weights. This is scheduled after 0, 1, 2, 3, 4, 6, 8, 12, 16 steps and so on."""
-        file = self.file()
-        operands, tensors = updates.weights(self._registry, self._models)
-        if not self._next_weights:
+        file, is_first = self.file(), not self._next_weights
+        weights = updates.WeightSketches(self._registry, self._models, first=is_first)
+        if is_first:
             settings = self._settings | {"seed": conditions.seed()}
-            file.conditions(1, conditions.environment(tensors), settings, generator=self._generator)
-        if operands:
-            file.weights(steps, operands)
+            file.conditions(1, weights.environment, settings, generator=self._generator)
+        self._write_later(lambda: file.weights(steps, operands) if (operands := weights.finish()) else None)
         spacing = 1 << max(steps.bit_length() - 2, 0)
         self._next_weights = (steps // spacing + 1) * spacing
+
+    def _write_later(self, write: Callable[[], None]) -> None:
+        self._unwritten.append(write)
+        if not self._instrumentation.measuring or self._registry.training_device().type == "cpu":
+            self._write_sketches()
+
+    def _write_sketches(self) -> None:
+        while self._unwritten:
+            self._unwritten.pop(0)()
 
     def _inspect(self, entry: Operator, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Leave | None:
         instrumentation = self._instrumentation
@@ -176,6 +199,10 @@ class TraceRecorder:
             self._updates.set(optimizer, (count or 0) + 1)
             self._whole_step = updates.WholeStep(self._registry, optimizer)
 
+    def _update_ends(self) -> None:
+        if self._whole_step is not None:
+            self._whole_step.note_result()
+
     def _write_options(self, optimizer: Any) -> None:
         self._optimizers += 1
         label = "optimizer" if self._optimizers == 1 else f"optimizer {self._optimizers}"
@@ -193,16 +220,20 @@ class TraceRecorder:
             self._learning_rate = (self._learning_rate or 0.0) + sum(fact.rates)
         whole_step, self._whole_step = self._whole_step, None
         if whole_step is not None:
-            operations, place = whole_step.finish(), _place(fact.site)
-            for operation in operations:
-                operation.place = place
-            self.file().update(self._step(), operations)
+            self._write_later(functools.partial(self._write_update, whole_step, self._step(), _place(fact.site)))
+
+    def _write_update(self, whole_step: updates.WholeStep, step: int, place: Place | None) -> None:
+        operations = whole_step.finish()
+        for operation in operations:
+            operation.place = place
+        self.file().update(step, operations)
 
     @on(End)
     def on_end(self, _: End) -> None:
         if self._file is not None and self._is_on():
             self.on_late_losses(LateLosses([]))
             self._write_weights(self._step())
+            self._write_sketches()
             self.file().end(self._step())
 
 

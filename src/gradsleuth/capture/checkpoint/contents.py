@@ -9,7 +9,7 @@ import functools
 import itertools
 import sys
 import types
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,8 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradsleuth.capture.core import values
+from gradsleuth.capture.core import readings, values
 from gradsleuth.capture.core.object_inspection import AttributeLayout
+from gradsleuth.capture.core.readings import Readout
 from gradsleuth.facts.checkpoints import StatePart
 
 DIGEST_SIZE = 256  # This many elements give the distance between two tensors to about 5%.
@@ -107,17 +108,12 @@ def memory_of(tensor: Tensor) -> int | None:
 
 def digests(tensors: Sequence[Tensor]) -> list[Tensor | None]:
     """Return the same choice of elements of each tensor, as float32 on the CPU, with one transfer from each device."""
-    picked: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
-    for index, tensor in enumerate(tensors):
-        part = values.readable(tensor) if values.has_plain_storage(tensor) else None
-        if part is not None and (count := part.numel()):
-            some = part.reshape(-1) if count <= DIGEST_SIZE else torch.take(part, _positions(count, part.device))
-            picked[part.device][index] = some.float()
-    found: dict[int, Tensor] = {}
-    for parts in picked.values():
-        joined = torch.cat(list(parts.values())).cpu()
-        found.update(zip(parts, joined.split([len(each) for each in parts.values()]), strict=True))
-    return [found.get(index) for index in range(len(tensors))]
+    return readings.together([*map(read_digest, tensors)]).get()
+
+
+def read_digest(tensor: Tensor) -> Readout[Tensor | None]:
+    sample = values.read_sample(tensor, DIGEST_SIZE) if values.has_plain_storage(tensor) else None
+    return Readout(lambda found: None if found is None else found.float(), sample)
 
 
 def value_keys(size: int, digest: Tensor | None, dtypes: Iterable[torch.dtype]) -> list[int]:
@@ -132,9 +128,3 @@ def has_changed(before: Tensor | None, now: Tensor | None) -> bool:
 
 def is_constant(digest: Tensor) -> bool:
     return bool((digest == digest[0]).all())
-
-
-@functools.lru_cache(maxsize=256)
-def _positions(count: int, device: torch.device) -> Tensor:
-    order = torch.arange(DIGEST_SIZE, dtype=torch.int64, device="cpu")
-    return (order * count // DIGEST_SIZE + order * 7919 % (count // DIGEST_SIZE)).to(device)

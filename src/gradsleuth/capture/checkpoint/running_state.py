@@ -11,7 +11,7 @@ from typing import Any, TypeGuard
 from torch import Tensor, nn
 
 from gradsleuth.capture.checkpoint import contents
-from gradsleuth.capture.checkpoint.contents import Contents, digests, memory_of
+from gradsleuth.capture.checkpoint.contents import Contents, digests, memory_of, read_digest
 from gradsleuth.capture.checkpoint.reads import tensors_read
 from gradsleuth.capture.checkpoint.weights import TrainedWeights
 from gradsleuth.capture.control.bus import EventBus
@@ -19,6 +19,7 @@ from gradsleuth.capture.core import module_inspection, values
 from gradsleuth.capture.core.frames import user_site
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.patches import Patches
+from gradsleuth.capture.core.readings import Readout
 from gradsleuth.capture.model.models import Models
 from gradsleuth.facts.checkpoints import RunningState, WrapperPickled
 from gradsleuth.facts.tape import Operator
@@ -39,7 +40,7 @@ class _Followed:
     layer: weakref.ref[nn.Module]
     attribute: str
     shape: tuple[int, ...]
-    first: Tensor | None
+    first: Readout[Tensor | None]
     evaluations: int = 0
     evaluated: tuple[int, int | None, Tensor | None] | None = None
     """The step, its memory and its digest as the latest evaluation began."""
@@ -86,10 +87,10 @@ class RunningStates:
         found = found[: MAX_FOLLOWED - len(self._followed)]
         for layer in layers:
             self._seen.set(layer, True)
-        for (layer, name, tensor, kind), digest in zip(found, digests([entry[2] for entry in found]), strict=True):
+        for layer, name, tensor, kind in found:
             fact = RunningState(f"{self._models.name_of(layer)}.{name}", kind, None)
             fact.is_read = True if name in layer._buffers.keys() - layer._non_persistent_buffers_set else None
-            self._followed.append(_Followed(fact, weakref.ref(layer), name, tuple(tensor.shape), digest))
+            self._followed.append(_Followed(fact, weakref.ref(layer), name, tuple(tensor.shape), read_digest(tensor)))
 
     def begin_evaluation(self, step: int, rows: int) -> bool:
         """Return whether the operators of the model call that is beginning have to be seen."""
@@ -150,7 +151,7 @@ class RunningStates:
     def _changed(self, group: list[_Followed]) -> list[tuple[_Followed, Tensor, Tensor | None]]:
         alive = [(each, tensor) for each in group if (tensor := each.get()) is not None]
         read = zip(alive, digests([tensor for _, tensor in alive]), strict=True)
-        return [(each, tensor, now) for (each, tensor), now in read if _has_moved(each.first, now, tensor)]
+        return [(each, tensor, now) for (each, tensor), now in read if _has_moved(each.first.get(), now, tensor)]
 
 
 def _has_moved(first: Tensor | None, now: Tensor | None, tensor: Tensor) -> bool:

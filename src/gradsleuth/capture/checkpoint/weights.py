@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.capture.checkpoint import contents
-from gradsleuth.capture.checkpoint.contents import Contents, digests, memory_of, value_keys
+from gradsleuth.capture.checkpoint.contents import Contents, digests, memory_of, read_digest, value_keys
 from gradsleuth.capture.core import module_inspection
+from gradsleuth.capture.core.readings import Readout
 from gradsleuth.capture.model.models import Models
 from gradsleuth.capture.model.registry import MAX_WEIGHTS, ParameterRegistry, TrackedParameter
 from gradsleuth.facts.checkpoints import Saved, StatePart
@@ -42,7 +43,7 @@ class TrainedWeights:
 
     def __init__(self, registry: ParameterRegistry, models: Models) -> None:
         self._registry, self._models = registry, models
-        self._initial: WeakKeyDictionary[Parameter, Tensor | None] = WeakKeyDictionary()
+        self._initial: WeakKeyDictionary[Parameter, Readout[Tensor | None] | None] = WeakKeyDictionary()
         """The digest of each parameter of a trained model, from before its first update."""
 
     def note_new(self) -> list[nn.Module]:
@@ -53,8 +54,7 @@ class TrainedWeights:
         self._initial.update(dict.fromkeys(tracked.parameter for tracked in group))
         whole = [(t, tensor) for t, tensor in group.items() if not module_inspection.is_sharded(tensor)]
         whole = whole[: max(2 * MAX_WEIGHTS - len(self._initial) + len(group), 0)]
-        for (tracked, _), digest in zip(whole, digests([tensor for _, tensor in whole]), strict=True):
-            self._initial[tracked.parameter] = digest
+        self._initial.update({tracked.parameter: read_digest(tensor) for tracked, tensor in whole})
         return tops
 
     def trained_in(self, module: nn.Module) -> list[Parameter]:
@@ -152,7 +152,8 @@ class TrainedWeights:
         tops = self._tops(training)
         group = dict(self._with_siblings(training, tops))
         self._models.describe(group)
-        return [_Live(t.parameter, x, _is_trained(t), self._initial.get(t.parameter)) for t, x in group.items()], tops
+        initial = {t: reading.get() for t in group if (reading := self._initial.get(t.parameter)) is not None}
+        return [_Live(t.parameter, x, _is_trained(t), initial.get(t)) for t, x in group.items()], tops
 
     def _read(self, group: list[_Live]) -> None:
         unread = [each for each in group if each.now is None and each.initial is not None]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from gradsleuth.capture.control.call_cache import CallCache
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.boundary import ErrorBoundary
+from gradsleuth.capture.core.readings import Backlog
 from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.tape.custom_functions import FunctionRecording
 from gradsleuth.capture.tape.program import Program
@@ -82,6 +83,8 @@ class EventBus:
         self._buffer: list[Fact] = []
         self._from_other_threads: deque[Fact] = deque(maxlen=MAX_FACTS)
         """These wait for the watched thread, since the handlers are not safe to run on two threads at once."""
+        self._awaited: Backlog | None = None
+        """The backlog that has to be finished before the buffer is delivered."""
         self._planned_step, self._planned_time = 0, time.monotonic()
         clock.wake_ups.append(self._deadline)
 
@@ -98,13 +101,26 @@ class EventBus:
             self._publish(self._from_other_threads.popleft(), None)
         self._publish(fact, recorded)
 
+    def publish_when_read(self, fact: Fact, backlog: Backlog) -> None:
+        """Publish a fact that `backlog` has yet to fill in, without waiting for an accelerator.
+
+        It stays in the buffer, as do the routine facts after it, until any other fact is published.
+        """
+        if backlog and self._clock.on_training_thread() and not (self.close_reason or self._cache.log):
+            self._buffer.append(fact)
+            self._awaited = backlog
+        else:
+            backlog.finish()
+            self.publish(fact)
+
     def _publish(self, fact: Fact, recorded: RecordedPass | None) -> None:
         if self._cache.log:
             self._read_log()
         self._sampling.deliver([fact])
         self._buffer.append(fact)
         clock = self._clock
-        if not (clock.step < clock.fast_until and type(fact) in ROUTINE and len(self._buffer) < MAX_FACTS):
+        may_wait = clock.step < clock.fast_until or self._awaited is not None
+        if not (may_wait and type(fact) in ROUTINE and len(self._buffer) < MAX_FACTS):
             self._deliver_buffer(recorded)
 
     def flush(self) -> None:
@@ -117,6 +133,7 @@ class EventBus:
     def discard(self) -> None:
         """Drop the waiting facts. A forked child calls this, since they are its parent's."""
         self._buffer.clear()
+        self._awaited = None
         self._from_other_threads.clear()
         self._cache.log.clear()
 
@@ -137,6 +154,10 @@ class EventBus:
 
     def _deliver_buffer(self, recorded: RecordedPass | None) -> None:
         """Each optimizer's count of updates is wound back first, so that handlers see it as it was at the time."""
+        awaited, self._awaited = self._awaited, None
+        if awaited is not None:
+            with values.unobserved():
+                awaited.finish()
         facts, self._buffer, self._clock.fast_until = self._buffer, [], 0
         _count_updates(facts, -1)
         waiting = iter(facts)

@@ -69,6 +69,8 @@ class Instrumentation:
         self.interruptions = 0
         """This rises when watching is switched off and while a tape is open, since either spoils a timed step."""
         self.reads = GradientReads(registry)
+        self.backlog = registry.backlog
+        """This completes the snapshots that have been begun."""
         self.tape_boundary = boundary.sibling("tape")
         self.until_compiled = Patches(boundary)
         """Patches of functions that Dynamo knows by identity. They are undone for good once compiled code runs."""
@@ -196,6 +198,12 @@ class Instrumentation:
 
     def snapshot(self, group: Iterable[TrackedParameter] | None = None, *, weights: bool = False) -> ParameterSnapshot:
         """Return the registry's snapshot, with the gradients that the program has read. Call it in `measurement`."""
+        snapshot = self.begin_snapshot(group, weights=weights)
+        self.backlog.finish()
+        return snapshot
+
+    def begin_snapshot(self, group: Iterable[TrackedParameter] | None, *, weights: bool = False) -> ParameterSnapshot:
+        """Like `snapshot`, but this does not wait for an accelerator. The result is complete once `backlog` is."""
         snapshot = self._registry.snapshot(group, weights=weights)
         snapshot.read = self.reads.take(set(snapshot.scope))
         if self._registry.is_capped:

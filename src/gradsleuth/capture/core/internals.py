@@ -41,7 +41,7 @@ NEEDS: dict[str, tuple[str, ...]] = {
         *_under("torch._C", "_len_torch_dispatch_stack _len_torch_function_stack _get_tracing_state"),
         *_under("torch._C", "_autograd._get_sequence_nr _functorch.is_functorch_wrapped_tensor"),
         "torch._C._functions.AddBackward0._sequence_nr",
-        "torch._is_functional_tensor",
+        *_under("torch", "_is_functional_tensor _foreach_norm"),
     ),
     "tape": (
         *_DISPATCH,

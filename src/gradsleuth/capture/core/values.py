@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradsleuth.capture.core import internals
+from gradsleuth.capture.core import internals, readings
+from gradsleuth.capture.core.readings import Readout
 
 SAMPLE_SIZE = 2048  # This many elements are sampled from a tensor, which gives shares to about 1% for 16 kB.
 
@@ -98,17 +100,39 @@ def readable(tensor: Tensor) -> Tensor | None:
 
 
 def norms(tensors: Sequence[Tensor]) -> list[float | None]:
-    """Return the L2 norms. A norm is 0 only if every element is, and is not finite only if some element is not."""
-    parts = [readable(tensor) for tensor in tensors]
-    pending = [None if p is None else torch.linalg.vector_norm(p, dtype=_WIDENED.get(p.dtype)) for p in parts]
-    results: list[float | None] = []
-    for part, norm in zip(parts, pending, strict=True):
-        value = None if norm is None else float(norm)
-        if part is not None and value in (0.0, math.inf) and part.numel():
-            low, high = torch.aminmax(part)  # Squares underflow from 1e-23 and overflow from 1e19.
-            value = max(-float(low), float(high)) + 0.0
-        results.append(value)
-    return results
+    return read_norms(tensors).get()
+
+
+def read_norms(tensors: Sequence[Tensor]) -> Readout[list[float | None]]:
+    """Read the L2 norms. A norm is 0 only if every element is, and is not finite only if some element is not."""
+    parts, groups = list(map(readable, tensors)), defaultdict(list)
+    found: list[float | None] = [None if part is None else 0.0 for part in parts]
+    for position, part in enumerate(parts):
+        if part is not None and part.numel():
+            groups[part.device, part.dtype].append(position)
+
+    def in_order(*results: list[float]) -> list[float | None]:
+        for positions, result in zip(groups.values(), results, strict=True):
+            for position, norm in zip(positions, result, strict=True):
+                found[position] = norm
+        return found
+
+    return Readout(in_order, *[_read_alike_norms([parts[at] for at in positions]) for positions in groups.values()])
+
+
+def _read_alike_norms(parts: list[Any]) -> Readout[list[float]]:
+    """Squares underflow from 1e-23 and overflow from 1e19. The largest element then stands in for the norm."""
+    roots = torch.stack(torch._foreach_norm(parts, 2, dtype=_WIDENED.get(parts[0].dtype)))
+    if roots.is_cpu:
+        pairs = zip(roots.tolist(), parts, strict=True)
+        return readings.known([_largest(part) if root in (0.0, math.inf) else root for root, part in pairs])
+    largest = torch.stack(torch._foreach_norm(parts, math.inf))
+    return Readout(lambda roots, largest: roots.where((roots != 0) & ~roots.isinf(), largest).tolist(), roots, largest)
+
+
+def _largest(tensor: Tensor) -> float:
+    low, high = torch.aminmax(tensor)
+    return max(-float(low), float(high)) + 0.0
 
 
 def number(value: object, *, anywhere: bool) -> float | None:
@@ -129,23 +153,44 @@ def number(value: object, *, anywhere: bool) -> float | None:
     return None
 
 
+def read_number(value: object) -> Readout[float | None]:
+    """Read what `number` returns, from any device."""
+    if isinstance(value, Tensor):
+        with unobserved():
+            part = readable(value)
+            if part is not None and part.numel() == 1 and not part.is_cpu:
+                return Readout(float, part.clone())
+    return readings.known(number(value, anywhere=False))
+
+
 def sample(tensor: Tensor) -> Tensor | None:
-    """Return a copy on the CPU of a fixed choice of elements, or of all elements of a small tensor."""
+    return read_sample(tensor).get()
+
+
+def read_sample(tensor: Tensor, size: int = SAMPLE_SIZE) -> Readout[Tensor | None]:
+    """Read a fixed choice of `size` elements, or all elements of a smaller tensor."""
     part = readable(tensor) if tensor.layout is torch.strided else None
-    if part is None or part.numel() == 0:
-        return None
-    if part.numel() <= SAMPLE_SIZE:
-        return part.detach().to("cpu", copy=True).reshape(-1)
-    return torch.take(part, _positions(part.numel()).to(part.device)).cpu()
+    if part is None or not (count := part.numel()):
+        return readings.known(None)
+    if count <= size:
+        chosen = part.flatten().clone()
+    else:
+        offsets, span = _offsets(part.shape, part.stride(), size, part.device)
+        chosen = part.as_strided((span,), (1,)).index_select(0, offsets)
+    return Readout(lambda fetched: fetched, chosen)
 
 
 def checksum(tensor: Tensor) -> int | None:
-    """Return a sum of all the bits, which needs no copy, or None if `sample` covers the whole tensor anyway."""
+    return read_checksum(tensor).get()
+
+
+def read_checksum(tensor: Tensor) -> Readout[int | None]:
+    """Read a sum of all the bits, which needs no copy, or None if a sample covers the whole tensor anyway."""
     part = readable(tensor)
     if part is None or part.numel() <= SAMPLE_SIZE:
-        return None
+        return readings.known(None)
     bits = part.detach().view(SAME_WIDTH[part.element_size()])
-    return int(bits.sum(dtype=bits.dtype))
+    return Readout(int, bits.sum(dtype=bits.dtype))
 
 
 def same(first: Tensor, second: Tensor) -> bool:
@@ -162,7 +207,21 @@ def _no_mode_is_active() -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _positions(count: int) -> Tensor:
-    """Return one index from each of `SAMPLE_SIZE` equal ranges, at offsets that line up with no row length."""
-    order = torch.arange(SAMPLE_SIZE, dtype=torch.int64, device="cpu")
-    return order * count // SAMPLE_SIZE + order * 7919 % (count // SAMPLE_SIZE)
+def _offsets(shape: torch.Size, strides: tuple[int, ...], size: int, device: torch.device) -> tuple[Tensor, int]:
+    """Return where in a tensor's memory its sample lies, and the length of that memory.
+
+    One element comes from each of `size` equal ranges, at a place that lines up with no row length. The choice does not
+    depend on the strides. It is computed on the device, since an upload would wait for it.
+    """
+    count, order = shape.numel(), torch.arange(size, dtype=torch.int64, device=device)
+    positions, offsets = order * count // size + _divmod(order * 7919, count // size)[1], torch.zeros_like(order)
+    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
+        positions, index = _divmod(positions, length)
+        offsets += index * stride
+    last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    return offsets.clamp_(0, last), last + 1
+
+
+def _divmod(numbers: Tensor, divisor: int) -> tuple[Tensor, Tensor]:
+    quotients = numbers // divisor
+    return quotients, numbers - quotients * divisor

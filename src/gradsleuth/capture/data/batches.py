@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradsleuth.capture.core import module_inspection, statistics, values
+from gradsleuth.capture.core import module_inspection, readings, statistics, values
 from gradsleuth.capture.core.frames import user_stack
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.step_clock import StepClock
@@ -105,7 +105,7 @@ def _describe_inputs(batch: Batch, tensors: list[Tensor], delivered: list[tuple[
         batch.stored = stored
     if any(tensor.requires_grad for tensor in plain):
         return None
-    tables = [statistics.rows(tensor[:MAX_ROWS]) for tensor in plain]
+    tables = readings.together([statistics.read_rows(tensor[:MAX_ROWS]) for tensor in plain]).get()
     digests = [statistics.digests(table) for table in tables]
     parts = [part for part in digests if len(part) == len(digests[0])]
     batch.rows = digests[0] if len(parts) == 1 else tuple(map(hash, zip(*parts, strict=True)))

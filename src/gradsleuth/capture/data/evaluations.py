@@ -10,15 +10,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from gradsleuth.capture.control.bus import BusStage, EventBus
 from gradsleuth.capture.control.hooks import LoopHooks
 from gradsleuth.capture.control.instrumentation import Instrumentation
-from gradsleuth.capture.core import internals, statistics, timer, values
+from gradsleuth.capture.core import internals, readings, statistics, timer, values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.budget import Budget, Work
 from gradsleuth.capture.core.patches import Patches
+from gradsleuth.capture.core.readings import Readout
 from gradsleuth.capture.data import model_samples, scores
 from gradsleuth.capture.data.loaders import MAX_LABELS, Loaders
 from gradsleuth.capture.data.model_samples import Samples
@@ -48,8 +50,14 @@ _Line = tuple[Model, tuple[Site, ...]]
 
 class _AwaitedLabels(NamedTuple):
     samples: Samples
-    output: Tensor
+    output: Readout[Tensor]
     """A copy of the call's whole output."""
+    shape: torch.Size
+
+    def may_be_compared_in(self, operands: tuple[Tensor, ...]) -> bool:
+        """Neither predictions nor labels outnumber the outputs, and the labels take no gradient."""
+        fit = all(self.shape[0] <= each.numel() <= self.shape.numel() for each in operands)
+        return fit and not all(each.requires_grad for each in operands)
 
 
 @dataclass(eq=False)
@@ -129,12 +137,14 @@ class Evaluations:
             if output is None or output.numel() > FIRST_ELEMENTS:
                 return
             if output.numel() <= samples.stride * (FIRST_ELEMENTS if evaluation.calls == 1 else LATER_ELEMENTS):
-                samples.outputs = samples.copy(output).float()
+                samples.set_outputs(output)
             position = evaluation.label_position
             if position is not None and position < len(samples.delivered_labels):
                 samples.set_labels(samples.delivered_labels[position])
             elif evaluation.calls == 1 or (evaluation.saw_metric and evaluation.calls <= MAX_TAPED_CALLS):
-                self._awaited[evaluation] = _AwaitedLabels(samples, output.detach().to("cpu", copy=True).float())
+                self._awaited[evaluation] = _AwaitedLabels(
+                    samples, Readout(Tensor.float, readings.copy_of(output)), output.shape
+                )
         if self._awaited and (recorder := self._tape()) is not None and recorder is self.own_tape():
             recorder.max_operators = len(recorder.operators) + METRIC_OPERATORS
 
@@ -243,8 +253,13 @@ class Evaluations:
         with self._work():
             if not all(map(statistics.is_plain, args[:2])):
                 return
-            name, first, second = entry.name, args[0], args[1]
-            found = {each: scores.labels_in(name, first, second, kept.output) for each, kept in self._awaited.items()}
+            if not any(each.may_be_compared_in(args[:2]) for each in self._awaited.values()):
+                return
+            first, second = (
+                _with_same_broadcast(*pair) for pair in zip(readings.on_host(*args[:2]), args[:2], strict=True)
+            )
+            outputs = {each: kept.output.get() for each, kept in self._awaited.items()}
+            found = {each: scores.labels_in(entry.name, first, second, output) for each, output in outputs.items()}
             matches = [(each, labels) for each, labels in found.items() if labels is not None]
             if any(not labels.equal(matches[0][1]) for _, labels in matches):
                 return  # The predictions of two models are compared with each other.
@@ -261,6 +276,14 @@ class Evaluations:
         with values.unobserved():
             yield
         self._budget.charge(timer.now() - start)
+
+
+def _with_same_broadcast(copy: Tensor, operand: Tensor) -> Tensor:
+    """A copy from an accelerator is contiguous and detached, but `labels_in` tells labels by these two properties."""
+    if copy is operand:
+        return operand
+    strides = [own if theirs else 0 for own, theirs in zip(copy.stride(), operand.stride(), strict=True)]
+    return copy.as_strided(copy.shape, strides).detach().requires_grad_(operand.requires_grad)
 
 
 def _may_be_training(evaluation: RecordedEvaluation) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gradsleuth.capture.core import statistics
+from gradsleuth.capture.core import readings, statistics
+from gradsleuth.capture.core.readings import Readout
 from gradsleuth.capture.tape.saved_tensors import saved
 from gradsleuth.facts.data.batches import LossTargets, Task
 
@@ -22,6 +24,7 @@ _REDUCTIONS = ("Mean", "Sum", "ToCopy", "View", "Neg", "Clone", "Squeeze")
 _PASS_THROUGH = (*_REDUCTIONS, "Add", "Sub", "Mul", "Div", "Sqrt")
 _REGRESSION_LOSSES = {"MseLoss": functional.mse_loss, "SmoothL1": functional.l1_loss, "HuberLoss": functional.l1_loss}
 _LOSSES = ("NllLoss", "BinaryCrossEntropy", *_REGRESSION_LOSSES)
+_UNREAD: Readout[LossTargets | None] = readings.known(None)
 
 
 class Terms(NamedTuple):
@@ -58,11 +61,13 @@ def read(roots: Sequence[Any], samples: int) -> Terms:
     if len(losses) == 1 and not _ranks_a_pair(node := losses[0]):
         source = _source(node)  # Label smoothing reads the log-probabilities a second time.
         alone = _weighs_equally(node, plain) and all(other is source for other in others)
-        return Terms(_targets(node, plain, alone, samples), saved(node, "target"))
+        return Terms(_targets(node, plain, alone, samples).get(), saved(node, "target"))
     # Mixup compares one prediction with two sets of labels, neither of which it is meant to predict.
     if len(losses) > MAX_TERMS or len(set(map(_prediction, losses))) < len(losses):
         return Terms()
-    terms = [_targets(node, plain, len(losses) == 1 and not others, samples) for node in losses]
+    terms = readings.together(
+        [_targets(node, plain, len(losses) == 1 and not others, samples) for node in losses]
+    ).get()
     return Terms(several=tuple(filter(None, terms)) if all(terms) else ())
 
 
@@ -105,34 +110,49 @@ def _weighs_equally(node: Any, plain: list[Any]) -> bool:
     return node in plain or bool(node._saved_reduction)
 
 
-def _targets(node: Any, plain: list[Any], alone: bool, samples: int) -> LossTargets | None:
-    """Return the loss of `node`, its labels, and the loss that the best constant prediction would have."""
+def _targets(node: Any, plain: list[Any], alone: bool, samples: int) -> Readout[LossTargets | None]:
+    """Read the loss of `node`, its labels, and the loss that the best constant prediction would have.
+
+    The readings are of the program's own tensors, so their values must be taken before it goes on.
+    """
     if _ranks_a_pair(node):
-        return _pair_targets(saved(node, "self"), alone)
+        margins = saved(node, "self")
+        if margins is None or not statistics.is_plain(margins) or margins.numel() > MAX_ELEMENTS:
+            return _UNREAD
+        return Readout(functools.partial(_pair_targets, alone), margins)
     by_hand = _picks_a_class(node)
     predicted = saved(_source(node), "result") if by_hand else saved(node, "self")
     target = saved(node, "index" if by_hand else "target")
     if predicted is None or target is None or not (statistics.is_plain(predicted) and statistics.is_plain(target)):
-        return None
+        return _UNREAD
     if target.requires_grad or not target.dim() or target.numel() > MAX_ELEMENTS:
-        return None
+        return _UNREAD
     predicted, weight = predicted.detach(), saved(node, "weight")
     if by_hand:
         axis = _signed(node._saved_dim) % predicted.dim()
         is_last = 0 < axis == predicted.dim() - 1 == _signed(_source(node)._saved_dim) % predicted.dim()
         if not is_last or target.shape != (*predicted.shape[:-1], 1) or not predicted.is_contiguous():
-            return None
-        return _class_targets(predicted.flatten(0, -2), target.flatten(), -1, None, alone, samples)
-    if _name(node).startswith("NllLoss"):
+            return _UNREAD
+        return _read_classes(predicted.flatten(0, -2), target.flatten(), -1, None, alone, samples)
+    has_baseline, name = _weighs_equally(node, plain), _name(node)
+    if name.startswith("NllLoss"):
         ignored = _signed(node._saved_ignore_index)
-        found = _class_targets(predicted, target, ignored, weight, alone, samples) if predicted.dim() > 1 else None
-    elif _name(node).startswith("BinaryCrossEntropy"):
-        logits = predicted.float() if "Logits" in _name(node) else predicted.float().logit(1e-7)
-        found = _binary_targets(logits, target.float(), saved(node, "pos_weight"), alone, samples)
-        found.baseline = found.baseline if weight is None else math.nan
+        found = _read_classes(predicted, target, ignored, weight, alone, samples) if predicted.dim() > 1 else _UNREAD
+    elif name.startswith("BinaryCrossEntropy"):
+        logits = predicted.float() if "Logits" in name else predicted.float().logit(1e-7)
+        has_baseline &= weight is None
+        found = Readout(
+            functools.partial(_binary_targets, alone, samples), logits, target.float(), saved(node, "pos_weight")
+        )
+    elif predicted.shape == target.shape:
+        found = Readout(functools.partial(_number_targets, name, alone, samples), predicted.float(), target.float())
     else:
-        found = _number_targets(_name(node), predicted.float(), target.float(), alone, samples)
-    if found is not None and not _weighs_equally(node, plain):
+        return _UNREAD
+    return found if has_baseline else Readout(_without_baseline, found)
+
+
+def _without_baseline(found: LossTargets | None) -> LossTargets | None:
+    if found is not None:
         found.baseline = math.nan
     return found
 
@@ -146,25 +166,21 @@ def _labels(target: Tensor, samples: int) -> tuple[float, ...]:
     return tuple(target.reshape(-1).tolist()) if target.numel() == len(target) <= samples else ()
 
 
-def _pair_targets(margins: Tensor | None, alone: bool) -> LossTargets | None:
+def _pair_targets(alone: bool, margins: Tensor) -> LossTargets:
     """A model that prefers neither of a pair has a margin of zero."""
-    if margins is None or not statistics.is_plain(margins) or margins.numel() > MAX_ELEMENTS:
-        return None
     margins = margins.detach().float().reshape(-1)
     loss = -float(functional.logsigmoid(margins).mean())
     return LossTargets(Task.CLASSES, loss, math.log(2), len(margins), _spread(margins), (), alone, ranks_pairs=True)
 
 
-def _number_targets(name: str, predicted: Tensor, target: Tensor, alone: bool, samples: int) -> LossTargets | None:
+def _number_targets(name: str, alone: bool, samples: int, predicted: Tensor, target: Tensor) -> LossTargets:
     measure = next(function for start, function in _REGRESSION_LOSSES.items() if name.startswith(start))
-    if predicted.shape != target.shape:
-        return None
     constant = target.mean(0, keepdim=True) if measure is functional.mse_loss else target.quantile(0.5, 0, True)
     loss, baseline = float(measure(predicted, target)), float(measure(constant.expand_as(target), target))
     return LossTargets(Task.NUMBERS, loss, baseline, len(target), _spread(predicted), _labels(target, samples), alone)
 
 
-def _binary_targets(logits: Tensor, target: Tensor, positive: Tensor | None, alone: bool, samples: int) -> LossTargets:
+def _binary_targets(alone: bool, samples: int, logits: Tensor, target: Tensor, positive: Tensor | None) -> LossTargets:
     """With a `pos_weight`, both losses are divided by the mean weight, as PyTorch does for class weights."""
     labels = _labels(target, samples)
     labels = labels if set(labels) <= {0.0, 1.0} else ()
@@ -183,21 +199,36 @@ def _binary_targets(logits: Tensor, target: Tensor, positive: Tensor | None, alo
     return LossTargets(Task.CLASSES, loss, baseline, len(target), _spread(logits), labels, alone, weights=weights)
 
 
-def _class_targets(
+def _read_classes(
     predicted: Tensor, target: Tensor, ignored: int, weight: Tensor | None, alone: bool, samples: int
-) -> LossTargets | None:
+) -> Readout[LossTargets | None]:
+    """The scores of all classes may be far too large to fetch, so the loss is computed on their own device."""
     target = target.long()
+    in_range = target.where(target == ignored, target.clamp(0, predicted.shape[1] - 1))  # A device would assert.
+    loss = functional.nll_loss(predicted, in_range, weight, ignore_index=ignored)
+    variance = predicted[:64, :64].float().var(0).mean() if len(predicted) > 1 else None
+    return Readout(functools.partial(_class_targets, ignored, alone, samples), in_range, weight, loss, variance)
+
+
+def _class_targets(
+    ignored: int,
+    alone: bool,
+    samples: int,
+    target: Tensor,
+    weight: Tensor | None,
+    loss: Tensor,
+    variance: Tensor | None,
+) -> LossTargets | None:
     counted = target[target != ignored]
     if not len(counted):
         return None
-    loss = float(functional.nll_loss(predicted, target, weight, ignore_index=ignored))
     counts = torch.bincount(counted).float()
     counts = counts if weight is None else counts * weight[: len(counts)]
     entropy = float(torch.special.entr(counts / counts.sum()).sum())
     labels = _labels(target, samples) if target.dim() == 1 and len(counted) == len(target) else ()
     weights = tuple(weight[target].tolist()) if labels and weight is not None else ()
-    spread = _spread(predicted[:64, :64])
-    return LossTargets(Task.CLASSES, loss, entropy, len(target), spread, labels, alone, weights=weights)
+    spread = math.nan if variance is None else math.sqrt(variance)
+    return LossTargets(Task.CLASSES, float(loss), entropy, len(target), spread, labels, alone, weights=weights)
 
 
 def _spread(predicted: Tensor) -> float:

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from gradsleuth.capture.core import module_inspection, statistics
+from gradsleuth.capture.core import module_inspection, readings, statistics
 from gradsleuth.capture.core.internals import BATCH_NORMS
+from gradsleuth.capture.core.readings import Readout
 from gradsleuth.capture.data.model_samples import Samples
 from gradsleuth.capture.data.trained_models import TrainedModel
 from gradsleuth.capture.tape.program import Program
@@ -52,7 +53,7 @@ class ForwardPass:
         if [each.shape for each, _ in mine] == [each.shape for each, _ in theirs]:
             is_small = sum(each.nbytes for each, _ in theirs) <= MAX_WEIGHT_BYTES
             for (place, _), (tensor, is_buffer) in zip(mine, theirs, strict=True):
-                get = tensor.detach().to("cpu", copy=True).detach if is_small else weakref.ref(tensor)
+                get = readings.copy_of(tensor).get if is_small else weakref.ref(tensor)
                 self.trained_tensors.append(TrainedTensor(recorder.describe(place), get, is_buffer))
 
     def finish(self, recorder: Recorder, output: Tensor | None) -> None:
@@ -108,11 +109,14 @@ class RecordedEvaluation:
         layers = _norm_layers(module)
         self.norm_layers = sum(not module_inspection.is_training(layer) for _, layer in layers)
         if self.is_copy and (original := self.trained.module()) is not None:
-            for (name, layer), (_, other) in zip(layers, _norm_layers(original), strict=False):
-                if not module_inspection.is_training(layer) and _is_unmoved(layer) and not _is_unmoved(other):
-                    self.unmoved_layers.append(name)
+            unmoved = [
+                (name, _read_unmoved(layer), _read_unmoved(other))
+                for (name, layer), (_, other) in zip(layers, _norm_layers(original), strict=False)
+                if not module_inspection.is_training(layer)
+            ]
             weights = [each for each, is_buffer in _state(module) if not is_buffer]
-            self.weights_sum = sum(float(each.detach().float().sum()) for each in weights[-2:])
+            self.weights_sum = sum(map(float, readings.on_host(*(each.float().sum() for each in weights[-2:]))))
+            self.unmoved_layers += [name for name, own, other in unmoved if own.get() and not other.get()]
 
 
 def _copy(storage: UntypedStorage) -> UntypedStorage:
@@ -138,5 +142,6 @@ def _running_statistics(layer: nn.Module) -> list[Tensor]:
     return [each for each in found if each is not None and statistics.is_plain(each)]
 
 
-def _is_unmoved(layer: nn.Module) -> bool:
-    return all(bool((each == initial).all()) for initial, each in enumerate(_running_statistics(layer)))
+def _read_unmoved(layer: nn.Module) -> Readout[bool]:
+    initial = ((each == value).all() for value, each in enumerate(_running_statistics(layer)))
+    return Readout(lambda *found: all(found), *initial)

@@ -15,13 +15,14 @@ from gradsleuth._weak import WeakKeyDictionary
 from gradsleuth.capture.control.bus import EventBus
 from gradsleuth.capture.control.hooks import LoopHooks
 from gradsleuth.capture.control.instrumentation import Instrumentation
-from gradsleuth.capture.core import values
+from gradsleuth.capture.core import readings, values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.patches import Patches
+from gradsleuth.capture.core.readings import Readout
 from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.data import token_losses, token_matching, tokens
 from gradsleuth.capture.data.batches import MAX_PENDING
-from gradsleuth.capture.data.token_losses import Scores
+from gradsleuth.capture.data.token_losses import Scores, ScoresReading
 from gradsleuth.capture.data.token_matching import Match
 from gradsleuth.capture.data.tokens import TokenArguments
 from gradsleuth.capture.tape import graph
@@ -55,8 +56,12 @@ class _Reader:
 class _Call:
     batch: Batch
     reader: _Reader
-    given: TokenArguments
-    """Copies of the arguments, on the CPU."""
+    arguments: Readout[TokenArguments]
+
+    @property
+    def given(self) -> TokenArguments:
+        """Copies of the arguments, on the CPU."""
+        return self.arguments.get()
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -77,7 +82,7 @@ class TokenBatches:
     _boundary: ErrorBoundary
     _readers: WeakKeyDictionary[Model, _Reader] = field(default_factory=WeakKeyDictionary)
     _calls: collections.deque[_Call] = field(default_factory=lambda: collections.deque(maxlen=MAX_PENDING))
-    _scores: list[Scores] = field(default_factory=list)
+    _scores: list[ScoresReading] = field(default_factory=list)
     _handles: list[Any] = field(default_factory=list)
 
     def install(self, _: Patches) -> None:
@@ -95,8 +100,7 @@ class TokenBatches:
                 return
             if reader is None:
                 reader = self._readers[batch.model] = _new_reader(module)
-            named = {name: _copy(each) for name, each in vars(given).items() if isinstance(each, Tensor)}
-            self._calls.append(_Call(batch, reader, TokenArguments([*map(_copy, given.sequences)], **named)))
+            self._calls.append(_Call(batch, reader, _read_arguments(given)))
 
     def _wants(self, reader: _Reader | None) -> bool:
         if reader is None or reader.rewarded:
@@ -123,7 +127,7 @@ class TokenBatches:
         calls, scores, self._scores = list(self._calls), self._scores, []
         self._calls.clear()
         with values.unobserved():
-            facts = _describe(calls, scores)
+            facts = _describe(calls, [each.get() for each in scores])
         for reader in {id(call.reader): call.reader for call in calls}.values():
             hit = any(fact.predicts for call, fact in zip(calls, facts, strict=True) if call.reader is reader)
             reader.hits, reader.misses = reader.hits + hit, reader.misses + (not hit)
@@ -142,11 +146,18 @@ def _new_reader(module: nn.Module) -> _Reader:
     return _Reader(vocabulary, rows > UINT16_IDS and tokens.holds_uint16())
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", torch.int64, copy=True, memory_format=torch.contiguous_format)
+def _read_arguments(given: TokenArguments) -> Readout[TokenArguments]:
+    named = {name: each for name, each in vars(given).items() if isinstance(each, Tensor)}
+    names = list(named)
+
+    def as_arguments(*copies: Tensor) -> TokenArguments:
+        tables = [each.long() for each in copies]
+        return TokenArguments(tables[len(names) :], **dict(zip(names, tables, strict=False)))
+
+    return Readout(as_arguments, *map(readings.copy_of, (*named.values(), *given.sequences)))
 
 
-def _on_gradient(scores: Scores, gradients: Sequence[Tensor | None]) -> None:
+def _on_gradient(scores: ScoresReading, gradients: Sequence[Tensor | None]) -> None:
     with values.unobserved():
         scores.keep(gradients)
 

@@ -6,6 +6,7 @@ that the program applies afterwards, however that is written. Call everything he
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsleuth.capture.core import statistics
+from gradsleuth.capture.core import readings, statistics
+from gradsleuth.capture.core.readings import Readout
 from gradsleuth.capture.tape import saved_tensors
 
 MAX_NODES = 512  # A loss that is summed over chunks has a few nodes for each chunk.
@@ -43,11 +45,6 @@ class Scores:
         each = self.gradient is not None and len(self.gradient) == len(self.targets)
         return not self.fused or each or bool((self.targets < 0).any())
 
-    def keep(self, gradients: Sequence[Tensor | None]) -> None:
-        first = gradients[0] if gradients else None
-        if first is not None and statistics.is_plain(first) and first.numel() in (1, len(self.targets)):
-            self.gradient = first.reshape(-1).to("cpu", torch.float32, copy=True)
-
     def weighted(self) -> tuple[Tensor, Tensor] | None:
         """Return the target and the weight of each position, or None if no gradient has arrived."""
         if self.gradient is None:
@@ -60,9 +57,29 @@ class Scores:
         return ignored.masked_scatter(self.selected, self.targets), zeros.masked_scatter(self.selected, weights)
 
 
-def find(roots: Sequence[Any]) -> list[tuple[Any, Scores]]:
+@dataclass
+class ScoresReading:
+    """The `Scores` of a node, which may still be on an accelerator."""
+
+    count: int
+    """The number of targets."""
+    scores: Readout[Scores]
+    gradient: Readout[Tensor] | None = None
+
+    def keep(self, gradients: Sequence[Tensor | None]) -> None:
+        first = gradients[0] if gradients else None
+        if first is not None and statistics.is_plain(first) and first.numel() in (1, self.count):
+            self.gradient = readings.copy_of(first.reshape(-1))
+
+    def get(self) -> Scores:
+        scores = self.scores.get()
+        scores.gradient = None if self.gradient is None else self.gradient.get().float()
+        return scores
+
+
+def find(roots: Sequence[Any]) -> list[tuple[Any, ScoresReading]]:
     """Return the nodes between the loss and the last layers that score targets, in the order in which they ran."""
-    found: list[tuple[Any, Scores]] = []
+    found: list[tuple[Any, ScoresReading]] = []
 
     def is_last(node: Any) -> bool:
         if (scores := _read(node)) is not None:
@@ -84,7 +101,7 @@ def _walk(heads: list[Any], most: int, is_last: Callable[[Any], bool]) -> Iterat
                 nodes.append(parent)
 
 
-def _read(node: Any) -> Scores | None:
+def _read(node: Any) -> ScoresReading | None:
     name = type(node).__name__
     fused = isinstance(node, torch.autograd.function.BackwardCFunction) and not name.startswith(_LAST_LAYERS)
     if built_in := name.startswith("NllLoss") and not fused:
@@ -103,34 +120,47 @@ def _read(node: Any) -> Scores | None:
         return None
     if target is None or not statistics.is_plain(target) or target.dtype is not torch.int64:
         return None
-    targets = target.reshape(-1).to("cpu", copy=True)
+    targets = readings.copy_of(target.reshape(-1))
+    selected = Readout(functools.partial(_selection, target.numel()), *_read_masks(node))
     if not built_in:
-        return Scores(targets, (targets >= 0).float(), _selection(node, len(targets)), fused=fused)
-    counted = targets != _signed(node._saved_ignore_index)
-    factors, classes = counted.float(), saved_tensors.saved(node, "weight")
-    if classes is not None and statistics.is_plain(classes):
-        factors *= classes.to("cpu", torch.float32)[targets.clamp(0, len(classes) - 1)]
-    if averages := node._saved_reduction == _MEAN:
+        return ScoresReading(target.numel(), Readout(functools.partial(_scores_by_hand, fused), targets, selected))
+    classes = saved_tensors.saved(node, "weight")
+    weights = readings.copy_of(classes) if classes is not None and statistics.is_plain(classes) else None
+    scores = functools.partial(_built_in_scores, _signed(node._saved_ignore_index), node._saved_reduction == _MEAN)
+    return ScoresReading(target.numel(), Readout(scores, targets, selected, weights))
+
+
+def _scores_by_hand(fused: bool, targets: Tensor, selected: Tensor | None) -> Scores:
+    return Scores(targets, (targets >= 0).float(), selected, fused=fused)
+
+
+def _built_in_scores(
+    ignored: int, averages: bool, targets: Tensor, selected: Tensor | None, classes: Tensor | None
+) -> Scores:
+    factors = (targets != ignored).float()
+    if classes is not None:
+        factors *= classes.float()[targets.clamp(0, len(classes) - 1)]
+    if averages:
         factors /= factors.sum().clamp_min(torch.finfo(factors.dtype).tiny)
-    return Scores(targets, factors, _selection(node, len(targets)), averages)
+    return Scores(targets, factors, selected, averages)
 
 
-def _selection(node: Any, count: int) -> Tensor | None:
-    """Return which positions `logits[mask]` or `hidden.index_select(0, places)` has passed on to this node."""
+def _read_masks(node: Any) -> Iterator[Readout[Tensor]]:
+    """Read which positions each `logits[mask]` or `hidden.index_select(0, places)` before this node has passed on."""
     for earlier in _walk([node], MAX_SELECTION_NODES, lambda _: False):
         name = type(earlier).__name__
         indices = list(saved_tensors.saved_with_lists(earlier)) if name.startswith("Index") else []
-        if name not in ("IndexBackward0", "IndexSelectBackward0") or len(indices) != 1:
-            continue
-        index, size = indices[0], earlier._saved_self_sym_sizes[0]
-        if not statistics.is_plain(index):
-            continue
-        chosen = index.reshape(-1).to("cpu", copy=True)
-        if chosen.dtype is not torch.bool:
-            chosen = torch.isin(torch.arange(size, device="cpu"), chosen)
-        if int(chosen.sum()) == count:
-            return chosen
-    return None
+        if name in ("IndexBackward0", "IndexSelectBackward0") and len(indices) == 1 and statistics.is_plain(indices[0]):
+            as_mask = functools.partial(_as_mask, earlier._saved_self_sym_sizes[0])
+            yield Readout(as_mask, readings.copy_of(indices[0].reshape(-1)))
+
+
+def _as_mask(size: int, chosen: Tensor) -> Tensor:
+    return chosen if chosen.dtype is torch.bool else torch.isin(torch.arange(size, device="cpu"), chosen)
+
+
+def _selection(count: int, *masks: Tensor) -> Tensor | None:
+    return next((mask for mask in masks if int(mask.sum()) == count), None)
 
 
 def _signed(number: int) -> int:

@@ -119,7 +119,7 @@ class TrainedModels:
     def call_returns(self, batch: Batch, result: object) -> None:
         samples, output = self._pending[batch][0], model_samples.output_of(batch, result)
         if output is not None and output.dim() <= 2 and output.numel() <= ELEMENTS * samples.stride:
-            samples.outputs = samples.copy(output).float()
+            samples.set_outputs(output)
 
     def pass_begins(self, fact: TrainingBatch) -> None:
         """Keep the last sampled call of each model. Those before it may be an evaluation with gradients."""

@@ -20,6 +20,7 @@ from gradsleuth.facts.subjects import Parameter
 from gradsleuth.facts.tape import Operator, Phase, Value
 
 MIN_DATA_ELEMENTS = 8  # Fewer values can be worked out from a sketch, which has a checksum, a norm and a sum of them.
+MAX_ELEMENTS = 1 << 28  # After this many, a tape that was not asked for by step has only its small tensors sketched.
 
 _TAKES_ONLY_A_SHAPE = ("_like", "new_zeros", "new_ones", "new_full", "new_empty", "new_empty_strided")
 _OVERWRITES = frozenset({"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"})
@@ -121,7 +122,8 @@ class Operations:
         parameter = value.parameter if value is not None else None
         parameter = parameter if parameter is not None and (parameter.declared or parameter.optimizers) else None
         in_optimizer = entry.phase is Phase.OPTIMIZER
-        largest = tape_annotations.MAX_OPTIMIZER_ELEMENTS if in_optimizer else sketches.LARGEST
+        is_thrifty = in_optimizer or (self._limit is not None and self.sketcher.elements > MAX_ELEMENTS)
+        largest = tape_annotations.MAX_OPTIMIZER_ELEMENTS if is_thrifty else sketches.LARGEST
         operand = self.sketcher.take(tensor, data=parameter is None and not in_optimizer, largest=largest)
         operand.origin = self._producers.get(value.storage) if value is not None and value.storage is not None else None
         is_given = operand.origin is None  # A scalar that the step computes is a loss or a statistic.

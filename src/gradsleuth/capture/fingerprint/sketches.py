@@ -9,12 +9,12 @@ import functools
 import hashlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from gradsleuth.capture.core import statistics, values
+from gradsleuth.capture.core import readings, statistics, timer, values
+from gradsleuth.capture.core.readings import Backlog, Readout
 from gradsleuth.facts.run_trace import Sketch, TracedTensor
 
 SUMS = 32  # This many sums estimate a distance to within a quarter, 19 times in 20.
@@ -22,26 +22,15 @@ FEW_SUMS = 8  # An operator's tensor keeps this many. They estimate it to within
 CHUNK = 1 << 18  # Elements are reduced this many at a time, which takes 2 MB of patterns and at most 3 MB of copies.
 SMALL_CHUNK = 1 << 15  # A model with no larger tensor gets only the start of the patterns.
 LARGEST = 1 << 26  # A tensor with more elements is a dataset or a table, of which a step uses little.
-MAX_WAITING = 1024  # The results of this many chunks may wait on a device, since fetching them drains its queue.
 ELEMENTS_PER_SUM = 4  # A sum covers at least this many elements of what may be data, so the sums do not reveal it.
 SMALLEST_NORM = 1e-17  # Below this norm, the squares of the elements underflow.
-
-
-@dataclass(slots=True)
-class _Waiting:
-    operand: TracedTensor
-    device: torch.device
-    width: int
-    """The number of sums to keep."""
-    chunks: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)
 
 
 class Sketcher:
     def __init__(self) -> None:
         self.elements = 0
         """The number of elements read so far."""
-        self._waiting: list[_Waiting] = []
-        self._chunks = 0
+        self._backlog = Backlog()
 
     def take(self, tensor: Tensor, *, sums: int = FEW_SUMS, data: bool = False, largest: int = LARGEST) -> TracedTensor:
         """Return a description of `tensor`. On an accelerator, its sketch is filled in later, by `fetch`."""
@@ -55,15 +44,9 @@ class Sketcher:
         self.elements += part.numel()
         width = min(sums, max(part.numel() // ELEMENTS_PER_SUM, 1)) if data else sums
         width = width if part.is_floating_point() else 0
-        if part.is_cpu:  # Small results that wait would fragment the heap's large free blocks, and make it grow.
-            reduced = map(_reduce, _chunks(part))
-            operand.sketch = _combine([(int(a), float(b), c.tolist()) for a, b, c in reduced], width)
-            return operand
-        chunks = [_reduce(chunk) for chunk in _chunks(part)]
-        self._waiting.append(_Waiting(operand, part.device, width, chunks))
-        self._chunks += len(chunks)
-        if self._chunks >= MAX_WAITING:
-            self.fetch()
+        # On the CPU each result becomes numbers at once. Small tensors that wait would fragment the heap.
+        chunks = readings.together([Readout(_as_numbers, *_reduce(chunk)) for chunk in _chunks(part)])
+        self._backlog.add(chunks, lambda found: setattr(operand, "sketch", _combine(found, width)))
         return operand
 
     def take_weight(self, tensor: Tensor, sums: int) -> TracedTensor:
@@ -76,13 +59,7 @@ class Sketcher:
         return operand
 
     def fetch(self) -> None:
-        waiting, self._waiting, self._chunks = self._waiting, [], 0
-        for device in {each.device for each in waiting}:
-            group = [each for each in waiting if each.device == device]
-            columns = zip(*(chunk for each in group for chunk in each.chunks), strict=True)
-            rows = zip(*(torch.stack(column).tolist() for column in columns), strict=True)
-            for each in group:
-                each.operand.sketch = _combine([next(rows) for _ in each.chunks], each.width)
+        self._backlog.finish()
 
 
 def _readable(tensor: Tensor) -> Tensor | None:
@@ -116,6 +93,10 @@ def _reduce(chunk: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return digest, torch.linalg.vector_norm(table), (table * signs).sum(0)
 
 
+def _as_numbers(digest: Tensor, norm: Tensor, sums: Tensor) -> tuple[int, float, list[float]]:
+    return int(digest), float(norm), sums.tolist()
+
+
 def _combine(chunks: list[tuple[int, float, list[float]]], width: int) -> Sketch:
     """Merge the chunks into one sketch. They share their patterns, so each is rotated and signed by its index."""
     digest, norm, sums = chunks[0]
@@ -134,7 +115,8 @@ def _shuffle(index: int) -> bytes:
 
 @functools.lru_cache(maxsize=256)
 def _patterns(device: torch.device, rows: int) -> tuple[Tensor, Tensor]:
-    multipliers, signs = _first_patterns(device, SMALL_CHUNK if rows * SUMS <= SMALL_CHUNK else CHUNK)
+    is_small = rows * SUMS <= SMALL_CHUNK and device.type == "cpu"  # Each upload waits for the device.
+    multipliers, signs = _first_patterns(device, SMALL_CHUNK if is_small else CHUNK)
     return multipliers[:rows], signs[:rows]
 
 
@@ -143,4 +125,7 @@ def _first_patterns(device: torch.device, elements: int) -> tuple[Tensor, Tensor
     """Return odd multipliers and signs. They come from a hash, so they need no generator and every release agrees."""
     noise = bytearray(hashlib.shake_128(b"gradsleuth").digest(4 * elements))
     multipliers = torch.frombuffer(noise, dtype=torch.int32).bitwise_or_(1).view(-1, SUMS)
-    return multipliers.to(device), multipliers.float().sign_().to(device)
+    if device.type != "cpu":
+        with timer.waiting():
+            multipliers = multipliers.to(device)
+    return multipliers, multipliers.float().sign_()

@@ -16,6 +16,7 @@ from gradsleuth.capture.control.instrumentation import Instrumentation
 from gradsleuth.capture.control.stopwatch import Stopwatch
 from gradsleuth.capture.core.frames import OWN_FRAMES, user_site
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches
+from gradsleuth.capture.core.readings import Readout
 from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.core.values import in_backward
 from gradsleuth.capture.data.training_batches import TrainingBatches
@@ -62,7 +63,7 @@ class BackwardPasses:
         """A pass that does not accumulate into `.grad` is a call of `torch.autograd.grad`, and is not a step."""
         roots, accumulates, creates_graph = args[0], kwargs.get("accumulate_grad"), args[3]
         if accumulates and not creates_graph and self._clock.is_fast():
-            return self._guarded(args, user_site(sys._getframe(OWN_FRAMES)), None, syncs=False)
+            return self._guarded(args, user_site(sys._getframe(OWN_FRAMES)), None, None)
         if in_backward():
             if accumulates:
                 self._measurer.add_nested_pass(roots)
@@ -86,21 +87,24 @@ class BackwardPasses:
         traced = instrumentation.active
         instrumentation.begin_step()
         site, syncs = user_site(), traced or instrumentation.measuring
+        loss = self._scalers.read_loss(roots) if syncs else None  # This is fetched along with the labels.
         if syncs:
             self._guard.fetch(wait=True)
         self._training_batches.pass_begins(site, roots, traced=traced)
         for hook in self._hooks.before_pass:
             hook(site, roots)
         start = self._measurer.begin(roots, args[1]) if instrumentation.measuring else None
-        leave = self._guarded(args, site, start, syncs=syncs)
+        leave = self._guarded(args, site, start, loss)
         if stopwatch.running:
             stopwatch.mark(StepPart.BACKWARD)
         return leave
 
-    def _guarded(self, args: list[Any], site: Site | None, start: PassStart | None, *, syncs: bool) -> Leave:
-        """A loss on an accelerator is read at once only on a step that `syncs` with the device anyway."""
-        roots, scalers = args[0], self._scalers
-        loss = scalers.true_loss(roots, anywhere=syncs)
+    def _guarded(
+        self, args: list[Any], site: Site | None, start: PassStart | None, reading: Readout[float | None] | None
+    ) -> Leave:
+        """A loss on an accelerator has a `reading` only on a step that waits for the device anyway."""
+        roots, scalers, syncs = args[0], self._scalers, reading is not None
+        loss = scalers.loss_on_host(roots) if reading is None else reading.get()
         on_device = (syncs or loss is None) and len(roots) == 1 and deferred.is_on_device(roots[0])
         if on_device and not syncs:
             guarded: GuardedPass | None = self._guard.defer(roots[0], site, scalers.scale_in_use())
@@ -122,9 +126,9 @@ class BackwardPasses:
         if stopwatch.running:
             stopwatch.end(succeeded=result is not FAILED)
         if start is not None:
-            self._measurer.release(start)
+            self._measurer.release(start, succeeded=result is not FAILED)
         if guarded is not None:
-            self._guard.after(guarded, succeeded=result is not FAILED)
+            self._guard.after(guarded, start.after if start else None, succeeded=result is not FAILED)
         if result is FAILED:
             instrumentation.reads.end_pass()
             if start is not None:

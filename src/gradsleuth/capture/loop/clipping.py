@@ -116,8 +116,9 @@ class Clipping:
             pieces = [(x, t.parameter) for t in dict.fromkeys(group) if own_norm and (x := t.get()) is not None]
             sizes = [(x.numel(), math.prod(p.shape)) for x, p in pieces if module_inspection.is_flattened(x)]
             by_local_norm = 0 < sum(local for local, _ in sizes) < sum(whole for _, whole in sizes)
-            snapshot = self._instrumentation.snapshot(group)
-            self._bus.publish(MeasuredClip(site, math.inf if number is None else number, snapshot, by_local_norm))
+            snapshot = self._instrumentation.begin_snapshot(group)
+            fact = MeasuredClip(site, math.inf if number is None else number, snapshot, by_local_norm)
+            self._bus.publish_when_read(fact, self._registry.backlog)
 
 
 def _is_inside_clip_grad_norm() -> bool:

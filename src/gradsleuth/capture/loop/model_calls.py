@@ -105,6 +105,8 @@ class ModelCalls:
         if instrumentation.standalone:
             instrumentation.close_tape()
         for recorder, call in evaluations if instrumentation.tape_boundary.enabled else ():
+            with values.unobserved():
+                recorder.backlog.finish()
             later = [each for each in recorder.model_calls if each.operators.start >= call.operators.stop]
             if not recorder.skip_reason:
                 self._bus.publish(Evaluation(call, recorder.operators[call.operators.start :], later))

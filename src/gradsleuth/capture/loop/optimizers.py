@@ -178,10 +178,10 @@ class Optimizers:
         def leave(_: object) -> None:
             with self._instrumentation.measurement():
                 group = self.track(args[0]).group if isinstance(args[0], TorchOptimizer) else None
-                snapshot = self._instrumentation.snapshot(group)
-                for member in list(self._registry.active) if group is None else group:
-                    member.note_if_cleared(snapshot)
-                self._bus.publish(MeasuredZeroGrad(site, snapshot))
+                members = list(self._registry.active if group is None else group)
+                snapshot, backlog = self._instrumentation.begin_snapshot(group), self._registry.backlog
+                backlog.then(lambda: [member.note_if_cleared(snapshot) for member in members])
+                self._bus.publish_when_read(MeasuredZeroGrad(site, snapshot), backlog)
 
         return leave
 
@@ -268,6 +268,7 @@ class Optimizers:
         self._publish_update(optimizer, tracked, running.site, running.state_was_empty)
         if self._instrumentation.measuring and (running.before is not None or running.step != self._clock.step):
             with self._instrumentation.measurement():
+                self._guard.update_ends(tracked.fact, tracked.group)
                 self._bus.publish(self._measure(optimizer, running))
         self._finish(optimizer, tracked, running.site)
         for hook in self._hooks.around_update:
@@ -304,8 +305,7 @@ class Optimizers:
         tracked, before = running.tracked, running.before
         if before is None or running.step != self._clock.step:
             before = self._measurer.after_closure(tracked.group, before)
-        after = self._instrumentation.snapshot(dict.fromkeys(tracked.group), weights=True)
-        changes = self._measurer.changes(optimizer, before, after)
+        after, changes = self._measurer.after(optimizer, tracked.group, before)
         forward_ran = (values.next_sequence_number() if running.has_closure else running.sequence) != tracked.sequence
         taped = self._instrumentation.recorder and not values.in_backward()
         sharing = self._measurer.sharing_memory(tracked.group) if taped else {}

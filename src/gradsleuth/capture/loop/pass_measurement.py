@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -13,11 +14,12 @@ from gradsleuth.capture.control.instrumentation import Instrumentation
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.patches import Leave
+from gradsleuth.capture.core.readings import Readout
 from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.loop.optimizers import Optimizers
 from gradsleuth.capture.loop.scaler import Scalers
 from gradsleuth.capture.model.models import Models
-from gradsleuth.capture.model.registry import ParameterRegistry
+from gradsleuth.capture.model.registry import ParameterRegistry, TrackedParameter
 from gradsleuth.capture.tape import graph
 from gradsleuth.capture.tape.graph import Graph
 from gradsleuth.capture.tape.program import Program
@@ -40,6 +42,9 @@ class PassStart:
     roots: list[Value]
     program: Program | None
     seeded_by_itself: bool
+    after: ParameterSnapshot | None = None
+    """The snapshot from when the pass has returned. `samples` are of the gradients at that moment."""
+    samples: dict[TrackedParameter, Readout[Tensor | None]] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -75,11 +80,7 @@ class PassMeasurer:
             self._optimizers.refresh_all()
             active = list(self._registry.active)
             self._models.describe(active)
-            before = instrumentation.snapshot(weights=True)
-            restored = {tracked.parameter for tracked in active if tracked.weights.was_restored()}
-            drift = {t.parameter: found for t in active if (found := t.mask.drift(t.weights.sample)) is not None}
-            for tracked in active:
-                tracked.note_if_cleared(before)
+            before = instrumentation.begin_snapshot(None, weights=True)
             tensors = [root for root in roots if isinstance(root, Tensor)]
             described = [recorder.inspect(root) for root in tensors] if recorder is not None else []
             program = recorder.take_program(described) if recorder is not None else None
@@ -87,7 +88,11 @@ class PassMeasurer:
         instrumentation.reads.begin_pass(walked.written)
         seeded = len(roots) == len(gradients) == 1 and roots[0] is gradients[0] and roots[0].numel() == 1
         recorder = recorder if taping else None
-        return PassStart(walked, before, scale, restored, drift, recorder, described, program, seeded)
+        start = PassStart(walked, before, scale, set(), {}, recorder, described, program, seeded)
+        with instrumentation.measurement():
+            samples = {tracked: tracked.weights.reading for tracked in active}
+            self._registry.backlog.then(functools.partial(_note_weights, start, samples))
+        return start
 
     def add_nested_pass(self, roots: Sequence[Any]) -> None:
         """Include a pass that runs inside the measured one, as reentrant checkpointing starts."""
@@ -114,11 +119,18 @@ class PassMeasurer:
                 protected.protect(nodes)
         return lambda _: protected.release()
 
-    def release(self, start: PassStart) -> None:
-        """Remove our hooks from the graph and close the tape, as soon as the engine has returned."""
+    def release(self, start: PassStart, *, succeeded: bool) -> None:
+        """Remove our hooks, close the tape and begin to read the gradients, as soon as the engine has returned."""
         self._graph = None
         start.graph.release()
         self._instrumentation.close_tape()
+        if succeeded:
+            with self._instrumentation.measurement():
+                self._models.describe(t for t in start.graph.reached if not t.parameter.shape or t.parameter.sharded)
+                start.after = self._instrumentation.begin_snapshot(None)
+                start.samples = {
+                    t: sample for t in list(self._registry.active) if (sample := _read_gradient(t)) is not None
+                }
 
     def publish(self, start: PassStart, site: Site | None, loss: float | None) -> None:
         with self._instrumentation.measurement():
@@ -141,11 +153,11 @@ class PassMeasurer:
 
     def _measure(self, start: PassStart, site: Site | None, loss: float | None) -> MeasuredBackward:
         walked, reads = start.graph, self._instrumentation.reads
-        self._models.describe(t for t in walked.reached if not t.parameter.shape or t.parameter.sharded)
-        after = self._instrumentation.snapshot()
+        after, samples = start.after or self._instrumentation.begin_snapshot(None), start.samples
+        self._registry.backlog.finish()
         written = set()
         for tracked in list(self._registry.active):
-            parameter, tensor = tracked.parameter, tracked.get()
+            parameter = tracked.parameter
             old, new = start.before.gradients.get(parameter), after.gradients.get(parameter)
             # FSDP fills in `.grad` itself, on tensors that are not part of the graph.
             changed = new is not None and (old is None or new.replaced or new.norm != old.norm)
@@ -153,10 +165,8 @@ class PassMeasurer:
                 changed = False  # FSDP1 and `nn.DataParallel` give zeros to the parameters that they have not used.
             if tracked in walked.written or (changed and (tracked not in walked.reached or not walked.hooked)):
                 written.add(parameter)
-                gradient = values.gradient_of(tensor) if tensor is not None and new is not None else None
-                # Under `no_sync` a sharded parameter's gradient is whole, so its elements do not match the shard's.
-                if gradient is not None and parameter.optimizers and not parameter.sharded and tracked.sampled:
-                    tracked.mask.note_computed(gradient)
+                if tracked in samples:
+                    tracked.mask.note_computed(samples[tracked].get())
         differentiated, self._differentiated = self._differentiated, None
         return MeasuredBackward(
             self._clock.step,
@@ -199,6 +209,25 @@ class PassMeasurer:
             compiled_at=next(iter(recorder.compiled_at), None),
         )
         with instrumentation.measurement():
+            recorder.backlog.finish()
             if refused:
                 self._models.describe(tracked for _, tracked in self._registry.alive())
             self._bus.publish(tape, RecordedPass(start.program, recorder.custom.recordings))
+
+
+def _note_weights(start: PassStart, samples: dict[TrackedParameter, Readout[Tensor | None]]) -> None:
+    for tracked, sample in samples.items():
+        if tracked.weights.was_restored(sample.get()):
+            start.restored.add(tracked.parameter)
+        if (drift := tracked.mask.drift(sample.get())) is not None:
+            start.drift[tracked.parameter] = drift
+        tracked.note_if_cleared(start.before)
+
+
+def _read_gradient(tracked: TrackedParameter) -> Readout[Tensor | None] | None:
+    """Under `no_sync` a sharded parameter's gradient is whole, so its elements do not match the shard's."""
+    parameter, tensor = tracked.parameter, tracked.get()
+    if tensor is None or parameter.sharded or not (parameter.optimizers and tracked.sampled):
+        return None
+    gradient = values.gradient_of(tensor) if tensor.is_leaf or tensor.retains_grad else None
+    return None if gradient is None else values.read_sample(gradient)

@@ -16,6 +16,7 @@ from gradsleuth.capture.core import values
 from gradsleuth.capture.core.frames import user_site
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.patches import FAILED, Leave, Patches, argument
+from gradsleuth.capture.core.readings import Readout
 from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.loop.optimizers import Optimizers, TorchOptimizer
 from gradsleuth.facts.loop import ScalerStep
@@ -34,6 +35,8 @@ class Scalers:
         self._used: IdentityMap[GradScaler, bool] = IdentityMap()
         self._scaled: deque[tuple[int, weakref.ref[GradScaler]]] = deque(maxlen=MAX_SCALED_LOSSES)
         """The latest scaled losses, each as the sequence number of its graph node, with its scaler."""
+        self._scales: IdentityMap[GradScaler, tuple[int, int, Readout[float | None]]] = IdentityMap()
+        """The latest reading of each factor, after the id and the version of its tensor."""
         self._scaled_on_step = self._read_on_step = -1
         self._compiler_runs = 0
 
@@ -58,13 +61,28 @@ class Scalers:
         scale = getattr(self._scaled[-1][1](), "_scale", None) if self.is_scaling and self._scaled else None
         return scale if isinstance(scale, Tensor) else None
 
-    def true_loss(self, roots: Sequence[Any], *, anywhere: bool) -> float | None:
-        """Return the unscaled loss, or None. A value on an accelerator is read only if `anywhere` is true."""
-        loss = values.number(roots[0], anywhere=anywhere) if len(roots) == 1 else None
+    def loss_on_host(self, roots: Sequence[Any]) -> float | None:
+        """Return the unscaled loss, or None if it is not a number on the CPU."""
+        loss = values.number(roots[0], anywhere=False) if len(roots) == 1 else None
         if loss is None or self._scaled_on_step != self._clock.step or not self._scaled:
             return loss
-        scale = _scale(self._scaled[-1][1](), anywhere=anywhere)
-        return loss / scale if scale else None
+        return _unscaled(loss, _scale(self._scaled[-1][1](), anywhere=False))
+
+    def read_loss(self, roots: Sequence[Any]) -> Readout[float | None]:
+        """Read the unscaled loss from any device, or None."""
+        loss = values.read_number(roots[0] if len(roots) == 1 else None)
+        is_scaled = self.is_scaling and self._scaled
+        return Readout(_unscaled, loss, self._read_scale(self._scaled[-1][1]())) if is_scaled else loss
+
+    def _read_scale(self, scaler: GradScaler | None) -> Readout[float | None]:
+        """A measured step needs the factor three times, so it is read again only once it has been written to."""
+        scale = getattr(scaler, "_scale", None)
+        if scaler is None or type(scale) is not Tensor or scale.is_inference():
+            return values.read_number(scale)
+        known = self._scales.get(scaler)
+        if known is None or known[:2] != (id(scale), scale._version) or scale.is_cpu:
+            known = self._scales.set(scaler, (id(scale), scale._version, values.read_number(scale)))
+        return known[2]
 
     def factor_in(self, roots: Sequence[Any], nodes: set[int]) -> float | None:
         """Return the loss scale in the graph of `nodes`: 1 if it has none, and None if one may have entered unseen."""
@@ -72,7 +90,7 @@ class Scalers:
         self._compiler_runs = self._instrumentation.compiler_runs
         for sequence, scaler in self._scaled:
             if sequence in nodes:
-                return _scale(scaler(), anywhere=True)
+                return self._read_scale(scaler()).get()
         unseen = self._scaled_on_step != self._clock.step and (compiled or self._read_on_step == self._clock.step)
         return None if unseen or any(not isinstance(r, Tensor) or r.numel() != 1 for r in roots) else 1.0
 
@@ -97,17 +115,18 @@ class Scalers:
 
     def _on_unscale(self, args: list[Any], kwargs: dict[str, Any]) -> Leave | None:
         optimizer = argument(args, kwargs, 1, "optimizer")
-        scale = _scale(args[0], anywhere=True) if self._instrumentation.measuring else None
+        scale = self._read_scale(args[0]).get() if self._instrumentation.measuring else None
         if scale is None or not isinstance(optimizer, TorchOptimizer) or not self._clock.is_training_call():
             return None
         with self._instrumentation.measurement():
             group = self._optimizers.track(optimizer).group
-            before = self._instrumentation.snapshot(group)
+            before = self._instrumentation.begin_snapshot(group)
 
         def leave(result: object) -> None:
             if result is not FAILED:
                 with self._instrumentation.measurement():
-                    self._bus.publish(Unscale(user_site(), scale, before, self._instrumentation.snapshot(group)))
+                    fact = Unscale(user_site(), scale, before, self._instrumentation.begin_snapshot(group))
+                    self._bus.publish_when_read(fact, self._instrumentation.backlog)
 
         return leave
 
@@ -133,6 +152,10 @@ class Scalers:
             self._bus.publish(ScalerStep(user_site(), fact, skipped, scale, self._built_at.get(scaler), first_use))
 
         return leave
+
+
+def _unscaled(loss: float | None, scale: float | None) -> float | None:
+    return loss / scale if loss is not None and scale else None
 
 
 def _scale(scaler: GradScaler | None, *, anywhere: bool) -> float | None:

@@ -17,6 +17,7 @@ from torch import Tensor
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.frames import Author, authors, outward
 from gradsleuth.capture.core.patches import Patches
+from gradsleuth.capture.core.readings import Readout
 from gradsleuth.capture.model.registry import ParameterRegistry, TrackedParameter
 from gradsleuth.facts.measurements import EarlyRead
 from gradsleuth.facts.subjects import Parameter, Site
@@ -31,7 +32,7 @@ class GradientReads:
         self._read: set[Parameter] = set()
         self._hook_registered = False
         self._written: set[TrackedParameter] | None = None
-        self._early: dict[tuple[Site, TrackedParameter], float | None] = {}
+        self._early: dict[tuple[Site, TrackedParameter], Readout[list[float | None]]] = {}
 
     def install(self, patches: Patches) -> None:
         """Patch `grad` on `Parameter` only, because `__torch_function__` recognises `Tensor.grad` by identity."""
@@ -72,7 +73,8 @@ class GradientReads:
         """Return the reads that came before the backward pass wrote the gradient, and were not repeated afterwards."""
         written, early = self._written or set(), self._early
         self._written, self._early = None, {}
-        return [EarlyRead(site, t.parameter, norm) for (site, t), norm in early.items() if t in written]
+        reads = ((site, t, norms) for (site, t), norms in early.items() if t in written)
+        return [EarlyRead(site, t.parameter, next(iter(norms.get()), None)) for site, t, norms in reads]
 
     def _on_register_hook(self, args: list[Any], kwargs: dict[str, Any]) -> None:
         self._hook_registered |= not _is_for_fsdp(sys._getframe(1))
@@ -91,7 +93,7 @@ class GradientReads:
         elif (site, tracked) not in self._early and _in_hook(frame):
             with values.unobserved():
                 gradient = values.gradient_of(tensor)
-                self._early[site, tracked] = None if gradient is None else values.norms([gradient])[0]
+                self._early[site, tracked] = values.read_norms([] if gradient is None else [gradient])
 
 
 def _is_for_fsdp(frame: FrameType) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ from gradsleuth.capture.core import values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.patches import Leave, Patches, observed
+from gradsleuth.capture.core.readings import Backlog
 from gradsleuth.capture.model.weights import Mask, Weights
 from gradsleuth.facts.measurements import Gradient, ParameterSnapshot
 from gradsleuth.facts.subjects import Optimizer, Parameter
@@ -50,7 +52,7 @@ class TrackedParameter:
 
     def forget_gradient(self) -> None:
         self.gradient, self.mask = None, Mask()
-        self.weights.was_restored()
+        self.weights.was_restored(None)
 
 
 class ParameterRegistry:
@@ -61,6 +63,8 @@ class ParameterRegistry:
         self.optimizers: IdentityMap[torch.optim.Optimizer, Optimizer] = IdentityMap()
         self.is_capped = False
         """A snapshot has left out some weights, because there are more than `MAX_WEIGHTS` tensors."""
+        self.backlog = Backlog()
+        """This completes the snapshots, and whatever else is read of parameters on an accelerator, in order."""
         self._tracked: IdentityMap[Tensor, TrackedParameter] = IdentityMap()
         self._aliases: IdentityMap[Tensor, TrackedParameter] = IdentityMap()
 
@@ -119,7 +123,10 @@ class ParameterRegistry:
             return next(found, torch.device("cpu"))
 
     def snapshot(self, group: Iterable[TrackedParameter] | None, *, weights: bool) -> ParameterSnapshot:
-        """Measure the gradients of `group`, or of all active parameters, and with `weights` see which have moved."""
+        """Measure the gradients of `group`, or of all active parameters, and with `weights` see which have moved.
+
+        The norms and `moved` are there once `backlog` is finished.
+        """
         alive = [(t, t.get()) for t in (list(self.active) if group is None else group)]
         snapshot = ParameterSnapshot([tracked.parameter for tracked, _ in alive], {})
         present, share = [], MAX_WEIGHTS / max(len(self.active), 1)
@@ -134,15 +141,17 @@ class ParameterRegistry:
             # A parameter that no optimizer holds is never left out, because only its moving can withdraw a finding.
             if weights and tracked.parameter.serial * _GOLDEN % 1 > share and tracked.parameter.optimizers:
                 tracked.sampled, tracked.weights, self.is_capped = False, Weights(), True
-            moved = tracked.weights.resample(tensor) if weights and tracked.sampled else None
-            if moved is not None:
-                snapshot.moved[tracked.parameter] = moved
-        for (tracked, gradient), norm in zip(present, values.norms([g for _, g in present]), strict=True):
+            if weights and tracked.sampled:
+                self.backlog.add(tracked.weights.resample(tensor), functools.partial(_note_move, snapshot, tracked))
+        unread = []
+        for tracked, gradient in present:
             replaced = tracked.gradient is None or tracked.gradient() is not gradient
             if tracked.parameter.sharded:  # FSDP hands out a new view of the same gradient after every use.
                 replaced = tracked.gradient is None
-            snapshot.gradients[tracked.parameter] = Gradient(norm, replaced)
+            snapshot.gradients[tracked.parameter] = fact = Gradient(None, replaced)
+            unread.append(fact)
             tracked.gradient = weakref.ref(gradient)
+        self.backlog.add(values.read_norms([g for _, g in present]), functools.partial(_note_norms, unread))
         return snapshot
 
     def _on_swap_tensors(self, args: list[Any], kwargs: dict[str, Any]) -> Leave:
@@ -171,3 +180,13 @@ class ParameterRegistry:
         self._tracked.clear()
         self._aliases.clear()
         self.active.clear()
+
+
+def _note_move(snapshot: ParameterSnapshot, tracked: TrackedParameter, moved: bool | None) -> None:
+    if moved is not None:
+        snapshot.moved[tracked.parameter] = moved
+
+
+def _note_norms(gradients: list[Gradient], norms: list[float | None]) -> None:
+    for gradient, norm in zip(gradients, norms, strict=True):
+        gradient.norm = norm

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradsleuth._weak import WeakKeyDictionary, WeakSet
@@ -21,13 +22,16 @@ from gradsleuth.capture.control.bus import EventBus
 from gradsleuth.capture.control.instrumentation import Instrumentation
 from gradsleuth.capture.core import statistics, values
 from gradsleuth.capture.core.boundary import ErrorBoundary
+from gradsleuth.capture.core.readings import Readout
 from gradsleuth.capture.core.step_clock import StepClock
 from gradsleuth.capture.model.models import Models
 from gradsleuth.capture.model.registry import ParameterRegistry, TrackedParameter
 from gradsleuth.capture.numerics import deferred
 from gradsleuth.capture.numerics.late_losses import LateLossPoller
 from gradsleuth.capture.numerics.singular import Singularities
+from gradsleuth.capture.numerics.weak_points import PassReadings
 from gradsleuth.capture.tape import graph, saved_tensors
+from gradsleuth.facts.measurements import ParameterSnapshot
 from gradsleuth.facts.numerics import NodeRecord, NonFiniteGradients, NonFiniteLoss, NonFiniteWeights
 from gradsleuth.facts.subjects import Optimizer, Site
 
@@ -51,6 +55,8 @@ class GuardedPass:
     origin_node: int | None = None
     send: Callable[[], None] | None = None
     """This sends the loss from an accelerator to the host, if it was not read before the pass."""
+    readings: PassReadings | None = None
+    """What a measured step has read of the nodes on an accelerator. It is fetched only if a gradient is not finite."""
 
 
 class NanGuard:
@@ -74,6 +80,7 @@ class NanGuard:
         self._bad_weights: list[TrackedParameter] = []
         self._spoiled: WeakSet[TrackedParameter] = WeakSet()
         """The bad weights and those that are trained with them, about which there is nothing more to report."""
+        self._updated: Readout[list[TrackedParameter]] | None = None
         self._late = LateLossPoller(clock, bus, registry, boundary)
 
     @property
@@ -104,7 +111,8 @@ class NanGuard:
                 self._bad_weights = self._non_finite(self._bad_weights)
                 if not self._bad_weights:
                     self._spoiled.clear()
-                self._non_finite([] if self._clock.step else self._registry.in_training(), initial=True)
+                initial = _read_non_finite([] if self._clock.step else self._registry.in_training())
+                self._registry.backlog.add(initial, functools.partial(self._without_masks, initial=True))
         if not (measuring or (loss is not None and self._singularities.expected(site))):
             return None
         guarded = GuardedPass(roots, site, scaled, thorough=measuring)
@@ -112,13 +120,14 @@ class NanGuard:
             singular = self._singularities.find(roots, site, afresh=measuring)
             if measuring and len(roots) == 1 and deferred.is_on_device(roots[0]):
                 self._late.choose_nodes(roots[0], site, singular)
-            for node in singular:
+                guarded.readings, guarded.handles = self._late.read_nodes(roots[0], site)
+            for node in singular if _is_on_cpu(roots) else ():  # Each of these hooks would wait for an accelerator.
                 hook = functools.partial(self._boundary.run, self._on_node, guarded, node)
                 guarded.handles.append(node.register_hook(hook))
         return guarded
 
-    def after(self, guarded: GuardedPass, succeeded: bool) -> None:
-        """Remove the hooks, and publish any non-finite gradients."""
+    def after(self, guarded: GuardedPass, measured: ParameterSnapshot | None, *, succeeded: bool) -> None:
+        """Remove the hooks, and publish any non-finite gradients. `measured` has their norms on a measured step."""
         for handle in guarded.handles:
             handle.remove()
         if succeeded and guarded.send is not None:
@@ -126,12 +135,12 @@ class NanGuard:
         if not succeeded or not (guarded.failed or guarded.thorough):
             return
         with values.unobserved():
-            group = self._unspoiled(self._registry.in_training())
-            pairs = [(t, values.gradient_of(x)) for t in group if (x := t.get()) is not None and x.is_leaf]
-            bad = [tracked for tracked, gradient in pairs if gradient is not None and not _is_finite(gradient)]
-            if not bad:
+            if not (bad := self._with_bad_gradients(measured)):
                 return
             self._models.describe(bad)
+            if guarded.readings is not None and (queued := guarded.readings.take_queued()):
+                guarded.readings.numbers = Readout(Tensor.tolist, torch.stack(queued)).get()
+                guarded.node_records, guarded.origin_node = guarded.readings.records(), guarded.readings.failed_node()
         if not (guarded.scaled or self._suspect_updates):
             self._test_weights(guarded.site)
         if self._spoiled and self._is_spoiled(self._leaves(graph.walk(guarded.roots))):
@@ -141,17 +150,32 @@ class NanGuard:
         fact = NonFiniteGradients(step, guarded.site, parameters, records, guarded.origin_node, guarded.scaled)
         self._bus.publish(fact)
 
+    def _with_bad_gradients(self, measured: ParameterSnapshot | None) -> list[TrackedParameter]:
+        group = self._unspoiled(self._registry.in_training())
+        if measured is not None:
+            self._registry.backlog.finish()
+            known = ((t, measured.gradients.get(t.parameter)) for t in group)
+            group = [t for t, gradient in known if gradient is not None and not math.isfinite(gradient.norm or 0.0)]
+        return _read_non_finite(group, gradients=True).get()
+
+    def update_ends(self, fact: Optimizer, group: list[TrackedParameter]) -> None:
+        """Begin the test of `after_update` early, so that it is fetched along with a measurement of the update."""
+        if self._suspect_updates or fact.updates <= 2:
+            self._updated = _read_non_finite(self._unspoiled(group))
+
     def after_update(self, optimizer: Any, fact: Optimizer, group: list[TrackedParameter], site: Site | None) -> None:
         """Test the weights after an optimizer's first two updates, and after a non-finite loss or gradient."""
+        updated, self._updated = self._updated, None
         if not (self._suspect_updates or fact.updates <= 2):
             return
         self._suspect_updates = max(self._suspect_updates - 1, 0)
         with values.unobserved():
-            bad = self._non_finite(self._unspoiled(group), initial=fact.updates == 1)
+            updated = updated or _read_non_finite(self._unspoiled(group))
+            bad = self._without_masks(updated.get(), initial=fact.updates == 1)
             if bad:
                 self._note_bad_weights(bad)
                 gradients = [values.gradient_of(x) for t in bad if (x := t.get()) is not None and x.is_leaf]
-                known = [statistics.is_finite(gradient) for gradient in gradients if gradient is not None]
+                known = [math.isfinite(norm or 0.0) for norm in values.norms([g for g in gradients if g is not None])]
                 epsilon = values.number(optimizer.param_groups[0].get("eps"), anywhere=True)
                 parameters = [tracked.parameter for tracked in bad]
                 finite = all(known) if known else None
@@ -223,11 +247,14 @@ class NanGuard:
             parameters = [tracked.parameter for tracked in bad if holders[tracked] is holder]
             self._bus.publish(NonFiniteWeights(self._clock.step, site, parameters, holder, None))
 
-    def _non_finite(self, group: list[TrackedParameter], *, initial: bool = False) -> list[TrackedParameter]:
-        """Return the non-finite parameters. A -inf that was there when `initial` was true is a mask, and is allowed."""
-        bad = [(t, tensor) for t in group if (tensor := t.get()) is not None and not _is_finite(tensor)]
-        self._masks.update(tracked for tracked, tensor in bad if initial and _has_only_minus_inf(tensor))
-        return [tracked for tracked, tensor in bad if tracked not in self._masks or not _has_only_minus_inf(tensor)]
+    def _non_finite(self, group: list[TrackedParameter]) -> list[TrackedParameter]:
+        return self._without_masks(_read_non_finite(group).get(), initial=False)
+
+    def _without_masks(self, bad: list[TrackedParameter], *, initial: bool) -> list[TrackedParameter]:
+        """Of non-finite parameters, one that had only -inf when `initial` was true is a mask, and is allowed."""
+        pairs = [(t, tensor) for t in bad if (tensor := t.get()) is not None]
+        self._masks.update(tracked for tracked, tensor in pairs if initial and _has_only_minus_inf(tensor))
+        return [tracked for tracked, tensor in pairs if tracked not in self._masks or not _has_only_minus_inf(tensor)]
 
     def _on_node(self, guarded: GuardedPass, node: Any, outgoing: graph.Gradients, incoming: graph.Gradients) -> None:
         with values.unobserved():
@@ -246,6 +273,19 @@ class NanGuard:
                 for each, record in zip(nodes, guarded.node_records, strict=True):
                     if each in wanted:
                         saved_tensors.examine(each, record)
+
+
+def _read_non_finite(group: list[TrackedParameter], *, gradients: bool = False) -> Readout[list[TrackedParameter]]:
+    """Read which parameters have weights, or gradients, that are not all finite."""
+    alive = [(t, x) for t in group if (x := t.get()) is not None and (x.is_leaf or not gradients)]
+    tensors = {t: read for t, x in alive if (read := values.gradient_of(x) if gradients else x) is not None}
+    group, norms = list(tensors), values.read_norms(list(tensors.values()))
+    return Readout(lambda found: [t for t, n in zip(group, found, strict=True) if not math.isfinite(n or 0.0)], norms)
+
+
+def _is_on_cpu(roots: Sequence[Any]) -> bool:
+    with torch._C.DisableTorchFunction():
+        return all(root.is_cpu for root in roots if isinstance(root, Tensor))
 
 
 def _is_finite(tensor: Tensor) -> bool:

@@ -42,10 +42,14 @@ class LateLossPoller:
             with values.unobserved():
                 self._weak_points[site] = WeakPoints(nodes, singular, saved_tensors.outline(nodes, self._registry))
 
+    def read_nodes(self, loss: Tensor, site: Site | None) -> tuple[PassReadings, list[Any]]:
+        """Begin to read the chosen nodes of a graph. Return the readings, and the handles of their hooks."""
+        points = self._weak_points.get(site)
+        return points.read(loss, self._boundary) if points else (PassReadings(loss.device), [])
+
     def begin(self, loss: Tensor, site: Site | None, scale: Tensor | None) -> tuple[Callable[[], None], Sequence[Any]]:
         """Begin to read a pass. Return the function that sends it off once it has run, and the handles of its hooks."""
-        points = self._weak_points.get(site)
-        readings, handles = points.read(loss, self._boundary) if points else (PassReadings(loss.device), [])
+        readings, handles = self.read_nodes(loss, site)
         sent = DeferredPass(self._clock.step + 1, site, self._clock.updates, scale is not None, readings)
         return functools.partial(self._losses.send, sent, loss, scale), handles
 

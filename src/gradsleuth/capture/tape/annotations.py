@@ -11,12 +11,13 @@ from torch import Tensor
 
 from gradsleuth.capture.core import statistics, values
 from gradsleuth.capture.core.frames import Author, authors
+from gradsleuth.capture.core.readings import Backlog, Readout
 from gradsleuth.facts.tape import Extent, Operator, Phase, Value
 
 MAX_TOKENS = 1 << 16  # Indices and class targets are kept up to this many elements.
 MAX_NUMBERS = 1 << 14  # Floating-point inputs and targets are kept up to this many elements.
 MAX_DIFFERENCES = 8  # The fixed operands of this many subtractions are kept on one tape.
-MOSTLY_OFF = 0.9  # A ReLU with fewer of its units off than this is alive, however small the batch.
+MAX_LOCATED = 1 << 24  # On an accelerator, the non-finite elements of a larger input are not located.
 MAX_OPTIMIZER_ELEMENTS = 1 << 18  # Larger tensors are not measured in an optimizer, which uses each a dozen times.
 
 _FUNCTIONAL = torch.nn.functional.__file__
@@ -30,8 +31,9 @@ OPTIONS = ("reduction", "ignore_index", "log_target", "p", "training")
 class Extents:
     """A cache of extents, so that each tensor is measured once between writes to its storage."""
 
-    def __init__(self) -> None:
-        self._known: dict[int, dict[tuple[Any, ...], tuple[Extent | None, str]]] = {}
+    def __init__(self, backlog: Backlog) -> None:
+        self._backlog = backlog
+        self._known: dict[int, dict[object, Readout[Any]]] = {}
 
     def forget(self, storage: int) -> None:
         self._known.pop(storage, None)
@@ -40,35 +42,48 @@ class Extents:
         if value.storage is None or (phase is Phase.OPTIMIZER and tensor.numel() > MAX_OPTIMIZER_ELEMENTS):
             return
         known = self._known.setdefault(value.storage, {})
-        axes = tuple(sorted(zip(value.strides, value.shape, strict=True)))
-        key = (value.offset, value.dtype, _dense_size(axes) or axes)
-        if key not in known or known[key][1]:  # Flaws are described by index, so each view needs its own text.
-            extent = statistics.extent(tensor)
-            flaws = statistics.describe_non_finite(tensor) if outside and extent and not extent.finite else ""
-            known[key] = (extent, flaws)
-        value.extent, value.flaws = known[key]
+        key = (value.offset, value.dtype, _elements(value.strides, value.shape))
+        if (extent := known.get(key)) is None:
+            if not statistics.has_ordered_elements(tensor):
+                return
+            extent = known[key] = statistics.read_extent(tensor)
+        self._backlog.add(extent, functools.partial(setattr, value, "extent"))
+        if outside and _may_be_flawed(tensor, value, phase, extent):
+            view = (*key, value.strides, value.shape)  # Flaws are described by index, so each view needs its own text.
+            flaws = known[view] = known.get(view) or statistics.read_non_finite(tensor)
+            self._backlog.add(flaws, functools.partial(setattr, value, "flaws"))
+
+
+def _may_be_flawed(tensor: Tensor, value: Value, phase: Phase, extent: Readout[Extent]) -> bool:
+    """While its extent is still on the device, any tensor of data may turn out not to be finite."""
+    if extent.is_ready:
+        return not extent.get().finite
+    is_data = phase is Phase.FORWARD and value.parameter is None and tensor.is_floating_point()
+    return is_data and tensor.numel() <= MAX_LOCATED
 
 
 @functools.lru_cache(maxsize=4096)
-def _dense_size(axes: tuple[tuple[int, int], ...]) -> int:
-    """Return the size of a view without gaps or repeats, or else 0. Such views of one size hold the same values."""
-    size = 1
+def _elements(strides: tuple[int, ...], shape: tuple[int, ...]) -> object:
+    """Return a key that is equal for views of the same elements. For one without gaps or repeats, it is the size."""
+    axes, size = tuple(sorted(zip(strides, shape, strict=True))), 1
     for stride, length in axes:
         if length != 1 and stride != size:
-            return 0
+            return axes
         size *= length
     return size
 
 
-def keep_contents(tensor: Tensor, value: Value) -> None:
+def keep_contents(tensor: Tensor, value: Value, backlog: Backlog) -> None:
     if value.storage is not None and not tensor.requires_grad:
-        value.contents = statistics.contents(tensor, MAX_NUMBERS if tensor.is_floating_point() else MAX_TOKENS)
+        contents = statistics.read_contents(tensor, MAX_NUMBERS if tensor.is_floating_point() else MAX_TOKENS)
+        backlog.add(contents, functools.partial(setattr, value, "contents"))
 
 
 class Indices:
     """Keeps the elements of the small tensors that are targets, or say which prediction has which target."""
 
-    def __init__(self) -> None:
+    def __init__(self, backlog: Backlog) -> None:
+        self._backlog = backlog
         self._reads_sequences = False
         self._differences = 0
         self._arguments: set[tuple[int, int | None]] = set()
@@ -76,7 +91,7 @@ class Indices:
     def keep(self, entry: Operator, tensors: list[Tensor], operators: list[Operator]) -> None:
         for position in self._wanted(entry, operators):
             with values.unobserved():
-                keep_contents(tensors[position], entry.inputs[position])
+                keep_contents(tensors[position], entry.inputs[position], self._backlog)
 
     def _wanted(self, entry: Operator, operators: list[Operator]) -> list[int]:
         """Return the positions of the inputs to keep."""
@@ -107,14 +122,10 @@ class Indices:
         return list(range(1, len(inputs))) if selects and "float" in inputs[0].dtype else []
 
 
-def note_inactive_share(entry: Operator, output: Tensor) -> None:
+def note_inactive_share(entry: Operator, output: Tensor, backlog: Backlog) -> None:
     name = entry.name.rstrip("_")
-    if name in _ACTIVATIONS and entry.sequence is not None and entry.outputs[0].extent is not None:
-        entry.inactive_share = statistics.inactive_share(name, output)
-        if entry.inactive_share is None and name == "relu" and statistics.is_plain(output) and output.dim() > 1:
-            # In a small batch a unit may be off by chance, so the share can show only that a layer is alive.
-            share = float((output.amax(0) == 0).float().mean())
-            entry.inactive_share = share if share < MOSTLY_OFF else None
+    if name in _ACTIVATIONS and entry.sequence is not None:
+        backlog.add(statistics.read_inactive_share(name, output), functools.partial(setattr, entry, "inactive_share"))
 
 
 def functional_frame(frame: FrameType | None) -> FrameType | None:

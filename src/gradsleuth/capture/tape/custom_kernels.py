@@ -116,7 +116,7 @@ class CustomKernels:
                 source.maker = entry
         elif arguments is not None:
             for value in entry.inputs:
-                if value.storage not in self._buffers and value.extent is not None:
+                if value.storage not in self._buffers:
                     self._follow(value, _Buffer(None, value, arguments, program))
             self._follow(result, _Buffer(entry, before, arguments, program))
         elif entry.name in BUFFERS and (tensors := tensors_of_caller()) is not None:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.boundary import ErrorBoundary
+from gradsleuth.capture.core.readings import Backlog, Readout
 from gradsleuth.capture.model.registry import ParameterRegistry, TrackedParameter
 from gradsleuth.capture.tape import device_names, exactness, replicas
 from gradsleuth.capture.tape.recorder import Recorder
@@ -209,7 +210,7 @@ class Graph:
     ) -> None:
         if (gradient := outgoing[position]) is not None:
             with values.unobserved():
-                tracked.mask.note_computed(gradient)
+                self._registry.backlog.add(values.read_sample(gradient), tracked.mask.note_computed)
 
     def _describe(self, nodes: list[Any], recorder: Recorder) -> None:
         self.protect(nodes)
@@ -227,18 +228,17 @@ class Graph:
                 fact.site, fact.module = creator.site, creator.module
                 if creator.call is not None and fact.name == f"{creator.call.name}Backward":
                     fact.call, fact.site = creator.call, creator.call.site
-            self._hook(node.register_hook, self._on_node_done, fact)
+            self._hook(node.register_hook, self._on_node_done, recorder.backlog, fact)
             if fact.call is not None and fact.call.backward_at is not None and not replicas.is_of_other_replica(node):
                 entered: list[CustomBackward] = []
                 self._hook(node.register_prehook, self._on_custom_enter, recorder, fact.call, entered)
                 self._hook(node.register_hook, self._on_custom_exit, recorder, entered)
 
-    def _on_node_done(self, fact: Node, outgoing: Gradients, incoming: Gradients) -> None:
+    def _on_node_done(self, backlog: Backlog, fact: Node, outgoing: Gradients, incoming: Gradients) -> None:
         with values.unobserved():
             present = [gradient for gradient in (*incoming, *outgoing) if gradient is not None]
-            norms = iter([math.nan if norm is None else norm for norm in values.norms(present)])
-            fact.incoming = math.hypot(*(next(norms) for gradient in incoming if gradient is not None))
-            fact.outgoing = [0.0 if gradient is None else next(norms) for gradient in outgoing]
+            given = [gradient is not None for gradient in outgoing]
+            backlog.add(values.read_norms(present), functools.partial(_note_norms, fact, given))
             if incoming and incoming[0] is not None and not incoming[0].is_nested:
                 fact.incoming_shape = tuple(incoming[0].shape)
 
@@ -247,9 +247,12 @@ class Graph:
     ) -> None:
         with values.unobserved():
             present = [gradient for gradient in incoming if gradient is not None]
-            all_ones = all(part is None or bool((part == 1).all()) for part in map(values.readable, present))
+            ones = [(part == 1).all() for part in map(values.readable, present) if part is not None]
             start, given = len(recorder.operators), [recorder.describe(gradient) for gradient in present]
-            entered[:] = [CustomBackward(call, range(start, start), given, [], all_ones)]
+            entered[:] = [CustomBackward(call, range(start, start), given, [], False)]
+            recorder.backlog.add(
+                Readout(lambda *found: all(found), *ones), functools.partial(setattr, entered[0], "incoming_all_ones")
+            )
         if (recording := recorder.custom.recordings.get(call)) is not None:
             recorder.custom.enter_backward(recording, incoming)
 
@@ -263,3 +266,10 @@ class Graph:
         self.custom_backwards.append(backward)
         if (recording := recorder.custom.recordings.get(backward.call)) is not None:
             recorder.custom.leave_backward(recording, outgoing)
+
+
+def _note_norms(fact: Node, given: list[bool], found: list[float | None]) -> None:
+    """`found` has the norms of the incoming gradients, and then of those outgoing ones that are `given`."""
+    norms = [math.nan if norm is None else norm for norm in found]
+    outgoing = iter(norms[(incoming := len(norms) - sum(given)) :])
+    fact.incoming, fact.outgoing = math.hypot(*norms[:incoming]), [next(outgoing) if each else 0.0 for each in given]

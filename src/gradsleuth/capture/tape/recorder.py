@@ -17,6 +17,7 @@ from gradsleuth._weak import when_freed
 from gradsleuth.capture.core import generators, statistics, values
 from gradsleuth.capture.core.frames import user_site
 from gradsleuth.capture.core.patches import Leave
+from gradsleuth.capture.core.readings import Backlog
 from gradsleuth.capture.model.registry import ParameterRegistry
 from gradsleuth.capture.tape import annotations as notes
 from gradsleuth.capture.tape import device_names, replicas
@@ -79,15 +80,17 @@ class Recorder:
         """Why the tape lacks a part of the model, and so is not published."""
         self.older_storages = older_storages
         """The storages that existed before the previous tape or, after `close`, before this tape."""
+        self.backlog = Backlog()
+        """This fills in what is read from tensors on an accelerator. It must be finished before the tape is used."""
         self._registry, self._inspectors = registry, inspectors
         self._idle: int | None = 0
         self._live: dict[int, tuple[int, weakref.ref[Any]]] = {}
         self._sources: dict[int, tuple[int | None, int]] = {}
         self._writers: dict[int, int] = {}
-        self._extents = notes.Extents()
+        self._extents = notes.Extents(self.backlog)
         self._kernels = CustomKernels(self._extents.forget)
-        self._indices = notes.Indices()
-        self._selections = Selections()
+        self._indices = notes.Indices(self.backlog)
+        self._selections = Selections(self.backlog)
         self._function: object = None
 
     @property
@@ -97,7 +100,7 @@ class Recorder:
 
     def close(self) -> None:
         self.custom.leave()
-        self._kernels.finish(self.operators)
+        self.backlog.then(functools.partial(self._kernels.finish, self.operators))
         live = list(self._live.items())
         found = ((key, link()) for key, (index, link) in live if self.storages[index].allocated_by is None)
         self.older_storages = {key: weakref.ref(storage) for key, storage in found if storage is not None}
@@ -157,7 +160,7 @@ class Recorder:
             self._kernels.note_read(tensor, value, self.operators)
             self._measure(tensor, value, Phase.FORWARD)
             if contents:
-                notes.keep_contents(tensor, value)
+                notes.keep_contents(tensor, value, self.backlog)
         return value
 
     def note_escape(self, name: str, tensor: Tensor) -> None:
@@ -299,8 +302,8 @@ class Recorder:
             for tensor, value in zip(outputs[:count], entry.outputs, strict=False):
                 self._extents.measure(tensor, value, entry.phase, outside=False)
         if entry.phase is Phase.FORWARD:
-            entry.values = _first_values(outputs[0], entry)
-            notes.note_inactive_share(entry, outputs[0])
+            _note_first_values(entry, outputs[0], self.backlog)
+            notes.note_inactive_share(entry, outputs[0], self.backlog)
         after = _generator_state(running.call) if before is not None else None
         if before is not None and after is not None and not torch.equal(before, after):
             entry.draw = statistics.digest_of_state(before)
@@ -320,10 +323,12 @@ class Recorder:
         return index
 
 
-def _first_values(result: Tensor, entry: Operator) -> tuple[float, ...]:
+def _note_first_values(entry: Operator, result: Tensor, backlog: Backlog) -> None:
     readable = entry.outputs[0].storage is not None and result.is_floating_point()
     part = values.readable(result) if readable and (result.numel() == 1 or entry.name == "lift_fresh") else None
-    return () if part is None or not part.is_contiguous() else tuple(map(float, part.view(-1)[:FIRST_VALUES]))
+    if part is not None and part.is_contiguous():
+        first = statistics.read_contents(part.view(-1)[:FIRST_VALUES], FIRST_VALUES)
+        backlog.add(first, functools.partial(setattr, entry, "values"))
 
 
 def _generator_state(call: Call) -> Tensor | None:

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradsleuth.capture.core import readings
+from gradsleuth.capture.core.readings import Readout
 from gradsleuth.facts.kernels import KernelMismatch, Symptom
 from gradsleuth.probes import asserts
 from gradsleuth.probes.kernels import host_tensors
@@ -114,20 +116,9 @@ class CopiedCall:
             given = self.make()
             args, kwargs = self.split(given)
             returned = self.operator(*args, **kwargs) if formula is None else formula(self.operator, *args, **kwargs)
-            return self.results(given, returned, fresh=True)
+            return read_results(self.traits, given, returned, fresh=True).get()
         except (*REFUSALS, MemoryError):
             return None
-
-    def results(self, arguments: Mapping[str, Any], returned: Any, *, fresh: bool = False) -> Results:
-        """Return CPU copies of the call's results. With `fresh`, the tensors are the audit's and may need no copy."""
-        for device in self.devices if arguments.get("non_blocking") else ():
-            if device != HOST:
-                torch.empty(1, device=device).to(HOST)  # This blocking copy waits for the stream.
-        fresh = fresh and self.traits.builtin  # An extension may write to its result again.
-        return {
-            address: tensor if fresh and host_tensors.is_host_copy(tensor) else host_tensors.read(tensor)
-            for address, tensor in result_tensors(self.traits, arguments, returned)
-        }
 
     def mismatch(
         self, result: str, symptom: Symptom, wrong: Tensor, worst: tuple[float, float], reference: str, *, proved: bool
@@ -135,6 +126,20 @@ class CopiedCall:
         """Describe a wrong result. `wrong` is a mask, and `worst` holds one wrong value and its expected value."""
         call = (self.traits.name, host_tensors.dtype_name(self.dtype), tuple(map(str, self.devices)))
         return KernelMismatch(*call, result, symptom, int(wrong.sum()), wrong.numel(), *worst, reference, proved)
+
+
+def read_results(traits: Traits, arguments: Mapping[str, Any], returned: Any, *, fresh: bool) -> Readout[Results]:
+    """Read CPU copies of a call's results. With `fresh`, the tensors are the audit's and may need no copy."""
+    found = dict(result_tensors(traits, arguments, returned))
+    if arguments.get("non_blocking") and any(tensor.is_cpu for tensor in found.values()):
+        devices = {item.device for _, item in items_of(arguments) if isinstance(item, Tensor)}
+        readings.on_host(*(torch.zeros(1, device=device) for device in devices))  # This waits for the download.
+    fresh = fresh and traits.builtin  # An extension may write to its result again.
+    copies = [
+        each if fresh and host_tensors.is_host_copy(each) else host_tensors.begin_read(each) for each in found.values()
+    ]
+    addresses = list(found)
+    return Readout(lambda *tensors: dict(zip(addresses, tensors, strict=True)), *copies)
 
 
 def result_tensors(traits: Traits, arguments: Mapping[str, Any], returned: Any) -> Iterator[tuple[ResultKey, Tensor]]:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradsleuth.capture.core import values
+from gradsleuth.capture.core import readings, values
+from gradsleuth.capture.core.readings import Readout
 from gradsleuth.facts.kernels import KernelOperand, Layout, contiguous_strides, layout_of
 
 HOST = torch.device("cpu")
@@ -28,14 +29,13 @@ class HostTensor:
     original: KernelOperand
 
     @classmethod
-    def of(cls, name: str, tensor: Tensor) -> HostTensor:
-        original = describe(name, tensor)
-        strides, offset = original.strides, original.offset
+    def read(cls, name: str, tensor: Tensor, original: KernelOperand | None = None) -> Readout[HostTensor]:
+        """Read a copy of the tensor. If it only stands in for a larger one, `original` describes that."""
+        own, device = describe(name, tensor), tensor.device
+        strides, offset = own.strides, _small_offset(own.offset)
         if not _is_cheap_to_copy(_span(tensor.shape, strides), tensor.numel()):
-            strides = _compacted(tensor.shape, original)
-        # A large offset keeps its alignment, which is all that a kernel can depend on.
-        offset = offset if offset < SPARE_ELEMENTS else SPARE_ELEMENTS + offset % 256
-        return cls(read(tensor), strides, offset, tensor.device, original)
+            strides = _compacted(tensor.shape, own)
+        return Readout(lambda copy: cls(copy, strides, offset, device, original or own), begin_read(tensor))
 
     @property
     def layout(self) -> Layout:
@@ -43,11 +43,6 @@ class HostTensor:
 
     def contiguous(self) -> HostTensor:
         return dataclasses.replace(self, strides=contiguous_strides(self.values.shape), offset=0)
-
-    def as_slice_of(self, whole: Tensor) -> HostTensor:
-        """Return a copy that has the whole tensor's layout, with the strides scaled down to this shape."""
-        original = describe(self.original.name, whole)
-        return dataclasses.replace(self, strides=_compacted(self.values.shape, original), original=original)
 
     def with_values(self, new: Tensor) -> HostTensor:
         return dataclasses.replace(self, values=new)
@@ -79,17 +74,36 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def stand_in(part: Tensor, whole: KernelOperand) -> Tensor:
+    """Return a copy of a slice on its own device, in the whole tensor's layout with the strides scaled down."""
+    copy = part.detach().clone(memory_format=torch.contiguous_format)
+    return HostTensor(copy, _compacted(part.shape, whole), _small_offset(whole.offset), part.device, whole).make()
+
+
 def read(tensor: Tensor) -> Tensor:
-    """Return a contiguous CPU copy. Devices transfer flat memory, as their strided copies are also under test."""
-    tensor = tensor.detach()
-    if not tensor.is_cpu and tensor.numel():
-        shape, strides, offset = tensor.shape, tensor.stride(), int(tensor.storage_offset())
-        span = _span(shape, strides)
-        if _is_cheap_to_copy(offset + span, tensor.numel()):
-            tensor = tensor.as_strided((offset + span,), (1,), 0).to(HOST).as_strided(shape, strides, offset)
-        else:
-            tensor = tensor.clone(memory_format=torch.contiguous_format).to(HOST)
+    return begin_read(tensor).get()
+
+
+def begin_read(tensor: Tensor) -> Readout[Tensor]:
+    """Read a contiguous CPU copy. Devices copy flat memory, as their strided copies are also under test."""
+    tensor, shape, strides = tensor.detach(), tensor.shape, tensor.stride()
+    if not tensor.numel():
+        return readings.known(torch.empty(shape, dtype=tensor.dtype, device=HOST))
+    if tensor.is_cpu:
+        return readings.known(_contiguous_copy(tensor))
+    if not _is_cheap_to_copy(span := _span(shape, strides), tensor.numel()):
+        return readings.copy_of(tensor)
+    memory = tensor.as_strided((span,), (1,)).clone()
+    return Readout(lambda fetched: _contiguous_copy(fetched.as_strided(shape, strides)), memory)
+
+
+def _contiguous_copy(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=HOST).copy_(tensor)
+
+
+def _small_offset(offset: int) -> int:
+    """A large offset keeps its alignment, which is all that a kernel can depend on."""
+    return offset if offset < SPARE_ELEMENTS else SPARE_ELEMENTS + offset % 256
 
 
 def is_host_copy(tensor: Tensor) -> bool:

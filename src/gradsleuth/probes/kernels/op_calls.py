@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradsleuth.facts.kernels import Layout, layout_of
+from gradsleuth.capture.core.readings import Readout
+from gradsleuth.facts.kernels import KernelOperand, Layout, layout_of
 from gradsleuth.probes.kernels import formulas, host_tensors
 from gradsleuth.probes.kernels.calls import CopiedCall, by_name, items_of, map_items
 from gradsleuth.probes.kernels.host_tensors import HostTensor
@@ -44,8 +45,21 @@ class OpCall:
         return [item for _, item in items_of(self.arguments) if isinstance(item, Tensor)]
 
     def copied(self) -> CopiedCall:
-        copies = map_items(lambda name, x: HostTensor.of(name, x) if isinstance(x, Tensor) else x, self.arguments)
-        return CopiedCall(self.operator, self.traits, copies, self.positional)
+        return self.read().get()
+
+    def read(self, wholes: Sequence[KernelOperand] = ()) -> Readout[CopiedCall]:
+        """Read a copy of the call. If its tensors stand in for larger ones, `wholes` describes those, in order."""
+        originals, operator, traits, positional = iter(wholes), self.operator, self.traits, self.positional
+
+        def begin(name: str, item: Any) -> Any:
+            return HostTensor.read(name, item, next(originals, None)) if isinstance(item, Tensor) else item
+
+        def finish(*_: HostTensor) -> CopiedCall:
+            copies = map_items(lambda _, item: item.get() if isinstance(item, Readout) else item, arguments)
+            return CopiedCall(operator, traits, copies, positional, shrunk=bool(wholes))
+
+        arguments = map_items(begin, self.arguments)
+        return Readout(finish, *(item for _, item in items_of(arguments) if isinstance(item, Readout)))
 
     def is_plain(self) -> bool:
         others = (item for _, item in items_of(self.arguments) if isinstance(item, torch.device | torch.layout))
