@@ -46,6 +46,22 @@ for tokens in torch.randint(20, (4, 8, 12)).to(device):
     loss_fn(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()).backward()
     optimizer.step()
 """
+PADDING = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(20, 8), nn.Linear(8, 20)
+    def forward(self, input_ids, attention_mask, labels):
+        return loss_fn(self.head(self.embed(input_ids))[:, :-1].flatten(0, 1), labels[:, 1:].flatten())  # here
+model = data_parallel(Net().to(device))
+optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+for _ in range(6):
+    mask = (torch.arange(12) < torch.randint(4, 12, (15, 1))).long().to(device)
+    ids = torch.randint(1, 20, (15, 12)).to(device) * mask
+    optimizer.zero_grad()
+    model(input_ids=ids, attention_mask=mask, labels=ids).mean().backward()
+    optimizer.step()
+"""
 
 
 def classifier(built="pass", hidden="pass", out="pass", loss="loss_fn(model(x), y)", steps=4):
@@ -54,13 +70,14 @@ def classifier(built="pass", hidden="pass", out="pass", loss="loss_fn(model(x), 
 
 SOFTMAX, INNER = "out = out.softmax(1)  # here", 'model(x, y)["loss"].mean()'
 MIXING = "h = h.view(-1, 3, 4).transpose(0, 1).reshape(-1, 12)  # here"
-HEALTHY = classifier()
+HEALTHY, HEALTHY_INNER = classifier(), classifier(loss=INNER, steps=12)
 FAULTS = {
     "softmax": ("loss/squashed-twice", classifier(out=SOFTMAX)),
     "softmax before a loss in the model": ("loss/squashed-twice", classifier(out=SOFTMAX, loss=INNER)),
     "detach": ("gradient/no-gradient", classifier(hidden="h = h.detach()  # here")),
     "logarithm": ("numerics/born-in-forward", classifier(hidden="h = (h - 1).log()  # here")),
     "reshape": ("model/samples-mix", classifier(hidden=MIXING)),
+    "padding as targets": ("loss/padding-as-targets", PADDING),
     "centred convolution": ("model/future-leak", LEAK),
 }
 UNUSED = classifier(built="self.spare = nn.Linear(2, 2)", steps=12)
@@ -78,7 +95,9 @@ def _run_all():
     frames.authors[replicating.__file__] = frames.Author.PLATFORM  # It stands for a part of PyTorch.
     torch.__future__.set_swap_module_params_on_conversion(True)
     names = {"device": device, "data_parallel": replicating.data_parallel}
-    found = {code: outcome(code, **names) for code in (UNUSED, UNSEEN, *(code for _, code in FAULTS.values()))}
+    found = {
+        code: outcome(code, **names) for code in (UNUSED, UNSEEN, HEALTHY_INNER, *(code for _, code in FAULTS.values()))
+    }
     weights = []
     found[HEALTHY] = outcome(HEALTHY + "keep(result)", keep=weights.append, **names)
     found["same weights"] = weights == [execute(HEALTHY, **names)["result"]]
@@ -116,6 +135,11 @@ def test_a_healthy_model_is_silent_and_trains_to_the_same_weights():
     run = outcomes()[HEALTHY]
     assert not run.findings and outcomes()["same weights"]
     assert {status(run, rule)[0] for rule in ("model/samples-mix", "data/target-in-input")} == {"passed"}
+
+
+def test_the_labels_of_a_loss_in_the_replicas_are_read():
+    run = outcomes()[HEALTHY_INNER]
+    assert not run.findings and status(run, "data/sorted-by-class")[0] == "passed"
 
 
 def test_replicas_that_are_not_recorded_are_not_passed():

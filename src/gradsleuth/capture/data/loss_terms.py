@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,14 +15,16 @@ from torch.nn import functional
 
 from gradsleuth.capture.core import readings, statistics
 from gradsleuth.capture.core.readings import Readout
+from gradsleuth.capture.tape import replicas
 from gradsleuth.capture.tape.saved_tensors import saved
 from gradsleuth.facts.data.batches import LossTargets, Task
 
 MAX_NODES = 24  # At most this many nodes are searched between the total loss and the terms that it adds up.
 MAX_TERMS = 4  # A loss with more terms than this is a sum over time steps or layers, and is not read.
 MAX_ELEMENTS = 1 << 18  # A target with more elements than this is not read.
+MIN_PART = 64  # The best constant for this many of one replica's targets is about the best for the whole batch.
 
-_REDUCTIONS = ("Mean", "Sum", "ToCopy", "View", "Neg", "Clone", "Squeeze")
+_REDUCTIONS = ("Mean", "Sum", "ToCopy", "View", "Neg", "Clone", "Squeeze", "Unsqueeze")
 _PASS_THROUGH = (*_REDUCTIONS, "Add", "Sub", "Mul", "Div", "Sqrt")
 _REGRESSION_LOSSES = {"MseLoss": functional.mse_loss, "SmoothL1": functional.l1_loss, "HuberLoss": functional.l1_loss}
 _LOSSES = ("NllLoss", "BinaryCrossEntropy", *_REGRESSION_LOSSES)
@@ -42,15 +46,18 @@ def read(roots: Sequence[Any], samples: int) -> Terms:
     nodes: list[Any] = [root.grad_fn]
     # These nodes' results are summed with equal weights, and with no factor that may be a mask or a reward.
     plain = [root.grad_fn]
-    losses, others = [], []
+    losses, others, owners = [], [], dict[Any, int]()
     for node in nodes:
         name = _name(node)
         if _is_built_in(node) or (node in plain and (_picks_a_class(node) or _ranks_a_pair(node))):
             losses.append(node)
-        elif name.startswith(_PASS_THROUGH) and len(nodes) < MAX_NODES:
+        elif (name.startswith(_PASS_THROUGH) or replicas.is_gather(node)) and len(nodes) - len(owners) < MAX_NODES:
+            replicas.pass_on_owner(node, owners)
             parents = [parent for parent, _ in node.next_functions if parent is not None and parent not in nodes]
             nodes += parents
-            if node in plain and (name.startswith((*_REDUCTIONS, "Add", "Sub")) or _divides_by_a_number(node)):
+            if node in plain and (
+                name.startswith((*_REDUCTIONS, "Add", "Sub", "Gather")) or _divides_by_a_number(node)
+            ):
                 plain += parents
             else:  # A factor cannot tell the samples apart once they have been reduced.
                 plain += [parent for parent in parents if _name(parent) == "MeanBackward0"]
@@ -58,6 +65,12 @@ def read(roots: Sequence[Any], samples: int) -> Terms:
             others.append(node)
     if built_in := [node for node in losses if _is_built_in(node)]:
         losses, others = built_in, others + [node for node in losses if node not in built_in]
+    if any(node in owners for node in losses):  # Each replica of `nn.DataParallel` has computed the loss of its part.
+        if sorted(owners.get(node, -1) for node in losses) != list(range(len(losses))):
+            return Terms()
+        alone = all(_weighs_equally(node, plain) for node in built_in) and set(others) <= set(map(_source, losses))
+        parts = [_targets(node, plain, alone, samples) for node in sorted(losses, key=owners.__getitem__)]
+        return Terms(_joined(readings.together(parts).get()))
     if len(losses) == 1 and not _ranks_a_pair(node := losses[0]):
         source = _source(node)  # Label smoothing reads the log-probabilities a second time.
         alone = _weighs_equally(node, plain) and all(other is source for other in others)
@@ -69,6 +82,22 @@ def read(roots: Sequence[Any], samples: int) -> Terms:
         [_targets(node, plain, len(losses) == 1 and not others, samples) for node in losses]
     ).get()
     return Terms(several=tuple(filter(None, terms)) if all(terms) else ())
+
+
+def _joined(parts: Sequence[LossTargets | None]) -> LossTargets | None:
+    """Return the targets of a whole batch, from those of its consecutive parts."""
+    known = [part for part in parts if part is not None]
+    if len(known) < len(parts):
+        return None
+    total = sum(part.targets for part in known)
+    loss, baseline = (sum(getattr(p, name) * p.targets for p in known) / total for name in ("loss", "baseline"))
+    labels = sum((part.labels for part in known), ()) if all(part.labels for part in known) else ()
+    weights = sum((part.weights for part in known), ()) if labels else ()
+    if labels and not weights and known[0].task is Task.CLASSES and not math.isnan(baseline):
+        baseline = -sum(count / total * math.log(count / total) for count in Counter(labels).values())
+    elif len(known) > 1 and known[0].targets < MIN_PART and not known[0].ranks_pairs:
+        baseline = math.nan
+    return dataclasses.replace(known[0], loss=loss, baseline=baseline, targets=total, labels=labels, weights=weights)
 
 
 def _name(node: Any) -> str:

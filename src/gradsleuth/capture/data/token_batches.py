@@ -169,7 +169,7 @@ def _describe(calls: list[_Call], scores: list[Scores]) -> list[TokenBatch]:
     owners = [(call, each) for call in calls for each in call.inputs]
     matches = token_matching.match([each for _, each in owners], parts, int(not calls[0].decodes_labels))
     rewarded = any((weights > 0).any() for _, weights in signed) and any((weights < 0).any() for _, weights in signed)
-    rewarded = rewarded or any(_has_row_factors(each.weights) for each in matches)
+    rewarded = rewarded or (not _are_plain_means(scores) and any(_has_row_factors(each.weights) for each in matches))
     facts = []
     for call in calls:
         reader, given = call.reader, call.inputs[0]
@@ -189,6 +189,14 @@ def _describe(calls: list[_Call], scores: list[Scores]) -> list[TokenBatch]:
             fact.rows, fact.length = _rows(call, ids, Match(0, False, ids, torch.zeros_like(ids))), ids.shape[1]
         facts.append(fact)
     return facts
+
+
+def _are_plain_means(scores: list[Scores]) -> bool:
+    """Return whether the loss averages several built-in means, as it does those of `nn.DataParallel`'s replicas."""
+    gradients = {
+        tuple(each.gradient.tolist()) if each.averages and each.gradient is not None else () for each in scores
+    }
+    return len(scores) > 1 and len(gradients) == 1 and () not in gradients
 
 
 def _has_row_factors(weights: Tensor) -> bool:

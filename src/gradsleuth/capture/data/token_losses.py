@@ -16,7 +16,7 @@ from torch import Tensor
 
 from gradsleuth.capture.core import readings, statistics
 from gradsleuth.capture.core.readings import Readout
-from gradsleuth.capture.tape import saved_tensors
+from gradsleuth.capture.tape import replicas, saved_tensors
 
 MAX_NODES = 512  # A loss that is summed over chunks has a few nodes for each chunk.
 MAX_SELECTION_NODES = 16  # A mask that selects the positions to score lies at most this many nodes before the loss.
@@ -80,15 +80,17 @@ class ScoresReading:
 def find(roots: Sequence[Any]) -> list[tuple[Any, ScoresReading]]:
     """Return the nodes between the loss and the last layers that score targets, in the order in which they ran."""
     found: list[tuple[Any, ScoresReading]] = []
+    owners: dict[Any, int] = {}
 
     def is_last(node: Any) -> bool:
+        replicas.pass_on_owner(node, owners)
         if (scores := _read(node)) is not None:
             found.append((node, scores))
         return scores is not None or type(node).__name__.startswith(_LAST_LAYERS)
 
     heads = [root.grad_fn for root in roots if type(root) is Tensor and root.grad_fn is not None]
     complete = len(list(_walk(heads, MAX_NODES, is_last))) < MAX_NODES
-    return sorted(found, key=lambda pair: pair[0]._sequence_nr()) if complete else []
+    return sorted(found, key=lambda pair: (owners.get(pair[0], 0), pair[0]._sequence_nr())) if complete else []
 
 
 def _walk(heads: list[Any], most: int, is_last: Callable[[Any], bool]) -> Iterator[Any]:

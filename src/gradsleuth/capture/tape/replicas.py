@@ -77,6 +77,17 @@ def is_broadcast(node: Any) -> bool:
     return type(node).__name__ == _BROADCAST and node._forward_cls.__module__.startswith("torch.nn.parallel")
 
 
+def is_gather(node: Any) -> bool:
+    return type(node).__name__ == "GatherBackward" and node._forward_cls.__module__.startswith("torch.nn.parallel")
+
+
+def pass_on_owner(node: Any, owners: dict[Any, int]) -> None:
+    """In a walk from the loss, note which replica has made each of this node's parents, if one has."""
+    if node in owners or is_gather(node):
+        for index, (parent, _) in enumerate(node.next_functions):
+            owners.setdefault(parent, owners.get(node, index))
+
+
 def parents(node: Any) -> list[Any]:
     """Return the nodes that get this node's gradients. Those of a parameter's copy go straight to the parameter."""
     if is_broadcast(node):
