@@ -129,6 +129,10 @@ CORRECT = {
     + LOOP,
     "cycles": "scheduler = CyclicLR(optimizer, 0.01, 8, 25, cycle_momentum=False)\n" + LOOP,
     "a search in stairs": "scheduler = LambdaLR(optimizer, lambda n: 10 ** (n // 40) / 10)\n" + LOOP,
+    "a loss whose weight grows during a warm-up": "scheduler = LambdaLR(optimizer, lambda n: min(n + 1, 110) / 110)\n"
+    + STEPS
+    + "    optimizer.zero_grad()\n    penalty = 0.05 * max(step - 60, 0) * (1 + model[0].bias.mean().square())\n"
+    + "    (loss_fn(model(x), y) + penalty).backward()\n    optimizer.step()\n    scheduler.step()\n",
     "tasks in turn": STEPS + "    train_on(x, (y + (step % 20 > 15)) % 3)\n",
     "a rare task with its own head": "head = nn.Linear(16, 200)\n"
     + "optimizer.add_param_group({'params': head.parameters()})\n"

@@ -159,7 +159,7 @@ def _bad_steps(rise: Rise) -> int:
     Harm to the weights has to be trained away, so it fades. A loss that comes and goes with the batch is the batch's.
     If the model has had time to learn the bad batches, it is the return of the good ones that makes the loss jump.
     """
-    floor = rise.usual.back - rise.usual.level
+    floor = max(rise.usual.back - rise.usual.level, math.ulp(0))
     excess = [max(each.loss - rise.usual.level, floor) for each in rise.readings]
     for count in range(1, len(excess) - 2):
         bad, (first, second, third) = excess[:count], excess[count : count + 3]

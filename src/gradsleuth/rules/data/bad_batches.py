@@ -22,7 +22,6 @@ Good:
 """
 
 import itertools
-import statistics
 
 from gradsleuth.analysis.code import spike_lines
 from gradsleuth.analysis.loop.spikes import Cause, Spike
@@ -68,7 +67,13 @@ class BadBatches(SpikeRule):
         """Return the loss of the batches, as a multiple of the most that sound batches can be expected to have."""
         rise, curve = spike.rise, self.run.progress.curves.get(spike.rise.site)
         most = WRONG_NUMBERS * rise.usual.first
-        if curve is not None and curve.task is Task.CLASSES and curve.is_main and curve.factors:
+        if (
+            curve is not None
+            and curve.task is Task.CLASSES
+            and curve.is_main
+            and curve.factors
+            and curve.factors[-1] > 0
+        ):
             most = WRONG_CLASSES * max(rise.usual.first, curve.baseline / curve.factors[-1])
         return _loss(spike) / most if most > 0 else 0.0
 
@@ -127,7 +132,8 @@ def _may_be_another_task(spike: Spike) -> bool:
 
 def _loss(spike: Spike) -> float:
     """Return the loss of the first bad batches, to which the model has hardly been fitted."""
-    return statistics.fmean(each.loss for each in spike.rise.readings[: min(spike.bad_steps, MIN_STEPS) or 1])
+    readings = spike.rise.readings[: min(spike.bad_steps, MIN_STEPS) or 1]
+    return sum(each.loss / len(readings) for each in readings)
 
 
 def _is_weighted_more(spike: Spike) -> bool:

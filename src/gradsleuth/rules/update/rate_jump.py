@@ -24,7 +24,7 @@ import math
 from gradsleuth.analysis.code import spike_lines
 from gradsleuth.analysis.loop.progress import LEARNT
 from gradsleuth.analysis.loop.rate_rises import JUMP, RateRise
-from gradsleuth.analysis.loop.rises import Rise
+from gradsleuth.analysis.loop.rises import Reading, Rise
 from gradsleuth.analysis.loop.spikes import Cause, Spike
 from gradsleuth.facts.loop import Ending, SchedulerStep
 from gradsleuth.rules import spike_rule, wording
@@ -60,7 +60,7 @@ class RateJump(SpikeRule):
         else:
             change = f"{which} rises from {low} to {high} by step {rate.last_step:,}"
         details = []
-        if rate.is_jump and (last := next((e for e in rise.before if e.step == rate.first_step), None)):
+        if rate.is_jump and (last := _usual_until(rise, rate)):
             details.append(
                 f"the loss was still {wording.figure(last.loss)} on step {last.step:,}, and rose only after the update "
                 "at the new rate, so the cause is in the update and not in the data"
@@ -90,7 +90,8 @@ class RateJump(SpikeRule):
         )
 
     def _is_harmful_jump(self, rise: Rise, rate: RateRise) -> bool:
-        if rate.high < JUMP * rate.earlier_peak:
+        # A new stage may bring both a higher rate and harder data, and then the loss does not wait for an update.
+        if rate.high < JUMP * rate.earlier_peak or not (_usual_until(rise, rate) or self._is_useless(rise)):
             return False
         is_brief = rate.fell_on is not None and rate.fell_on - rate.first_step <= BRIEF * rate.first_step
         usual, top, is_far = rise.usual, max(rise.plateau, rise.level), rate.high >= FAR * rate.earlier_peak
@@ -109,7 +110,11 @@ class RateJump(SpikeRule):
         # The rate of a cycle comes down again, and the loss with it, so only the end of the run can tell.
         is_told = self.run.ending is Ending.COMPLETED or rate.fell_on is None
         level = max(usual.limit, usual.level + MOST * (usual.first - usual.level))
-        return is_new and went_on and is_told and self._is_lost(rise, level)
+        return is_new and went_on and is_told and self._is_lost(rise, level) and self._is_useless(rise)
+
+    def _is_useless(self, rise: Rise) -> bool:
+        """Return whether the model is now no better than guessing, which a growing weight in the loss cannot cause."""
+        return math.isinf(rise.level) or any(curve.fell_back for curve in self.run.progress.of(rise.site))
 
     def _is_lost(self, rise: Rise, level: float) -> bool:
         has_had_time = rise.steps >= (SETTLED if self.run.ending is Ending.COMPLETED else PATIENCE)
@@ -120,6 +125,13 @@ def _matters(rise: Rise, rate: RateRise) -> bool:
     """A loss that goes up and down by nature shows nothing about a rate that the optimizer has used before."""
     is_new = rate.is_jump and rate.high >= JUMP * rate.earlier_peak
     return spike_rule.lasts(rise) and (is_new or (spike_rule.is_minimised(rise) and not rise.in_aftermath))
+
+
+def _usual_until(rise: Rise, rate: RateRise) -> Reading | None:
+    """Return the last loss before the first update at the new rate, if that was still a usual one."""
+    last = next((each for each in reversed(rise.before) if each.step <= rate.first_step), None)
+    is_usual = last is not None and last.loss <= rise.usual.level + rise.usual.margin / 2
+    return last if is_usual and not rise.gradual else None
 
 
 def _places(rate: RateRise) -> Related:
