@@ -107,6 +107,14 @@ NOTES = {
     "learning rate": "scheduler = LambdaLR(optimizer, lambda n: 1.09**n / 1e3)  # here\n" + LOOP,
     "batches": "inputs[1920:1936] *= -1\nloader = DataLoader(TensorDataset(inputs * 1, labels), 16)\n"
     + "for x, y in loader:\n    train_on(x, y)\n",
+    "layers unfrozen": "model[0].requires_grad_(False)\noptimizer = torch.optim.SGD(model[2].parameters(), lr=0.3)\n"
+    + "optimizer.add_param_group({'params': model[0].parameters(), 'lr': 300})\n"
+    + STEPS
+    + "    model[0].requires_grad_(step >= 120)\n    train_on(x, y)\n",
+    "loss scale": "scaler = torch.amp.GradScaler('cpu', 1.0, growth_factor=1000, growth_interval=120)  # here\n"
+    + STEPS
+    + "    optimizer.zero_grad()\n    scaler.scale(loss_fn(model(x), y)).backward()\n"
+    + "    optimizer.step()\n    optimizer.zero_grad(False)\n    scaler.step(optimizer)\n    scaler.update()\n",
     "one layer": "optimizer = torch.optim.Adam(model.parameters(), lr=0.01)\n"
     + STEPS
     + "    if 120 <= step < 126:\n        optimizer.state[model[2].weight]['exp_avg'] += 30 * torch.randn(3, 16)\n"

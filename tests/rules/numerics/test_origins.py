@@ -189,8 +189,8 @@ def test_a_search_for_the_learning_rate_is_a_note():
         optimizer.step()
         scheduler.step()
     """
-    (note,) = assert_silent(code).findings  # The note on the overflow folds under the one on the growing gradients.
-    assert note.rule == "gradient/exploding" and "range test" in note.details[-1]
+    (note,) = assert_silent(code).findings  # The notes on the overflow and the gradients fold under this one.
+    assert note.rule == "update/rate-jump" and "range test" in " ".join(note.details)
 
 
 def test_half_weights_under_sgd_are_left_alone():

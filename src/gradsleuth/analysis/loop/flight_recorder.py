@@ -21,6 +21,7 @@ from gradsleuth.facts.subjects import Parameter, Site
 MAX_LINES = 16
 MAX_CHANGES = 64
 MAX_WAITING = 4096  # Steps whose losses are still on an accelerator.
+FADING = 0.8  # One step's gradient may be tiny by chance, so earlier ones count too, by this factor for each step.
 GUESSING = 1.2  # A loss below this multiple of a constant prediction's is no worse than guessing.
 
 
@@ -43,7 +44,7 @@ class FlightRecorder:
         self._latest: dict[Site | None, loop.Backward] = {}
         self._scale: float | None = None
         self._sizes: dict[str, dict[Parameter, float]] = {"gradient": {}, "update": {}}
-        """The sizes of the gradients and the updates on the latest measured step that was not part of a spike."""
+        """The sizes of the gradients and the updates on the latest measured steps outside any spike."""
 
     def is_raised_at(self, step: int) -> bool:
         """Return whether a loss had risen by this step, and is still far above what it was."""
@@ -145,7 +146,8 @@ class FlightRecorder:
             spike.compared_layers = True
             spike.standout = spike.standout or spikes.standout(what, self._sizes[what], sizes)
         if not young:
-            self._sizes[what] = sizes
+            earlier = self._sizes[what]
+            self._sizes[what] = {each: max(size, FADING * earlier.get(each, 0.0)) for each, size in sizes.items()}
 
     def _young_spikes(self) -> list[Spike]:
         rises = (rise for finder in self._finders.values() for rise in finder.open if rise.steps < FOLLOWED)

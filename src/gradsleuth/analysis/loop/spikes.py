@@ -121,12 +121,12 @@ def explain(
 
 
 def standout(what: str, before: Mapping[Parameter, float], now: Mapping[Parameter, float]) -> Standout | None:
-    """Return the parameter that has the largest figure now, if that has grown far more than the typical one's."""
+    """Return the parameter that has the largest figure now, if that has grown far and the typical one's has not."""
     growth = {each: size / before[each] for each, size in now.items() if before.get(each) and 0 < size < math.inf}
     if not growth:
         return None
     largest, typical = max(growth, key=now.__getitem__), statistics.median_low(growth.values())
-    stands_out = growth[largest] >= STANDS_OUT * max(typical, 1.0)
+    stands_out = growth[largest] >= STANDS_OUT * max(typical, 1.0) and typical < STANDS_OUT
     return Standout(largest, what, growth[largest], typical) if stands_out else None
 
 

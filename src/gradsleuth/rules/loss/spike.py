@@ -26,6 +26,8 @@ from gradsleuth.rules import spike_rule, wording
 from gradsleuth.rules.base import Severity
 from gradsleuth.rules.spike_rule import HABIT, SpikeFinding, SpikeRule
 
+EARLY = 64  # Until this step, a loss may wander for no particular reason.
+
 _FIXES = {
     Cause.LOAD: "check that these are the weights from which the training is meant to go on",
     Cause.MODE: "call model.train() before training, and after every evaluation",
@@ -48,6 +50,7 @@ class LossSpike(SpikeRule):
         spikes = [each for each in spikes if spike_rule.lasts(each.rise) and spike_rule.is_minimised(each.rise)]
         # A NaN out of the blue is for the rules that find its origin.
         spikes = [each for each in spikes if each.rise.peak > each.rise.usual.limit and not each.rise.in_aftermath]
+        spikes = [each for each in spikes if each.cause is not Cause.UNKNOWN or each.rise.began.step > EARLY]
         counts = Counter(each.cause for each in spikes)
         return [_finding(each) for each in spikes if counts[each.cause] < HABIT or each.rise.recovered_on is None]
 

@@ -70,6 +70,8 @@ class RateJump(SpikeRule):
             details.append(f"the rate has been {peak} before, so this may be a warm restart or a cycle")
         elif rate.is_jump:
             details.append(f"the rate had never been above {wording.figure(rate.earlier_peak)}")
+        elif rate.last_step + SETTLED > rise.latest[-1].step:
+            details.append("the rate is still rising, as it does in a range test or a warm-up")
         if rate.is_jump and rate.fell_on is not None:
             details.append(f"the rate is back down on step {rate.fell_on:,}")
         fix = f"correct the rate that is set for step {rate.first_step:,}, or raise it gradually and less far"
