@@ -115,6 +115,12 @@ def test_a_size_that_depends_on_the_weights_is_called_a_guess():
     assert "depends on values" in remark and ".py:15" in remark
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs a fused LSTM")
+def test_the_workspace_of_a_fused_recurrent_layer_is_said_to_be_left_out():
+    _, (remark,) = estimated("nn.LSTM(8, 8)(inputs.view(10, 64, 8))[0].sum().backward()")
+    assert "workspace" in remark
+
+
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine without an accelerator")
 def test_a_program_that_asks_for_cuda_is_estimated_without_it():
     found, remarks = estimated(ON_CUDA)

@@ -20,7 +20,6 @@ from gradsleuth.capture.core.patches import Patches, argument, disguise
 from gradsleuth.facts.findings import InternalError
 from gradsleuth.facts.memory.profile import ESTIMATE_NOTES
 from gradsleuth.facts.settings import Settings
-from gradsleuth.facts.subjects import Site
 from gradsleuth.interventions import eager
 from gradsleuth.interventions.estimate import stand_ins
 from gradsleuth.interventions.estimate.absent_cuda import AbsentCuda
@@ -52,12 +51,7 @@ class _LargeTensors(TorchFunctionMode):
 
 def install(patches: Patches, note: Callable[[str], None]) -> None:
     """`note` gets each remark that qualifies the estimate."""
-
-    def note_guess(site: Site | None) -> None:
-        line = "one line" if site is None else f"{os.path.basename(site.file)}:{site.line}"
-        note(f"the size of a tensor at {line} depends on values that fake tensors lack, so it is a guess")
-
-    mode = stand_ins.StandIns(note_guess)
+    mode = stand_ins.StandIns(note)
     stand_ins.patch_methods(patches, mode)
     _fake_parameters(patches, mode)
     large = _LargeTensors(mode).__enter__()  # type: ignore[no-untyped-call]

@@ -6,6 +6,7 @@ a fake tensor, every number in it counts as 1. That is finite, a valid divisor a
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -18,9 +19,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from gradsleuth.capture.core import values
 from gradsleuth.capture.core.frames import user_site
 from gradsleuth.capture.core.patches import Patches
-from gradsleuth.facts.subjects import Site
 
 _TRUTH = "_gradsleuth_truth"  # This attribute of a fake boolean tensor says what its elements count as.
+_FUSED_RECURRENT = ("mkldnn_rnn_layer.", "_cudnn_rnn.", "miopen_rnn.")  # Their fake workspace has the size 0.
 _NEEDS_VALUES = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
@@ -31,10 +32,10 @@ _NEEDS_VALUES = (
 class StandIns(FakeTensorMode):
     """This mode is never entered. It gets only the operators that have one of its tensors as an argument."""
 
-    def __init__(self, note_guess: Callable[[Site | None], None]) -> None:
-        """`note_guess` gets each line on which the shape of a result depends on the values of a fake tensor."""
+    def __init__(self, note: Callable[[str], None]) -> None:
+        """`note` gets each remark that qualifies the estimate."""
         super().__init__(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        self._note_guess, self._is_nested = note_guess, False
+        self._note, self._is_nested = note, False
 
     def stand_in_for(self, tensor: Tensor, device: torch.device | None = None) -> Tensor:
         """Return a fake tensor like `tensor`, with no graph. A fake tensor is returned as it is."""
@@ -55,6 +56,8 @@ class StandIns(FakeTensorMode):
             self._is_nested = False
 
     def _run(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if func.__name__.startswith(_FUSED_RECURRENT):
+            self._note(f"the workspace of the recurrent layer at {_line()} is left out, and may be most of the peak")
         # An operator that writes to a real tensor writes to its stand-in, so the real one keeps its values.
         fake_args, fake_kwargs = tree_map_only(Tensor, self._convert, (args, kwargs))
         try:
@@ -62,7 +65,7 @@ class StandIns(FakeTensorMode):
         except _NEEDS_VALUES as error:
             inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, FakeTensor)]
             if isinstance(error, fake_tensor.DynamicOutputShapeException) and any(map(_is_discrete, inputs)):
-                self._note_guess(user_site())
+                self._note(f"a size at {_line()} depends on values that fake tensors lack, so it is a guess")
             real_args, real_kwargs = tree_map_only(FakeTensor, assumed_values, (args, kwargs))
             result = func(*real_args, **real_kwargs)
             return tree_map_only(Tensor, lambda each: each if _is_discrete(each) else self.stand_in_for(each), result)
@@ -90,6 +93,11 @@ def _truth(func: Any, args: Any, kwargs: Any) -> bool:
         return bool(func(*small_args, **small_kwargs))
     inputs = (each for each in tree_leaves(args) if isinstance(each, FakeTensor))
     return all(vars(each).get(_TRUTH, True) for each in inputs)
+
+
+def _line() -> str:
+    site = user_site()
+    return "one line" if site is None else f"{os.path.basename(site.file)}:{site.line}"
 
 
 def _is_discrete(tensor: Tensor) -> bool:
