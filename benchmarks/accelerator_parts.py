@@ -46,7 +46,9 @@ def machine(name, tiny):
 def examples(device, tiny):
     import device_examples
 
-    chosen = shuffled(device_examples.examples())[: 2 if tiny else None]
+    # The faults of the device family cannot happen on the CPU alone.
+    chosen = [each for each in device_examples.examples() if device != "cpu" or not each.name.startswith("device/")]
+    chosen = shuffled(chosen)[: 2 if tiny else None]
     yield {"total": len(chosen)}
     for first in range(0, len(chosen), EXAMPLES_AT_ONCE):
         group = chosen[first : first + EXAMPLES_AT_ONCE]

@@ -79,6 +79,12 @@ NEEDS: dict[str, tuple[str, ...]] = {
         *_under("torch.nn.parallel.DistributedDataParallel", "_ddp_init_helper _pre_forward"),
     ),
     "checks": (*_under("torch._C", "_is_fwd_grad_enabled _autograd._unsafe_set_version_counter"), *_PYTREE),
+    "estimate": (
+        *_under("torch._subclasses.fake_tensor", "FakeTensorMode.dispatch DynamicOutputShapeException"),
+        *_under("torch.optim.optimizer", "_foreach_supported_types _get_foreach_kernels_supported_devices"),
+        "torch.utils.data.DataLoader._get_iterator",
+        "torch._C._nn._parse_to",
+    ),
     "frames": _under("torch._C._dynamo.eval_frame", "_FrameAction _FrameExecStrategy set_code_exec_strategy"),
     # The remaining APIs are looked up only once the program has imported their modules.
     "Dynamo": (

@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import dataloader
 
+from gradsleuth.capture.core import internals
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.patches import Patches, argument, disguise
 from gradsleuth.facts.findings import InternalError
@@ -51,6 +52,7 @@ class _LargeTensors(TorchFunctionMode):
 
 def install(patches: Patches, note: Callable[[str], None]) -> None:
     """`note` gets each remark that qualifies the estimate."""
+    internals.require("estimate")
     mode = stand_ins.StandIns(note)
     stand_ins.patch_methods(patches, mode)
     _fake_parameters(patches, mode)
