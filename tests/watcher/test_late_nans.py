@@ -1,10 +1,16 @@
 """A NaN on an ordinary step of an accelerator is seen within a few steps, and traced without the step having waited."""
 
 import functools
+import importlib
+from pathlib import Path
 
 import pytest
-from programs import alarms, on_device
+import torch
+from forked import in_children
+from programs import alarms, need_simulator, on_device
+from recording import record
 
+from gradsleuth.record.trace_reader import read_traces
 from gradsleuth.watcher.stopping import STANDING_STEPS
 
 # Call tracing has a time budget, so without a limit the ordinary steps would depend on the machine's speed.
@@ -111,3 +117,16 @@ def test_reading_the_nodes_never_waits():
 
 def test_stop_on_ends_the_run_within_a_few_steps():
     assert 55 < int(outcome("stopped").error) - STANDING_STEPS <= 60
+
+
+def _traced_losses(code):
+    simulator = importlib.import_module("simulator")
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    (trace,), _ = read_traces(record(Path(), f"device = torch.device('{simulator.DEVICE}')\n{code}"))
+    return [reading.loss for reading in trace.readings.values()]
+
+
+def test_the_run_trace_has_every_loss_although_some_arrive_late():
+    need_simulator()
+    (losses,) = in_children(_traced_losses, [(program(["loss = loss_fn(model(x), y)"], steps=121),)])
+    assert len(losses) == 120 and None not in losses

@@ -123,7 +123,10 @@ class TraceRecorder:
 
     @on(LateLosses)
     def on_late_losses(self, fact: LateLosses) -> None:
-        waiting, self._waiting, late = self._waiting, [], {each.step: each.loss for each in fact.losses}
+        """Write the steps up to the latest loss that has arrived, or all of them if no more will."""
+        late = {each.step: each.loss for each in fact.losses}
+        count = sum(step <= fact.losses[-1].step for step, *_ in self._waiting) if late else len(self._waiting)
+        waiting, self._waiting = self._waiting[:count], self._waiting[count:]
         for step, loss, *others in waiting:
             self.file().reading(step, late.get(step, loss), *others)
 
