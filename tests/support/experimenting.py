@@ -22,11 +22,13 @@ def _finish():
     raise Finished
 
 
-def checked(code, *, select=None, steps=(8, 24)):
+def checked(code, *, select=None, steps=(8, 24), stall=None):
     """Return the `findings` and the `coverage` of the experiments, for `alarms` and `status` in `programs`."""
     writer, tracer = Writer(None), sys.gettrace()
     runner = ExperimentRunner(
-        Settings((), experiments=tuple(select or catalogue.step_experiments()), experiment_steps=steps), writer, _finish
+        Settings((), experiments=tuple(select or catalogue.step_experiments()), experiment_steps=steps, stall=stall),
+        writer,
+        _finish,
     )
     runner.install()
     try:

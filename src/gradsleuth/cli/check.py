@@ -8,8 +8,9 @@ import click
 
 from gradsleuth.cli import consent, outputs, run, target
 from gradsleuth.drills import runner
+from gradsleuth.facts.findings import STALL_EXPERIMENT
 from gradsleuth.facts.settings import Settings
-from gradsleuth.launch import child, copies, restarts, watched
+from gradsleuth.launch import child, copies, restarts, stalls, watched
 from gradsleuth.record import writer
 from gradsleuth.record.reader import Reader
 from gradsleuth.reports import terminal
@@ -33,7 +34,8 @@ TIMING_RULES = ("device/starving-loader", "distributed/straggler")  # A copy doe
     type=click.FloatRange(min=0, min_open=True),
     default=TIME_LIMIT_SECONDS,
     metavar="SECONDS",
-    help=f"End each copy of the program after this long.  [default: {TIME_LIMIT_SECONDS:g}]",
+    help="End each copy of the program after this long. The trials on a model that does not learn take a tenth of it."
+    f"  [default: {TIME_LIMIT_SECONDS:g}]",
 )
 @click.option(
     "--resume-args",
@@ -76,7 +78,7 @@ def check(
     if not rules and not experiments:
         raise click.UsageError("only rules about time are selected, and only `gradsleuth run` measures that")
     on_step = tuple(name for name in experiments if name in catalogue.step_experiments())
-    settings, drills = Settings(rules, experiments=on_step), [name for name in experiments if name not in on_step]
+    settings, later = Settings(rules, experiments=on_step), [name for name in experiments if name not in on_step]
     files.check()
     command = target.command(context)
     scratch = consent.scratch(context, command, allow_unconfined, allow_host)
@@ -85,8 +87,8 @@ def check(
         raise click.ClickException(f"{problem}; choose another --out")
     reader, skipped = Reader(folder), [name for name in catalogue.experiments() if name not in chosen]
     with terminal.logged_progress("checking") as show:
-        program = copies.Copies(command, settings, folder, reader, time_limit, show, scratch, later_work=len(drills))
-        outcome = program.run(lambda: runner.Drills(restarts.Restarts(program), drills, resume_words).run())
+        program = copies.Copies(command, settings, folder, reader, time_limit, show, scratch, later_work=len(later))
+        outcome = program.run(lambda: _perform_later(program, later, resume_words))
     finished = outcome.finished
     if finished.output:
         click.echo(finished.output, err=True, nl=False)
@@ -95,3 +97,11 @@ def check(
     failed = run.report(run.read(reader, finished.status), [folder], (), files, fail_on)
     context.close()  # This deletes the scratch space, before a signal can end us as it ended the program.
     return child.exit_like(-outcome.signal or finished.status) or (outputs.FAILED if failed else 0)
+
+
+def _perform_later(program: copies.Copies, names: list[str], resume_words: list[str]) -> None:
+    """Perform the experiments that start copies of their own."""
+    if STALL_EXPERIMENT in names:
+        stalls.StallTrials(program).run()
+    if (drills := [name for name in names if name != STALL_EXPERIMENT]) and not program.signal:
+        runner.Drills(restarts.Restarts(program), drills, resume_words).run()

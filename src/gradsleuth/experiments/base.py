@@ -55,7 +55,7 @@ def broken(
     finding = reporting.finding(
         name, severity, message, at=at, fix=fix, related=related, subjects=subjects, details=details, evidence=evidence
     )
-    if picture is not None:
+    if picture is not None and not picture.curves:
         bars = slice(MAX_BARS)
         picture = dataclasses.replace(picture, labels=picture.labels[bars], values=picture.values[bars])
     return dataclasses.replace(finding, picture=picture if picture is not None and picture.values else None)

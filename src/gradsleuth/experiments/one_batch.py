@@ -16,14 +16,13 @@ Good:
         train_on(x, y)
 """
 
-import math
-
 import torch
 
 from gradsleuth.experiments.base import Absent, CannotRun, Held, Picture, Result, Severity, Subject, broken
 from gradsleuth.interventions.batch import StepBatch
 from gradsleuth.interventions.clock import Clock
 from gradsleuth.interventions.step import as_cannot_run
+from gradsleuth.interventions.trials.training import descend
 from gradsleuth.probes.overfit.fit import Fit, FitJudge
 from gradsleuth.rules import wording
 
@@ -125,19 +124,18 @@ def _train(
 ) -> list[float]:
     """Return the earlier losses and that of each further step, until one vanishes or fails, or the time runs out."""
     step, losses = subject.step, list(earlier)
-    for _ in range(STEPS):
-        try:
-            loss = step.run(batch, gradients=True, as_written=True, keep_gradients=True).loss or 0.0
-        except CannotRun:  # A loss may refuse predictions that are no longer finite.
-            if not losses:
-                raise
-            break
-        if not math.isfinite(loss):
-            break
-        losses.append(loss)
-        if _has_vanished(losses) or (clock.seconds > SECONDS and len(losses) > 1):
-            break
+
+    def update() -> None:
         for parameter in step.parameters.values():
             parameter.grad = None if parameter.grad is None else parameter.grad.to_dense()
         optimizer.step()
+
+    try:
+        for loss in descend(step, [batch] * STEPS, update, same_draws=True):
+            losses.append(loss)
+            if _has_vanished(losses) or (clock.seconds > SECONDS and len(losses) > 1):
+                break
+    except CannotRun:  # A loss may refuse the predictions of a model that has been pushed this far.
+        if not losses:
+            raise
     return losses

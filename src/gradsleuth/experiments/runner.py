@@ -18,11 +18,12 @@ from gradsleuth.capture.core.patches import Patches
 from gradsleuth.experiments import locations
 from gradsleuth.experiments.base import Absent, CannotRun, Held, Result, Subject
 from gradsleuth.facts.findings import Finding, InternalError, RuleCoverage, Severity, Status
-from gradsleuth.facts.settings import Settings
+from gradsleuth.facts.settings import Settings, Stall
 from gradsleuth.interventions import eager, ranks, short_run, subject
 from gradsleuth.interventions.finder import SeenLoop, StepFinder
 from gradsleuth.interventions.loaders import LoadedBatches
 from gradsleuth.interventions.origins import Origins
+from gradsleuth.interventions.trials.updates import UpdateLog
 from gradsleuth.record.entries import EXPERIMENT_FILES
 from gradsleuth.record.writer import Writer
 from gradsleuth.rules import catalogue, suppressions, wording
@@ -40,6 +41,7 @@ class ExperimentRunner:
         self._boundary = ErrorBoundary("experiments", self._note_error)
         self._patches, self._loaded = Patches(self._boundary), LoadedBatches()
         self._lasting_patches, self._origins = Patches(self._boundary), Origins()
+        self._stall, self._updates = settings.stall and Stall(*settings.stall), UpdateLog()
         self._coverage: dict[str, RuleCoverage] = {}
         self._findings: list[Finding] = []
         self._devices: set[torch.device] = set()
@@ -51,7 +53,9 @@ class ExperimentRunner:
         short_run.limit(self._patches, last, self._finish, cuts_evaluations=self._settings.cut_evaluations)
         self._loaded.install(self._patches)
         self._origins.install(self._patches)
-        StepFinder(first, last, self._patches, self._found).install()
+        if self._stall:
+            self._updates.install(self._patches)
+        StepFinder(first, last, self._patches, self._found, keeps_all=bool(self._stall)).install()
 
     def uninstall(self) -> None:
         self._patches.undo()
@@ -66,11 +70,15 @@ class ExperimentRunner:
         except CannotRun as error:
             self._writer.experiments([RuleCoverage(name, Status.NOT_CHECKED, str(error)) for name in names])
             return
+        if self._stall and len(loops) > 1:
+            reason = "the program has several losses, as a GAN has, and none of them has to fall"
+            self._writer.experiments([RuleCoverage(name, Status.NOT_APPLICABLE, reason) for name in names])
+            return
         self._writer.experiments([], running="the search for the step's statements")
         subjects = [self._choose(loop) for loop in loops]
         self._devices = {each.device for model in models.values() for each in model.parameters() if not each.is_meta}
-        if error := self._device_error():
-            reason = f"a kernel failed on the device when the step's statements ran again ({error})"
+        if failure := self._device_error():
+            reason = f"a kernel failed on the device when the step's statements ran again ({failure})"
             self._writer.experiments([RuleCoverage(name, Status.NOT_CHECKED, reason) for name in names])
             return
         modules = [importlib.import_module(catalogue.experiments()[name].module) for name in names]
@@ -80,9 +88,9 @@ class ExperimentRunner:
             boundary = self._boundary.sibling(module.NAME)
             results = [boundary.run(self._perform, module, each) or failed for each in subjects]
             self._coverage[module.NAME] = merged = _merged(loops, results)
-            if error := self._device_error():
+            if failure := self._device_error():
                 if merged.status is not Status.FOUND:
-                    failed = RuleCoverage(module.NAME, Status.NOT_CHECKED, _DEVICE_FAILED.format(error))
+                    failed = RuleCoverage(module.NAME, Status.NOT_CHECKED, _DEVICE_FAILED.format(failure))
                     self._coverage[module.NAME] = failed
                 break  # The other experiments are left to a new copy of the program.
         self._writer.experiments(list(self._coverage.values()))
@@ -114,16 +122,15 @@ class ExperimentRunner:
         if isinstance(found, str):
             return RuleCoverage(name, Status.NOT_CHECKED, found)
         try:
-            with found.step.time_limit():
-                result: Result = module.perform(found)
+            result = self._result(module, found)
         except CannotRun as error:
             return RuleCoverage(name, Status.NOT_CHECKED, str(error))
         if isinstance(result, Held):
             return RuleCoverage(name, Status.PASSED, result.evidence)
         if isinstance(result, Absent):
             return RuleCoverage(name, Status.NOT_APPLICABLE, result.reason)
-        if error := self._device_error():
-            return RuleCoverage(name, Status.NOT_CHECKED, _DEVICE_FAILED.format(error))
+        if failure := self._device_error():
+            return RuleCoverage(name, Status.NOT_CHECKED, _DEVICE_FAILED.format(failure))
         findings = result if isinstance(result, list) else [result]
         findings = [locations.relocated(each, found, self._origins) for each in findings]
         step = self._settings.experiment_steps[0]
@@ -133,6 +140,13 @@ class ExperimentRunner:
         self._findings += [dataclasses.replace(each, step=step) for each in shown if each.key not in keys]
         self._writer.findings(self._findings)
         return RuleCoverage(name, Status.FOUND, findings[0].message)
+
+    def _result(self, module: ModuleType, found: Subject) -> Result:
+        perform: Callable[..., Result] = module.perform
+        if self._stall:  # The trials keep to a time limit of their own.
+            return perform(found, self._updates, self._origins, self._stall)
+        with found.step.time_limit():
+            return perform(found)
 
     def _note_error(self, part: str, error: Exception) -> None:
         self._writer.internal_error(InternalError.of(part, error))

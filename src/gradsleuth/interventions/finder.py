@@ -36,6 +36,8 @@ MAX_LOSSES = 3  # Backward calls whose steps are kept.
 RECENT_STEPS = 12  # A backward call that was not made in this many steps is no longer a part of the loop.
 MAX_WAIT = 24  # Steps to wait for a rarer loss, such as a generator's that is trained after every five of a critic.
 MAX_COPIED_BYTES = 256 << 20  # A larger tensor is a dataset, and not a batch.
+MAX_KEPT_BYTES = 128 << 20  # Where the batches of all passes are wanted, they are kept until they take this much.
+MIN_SHARED_BYTES = 1 << 20  # Passes share one copy of a larger tensor for as long as it does not change.
 
 _CALLERS = (Author.USER, Author.PACKAGE)
 
@@ -104,8 +106,16 @@ class StepFinder:
     """Calls `found` inside a backward call, once the loop has been seen. `found` is not expected to return."""
 
     def __init__(
-        self, first_step: int, last_step: int, patches: Patches, found: Callable[[list[SeenLoop]], None]
+        self,
+        first_step: int,
+        last_step: int,
+        patches: Patches,
+        found: Callable[[list[SeenLoop]], None],
+        *,
+        keeps_all: bool = False,
     ) -> None:
+        """If it `keeps_all`, it waits for the last step, and keeps the passes up to that one."""
+        self._keeps_all, self._copied_bytes = keeps_all, 0
         self._first_step, self._last_step, self._patches, self._found = first_step, last_step, patches, found
         self._step = self._updates = 0
         self._depths = Counter[int]()
@@ -119,6 +129,7 @@ class StepFinder:
         self._lines: dict[CodeType, int] = {}
         self._variables: dict[Statements, Variables] = {}
         self._copies: dict[tuple[int, int], tuple[object, Tensor]] = {}
+        self._large_copies: dict[tuple[int, int], tuple[object, Tensor]] = {}
         self._windows = Counter[tuple[tuple[Site, ...], int]]()
         self._optimizers: dict[int, torch.optim.Optimizer] = {}
         self._optimised: set[int] = set()
@@ -184,6 +195,7 @@ class StepFinder:
         stack = user_stack()
         self._windows[stack, self._updates] += 1
         self._recent.append(stack)
+        self._large_copies = {key: each for key, each in self._copies.items() if each[1].nbytes > MIN_SHARED_BYTES}
         self._calls, self._copies = {}, {}
         if self._pass.model is None:
             if self._step >= self._first_step:
@@ -197,13 +209,13 @@ class StepFinder:
             self._loops[stack] = SeenLoop(stack, user_site())
             self._trace_frames(self._loops[stack])
         loops = [loop for loop in self._loops.values() if loop.passes]
-        if any(loop.is_seen for loop in loops):
+        if not self._keeps_all and any(loop.is_seen for loop in loops):
             self._last_step = min(self._last_step, self._step + MAX_WAIT)
         is_complete = len(loops) == min(len(set(self._recent)), MAX_LOSSES) and all(each.is_seen for each in loops)
-        if loops and (is_complete or self._step >= self._last_step):
+        if loops and ((is_complete and (len(loops) > 1 or not self._keeps_all)) or self._step >= self._last_step):
             sys.settrace(None)
             self._patches.undo()
-            self._call_stack, self._variables = [], {}
+            self._call_stack, self._variables, self._large_copies = [], {}, {}
             for loop in loops:
                 loop.optimizers = list(self._optimizers.values())
             self._found(loops)
@@ -213,7 +225,7 @@ class StepFinder:
         seen = dataclasses.replace(self._pass, update=self._updates, variables=variables, modules=loop.modules)
         if loop.passes and loop.passes[-1].model not in loop.modules.values():  # A search has gone on to a new model.
             loop.passes.clear()
-        if not loop.is_seen:
+        if not loop.is_seen or (self._keeps_all and self._copied_bytes < MAX_KEPT_BYTES):
             loop.passes.append(seen)
         loop.modules = {}
         counts = (count for (stack, _), count in self._windows.items() if stack == loop.stack)
@@ -280,7 +292,10 @@ class StepFinder:
         if tensor.nbytes > MAX_COPIED_BYTES or (tensor.requires_grad and id(tensor) in self._optimised):
             return tensor
         key = (id(source), 0 if tensor.is_inference() else tensor._version)
+        if key not in self._copies and key in self._large_copies and self._large_copies[key][1].equal(tensor):
+            self._copies[key] = self._large_copies[key]
         if key not in self._copies:
+            self._copied_bytes += tensor.nbytes
             self._copies[key] = (
                 source,
                 tensor.detach().clone().requires_grad_(tensor.requires_grad and tensor.is_leaf),

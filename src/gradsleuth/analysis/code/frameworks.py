@@ -53,7 +53,7 @@ def nearest(finder: Finder, site: Site | None) -> Site | None:
 def given(pattern: str, value: str = "") -> Finder:
     """Return a finder of keyword arguments, dictionary keys and assignments, by name and by a part of the value."""
     return lambda file: (
-        at for key, node, at in _settings(file) if re.fullmatch(pattern, key) and re.search(value, ast.unparse(node))
+        at for key, node, at in settings(file) if re.fullmatch(pattern, key) and re.search(value, ast.unparse(node))
     )
 
 
@@ -107,7 +107,8 @@ def _start_methods(site: Site | None) -> list[ast.Attribute]:
     return [method for method in called if isinstance(method, ast.Attribute) and method.attr in _STARTS]
 
 
-def _settings(file: str) -> Iterator[tuple[str, ast.expr, int]]:
+def settings(file: str) -> Iterator[tuple[str, ast.expr, int]]:
+    """Yield the name, the value and the line of each keyword argument, dictionary key and assignment."""
     for node in source.all_nodes(file):
         if isinstance(node, ast.keyword) and node.arg:
             yield node.arg, node.value, node.lineno

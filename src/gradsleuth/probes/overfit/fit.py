@@ -128,7 +128,8 @@ class FitJudge:
         return self._evaluate_replacing(head, keep).item(), predictions
 
     def _constant(self, head: nn.Module, predictions: list[Tensor]) -> float | None:
-        result = self._loss_with(head, [_mean(p).expand_as(p) for p in predictions])
+        # A step that returns its loss, as Lightning's does, is told by that loss's graph.
+        result = self._loss_with(head, [_mean(p).requires_grad_().expand_as(p) for p in predictions])
         return result.item() if result is not None else None
 
     def _search(self, head: nn.Module, predictions: list[Tensor]) -> tuple[float, list[Tensor]]:

@@ -1,9 +1,9 @@
 """The loss ends no better than a constant guess, and no rule has found a cause.
 
 Either the model never learned, or it learned and then fell back. This note says what gradsleuth could measure, and what
-it has ruled out. Try `gradsleuth.check_overfit` next. Each term of a loss is judged by itself. The loss of guessing is
-known for cross-entropies, for squared and absolute errors, and for the log-sigmoid of a margin, as in DPO. With any
-other loss, or one that is multiplied by a mask, the rule is listed as not checked.
+it has ruled out. Run `gradsleuth check` next, which tries one change at a time. Each term of a loss is judged by
+itself. The loss of guessing is known for cross-entropies, for squared and absolute errors, and for the log-sigmoid of a
+margin, as in DPO. With any other loss, or one that is multiplied by a mask, the rule is listed as not checked.
 
 Bad:
 
@@ -36,6 +36,7 @@ COLLAPSED = 0.05  # Predictions are constant if their spread is below this: in l
 SMALL_STEP, LARGE_STEP = 1e-5, 3e-2  # These bound an update relative to its weights. Healthy ones are near 1e-3.
 BALANCED = 0.02  # Two classes are equally common if their entropy is this close to ln 2.
 MAX_LAYERS = 6  # The finding lists at most this many layers.
+TRY_CHECK = "run `gradsleuth check`, which tries one change at a time to find what makes the model learn"
 
 
 class Stalled(Rule):
@@ -99,7 +100,7 @@ class Stalled(Rule):
         subject = "the loss" if terms == 1 else "every term of the loss" if stalled == terms else "a term of the loss"
         noun = "loss" if terms == 1 else "term"
         details = [f"the {noun} is {wording.figure(loss)}, where {wording.guess(curve)} gives {baseline}"]
-        fix = "see whether the model can fit one small batch, with gradsleuth.check_overfit()"
+        fix = TRY_CHECK
         state = "is flat, and" if curve.stalled else "is still"
         if curve.fell_back:
             state = "has risen again, and is"
@@ -111,9 +112,9 @@ class Stalled(Rule):
             listed = list(self._ratios.items())[:: len(self._ratios) // MAX_LAYERS + 1]
             details.append("update-to-weight ratio: " + ", ".join(f"{name} {ratio:.1e}" for name, ratio in listed))
             if max(self._ratios.values()) < SMALL_STEP and not curve.fell_back:
-                fix = "raise the learning rate: healthy updates are about 1e-3 of the weights"
+                fix = f"raise the learning rate, since healthy updates are about 1e-3 of the weights, or {TRY_CHECK}"
             elif min(self._ratios.values()) > LARGE_STEP:
-                fix = "lower the learning rate: healthy updates are about 1e-3 of the weights"
+                fix = f"lower the learning rate, since healthy updates are about 1e-3 of the weights, or {TRY_CHECK}"
         histories = self.run.histories
         details.append(
             "every rule that the summary counts as checked is ruled out; "
