@@ -61,6 +61,37 @@ class StepReading(NamedTuple):
     """A hash of the model's inputs."""
 
 
+class TracedScore(NamedTuple):
+    kind: str
+    value: float
+    samples: int
+
+
+@dataclass
+class TracedCalls:
+    """The calls of a model that one line makes between two steps, such as those of one evaluation."""
+
+    step: int
+    """The number of steps that came before them."""
+    line: int
+    """The number of the line, in the order in which lines first call a model."""
+    places: list[Place]
+    """The line and its callers."""
+    inputs: list[TracedTensor]
+    outputs: list[TracedTensor] = field(default_factory=list)
+    """This field and `inputs` describe the first call."""
+    evaluates: bool = False
+    """Whether the calls lead to no backward pass."""
+    layers: int = 0
+    training_layers: int = 0
+    """How many of the model's dropout and normalisation `layers` are in train mode."""
+    samples: int = 0
+    digest: int | None = 0
+    """A hash of all samples, whatever their order and the size of their batches."""
+    whole: bool = True
+    """Whether every call was seen."""
+
+
 @dataclass
 class RunTrace:
     """The run trace of one process. The readings and the tapes are keyed by step."""
@@ -80,5 +111,10 @@ class RunTrace:
     """The steps of which only the first operators were kept."""
     updates: dict[int, list[TracedOperation]] = field(default_factory=dict)
     """The optimizers' updates, by the step that they follow."""
+    calls: list[TracedCalls] = field(default_factory=list)
+    scores: dict[tuple[int, int], TracedScore] = field(default_factory=dict)
+    """The scores of evaluations, by the `step` and the `line` of their calls."""
+    code: dict[str, str] = field(default_factory=dict)
+    """The user's modules without their strings and comments, by file. One that did not fit has no text."""
     steps: int = 0
     ended: bool = False

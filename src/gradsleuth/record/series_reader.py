@@ -10,7 +10,7 @@ from gradsleuth.record.entries import Entry
 from gradsleuth.record.trace_entries import MAX_READINGS, TRACE_FILES, TRACE_FORMAT, bounded_int, unpack_column
 
 MAX_IN_FULL = 4  # A page reads at most this many traces with their layers: the first rank's, and those of findings.
-_NOT_PLOTTED = (b'{"kind": "tape"', b'{"kind": "update"', b'{"kind": "weights"')
+_NOT_PLOTTED = tuple(b'{"kind": "%s"' % kind for kind in (b"tape", b"update", b"weights", b"calls", b"code"))
 
 
 class RunTraces:

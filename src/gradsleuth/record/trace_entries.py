@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradsleuth.facts.findings import Place
-from gradsleuth.facts.run_trace import Sketch, TracedOperation, TracedTensor
+from gradsleuth.facts.run_trace import Sketch, TracedCalls, TracedOperation, TracedTensor
 from gradsleuth.facts.tape import Phase
 from gradsleuth.record.entries import MAX_NUMBER, Entry, json_safe
 
@@ -22,6 +22,7 @@ UNREAD = -0.0
 """In a column, this stands for a number that was not read. A real zero is always written without a sign."""
 
 _FLAGS = {"in_place": "i", "random": "r", "differentiated": "d", "root": "l"}
+_COUNTS = ("step", "line", "layers", "training_layers", "samples")
 
 
 def pack_column(numbers: Sequence[float]) -> str:
@@ -89,6 +90,23 @@ def unpack_operations(entry: Entry) -> list[TracedOperation]:
             setattr(operation, flag, letter in flags)
         operations.append(operation)
     return operations
+
+
+def pack_calls(calls: TracedCalls) -> Entry:
+    tensors = [[each.shape, each.dtype, "", None, pack_sketch(each.sketch)] for each in calls.inputs + calls.outputs]
+    places = [[place.file, place.line, place.source, ""] for place in calls.places]
+    plain = {name: getattr(calls, name) for name in (*_COUNTS, "evaluates", "digest", "whole")}
+    return plain | {"places": places, "tensors": tensors, "inputs": len(calls.inputs)}
+
+
+def unpack_calls(entry: Entry) -> TracedCalls:
+    tensors, inputs = [unpack_operand(*row[:5]) for row in entry["tensors"]], bounded_int(entry["inputs"])
+    places = [Place(str(row[0]), bounded_int(row[1]), source=str(row[2])) for row in entry["places"]]
+    step, line, layers, training, samples = (bounded_int(entry[name]) for name in _COUNTS)
+    digest = None if entry["digest"] is None else bounded_int(entry["digest"])
+    given, returned, evaluates = tensors[:inputs], tensors[inputs:], bool(entry["evaluates"])
+    whole = bool(entry["whole"])
+    return TracedCalls(step, line, places, given, returned, evaluates, layers, training, samples, digest, whole)
 
 
 def unpack_operand(shape: list[int], dtype: str, name: str, origin: int | None, sketch: str | None) -> TracedTensor:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from gradsleuth.facts.run_trace import RunTrace, StepReading
+from gradsleuth.facts.run_trace import RunTrace, StepReading, TracedScore
 from gradsleuth.record import RecordError, lines, trace_entries
 from gradsleuth.record.entries import Entry
 from gradsleuth.record.trace_entries import MAX_READINGS, TRACE_FILES, TRACE_FORMAT, bounded_int, is_plain
@@ -58,5 +58,12 @@ def _apply(trace: RunTrace, entry: Entry, parameters: list[Any]) -> None:
     elif kind == "update":
         operations = trace_entries.unpack_operations(entry)
         trace.updates.setdefault(step, []).extend(operations)
+    elif kind == "calls":
+        trace.calls.append(trace_entries.unpack_calls(entry))
+    elif kind == "score":
+        name, value, samples = entry["score"][:3]
+        trace.scores[step, bounded_int(entry["line"])] = TracedScore(str(name), float(value), bounded_int(samples))
+    elif kind == "code":
+        trace.code |= {str(row[0]): str(row[2]) for row in entry["places"]}
     elif kind == "end":
         trace.steps, trace.ended = step, True

@@ -6,7 +6,7 @@ import os
 import time
 from pathlib import Path
 
-from gradsleuth.facts.run_trace import Plain, TracedOperation, TracedTensor
+from gradsleuth.facts.run_trace import Plain, TracedCalls, TracedOperation, TracedScore, TracedTensor
 from gradsleuth.facts.series import LayerReadings, MemoryLevel, MemoryTimeline, Rate
 from gradsleuth.record import trace_entries
 from gradsleuth.record.entries import Entry, json_safe
@@ -75,6 +75,15 @@ class TraceWriter:
 
     def update(self, step: int, operations: list[TracedOperation]) -> None:
         self._save({"kind": "update", "step": step, **trace_entries.pack_operations(operations)})
+
+    def calls(self, calls: TracedCalls) -> None:
+        self._save({"kind": "calls", **trace_entries.pack_calls(calls)})
+
+    def score(self, step: int, line: int, score: TracedScore) -> None:
+        self._save({"kind": "score", "step": step, "line": line, "score": [*score]})
+
+    def code(self, files: dict[str, str]) -> None:
+        self._save({"kind": "code", "places": [[file, 1, text, ""] for file, text in files.items()]})
 
     def rate(self, optimizer: str, rate: Rate) -> None:
         """Buffer a learning rate until the next readings are written, so that an ordinary step opens no file."""

@@ -27,6 +27,7 @@ from gradsleuth.watcher.resources import Resources
 from gradsleuth.watcher.run_trace import TraceRecorder
 from gradsleuth.watcher.series import SeriesRecorder
 from gradsleuth.watcher.stopping import Stopping
+from gradsleuth.watcher.traced_calls import CallRecorder
 
 STATUS_SECONDS = 1.0  # The summary is written this often at first, so that a killed run has a recent one.
 STATUS_SHARE = 0.05  # Later the interval is this share of the run's time, so that a long run's record stays small.
@@ -70,6 +71,7 @@ class Watcher:
         if self.writer.folder is not None:  # A `watch()` block learns its folder only after its watcher is built.
             series = SeriesRecorder(self._collectors.registry, self._run, self._trace.file)
             self._bus.subscribe(BusStage.RECORDING, series, self._capture.sibling("plots"))
+            CallRecorder(self._collectors, self._trace.file, self._capture.sibling("trail"))
             self._trace.start(self._bus, self.writer.folder)  # This comes last, since it ends the file.
         self._auditing.start()
         self._capture.run(self._collectors.attach)

@@ -37,7 +37,12 @@ class LoopHooks:
         self.on_module_call: Enter = lambda args, kwargs: None
         self.on_model_call: list[Callable[[Batch, Any, list[Any], dict[str, Any]], None]] = []
         """These get each published batch, with the module that is about to be called and its arguments."""
-        self.on_model_result: Callable[[Batch, object], None] = lambda batch, result: None
+        self.after_model_call: list[Callable[[Batch, object], None]] = []
+        """These get each published batch again, with what the module has returned."""
         self.on_compiled_call: Callable[[], None] | None = None
         self.on_grad_off: Enter = lambda args, kwargs: None
         """This runs when the program switches gradients off, which may begin an evaluation."""
+
+    def on_model_result(self, batch: Batch, result: object) -> None:
+        for hook in self.after_model_call:
+            hook(batch, result)

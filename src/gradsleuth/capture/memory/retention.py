@@ -78,7 +78,7 @@ class Retention:
         self._clock.wake_ups.append(self._wake_up_step)
         self._cache.on_pass = self._note_repeated_call
         self._hooks.inspectors.append(functools.partial(self._boundary.run, self.history.inspect))
-        self._hooks.on_model_result = functools.partial(self._boundary.run, self._on_model_result)
+        self._hooks.after_model_call.append(functools.partial(self._boundary.run, self._on_model_result))
         patches.on_undo(self.history.storages.clear)
 
     def finish(self) -> None:
