@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from gradsleuth.confinement.layer import Layer, Scratch
 from gradsleuth.facts.settings import Settings
 from gradsleuth.facts.units import counted
-from gradsleuth.launch import child, streams, watched
+from gradsleuth.launch import child, failures, streams, watched
 from gradsleuth.record import RecordError
 from gradsleuth.record.reader import Reader
 from gradsleuth.record.state import SIGKILL, Record
@@ -49,8 +49,7 @@ class Ended(NamedTuple):
 
     @property
     def error(self) -> str:
-        status = self.finished.status
-        return streams.last_error(self.finished.output) or (f"status {status}" if status > 0 else f"signal {-status}")
+        return failures.error(self.finished.status, self.finished.output)
 
 
 class Follower(Protocol):
@@ -76,6 +75,7 @@ class Copies:
     signal: int = dataclasses.field(default=0, init=False)
     """The signal with which the user has ended the check."""
     _rewind_input: Callable[[], object] = dataclasses.field(init=False)
+    _keeps_output: bool = dataclasses.field(default=False, init=False)
 
     @property
     def work(self) -> int:
@@ -145,21 +145,24 @@ class Copies:
         settings = dataclasses.replace(self.settings, **changes)
         return self.start(settings, self.scratch.new_layer(), _Follower(self, is_watched=not settings.experiment_steps))
 
+    def watch_on(self, layer: Layer, rewind_input: Callable[[], object]) -> Ended:
+        """Run only a watched copy, on a layer that the caller has prepared. Its output is kept even if it succeeds."""
+        self._rewind_input, self._keeps_output = rewind_input, True
+        return self.start(self.settings, layer, _Follower(self, is_watched=True))
+
     def start(self, settings: Settings, layer: Layer, follower: Follower, arguments: Sequence[str] = ()) -> Ended:
         self._rewind_input()
         with tempfile.TemporaryFile() as output:
             command = [*self.command, *arguments]
             finished = watched.run(command, settings, self.folder, follower.poll, output.fileno(), layer)
-            ended = Ended(finished._replace(output=streams.tail(output) if finished.status else ""), follower.reason)
+            shown = streams.tail(output) if finished.status or self._keeps_output else ""
+            ended = Ended(finished._replace(output=shown), follower.reason)
         if ended.signal:
             self.signal = ended.signal
             return ended._replace(reason=INTERRUPTED)
-        if (finished.status or follower.reason) and (refused := layer.refusals()):
+        if (finished.status or follower.reason) and (doubt := failures.doubt(layer, ended.finished.output)):
             happened = follower.reason.partition("; ")[0] or f"the copy failed ({ended.error})"
-            held = ", and ".join(refused)
-            return ended._replace(reason=f"{happened}, perhaps only because gradsleuth held back {held}")
-        if finished.status and ended.error.startswith("EOFError: EOF when reading a line"):
-            return ended._replace(reason="the program asks for input; give it the answers from a file or a pipe")
+            return ended._replace(reason=happened + doubt)
         return ended
 
 

@@ -14,7 +14,7 @@ from gradsleuth.confinement.cleanup import TemporaryFolders
 from gradsleuth.confinement.layer import Scratch
 from gradsleuth.facts.data.previews import PREVIEW_FILES, Preview
 from gradsleuth.facts.settings import Settings
-from gradsleuth.launch import child, obstacles, streams, watched
+from gradsleuth.launch import child, failures, obstacles, streams, watched
 from gradsleuth.record import lines, writer
 from gradsleuth.record.reader import Reader
 from gradsleuth.redaction import redact
@@ -58,10 +58,10 @@ class PreviewCopy:
             is_interrupted = -status in child.INTERRUPTS
             has_failed = bool(status) and not (is_interrupted or preview.is_complete)
             tail = streams.tail(output) if has_failed else ""
-            doubt = _doubt(preview, tail, layer.refusals()) if has_failed else ""
+            cut = ", perhaps only because gradsleuth cut an epoch or an evaluation short" * preview.is_cut
+            doubt = (failures.doubt(layer, tail) or cut) if has_failed else ""
         if has_failed:
-            error = streams.last_error(tail) or (f"status {status}" if status > 0 else f"signal {-status}")
-            ending = f"the program failed ({error}){doubt}"
+            ending = f"the program failed ({failures.error(status, tail)}){doubt}"
         elif is_interrupted or self._reason:
             ending = self._reason or "gradsleuth was interrupted"
         else:
@@ -96,15 +96,6 @@ class PreviewCopy:
         elif has_failed:
             notes.append(ending)
         return notes
-
-
-def _doubt(preview: Preview, output: str, refused: list[str]) -> str:
-    """Return why a failure may be gradsleuth's and not the program's, if it may."""
-    if refused:
-        return f", perhaps only because gradsleuth held back {', and '.join(refused)}"
-    if streams.last_error(output).startswith("EOFError: EOF when reading a line"):
-        return ", since it asks for input; give it the answers from a file or a pipe"
-    return ", perhaps only because gradsleuth cut an epoch or an evaluation short" if preview.is_cut else ""
 
 
 def _read(folder: Path) -> Preview:
