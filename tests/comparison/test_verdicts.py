@@ -55,7 +55,8 @@ def test_identical_runs_say_how_far_and_how_finely(tmp_path):
     assert "identical: the runs have the same losses and weights through step 40" in output
     assert "the loss on 40 steps: the same to the last bit" in output
     assert "operator calls in steps 1-" in output
-    assert "not checked" not in output
+    assert "and no evaluation was compared" in output
+    assert result.processes[0].not_checked == ["evaluations: neither run was seen to evaluate a model"]
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ class Curves:
         """Find where the learning rates differ. Stop once the losses differ much, as a scheduler may react to them."""
         for step in self._shared:
             a, b = (trace.readings[step].rate for trace in self._traces)
-            if self.max_gap_before(step) > max(MIN_LATE_GAP, self._rounding):
+            if step > ONSET_STEPS and self.max_gap_before(step) > max(MIN_LATE_GAP, self._rounding):
                 break
             if a is not None and b is not None and gaps.number_gap(a, b) > MIN_RATE_GAP:
                 message = f"the learning rate, summed over the parameter groups, is {a:.4g} in A and {b:.4g} in B"

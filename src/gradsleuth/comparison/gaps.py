@@ -45,6 +45,11 @@ def norm(*operands: TracedTensor) -> float:
     return max((each.sketch.norm for each in operands if each.sketch and _is_finite(each.sketch)), default=0.0)
 
 
+def scale(operand: TracedTensor) -> float:
+    """Return the root mean square of a floating-point tensor's elements, or 0 if it is unknown."""
+    return norm(operand) / math.sqrt(max(math.prod(operand.shape), 1)) if is_floating(operand) else 0.0
+
+
 def distance(first: TracedTensor, second: TracedTensor) -> float | None:
     """Estimate the distance. It is 0 only for identical bits, infinite if only one is finite, and None if unknown."""
     a, b = first.sketch, second.sketch

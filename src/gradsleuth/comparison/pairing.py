@@ -4,8 +4,11 @@ import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 
+from gradsleuth.comparison import gaps
 from gradsleuth.facts.run_trace import TracedOperation, TracedTensor
 from gradsleuth.facts.tape import Phase
+
+MAX_VALUE_GAP = 1e-3  # Weights that are this close are the same ones, whatever their names.
 
 
 def source_line(operation: TracedOperation) -> str:
@@ -31,11 +34,17 @@ def pair_operations(first: list[TracedOperation], second: list[TracedOperation])
 
 
 def pair_weights(first: list[TracedTensor], second: list[TracedTensor]) -> list[tuple[TracedTensor, TracedTensor]]:
-    """Pair the weights by name, or in order if only their names differ."""
+    """Pair the weights by name, or in order if only their names differ. Values decide if the order differs too."""
     in_a, in_b = _numbered(first), _numbered(second)
-    if in_a.keys() != in_b.keys() and [each.shape for each in first] == [each.shape for each in second]:
-        return list(zip(first, second, strict=True))
-    return [(each, in_b[key]) for key, each in in_a.items() if key in in_b]
+    by_name = [(each, in_b[key]) for key, each in in_a.items() if key in in_b]
+    if sorted(each.shape for each in first) != sorted(each.shape for each in second):
+        return by_name
+    in_order = in_a.keys() != in_b.keys() and [each.shape for each in first] == [each.shape for each in second]
+    usual = list(zip(first, second, strict=True)) if in_order else by_name
+    a, b = (sorted(weights, key=lambda each: (each.shape, gaps.norm(each))) for weights in (first, second))
+    by_value = list(zip(a, b, strict=True))
+    is_poor = len(usual) < len(first) or gaps.overall_gap(usual) > MAX_VALUE_GAP
+    return by_value if is_poor and gaps.overall_gap(by_value) < MAX_VALUE_GAP else usual
 
 
 def ancestors(tape: list[TracedOperation], ends: Iterable[int], *, through_weights: bool) -> set[int]:

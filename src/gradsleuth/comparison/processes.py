@@ -1,17 +1,29 @@
-"""Compare one process of each run: collect every sign that they diverge, and keep the earliest."""
+"""Compare one process of each run: collect every sign that they diverge, and keep those of different causes."""
 
 from collections.abc import Iterator
 
 from gradsleuth.comparison import blame, gaps, pairing, setups, wording
 from gradsleuth.comparison.curves import ONSET_STEPS, Curves
+from gradsleuth.comparison.evaluations import ComparedEvaluations
 from gradsleuth.comparison.tapes import TapeComparison
-from gradsleuth.facts.comparison import Comparison, ComparisonVerdict, Divergence, Stage, WeightDrift, format_gap
+from gradsleuth.facts.comparison import (
+    Comparison,
+    ComparisonVerdict,
+    Divergence,
+    Figure,
+    Stage,
+    WeightDrift,
+    format_gap,
+)
 from gradsleuth.facts.run_trace import RunTrace
 
 MIN_GRADIENT_GAP = 0.1  # The first update's gradients may have this gap. A few ReLUs flipped by rounding give 1%.
 MIN_EXACT_GRADIENT_GAP = 0.01  # The gradients may have this gap after identical forward passes, which flip no ReLU.
 GRADIENT_EPSILONS = 64  # In a low-precision dtype, the gap must also exceed this many epsilons.
+LAST_SHARE = 10  # The final loss is the mean over one in this many steps,
+MIN_LAST_STEPS = 5  # and over at least this many.
 
+Traces = tuple[RunTrace, RunTrace]
 Tapes = dict[int, TapeComparison]  # The key is the step.
 
 
@@ -36,15 +48,53 @@ def compare(first: RunTrace, second: RunTrace) -> Comparison:
     # A setting or an input that changes neither a loss nor a weight is not a divergence.
     harmless = not differ and bool(curves.losses or curves.weights)
     found = [sign for sign in signs if sign and (not harmless or sign.verdict is ComparisonVerdict.ARITHMETIC)]
-    if found:
-        divergence = _explain(min(found, key=when), tapes)
-        if divergence.verdict is ComparisonVerdict.DATA:
-            setups.note_seeds(divergence, *traces)
-        result.parting, result.verdict = divergence, divergence.verdict
-    elif differ:
+    earliest = _explain(min(found, key=when), tapes) if found else None
+    if earliest is not None:
+        if earliest.verdict is ComparisonVerdict.DATA:
+            setups.note_seeds(earliest, *traces)
+        earliest.by_chance |= earliest.verdict is ComparisonVerdict.SEEDS
+        earliest.details += _unmoved(result)
+        result.differences = _causes(earliest, result, traces, curves)
+    chance = next((each for each in (earliest, *found) if each is not None and each.by_chance), None)
+    is_random = chance is not None and (chance is earliest or chance.stage is Stage.START)
+    evaluations = ComparedEvaluations(traces, curves, next(iter(result.differences), earliest), is_random=is_random)
+    length = None if result.differences else setups.length(*traces)
+    result.differences += [*evaluations.divergences, *filter(None, [length])]
+    result.evaluations, result.figures = evaluations.compared, evaluations.figures
+    if earliest is not None and (steps := [*curves.losses][-max(len(curves.losses) // LAST_SHARE, MIN_LAST_STEPS) :]):
+        a, b = (sum(trace.readings[step].loss or 0.0 for step in steps) / len(steps) for trace in traces)
+        result.figures.append(Figure(f"mean loss from step {steps[0]:,} to {steps[-1]:,}", a, b))
+    result.parting = next(iter(result.differences), earliest)
+    if result.parting is not None:
+        result.verdict = result.parting.verdict
+    elif differ or not evaluations.exact:
         result.verdict = ComparisonVerdict.ROUNDING
-    result.not_checked = list(_not_checked(result, traces, curves, tapes))
+    if chance is not None and is_random and result.differences:
+        result.harmless.append(f"{chance.message}, as other seeds or another order of draws would explain")
+    result.not_checked = [*_not_checked(result, traces, curves, tapes), *evaluations.not_checked]
     return result
+
+
+def _causes(earliest: Divergence, result: Comparison, traces: Traces, curves: Curves) -> list[Divergence]:
+    """Return the earliest divergence unless it is by chance, and then those that it cannot have caused."""
+    scale, weights = setups.input_scale(*traces), setups.initialisation(*traces)
+    found = [] if earliest.by_chance else [earliest]
+    for verdict, clearer in ((ComparisonVerdict.DATA, scale), (ComparisonVerdict.WEIGHTS, weights)):
+        if clearer is not None and found == [earliest] and earliest.verdict is verdict and earliest.step == 1:
+            earliest.message, earliest.details = clearer.message, [earliest.message, *earliest.details]
+            earliest.module = None
+        elif clearer is not None:
+            found.append(clearer)
+    # A schedule differs anyway if the optimizers' options do.
+    rate = None if any("optimizer" in each.name for each in result.settings) else curves.rate_divergence()
+    others = [*setups.setting_divergences(result.settings), *filter(None, [rate])]
+    return sorted([*found, *(each for each in others if each.message != earliest.message)], key=when)
+
+
+def _unmoved(result: Comparison) -> Iterator[str]:
+    for run, name in enumerate(wording.RUNS):
+        if still := [each.parameter for each in result.drift if each.moved[run] == 0 and each.moved[1 - run]]:
+            yield f"{len(still)} of {len(result.drift)} parameter tensors never move in {name}, such as {still[0]}"
 
 
 def _update_divergences(first: RunTrace, second: RunTrace, tapes: Tapes) -> Iterator[Divergence]:
@@ -87,7 +137,7 @@ def _explain(divergence: Divergence, tapes: Tapes) -> Divergence:
     return divergence
 
 
-def _measure(result: Comparison, traces: tuple[RunTrace, RunTrace], curves: Curves, tapes: Tapes) -> None:
+def _measure(result: Comparison, traces: Traces, curves: Curves, tapes: Tapes) -> None:
     result.losses, result.taped_steps, result.weight_steps = len(curves.losses), [*tapes], [*curves.weights]
     result.operators = sum(len(tape.pairs) for tape in tapes.values())
     unequal = [(step, gap) for step, gap in curves.losses.items() if gap]
@@ -106,7 +156,7 @@ def _measure(result: Comparison, traces: tuple[RunTrace, RunTrace], curves: Curv
     result.drift.sort(key=lambda drift: -drift.gap)
 
 
-def _not_checked(result: Comparison, traces: tuple[RunTrace, RunTrace], curves: Curves, tapes: Tapes) -> Iterator[str]:
+def _not_checked(result: Comparison, traces: Traces, curves: Curves, tapes: Tapes) -> Iterator[str]:
     shortest = min(result.steps)
     if result.steps[0] != result.steps[1]:
         yield f"steps after {shortest:,}, which only run {wording.RUNS[result.steps[0] == shortest]} has"

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from gradsleuth.comparison import processes, setups
+from gradsleuth.comparison import causes, processes, setups
 from gradsleuth.facts.comparison import Comparison, Comparisons, ComparisonVerdict, Difference
 from gradsleuth.facts.run_trace import RunTrace
 from gradsleuth.record import RecordError, folders
@@ -12,7 +12,7 @@ from gradsleuth.record.state import Record
 from gradsleuth.record.trace_reader import read_traces
 
 
-class _Run(NamedTuple):
+class OpenedRun(NamedTuple):
     folder: Path
     record: Record
     traces: dict[tuple[int, int], RunTrace]
@@ -21,14 +21,23 @@ class _Run(NamedTuple):
 
 
 def compare(first_path: Path, second_path: Path) -> Comparisons:
-    first, second = _open(first_path), _open(second_path)
+    first, second = open_run(first_path), open_run(second_path)
     if first.folder.samefile(second.folder):
         raise RecordError(f"both arguments are the run {first.folder}; name the folders of two different runs")
     pairs = [(trace, second.traces[key]) for key, trace in first.traces.items() if key in second.traces]
+    if pairs and all(setups.are_unrelated(*pair) for pair in pairs):
+        raise RecordError(f"{first.folder} and {second.folder} are not runs of one script: models and code differ")
+    result = measure(first, second)
+    lead = result.processes[0]
+    causes.explain(lead, *next(pair for pair in pairs if (pair[0].rank, pair[0].steps) == (lead.rank, lead.steps[0])))
+    return result
+
+
+def measure(first: OpenedRun, second: OpenedRun) -> Comparisons:
+    """Compare what two runs have computed, without regard to their source code."""
+    pairs = [(trace, second.traces[key]) for key, trace in first.traces.items() if key in second.traces]
     if not pairs:
         raise RecordError(f"{first.folder} and {second.folder} have no rank in common")
-    if all(setups.are_unrelated(*pair) for pair in pairs):
-        raise RecordError(f"{first.folder} and {second.folder} are not runs of one script: models and code differ")
     results = [processes.compare(*pair) for pair in pairs]
     if not any(each.losses or each.weight_steps or each.operators for each in results):
         raise RecordError(f"{first.folder} and {second.folder} have no step in common")
@@ -39,13 +48,17 @@ def compare(first_path: Path, second_path: Path) -> Comparisons:
     for name, run in (("A", first), ("B", second)):
         if len(run.traces) > len(pairs):
             not_checked.append(f"{len(run.traces) - len(pairs)} of the {len(run.traces)} processes of run {name}")
-        errors = (error for error in run.record.internal_errors if error.part in ("trail", "tape", "capture"))
+        errors = (
+            error
+            for error in run.record.internal_errors
+            if error.part in ("trail", "tape", "capture", "short run", "start-up")
+        )
         not_checked += [f"run {name} after an internal error: {error.message}" for error in errors]
     directories = first.record.directory, second.record.directory
     return Comparisons((str(first.folder), str(second.folder)), directories, sorted(results, key=_order), not_checked)
 
 
-def _open(path: Path) -> _Run:
+def open_run(path: Path) -> OpenedRun:
     folder = folders.find(path)
     reader = Reader(folder)
     record = reader.read()
@@ -60,10 +73,10 @@ def _open(path: Path) -> _Run:
     for trace in found:
         rank = trace.rank or 0
         traces[rank, sum(key[0] == rank for key in traces)] = trace
-    return _Run(folder, record, traces, damage)
+    return OpenedRun(folder, record, traces, damage)
 
 
-def _note_ranks(result: Comparison, first: _Run, second: _Run) -> None:
+def _note_ranks(result: Comparison, first: OpenedRun, second: OpenedRun) -> None:
     """Report a different number of ranks as a setting, since it changes each rank's data and the averaged gradients."""
     ranks_a, ranks_b = (len({rank for rank, _ in run.traces}) for run in (first, second))
     if ranks_a != ranks_b:
@@ -71,6 +84,7 @@ def _note_ranks(result: Comparison, first: _Run, second: _Run) -> None:
         result.settings.insert(0, difference)
         if result.parting is not None and result.verdict is not ComparisonVerdict.ARITHMETIC:
             result.verdict, result.parting = ComparisonVerdict.SETTINGS, setups.setting_divergence([difference])
+            result.differences = [*filter(None, [result.parting])]
 
 
 def _order(result: Comparison) -> tuple[object, ...]:

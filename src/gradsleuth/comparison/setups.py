@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shlex
 
 from gradsleuth.comparison import gaps, pairing, wording
@@ -11,6 +12,12 @@ from gradsleuth.facts.run_trace import Plain, RunTrace, TracedTensor
 
 MIN_GAP = 1e-3  # Starting weights may have this gap. An initialiser that factorises a matrix rounds by less.
 MIN_SHARED_LINES = 0.3  # Related runs share more of the shorter one's lines. Any two share `loss.backward()`.
+INDEPENDENT_GAP = 0.5  # Two independent draws of centred weights have a gap of about 1.4.
+MIN_DRAWN_ELEMENTS = 16  # The scale of fewer random weights says nothing about their distribution.
+SCALE_ERRORS = 5  # Two draws of n weights differ in the logarithm of their scale by less than this over sqrt(n).
+INPUT_SCALE_RATIO = 1.25  # One run's inputs are scaled otherwise if each batch exceeds all the other's by this factor.
+SAME_RATIO = 1e-3  # The same batches are merely scaled if the ratio between their norms varies by less than this.
+MIN_BATCHES = 3  # This many batches are needed to judge their scale.
 MAX_SHAPES = 3  # At most this many parameters with different shapes are listed.
 
 
@@ -50,6 +57,14 @@ def setting_divergence(differences: list[Difference]) -> Divergence | None:
     return Divergence(ComparisonVerdict.SETTINGS, *when(first), message, wording.ADVICE[ComparisonVerdict.SETTINGS])
 
 
+def setting_divergences(differences: list[Difference]) -> list[Divergence]:
+    """Return a divergence for each part of the setup that differs: an optimizer, the model, the batches and so on."""
+    parts: dict[str, list[Difference]] = {}
+    for each in differences:
+        parts.setdefault("model" if each.name.startswith("the ") else re.split("[:,]", each.name)[0], []).append(each)
+    return [*filter(None, map(setting_divergence, parts.values()))]
+
+
 def starting_weights(first: RunTrace, second: RunTrace) -> Divergence | None:
     pairs = pairing.pair_weights(start(first), start(second))
     min_gap = max(MIN_GAP, 4 * gaps.epsilon(each.dtype for pair in pairs for each in pair))
@@ -61,7 +76,49 @@ def starting_weights(first: RunTrace, second: RunTrace) -> Divergence | None:
     message = f"{len(apart)} of {len(pairs)} parameter tensors start from different values"
     seeded = "the same in both" if verdict is ComparisonVerdict.WEIGHTS else f"{seeds[0]} in A and {seeds[1]} in B"
     details = [f"the first is {name}, which differs {wording.by(gap)}", f"torch's seed is {seeded}"]
-    return Divergence(verdict, 1, Stage.START, message, wording.ADVICE[verdict], details, parameter=name, gap=gap)
+    found = Divergence(verdict, 1, Stage.START, message, wording.ADVICE[verdict], details, parameter=name, gap=gap)
+    found.by_chance = all(gap > INDEPENDENT_GAP for _, gap in apart) or verdict is ComparisonVerdict.SEEDS
+    return found
+
+
+def initialisation(first: RunTrace, second: RunTrace) -> Divergence | None:
+    """Find starting weights whose scales differ by more than two draws from one distribution do."""
+    for a, b in pairing.pair_weights(start(first), start(second)):
+        size, (low, high) = math.prod(a.shape), sorted((gaps.scale(a), gaps.scale(b)))
+        is_comparable = a.shape == b.shape and size >= MIN_DRAWN_ELEMENTS and a.sketch and b.sketch
+        if is_comparable and high > low * math.exp(SCALE_ERRORS / math.sqrt(size) + MIN_GAP):
+            message = f"the starting weights of {a.name} are {wording.scaled(gaps.scale(a), gaps.scale(b))}"
+            advice = "compare how the two runs initialise or load this parameter"
+            return Divergence(ComparisonVerdict.WEIGHTS, 1, Stage.START, message, advice, parameter=a.name)
+    return None
+
+
+def input_scale(first: RunTrace, second: RunTrace) -> Divergence | None:
+    """Find that the model's inputs have another scale. That shows even if the runs draw different batches."""
+    trained = [[each for each in trace.calls if not each.evaluates and each.inputs] for trace in (first, second)]
+    in_a, in_b = ([gaps.scale(each.inputs[0]) for each in calls if each.line == calls[0].line] for calls in trained)
+    if min(len(in_a), len(in_b)) < MIN_BATCHES or not min(in_a + in_b):
+        return None
+    ratios = [a / b for a, b in zip(in_a, in_b, strict=False)]
+    is_scaled = max(ratios) - min(ratios) < SAME_RATIO * min(ratios) < abs(ratios[0] - 1) / 2
+    if not is_scaled and max(min(in_a) / max(in_b), min(in_b) / max(in_a)) < INPUT_SCALE_RATIO:
+        return None
+    message = f"the model's inputs are {wording.scaled(sum(in_a) / len(in_a), sum(in_b) / len(in_b))}"
+    a, b = (next(iter(calls[0].places), None) for calls in trained)
+    advice = "compare how the two runs prepare their data"
+    return Divergence(ComparisonVerdict.DATA, trained[0][0].step + 1, Stage.FORWARD, message, advice, places=(a, b))
+
+
+def length(first: RunTrace, second: RunTrace) -> Divergence | None:
+    """Find that the runs train for different numbers of steps before they are evaluated for the last time."""
+    last = [max((each.step for each in trace.calls if each.evaluates), default=None) for trace in (first, second)]
+    is_final = first.ended and second.ended and last == [first.steps, second.steps]
+    return other_length(first.steps, second.steps) if is_final and first.steps != second.steps else None
+
+
+def other_length(first: int, second: int) -> Divergence:
+    message = f"the training ends after step {first:,} in A and after step {second:,} in B"
+    return Divergence(ComparisonVerdict.SETTINGS, min(first, second), Stage.UPDATE, message, wording.LENGTH_ADVICE)
 
 
 def note_seeds(divergence: Divergence, first: RunTrace, second: RunTrace) -> None:

@@ -64,7 +64,7 @@ class TapeComparison:
             for index, each in enumerate(tape):
                 trains = each.differentiated or pairing.is_update(each)
                 if trains and index not in self._paired[run] and pairing.source_line(each) not in self._lines[1 - run]:
-                    message = f"only run {wording.RUNS[run]} has this line, which calls {wording.label(each)}"
+                    message = f"only run {wording.RUNS[run]} calls {wording.label(each)} in this step"
                     divergence = wording.at(ComparisonVerdict.CODE, (self._step, Stage.FORWARD), (each, each), message)
                     divergence.places = (None, each.place) if run else (each.place, None)
                     return divergence

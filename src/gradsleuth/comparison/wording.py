@@ -10,6 +10,7 @@ When = tuple[int, Stage]  # A point in training is a step and a stage within tha
 Pair = tuple[TracedOperation, TracedOperation]  # These are an operator in run A and its counterpart in run B.
 
 RUNS = "AB"
+SCALE = "root mean square"
 MAX_ARGUMENTS = 6  # A message quotes at most this many arguments of one call.
 
 ADVICE = {
@@ -21,6 +22,9 @@ ADVICE = {
     ComparisonVerdict.ARITHMETIC: "one result is wrong; run the operator on float64 CPU copies to see which",
     ComparisonVerdict.UNEXPLAINED: "compare this line's inputs and results in the two runs",
 }
+CHANGE_ADVICE = "undo this change, unless it was meant to alter the result"
+FEEDING_ADVICE = "check this change first, since it feeds the difference; `compare --git` can prove that by trying"
+LENGTH_ADVICE = "train both runs for as many steps, and compare them again"
 OTHER_DEVICE_ADVICE = "each device has its own generator: switch dropout off, and draw other random numbers on the CPU"
 
 
@@ -34,6 +38,13 @@ def tensor(operand: TracedTensor) -> str:
 
 def by(gap: float) -> str:
     return "in that only one is finite" if math.isinf(gap) else f"by {format_gap(gap)}"
+
+
+def scaled(first: float, second: float) -> str:
+    """Say how two root mean squares compare."""
+    ratio = f"{max(first, second) / min(first, second):.3g} times " if min(first, second) else ""
+    how = "smaller" if second < first else "larger"
+    return f"{ratio}{how} in B: their {SCALE} is {first:.3g} in A and {second:.3g} in B"
 
 
 def agreement(gap: float) -> str:

@@ -9,6 +9,7 @@ import stat
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -29,6 +30,8 @@ class Layer:
     def __init__(self, folder: str, shared_memory: str, scratch: "Scratch") -> None:
         self._folder, self._scratch, self._refusals = folder, scratch, os.path.join(folder, "refusals")
         self._roots = {"": os.path.join(folder, "files"), _SHARED_MEMORY: shared_memory}
+        self.variables: dict[str, str] = {}
+        """Further variables for the environment of a command on this layer."""
         os.mkdir(folder)
         Path(self._refusals).touch()
 
@@ -45,7 +48,12 @@ class Layer:
     def environment(self) -> dict[str, str]:
         """Return the variables that the command needs."""
         guard = json.dumps({"refusals": self._refusals, "hosts": self._scratch.hosts})
-        return {**trackers.offline_settings(), trackers.VARIABLE: guard, "PYTHONDONTWRITEBYTECODE": "1"}
+        return {
+            **trackers.offline_settings(),
+            trackers.VARIABLE: guard,
+            "PYTHONDONTWRITEBYTECODE": "1",
+            **self.variables,
+        }
 
     def refusals(self) -> list[str]:
         """Return what the program was kept from doing. If it has failed, the cause may be here and not in its code."""
@@ -93,6 +101,23 @@ class Layer:
         for folder in folders:
             shutil.rmtree(mirror.to_remove(mirror.find(folder)))  # This deletes only placeholders.
 
+    def actual(self, path: str) -> str:
+        """Return where the file or link is that the program finds at this path."""
+        return Mirror(self._roots).find(path, follow=False).actual
+
+    def put(self, path: str, content: bytes | None, mode: int) -> None:
+        """Make the program find this content at a path, or nothing. For a symbolic link, the content is its target."""
+        mirror = Mirror(self._roots)
+        _create_parents(mirror, path)
+        Path(entry := mirror.to_remove(mirror.find(path, follow=False))).unlink(missing_ok=True)
+        if content is not None and stat.S_ISLNK(mode):
+            os.symlink(content, entry)
+        elif content is not None:
+            Path(entry).write_bytes(content)
+            os.chmod(entry, stat.S_IMODE(mode))
+            # Python would take the real file's cached bytecode for this one's, if their sizes and seconds were equal.
+            os.utime(entry, (time.time(), time.time() + 2))
+
     def take_caches(self, earlier: "Layer") -> None:
         """Move here what was downloaded or compiled on an earlier layer."""
         theirs, ours = Mirror(earlier._roots), Mirror(self._roots)
@@ -101,9 +126,7 @@ class Layer:
             if not theirs.holds(place.actual) or not os.path.isdir(place.actual):
                 continue
             with contextlib.suppress(OSError):  # The program then fills this cache again.
-                for folder in reversed(Path(place.path).parents):
-                    if not os.path.isdir((missing := ours.find(str(folder))).actual):
-                        os.mkdir(ours.to_create(missing))
+                _create_parents(ours, place.path)
                 shutil.rmtree(entry := ours.to_remove(ours.find(place.path)), ignore_errors=True)
                 os.rename(place.actual, entry)
 
@@ -158,6 +181,12 @@ class Scratch:
         file.unlink(missing_ok=True)
         reason = done.stderr.strip().rpartition("\n")[2] or "a trial failed"
         return f"this machine does not let gradsleuth keep the program from changing your files ({reason})"
+
+
+def _create_parents(mirror: Mirror, path: str) -> None:
+    for folder in reversed(Path(path).parents):
+        if not os.path.isdir((missing := mirror.find(str(folder))).actual):
+            os.mkdir(mirror.to_create(missing))
 
 
 def _default_inductor_cache() -> str:

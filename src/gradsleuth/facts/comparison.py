@@ -3,9 +3,12 @@
 import enum
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from gradsleuth.facts.findings import Place
 from gradsleuth.facts.run_trace import Plain
+
+SCHEDULE_NOTES = "schedule"  # The files in which copies leave their `CopySchedule` start with this.
 
 
 class ComparisonVerdict(str, enum.Enum):
@@ -19,6 +22,7 @@ class ComparisonVerdict(str, enum.Enum):
     DATA = "data"
     CODE = "code"
     ARITHMETIC = "arithmetic"
+    EVALUATION = "evaluation"
     UNEXPLAINED = "unexplained"
 
 
@@ -32,6 +36,50 @@ class Stage(enum.IntEnum):
     OPTIMIZER = 4
     UPDATE = 5
     """The optimizer's step, seen as a whole."""
+    EVALUATION = 6
+
+
+ChangedLine = tuple[Place | None, Place | None]
+"""A line as it is in each run. It is None in a run that lacks it."""
+
+
+@dataclass(frozen=True)
+class FileChange:
+    """A file in each of two versions of a program. Its content is None in a version that lacks it."""
+
+    paths: tuple[str, str]
+    contents: tuple[bytes | None, bytes | None]
+    mode: int = 0o100644
+    """The file's type and permissions, as git gives them."""
+
+
+@dataclass
+class CopySchedule:
+    """The steps at which a copy of the program was cut short, so that a copy of another version can do the same."""
+
+    wait: float = 0.0
+    """The seconds for which the first copy awaits an evaluation, once its epochs are cut short."""
+    short_epochs_from: int | None = None
+    stop_at: int | None = None
+    evaluations: dict[str, int | None] = field(default_factory=dict)
+    """After how many batches each evaluation was ended, if it was, by its step and its dataset's length."""
+    draws: dict[str, list[str]] = field(default_factory=dict)
+    """The lines that drew random numbers before the first step, by the kind of draw."""
+
+
+@dataclass
+class Started:
+    """What has become of one copy of a version of the program."""
+
+    folder: Path
+    output: str = ""
+    error: str = ""
+    """How the program has failed, if it has by itself."""
+    remark: str = ""
+    """Why the copy did not finish its work, if the cause may lie with gradsleuth."""
+    stopped: bool = False
+    epochs_cut_after: int | None = None
+    evaluations_cut_at: set[int] = field(default_factory=set)
 
 
 @dataclass
@@ -52,6 +100,26 @@ class Divergence:
     gap: float | None = None
     deep_at: str | None = None
     """The value of `--deep-at` with which both runs would record the operator at fault."""
+    changes: list[ChangedLine] = field(default_factory=list)
+    """The changed lines that cause it. If there are any, the first of them is `places`."""
+    seen_at: Place | None = None
+    """The unchanged line of run B on which a changed line first has an effect."""
+    by_chance: bool = False
+    """Whether the runs merely draw other random numbers."""
+
+    def blame(self, changes: list[ChangedLine]) -> None:
+        seen = self.seen_at or self.places[1]
+        is_changed = seen is None or any(b and (b.file, b.line) == (seen.file, seen.line) for _, b in changes)
+        self.changes, self.places, self.seen_at = changes, changes[0], None if is_changed else seen
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A result of each run, such as the accuracy of an evaluation."""
+
+    name: str
+    first: float
+    second: float
 
 
 @dataclass(frozen=True)
@@ -81,11 +149,17 @@ class Comparison:
     steps: tuple[int, int]
     verdict: ComparisonVerdict = ComparisonVerdict.IDENTICAL
     parting: Divergence | None = None
-    """The first divergence, if there is one."""
+    """The first of the `differences`. Without any, it is a divergence by chance, if there is one."""
+    differences: list[Divergence] = field(default_factory=list)
+    """All divergences that have causes of their own, other than chance."""
+    harmless: list[str] = field(default_factory=list)
+    figures: list[Figure] = field(default_factory=list)
+    evaluations: int = 0
+    """The number of evaluations that were compared."""
     settings: list[Difference] = field(default_factory=list)
     environment: list[Difference] = field(default_factory=list)
     changed_lines: tuple[list[Place], list[Place]] = field(default_factory=lambda: ([], []))
-    """For each run, the lines that ran operators only in that run."""
+    """For each run, the lines that only it has. For records without the code, those that ran operators only in it."""
     losses: int = 0
     """The number of losses that were compared."""
     first_loss_gap: tuple[int, float] | None = None
@@ -109,6 +183,10 @@ class Comparisons:
     processes: list[Comparison]
     """The process that diverges first is listed first."""
     not_checked: list[str]
+    versions: tuple[str, str] | None = None
+    """What the runs are of, if gradsleuth has made them itself."""
+    starts: int = 0
+    """How often it has started the program for that."""
 
     @property
     def diverged(self) -> bool:

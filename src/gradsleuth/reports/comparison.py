@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 
 from gradsleuth.facts.comparison import Comparison, Comparisons, ComparisonVerdict, Divergence, Stage, format_gap
+from gradsleuth.facts.findings import Place
 from gradsleuth.facts.units import counted
 from gradsleuth.record.entries import encode
 from gradsleuth.reports.resources import short
@@ -22,6 +23,7 @@ _CAUSES = {
     ComparisonVerdict.DATA: "different data",
     ComparisonVerdict.CODE: "different code",
     ComparisonVerdict.ARITHMETIC: "different arithmetic",
+    ComparisonVerdict.EVALUATION: "different evaluation",
     ComparisonVerdict.UNEXPLAINED: "cause not found",
 }
 _STAGES = {
@@ -31,28 +33,33 @@ _STAGES = {
     Stage.BACKWARD: "in the backward pass of step {:,}",
     Stage.OPTIMIZER: "in the update after step {:,}",
     Stage.UPDATE: "in the update after step {:,}",
+    Stage.EVALUATION: "in the evaluation after step {:,}",
 }
 
 
 def text(result: Comparisons) -> list[Line]:
     lead, *others = result.processes
     lines: list[Line] = []
-    for name, run, steps in zip("AB", result.runs, lead.steps, strict=True):
+    for name, run, steps in zip("AB", result.versions or result.runs, lead.steps, strict=True):
         lines.append([(f"{name}: ", "strong"), (f"{run}, {counted(steps, 'step')}", "")])
     lines += [[], [(verdict(lead, with_rank=bool(others)), "error" if lead.parting else "good")]]
-    if lead.parting is not None:
-        lines += _divergence(lead.parting, result.directories)
+    lines += indented(*conclusion(result))
+    for number, divergence in enumerate(divergences(lead)):
+        lines += [[], [(f"also {headline(divergence)}", "error")]] * bool(number)
+        lines += _divergence(divergence, result.directories)
     settings, environment = (
         table(("", "A", "B"), [(each.name, str(each.first), str(each.second)) for each in differences])
         for differences in (lead.settings, lead.environment)
     )
     sections = {
+        "results": table(("", "A", "B"), figures(lead)),
+        "harmless": lead.harmless,
         "other processes": [verdict(each, with_rank=True) for each in others[:MAX_PROCESSES]],
         "settings that differ": settings,
         "environment that differs": environment,
-        "source lines that only one run executes": list(_changed_lines(lead, result.directories)),
+        "source lines that differ": list(_changed_lines(lead, result.directories)),
         f"weight drift after {counted(max(lead.weight_steps, default=0), 'step')}, relative to the norm": _drift(lead),
-        "compared": list(compared(lead)),
+        "compared": compared(result),
         "not checked": lead.not_checked + result.not_checked,
     }
     for heading, rows in sections.items():
@@ -66,11 +73,16 @@ def as_json(result: Comparisons) -> str:
     for entry, process in zip(processes, result.processes, strict=True):
         if process.parting is not None:
             entry["parting"]["stage"] = process.parting.stage.name.lower()
+        for encoded, divergence in zip(entry["differences"], process.differences, strict=True):
+            encoded["stage"] = divergence.stage.name.lower()
     document = {
         "format": FORMAT,
         "runs": result.runs,
         "verdict": processes[0]["verdict"],
         "parting": processes[0]["parting"],
+        "differences": processes[0]["differences"],
+        "versions": result.versions,
+        "starts": result.starts,
         "processes": processes,
         "not_checked": result.not_checked,
     }
@@ -82,24 +94,59 @@ def as_json(result: Comparisons) -> str:
 def verdict(process: Comparison, *, with_rank: bool = False) -> str:
     rank = f"rank {process.rank}: " if with_rank and process.rank is not None else ""
     if process.parting is not None:
-        when = _STAGES[process.parting.stage].format(process.parting.step)
-        return f"{rank}{_CAUSES[process.verdict]}: the runs diverge {when}"
+        return rank + headline(process.parting)
     through = f"through step {min(process.steps):,}"
+    evaluated = "their evaluations agree" if process.evaluations else "no evaluation was compared"
     if process.verdict is ComparisonVerdict.IDENTICAL:
-        return f"{rank}identical: the runs have the same losses and weights {through}"
+        return f"{rank}identical: the runs have the same losses and weights {through}, and {evaluated}"
     grown = process.largest_loss_gap is not None and process.largest_loss_gap[1] > VISIBLE_GAP
-    return f"{rank}rounding: the runs differ only by rounding {through}" + (", and training has amplified it" * grown)
+    amplified = ", and training has amplified it" * grown + f"; {evaluated}" * (not process.evaluations)
+    return f"{rank}rounding: the runs differ only by rounding {through}{amplified}"
+
+
+def conclusion(result: Comparisons) -> list[str]:
+    lead = result.processes[0]
+    if lead.parting is None:
+        return ["nothing that matters differs between the two versions"] * bool(result.versions)
+    return ["nothing else was found to differ, but other random numbers hide a small change"] * (not lead.differences)
+
+
+def headline(divergence: Divergence) -> str:
+    return f"{_CAUSES[divergence.verdict]}: the runs diverge {_STAGES[divergence.stage].format(divergence.step)}"
+
+
+def divergences(process: Comparison) -> list[Divergence]:
+    return process.differences or [*filter(None, [process.parting])]
+
+
+def labelled_places(divergence: Divergence, directories: Sequence[str | None]) -> list[tuple[Place, str, str]]:
+    """Return each line to show, with its short form and with what it is."""
+    found = []
+    for pair in divergence.changes or [divergence.places]:
+        runs = zip("AB", pair, directories, strict=True)
+        places = [(place, short(place, directory), f"in {name}") for name, place, directory in runs if place]
+        if len(places) == 2 and (places[0][1], places[0][0].source) == (places[1][1], places[1][0].source):
+            places = [(*places[0][:2], "")]
+        elif len(places) == 1 and divergence.changes:
+            place, where, label = places[0]
+            places = [(place, where, f"only {label}" if place.source else "this file has changed")]
+        found += places
+    if (seen := divergence.seen_at) is not None:
+        found.append((seen, short(seen, directories[1]), "where it first shows"))
+    return found
+
+
+def figures(process: Comparison) -> list[tuple[str, str, str]]:
+    return [(each.name, f"{each.first:.4g}", f"{each.second:.4g}") for each in process.figures]
 
 
 def _divergence(divergence: Divergence, directories: Sequence[str | None]) -> Iterator[Line]:
     within = f", in {divergence.module}" if divergence.module else ""
     yield [(f"  {divergence.message}{within}", "strong")]
-    runs = zip("AB", divergence.places, directories, strict=True)
-    places = [(name, place, short(place, directory)) for name, place, directory in runs if place is not None]
-    same = len(places) == 2 and (places[0][2], places[0][1].source) == (places[1][2], places[1][1].source)
-    width = max((len(str(place.line)) for _, place, _ in places), default=1) + 2
-    for name, place, where in places[:1] if same else places:
-        yield from pointer(place, where if same else f"{where}  in {name}", width)
+    places = labelled_places(divergence, directories)
+    width = max((len(str(place.line)) for place, _, _ in places), default=1) + 2
+    for place, where, label in places:
+        yield from pointer(place, f"{where}  {label}".rstrip(), width)
     yield from (remark(detail, width) for detail in divergence.details)
     yield remark(divergence.advice, width, "next: ")
 
@@ -120,7 +167,12 @@ def _drift(process: Comparison) -> list[str]:
     return table(("", "A vs B", "moved in A", "moved in B"), rows) + more
 
 
-def compared(process: Comparison) -> Iterator[str]:
+def compared(result: Comparisons) -> list[str]:
+    starts = f"the program was started {counted(result.starts, 'time')}, with the same random numbers"
+    return [*_compared(result.processes[0]), *[starts] * bool(result.starts)]
+
+
+def _compared(process: Comparison) -> Iterator[str]:
     first, largest = process.first_loss_gap, process.largest_loss_gap
     if first is not None and largest is not None:
         yield (
@@ -137,3 +189,5 @@ def compared(process: Comparison) -> Iterator[str]:
         starts, ends = ([step for step in steps if step + side not in steps] for side in (-1, 1))
         ranges = ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
         yield f"{counted(process.operators, 'operator call')} in steps {ranges}"
+    if process.evaluations:
+        yield f"the model's inputs, mode and results in {counted(process.evaluations, 'evaluation')}"

@@ -32,7 +32,10 @@ def render(result: Comparisons) -> str:
         drift=lead.drift[:MAX_PARAMETERS] if any(each.gap for each in lead.drift) else [],
         lines=[places[:MAX_LINES] for places in lead.changed_lines],
         others=[(each.rank, comparison.verdict(each)) for each in others[:MAX_PROCESSES]],
-        compared=[*comparison.compared(lead)],
+        compared=comparison.compared(result),
+        conclusion=comparison.conclusion(result),
+        divergences=[(e, comparison.labelled_places(e, result.directories)) for e in comparison.divergences(lead)],
+        figures=comparison.figures(lead),
     )
 
 

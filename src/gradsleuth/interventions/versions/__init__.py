@@ -1,0 +1,1 @@
+"""Make copies of two versions of a program comparable, for `gradsleuth compare --git`."""
