@@ -13,11 +13,21 @@ from recording import record
 from gradsleuth.record.trace_reader import read_traces
 from gradsleuth.watcher.stopping import STANDING_STEPS
 
-# Call tracing has a time budget, so without a limit the ordinary steps would depend on the machine's speed.
+# Budgets of time decide which steps are watched closely, so around the fault the test decides that instead.
 LOOP = """
 import simulator
-from gradsleuth.capture.control import call_tracing
-call_tracing.OPENING_STEPS = 20
+from gradsleuth.capture.control.call_tracing import CallTracingPolicy
+from gradsleuth.capture.control.sampling import SamplingPolicy
+def only_on(steps, policy, name):
+    usual = getattr(policy, name)
+    usual = getattr(usual, "usual", usual)
+    setattr(policy, name, lambda *args, **more: step in steps if 16 < step < 60 else usual(*args, **more))
+    getattr(policy, name).usual = usual
+step = 0
+only_on({traced}, CallTracingPolicy, "wants_next_step")
+only_on({measured}, SamplingPolicy, "wants_measurement")
+only_on((), SamplingPolicy, "wants_tape")
+only_on((), CallTracingPolicy, "wants_evaluation")
 model.to(device)
 batches = [(x.to(device), y.to(device)) for x, y in batches]
 for step in range(1, {steps}):
@@ -66,11 +76,13 @@ DROPPED = (
 )
 
 
-def program(lines, steps=62):
-    return LOOP.format(forward="\n    ".join(lines), steps=steps)
+def program(lines, steps=62, traced=(), measured=()):
+    return LOOP.format(forward="\n    ".join(lines), steps=steps, traced=traced, measured=measured)
 
 
 PROGRAMS = {name: program(lines) for name, (_, *lines) in TRACED.items()} | {
+    "on a traced step": program(TRACED["sqrt"][1:], traced=(54, 55)),
+    "before a measured step": program(TRACED["sqrt"][1:], measured=(56,)),
     "unread": program(UNREAD),
     "dropped": program(DROPPED),
     "last": program(TRACED["log"][1:], steps=56),
@@ -97,6 +109,13 @@ def test_its_birthplace_is_named_in_the_same_run(name):
     if name != "data":
         assert name in finding.evidence["operator"]
         assert finding.location.source.endswith("# here")
+
+
+@pytest.mark.parametrize("name", ["on a traced step", "before a measured step"])
+def test_a_bad_gradient_is_traced_when_the_next_loss_is_read_at_once(name):
+    (finding,) = alarms(outcome(name))
+    assert (finding.rule, finding.severity) == ("numerics/born-in-backward", "error")
+    assert (finding.evidence["operator"], finding.evidence["born_on_step"]) == ("sqrt", 55)
 
 
 def test_one_on_the_last_step_is_traced_too():

@@ -37,7 +37,7 @@ class LateLosses(Fact):
 
     losses: list[LateLoss]
     graph: LateGraph | None = None
-    """What is known of the step that made the first of these losses stop being finite."""
+    """What is known of the step that made the first of these losses, or else the next, stop being finite."""
 
 
 @dataclass(slots=True)

@@ -123,7 +123,7 @@ class TraceRecorder:
 
     @on(LateLosses)
     def on_late_losses(self, fact: LateLosses) -> None:
-        """Write the steps up to the latest loss that has arrived, or all of them if no more will."""
+        """Write the steps up to the latest loss that has arrived, or with none all of them."""
         late = {each.step: each.loss for each in fact.losses}
         count = sum(step <= fact.losses[-1].step for step, *_ in self._waiting) if late else len(self._waiting)
         waiting, self._waiting = self._waiting[:count], self._waiting[count:]

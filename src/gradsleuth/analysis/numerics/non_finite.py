@@ -119,6 +119,9 @@ class NonFiniteEvents:
                 if origin is None and not (known or (event and event.in_loss and not event.origin.loss_only)):
                     origin = NonFiniteOrigin(OriginKind.FORWARD, each.step, loss_only=True)
                 derived += self._record(origin, each.step, each.site, parameters, in_loss=True)
+        if graph is not None and not fact.losses:  # The loss that it has spoiled was read at once.
+            parameters = trained.get(graph.site, [])
+            derived += self._record(self._late_origin(graph), graph.step, graph.site, parameters, in_loss=False)
         return list({id(event): event for event in derived}.values())[-MAX_EVENTS:]
 
     def _late_origin(self, graph: LateGraph) -> NonFiniteOrigin | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -106,8 +107,8 @@ class BackwardPasses:
         roots, scalers, syncs = args[0], self._scalers, reading is not None
         loss = scalers.loss_on_host(roots) if reading is None else reading.get()
         on_device = (syncs or loss is None) and len(roots) == 1 and deferred.is_on_device(roots[0])
-        if on_device and not syncs:
-            guarded: GuardedPass | None = self._guard.defer(roots[0], site, scalers.scale_in_use())
+        if on_device and (loss is None or (math.isfinite(loss) and not self._instrumentation.measuring)):
+            guarded: GuardedPass | None = self._guard.defer(roots[0], site, scalers.scale_in_use(), is_read=syncs)
         else:
             guarded = self._guard.before(roots, site, loss, scalers.is_scaling)
         return functools.partial(self._leave, args, site, loss, on_device, start, guarded)

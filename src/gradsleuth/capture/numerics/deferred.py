@@ -38,6 +38,8 @@ class DeferredPass:
     """The number of optimizer steps before this pass."""
     scaled: bool
     readings: PassReadings
+    is_read: bool
+    """The loss was read before the pass, and has been published with it."""
     loss: float = 0.0
 
 

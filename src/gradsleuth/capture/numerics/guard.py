@@ -88,10 +88,13 @@ class NanGuard:
         """Whether updates may skip `after_update`, because no test of the weights is pending."""
         return not self._suspect_updates
 
-    def defer(self, loss: Tensor, site: Site | None, scale: Tensor | None) -> GuardedPass:
-        """Guard a pass whose loss is on an accelerator, without waiting. `scale` is a `GradScaler`'s factor."""
+    def defer(self, loss: Tensor, site: Site | None, scale: Tensor | None, *, is_read: bool) -> GuardedPass:
+        """Guard a pass on an accelerator without waiting. `scale` is a `GradScaler`'s factor.
+
+        If the loss `is_read` already, only the gradients are left to guard.
+        """
         self.fetch(wait=False)
-        send, handles = self._late.begin(loss, site, scale)
+        send, handles = self._late.begin(loss, site, scale, is_read=is_read)
         return GuardedPass([loss], site, scale is not None, thorough=False, handles=list(handles), send=send)
 
     def fetch(self, *, wait: bool) -> None:
@@ -103,9 +106,12 @@ class NanGuard:
     def before(self, roots: Sequence[Any], site: Site | None, loss: float | None, scaled: bool) -> GuardedPass | None:
         """Test the loss, and hook the nodes that can fail. Return None if `after` will have nothing to do."""
         if loss is not None and not math.isfinite(loss):
+            self._late.publish_bad_gradient()
             count = self._on_bad_loss(roots, site, fatal=False)
             return GuardedPass(roots, site, scaled, thorough=count <= MAX_GRAPH_READS) if count else None
         measuring = self._instrumentation.measuring
+        if loss is not None:
+            self._late.note_finite_loss(site, self._clock.updates)
         if measuring and (self._bad_weights or not self._clock.step):
             with values.unobserved():  # The program may have gone back to a checkpoint, or on to a new model.
                 self._bad_weights = self._non_finite(self._bad_weights)

@@ -47,10 +47,12 @@ class LateLossPoller:
         points = self._weak_points.get(site)
         return points.read(loss, self._boundary) if points else (PassReadings(loss.device), [])
 
-    def begin(self, loss: Tensor, site: Site | None, scale: Tensor | None) -> tuple[Callable[[], None], Sequence[Any]]:
+    def begin(
+        self, loss: Tensor, site: Site | None, scale: Tensor | None, *, is_read: bool
+    ) -> tuple[Callable[[], None], Sequence[Any]]:
         """Begin to read a pass. Return the function that sends it off once it has run, and the handles of its hooks."""
         readings, handles = self.read_nodes(loss, site)
-        sent = DeferredPass(self._clock.step + 1, site, self._clock.updates, scale is not None, readings)
+        sent = DeferredPass(self._clock.step + 1, site, self._clock.updates, scale is not None, readings, is_read)
         return functools.partial(self._losses.send, sent, loss, scale), handles
 
     def poll(self, *, wait: bool) -> LateLoss | None:
@@ -63,10 +65,10 @@ class LateLossPoller:
             before, late = self._latest.get(arrived.site), LateLoss(arrived.step, arrived.site, arrived.loss)
             if before is not None or len(self._latest) < MAX_SITES:
                 self._latest[arrived.site] = abs(arrived.loss)
-            self._arrived.losses.append(late)
+            self._arrived.losses += [] if arrived.is_read else [late]
             if math.isfinite(arrived.loss):
                 self._note_gradients(arrived)
-                is_urgent |= before is not None and abs(arrived.loss) > MAX_LOSS_RATIO * before
+                is_urgent |= before is not None and not arrived.is_read and abs(arrived.loss) > MAX_LOSS_RATIO * before
             elif failure is None and (before is None or math.isfinite(before)):
                 failure, is_urgent, self._arrived.graph = late, True, self._graph_of(arrived)
         if self._arrived.losses and (is_urgent or self._clock.step >= self._clock.fast_until):
@@ -74,16 +76,28 @@ class LateLossPoller:
             self._bus.publish(fact)
         return failure
 
-    def _note_gradients(self, arrived: DeferredPass) -> None:
+    def note_finite_loss(self, site: Site | None, updates: int) -> None:
         """A finite loss after an update shows that an earlier bad gradient was dropped on its way to the weights."""
         earlier = self._bad_gradient
-        if earlier is not None and earlier.site == arrived.site and earlier.updates < arrived.updates:
-            earlier, self._drops_bad_gradients = None, True
-        is_bad = not arrived.scaled and arrived.readings.failed_node() is not None
-        self._bad_gradient = earlier or (arrived if is_bad else None)
+        if earlier is not None and earlier.site == site and earlier.updates < updates:
+            self._bad_gradient, self._drops_bad_gradients = None, True
+
+    def publish_bad_gradient(self) -> None:
+        """Call this when a loss that was read at once is not finite. An ordinary step before it may be the cause."""
+        if (cause := self._take_bad_gradient(self._clock.updates)) is not None:
+            self._bus.publish(LateLosses([], cause))
+
+    def _note_gradients(self, arrived: DeferredPass) -> None:
+        self.note_finite_loss(arrived.site, arrived.updates)
+        if self._bad_gradient is None and not arrived.scaled and arrived.readings.failed_node() is not None:
+            self._bad_gradient = arrived
 
     def _graph_of(self, failed: DeferredPass) -> LateGraph:
+        return self._take_bad_gradient(failed.updates) or LateGraph(failed.step, failed.site, failed.readings.records())
+
+    def _take_bad_gradient(self, updates: int) -> LateGraph | None:
+        """Return the graph whose bad gradient has reached the weights, if one of the first `updates` has applied it."""
         cause, self._bad_gradient = self._bad_gradient, None
-        if cause is None or cause.updates == failed.updates or self._drops_bad_gradients:
-            return LateGraph(failed.step, failed.site, failed.readings.records())
+        if cause is None or cause.updates == updates or self._drops_bad_gradients:
+            return None
         return LateGraph(cause.step, cause.site, cause.readings.records(), cause.readings.failed_node())
