@@ -53,6 +53,21 @@ def loss_of(x, known):
 for x, y in batches[:3]:
     loss_of(x.to(device), certain).backward()
 """
+# This kernel needs the layout that the program gives it, and reads out of bounds in any other.
+EXTENSION = """
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x[torch.arange(len(x), device=x.device) + 99 * x.is_contiguous()]
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+model.to(device)
+for x, y in batches[:4]:
+    optimizer.zero_grad()
+    loss_fn(Double.apply(model(x.to(device)).T).T, y.to(device)).backward()
+    optimizer.step()
+"""
 EXPERIMENTS = ["numerics/not-repeatable", "model/ignores-input", "model/cannot-overfit"]
 # An experiment that changes one of the two inputs makes an index that is out of range.
 TESTED = """
@@ -97,13 +112,13 @@ def _refused(call, bad):
 def _perform():
     import simulator
 
-    simulator.strict |= {"cuda"}
+    simulator.strict |= {"cuda", "mps"}
     found, device = {}, simulator.DEVICE
     for name, call in _calls(device).items():
         stream = torch.get_rng_state()
         found[name] = _refused(call, 0), _refused(call, 1), simulator.failure, stream.equal(torch.get_rng_state())
         simulator.reset()
-    for name, code in {**CORRECT, "no step": NO_STEP, "jittered": JITTERED}.items():
+    for name, code in {**CORRECT, "no step": NO_STEP, "jittered": JITTERED, "extension": EXTENSION}.items():
         found[name] = outcome(code, device=device), list(simulator.offences)
         simulator.reset()
     found["tested"] = checked(f"device = 'sim'{TESTED}", select=EXPERIMENTS)
@@ -134,6 +149,13 @@ def test_the_audit_of_a_compiled_graph_does_not_end_the_program(results):
     assert "does not run eagerly" in status(run, "kernel/miscompiled")[1]
 
 
+def test_the_programs_own_kernel_is_not_run_again_under_run(results):
+    run, _ = results["extension"]
+    assert (run.error, alarms(run)) == (None, [])
+    found, detail = status(run, "kernel/ignores-layout")
+    assert found == "not_checked" and "gradsleuth check" in detail
+
+
 def test_a_large_weight_is_read_with_the_operators_of_mps(results):
     run, offences = results["no step"]
     assert not offences and [each.rule for each in alarms(run)] == ["loop/missing-step"]
@@ -145,14 +167,24 @@ def test_an_assert_in_an_experiment_is_no_finding_and_leaves_the_later_ones_with
     assert "failed on the device" in status(run, "model/ignores-input")[1]
 
 
+def check(folder, code, names):
+    need_simulator()
+    program = script(folder, f"import simulator\ndevice = simulator.DEVICE{code}")
+    options = "--allow-unconfined", "--json", "report.json", "--select", ",".join(names)
+    result = command_line(folder, "check", *options, program, env=environment(PYTHONPATH=str(ROOT / "tests/support")))
+    report = json.loads((folder / "report.json").read_text())
+    assert (result.returncode, report["findings"], report["internal_errors"]) == (0, [], []), result.stderr
+    return {each["rule"]: each for each in report["coverage"]}, " ".join(result.stderr.split())
+
+
 @pytest.mark.exhaustive
 def test_check_performs_the_later_experiments_in_a_new_copy(tmp_path):
-    need_simulator()
-    program = script(tmp_path, f"import simulator\ndevice = simulator.DEVICE{TESTED}")
-    options = "--allow-unconfined", "--json", "report.json", "--select", ",".join(EXPERIMENTS)
-    result = command_line(tmp_path, "check", *options, program, env=environment(PYTHONPATH=str(ROOT / "tests/support")))
-    report = json.loads((tmp_path / "report.json").read_text())
-    coverage = {each["rule"]: each for each in report["coverage"]}
-    assert (result.returncode, report["findings"], report["internal_errors"]) == (0, [], []), result.stderr
+    coverage, _ = check(tmp_path, TESTED, EXPERIMENTS)
     assert [coverage[name]["status"] for name in EXPERIMENTS] == ["passed", "not_checked", "passed"]
     assert "failed on the device" in coverage["model/ignores-input"]["detail"]
+
+
+@pytest.mark.exhaustive
+def test_check_does_not_blame_the_program_for_what_its_kernel_does_on_our_copies(tmp_path):
+    _, text = check(tmp_path, EXTENSION, ["kernel/ignores-layout", "data/index-out-of-range"])
+    assert "the kernel audit ran its code again on copies" in text

@@ -150,7 +150,8 @@ class _Mover(ast.NodeTransformer):
         owner, _, name = ast.unparse(node.func).rpartition(".")
         layer = getattr(torch.nn, name, None) if owner == "nn" else None
         is_layer = isinstance(layer, type) and issubclass(layer, torch.nn.Module)
-        if not is_layer and not (owner == "torch" and name in _FACTORIES):
+        is_tensor = name in _FACTORIES if owner == "torch" else name == "generate_square_subsequent_mask"
+        if not (is_layer or is_tensor):
             return node
         text = ast.unparse(node)
         if not is_layer and "requires_grad=True" in text:

@@ -24,6 +24,7 @@ from gradsleuth.interventions.finder import SeenLoop, StepFinder
 from gradsleuth.interventions.loaders import LoadedBatches
 from gradsleuth.interventions.origins import Origins
 from gradsleuth.interventions.trials.updates import UpdateLog
+from gradsleuth.probes import asserts
 from gradsleuth.record.entries import EXPERIMENT_FILES
 from gradsleuth.record.writer import Writer
 from gradsleuth.rules import catalogue, suppressions, wording
@@ -77,7 +78,7 @@ class ExperimentRunner:
         self._writer.experiments([], running="the search for the step's statements")
         subjects = [self._choose(loop) for loop in loops]
         self._devices = {each.device for model in models.values() for each in model.parameters() if not each.is_meta}
-        if failure := self._device_error():
+        if failure := asserts.failure(self._devices):
             reason = f"a kernel failed on the device when the step's statements ran again ({failure})"
             self._writer.experiments([RuleCoverage(name, Status.NOT_CHECKED, reason) for name in names])
             return
@@ -88,21 +89,12 @@ class ExperimentRunner:
             boundary = self._boundary.sibling(module.NAME)
             results = [boundary.run(self._perform, module, each) or failed for each in subjects]
             self._coverage[module.NAME] = merged = _merged(loops, results)
-            if failure := self._device_error():
+            if failure := asserts.failure(self._devices):
                 if merged.status is not Status.FOUND:
                     failed = RuleCoverage(module.NAME, Status.NOT_CHECKED, _DEVICE_FAILED.format(failure))
                     self._coverage[module.NAME] = failed
                 break  # The other experiments are left to a new copy of the program.
         self._writer.experiments(list(self._coverage.values()))
-
-    def _device_error(self) -> str:
-        """Return the error of a device on which an assert has failed. Nothing that was computed since can be used."""
-        try:
-            for device in self._devices:
-                torch.zeros(1, device=device).cpu()
-        except RuntimeError as error:
-            return str(error).partition("\n")[0]
-        return ""
 
     def _choose(self, loop: SeenLoop) -> Subject | str:
         """Return the step of one loss, or why it cannot be repeated."""
@@ -129,8 +121,10 @@ class ExperimentRunner:
             return RuleCoverage(name, Status.PASSED, result.evidence)
         if isinstance(result, Absent):
             return RuleCoverage(name, Status.NOT_APPLICABLE, result.reason)
-        if failure := self._device_error():
+        if failure := asserts.failure(self._devices):
             return RuleCoverage(name, Status.NOT_CHECKED, _DEVICE_FAILED.format(failure))
+        if error := asserts.failure(self._devices):
+            return RuleCoverage(name, Status.NOT_CHECKED, _DEVICE_FAILED.format(error))
         findings = result if isinstance(result, list) else [result]
         findings = [locations.relocated(each, found, self._origins) for each in findings]
         step = self._settings.experiment_steps[0]

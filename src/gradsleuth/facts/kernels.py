@@ -9,6 +9,8 @@ from gradsleuth.facts.base import Fact
 from gradsleuth.facts.subjects import Parameter, Site
 from gradsleuth.facts.tape import LayerCall, Operator, Phase
 
+FAILED_ON_COPIES = "made the device fail when the audit ran it again on copies"
+
 
 class Layout(str, enum.Enum):
     """How a tensor's elements lie in its storage."""

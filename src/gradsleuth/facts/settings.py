@@ -10,6 +10,7 @@ ENVIRONMENT_VARIABLE = "GRADSLEUTH_SETTINGS"
 AUDITS = ("all", "compiled", "keep-data")
 NEVER = "never"
 LEVELS = ("error", "warning", NEVER)  # The values of `--fail-on` and `--stop-on`.
+WATCHED_COPY = "gradsleuth.interventions.short_run"  # The `entry` of the first copy of `gradsleuth check`.
 HANG_SECONDS = 120.0  # This is longer than most checkpoints take, and well below NCCL's timeout of ten minutes.
 
 

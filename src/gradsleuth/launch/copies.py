@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from gradsleuth.confinement.layer import Layer, Scratch
-from gradsleuth.facts.settings import Settings
+from gradsleuth.facts.kernels import FAILED_ON_COPIES
+from gradsleuth.facts.settings import WATCHED_COPY, Settings
 from gradsleuth.facts.units import counted
 from gradsleuth.launch import child, failures, streams, watched
 from gradsleuth.record import RecordError
@@ -124,20 +125,22 @@ class Copies:
 
     def _watch(self) -> tuple[Ended, str]:
         """Run the watched copy. Return how it ended, and why it had to be started again if it was."""
-        ended, record = self._start(entry="gradsleuth.interventions.short_run"), self.reader.read()
+        ended, record = self._start(entry=WATCHED_COPY), self.reader.read()
         changes, steps = record.changes, _steps(record)
         if not ended.finished.status or ended.reason or changes.stopped:
             return ended, ""
         is_cut = changes.epochs_cut_after is not None or changes.evaluation_cut
-        if is_cut and _experiment_steps(record) is not None:
+        audit = any(FAILED_ON_COPIES in each.message for each in record.internal_errors)
+        if is_cut and not audit and _experiment_steps(record) is not None:
             what = "its evaluation was" if changes.epochs_cut_after is None else "its epochs were"
             reason = f"the copy failed after {what} cut short, which may be the cause ({ended.error})"
             return ended._replace(reason=f"{reason}; `gradsleuth run` leaves them whole"), ""
-        if not is_cut and not changes.eager:
+        if not (is_cut or changes.eager or audit):
             return ended, ""
         self.reader.discard_processes()  # Only a start with none of our changes can tell whose the failure is.
         again = self._start(steps=steps + RETRY_STEPS)
         change = "a long evaluation was cut short" if is_cut else "its compiled code ran in eager mode"
+        change = "the kernel audit ran its code again on copies" if audit else change
         remark = f"the program failed when {change} ({ended.error}), so it was watched again as it is"
         return again, "" if again.finished.status else remark
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -114,6 +114,17 @@ def require_safe(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 def run_if_safe(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     require_safe(operator, args, kwargs)
     return operator(*args, **kwargs)
+
+
+def failure(devices: Iterable[torch.device]) -> str:
+    """Wait for these devices, and return the error of one on which a kernel has failed, or else ""."""
+    try:
+        with timer.waiting():
+            for device in devices:
+                torch.zeros(1, device=device).cpu()
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    return ""
 
 
 def _indexed_sizes(tensor: Tensor, indices: Sequence[Any]) -> Iterator[tuple[Any, int | None]]:

@@ -34,6 +34,14 @@ class _Variant:
     alive: bool = True
     differs: Readout[bool] | None = None
     """Whether the alteration has changed any value."""
+    out_of_range: list[Tensor] = field(default_factory=list)
+    """Flags on an accelerator, each of which is true where the CPU would have refused an index."""
+
+    def read_effect(self) -> Readout[ReplayEffect]:
+        def effect(differs: bool | None, *flags: Tensor) -> ReplayEffect:
+            return ReplayEffect() if differs is False or any(flags) else self.effect
+
+        return Readout(effect, self.differs, *self.out_of_range)
 
 
 def run(program: Program, request: Replay) -> Replayed:
@@ -72,10 +80,11 @@ class _Replayer(Executor):
                     for memory in (self._memory, *(variant.memory for variant in self._variants)):
                         memory.pop(value.storage, None)
         self._advance_to(request.before)
+        effects = readings.together([variant.read_effect() for variant in self._variants])
         if statistics.extent(self._tensor(loss, {})) != loss.extent:
             raise ReplayFailed("running its operators again does not give the same loss")
         self._backlog.finish()
-        return [v.effect if v.differs is None or v.differs.get() else ReplayEffect() for v in self._variants]
+        return effects.get()
 
     def _advance_to(self, index: int) -> None:
         """Read the goal and apply the alterations that are due before the operator with this index."""
@@ -108,7 +117,7 @@ class _Replayer(Executor):
         # The unaltered pass runs last, as it may overwrite shared inputs.
         for variant in () if uses_batch_statistics else touched:
             try:
-                self._call(instruction, variant.memory)
+                self._call(instruction, variant.memory, variant.out_of_range)
             except (ReplayFailed, RuntimeError, IndexError):
                 variant.alive = False  # A shape depends on the data, as in expert routing.
         results = self._call(instruction, self._memory)

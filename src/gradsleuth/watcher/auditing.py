@@ -16,7 +16,7 @@ from gradsleuth.capture.tape import regions
 from gradsleuth.facts.base import on
 from gradsleuth.facts.data.batches import Batch
 from gradsleuth.facts.kernels import AuditCoverage
-from gradsleuth.facts.settings import Settings
+from gradsleuth.facts.settings import WATCHED_COPY, Settings
 from gradsleuth.facts.subjects import Optimizer
 from gradsleuth.facts.tape import Phase
 from gradsleuth.probes.kernels.auditor import Auditor
@@ -123,6 +123,7 @@ class Auditing:
         auditor.checks_pytorch = not self._rules.isdisjoint(_OF_PYTORCH)
         auditor.reruns_extensions = "kernel/ignores-layout" in self._rules
         auditor.may_keep_data = "keep-data" in self._settings.audit
+        auditor.is_copy = self._settings.entry == WATCHED_COPY
         auditor.may_rerun = rerun = "compiled" in self._settings.audit
         if self._rules - {"kernel/miscompiled"}:
             hooks.inspectors.append(auditor.operator_called)

@@ -93,7 +93,7 @@ class Auditor:
     ) -> None:
         """`save_reproducer` takes an operator's name and a script, and returns the path of the saved file."""
         self.optimizer: Optimizer | None = None  # This is the optimizer that began an update most recently.
-        self.checks_pytorch = self.reruns_extensions = self.may_rerun = self.may_keep_data = False
+        self.checks_pytorch = self.reruns_extensions = self.may_rerun = self.may_keep_data = self.is_copy = False
         self._bus, self._instrumentation, self._registry, self._boundary = bus, instrumentation, registry, boundary
         self._policy, self._coverage, self._save_reproducer = policy, coverage, save_reproducer
         self._faults: dict[tuple[str, Symptom | None], KernelFault] = {}
@@ -223,7 +223,8 @@ class Auditor:
         wanted = self._policy.wants(kind, phase, risky=True)
         writes = self._writes.watch(op_call, recorder, lambda: self._context(self._moment(recorder), defined()))
         limit = self._policy.max_elements(risky=True)
-        call = ExtensionCall(op_call, limit, rerun=self.reruns_extensions, may_rerun=self.may_rerun) if wanted else None
+        options = {"rerun": self.reruns_extensions, "may_rerun": self.may_rerun, "is_copy": self.is_copy}
+        call = ExtensionCall(op_call, limit, **options) if wanted else None
         copying = timer.now() - start
 
         def leave(returned: object) -> None:

@@ -17,8 +17,16 @@ from gradsleuth.capture.core.side_effects import SideEffects
 from gradsleuth.capture.tape import replicas
 from gradsleuth.capture.tape.recorder import Recorder, tensors_in
 from gradsleuth.facts.base import Fact
-from gradsleuth.facts.kernels import CallContext, ExtensionFault, KernelOperand, Unaudited, UndeclaredWrite
+from gradsleuth.facts.kernels import (
+    FAILED_ON_COPIES,
+    CallContext,
+    ExtensionFault,
+    KernelOperand,
+    Unaudited,
+    UndeclaredWrite,
+)
 from gradsleuth.facts.subjects import Site
+from gradsleuth.probes import asserts
 from gradsleuth.probes.kernels import host_tensors
 from gradsleuth.probes.kernels.calls import CopiedCall, items_of
 from gradsleuth.probes.kernels.examiner import Examination
@@ -31,8 +39,11 @@ Conclude = Callable[[Any, CopiedCall | None], list[UndeclaredWrite]]
 class ExtensionCall:
     """The check of one call of the user's own code. Create it just before the call, and conclude it just after."""
 
-    def __init__(self, op_call: OpCall, max_elements: int, *, rerun: bool, may_rerun: bool) -> None:
-        """With `may_rerun`, the user has agreed that their code may be run again despite its side effects."""
+    def __init__(self, op_call: OpCall, max_elements: int, *, rerun: bool, may_rerun: bool, is_copy: bool) -> None:
+        """With `may_rerun`, the user has agreed that their code may be run again despite its side effects.
+
+        With `is_copy`, the program is a disposable copy, so a kernel that fails on an accelerator costs nothing.
+        """
         self.concluded = False
         self._name, self._may_rerun = op_call.traits.name, may_rerun
         self._effects: SideEffects | None = None
@@ -41,6 +52,9 @@ class ExtensionCall:
             self._examination = Examination(op_call, max_elements)
             self.copies = self._examination.call
             self._skip_reason = "its tensors are too large to copy" if self.copies is None else ""
+            self._accelerators = {tensor.device for tensor in op_call.tensors if not tensor.is_cpu}
+            if self._accelerators and not (is_copy or may_rerun):
+                self._skip_reason = "running it again could make the device fail, so only `gradsleuth check` does"
             # Compiled code can hide a collective, and repeating one would hang the other ranks.
             if "horovod" in sys.modules or (torch.distributed.is_available() and torch.distributed.is_initialized()):
                 self._skip_reason = "it may communicate with other processes, so it is not run again"
@@ -58,7 +72,13 @@ class ExtensionCall:
         if self._effects is None or (effect and not self._may_rerun):
             return [Unaudited(self._name, self._skip_reason or f"{effect}; pass --audit compiled to rerun it anyway")]
         with isolated():
-            fault = self._examination.conclude(returned)
+            if asserts.failure(self._accelerators):  # The program's own call has caused that.
+                return []
+            try:
+                fault = self._examination.conclude(returned)
+            finally:
+                if asserts.failure(self._accelerators):
+                    raise asserts.UnsafeCall(f"{self._name} {FAILED_ON_COPIES}")
         self.concluded = self._examination.concluded
         if not self.concluded:
             return [Unaudited(self._name, "it does not run on contiguous copies")]
