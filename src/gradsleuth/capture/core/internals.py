@@ -91,6 +91,7 @@ NEEDS: dict[str, tuple[str, ...]] = {
         *_under("torch._dynamo.eval_frame", "_is_skip_guard_eval_unsafe_stance _maybe_set_eval_frame _stance"),
         "torch._dynamo.eval_frame._TorchDynamoContext",
     ),
+    "draws": ("torch.utils._device._device_constructors", "torch.jit._builtins._register_builtin"),
     "compiled regions": ("torch._dynamo.output_graph.OutputGraph.call_user_compiler",),
     "FSDP1": (f"{_FSDP}._flat_param.FlatParamHandle._use_unsharded_views",),
     "FSDP2": _under(f"{_FSDP}._fully_shard._fsdp_param.FSDPParam", "_init_sharded_param to_unsharded"),

@@ -49,8 +49,9 @@ class SeededDraws:
         self._has_stepped, self._dataset = False, 0
 
     def install(self, patches: Patches) -> None:
-        # `with torch.device(...)` recognises the original functions by identity, and caches them on first use.
-        importlib.import_module("torch.utils._device")._device_constructors()
+        devices = importlib.import_module("torch.utils._device")
+        internals.require("draws")
+        devices._device_constructors()  # `with torch.device(...)` caches the functions that it knows by identity.
         for name in _METHODS:
             patches.observe(Tensor, name, functools.partial(self._on_draw, name))
         for name in _FUNCTIONS:
