@@ -103,7 +103,8 @@ class Profiler:
         """Return how long the program should run on after the profile, so that the memory rules get their tapes."""
         quick = time.monotonic() - self._started < SLOW_SECONDS * self._passes
         grows = any(verdict.bytes_per_step for verdict in self._verdicts.values())
-        return 0.0 if has_peers() or not self._settings.rules else LEAK_SECONDS if grows else RULE_SECONDS * quick
+        is_wanted = self._settings.rules or self._settings.deep  # An estimate has neither rules nor tapes.
+        return 0.0 if has_peers() or not is_wanted else LEAK_SECONDS if grows else RULE_SECONDS * quick
 
     def finish(self, crash: BaseException | None = None, oom: OutOfMemory | None = None) -> None:
         if not self._passes and _lacks_cuda(crash):
