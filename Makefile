@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
 # By default, xdist starts the files with the fewest tests last. Those are among the slowest, and leave a core idle.
 PYTEST_FLAGS ?= --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Each row is PYTHON-TORCH, and has an environment of its own under $(MATRIX).
-ROWS ?= 3.10-2.9.1 3.11-2.13.0 3.13-newest
+ROWS ?= 3.10-2.8.0 3.11-2.13.0 3.14-newest
 MATRIX ?= .matrix
 # For test-gpu. With no DEVICE, it takes the accelerator that torch finds.
 DEVICE ?=

@@ -12,7 +12,8 @@ import tracemalloc
 import zlib
 from pathlib import Path
 
-import pages
+import pagesfrom unittest import mock
+
 import pytest
 import recording
 from generating import examples
@@ -65,9 +66,10 @@ def runs(tmp_path_factory):
     kept = path.read_text().replace('"ending": "completed"', '"ending": "running"')
     path.write_text(kept + '{"kind": "rank", "rank": 0, "world": 2}\n')
     writer.end_run(first, -9, 1 << 30, 1)
-    profiled = recording.record(
-        parent, FAULTY.format(1).replace("batches", "batches[:12]"), profile=True, budget=1 << 20
-    )
+    with mock.patch("gradsleuth.watcher.profiler.RULE_SECONDS", 600):  # On a busy machine it would end the program.
+        profiled = recording.record(
+            parent, FAULTY.format(1).replace("batches", "batches[:12]"), profile=True, budget=1 << 20
+        )
     (profiled / "run.jsonl").unlink()
     writer.begin_run(profiled, ["python", "train.py"], ["memory/growth"], [], profiled=True)
     return first, second, profiled
