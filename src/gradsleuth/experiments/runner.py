@@ -123,8 +123,6 @@ class ExperimentRunner:
             return RuleCoverage(name, Status.NOT_APPLICABLE, result.reason)
         if failure := asserts.failure(self._devices):
             return RuleCoverage(name, Status.NOT_CHECKED, _DEVICE_FAILED.format(failure))
-        if error := asserts.failure(self._devices):
-            return RuleCoverage(name, Status.NOT_CHECKED, _DEVICE_FAILED.format(error))
         findings = result if isinstance(result, list) else [result]
         findings = [locations.relocated(each, found, self._origins) for each in findings]
         step = self._settings.experiment_steps[0]
