@@ -24,7 +24,8 @@ from gradsleuth.capture.core import internals
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.patches import Patches, never_compile
 from gradsleuth.capture.core.step_clock import StepClock
-from gradsleuth.capture.crash.crashes import Crashes, kills_the_device
+from gradsleuth.capture.crash.crashes import Crashes
+from gradsleuth.capture.crash.device_faults import DeviceFaults
 from gradsleuth.capture.data.batches import Batches
 from gradsleuth.capture.data.evaluations import Evaluations
 from gradsleuth.capture.data.loaders import Loaders
@@ -97,6 +98,7 @@ class Collectors:
         scalers = Scalers(clock, bus, instrumentation, optimizers)
         measurer = PassMeasurer(clock, bus, instrumentation, registry, models, optimizers, scalers, boundary)
         self._crashes = Crashes(bus, hooks, registry, models, optimizers, retention.history, boundary)
+        self._device_faults = DeviceFaults(clock, bus, instrumentation, after_delivery)
         self.other_threads = OtherThreads(clock, bus, cache, instrumentation, sampling, stopwatch, registry, optimizers)
         state_dicts, checkpoints = StateDicts(clock, bus, registry, models), boundary.sibling("checkpoints")
         self._saves = Saves(clock, bus, hooks, registry, models, state_dicts, calls.audit_evaluation, checkpoints)
@@ -105,6 +107,7 @@ class Collectors:
         )
         # Where two collectors patch the same function, the later one's patch runs first.
         self._installers: list[Callable[[Patches], None]] = [
+            self._device_faults.install,
             registry.install,
             models.install,
             Structure(bus, hooks, registry).install,
@@ -168,12 +171,14 @@ class Collectors:
 
     def finish(self, crash: BaseException | None) -> None:
         """Take the last measurements. `crash` is the exception that ended the program, if one did."""
-        self.model_calls.end_evaluation()
+        is_device_dead = self._device_faults.finish(crash)
+        if not is_device_dead:
+            self.model_calls.end_evaluation()
         self.instrumentation.switch_off()
         self._retention.finish()
         if crash is not None:
             self._crashes.explain(crash)
-        if kills_the_device(crash):
+        if is_device_dead:
             return
         self._saves.finish()
         self._unwritten.finish()
