@@ -61,4 +61,4 @@ def test_the_device_is_left_alone_if_the_program_goes_on():
 
 def test_the_result_of_cudnn_batch_norm_is_known_to_be_a_raw_score():
     (finding,) = alarms(outcome(BATCH_NORM))
-    assert finding.rule == "loss/wrong-input" and "batch_norm" in finding.message
+    assert finding.rule == "loss/wrong-input" and "from batch_norm" in finding.details[0]

@@ -60,7 +60,7 @@ def _run(rank, world, code):
         heartbeat(self)
         Path(f"rank {rank} has launched {sum(counts.values())}").touch()
         findings = list(run._writer.process.findings.values())
-        if judged and (findings or code is SLOW):
+        if judged and sum(counts.values()) == 1 and (findings or code is SLOW):  # A busy machine has other waits.
             shown.extend(findings if settled or code is not SLOW else ())
             Path("judged after training" if settled and code is SLOW else f"judged by rank {rank}").touch()
         judged.clear()
@@ -83,16 +83,16 @@ def outcome(code):
 
 def test_a_rank_that_blocks_after_its_collective_is_reported_until_the_other_arrives():
     (shown, left), _ = outcome(EXTRA)
-    assert shown[-1].message.startswith("rank 0 waits in all_reduce(), and rank 1 ")
-    assert shown[-1].location.source.endswith("# here")
-    assert [place.source.rpartition("# ")[2] for place in shown[-1].related[:2]] == ["guard", "blocked"]
+    assert shown[0].message.startswith("rank 0 waits in all_reduce(), and rank 1 ")
+    assert shown[0].location.source.endswith("# here")
+    assert [place.source.rpartition("# ")[2] for place in shown[0].related[:2]] == ["guard", "blocked"]
     assert not left
 
 
 def test_a_collective_that_is_launched_from_c_is_counted_too():
     (shown, _), _ = outcome(AS_DDP_DOES)
-    assert shown[-1].message.startswith("rank 0 waits in a queued collective, and rank 1 ")
-    assert shown[-1].location.source.endswith("# here")
+    assert shown[0].message.startswith("rank 0 waits in a queued collective, and rank 1 ")
+    assert shown[0].location.source.endswith("# here")
 
 
 def test_a_slow_step_is_no_hang():

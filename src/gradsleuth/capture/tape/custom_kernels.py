@@ -148,7 +148,7 @@ class CustomKernels:
             return
         own = maker.inputs
         if maker.name.endswith(_SHAPE_ONLY):
-            own, maker.sequence = [], maker.call and maker.call.sequence
+            own, maker.sequence = [], None if maker.call is None else maker.call.sequence
         maker.name, maker.inputs = EMPTY if maker.name in BLANKS else KERNEL, [*own, *buffer.inputs]
         maker.is_view, maker.values, maker.numbers, maker.inactive_share = False, (), (), None
         for value in buffer.inputs:  # One kernel may pass its result to the next.

@@ -70,7 +70,7 @@ def is_of_other_replica(node: Any) -> bool:
 
 
 def _mark_of(node: Any) -> tuple[int, bool]:
-    return node.metadata.get(_KEY, (0, True)) if _latest[0] and node is not None else (0, True)  # type: ignore[no-any-return]
+    return node.metadata.get(_KEY, (0, True)) if _latest[0] and node is not None else (0, True)
 
 
 def is_broadcast(node: Any) -> bool:

@@ -28,7 +28,7 @@ from gradsleuth.rules.device.accelerator import AcceleratorRule
 _OF_HARDWARE = ("ECC", "NVLink")
 
 
-class Fault(AcceleratorRule):
+class DeviceStopped(AcceleratorRule):
     name = "device/fault"
     uses = (Component.CRASHES,)
 
