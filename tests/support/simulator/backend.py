@@ -22,6 +22,7 @@ def _current_stream(device=None):
 def _module():
     module = types.ModuleType("torch.sim")
     vars(module).update(
+        _initialized=True,  # `checkpoint` keeps the random state only of a device that has this.
         is_initialized=lambda: True,
         is_available=lambda: True,
         _is_in_bad_fork=lambda: False,

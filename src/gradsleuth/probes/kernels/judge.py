@@ -245,7 +245,8 @@ def _variants(call: CopiedCall, reference: Reference) -> Iterator[KernelVariant]
             other = Reference.of(varied)
             if other is not None and other.formula is reference.formula:
                 yield KernelVariant(Factor.OPTION, f"with {option}=False", other.flaw(results) is None)
-    if reference.formula is not None:
+    # Our own formulas may compute in float64.
+    if reference.formula is not None and (has_float64 or reference.formula in formulas.PYTORCH_FALLBACKS):
         change = formulas.PYTORCH_FALLBACKS.get(reference.formula, "from simpler operators")
         yield from attempt(Factor.KERNEL, change, call, reference.formula)
 
