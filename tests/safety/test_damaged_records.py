@@ -11,9 +11,9 @@ import tempfile
 import tracemalloc
 import zlib
 from pathlib import Path
+from unittest import mock
 
-import pagesfrom unittest import mock
-
+import pages
 import pytest
 import recording
 from generating import examples

@@ -117,7 +117,7 @@ def _problem(example, device):
     is_audited = device != "sim" or name.startswith("kernel/") or not zlib.crc32(str(example).encode()) % AUDIT_EVERY
     run = outcome(code, ignore=() if is_audited else ["kernel"]) if is_rule else checked(code, select=[name])
     error, found = getattr(run, "error", None), [each.rule for each in alarms(run) or run.findings]
-    if (error is not None) != (example.is_bad and ("raised" in title or name == "device/fault")):
+    if (error is not None) != (example.is_bad and "raised" in title):
         return f"it raised {error}"
     if found != [name] * example.is_bad:
         return f"it drew {found or 'no finding'}, and its status is {status(run, name)}"

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradsleuth.capture.core import timer, values
+from gradsleuth.capture.core import values
+from gradsleuth.capture.core.readings import Readout
 from gradsleuth.capture.numerics.weak_points import PassReadings
 from gradsleuth.facts.subjects import Site
 
 MAX_IN_FLIGHT = 2048  # A device's queue is far shorter than this, so the limit only bounds our memory.
 
+_ABSENT = -float.fromhex("0x1.5a5a5ap-120")  # No loss or reading is likely to be this float32.
 _NOT_EAGER = ("cpu", "xla", "lazy")  # XLA and lazy tensors would compile a graph for each copy.
 
 
@@ -44,8 +46,10 @@ class DeferredPass:
 
 
 class DeferredLosses:
+    """A copy has arrived once it has overwritten every `_ABSENT`. That needs no events, which some backends lack."""
+
     def __init__(self) -> None:
-        self._in_flight: deque[tuple[DeferredPass, Tensor, torch.Event]] = deque()
+        self._in_flight: deque[tuple[DeferredPass, Tensor, Readout[list[float]]]] = deque()
 
     def send(self, sent: DeferredPass, loss: Tensor, scale: Tensor | None) -> None:
         """Queue one copy of the loss and the readings. `scale` is the factor by which a `GradScaler` multiplied it."""
@@ -54,21 +58,20 @@ class DeferredLosses:
             return
         with values.unobserved():
             true_loss = (loss.detach() if scale is None else loss.detach() / scale).view(())
-            # The copy is queued before anything that the program may later do to the loss in place.
-            row = torch.stack([true_loss.float(), *queued]) if queued else true_loss
-            on_host, event = row.to("cpu", non_blocking=True), torch.Event(device)
-            event.record(torch.accelerator.current_stream(device))
-        self._in_flight.append((sent, on_host, event))
+            row = torch.stack([true_loss.float(), *queued]).float()
+            on_host = torch.full(row.shape, _ABSENT, dtype=torch.float32, device="cpu")
+            on_host = on_host if device.type == "mps" else on_host.pin_memory()  # MPS shares the host's memory.
+            on_host.copy_(row, non_blocking=True)
+            self._in_flight.append((sent, on_host, Readout(Tensor.tolist, row)))
 
     def receive(self, *, wait: bool) -> Iterator[DeferredPass]:
         """Yield the passes that have arrived, in order, or with `wait` all of them."""
-        in_flight = self._in_flight
-        for _, _, event in reversed(in_flight) if wait else ():
-            if not event.query():
-                with timer.waiting():
-                    event.synchronize()
-        while in_flight and in_flight[0][2].query():
-            arrived, on_host, _ = in_flight.popleft()
+        while self._in_flight:
+            arrived, on_host, reading = self._in_flight[0]
             with values.unobserved():
-                arrived.loss, *arrived.readings.numbers = on_host.reshape(-1).tolist()
+                numbers = on_host.tolist()
+                if _ABSENT in numbers and not wait:
+                    return
+                arrived.loss, *arrived.readings.numbers = reading.get() if _ABSENT in numbers else numbers
+            self._in_flight.popleft()
             yield arrived

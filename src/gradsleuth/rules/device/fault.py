@@ -1,4 +1,4 @@
-"""The accelerator has stopped at a fault, such as an illegal memory access.
+"""PyTorch raised an error because the accelerator has stopped at a fault, such as an illegal memory access.
 
 After a fault, every use of the device raises the same error, for as long as the process lives. Kernels run later than
 the lines that launch them, so the traceback shows where the host noticed and not where the fault is. The cause is most
