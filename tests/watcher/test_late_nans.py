@@ -21,13 +21,12 @@ from gradsleuth.capture.control.sampling import SamplingPolicy
 def only_on(steps, policy, name):
     usual = getattr(policy, name)
     usual = getattr(usual, "usual", usual)
-    setattr(policy, name, lambda *args, **more: step in steps if 16 < step < 60 else usual(*args, **more))
+    setattr(policy, name, lambda *args: step in steps if 16 < step < 60 else usual(*args))
     getattr(policy, name).usual = usual
 step = 0
 only_on({traced}, CallTracingPolicy, "wants_next_step")
 only_on({measured}, SamplingPolicy, "wants_measurement")
 only_on((), SamplingPolicy, "wants_tape")
-only_on((), CallTracingPolicy, "wants_evaluation")
 model.to(device)
 batches = [(x.to(device), y.to(device)) for x, y in batches]
 for step in range(1, {steps}):

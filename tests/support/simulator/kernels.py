@@ -182,7 +182,7 @@ def _copy(destination, source, non_blocking=False):
 
 
 def _unobserved(kernel, *args):
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.inference_mode():
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._InferenceMode(True):
         kernel(*args)
 
 
