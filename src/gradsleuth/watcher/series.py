@@ -17,7 +17,7 @@ from gradsleuth.facts.loop import End, Update
 from gradsleuth.facts.measurements import Change, MeasuredBackward, MeasuredUpdate, SamplingGap
 from gradsleuth.facts.series import ABSENT, FROZEN, LayerReadings, MemoryLevel, MemoryTimeline, Rate
 from gradsleuth.facts.subjects import Parameter, Site
-from gradsleuth.facts.tape import Tape
+from gradsleuth.facts.tape import Phase, Tape
 from gradsleuth.record.trace_writer import TraceWriter
 
 MAX_ROWS = 4096  # At most this many parameter tensors are plotted. One step of them takes at most 44 kB.
@@ -108,6 +108,7 @@ class SeriesRecorder:
     def on_tape(self, tape: Tape) -> None:
         """Plot the first tapes: the second is the first to hold an update, and the third is the first typical one."""
         wanted = tape.step <= GUARANTEED_TAPES and not tape.refused
+        wanted = wanted and (tape.step == 1 or any(each.phase is Phase.BACKWARD for each in reversed(tape.operators)))
         if wanted and (timeline := memory_timeline.of_tape(tape)) is not None:
             self._file().memory_timeline(timeline)
 

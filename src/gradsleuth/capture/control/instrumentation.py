@@ -242,6 +242,16 @@ class Instrumentation:
         if recorder is not None and recorder.overflowed and recorder.overflow_inspector is None and not self.standalone:
             self.close_tape()
 
+    def shorten_tape(self) -> None:
+        """Leave the operators of the backward pass that is beginning off a long tape. Its nodes are still described."""
+        recorder = self.recorder
+        if recorder is not None and not self._sampling.wants_backward_operators(len(recorder.operators)):
+            # Rules read the backward operators of a custom Function, and those of a copy between devices.
+            crosses = any(each.transfer and each.inputs[0].requires_grad for each in recorder.operators)
+            if not (crosses or any(each.call for each in recorder.operators)):
+                interceptor.stop()
+                self._interceptor = None
+
     def close_tape(self, skip_reason: str = "") -> None:
         recorder, self.recorder = self.recorder, None
         standalone, self.standalone = self.standalone, False

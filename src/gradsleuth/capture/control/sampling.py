@@ -33,6 +33,7 @@ GUARANTEED_OPTIMIZERS = 4  # That holds for this many optimizers, since training
 GUARANTEED_TAPES = 3  # These first tapes are made whatever they cost.
 TAPES = 6  # Tapes for each line that calls backward, which is three each if two losses share the line.
 HEAVY_TAPES, HEAVY_BYTES = 4, 64 << 20  # A step that allocates more gets fewer tapes, since every result is read.
+LONG_TAPE = 5_000  # The backward pass after this many operators takes seconds to record, so that is done only once.
 RECHECK_TAPES = 2  # Tapes in a later sample: one for each loss of an adversarial loop.
 MAX_TAPES = 24  # Attempts in a row, while waiting for a line that seldom runs.
 REPLAYS = 4  # Tapes of a new line that are kept for replay. A layer that starts at zero hides faults on the first.
@@ -113,13 +114,17 @@ class SamplingPolicy:
     def wants_tape(self) -> bool:
         if self.metering:
             return False
-        if self._always or self._step + 1 in self._deep_at:
+        if self._is_tape_requested():
             return True
         if not (self._deep and self._tape_attempts > 0 and (self._extra_tapes or self._tapes_wanted)):
             return False
         # Tapes take at most half of the fixed seconds, so that measuring can go on after them.
         guaranteed = self._tapes < GUARANTEED_TAPES and not self.skip_reason
         return guaranteed or self._budget.has_room(self._fixed_factor / 2)
+
+    def wants_backward_operators(self, operators: int) -> bool:
+        """Return whether a tape that has this many operators is to go on through the backward pass."""
+        return operators < LONG_TAPE or not self._tapes or self._is_tape_requested()
 
     def wants_first_step(self, optimizer: Optimizer) -> bool:
         """Return whether the next step is to have a tape, because this optimizer has been built for a new model."""
@@ -251,6 +256,9 @@ class SamplingPolicy:
             self._tapes_wanted[site] -= 1
             if self._tapes_wanted[site] <= (TAPES - HEAVY_TAPES) * self._heavy:
                 del self._tapes_wanted[site]
+
+    def _is_tape_requested(self) -> bool:
+        return self._always or self._step + 1 in self._deep_at
 
     def _is_for_new_model(self, optimizer: Optimizer) -> bool:
         return not any(parameter in self._trained for parameter in optimizer.parameters)

@@ -83,7 +83,10 @@ class Backlog:
 
 
 def known(value: T) -> Readout[T]:
-    return Readout(lambda: value)
+    """Return a reading that is ready. It is made without `__init__`, since a large model needs thousands each step."""
+    reading: Readout[T] = Readout.__new__(Readout)
+    reading._value, reading.is_ready = value, True
+    return reading
 
 
 def together(readings: Iterable[Readout[T]]) -> Readout[list[T]]:

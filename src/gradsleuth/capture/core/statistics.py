@@ -42,7 +42,8 @@ def read_extent(tensor: Tensor) -> Readout[Extent]:
     if not tensor.is_contiguous():  # `aminmax` would copy it.
         axes = sorted(zip(tensor.stride(), tensor.shape, strict=True), reverse=True)
         tensor = tensor.as_strided([size if step else 1 for step, size in axes], [step for step, _ in axes])
-    return Readout(_extent, *(torch.aminmax(tensor) if tensor.is_contiguous() else (tensor.amin(), tensor.amax())))
+    ends = torch.aminmax(tensor) if tensor.is_contiguous() else (tensor.amin(), tensor.amax())
+    return readings.known(_extent(*ends)) if tensor.is_cpu else Readout(_extent, *ends)
 
 
 def _extent(least: Tensor, greatest: Tensor) -> Extent:

@@ -69,8 +69,7 @@ def running_node() -> int | None:
 def has_plain_storage(tensor: Tensor) -> bool:
     """Return whether the tensor is safe to read. Reading a wrapper subclass, or memory that FSDP freed, can crash."""
     return (
-        (type(tensor) in _PLAIN_TYPES or type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__)
-        and not torch.nn.parameter.is_lazy(tensor)
+        (type(tensor) in _PLAIN_TYPES or _is_plain_subclass(tensor))
         and tensor.layout is torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor._is_zerotensor())
         and _internals._has_storage(tensor)
@@ -78,6 +77,10 @@ def has_plain_storage(tensor: Tensor) -> bool:
         and not torch._is_functional_tensor(tensor)
         and (tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0)
     )
+
+
+def _is_plain_subclass(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not torch.nn.parameter.is_lazy(tensor)
 
 
 def shard(parameter: Tensor) -> Tensor:
@@ -88,6 +91,8 @@ def shard(parameter: Tensor) -> Tensor:
 
 def readable(tensor: Tensor) -> Tensor | None:
     """Return this process's part of `tensor` as real floating-point numbers, or None if that is not safe to read."""
+    if type(tensor) in _PLAIN_TYPES and tensor.dtype in _FLOATS and has_plain_storage(tensor):
+        return tensor
     if type(tensor).__name__ == "DTensor":
         tensor = tensor._local_tensor  # type: ignore[attr-defined]
     if tensor.layout is torch.sparse_coo and type(tensor) in _PLAIN_TYPES:
@@ -173,11 +178,11 @@ def read_sample(tensor: Tensor, size: int = SAMPLE_SIZE) -> Readout[Tensor | Non
     if part is None or not (count := part.numel()):
         return readings.known(None)
     if count <= size:
-        chosen = part.flatten().clone()
+        chosen = part.clone() if part.dim() == 1 else part.flatten().clone()
     else:
         offsets, span = _offsets(part.shape, part.stride(), size, part.device)
         chosen = part.as_strided((span,), (1,)).index_select(0, offsets)
-    return Readout(lambda fetched: fetched, chosen)
+    return readings.known(chosen) if chosen.is_cpu else Readout(lambda fetched: fetched, chosen)
 
 
 def checksum(tensor: Tensor) -> int | None:

@@ -85,6 +85,8 @@ class PassMeasurer:
             described = [recorder.inspect(root) for root in tensors] if recorder is not None else []
             program = recorder.take_program(described) if recorder is not None else None
             scale = self._scalers.factor_in(roots, walked.sequences)
+        if taping:
+            instrumentation.shorten_tape()
         instrumentation.reads.begin_pass(walked.written)
         seeded = len(roots) == len(gradients) == 1 and roots[0] is gradients[0] and roots[0].numel() == 1
         recorder = recorder if taping else None

@@ -22,7 +22,7 @@ from gradsleuth.capture.model.weights import Mask, Weights
 from gradsleuth.facts.measurements import Gradient, ParameterSnapshot
 from gradsleuth.facts.subjects import Optimizer, Parameter
 
-MAX_WEIGHTS = 2_000  # About this many tensors have their values compared. Each costs a measured step 0.3 ms and 16 kB.
+MAX_WEIGHTS = 1_000  # About this many tensors have their values compared. Each costs a measured step 0.2 ms and 16 kB.
 _GOLDEN = 0.6180339887  # Multiples of the golden ratio spread evenly, and align with no repeating block of layers.
 
 

@@ -46,11 +46,16 @@ class Extents:
         if (extent := known.get(key)) is None:
             if not statistics.has_ordered_elements(tensor):
                 return
-            extent = known[key] = statistics.read_extent(tensor)
-        self._backlog.add(extent, functools.partial(setattr, value, "extent"))
+            with values.unobserved():
+                extent = known[key] = statistics.read_extent(tensor)
+        if extent.is_ready:
+            value.extent = extent.get()
+        else:
+            self._backlog.add(extent, functools.partial(setattr, value, "extent"))
         if outside and _may_be_flawed(tensor, value, phase, extent):
             view = (*key, value.strides, value.shape)  # Flaws are described by index, so each view needs its own text.
-            flaws = known[view] = known.get(view) or statistics.read_non_finite(tensor)
+            with values.unobserved():
+                flaws = known[view] = known.get(view) or statistics.read_non_finite(tensor)
             self._backlog.add(flaws, functools.partial(setattr, value, "flaws"))
 
 
@@ -125,7 +130,9 @@ class Indices:
 def note_inactive_share(entry: Operator, output: Tensor, backlog: Backlog) -> None:
     name = entry.name.rstrip("_")
     if name in _ACTIVATIONS and entry.sequence is not None:
-        backlog.add(statistics.read_inactive_share(name, output), functools.partial(setattr, entry, "inactive_share"))
+        with values.unobserved():
+            share = statistics.read_inactive_share(name, output)
+        backlog.add(share, functools.partial(setattr, entry, "inactive_share"))
 
 
 def functional_frame(frame: FrameType | None) -> FrameType | None:

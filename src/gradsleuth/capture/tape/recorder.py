@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsleuth._weak import when_freed
 from gradsleuth.capture.core import generators, statistics, values
 from gradsleuth.capture.core.frames import user_site
 from gradsleuth.capture.core.patches import Leave
@@ -85,6 +84,11 @@ class Recorder:
         self._registry, self._inspectors = registry, inspectors
         self._idle: int | None = 0
         self._live: dict[int, tuple[int, weakref.ref[Any]]] = {}
+        self._addresses: dict[int, int] = {}
+        """The address of each live storage, by the id of its weak reference."""
+        self._freed: list[weakref.ref[Any]] = []
+        """The references to storages that have just been freed. A callback in Python could lose a Ctrl-C."""
+        self._when_freed = self._freed.append
         self._sources: dict[int, tuple[int | None, int]] = {}
         self._writers: dict[int, int] = {}
         self._extents = notes.Extents(self.backlog)
@@ -101,10 +105,12 @@ class Recorder:
     def close(self) -> None:
         self.custom.leave()
         self.backlog.then(functools.partial(self._kernels.finish, self.operators))
+        self._note_freed()
         live = list(self._live.items())
         found = ((key, link()) for key, (index, link) in live if self.storages[index].allocated_by is None)
         self.older_storages = {key: weakref.ref(storage) for key, storage in found if storage is not None}
         self._live.clear()
+        self._addresses.clear()
         self.program = None
 
     def allocated(self) -> int:
@@ -140,9 +146,8 @@ class Recorder:
         running = _Running(entry, (operator, args, kwargs), targets, storages, result_slots)
         self._kernels.note_operator(entry, running.call, tensors, storages, self.operators)
         if entry.phase is not Phase.BACKWARD and not entry.is_view:
-            with values.unobserved():
-                self._measure_inputs(entry, tensors)
-                running.generator_state = _generator_state(running.call) if seeded else None
+            self._measure_inputs(entry, tensors)
+            running.generator_state = _generator_state(running.call) if seeded else None
         if entry.phase is Phase.FORWARD:
             self._indices.keep(entry, tensors, self.operators)
             self._selections.note(entry, args)
@@ -178,7 +183,7 @@ class Recorder:
         leaf = not requires_grad or (not tensor._is_view() and tensor.is_leaf)
         value = Value(
             storage,
-            () if tensor.is_nested or torch.nn.parameter.is_lazy(tensor) else tuple(tensor.shape),
+            tuple(tensor.shape) if plain or not (tensor.is_nested or torch.nn.parameter.is_lazy(tensor)) else (),
             tensor.stride() if plain else (),
             int(tensor.storage_offset()) if plain else 0,
             short_name(tensor.dtype),
@@ -229,6 +234,8 @@ class Recorder:
             self._idle = None
         elif self._idle is not None and phase is Phase.FORWARD:
             self._idle += 1
+        if self._freed:
+            self._note_freed()
         self.operators.append(entry)
         self.overflowed = len(self.operators) >= self.max_operators
         return entry
@@ -239,6 +246,7 @@ class Recorder:
             self._kernels.note_call(call, described, self.program)
 
     def _describe_if_known(self, tensor: Tensor) -> Value | None:
+        self._note_freed()
         is_known = values.has_plain_storage(tensor) and tensor.untyped_storage()._cdata in self._live
         return self.describe(tensor) if is_known or isinstance(tensor, torch.nn.Parameter) else None
 
@@ -286,8 +294,7 @@ class Recorder:
         if entry.name == "_local_scalar_dense" and isinstance(result, float):
             entry.values = (result,)
         elif entry.phase is not Phase.BACKWARD and outputs and "empty" not in entry.name:
-            with values.unobserved():
-                self._measure_outputs(running, outputs)
+            self._measure_outputs(running, outputs)
         if self.program is not None and entry.phase is Phase.FORWARD:
             self.program.note_call(entry, running.call, running.written, running.generator_state, outputs)
         self._kernels.note_result(entry, self._describe_if_known, self.program)
@@ -305,12 +312,15 @@ class Recorder:
             _note_first_values(entry, outputs[0], self.backlog)
             notes.note_inactive_share(entry, outputs[0], self.backlog)
         after = _generator_state(running.call) if before is not None else None
-        if before is not None and after is not None and not torch.equal(before, after):
-            entry.draw = statistics.digest_of_state(before)
+        if before is not None and after is not None:
+            with values.unobserved():
+                entry.draw = None if torch.equal(before, after) else statistics.digest_of_state(before)
 
     def _storage(self, tensor: Tensor, allocated_by: int | None) -> int | None:
         if not values.has_plain_storage(tensor):
             return None
+        if self._freed:
+            self._note_freed()
         storage = tensor.untyped_storage()
         address = storage._cdata
         if (known := self._live.get(address)) is not None:
@@ -318,17 +328,23 @@ class Recorder:
         index, record = len(self.storages), Storage(storage.nbytes(), allocated_by)
         record.lasting = address in self.older_storages and self.older_storages[address]() is storage
         self.storages.append(record)
-        note_position = map(setattr, [record], ["freed_before"], map(len, [self.operators]))
-        self._live[address] = (index, when_freed(storage, note_position, map(self._live.pop, [address], [None])))
+        link = weakref.ref(storage, self._when_freed)
+        self._live[address], self._addresses[id(link)] = (index, link), address
         return index
+
+    def _note_freed(self) -> None:
+        while self._freed:
+            if (address := self._addresses.pop(id(self._freed.pop()), None)) is not None:
+                self.storages[self._live.pop(address)[0]].freed_before = len(self.operators)
 
 
 def _note_first_values(entry: Operator, result: Tensor, backlog: Backlog) -> None:
-    readable = entry.outputs[0].storage is not None and result.is_floating_point()
-    part = values.readable(result) if readable and (result.numel() == 1 or entry.name == "lift_fresh") else None
-    if part is not None and part.is_contiguous():
-        first = statistics.read_contents(part.view(-1)[:FIRST_VALUES], FIRST_VALUES)
-        backlog.add(first, functools.partial(setattr, entry, "values"))
+    if entry.outputs[0].storage is not None and (result.numel() == 1 or entry.name == "lift_fresh"):
+        with values.unobserved():
+            part = values.readable(result) if result.is_floating_point() else None
+            if part is not None and part.is_contiguous():
+                first = statistics.read_contents(part.view(-1)[:FIRST_VALUES], FIRST_VALUES)
+                backlog.add(first, functools.partial(setattr, entry, "values"))
 
 
 def _generator_state(call: Call) -> Tensor | None:
@@ -336,7 +352,8 @@ def _generator_state(call: Call) -> Tensor | None:
     first = next(tensors_in(args), None)
     device = kwargs.get("device") or (first.device if first is not None else torch.device("cpu"))
     given = (each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator))
-    return generators.state_for(device, next(given, None))
+    with values.unobserved():
+        return generators.state_for(device, next(given, None))
 
 
 def tensors_in(nest: Any) -> Iterator[Tensor]:
