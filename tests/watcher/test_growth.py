@@ -5,12 +5,15 @@ import gc
 import resource
 import sys
 
+import torch
 from programs import LOOP, alarms, assert_silent, execute, run_with_report, script, watched
 
 import gradsleuth
-from gradsleuth.capture.control import instrumentation
+from gradsleuth.capture.control import instrumentation, sampling
+from gradsleuth.capture.fingerprint import updates
 from gradsleuth.capture.model import registry
 from gradsleuth.capture.tape import graph, recorder
+from gradsleuth.facts.tape import Phase
 
 CHAIN = """
 for x, y in batches[:{steps}]:
@@ -79,3 +82,25 @@ def test_what_we_hold_does_not_grow_with_the_steps():
         # The second part spans two of the longest intervals between scheduled samples.
         execute("for n in (205, 103):\n    for x, y in batches * n:\n        train_on(x, y)\n    count()", count=count)
     assert blocks[1] - blocks[0] < 103 * 40 / 4, blocks
+
+
+def test_a_long_step_has_its_backward_operators_recorded_once_and_is_still_judged(monkeypatch):
+    monkeypatch.setattr(sampling, "LONG_TAPE", 10)
+    close, backward = recorder.Recorder.close, []
+
+    def counting(self):
+        if any(each.phase is Phase.FORWARD for each in self.operators):
+            backward.append(any(each.phase is Phase.BACKWARD for each in self.operators))
+        close(self)
+
+    monkeypatch.setattr(recorder.Recorder, "close", counting)
+    code = CHAIN.format(steps=12, length=10).replace("loss_fn(hidden", "loss_fn(hidden.softmax(1)")
+    assert [finding.rule for finding in alarms(watched(code, deep_at=[3]))] == ["loss/squashed-twice"]
+    assert backward[:3] == [True, False, True]
+
+
+def test_a_large_model_has_a_spread_of_its_tensors_sketched():
+    tensors = [torch.empty(size, device="meta") for size in (1 << 20, 10) * 64]
+    chosen = list(updates._spread(tensors, 1 << 24))
+    assert all(chosen[1::2])
+    assert chosen[::2] == [False, False, False, True] * 16

@@ -28,7 +28,7 @@ class State(NamedTuple):
     """What is read of an optimizer's state for one parameter."""
 
     moments: dict[str, Readout[Tensor | None]]
-    count: Readout[float | None] | None
+    steps: Readout[float | None] | None
     other_lengths: set[int]
     """For a 16-bit parameter, the lengths that samples of the state's other tensors would have."""
 
@@ -70,7 +70,7 @@ def assess(
         each.change.may_compensate = shape[0] in state.other_lengths
         found = [("gradient", each.gradient), *((name, moment.get()) for name, moment in state.moments.items())]
         names = tuple(name for name, sample in found if sample is not None and sample.shape == shape)
-        alike[shape[0], each.before.dtype, names, state.count and state.count.get()].append(each)
+        alike[shape[0], each.before.dtype, names, state.steps and state.steps.get()].append(each)
     betas = [values.number(beta, anywhere=True) for beta in group["betas"]] if type(optimizer) in _ADAMS else []
     for (length, _, names, count), same in alike.items():
         for start in range(0, len(same), MAX_ELEMENTS // length):

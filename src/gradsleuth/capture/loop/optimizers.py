@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 import weakref
@@ -27,7 +28,7 @@ from gradsleuth.capture.model.models import Models
 from gradsleuth.capture.model.registry import ParameterRegistry, TrackedParameter
 from gradsleuth.capture.numerics.guard import NanGuard
 from gradsleuth.facts.loop import OptimizerBuilt, StateLoaded, Update, ZeroGrad
-from gradsleuth.facts.measurements import MeasuredUpdate, MeasuredZeroGrad
+from gradsleuth.facts.measurements import MeasuredUpdate, MeasuredZeroGrad, ParameterSnapshot
 from gradsleuth.facts.subjects import Optimizer, Site
 from gradsleuth.facts.timing import StepPart
 
@@ -180,7 +181,7 @@ class Optimizers:
                 group = self.track(args[0]).group if isinstance(args[0], TorchOptimizer) else None
                 members = list(self._registry.active if group is None else group)
                 snapshot, backlog = self._instrumentation.begin_snapshot(group), self._registry.backlog
-                backlog.then(lambda: [member.note_if_cleared(snapshot) for member in members])
+                backlog.then(functools.partial(_note_cleared, members, snapshot))
                 self._bus.publish_when_read(MeasuredZeroGrad(site, snapshot), backlog)
 
         return leave
@@ -322,6 +323,11 @@ def rates_of(optimizer: TorchOptimizer, *, anywhere: bool) -> tuple[float, ...]:
         if type(rate) is float or (rate := values.number(rate, anywhere=anywhere)) is not None:
             rates.append(rate)
     return tuple(rates)
+
+
+def _note_cleared(members: list[TrackedParameter], snapshot: ParameterSnapshot) -> None:
+    for member in members:
+        member.note_if_cleared(snapshot)
 
 
 def _is_filled(state: object) -> bool:
