@@ -268,7 +268,10 @@ class Instrumentation:
                 skip_reason = f"a step ran more than {MAX_OPERATORS:,} operators"
                 self.note_cap(f"{skip_reason}: only the first of them were audited")
             self._sampling.charge_tape(
-                len(recorder.operators), recorder.allocated(), skip_reason or recorder.skip_reason
+                len(recorder.operators),
+                recorder.allocated(),
+                skip_reason or recorder.skip_reason,
+                overflowed=recorder.overflowed,
             )
 
     def _open_tape_if_wanted(self) -> None:

@@ -72,6 +72,7 @@ class SamplingPolicy:
         """The key None stands for whichever optimizer steps first."""
         self._guaranteed_updates, self._scheduled = GUARANTEED_UPDATES, FIRST_SCHEDULED
         self._tape_attempts, self._extra_tapes, self._heavy = MAX_TAPES, 1, False
+        self._overflowed = False
         self._tapes_wanted: dict[Site | None, int] = {}
         self._replays_wanted: dict[Site | None, int] = {}
 
@@ -148,11 +149,12 @@ class SamplingPolicy:
         self._budget.charge(seconds)
         self._measuring.charge(seconds)
 
-    def charge_tape(self, operators: int, allocated: int, skip_reason: str) -> None:
+    def charge_tape(self, operators: int, allocated: int, skip_reason: str, *, overflowed: bool) -> None:
         """Account for a tape that has closed. `skip_reason` says why it cannot be used, if it cannot."""
         self._budget.charge(operators * OPERATOR_SECONDS)
         self._heavy = allocated > HEAVY_BYTES
         self._tape_attempts -= 1
+        self._overflowed |= overflowed
         self.skip_reason = skip_reason or self.skip_reason
 
     def measure_more(self, *, deep: bool, steps: int = SHORT_STEPS) -> None:
@@ -176,7 +178,7 @@ class SamplingPolicy:
 
     @on(Backward)
     def on_backward(self, fact: Backward) -> None:
-        if self.skip_reason and not self._step:
+        if self._overflowed and not self._step:
             # A tape that overflowed before the first step saw a warm-up, such as the filling of a replay buffer.
             self.skip_reason, self._budget.spent = "", self._measuring.spent
         self._step, kind = fact.step, (fact.site, fact.modes, fact.layout)
