@@ -25,6 +25,7 @@ PROBLEMS = {
     "missing_step": [("loop/missing-step", "loss.backward()")],
     "wrong_optimizer": [("update/wrong-parameters", "model_optimizer =")],
     "moved_parameter": [("update/non-leaf-parameter", "self.scales =")],
+    "nan_loss": [("numerics/born-in-backward", "distances =")],
 }
 ON_A_DEVICE = {"gradient_crosses": ["device/gradient-crosses"], "pinned_batch": ["device/mixed-devices"]}
 
