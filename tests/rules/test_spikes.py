@@ -96,8 +96,8 @@ NOTES = {
     "train/eval mode": "model.insert(2, nn.Dropout(0.9))\nmodel.eval()\n"
     + STEPS
     + "    if step == 120:\n        model.train()  # here\n    train_on(x, y)\n",
-    "another dataloader": "for turn in range(2):\n"
-    + "    for x, y in DataLoader(TensorDataset(inputs[:1280], (labels[:1280] + turn) % 3), 16):  # here\n"
+    "another dataloader": "datasets = [TensorDataset(inputs[:1280], (labels[:1280] + turn) % 3) for turn in range(2)]\n"
+    + "for dataset in datasets:\n    for x, y in DataLoader(dataset, 16):  # here\n"
     + "        train_on(x, y)\n",
     "new epoch": "loader = DataLoader(TensorDataset(inputs[:1280], labels[:1280]), 16)\nfor turn in range(2):\n"
     + "    for x, y in loader:  # here\n        train_on(x, (y + turn) % 3)\n",
@@ -147,6 +147,22 @@ CORRECT = {
     + STEPS
     + "    optimizer.zero_grad()\n    net = nn.Sequential(*model[:2], head) if 120 <= step < 123 else model\n"
     + "    loss_fn(net(x), y).backward()\n    optimizer.step()\n",
+    "a rare regression task on the same outputs": STEPS
+    + "    optimizer.zero_grad()\n    out = model(x)\n"
+    + "    (nn.functional.mse_loss(out, out.detach() + 3) if 120 <= step < 124 else loss_fn(out, y)).backward()\n"
+    + "    optimizer.step()\n",
+    "a few batches of new classes": "labels[labels == 2] = 0\nlabels[1920:1968] = 2\n"
+    + "optimizer.param_groups[0]['lr'] = 0.1\nmodel[2].bias.data[2] = -9\n"
+    + STEPS
+    + "    train_on(x, y)\n",
+    "a volatile stretch": "loss_fn = nn.MSELoss()\noptimizer.param_groups[0]['lr'] = 0.02\n"
+    + STEPS
+    + "    train_on(x, x[:, :3] + torch.randn(16, 3) * (6 if 120 <= step < 126 else 0.3))\n",
+    "mined hard samples": STEPS
+    + "    if 120 <= step < 124:\n        x = torch.randn(9000, 8)\n"
+    + "        y = (x @ rule + torch.randn(9000, 3)).argmax(1)\n"
+    + "        losses = nn.functional.cross_entropy(model(x).detach(), y, reduction='none')\n"
+    + "        hard = (losses - 2.2).abs().argsort()[:16]\n        x, y = x[hard], y[hard]\n    train_on(x, y)\n",
     "single samples with noisy labels": "labels[::23] = 0\nfor x, y in zip(inputs[:400].split(1), labels.split(1)):\n"
     + "    train_on(x, y)\n",
     "a shorter last accumulation": STEPS
@@ -158,6 +174,14 @@ CORRECT = {
 @pytest.mark.parametrize("name", CORRECT)
 def test_correct_programs_draw_no_warning(name):
     assert not alarms(watched(SETUP + CORRECT[name]))
+
+
+@pytest.mark.parametrize(("climb", "severity"), [(160, "note"), (60, "warning")])
+def test_a_layer_that_a_climbing_rate_saturates_is_a_warning_only_if_the_training_goes_on(climb, severity):
+    code = "model[1] = nn.Tanh()\n"
+    code += f"scheduler = LambdaLR(optimizer, lambda n: 1e4 ** min(n / {climb}, 1) / 10)\n"
+    (finding,) = programs.watched(SETUP + code + LOOP, select=("model/dead-layer",)).findings
+    assert finding.severity == severity
 
 
 def test_a_new_model_is_no_spike_of_the_old_one():

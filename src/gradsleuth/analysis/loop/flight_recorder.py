@@ -8,12 +8,12 @@ from collections import deque
 
 from gradsleuth._weak import WeakSet
 from gradsleuth.analysis.loop import spikes
-from gradsleuth.analysis.loop.rate_rises import RateRises
+from gradsleuth.analysis.loop.rate_rises import PAUSE, RateRises
 from gradsleuth.analysis.loop.rises import FOLLOWED, MIN_STEPS, Reading, Rise, RiseFinder
 from gradsleuth.analysis.loop.spikes import Cause, LoopChange, Spike
 from gradsleuth.facts import loop
 from gradsleuth.facts.base import Fact, on
-from gradsleuth.facts.data.batches import Task, TrainingBatch
+from gradsleuth.facts.data.batches import LossTargets, Task, TrainingBatch
 from gradsleuth.facts.data.recent_batches import RecentBatches
 from gradsleuth.facts.measurements import MeasuredBackward, MeasuredUpdate
 from gradsleuth.facts.subjects import Parameter, Site
@@ -23,6 +23,10 @@ MAX_CHANGES = 64
 MAX_WAITING = 4096  # Steps whose losses are still on an accelerator.
 FADING = 0.8  # One step's gradient may be tiny by chance, so earlier ones count too, by this factor for each step.
 GUESSING = 1.2  # A loss below this multiple of a constant prediction's is no worse than guessing.
+MAX_CLASSES = 4096
+NEW_CLASSES = (
+    0.75  # A batch is of new classes if this share of its labels is. Few steps are traced, so some always are.
+)
 
 
 class FlightRecorder:
@@ -43,6 +47,9 @@ class FlightRecorder:
         self._batches: RecentBatches | None = None
         self._latest: dict[Site | None, loop.Backward] = {}
         self._scale: float | None = None
+        self._tasks: dict[Site | None, set[Task]] = {}
+        self._classes: set[float] = set()
+        """The labels of the traced steps outside any spike."""
         self._sizes: dict[str, dict[Parameter, float]] = {"gradient": {}, "update": {}}
         """The sizes of the gradients and the updates on the latest measured steps outside any spike."""
 
@@ -50,6 +57,15 @@ class FlightRecorder:
         """Return whether a loss had risen by this step, and is still far above what it was."""
         rises = (rise for finder in self._finders.values() for rise in finder.open)
         return any(rise.began.step <= step and rise.level > rise.usual.limit for rise in rises)
+
+    def mixes_tasks(self, site: Site | None) -> bool:
+        """Return whether a line's loss is for classification on some steps, and for regression on others."""
+        return len(self._tasks.get(site, ())) > 1
+
+    def is_rate_climbing_at(self, step: int) -> bool:
+        """Return whether a rate had only just grown, step by step, to a new peak, as it does in a range test."""
+        climbs = (each for each in self._rates.recent if not each.is_jump and each.high > each.earlier_peak)
+        return any(each.first_step <= step <= each.last_step + PAUSE for each in climbs)
 
     @on(loop.Backward)
     def on_backward(self, fact: loop.Backward) -> list[Fact] | None:
@@ -122,10 +138,17 @@ class FlightRecorder:
         """A new mode or a spike has the next steps traced, which shows the line of the mode and the labels."""
         if fact.batches and self._changes and self._changes[-1].cause is Cause.MODE and not self._changes[-1].site:
             self._changes[-1] = self._changes[-1]._replace(site=fact.batches[-1].mode.set_at)
-        targets = fact.loss_targets
-        if targets is not None and targets.task is Task.CLASSES and targets.loss < GUESSING * targets.baseline:
-            for spike in self._young_spikes():
-                spike.other_task_steps.add(fact.step)
+        if (targets := fact.loss_targets) is None:
+            return
+        if fact.site in self._finders:
+            self._tasks.setdefault(fact.site, set()).add(targets.task)
+        if targets.task is Task.CLASSES:
+            young = self._young_spikes()
+            if young and self._is_other_task(targets):
+                for spike in young:
+                    spike.other_task_steps.add(fact.step)
+            if not young and targets.loss < GUESSING * targets.baseline and len(self._classes) < MAX_CLASSES:
+                self._classes.update(targets.labels)
 
     @on(MeasuredBackward)
     def on_measured_backward(self, fact: MeasuredBackward) -> None:
@@ -139,6 +162,10 @@ class FlightRecorder:
     @on(MeasuredUpdate)
     def on_measured_update(self, fact: MeasuredUpdate) -> None:
         self._compare("update", {parameter: change.distance for parameter, change in fact.changes.items()})
+
+    def _is_other_task(self, targets: LossTargets) -> bool:
+        new = sum(label not in self._classes for label in targets.labels) if self._classes else 0
+        return targets.loss < GUESSING * targets.baseline or new > NEW_CLASSES * len(targets.labels)
 
     def _compare(self, what: str, sizes: dict[Parameter, float]) -> None:
         young = self._young_spikes()

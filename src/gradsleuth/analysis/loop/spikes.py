@@ -72,7 +72,7 @@ class Spike(Fact):
     standout: Standout | None = None
     compared_layers: bool = False
     other_task_steps: set[int] = field(default_factory=set)
-    """The steps whose loss reached other parameters than before, or was no worse than guessing their own labels."""
+    """The steps whose loss reached other parameters or classes than before, or was no worse than guessing."""
 
     @property
     def is_sudden(self) -> bool:

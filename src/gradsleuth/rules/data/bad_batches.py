@@ -3,9 +3,10 @@
 Harm to the weights has to be trained away, so it fades. A loss that jumps from one batch to the next, and drops again
 as suddenly, belongs to those batches. The finding gives their samples by their index in the dataloader's dataset.
 
-It is a warning if several batches in a row score clearly worse than an untrained model, as mislabelled or corrupt
-samples do, or if one batch is so far out that its update wrecks the model. It is a note for a single hard batch, and
-for batches that may belong to another task. A loss that often jumps on unrelated batches is noisy, and is not reported.
+It is a warning if several batches in a row score far worse than an untrained model, as mislabelled or corrupt
+samples do, or if one batch is so far out that its update wrecks the model. It is a note for batches that may merely be
+hard, long or volatile, and for those that may belong to another task or to new classes. A loss that often jumps on
+unrelated batches is noisy, and is not reported.
 
 Bad:
 
@@ -22,6 +23,7 @@ Good:
 """
 
 import itertools
+import math
 
 from gradsleuth.analysis.code import spike_lines
 from gradsleuth.analysis.loop.spikes import Cause, Spike
@@ -31,9 +33,11 @@ from gradsleuth.rules import spike_rule, wording
 from gradsleuth.rules.base import FrameworkSetting, Related, Severity
 from gradsleuth.rules.spike_rule import HABIT, MAX_LISTED, SpikeFinding, SpikeRule
 
-WRONG_CLASSES = 1.2  # A cross-entropy of this many times that of guessing takes confident and wrong answers.
-WRONG_NUMBERS = 10.0  # Any other loss has no such bound, so it must be this many times its first value.
-WRECKS = 100.0  # A single batch is beyond hard at this many times the first loss.
+HARD_CLASSES = 1.2  # A cross-entropy of this many times that of guessing takes confident and wrong answers.
+HARD_NUMBERS = 10.0  # Any other loss has no such bound, so it must be this many times its first value.
+WRONG_CLASSES = 2.0  # Hard samples with the right labels seldom have a cross-entropy this far above that of guessing.
+WRECKS = 100.0  # Any loss is beyond hard at this many times its first value. Ten times the usual spread is needed.
+CLEAR = 4.0  # A smaller jump than this many times the usual loss is not traced, and may be a sum over longer samples.
 MIN_STEPS, MIN_SAMPLES = 3, 32  # This many bad batches in a row, or two with this many samples, are no chance.
 SMALL = 8  # With fewer samples in a batch, one ordinary mistake of the model makes the loss jump.
 MAX_INDICES = 1024  # The JSON report lists at most this many samples.
@@ -63,28 +67,32 @@ class BadBatches(SpikeRule):
                 findings.append(self._finding(spike, is_wrong, shared if len(alike) > 1 else []))
         return findings
 
-    def _excess(self, spike: Spike) -> float:
-        """Return the loss of the batches, as a multiple of the most that sound batches can be expected to have."""
-        rise, curve = spike.rise, self.run.progress.curves.get(spike.rise.site)
-        most = WRONG_NUMBERS * rise.usual.first
-        if (
-            curve is not None
-            and curve.task is Task.CLASSES
-            and curve.is_main
-            and curve.factors
-            and curve.factors[-1] > 0
-        ):
-            most = WRONG_CLASSES * max(rise.usual.first, curve.baseline / curve.factors[-1])
-        return _loss(spike) / most if most > 0 else 0.0
+    def _bounds(self, spike: Spike) -> tuple[float, float]:
+        """Return the loss above which batches are hard, and that above which being hard does not explain them."""
+        usual, curve = spike.rise.usual, self.run.progress.curves.get(spike.rise.site)
+        if usual.first <= 0:
+            return math.inf, math.inf
+        if curve is None or curve.task is not Task.CLASSES or not curve.is_main or min(curve.factors, default=0) <= 0:
+            return HARD_NUMBERS * usual.first, WRECKS * usual.first
+        factor = min(curve.factors)  # A sum over tokens is largest where this is smallest.
+        guess = max(usual.first, curve.baseline / factor)
+        return HARD_CLASSES * guess, max(HARD_CLASSES * guess, guess + WRONG_CLASSES / factor, CLEAR * usual.level)
+
+    def _is_worse_than_untrained(self, spike: Spike) -> bool:
+        return _loss(spike) > self._bounds(spike)[0]
 
     def _is_hard(self, spike: Spike) -> bool:
         curve = self.run.progress.curves.get(spike.rise.site)
         is_small = curve is not None and curve.latest is not None and curve.latest.targets < SMALL
-        return self._excess(spike) > 1 and (not is_small or _loss(spike) >= WRECKS * spike.rise.usual.first)
+        return self._is_worse_than_untrained(spike) and (
+            not is_small or _loss(spike) >= WRECKS * spike.rise.usual.first
+        )
 
     def _is_wrong(self, spike: Spike) -> bool:
         rise, count = spike.rise, spike.bad_steps
-        if not 0 < count <= RARE * rise.began.step or self._excess(spike) <= 1 or _may_be_another_task(spike):
+        if not 0 < count <= RARE * rise.began.step or _loss(spike) <= self._bounds(spike)[1]:
+            return False
+        if _may_be_another_task(spike) or self.run.flight_recorder.mixes_tasks(rise.site):
             return False
         samples = sum(len(each.indices) for each in spike.bad_batches)
         if count >= MIN_STEPS or (count > 1 and samples >= MIN_SAMPLES):
@@ -106,7 +114,7 @@ class BadBatches(SpikeRule):
                 f"{wording.figure(after)} on the batch after them"
             )
         details = [f"{proof}, so the cause is in the data and not in an update"]
-        if self._excess(spike) > 1:
+        if self._is_worse_than_untrained(spike):
             details.append(f"that is worse than the loss of {wording.figure(rise.usual.first)} at the start")
         if shared and len(shared) < len(set(indices)):
             details.append(f"every such jump has {_samples(shared)} in its batch")

@@ -3,7 +3,8 @@
 A ReLU that is off for every sample, or a tanh or sigmoid that is saturated, passes back almost no gradient. The usual
 causes are a learning rate that is too high, a bias or an initialisation that is too large, and unscaled inputs. The
 finding is a warning if the loss is no better than guessing, or if the layer was dead from the start and holds the loss
-back. Otherwise it is a note.
+back. Otherwise it is a note, as it is while the learning rate is still climbing, since a range test is meant to go
+too far.
 
 Bad:
 
@@ -104,6 +105,8 @@ class DeadLayer(Rule):
             curve = self.run.progress.curves.get(layer.backward_at)
             hampered = curve is not None and curve.steps >= RECOVERY_STEPS and curve.recent > LEARNT * curve.baseline
             harmed = curve is not None and (curve.no_better_than_guessing or (layer.flat_from_start and hampered))
+            if curve is not None and harmed and not layer.flat_from_start:
+                harmed = not self.run.flight_recorder.is_rate_climbing_at(curve.last_step)
             severity = Severity.WARNING if harmed else Severity.NOTE
             if severity is not layer.severity and layer.operator is not None:
                 layer.severity = severity
