@@ -206,6 +206,11 @@ def test_the_batch_of_a_time_first_model_is_its_second_dimension():
     assert device_profile("nn.GRU(8, 16)(inputs.view(20, 32, 8))[0].sum().backward()").batch.size == 32
 
 
+def test_an_axis_that_grows_within_a_step_is_not_the_batch():
+    code = "steps = inputs.view(20, 32, 8)\nsum(model(steps[:length]).sum() for length in range(1, 7)).backward()"
+    assert device_profile(code).batch.size == 32
+
+
 def test_a_step_of_more_operators_than_a_tape_holds_is_metered():
     code = WIDE + "for _ in range(30_001):\n    inputs.t()\ntrain_on(inputs, labels)"
     assert kinds(device_profile(code), "after_forward")["saved_activations"] == pytest.approx(HIDDEN, rel=0.01)

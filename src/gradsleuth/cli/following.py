@@ -77,7 +77,7 @@ def follow(job: Job, record: Record, board: outputs.Board) -> Record | None:
                 return None
             time.sleep(POLL_SECONDS)
             record = job.read()
-        line.show([text.progress(record), []])
+        line.end(text.progress(record))
     return record
 
 

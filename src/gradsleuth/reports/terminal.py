@@ -87,6 +87,10 @@ class StatusLine:
         if is_drawn:
             self._draw(words[:width])
 
+    def end(self, line: Line) -> None:
+        """Print the last state for good, unless it is the line that has just been printed."""
+        self.show([[]] if line == self._line and not self._drawn else [line, []])
+
     def _draw(self, words: str) -> None:
         if words or self._drawn:
             with contextlib.suppress(OSError):

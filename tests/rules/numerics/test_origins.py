@@ -85,6 +85,13 @@ def test_born_in_backward(operator, when):
 
 
 @pytest.mark.parametrize("when", [TAPED, LATE])
+def test_a_selection_is_not_blamed_for_the_root_of_zero(when):
+    body = BACKWARD["sqrt"].replace("squares.sqrt()", "torch.where(y > 0, squares.sqrt(), 1.0)")
+    finding = assert_found(training(body, when), "numerics/born-in-backward")
+    assert "epsilon" in finding.fix and not any("selection" in place.label for place in finding.related)
+
+
+@pytest.mark.parametrize("when", [TAPED, LATE])
 def test_a_masked_row_that_the_loss_ignores(when):
     body = FORWARD["softmax"].replace("weights), y)", "weights), y.index_fill(0, torch.tensor(3), -100))")
     assert "masked everywhere" in assert_found(training(body, when), "numerics/born-in-forward").message

@@ -16,6 +16,7 @@ from gradsleuth.facts.subjects import Site
 from gradsleuth.facts.tape import Phase
 
 MIN_ITERATIONS = 8  # Fewer repeats are as likely to be the stages of a model as a loop over a sequence.
+MIN_GROWING_LENGTHS = 4  # An axis that has this many lengths within one step is time, and not the batch.
 MIN_RISE = 1.5  # The ratio of a loop's last size to its first. Below this, the linear term is over four fifths.
 MIN_CORRELATION = 0.97  # The correlation of size with iteration that counts as linear. Eight doublings give 0.85.
 MIN_POSITIONS = 16  # A square matrix with fewer rows is as likely to be a coincidence as attention scores.
@@ -123,6 +124,8 @@ def batch(step: MeteredStep) -> BatchMemory | None:
     if model is None:
         return None
     time_first = any(call.time_first and call.shape[:2] == model.shape[:2] for call in step.calls)
+    lengths = {call.shape[0] for call in candidates if call.name == model.name and call.shape[1:] == model.shape[1:]}
+    time_first |= len(model.shape) > 2 and len(lengths) >= MIN_GROWING_LENGTHS
     size = model.shape[time_first]
     if not size:
         return None

@@ -173,7 +173,8 @@ def backward(flow: Flow, parameters: list[Parameter]) -> NonFiniteOrigin | None:
         origin = NonFiniteOrigin(OriginKind.BACKWARD, step, graph.kind(node), node.site)
     if node.call is not None and node.call.backward_at is not None:
         origin.site, origin.related = node.call.returns_at, [(node.site, "the custom Function is applied here")]
-    note_selection(origin, nodes, current)
+    if not creator or origin.result is not None:  # On a tape, only a result that is not finite is kept.
+        note_selection(origin, nodes, current)
     flawed = next((v for v in creator.inputs if is_non_finite(v.extent)), None) if creator else None
     earlier = forward(flow, flawed, creator) if flawed is not None else None
     if earlier is not None and earlier.masked and "softmax" in earlier.operator:
@@ -190,6 +191,8 @@ def creator_of(flow: Flow, node: Node) -> Operator | None:
 
 def note_selection(origin: NonFiniteOrigin, nodes: list[Node], index: int) -> None:
     """Mark the origin as masked if a selection such as `where()` soon drops the result of the node at `index`."""
+    if origin.result is not None and origin.result.finite:
+        return  # Nothing had to be dropped, as for the root of zero.
     ahead = {index}
     for _ in range(MAX_NODES_AHEAD):
         ahead = {i for i, node in enumerate(nodes) if not ahead.isdisjoint(node.edges)}

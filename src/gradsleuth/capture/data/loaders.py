@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils import data
 from torch.utils.data import dataloader
 
+from gradsleuth._weak import removed_with
 from gradsleuth.capture.control.bus import BusStage, EventBus
 from gradsleuth.capture.control.instrumentation import Instrumentation
 from gradsleuth.capture.control.stopwatch import Stopwatch
@@ -61,7 +62,8 @@ class Loaders:
     _stopwatch: Stopwatch
     _boundary: ErrorBoundary
     _loaders: IdentityMap[Any, Loader] = field(default_factory=IdentityMap)
-    _by_line_and_dataset: dict[tuple[Site | None, int], Loader] = field(default_factory=dict)
+    _by_line_and_dataset: dict[tuple[Site | None, int], tuple[Loader, object]] = field(default_factory=dict)
+    """Each entry holds the weak reference that removes it, since a new dataset may get a freed one's `id`."""
     _epochs: IdentityMap[Any, _Epoch] = field(default_factory=IdentityMap)
     _samplers_built_at: IdentityMap[Any, Site | None] = field(default_factory=IdentityMap)
     _files: set[Path] = field(default_factory=set)
@@ -139,7 +141,9 @@ class Loaders:
             )
             if len(self._by_line_and_dataset) > 64:
                 self._by_line_and_dataset.clear()
-            fact = self._loaders.set(loader, self._by_line_and_dataset.setdefault((site, id(dataset)), fact))
+            known, key = self._by_line_and_dataset, (site, id(dataset))
+            link = removed_with(dataset, known, key) if type(dataset).__weakrefoffset__ else None
+            fact = self._loaders.set(loader, known.setdefault(key, (fact, link))[0])
         return fact
 
     def _on_iterator_init(self, args: list[Any], _: dict[str, Any]) -> Leave | None:
