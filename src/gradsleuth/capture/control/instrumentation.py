@@ -363,7 +363,7 @@ class Instrumentation:
         """Return an observer that tapes a method through which values leave PyTorch without any operator."""
 
         def enter(args: list[Any], _: dict[str, Any]) -> None:
-            if self.recorder is not None and self.is_intercepting():
+            if self.recorder is not None and not interceptor.is_bypassed() and self.is_intercepting():
                 self.recorder.note_escape(name, args[0])
 
         return enter

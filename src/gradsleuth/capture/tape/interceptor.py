@@ -103,6 +103,11 @@ def is_profiled() -> bool:
     return bool(_internals._autograd._profiler_enabled())
 
 
+def is_bypassed() -> bool:
+    """Return whether operators skip every mode right now, as they do during our own reads."""
+    return bool(_internals._dispatch_tls_local_exclude_set().has(_Key.Python))
+
+
 def can_start() -> bool:
     return not internals.missing_api("tape") and is_untraced() and not is_profiled()
 
