@@ -178,7 +178,7 @@ def test_what_a_signal_handler_raises_inside_our_code_reaches_the_program(monkey
         raise TimeoutError
 
     previous = signal.signal(signal.SIGUSR1, time_out)
-    monkeypatch.setattr(values, "norms", lambda _: signal.raise_signal(signal.SIGUSR1))
+    monkeypatch.setattr(values, "read_norms", lambda _: signal.raise_signal(signal.SIGUSR1))
     try:
         with pytest.raises(TimeoutError), gradsleuth.watch(quiet=True):
             execute(LOOP)

@@ -309,7 +309,7 @@ def test_quitting_pdb_inside_our_code_ends_the_program(monkeypatch):
         debugger(["quit"])[0].set_trace()
         return []
 
-    monkeypatch.setattr(values, "norms", norms)
+    monkeypatch.setattr(values, "read_norms", norms)
     with pytest.raises((bdb.BdbQuit, SystemExit)), gradsleuth.watch(quiet=True) as run:
         try:
             execute(LOOP)
@@ -325,7 +325,7 @@ def test_an_error_from_a_callable_object_that_handles_a_signal_reaches_the_progr
             raise TimeoutError
 
     previous = signal.signal(signal.SIGUSR1, Preempted())
-    monkeypatch.setattr(values, "norms", lambda _: signal.raise_signal(signal.SIGUSR1))
+    monkeypatch.setattr(values, "read_norms", lambda _: signal.raise_signal(signal.SIGUSR1))
     try:
         with pytest.raises(TimeoutError), gradsleuth.watch(quiet=True):
             execute(LOOP)

@@ -16,7 +16,7 @@ from gradsleuth.rules.loop.gradients_not_cleared import GradientsNotCleared
         (GradientsNotCleared, "report", "loop/gradients-not-cleared", "loop/gradients-not-cleared"),
         (GradientLedger, "state", "analysis", "loop/missing-step"),
         (Recorder, "before", "tape", "gradient/dead-term"),
-        (values, "norms", "capture", "update/not-applied"),
+        (values, "read_norms", "capture", "update/not-applied"),
     ],
 )
 def test_an_internal_error_disables_its_component_and_training_goes_on(monkeypatch, owner, name, part, unchecked):

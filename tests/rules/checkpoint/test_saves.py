@@ -194,13 +194,14 @@ def test_a_stopped_run_says_nothing_about_its_average():
 
 def test_a_save_of_live_weights_reads_none_of_them(monkeypatch):
     read = []
-    original = contents.digests
+    original = contents.read_digest
 
-    def digests(tensors):
-        read.extend(tensors)
-        return original(tensors)
+    def read_digest(tensor):
+        read.append(tensor)
+        return original(tensor)
 
-    monkeypatch.setattr("gradsleuth.capture.checkpoint.weights.digests", digests)
+    monkeypatch.setattr(contents, "read_digest", read_digest)
+    monkeypatch.setattr("gradsleuth.capture.checkpoint.weights.read_digest", read_digest)
     run = watched(TRAINED + SAVE + "\n" + LOOP + SAVE)
     assert len(read) == 4  # These are the initial values.
     assert "saved the weights 2 times, last to a.pt" in str(run)
