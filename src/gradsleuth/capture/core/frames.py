@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import enum
+import gc
 import inspect
 import itertools
 import linecache
+import operator
 import os
 import sys
 import sysconfig
 import threading
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, TracebackType
+from typing import Any
 
 import torch
 
@@ -63,6 +66,19 @@ authors = _Authors()
 started_from: dict[int, Site | None] = {}
 """For a thread on which PyTorch runs a part of a model, the line that called the model."""
 _new = tuple.__new__  # This is faster than a named tuple's own `__new__`, which is written in Python.
+
+
+def frame_of_thread(ident: int) -> FrameType | None:
+    """Return the frame that another thread is running.
+
+    In Python 3.11 before 3.11.8, a garbage collection that starts inside `_current_frames` can hang or crash the
+    interpreter. The three calls are made from C, so that no other thread can run between them.
+    """
+    if sys.version_info >= (3, 11) and sys.version_info < (3, 11, 8) and gc.isenabled():
+        calls: tuple[Any, ...] = (gc.disable, sys._current_frames, gc.enable)
+        frames: dict[int, FrameType] = list(map(operator.call, calls))[1]
+        return frames.get(ident)
+    return sys._current_frames().get(ident)
 
 
 def outward(frame: FrameType | None) -> Iterator[FrameType]:

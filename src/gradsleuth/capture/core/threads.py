@@ -8,7 +8,6 @@ After that it trains unwatched until its turn comes.
 from __future__ import annotations
 
 import os
-import sys
 import threading
 import time
 from collections import deque
@@ -18,7 +17,7 @@ from types import FrameType
 import torch
 
 from gradsleuth.capture.core import patches
-from gradsleuth.capture.core.frames import WRAPPER_FILE, outward
+from gradsleuth.capture.core.frames import WRAPPER_FILE, frame_of_thread, outward
 
 HOLD_SECONDS = 3.0  # Threads are held back for at most this long in the whole run.
 STILL_SECONDS = 0.25  # A thread that makes no progress with its training for this long may be waiting for the held one.
@@ -134,7 +133,7 @@ class TrainingThreads:
 
 
 def _frame_of(thread: threading.Thread | None) -> FrameType | None:
-    return sys._current_frames().get(thread.ident or 0) if thread is not None and thread.is_alive() else None
+    return frame_of_thread(thread.ident or 0) if thread is not None and thread.is_alive() else None
 
 
 def _waits(frame: FrameType) -> bool:

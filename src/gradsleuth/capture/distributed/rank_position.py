@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 import linecache
 import os
 import re
-import sys
 import traceback
 from typing import NamedTuple
 
-from gradsleuth.capture.core.frames import MAX_CALLERS, Author, authors
+from gradsleuth.capture.core.frames import MAX_CALLERS, Author, authors, frame_of_thread
 from gradsleuth.capture.crash import variables
 from gradsleuth.facts.ranks import RankState
 from gradsleuth.facts.subjects import Site
@@ -31,15 +29,7 @@ class Position(NamedTuple):
 
 def of_thread(thread: int) -> Position:
     """Return where a thread is now. No frame is kept, and no frame's variables are read."""
-    # Before Python 3.11.8, a garbage collection that starts inside `_current_frames` can deadlock the interpreter.
-    unsafe = (3, 11) <= sys.version_info < (3, 11, 8) and gc.isenabled()
-    if unsafe:
-        gc.disable()
-    try:
-        frame = sys._current_frames().get(thread)
-    finally:
-        if unsafe:
-            gc.enable()
+    frame = frame_of_thread(thread)
     return _position([] if frame is None else [(each, line or 0) for each, line in traceback.walk_stack(frame)])
 
 
