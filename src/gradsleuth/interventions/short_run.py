@@ -19,6 +19,7 @@ from gradsleuth.capture.core import values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.patches import Patches, as_hook, disguise
+from gradsleuth.capture.core.values import has_ranks
 from gradsleuth.facts.findings import CopyChanges
 from gradsleuth.facts.settings import Settings
 from gradsleuth.interventions import eager, saves_seen
@@ -156,11 +157,6 @@ def is_step(backward_options: dict[str, Any]) -> bool:
     return bool(backward_options.get("accumulate_grad")) and not values.in_backward()
 
 
-def has_ranks() -> bool:
-    distributed = torch.distributed
-    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
-
-
 def limit(patches: Patches, last_step: int, finish: Callable[[], object], *, cuts_evaluations: bool) -> None:
     """Keep the copy for the experiments short, and `finish` it if its step is not found soon after `last_step`."""
     steps = 0
@@ -192,12 +188,7 @@ def tell_watcher(**changes: Any) -> None:
 
 def start(encoded_settings: str) -> None:
     """Call this in a copy of the program, once it has imported torch. The watcher's patches lie on top of ours."""
-
-    def note_error(part: str, error: Exception) -> None:
-        if (watcher := process.current()) is not None:
-            watcher.note_error(part, error)
-
-    patches = Patches(ErrorBoundary("short run", note_error))
+    patches = Patches(ErrorBoundary("short run", process.note_error))
     eager.install(patches)
     patches.observe_function(torch, "compile", lambda *_: tell_watcher(eager=True))
     short_run = ShortRun(patches, tell_watcher, cuts_epochs=True)

@@ -33,8 +33,7 @@ def start(encoded_settings: str) -> None:
     # The children of `multiprocessing` exit without running `atexit`, and drop the finalisers registered earlier.
     multiprocessing.util.register_after_fork(_settings, _finish_with_child)
     _finish_with_child(None)
-    if _watcher is not None:
-        _finish_with_run(Patches(ErrorBoundary("ending", _watcher.note_error)))
+    _finish_with_run(Patches(ErrorBoundary("ending", note_error)))
 
 
 def suspend(block: Watcher) -> Path | None:
@@ -59,6 +58,12 @@ def resume() -> None:
 
 def current() -> Watcher | None:
     return _block or _watcher
+
+
+def note_error(part: str, error: Exception) -> None:
+    """Record an error of a component that lives as long as the process, and not as long as one watcher."""
+    if (watcher := current()) is not None:
+        watcher.note_error(part, error)
 
 
 @contextlib.contextmanager

@@ -56,6 +56,12 @@ def is_real_run() -> bool:
     return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
+def has_ranks() -> bool:
+    """Return whether this process is one of several in a process group."""
+    distributed = torch.distributed
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+
+
 def in_backward() -> bool:
     return bool(_internals._current_graph_task_id() != -1)
 

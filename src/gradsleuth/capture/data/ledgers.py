@@ -17,6 +17,7 @@ from gradsleuth.capture.core import module_inspection, statistics, values
 from gradsleuth.capture.core.identity import IdentityMap
 from gradsleuth.capture.core.patches import FAILED
 from gradsleuth.capture.core.step_clock import StepClock
+from gradsleuth.capture.core.values import has_ranks
 from gradsleuth.capture.data import origins, samplers
 from gradsleuth.facts.base import on
 from gradsleuth.facts.data.batches import Loader
@@ -109,7 +110,7 @@ class Ledgers:
             self._datasets.set(ledger, held)
         loader.ledger = self._by_dataloader.set(dataloader, ledger)
         if loader.iterable:  # Only copies of a stream can repeat each other, and reading its samples takes time.
-            counted = loader.passes <= COUNTED_EPOCHS and not ledger.epochs and (loader.workers > 1 or _has_ranks())
+            counted = loader.passes <= COUNTED_EPOCHS and not ledger.epochs and (loader.workers > 1 or has_ranks())
         else:
             counted = ledger.epochs < COUNTED_EPOCHS
         expected = None if loader.iterable else samplers.batches(index_sampler)
@@ -173,14 +174,14 @@ class Ledgers:
         if not loader.trains or self._published >= MAX_FACTS or (number > COUNTED_EPOCHS and number & (number - 1)):
             return
         self._published += 1
-        fact = EpochEnded(loader, ledger, finished, torch.distributed.get_rank() if _has_ranks() else 0)
+        fact = EpochEnded(loader, ledger, finished, torch.distributed.get_rank() if has_ranks() else 0)
         if finished and iteration.epoch is not None:
             dataset = getattr(iteration.iterator(), "_dataset", iteration.dataset and iteration.dataset())
-            identity = origins.identity(dataset) if _has_ranks() and not loader.iterable else DatasetIdentity()
+            identity = origins.identity(dataset) if has_ranks() and not loader.iterable else DatasetIdentity()
             fact.samples = RankEpoch(iteration.epoch, ledger.size, iteration.first_batch, identity)
             fact.workers = iteration.workers
         self._bus.publish(fact)
-        if fact.samples is not None and not _has_ranks():
+        if fact.samples is not None and not has_ranks():
             self._bus.publish(EpochCounted(loader, ledger, [fact.samples]))
 
     @on(End)
@@ -232,8 +233,3 @@ def _count_digests(iteration: Iteration, epoch: SampleCounts, batch: object) -> 
         iteration.first_batch = hash(tuple(digests))
     if iteration.workers:
         iteration.workers[(iteration.delivered - 1) % len(iteration.workers)].add(digests)
-
-
-def _has_ranks() -> bool:
-    distributed = torch.distributed
-    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1

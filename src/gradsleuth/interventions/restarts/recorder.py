@@ -16,6 +16,7 @@ from gradsleuth.capture.core import module_inspection, patches, saving, values
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.frames import user_site, user_stack
 from gradsleuth.capture.core.patches import Leave, Patches, as_hook
+from gradsleuth.capture.core.values import has_ranks
 from gradsleuth.facts.findings import InternalError
 from gradsleuth.facts.restarts import ProgramState, StartKind, StartNotes, StartPlan, StepNotes, UpdateNotes
 from gradsleuth.facts.subjects import Site
@@ -24,7 +25,7 @@ from gradsleuth.interventions.origins import Origins
 from gradsleuth.interventions.restarts import digests, early_saves, optimizers, state
 from gradsleuth.interventions.restarts.outputs import EvalCalls
 from gradsleuth.interventions.restarts.samples import SeenSamples
-from gradsleuth.interventions.short_run import ShortRun, has_ranks, is_step
+from gradsleuth.interventions.short_run import ShortRun, is_step
 from gradsleuth.record import notes as files
 
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "OptimizedModule", "_FabricModule")

@@ -11,13 +11,13 @@ import time
 from pathlib import Path
 
 from gradsleuth.capture.core.frames import user_site
+from gradsleuth.capture.core.values import has_ranks
 from gradsleuth.facts.restarts import LoadNotes, SaveNotes, StartKind, StartNotes, StartPlan, StateKind
 from gradsleuth.facts.settings import Settings
 from gradsleuth.facts.subjects import Site
 from gradsleuth.interventions.clock import Clock
 from gradsleuth.interventions.restarts import digests, state
 from gradsleuth.interventions.restarts.recorder import StartRecorder
-from gradsleuth.interventions.short_run import has_ranks
 from gradsleuth.record import notes as files
 
 MAX_SAVES = 2  # After the second save, a resume that repeats an epoch differs from one that starts afresh.

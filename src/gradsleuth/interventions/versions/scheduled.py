@@ -12,6 +12,7 @@ from torch import nn
 
 from gradsleuth.capture.core.boundary import ErrorBoundary
 from gradsleuth.capture.core.patches import Patches, as_hook
+from gradsleuth.capture.core.values import has_ranks
 from gradsleuth.facts.comparison import SCHEDULE_NOTES, CopySchedule
 from gradsleuth.facts.settings import Settings
 from gradsleuth.interventions import eager, short_run
@@ -61,7 +62,7 @@ class ScheduledRun(ShortRun):
         return is_long
 
     def _is_over(self, steps: int) -> bool:
-        awaits = not self._has_evaluated and not short_run.has_ranks() and self._clock.seconds < self._plan.wait
+        awaits = not self._has_evaluated and not has_ranks() and self._clock.seconds < self._plan.wait
         if is_over := self._leads and not awaits and super()._is_over(steps):
             self._save(stop_at=self.steps)
         return is_over
@@ -90,12 +91,7 @@ class ScheduledRun(ShortRun):
 
 def start(encoded_settings: str) -> None:
     """Call this in a copy of the program, once it has imported torch. The watcher's patches lie on top of ours."""
-
-    def note_error(part: str, error: Exception) -> None:
-        if (watcher := process.current()) is not None:
-            watcher.note_error(part, error)
-
-    patches = Patches(ErrorBoundary("short run", note_error))
+    patches = Patches(ErrorBoundary("short run", process.note_error))
     eager.install(patches)
     ScheduledRun(patches, Path(Settings.decode(encoded_settings).notes or "")).install()
     process.start(encoded_settings)
