@@ -87,7 +87,7 @@ class Writer:
     def begin(self) -> None:
         if self.folder is not None:
             # The name has a random part, because process IDs repeat across containers and machines.
-            self._path = self.folder / self._files.replace("*", f"{os.getpid()}-{os.urandom(3).hex()}")
+            self._path = self.folder / self._files.replace("*", f"{os.getpid()}-{os.urandom(8).hex()}")
             self._write(_process_header())
 
     def forked(self) -> None:
