@@ -27,7 +27,7 @@ class TraceWriter:
     def __init__(self, folder: Path, rank: int | None) -> None:
         self.pid = os.getpid()
         self.working = True
-        self._path = folder / f"trail-{self.pid}-{os.urandom(3).hex()}.jsonl"
+        self._path = folder / f"trail-{self.pid}-{os.urandom(8).hex()}.jsonl"
         self._readings: list[float] = []
         self._spikes: dict[int, tuple[int, float, int | None]] = {}
         self._rates: list[tuple[Plain, ...]] = []
